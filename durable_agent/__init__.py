@@ -1,0 +1,76 @@
+"""AI agents that survive kill -9 and never repeat a side effect."""
+
+import logging
+
+from durable_agent.agent import Agent, run_durable, run_durable_sync
+from durable_agent.engine.limits import Limits
+from durable_agent.errors import (
+    ApprovalRequiredError,
+    DecisionError,
+    DurableAgentError,
+    InvalidInputError,
+    JournalError,
+    LimitExceededError,
+    ModelError,
+    NotAppliedError,
+    PermanentError,
+    RunBusyError,
+    RunCancelledError,
+    RunConflictError,
+    RunNotFoundError,
+    RunPausedError,
+    SideEffectRetryBlockedError,
+    ToolTimeout,
+    TransientError,
+)
+from durable_agent.journal.api import Journal
+from durable_agent.models.chat import OpenAIChat
+from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
+from durable_agent.records import Question, RunInfo, RunResult, TimelineEntry, ToolOutcome, Usage
+from durable_agent.tools.context import Done, NotDone, ToolContext
+from durable_agent.tools.definition import Tool, tool
+from durable_agent.tools.retry import Retry
+
+__all__ = [
+    "Agent",
+    "ApprovalRequiredError",
+    "DecisionError",
+    "Done",
+    "DurableAgentError",
+    "InvalidInputError",
+    "Journal",
+    "JournalError",
+    "LimitExceededError",
+    "Limits",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "NotAppliedError",
+    "NotDone",
+    "OpenAIChat",
+    "PermanentError",
+    "Question",
+    "Reply",
+    "Retry",
+    "RunBusyError",
+    "RunCancelledError",
+    "RunConflictError",
+    "RunInfo",
+    "RunNotFoundError",
+    "RunPausedError",
+    "RunResult",
+    "SideEffectRetryBlockedError",
+    "TimelineEntry",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolOutcome",
+    "ToolTimeout",
+    "TransientError",
+    "Usage",
+    "run_durable",
+    "run_durable_sync",
+    "tool",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

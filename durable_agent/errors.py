@@ -1,0 +1,108 @@
+"""Every exception of the package. Each survives pickling, so it can cross a process pool or a queue."""
+
+from collections.abc import Sequence
+
+from durable_agent.records import DECISIONS, Question
+from durable_agent.text import printable, shorten
+
+
+class DurableAgentError(Exception):
+    """The base of every error here."""
+
+
+class InvalidInputError(DurableAgentError, ValueError, TypeError):
+    """An option or argument is wrong. Nothing was written."""
+
+
+class PermanentError(DurableAgentError):
+    """Raise it in a tool: the request was refused and nothing happened. The model reads the message."""
+
+
+class TransientError(DurableAgentError):
+    """Raise it in a tool: another attempt may work. A side effect that raises it is in doubt."""
+
+    def __init__(self, message: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class NotAppliedError(TransientError):
+    """Raise it in a tool: the request never reached the provider, so another attempt is safe."""
+
+
+class ToolTimeout(TransientError):
+    """An attempt passed its deadline."""
+
+
+class ModelError(DurableAgentError):
+    """The model gave no usable reply. Calling again continues the run."""
+
+
+class LimitExceededError(DurableAgentError):
+    """The run reached one of its `Limits`. Calling again with a higher one continues it."""
+
+
+class JournalError(DurableAgentError):
+    """The journal cannot be opened, read or written."""
+
+
+class RunNotFoundError(DurableAgentError, LookupError):
+    """No run has this id."""
+
+
+class RunConflictError(DurableAgentError):
+    """The run id already names other work."""
+
+
+class RunBusyError(DurableAgentError):
+    """Another caller is executing the run, or another run of its thread."""
+
+
+class RunCancelledError(DurableAgentError):
+    """The run was cancelled for good."""
+
+
+class DecisionError(DurableAgentError):
+    """The question does not exist, or cannot take this decision now."""
+
+
+class RunPausedError(DurableAgentError):
+    """The run waits for a person to answer the questions in `pending`."""
+
+    def __init__(self, message: str = "", pending: Sequence[Question] = ()) -> None:
+        super().__init__(message)
+        self.pending = list(pending)
+
+
+class SideEffectRetryBlockedError(RunPausedError):
+    """Nobody can tell whether a side effect happened, so it was neither repeated nor skipped."""
+
+
+class ApprovalRequiredError(RunPausedError):
+    """A call needs a person's approval before it runs."""
+
+
+def paused_by(pending: Sequence[Question], journal_flag: str) -> RunPausedError:
+    """The error for a run that waits on these questions, with the commands that answer them."""
+    in_doubt = any(question.reason == "unknown-outcome" for question in pending)
+    kind = SideEffectRetryBlockedError if in_doubt else ApprovalRequiredError
+    return kind("\n".join(explain(question, journal_flag) for question in pending), pending)
+
+
+def explain(question: Question, journal_flag: str) -> str:
+    """What happened, what was left alone, and what to type."""
+    args = shorten(", ".join(f"{name}={value!r}" for name, value in question.args.items()), 300)
+    call = f"{question.tool}({args}) in run {question.run_id!r}"
+    if question.reason == "unknown-outcome":
+        story = (
+            f"{call} may or may not have happened: {question.detail}. It was not run again.\n"
+            f"Check with the provider, then answer question {question.id}:"
+        )
+    else:
+        story = f"{call} has not run: {question.detail}.\nAnswer question {question.id}:"
+    commands = (
+        f"  durable-agent resolve {question.id} {decision:<7} {journal_flag}  # {meaning}"
+        + ("; --result JSON gives its result" if decision == "done" else "")
+        for decision, meaning in DECISIONS[question.reason].items()
+    )
+    return printable("\n".join([story, *commands]))

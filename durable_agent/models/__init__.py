@@ -1,0 +1,1 @@
+"""Models: one small protocol, and its implementations on the OpenAI SDK."""

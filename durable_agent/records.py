@@ -1,0 +1,131 @@
+"""The values that the engine and the journal hand to their callers."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, Literal, NamedTuple
+
+from typing_extensions import TypeVar
+
+Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", "unknown-tool", "not-run", "unknown"]
+Reason = Literal["unknown-outcome", "approval", "repeat"]
+Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
+Status = Literal["running", "crashed", "paused", "failed", "completed", "cancelled"]
+Window = Literal["run", "thread", "cross-run"]
+Message = dict[str, Any]
+"""A message in the form of the Chat Completions API."""
+
+Output = TypeVar("Output", default=str)
+
+_PERMISSION: dict[Decision, str] = {"approve": "run it", "deny": "do not run it; go on without it"}
+DECISIONS: dict[Reason, dict[Decision, str]] = {
+    "unknown-outcome": {
+        "done": "it happened",
+        "retry": "it did not; run it once more",
+        "skip": "it did not; go on without it",
+        "abandon": "nobody can tell; never try it again",
+    },
+    "approval": _PERMISSION,
+    "repeat": _PERMISSION,
+}
+
+
+class CallRef(NamedTuple):
+    """Names a call. The provider's call id cannot: real models repeat it and omit it."""
+
+    run_id: str
+    seq: int
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens as the provider counted them."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutcome:
+    """How one call ended. `args` and `result` are JSON values; `observation` is the text for the model."""
+
+    seq: int
+    tool: str
+    args: dict[str, Any]
+    category: Category
+    result: Any
+    observation: str
+    attempts: int
+    duplicate_of: CallRef | None
+
+    @property
+    def usable(self) -> bool:
+        return self.category == "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult(Generic[Output]):
+    """A completed run. `messages` are its own, from its prompt to its answer."""
+
+    run_id: str
+    output: Output
+    messages: list[Message]
+    usage: Usage
+    calls: list[ToolOutcome]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Something that only a person can decide. `detail` says why it is asked."""
+
+    id: int
+    run_id: str
+    seq: int
+    agent: str | None
+    thread_id: str | None
+    tenant: str | None
+    tool: str
+    args: dict[str, Any]
+    reason: Reason
+    idempotency_key: str | None
+    detail: str
+    asked_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """A row of `runs`, in which a running run that no live process holds is `crashed`."""
+
+    run_id: str
+    status: Status
+    agent: str | None
+    thread_id: str | None
+    tenant: str | None
+    metadata: dict[str, Any]
+    owner: str | None
+    error: str | None
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class TimelineEntry:
+    """A row of `timeline`: the prompt, a model reply or a tool call."""
+
+    run_id: str
+    seq: int
+    kind: Literal["prompt", "model", "tool"]
+    tool: str | None
+    args: dict[str, Any] | None
+    status: Literal["done", "not-started", "started", "in-flight", "in-doubt", "awaiting-approval"]
+    category: Category | None
+    content: str | None
+    attempts: int | None
+    started_at: datetime | None
+    duration_ms: int | None

@@ -1,0 +1,1 @@
+"""Tools: their definition, arguments, keys, results and failures."""
