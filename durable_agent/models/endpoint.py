@@ -1,0 +1,150 @@
+"""Where requests go, and the SDK client that takes them there from the running event loop.
+
+A connection belongs to the loop that opened it. So each loop has one pool, which all models share and
+which closes with the loop; a model owns nothing that needs closing.
+"""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncGenerator, Iterable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
+
+import anyio
+import anyio.to_thread
+
+from durable_agent.errors import InvalidInputError, ModelError
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+_OPENAI = "https://api.openai.com/v1"
+_NO_KEY = "no-api-key"  # The SDK insists on a key even where the server wants none.
+
+
+class Endpoint:
+    """The errors here quote no value, because any of them may hold a credential."""
+
+    def __init__(self, base_url: str | None, api_key: str | None, client: "AsyncOpenAI | None") -> None:
+        if client is not None:
+            from openai import AsyncOpenAI
+
+            if not isinstance(client, AsyncOpenAI):
+                raise InvalidInputError(
+                    f"client must be an AsyncOpenAI or AsyncAzureOpenAI; got {type(client).__name__}."
+                )
+            if base_url is not None or api_key is not None:
+                raise InvalidInputError("A client has its own base_url and api_key: pass either it or them.")
+        self._base_url = None if base_url is None else _checked_url(str(base_url), "base_url")
+        self._api_key = None if api_key is None else _checked_key(api_key, "api_key")
+        self._client = client
+
+    async def client(self) -> "AsyncOpenAI":
+        pool = await _pool_of_this_loop()
+        if self not in pool.clients:
+            async with pool.lock:
+                if self not in pool.clients:
+                    # Importing the SDK and loading certificates would stall the loop.
+                    pool.clients[self] = await anyio.to_thread.run_sync(self._build, pool, limiter=pool.thread)
+        return pool.clients[self]
+
+    def _build(self, pool: "_Pool") -> "AsyncOpenAI":
+        from openai import AsyncOpenAI
+
+        if self._client is None:
+            url = self._base_url or _checked_url(os.getenv("OPENAI_BASE_URL") or _OPENAI, "OPENAI_BASE_URL")
+            key = self._api_key or _checked_key(os.getenv("OPENAI_API_KEY", ""), "OPENAI_API_KEY")
+            if not key and urlsplit(url).hostname == urlsplit(_OPENAI).hostname:
+                raise ModelError(
+                    "There is no API key for OpenAI. Set OPENAI_API_KEY or pass api_key; "
+                    "for a local server, set OPENAI_BASE_URL or pass base_url."
+                )
+            return AsyncOpenAI(base_url=url, api_key=key or _NO_KEY, max_retries=0, http_client=pool.http())
+        # The SDK makes this class only when it was given no http_client, so there are no settings to lose.
+        if type(self._client._client).__name__ == "AsyncHttpxClientWrapper":
+            return self._client.with_options(max_retries=0, http_client=pool.http())
+        # The user's own transport may outlive this loop, so no connection of this loop may stay in it.
+        return self._client.with_options(max_retries=0, default_headers={"Connection": "close"})
+
+
+def provider_of(client: "AsyncOpenAI") -> str:
+    """The address without credentials or query: fit for the journal."""
+    url = urlsplit(str(client.base_url))
+    return url.netloc.rpartition("@")[2] + url.path.rstrip("/")
+
+
+def redact(text: str, client: "AsyncOpenAI", headers: dict[str, Any]) -> str:
+    """Remove the credentials that a provider or proxy may have quoted."""
+    sent: Iterable[tuple[str, Any]] = [*client.default_headers.items(), *headers.items()]
+    secrets = [client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)]
+    secrets += [
+        value.split()[-1]
+        for name, value in sent
+        if isinstance(value, str) and value.strip() and re.search("auth|key|token|secret", name, re.IGNORECASE)
+    ]
+    for secret in sorted((secret.strip() for secret in secrets if secret and secret.strip()), key=len, reverse=True):
+        # A stand-in such as "x" must not eat letters out of words.
+        text = re.sub(re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b", "[redacted]", text)
+    return re.sub(r"\bsk-[\w*-]{8,}", "[redacted]", text)
+
+
+def _checked_url(text: str, field: str) -> str:
+    url = text.strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InvalidInputError(f"{field} must be an http:// or https:// URL, such as http://localhost:11434/v1.")
+    return url.removesuffix("/chat/completions")
+
+
+def _checked_key(key: object, field: str) -> str:
+    if not isinstance(key, str) or not re.fullmatch("[ -~]*", key.strip()):
+        raise InvalidInputError(f"{field} must be one line of ASCII text. Copy the key again.")
+    return key.strip()
+
+
+class _Pool:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.clients: WeakKeyDictionary[Endpoint, AsyncOpenAI] = WeakKeyDictionary()
+        self.lock = anyio.Lock()
+        self.thread = anyio.CapacityLimiter(1)  # Its own, so a host with no spare thread still gets replies.
+        self.lifetime = self._until_shutdown(loop)
+        self._http: Any = None
+
+    def http(self) -> Any:
+        if self._http is None:
+            from http.cookiejar import CookieJar, DefaultCookiePolicy
+
+            from openai import DefaultAsyncHttpxClient
+
+            # Models with different keys share the pool, so it must remember no cookies.
+            self._http = DefaultAsyncHttpxClient(cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])))
+        return self._http
+
+    async def _until_shutdown(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        """Closing its suspended generators is the only notice a loop gives that it is ending."""
+        try:
+            yield
+        finally:
+            _pools.pop(loop, None)
+            if self._http is not None and not loop.is_closed():
+                await self._http.aclose()
+
+
+_pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+
+
+async def _pool_of_this_loop() -> _Pool:
+    loop = asyncio.get_running_loop()
+    if loop not in _pools:
+        for other in _pools.copy():
+            if other.is_closed():  # Closed by hand, without that notice.
+                _pools.pop(other, None)
+        _pools[loop] = _Pool(loop)
+        await anext(_pools[loop].lifetime)
+    return _pools[loop]
