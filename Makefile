@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-install
+
+# A real model: make demo ARGS="--model gpt-5"
+demo: .venv/.package
+	@$(BIN)/python examples/refund.py $(ARGS)
+
+test: .venv/.group-test
+	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: .venv/.group-test .venv/.group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs git and a package index. The git URL installs the last commit, not the working tree.
+test-install: .venv/.group-build
+	$(BIN)/python .ci/check_install.py
+
+# pip reads dependency groups from 25.1 on.
+.venv/.pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+.venv/.package: pyproject.toml .venv/.pip
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.group-%: .venv/.package
+	$(BIN)/python -m pip install --quiet --group $*
+	@touch $@
