@@ -1,0 +1,4 @@
+from durable_agent.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="durable-agent")

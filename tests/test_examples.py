@@ -1,0 +1,88 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+ONE_REFUND = "Ledger for ORD-7788: 1 refund (RF-1), $49.99 in all"
+
+
+def run_example(folder, name, *args, code=0, **env):
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("OPENAI_")}
+    command = [sys.executable, EXAMPLES / name, *args]
+    done = subprocess.run(command, cwd=folder, env=clean | env, text=True, capture_output=True)
+    output = done.stdout + done.stderr
+    assert done.returncode == code, output
+    assert "Traceback" not in output
+    assert list(folder.iterdir()) == []
+    return output
+
+
+def test_refund_demo_pays_once_with_an_operator_and_once_with_a_provider_key(tmp_path):
+    intro, killed, blocked, answered, finished, killed_again, healed = re.split(
+        r"== \d\. ", run_example(tmp_path, "refund.py")
+    )
+
+    assert "scripted" in intro
+    for crash in (killed, killed_again):
+        assert "SIGKILL" in crash
+        assert ONE_REFUND in crash
+    assert "SideEffectRetryBlockedError: process_refund(" in blocked
+    assert "is answered: done" in answered
+    for ending in (finished, healed):
+        assert re.search(r"Sorry about the damage.*RF-1", ending)
+        assert ONE_REFUND in ending
+    assert re.search(r"tool +ok +1 .*process_refund .*RF-1", finished)
+
+
+def test_refund_demo_talks_to_the_named_model(tmp_path):
+    asked = []
+
+    class Provider(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append(request["model"])
+            function = {"name": "process_refund", "arguments": '{"order_id": "ORD-7788", "amount": 49.99}'}
+            if request["messages"][-1]["role"] == "tool":
+                choice = {"message": {"role": "assistant", "content": "All settled."}, "finish_reason": "stop"}
+            else:
+                calls = [{"id": "c1", "type": "function", "function": function}]
+                choice = {"message": {"role": "assistant", "tool_calls": calls}, "finish_reason": "tool_calls"}
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Provider) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        try:
+            output = run_example(tmp_path, "refund.py", "--model", "mine", OPENAI_BASE_URL=url, OPENAI_API_KEY="k")
+        finally:
+            server.shutdown()
+
+    assert asked == ["mine"] * 4
+    assert output.count("\nAll settled.\n") == 2
+    assert output.count(ONE_REFUND) == 4
+
+
+def test_failures_example_shows_each_category_and_keeps_the_refund_at_80(tmp_path):
+    output = run_example(tmp_path, "failures.py")
+
+    assert re.findall(r"^(\w+) +([\w-]+) +attempts: (\d)", output, re.MULTILINE) == [
+        ("flaky_stock", "ok", "3"),
+        ("slow_tracking", "transient", "3"),
+        ("change_address", "permanent", "1"),
+        ("search_orders", "empty-result", "1"),
+        ("search_orders", "malformed", "0"),
+        ("teleport_parcel", "unknown-tool", "0"),
+    ]
+    assert re.findall(r"Ledger for (\S+): .*\$(\S+) in all", output) == [
+        ("ORD-2", "160.00"),
+        ("ORD-3", "80.00"),
+        ("ORD-4", "80.00"),
+    ]
