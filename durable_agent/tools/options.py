@@ -4,6 +4,7 @@ import math
 import reprlib
 
 from durable_agent.errors import InvalidInputError
+from durable_agent.text import storable
 
 
 def require(holds: object, field: str, rule: str, value: object) -> None:
@@ -17,3 +18,8 @@ def is_number(value: object, at_least: float = 0) -> bool:
 
 def is_count(value: object, at_least: int = 1) -> bool:
     return isinstance(value, int) and is_number(value, at_least)
+
+
+def check_id(field: str, value: object) -> None:
+    is_id = isinstance(value, str) and value.strip() and storable(value) == value
+    require(is_id, field, "a string that is not blank and holds no NUL or lone surrogate (use str() for a UUID)", value)

@@ -1,0 +1,124 @@
+"""One attempt: run the tool, and record how it ended, whatever happens to the caller."""
+
+import asyncio
+import inspect
+import logging
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from durable_agent import transcript
+from durable_agent.engine import ancestry
+from durable_agent.engine.invoke import Invocation, call_hook
+from durable_agent.engine.planning import Call, Setting
+from durable_agent.errors import JournalError, PermanentError, RunPausedError, TransientError
+from durable_agent.journal import attempts
+from durable_agent.journal.attempts import Ending
+from durable_agent.journal.calls import Step
+from durable_agent.policy import Failure
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.failures import classify
+from durable_agent.tools.results import encode, is_nothing
+from durable_agent.transcript import Entry, Outcome
+
+log = logging.getLogger(__name__)
+
+
+async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
+    """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk."""
+    session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
+    assert step.subject
+    values = call.values_of(step.subject)
+    if values is None or not tool or session.interrupted:
+        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        state.cannot_redo = values is None
+        if values is None and step.subject.seq == step.call.seq:
+            state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
+        return None
+
+    context = setting.context(step.call.attempts, work.provider_key if work else "")
+    invocation = Invocation(tool.parameters.bind(tool.function, values, context), tool.is_async, tool.rules.timeout)
+    started, stop = time.perf_counter(), None
+    verdict: Outcome | Failure
+    try:
+        if work:
+            with ancestry.holding(session.store, work.key):
+                verdict = transcript.returned(encode(await invocation.run()))
+        else:
+            with session.interruptible():
+                verdict = await _read(tool, await invocation.run())
+    except BaseException as error:
+        stop = _stops_the_run(error, session.interrupted)
+        if work and invocation.thread:
+            _leave_to_finish(setting, tool, step, invocation.thread, started)
+        if isinstance(error, GeneratorExit) or (stop and (not work or invocation.thread)):
+            raise stop or error from None
+        if work and invocation.thread:
+            return None
+        verdict = _failure(tool, error, stop)
+
+    backoff = None
+    if isinstance(verdict, Failure):
+        call.failures += 1
+        backoff = tool.options.retry.delay(call.failures, verdict.retry_after)
+        state.failure, state.attempts_left, state.backoff = verdict, backoff is not None, backoff or 0
+        state.failure_was_own = not work or work.call == (setting.lease.run_id, step.call.seq)
+    ending = Ending(verdict, _since(started), backoff)
+    ended = await session.write(attempts.record, setting.lease, step, ending, owed=work is not None)
+    if stop:
+        raise stop
+    return ended
+
+
+async def _read(tool: Tool[..., Any], value: Any) -> Outcome:
+    result = encode(value)
+    try:
+        hook = tool.options.is_empty
+        empty = bool(await call_hook(hook, tool.rules.timeout, value)) if hook else is_nothing(result)
+    except Exception:
+        log.warning("is_empty of %s failed, so the result is passed on", tool.name, exc_info=True)
+        empty = is_nothing(result)
+    return transcript.found_nothing(result) if empty else transcript.returned(result)
+
+
+def _stops_the_run(error: BaseException, interrupted: bool) -> BaseException | None:
+    """What must reach the caller and never the model, also from inside a tool's task group."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, (_stops_the_run(inner, interrupted) for inner in error.exceptions)), None)
+    if isinstance(error, asyncio.CancelledError):
+        # A tool that awaits something cancelled has merely failed.
+        task = asyncio.current_task()
+        return error if interrupted or (task and task.cancelling()) else None
+    return error if isinstance(error, JournalError | RunPausedError) or not isinstance(error, Exception) else None
+
+
+def _failure(tool: Tool[..., Any], error: BaseException, stop: BaseException | None = None) -> Failure:
+    if stop:
+        return Failure("transient", type(stop).__name__, harmless=False)
+    expected = isinstance(error, PermanentError | TransientError)
+    log.log(logging.INFO if expected else logging.WARNING, "An attempt of %s failed", tool.name, exc_info=error)
+    return classify(error, tool.options.errors)
+
+
+def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread: Future[Any], started: float) -> None:
+    """A thread cannot be stopped. It keeps the journal open, and so this process alive, until it has reported."""
+    store = setting.session.store.hold()
+
+    def report(_: object) -> None:
+        verdict: Outcome | Failure
+        if error := thread.exception():
+            verdict = _failure(tool, error)
+        elif inspect.isawaitable(value := thread.result()):
+            getattr(value, "close", lambda: None)()
+            verdict = Failure("transient", "It passed its deadline half done.", harmless=False)
+        else:
+            verdict = transcript.returned(encode(value))
+        store.owe(attempts.record, setting.lease, step, Ending(verdict, _since(started)))
+        store.release()
+
+    store.owe(attempts.mark_overdue, step.work)
+    thread.add_done_callback(report)
+
+
+def _since(started: float) -> int:
+    return round((time.perf_counter() - started) * 1000)

@@ -1,0 +1,89 @@
+"""The life of one call: do what the policy says until the call has an outcome or needs a person."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from durable_agent import clock, policy, transcript
+from durable_agent.engine import ancestry
+from durable_agent.engine.attempt import attempt
+from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.planning import Call, Setting
+from durable_agent.errors import RunPausedError
+from durable_agent.journal import attempts, calls
+from durable_agent.journal.calls import Step
+from durable_agent.tools import retry
+from durable_agent.tools.context import Done, NotDone
+from durable_agent.tools.results import encode
+from durable_agent.transcript import Entry
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """The call waits for a person: on its own question, or on those of a run inside its tool."""
+
+    seq: int
+    nested: RunPausedError | None = None
+
+
+async def see_through(setting: Setting, call: Call, seq: int, step: Step | None) -> Entry | Blocked:
+    """`step` is the call's first one, if it was decided in its reply's commit."""
+    session, state = setting.session, call.plan.state
+    twin_wait = 0.002
+    while True:
+        if not step:
+            if session.interrupted:
+                raise asyncio.CancelledError
+            step = await session.write(calls.advance, setting.lease, seq, call.plan)
+        match step.action:
+            case None:
+                return step.call
+            case policy.Attempt():
+                try:
+                    if ended := await attempt(setting, call, step):
+                        return ended
+                except RunPausedError as nested:
+                    return Blocked(seq, nested)
+            case policy.BackOff(seconds):
+                with session.interruptible():
+                    await retry.back_off(seconds)
+                state.backoff = 0
+            case policy.WaitForTwin():
+                ancestry.refuse_to_wait(
+                    session.store, step.work and step.work.key, f"the same call of {step.call.tool}"
+                )
+                await session.sleep(twin_wait)
+                twin_wait = min(twin_wait * 2, 0.1)
+            case policy.AskProvider(after):
+                await session.sleep(after)
+                await _ask_provider(setting, call, step)
+            case policy.AskHuman():
+                return Blocked(seq)
+        step = None
+
+
+async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
+    tool, work, subject = call.tool, step.work, step.subject
+    assert tool and tool.options.recover and work and subject
+    values = call.values_of(subject)
+    if values is None:
+        call.plan.state.cannot_redo = True
+        return
+    asked_at, context = clock.now(), setting.context(subject.attempts, work.provider_key)
+    answer: Any = None
+    try:
+        with setting.session.interruptible():
+            answer = await call_hook(tool.options.recover, tool.rules.timeout, values, context)
+    except Exception:
+        log.warning("recover of %s failed, so the outcome is still unknown", tool.name, exc_info=True)
+    else:
+        if not isinstance(answer, Done | NotDone):
+            log.warning("recover of %s returned a %s, not Done(...) or NotDone()", tool.name, type(answer).__name__)
+    call.plan.state.inquiry = policy.Inquiry(work.attempt, asked_at, not_done=isinstance(answer, NotDone))
+    if isinstance(answer, Done):
+        result = None if answer.result is None else encode(answer.result)
+        outcome = transcript.returned(result, "" if result else "The provider confirmed that this was done.")
+        await setting.session.write(attempts.record_recovery, work, outcome)

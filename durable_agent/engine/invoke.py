@@ -1,0 +1,52 @@
+"""Calling users' functions, sync or async, under a deadline."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import anyio
+
+from durable_agent.engine.threads import in_thread
+from durable_agent.errors import ToolTimeout
+from durable_agent.tools.definition import is_async
+
+
+class Invocation:
+    """One call of a function. If it ends while `thread` is set, that thread was left to itself."""
+
+    def __init__(self, function: Callable[[], Any], on_loop: bool, timeout: timedelta | None) -> None:
+        self._function = function
+        self._on_loop = on_loop
+        self._timeout = timeout and timeout.total_seconds()
+        self.thread: Future[Any] | None = None
+
+    async def run(self) -> Any:
+        with anyio.move_on_after(self._timeout or None):
+            value = self._function() if self._on_loop else await self._run_in_thread()
+            while inspect.isawaitable(value):
+                value = await value
+            return value
+        raise ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")
+
+    async def _run_in_thread(self) -> Any:
+        # Not asyncio.wrap_future, which cannot carry a StopIteration and would never wake.
+        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(finished.set)
+
+        thread = self.thread = in_thread(self._function)
+        thread.add_done_callback(wake)
+        await finished.wait()
+        self.thread = None
+        return thread.result()
+
+
+async def call_hook(hook: Callable[..., Any], timeout: timedelta | None, *args: Any) -> Any:
+    return await Invocation(partial(hook, *args), is_async(hook), timeout).run()

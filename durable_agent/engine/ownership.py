@@ -1,0 +1,69 @@
+"""Taking a run, executing it, and letting it go however that ends."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from durable_agent import transcript
+from durable_agent.engine import ancestry
+from durable_agent.engine.limits import Limits
+from durable_agent.engine.loop import Loop
+from durable_agent.engine.planning import Setting
+from durable_agent.engine.session import Session
+from durable_agent.errors import DurableAgentError, JournalError, RunBusyError
+from durable_agent.journal import runs
+from durable_agent.journal.rows import Lease
+from durable_agent.journal.runs import Busy, Claim, RunSpec
+from durable_agent.models.protocol import Model
+from durable_agent.records import RunResult
+from durable_agent.tools.definition import Tool
+
+
+async def execute(
+    session: Session,
+    spec: RunSpec,
+    model: Model,
+    tools: Mapping[str, Tool[..., Any]],
+    instructions: str | None,
+    limits: Limits,
+    deps: Any,
+    busy_timeout: float | None,
+) -> RunResult[Any]:
+    claim = await _claim(session, spec, busy_timeout)
+    if not claim.lease:
+        return transcript.result_of(spec.run_id, claim.entries)
+    loop = None
+    try:
+        setting = Setting(session, claim.lease, tools, claim.thread_id, spec.tenant, claim.metadata, deps)
+        loop = Loop(setting, claim, model, instructions, limits)
+        with ancestry.holding(session.store, spec.run_id):
+            return await loop.run()
+    except BaseException as error:
+        if not (loop and loop.released):
+            await _release(session, claim.lease, error)
+        raise
+
+
+async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) -> Claim:
+    began, wait = time.monotonic(), 0.002
+    while isinstance(found := await session.write(runs.claim, spec), Busy):
+        holder = f"run {found.run_id!r}" + (" of the same thread" if found.run_id != spec.run_id else "")
+        ancestry.refuse_to_wait(session.store, found.run_id, holder)
+        if busy_timeout is not None and time.monotonic() - began >= busy_timeout:
+            raise RunBusyError(
+                f"Run {spec.run_id!r} waited {busy_timeout:g} s: {holder} is being executed by {found.owner}. "
+                "Call again later, or raise busy_timeout."
+            )
+        await session.sleep(wait)
+        wait = min(wait * 2, 0.1)
+    return found
+
+
+async def _release(session: Session, lease: Lease, error: BaseException) -> None:
+    # The messages of foreign exceptions may carry credentials, and the journal is read by many.
+    why = type(error).__name__ + (f": {error}" if isinstance(error, DurableAgentError) else "")
+    failed = why if isinstance(error, Exception) else None
+    if isinstance(error, JournalError | GeneratorExit):
+        session.store.owe(runs.release, lease, failed)
+    else:
+        await session.write(runs.release, lease, failed, owed=True)

@@ -1,0 +1,138 @@
+"""Before a call is attempted: find its tool, validate it, name its work, and see whether it needs approval."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.session import Session
+from durable_agent.journal.calls import Plan
+from durable_agent.journal.rows import Lease
+from durable_agent.policy import CallState, Failure, Rules
+from durable_agent.records import Category, Window
+from durable_agent.text import shorten
+from durable_agent.tools import keys
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.failures import classify
+from durable_agent.tools.parameters import complaint
+from durable_agent.transcript import Entry
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What all the calls of a run share."""
+
+    session: Session
+    lease: Lease
+    tools: Mapping[str, Tool[..., Any]]
+    thread_id: str | None
+    tenant: str | None
+    metadata: dict[str, Any]
+    deps: Any
+
+    def context(self, attempt: int, idempotency_key: str) -> ToolContext:
+        run_id = self.lease.run_id
+        return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, idempotency_key, self.deps)
+
+    def is_read(self, call: Entry) -> bool:
+        tool = self.tools.get(call.tool)
+        return not call.work and not (tool and tool.options.side_effect)
+
+
+@dataclass(slots=True)
+class Call:
+    tool: Tool[..., Any] | None
+    plan: Plan
+    failures: int = 0
+    """In this resume."""
+
+    def values_of(self, subject: Entry) -> dict[str, Any] | None:
+        """Validated afresh, so that no attempt or hook sees what another did to its arguments."""
+        try:
+            return self.tool.parameters.validate(subject.args) if self.tool and not subject.unreadable else None
+        except Exception:
+            return None
+
+
+class _Defect(Exception):
+    def __init__(self, category: Category, message: str) -> None:
+        self.failure = Failure(category, f"{message} Nothing was run.", harmless=True)
+
+
+async def plan(setting: Setting, entry: Entry) -> Call:
+    tool = setting.tools.get(entry.tool)
+    state = CallState(cannot_redo=tool is None)
+    rules = tool.rules if tool else Rules()
+    try:
+        if not tool:
+            known = ", ".join(setting.tools) or "none"
+            raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
+        values = _validate(tool, entry)
+        work = await _name_work(setting, tool, entry, values) if tool.options.side_effect else None
+    except _Defect as defect:
+        state.defect = defect.failure
+        return Call(tool, Plan(rules, state))
+    if tool.options.needs_approval and not entry.approved:
+        state.needs_approval = await _needs_approval(setting, tool, entry)
+    return Call(tool, Plan(rules, state, *work) if work else Plan(rules, state))
+
+
+def _validate(tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
+    if problem := entry.unreadable:
+        raise _Defect("malformed", problem)
+    try:
+        return tool.parameters.validate(entry.args)
+    except ValidationError as error:
+        raise _Defect("malformed", f"Invalid arguments: {complaint(error)}.") from None
+    except Exception as error:
+        log.warning("A validator of %s failed", tool.name, exc_info=True)
+        raise _Defect("malformed", f"The arguments could not be validated: {type(error).__name__}.") from None
+
+
+async def _name_work(
+    setting: Setting, tool: Tool[..., Any], entry: Entry, values: dict[str, Any]
+) -> tuple[str, Window]:
+    named = tool.options.idempotency_key
+    try:
+        if named is None:
+            identity = tool.parameters.identity(values, entry.args)
+        else:
+            if callable(named):
+                with setting.session.interruptible():
+                    key = await call_hook(named, tool.rules.timeout, values)
+            else:
+                key = values[named] if isinstance(named, str) else [values[name] for name in named]
+            if keys.is_blank(key):
+                what = " and ".join(tool.key_names) or "The key of this call"
+                raise _Defect("malformed", f"{what} must not be empty: it says which work this is.")
+            # One name, a tuple of it, and a function that returns it all name the same work.
+            identity = "key" + keys.canonical(key if isinstance(key, list | tuple) else [key])
+    except _Defect:
+        raise
+    except Exception as error:
+        log.warning("The idempotency key of %s could not be computed", tool.name, exc_info=True)
+        raise _Defect("permanent", f"The call's key could not be computed: {classify(error, {}).message}.") from None
+
+    asks_in_thread = tool.rules.on_repeat == "ask" and setting.thread_id
+    scope = tool.options.idempotency_window or ("thread" if asks_in_thread else "run")
+    within = {"run": setting.lease.run_id, "thread": setting.thread_id, "cross-run": None}[scope]
+    return keys.work_key(setting.tenant, scope, within, tool.name, identity), scope
+
+
+async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) -> bool:
+    hook = tool.options.needs_approval
+    if isinstance(hook, bool):
+        return hook
+    try:
+        with setting.session.interruptible():
+            values, context = tool.parameters.validate(entry.args), setting.context(entry.attempts + 1, "")
+            return bool(await call_hook(hook, tool.rules.timeout, values, context))
+    except Exception:
+        log.warning("needs_approval of %s failed, so a person is asked", tool.name, exc_info=True)
+        return True

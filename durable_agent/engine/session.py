@@ -1,0 +1,95 @@
+"""One caller's hold on a run: its way to the journal, and where it may be interrupted.
+
+A run executes in a task of its own, which the caller's cancellation never reaches. The caller interrupts it
+instead, and that takes effect only inside `interruptible()`. So nothing is cut off unless it says it may be.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import anyio
+
+from durable_agent.journal.store import Store
+from durable_agent.journal.writer import Job
+
+T = TypeVar("T")
+
+
+class _Commit(asyncio.Future[Any]):
+    """A queued write happens whatever becomes of the task, so the task must learn its result."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
+
+
+class Session:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.interrupted = False
+        self._scopes: set[anyio.CancelScope] = set()
+
+    async def host(self, body: Coroutine[Any, Any, T]) -> T:
+        """Run `body`. If the caller is cancelled, let it reach a safe place first."""
+        task = asyncio.create_task(caught(body))
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            self.interrupt()
+            # The shield keeps off anyio's cancellation, and the loop a repeated native one.
+            with anyio.CancelScope(shield=True):
+                while not task.done():
+                    with suppress(asyncio.CancelledError):
+                        await asyncio.wait([task])
+            raise
+        finally:
+            if task.done():
+                body.close()  # It never started if the loop cancelled every task at once.
+        result = task.result()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        for scope in self._scopes:
+            scope.cancel()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        if not self.interrupted:
+            with anyio.CancelScope() as scope:
+                self._scopes.add(scope)
+                try:
+                    yield
+                    return
+                finally:
+                    self._scopes.discard(scope)
+        raise asyncio.CancelledError
+
+    async def sleep(self, seconds: float) -> None:
+        with self.interruptible():
+            await anyio.sleep(seconds)
+
+    async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
+        """Returns when the transition is on disk. An `owed` one outlives a failure: see `Job`."""
+        commit = _Commit()
+        self.store.submit(Job(transition, args, commit, owed))
+        try:
+            await commit
+        except asyncio.CancelledError:
+            # The loop is shutting down. The cancellation arrives only now that the commit is done.
+            self.interrupt()
+        result: T = commit.result()
+        return result
+
+
+async def caught(body: Coroutine[Any, Any, T]) -> T | BaseException:
+    """A task that ends in SystemExit or KeyboardInterrupt would stop the loop before anything is recorded."""
+    try:
+        return await body
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return error

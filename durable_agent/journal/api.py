@@ -1,0 +1,151 @@
+"""`Journal`: what a program or an operator can ask of a journal."""
+
+import os
+import threading
+import weakref
+from typing import Any, Self, get_args
+
+from durable_agent import transcript
+from durable_agent.errors import JournalError
+from durable_agent.journal import queries, questions, runs
+from durable_agent.journal.queries import Tenant
+from durable_agent.journal.store import Location, Store, locate
+from durable_agent.journal.writer import journal_errors
+from durable_agent.records import Decision, Message, Question, RunInfo, Status, TimelineEntry
+from durable_agent.text import storable
+from durable_agent.tools.options import check_id, is_count, require
+from durable_agent.tools.results import encode
+
+
+class Journal:
+    """A journal, by path or SQLAlchemy URL. Its methods block, and any thread may call them.
+
+    A missing journal is created unless `create` is False. `tenant=` confines a method to one tenant, and
+    `tenant=None` to the runs that have none.
+    """
+
+    def __init__(self, location: Location, *, create: bool = True) -> None:
+        self._name = locate(location)
+        self._closed = False
+        self._opening = threading.Lock()
+        self._open()
+        try:
+            with journal_errors(self._held.backend):
+                blank = self._held.backend.is_blank()
+            if blank:
+                (self._held.write if create else self._held.read)(lambda db: None)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def flag(self) -> str:
+        """The option that names this journal on the command line."""
+        return self._held.flag
+
+    def runs(
+        self,
+        *,
+        status: Status | None = None,
+        agent: str | None = None,
+        thread_id: str | None = None,
+        tenant: Tenant = ...,
+        limit: int | None = 100,
+    ) -> list[RunInfo]:
+        """The newest runs first."""
+        require(status in (None, *get_args(Status)), "status", "one of " + ", ".join(get_args(Status)), status)
+        require(limit is None or is_count(limit), "limit", "1 or more, or None for all", limit)
+        _check_ids(agent=agent, thread_id=thread_id, tenant=tenant)
+        return self._store.read(queries.runs, status, agent, thread_id, tenant, limit)
+
+    def run(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
+        _check_run(run_id, tenant)
+        return self._store.read(queries.run, run_id, tenant)
+
+    def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
+        _check_run(run_id, tenant)
+        return self._store.read(queries.timeline, run_id, tenant)
+
+    def messages(self, thread_id: str, *, tenant: str | None = None) -> list[Message]:
+        """A conversation as its next run would see it. A thread belongs to one tenant."""
+        check_id("thread_id", thread_id)
+        _check_ids(tenant=tenant)
+        return transcript.messages_of(self._store.read(queries.thread_entries, tenant, thread_id))
+
+    def pending(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Question]:
+        """The open questions, oldest first: all of them, or those that one run waits on."""
+        _check_ids(run_id=run_id, tenant=tenant)
+        return self._store.read(queries.pending, run_id, tenant)
+
+    def resolve(
+        self,
+        question_id: int,
+        decision: Decision,
+        *,
+        result: Any = None,
+        message: str | None = None,
+        by: str | None = None,
+        note: str | None = None,
+        tenant: Tenant = ...,
+    ) -> Question:
+        """Answer a question. The model reads `result` and `message`; `by` and `note` are for the record."""
+        is_id = is_count(question_id, 0) and question_id < 2**63
+        require(is_id, "question_id", "the id of a question, a whole number", question_id)
+        require(decision in get_args(Decision), "decision", "one of " + ", ".join(get_args(Decision)), decision)
+        require(result is None or decision == "done", "result", 'left out unless the decision is "done"', result)
+        for name, words in (("message", message), ("by", by), ("note", note)):
+            require(isinstance(words, str | None), name, "a string", words)
+        _check_ids(tenant=tenant)
+        message, by, note = (words and storable(words) for words in (message, by, note))
+        answer = questions.Answer(decision, None if result is None else encode(result), message, by, note)
+        return self._store.write(questions.resolve, question_id, answer, tenant)
+
+    def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
+        """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open."""
+        _check_run(run_id, tenant)
+        self._store.write(runs.cancel, run_id, tenant)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._finalizer.detach() and self._held.pid == os.getpid():
+            self._held.release(close=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Journal({self._held.backend.location!r})"
+
+    @property
+    def _store(self) -> Store:
+        if self._closed:
+            raise JournalError(f"{self!r} is closed. Keep it open while it is in use, or open another.")
+        if self._held.pid != os.getpid():
+            with self._opening:
+                if self._held.pid != os.getpid():
+                    self._open()
+        return self._held
+
+    def _open(self) -> None:
+        """A forked child has neither its parent's writer thread nor its name, so it opens its own."""
+        self._held = Store.open(self._name)
+        self._finalizer = weakref.finalize(self, self._held.release)
+
+
+def hold(journal: Journal | Location) -> Store:
+    """The store behind whatever was passed as `journal=`, held for the caller to release."""
+    return journal._store.hold() if isinstance(journal, Journal) else Store.open(locate(journal))
+
+
+def _check_run(run_id: str, tenant: Tenant) -> None:
+    check_id("run_id", run_id)
+    _check_ids(tenant=tenant)
+
+
+def _check_ids(**ids: object) -> None:
+    for name, value in ids.items():
+        if value is not None and value is not ...:
+            check_id(name, value)

@@ -1,0 +1,157 @@
+"""Transitions that move a call forward: each asks the policy, and records what it decides."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from durable_agent import clock, policy, transcript
+from durable_agent.journal import questions, rows
+from durable_agent.journal.db import Db
+from durable_agent.journal.rows import Lease
+from durable_agent.policy import CallState, Rules, Work
+from durable_agent.records import CallRef, Window
+from durable_agent.transcript import Entry
+
+
+class Plan(NamedTuple):
+    """What the engine knows about a call. A read has no `key`."""
+
+    rules: Rules
+    state: CallState
+    key: str | None = None
+    scope: Window = "run"
+
+
+class Step(NamedTuple):
+    """Where a call stands, and what the engine is to do. It has no `action` once it has ended."""
+
+    call: Entry
+    action: policy.Action | None = None
+    work: Work | None = None
+    before: Work | None = None
+    """The work before this step's intent, to which withdrawing returns it."""
+    subject: Entry | None = None
+    """The call whose arguments an attempt or `recover` must use."""
+
+
+def record_reply(
+    db: Db, lease: Lease, reply: Entry, calls: Sequence[Entry], first: Sequence[Plan], asked_at: str, duration_ms: int
+) -> tuple[Entry, list[Step]]:
+    """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
+    rows.fence(db, lease)
+    now = clock.stamp()
+    seq = rows.next_seq(db, lease.run_id, now, 1 + len(calls))
+    db.run(
+        """INSERT INTO entries (run_id, seq, kind, content, data, input_tokens, output_tokens, started_at, duration_ms)
+        VALUES (:run_id, :seq, 'model', :content, :data, :input_tokens, :output_tokens, :asked_at, :duration_ms)""",
+        run_id=lease.run_id,
+        seq=seq,
+        content=reply.content,
+        data=reply.data,
+        input_tokens=reply.input_tokens,
+        output_tokens=reply.output_tokens,
+        asked_at=asked_at,
+        duration_ms=duration_ms,
+    )
+    placed = [Entry(seq + n, *call[1:]) for n, call in enumerate(calls, 1)]
+    for call in placed:
+        db.run(
+            """INSERT INTO entries (run_id, seq, kind, tool, call_id, args, data)
+            VALUES (:run_id, :seq, 'tool', :tool, :call_id, :args, :data)""",
+            run_id=lease.run_id,
+            seq=call.seq,
+            tool=call.tool,
+            call_id=call.call_id,
+            args=call.args,
+            data=call.data,
+        )
+    steps = [_advance(db, lease.run_id, call, plan, fresh=True) for call, plan in zip(placed, first, strict=False)]
+    return Entry(seq, *reply[1:]), steps + [Step(call) for call in placed[len(steps) :]]
+
+
+def advance(db: Db, lease: Lease, seq: int, plan: Plan) -> Step:
+    rows.fence(db, lease)
+    return _advance(db, lease.run_id, rows.load_call(db, CallRef(lease.run_id, seq)), plan)
+
+
+def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> None:
+    """Ask now for the approvals that a reply's later calls will need, so that a person sees them together."""
+    rows.fence(db, lease)
+    earlier = set()
+    for seq, plan in open_calls:
+        ref = CallRef(lease.run_id, seq)
+        call = rows.load_call(db, ref)
+        work = rows.current_work(db, key) if (key := call.work or plan.key) else None
+        action = policy.decide(plan.rules, plan.state, call.approved, work, clock.now())
+        # What a twin will be asked depends on what becomes of the call before it.
+        waits_for_twin = key and key in earlier and plan.rules.on_repeat != "run"
+        earlier.add(key)
+        if call.category or not isinstance(action, policy.AskHuman):
+            continue
+        if action.reason == "repeat" or (action.reason == "approval" and not waits_for_twin):
+            questions.ask(db, ref, action, work)
+
+
+def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = False) -> Step:
+    if call.category:
+        return Step(call)
+    ref = CallRef(run_id, call.seq)
+    # A call stays with the work that it first met, whatever a deploy has since made of its tool.
+    work = rows.current_work(db, key) if (key := call.work or plan.key) else None
+    action = policy.decide(plan.rules, plan.state, call.approved, work, clock.now())
+
+    if isinstance(action, policy.ClearDoubt):
+        assert work and work.call
+        rows.save_work(db, policy.cleared(work))
+        rows.note(db, work.call.run_id, "recovered", call=work.call.seq, happened=False)
+        questions.close(db, work.call, "closed")
+        return _advance(db, run_id, call, plan)
+    if isinstance(action, policy.Attempt):
+        if not fresh and not (work and work.state == "doubt"):
+            questions.close(db, ref, "closed")
+        return _start(db, ref, call, plan, action, work, fresh)
+    if isinstance(action, policy.Reuse):
+        return _end(db, ref, call, transcript.duplicate(call, rows.load_call(db, action.original), action.original))
+    if isinstance(action, policy.Report):
+        if work and work.state == "retry" and work.call == ref:
+            rows.save_work(db, policy.cleared(work))
+        return _end(db, ref, call, transcript.reported(action.category, action.message))
+
+    if work and work.unsettled and not call.work:
+        call = call._replace(work=work.key)
+        db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
+    if isinstance(action, policy.AskHuman):
+        questions.ask(db, ref, action, work)
+    asks_provider = isinstance(action, policy.AskProvider)
+    return Step(
+        call, action, work, subject=rows.load_call(db, work.call) if asks_provider and work and work.call else None
+    )
+
+
+def _start(
+    db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, work: Work | None, fresh: bool
+) -> Step:
+    now = clock.now()
+    stamp = clock.stamp(now)
+    subject, intent = call, None
+    if work:
+        sender = work.call if action.redo and work.call else ref
+        subject = call if sender == ref else rows.load_call(db, sender)
+        intent = policy.started(work, plan.rules, sender, db.backend.owner, now)
+        rows.save_work(db, intent, None if work.attempt else plan.scope)
+    call = call._replace(attempts=call.attempts + 1, work=work.key if work else None)
+    db.run(
+        """UPDATE entries SET attempts = :attempts, work = :work, start_seq = coalesce(start_seq, :start_seq),
+            started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
+        run_id=ref.run_id,
+        seq=ref.seq,
+        attempts=call.attempts,
+        work=call.work,
+        start_seq=call.seq if fresh or call.attempts > 1 else rows.next_seq(db, ref.run_id, stamp),
+        now=stamp,
+    )
+    return Step(call, action, intent, work, subject)
+
+
+def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Step:
+    questions.close(db, ref, "closed")
+    return Step(call.ended(rows.end_call(db, ref, outcome) or outcome))

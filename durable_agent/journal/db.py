@@ -1,0 +1,79 @@
+"""What a transition sees of the database, and what a database must provide."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any
+
+from sqlalchemy import Engine
+
+
+class Db:
+    """One connection. Statements are plain SQL with `:name` parameters, the same for every database.
+
+    They go straight to the driver's cursor: SQLAlchemy's result objects cost more than the statements do.
+    """
+
+    def __init__(self, backend: "Backend") -> None:
+        self.backend = backend
+        self._connection = backend.engine.raw_connection()
+        self.cursor: Any = self._connection.cursor()
+
+    def run(self, sql: str, /, **params: Any) -> int:
+        """The number of rows changed."""
+        self.cursor.execute(sql, params)
+        return int(self.cursor.rowcount)
+
+    def all(self, sql: str, /, **params: Any) -> list[Any]:
+        rows: list[Any] = self.cursor.execute(sql, params).fetchall()
+        return rows
+
+    def one(self, sql: str, /, **params: Any) -> Any:
+        """The first row, or None."""
+        rows = self.all(sql, **params)
+        return rows[0] if rows else None
+
+    def close(self) -> None:
+        self.cursor.close()
+        self._connection.close()
+
+
+class Backend(ABC):
+    """Where databases differ: connecting, locking, and knowing who is alive."""
+
+    location: str
+    """The path or URL, fit to be shown."""
+    engine: Engine
+    driver_errors: tuple[type[Exception], ...]
+
+    @property
+    @abstractmethod
+    def owner(self) -> str:
+        """The name under which this process holds runs and attempts. Known once it has written."""
+
+    @abstractmethod
+    def is_alive(self, db: Db, owner: str) -> bool: ...
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Db]:
+        """A transaction that is on disk when the block ends. The first one creates or migrates the journal."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[Db]:
+        """A snapshot. It never creates or migrates anything, and never waits for a writer."""
+
+    @abstractmethod
+    def is_blank(self) -> bool:
+        """No journal has been created here yet."""
+
+    @abstractmethod
+    def is_gone(self) -> bool:
+        """The journal that was opened is no longer the one at this location."""
+
+    @abstractmethod
+    def pause_for_fork(self) -> None: ...
+
+    @abstractmethod
+    def resume_after_fork(self, *, in_child: bool) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

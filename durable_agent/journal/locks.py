@@ -1,0 +1,128 @@
+"""The files beside a SQLite journal that say who is alive and who is writing.
+
+The kernel drops a lock when its process dies, however it dies, and keeps it while the process is frozen.
+"""
+
+import fcntl
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+
+from durable_agent.errors import JournalError
+
+WRITE_PATIENCE = 60.0
+
+
+def new_owner_name() -> str:
+    """The random part tells this process from an earlier one that had its pid."""
+    return f"{socket.gethostname()}:{os.getpid()}/{secrets.token_hex(6)}"
+
+
+class Locks:
+    def __init__(self, journal_path: str) -> None:
+        self.owner = new_owner_name()
+        self._journal_path = journal_path
+        self._folder = journal_path + "-locks"
+        self._own_path = self._path_of(self.owner)
+        self._write_fd: int | None = None
+        self._own_fd: int | None = None
+
+    def acquire(self) -> None:
+        """Become the one process that may write or checkpoint, and show as alive from now on.
+
+        SQLite's own lock is not enough: before 3.51.3, a write that races another connection's checkpoint
+        can corrupt the file.
+        """
+        if self._write_fd is None:
+            with suppress(FileExistsError):
+                # Whoever may use the journal may use its locks.
+                mode = os.stat(self._journal_path).st_mode & 0o666
+                os.mkdir(self._folder, mode | (mode & 0o444) >> 2)
+            self._write_fd = self._open(os.path.join(self._folder, "write"))
+        # A blocking flock has no deadline, and the holder may be frozen.
+        wait, give_up_at = 0.00005, None
+        while not _try_lock(self._write_fd, fcntl.LOCK_EX):
+            give_up_at = give_up_at or time.monotonic() + WRITE_PATIENCE
+            if time.monotonic() > give_up_at:
+                raise JournalError(
+                    f"Another process has been writing to {self._journal_path} for {WRITE_PATIENCE:.0f} s; it may be "
+                    "frozen. Let it continue or end it, then try again."
+                )
+            time.sleep(wait)
+            wait = min(wait * 1.5, 0.005)
+        if self._own_fd is None:
+            try:
+                self._announce()
+            except BaseException:
+                self.release()
+                raise
+
+    def release(self) -> None:
+        if self._write_fd is not None:
+            fcntl.flock(self._write_fd, fcntl.LOCK_UN)
+
+    def is_alive(self, owner: str) -> bool:
+        return owner == self.owner or _is_held(self._path_of(owner))
+
+    def living(self) -> list[str]:
+        """The lock files of the other live processes."""
+        paths = (os.path.join(self._folder, name) for name in os.listdir(self._folder) if name != "write")
+        return [path for path in paths if path != self._own_path and _is_held(path)]
+
+    def are_gone(self) -> bool:
+        """Without its file, this process looks dead to the others."""
+        return self._own_fd is not None and not os.path.exists(self._own_path)
+
+    def close(self, *, inherited: bool = False) -> None:
+        """A forked child shares its parent's locks, and must not keep them alive."""
+        if self._own_fd is not None and not inherited:
+            with suppress(OSError):
+                os.unlink(self._own_path)
+        for fd in (self._write_fd, self._own_fd):
+            if fd is not None:
+                os.close(fd)
+        self._write_fd = self._own_fd = None
+
+    def _announce(self) -> None:
+        # Under the write lock no file is between its creation and its lock, so unheld ones are leftovers.
+        keep = {"write", *map(os.path.basename, self.living())}
+        for name in set(os.listdir(self._folder)) - keep:
+            with suppress(OSError):
+                os.unlink(os.path.join(self._folder, name))
+        self._own_fd = self._open(self._own_path)
+        fcntl.flock(self._own_fd, fcntl.LOCK_EX)
+
+    def _open(self, path: str) -> int:
+        journal = os.stat(self._journal_path)
+        fd = os.open(path, os.O_RDONLY | os.O_CREAT, journal.st_mode & 0o666)
+        if os.geteuid() == 0 and journal.st_uid != 0:
+            # An operator's sudo must not lock the service out. SQLite does the same for its own files.
+            os.chown(self._folder, journal.st_uid, journal.st_gid, follow_symlinks=False)
+            os.chown(path, journal.st_uid, journal.st_gid, follow_symlinks=False)
+        return fd
+
+    def _path_of(self, owner: str) -> str:
+        return os.path.join(self._folder, owner.rpartition("/")[2])
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_held(path: str) -> bool:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        return True  # Taking a live process for dead is the mistake that does harm.
+    try:
+        return not _try_lock(fd, fcntl.LOCK_SH)
+    finally:
+        os.close(fd)

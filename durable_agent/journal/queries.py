@@ -1,0 +1,160 @@
+"""Reading the journal."""
+
+import json
+from datetime import datetime
+from types import EllipsisType
+from typing import Any
+
+from durable_agent import transcript
+from durable_agent.errors import DecisionError, RunNotFoundError
+from durable_agent.journal import rows
+from durable_agent.journal.db import Db
+from durable_agent.records import Question, RunInfo, Status, TimelineEntry
+from durable_agent.text import to_json
+from durable_agent.transcript import Entry
+
+Tenant = str | EllipsisType | None
+"""`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
+
+_RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at"
+
+
+def thread_key(tenant: str | None, thread_id: str | None) -> str | None:
+    return None if thread_id is None else to_json([tenant, thread_id])
+
+
+def no_such_run(run_id: str, remedy: str = "Check the id and the journal.") -> RunNotFoundError:
+    return RunNotFoundError(f"There is no run {run_id!r}. {remedy}")
+
+
+def run(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
+    row = db.one(f"SELECT {_RUN} FROM runs WHERE run_id = :run_id AND {_of(tenant)}", run_id=run_id, **_bind(tenant))
+    if not row:
+        raise no_such_run(run_id)
+    return _run_info(row, _is_held(db, row[1], row[6]))
+
+
+def runs(
+    db: Db, status: Status | None, agent: str | None, thread_id: str | None, tenant: Tenant, limit: int | None
+) -> list[RunInfo]:
+    equal = {"status": "running" if status == "crashed" else status, "agent": agent, "thread_id": thread_id}
+    given = {column: value for column, value in equal.items() if value is not None}
+    where = " AND ".join([_of(tenant), *(f"{column} = :{column}" for column in given)])
+    # Only the locks can tell running from crashed, so those rows are sorted out here.
+    cut = f"LIMIT {limit:d}" if limit and status not in ("running", "crashed") else ""
+    found = db.all(f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY id DESC {cut}", **given, **_bind(tenant))
+    held = {(state, owner): _is_held(db, state, owner) for state, owner in {(row[1], row[6]) for row in found}}
+    infos = (_run_info(row, held[row[1], row[6]]) for row in found)
+    return [info for info in infos if status in (None, info.status)][:limit]
+
+
+def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
+    run(db, run_id, tenant)
+    found = db.all(
+        """SELECT seq, kind, tool, args, status, category, content, attempts, started_at, duration_ms
+        FROM timeline WHERE run_id = :run_id ORDER BY seq""",
+        run_id=run_id,
+    )
+    return [
+        TimelineEntry(
+            run_id,
+            seq,
+            kind,
+            tool,
+            args and json.loads(args),
+            status,
+            category,
+            content,
+            attempts,
+            at and _time(at),
+            ms,
+        )
+        for seq, kind, tool, args, status, category, content, attempts, at, ms in found
+    ]
+
+
+def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**62) -> list[Entry]:
+    """The runs of a thread as a history in which every call has ended."""
+    found = db.all(
+        f"""SELECT {rows.ENTRY} FROM runs r JOIN entries e ON e.run_id = r.run_id
+        WHERE r.thread_key = :key AND r.id < :before AND {rows.IS_MESSAGE} ORDER BY r.id, e.seq""",
+        key=thread_key(tenant, thread_id),
+        before=before,
+    )
+    return [
+        entry if entry.category or entry.kind != "tool" else transcript.left_open(entry, _may_have_happened(db, entry))
+        for entry in map(Entry._make, found)
+    ]
+
+
+def pending(db: Db, run_id: str | None, tenant: Tenant) -> list[Question]:
+    """A run's questions include those about other runs' calls that it waits on."""
+    where, params = _of(tenant), _bind(tenant)
+    if run_id is not None:
+        run(db, run_id, tenant)
+        where += """ AND id IN (SELECT question_id FROM waiters WHERE run_id = :run_id
+            UNION SELECT id FROM questions WHERE run_id = :run_id)"""
+        params["run_id"] = run_id
+    return sorted(map(_question, db.all(f"SELECT * FROM pending WHERE {where}", **params)), key=lambda found: found.id)
+
+
+def question(db: Db, question_id: int, tenant: Tenant) -> tuple[Question, str, str | None, str | None]:
+    """A question, open or not, with its work's key, its decision and who made that."""
+    row = db.one(
+        f"""SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason, q.idempotency_key,
+            q.detail, q.asked_at, q.work, q.decision, q.decided_by
+        FROM questions q JOIN runs r ON r.run_id = q.run_id JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
+        WHERE q.id = :id AND {_of(tenant)}""",
+        id=question_id,
+        **_bind(tenant),
+    )
+    if not row:
+        raise DecisionError(f"There is no question {question_id}. `durable-agent pending` lists the open ones.")
+    return _question(row[:-3]), row[-3], row[-2], row[-1]
+
+
+def _may_have_happened(db: Db, call: Entry) -> bool:
+    if not call.work:
+        return False
+    work = rows.load_work(db, call.work)
+    return work.unsettled or work.state in ("done", "abandoned")
+
+
+def _of(tenant: Tenant) -> str:
+    return "1 = 1" if tenant is ... else "tenant IS NULL" if tenant is None else "tenant = :tenant"
+
+
+def _bind(tenant: Tenant) -> dict[str, Any]:
+    return {"tenant": tenant} if isinstance(tenant, str) else {}
+
+
+def _is_held(db: Db, status: str, owner: str | None) -> bool:
+    return status == "running" and owner is not None and db.backend.is_alive(db, owner)
+
+
+def _run_info(row: Any, held: bool) -> RunInfo:
+    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at = row
+    if status == "running" and not held:
+        status = "crashed"
+    return RunInfo(
+        run_id,
+        status,
+        agent,
+        thread_id,
+        tenant,
+        json.loads(metadata),
+        owner,
+        error,
+        _time(created_at),
+        _time(updated_at),
+    )
+
+
+def _question(row: Any) -> Question:
+    number, run_id, seq, agent, thread_id, tenant, tool, args, reason, key, detail, asked_at = row
+    return Question(
+        number, run_id, seq, agent, thread_id, tenant, tool, json.loads(args), reason, key, detail, _time(asked_at)
+    )
+
+
+_time = datetime.fromisoformat

@@ -1,0 +1,154 @@
+"""Transitions that ask a person, and that take the answer."""
+
+from typing import NamedTuple
+
+from durable_agent import clock, policy, transcript
+from durable_agent.errors import DecisionError
+from durable_agent.journal import queries, rows
+from durable_agent.journal.db import Db
+from durable_agent.journal.queries import Tenant
+from durable_agent.policy import AskHuman, Work
+from durable_agent.records import DECISIONS, CallRef, Decision, Question
+from durable_agent.text import storable
+from durable_agent.transcript import Result
+
+
+class Answer(NamedTuple):
+    decision: Decision
+    result: Result | None
+    message: str | None
+    by: str | None
+    note: str | None
+
+
+def ask(db: Db, asker: CallRef, asking: AskHuman, work: Work | None) -> None:
+    """Open a question, or join the one that is open. A doubt has one question, whichever call meets it."""
+    doubted = work if asking.reason == "unknown-outcome" else None
+    about = doubted.call if doubted and doubted.call else asker
+    found = db.one(
+        "SELECT id, reason, detail FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL",
+        **about._asdict(),
+    )
+    detail = storable(asking.detail)
+    if found and found[1] != asking.reason:
+        # An answer to the old question would have been given without knowing this.
+        close(db, about, "closed")
+        found = None
+    if not found:
+        found = db.one(
+            """INSERT INTO questions (run_id, seq, reason, work, idempotency_key, detail, asked_at)
+            VALUES (:run_id, :seq, :reason, :work, :idempotency_key, :detail, :now) RETURNING id""",
+            **about._asdict(),
+            reason=asking.reason,
+            work=work.key if work else None,
+            idempotency_key=doubted.provider_key if doubted else None,
+            detail=detail,
+            now=clock.stamp(),
+        )
+    elif found[2] != detail:
+        db.run("UPDATE questions SET detail = :detail WHERE id = :id", id=found[0], detail=detail)
+    wait_on(db, asker, found[0])
+
+
+def wait_on(db: Db, waiter: CallRef, question_id: int) -> None:
+    db.run(
+        "INSERT INTO waiters (run_id, seq, question_id) VALUES (:run_id, :seq, :id) ON CONFLICT DO NOTHING",
+        **waiter._asdict(),
+        id=question_id,
+    )
+
+
+def close(db: Db, about: CallRef, decision: str, by: str | None = None) -> None:
+    """Events have overtaken the open question about this call, if there is one."""
+    db.run(
+        """UPDATE questions SET decision = :decision, decided_by = :by, decided_at = :now
+        WHERE run_id = :run_id AND seq = :seq AND decision IS NULL""",
+        run_id=about.run_id,
+        seq=about.seq,
+        decision=decision,
+        by=by,
+        now=clock.stamp(),
+    )
+
+
+def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Question:
+    question, key, earlier, earlier_by = queries.question(db, question_id, tenant)
+    about, choices = CallRef(question.run_id, question.seq), DECISIONS[question.reason]
+    if answer.decision not in choices:
+        raise DecisionError(
+            f"Question {question_id} ({question.reason}) takes {', '.join(choices)}; not {answer.decision}."
+        )
+    if earlier:
+        _check_same(db, question, answer, earlier, earlier_by)
+        return question
+
+    ended = [about]
+    if question.reason == "unknown-outcome":
+        work = rows.current_work(db, key)
+        if work.in_flight:
+            raise DecisionError(
+                f"Question {question_id} cannot be answered yet: an attempt is still running in {work.owner}. "
+                "Wait for it to end, or end that process."
+            )
+        rows.save_work(db, policy.decided(work, answer.decision))
+        if answer.decision in ("skip", "abandon"):
+            ended += _twins(db, question_id, key, about)
+    elif answer.decision == "approve":
+        sql = "UPDATE entries SET approved = :reason WHERE run_id = :run_id AND seq = :seq"
+        db.run(sql, reason=question.reason, **about._asdict())
+
+    db.run(
+        """UPDATE questions SET decision = :decision, message = :message, note = :note, decided_by = :by,
+            decided_at = :now WHERE id = :id""",
+        id=question_id,
+        decision=answer.decision,
+        message=answer.message,
+        note=answer.note,
+        by=answer.by,
+        now=clock.stamp(),
+    )
+    rows.note(
+        db, about.run_id, "decision", call=about.seq, question=question_id, decision=answer.decision, by=answer.by
+    )
+    if answer.message:
+        for ref in ended:
+            rows.leave_word(db, ref, f"The operator says: {answer.message}")
+    if outcome := _outcome(answer):
+        for ref in ended:
+            rows.end_call(db, ref, outcome)
+            close(db, ref, "closed")
+    return question
+
+
+def _check_same(db: Db, question: Question, answer: Answer, earlier: str, by: str | None) -> None:
+    if earlier == "closed":
+        raise DecisionError(f"Question {question.id} no longer needs an answer. Look at run {question.run_id!r} again.")
+    recorded = rows.load_call(db, CallRef(question.run_id, question.seq)).result
+    other_result = answer.result is not None and answer.result != recorded
+    if earlier != answer.decision or other_result:
+        who = f" by {by}" if by else ""
+        how = " with another result" if earlier == answer.decision else ""
+        raise DecisionError(f"Question {question.id} was already answered {earlier!r}{who}{how}. That decision stands.")
+
+
+def _twins(db: Db, question_id: int, key: str, about: CallRef) -> list[CallRef]:
+    found = db.all(
+        """SELECT w.run_id, w.seq FROM waiters w JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
+        WHERE w.question_id = :id AND e.work = :key AND e.category IS NULL""",
+        id=question_id,
+        key=key,
+    )
+    return [CallRef(*row) for row in found if row != about]
+
+
+def _outcome(answer: Answer) -> transcript.Outcome | None:
+    """None for the decisions after which the call is attempted."""
+    if answer.decision == "done":
+        return transcript.returned(answer.result, "" if answer.result else "An operator confirmed that this was done.")
+    if answer.decision == "skip":
+        return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
+    if answer.decision == "abandon":
+        return transcript.reported(policy.ABANDONED.category, policy.ABANDONED.message)
+    if answer.decision == "deny":
+        return transcript.reported("not-run", "An operator denied this call, so it was not run.")
+    return None

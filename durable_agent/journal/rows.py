@@ -1,0 +1,175 @@
+"""Reading and writing single rows. Transitions are made of these."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from durable_agent import clock, policy
+from durable_agent.errors import JournalError, RunCancelledError
+from durable_agent.journal.db import Db
+from durable_agent.policy import Work
+from durable_agent.records import CallRef, Window
+from durable_agent.text import storable, to_json
+from durable_agent.transcript import Entry, Outcome
+
+ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
+IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool')"
+
+
+class Lease(NamedTuple):
+    """The right to write to a run. It has no expiry: the next owner's epoch ends it."""
+
+    run_id: str
+    epoch: int
+
+
+def fence(db: Db, lease: Lease) -> None:
+    status, epoch = db.one("SELECT status, epoch FROM runs WHERE run_id = :run_id", run_id=lease.run_id) or (None, None)
+    if status == "cancelled":
+        raise cancelled(lease.run_id)
+    if epoch != lease.epoch:
+        raise JournalError(f"Another process has taken over run {lease.run_id!r}. Call again to get its result.")
+
+
+def cancelled(run_id: str) -> RunCancelledError:
+    return RunCancelledError(f"Run {run_id!r} was cancelled for good. Use a new run id to start afresh.")
+
+
+def next_seq(db: Db, run_id: str, now: str, count: int = 1) -> int:
+    """The first of `count` new positions in a run."""
+    (last,) = db.one(
+        "UPDATE runs SET last_seq = last_seq + :count, updated_at = :now WHERE run_id = :run_id RETURNING last_seq",
+        run_id=run_id,
+        count=count,
+        now=now,
+    )
+    return int(last) - count + 1
+
+
+def note(db: Db, run_id: str, kind: str, **data: Any) -> None:
+    """Add an entry that the model never sees."""
+    now = clock.stamp()
+    db.run(
+        "INSERT INTO entries (run_id, seq, kind, started_at, data) VALUES (:run_id, :seq, :kind, :now, :data)",
+        run_id=run_id,
+        seq=next_seq(db, run_id, now),
+        kind=kind,
+        now=now,
+        data=storable(to_json(data)),
+    )
+
+
+def load_entries(db: Db, run_id: str) -> list[Entry]:
+    sql = f"SELECT {ENTRY} FROM entries e WHERE e.run_id = :run_id AND {IS_MESSAGE} ORDER BY e.seq"
+    return list(map(Entry._make, db.all(sql, run_id=run_id)))
+
+
+def load_call(db: Db, ref: CallRef) -> Entry:
+    sql = f"SELECT {ENTRY} FROM entries e WHERE e.run_id = :run_id AND e.seq = :seq"
+    return Entry._make(db.one(sql, run_id=ref.run_id, seq=ref.seq))
+
+
+def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> Outcome | None:
+    """Give a call its outcome, unless it has one. It needs no lease: whoever learns the truth records it."""
+    row = db.one(
+        "SELECT content FROM entries WHERE run_id = :run_id AND seq = :seq AND category IS NULL",
+        run_id=ref.run_id,
+        seq=ref.seq,
+    )
+    if not row:
+        return None
+    if word := row[0]:
+        outcome = outcome.with_word(word)
+    db.run(
+        """UPDATE entries SET category = :category, content = :content, format = :format, result_at = :result_at,
+            data = :data, duration_ms = :duration_ms, end_seq = :end_seq WHERE run_id = :run_id AND seq = :seq""",
+        run_id=ref.run_id,
+        seq=ref.seq,
+        category=outcome.category,
+        content=outcome.content,
+        format=outcome.format,
+        result_at=outcome.result_at,
+        data=outcome.data,
+        duration_ms=duration_ms,
+        end_seq=next_seq(db, ref.run_id, clock.stamp()),
+    )
+    return outcome
+
+
+def leave_word(db: Db, ref: CallRef, word: str) -> None:
+    """Keep an operator's message with an open call, for the model to read with its outcome."""
+    db.run(
+        """UPDATE entries SET content = coalesce(content || ' ', '') || :word
+        WHERE run_id = :run_id AND seq = :seq AND category IS NULL""",
+        word=word,
+        **ref._asdict(),
+    )
+
+
+def load_work(db: Db, key: str) -> Work:
+    row = db.one(
+        """SELECT state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why,
+            first_at, safe_until, deadline, ended_at FROM work WHERE key = :key""",
+        key=key,
+    )
+    if not row:
+        return Work(key)
+    state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, *stamps = row
+    call, done_by = run_id and CallRef(run_id, seq), done_run_id and CallRef(done_run_id, done_seq)
+    first_at, safe_until, deadline, ended_at = [stamp and datetime.fromisoformat(stamp) for stamp in stamps]
+    return Work(
+        key,
+        state,
+        generation,
+        attempt,
+        call,
+        done_by,
+        bool(doubted),
+        first_at,
+        safe_until,
+        deadline,
+        ended_at,
+        owner,
+        why,
+    )
+
+
+def current_work(db: Db, key: str) -> Work:
+    """The work as it stands, once it is known whether the process that executes it still lives."""
+    work = load_work(db, key)
+    if work.in_flight and work.owner and not db.backend.is_alive(db, work.owner):
+        work = policy.vanished(work, clock.now())
+        save_work(db, work)
+    return work
+
+
+def save_work(db: Db, work: Work, scope: Window | None = None) -> None:
+    """`scope` is given with the first intent, which creates the row."""
+    run_id, seq = work.call or (None, None)
+    done_run_id, done_seq = work.done_by or (None, None)
+    db.run(
+        """INSERT INTO work (key, scope, state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted,
+            first_at, safe_until, deadline, ended_at, owner, why)
+        VALUES (:key, :scope, :state, :generation, :attempt, :run_id, :seq, :done_run_id, :done_seq, :doubted,
+            :first_at, :safe_until, :deadline, :ended_at, :owner, :why)"""
+        if scope
+        else """UPDATE work SET state = :state, generation = :generation, attempt = :attempt, run_id = :run_id,
+            seq = :seq, done_run_id = :done_run_id, done_seq = :done_seq, doubted = :doubted, first_at = :first_at,
+            safe_until = :safe_until, deadline = :deadline, ended_at = :ended_at, owner = :owner, why = :why
+        WHERE key = :key""",
+        key=work.key,
+        scope=scope,
+        state=work.state,
+        generation=work.generation,
+        attempt=work.attempt,
+        run_id=run_id,
+        seq=seq,
+        done_run_id=done_run_id,
+        done_seq=done_seq,
+        doubted=int(work.doubted),
+        first_at=work.first_at and clock.stamp(work.first_at),
+        safe_until=work.safe_until and clock.stamp(work.safe_until),
+        deadline=work.deadline and clock.stamp(work.deadline),
+        ended_at=work.ended_at and clock.stamp(work.ended_at),
+        owner=work.owner,
+        why=work.why and storable(work.why),
+    )

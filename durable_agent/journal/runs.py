@@ -1,0 +1,210 @@
+"""Transitions of a whole run: taking it, and letting it go."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from durable_agent import clock
+from durable_agent.errors import InvalidInputError, RunConflictError
+from durable_agent.journal import calls, queries, questions, rows
+from durable_agent.journal.db import Db
+from durable_agent.journal.queries import Tenant
+from durable_agent.journal.rows import Lease
+from durable_agent.policy import AskHuman
+from durable_agent.records import CallRef, Question
+from durable_agent.text import storable
+from durable_agent.transcript import Entry
+
+
+class RunSpec(NamedTuple):
+    """What a caller says about a run. To resume one, the id and the tenant are enough."""
+
+    run_id: str
+    prompt: str | None
+    agent: str | None
+    thread_id: str | None
+    tenant: str | None
+    metadata: str
+    thread_tool: str | None
+    """A tool whose window is the thread, so that the run must have one."""
+
+
+class Claim(NamedTuple):
+    """A run as it stands. It has no lease if it is completed."""
+
+    lease: Lease | None
+    entries: list[Entry]
+    thread_id: str | None = None
+    metadata: dict[str, Any] = {}  # noqa: RUF012 - never changed
+    earlier: Sequence[Entry] = ()
+
+
+class Busy(NamedTuple):
+    """A live process is executing this run, or another of its thread."""
+
+    run_id: str
+    owner: str
+
+
+def claim(db: Db, spec: RunSpec) -> Claim | Busy:
+    row = db.one(
+        "SELECT id, status, agent, thread_id, tenant, metadata, owner, epoch FROM runs WHERE run_id = :run_id",
+        run_id=spec.run_id,
+    )
+    if not row:
+        if spec.prompt is None:
+            raise queries.no_such_run(spec.run_id, "Give a prompt to start it.")
+        if busy := _thread_holder(db, spec.tenant, spec.thread_id):
+            return busy
+        position, entries = _create(db, spec)
+        return _claimed(db, spec, 1, position, entries)
+
+    position, status, agent, thread_id, tenant, metadata, owner, epoch = row
+    entries = rows.load_entries(db, spec.run_id)
+    said = ((spec.agent if agent else None, agent), (spec.thread_id, thread_id), (spec.prompt, entries[0].content))
+    if spec.tenant != tenant or any(given is not None and given != stored for given, stored in said):
+        raise RunConflictError(
+            f"Run id {spec.run_id!r} already names other work: its prompt, thread, tenant or agent differs. "
+            "Use a new id for new work; to resume, pass the same tenant and leave the prompt out."
+        )
+    if status == "completed":
+        return Claim(None, entries)
+    if status == "cancelled":
+        raise rows.cancelled(spec.run_id)
+    spec = spec._replace(thread_id=thread_id, metadata=metadata)
+    check_thread(spec)
+    if owner and db.backend.is_alive(db, owner):
+        return Busy(spec.run_id, owner)
+    if busy := _thread_holder(db, tenant, thread_id):
+        return busy
+    db.run(
+        "UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL WHERE run_id = :run_id",
+        run_id=spec.run_id,
+        owner=db.backend.owner,
+    )
+    db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=spec.run_id)
+    rows.note(db, spec.run_id, "resumed", owner=db.backend.owner, after="crashed" if status == "running" else status)
+    return _claimed(db, spec, epoch + 1, position, entries)
+
+
+def check_thread(spec: RunSpec) -> None:
+    if spec.thread_tool and spec.thread_id is None:
+        raise InvalidInputError(
+            f'Tool {spec.thread_tool!r} has idempotency_window="thread", but the run has no thread_id. '
+            "Give it one, or choose another window."
+        )
+
+
+def complete(db: Db, lease: Lease, answer: Entry, asked_at: str, duration_ms: int) -> Entry:
+    placed, _ = calls.record_reply(db, lease, answer, (), (), asked_at, duration_ms)
+    _let_go(db, lease.run_id, "completed", None)
+    return placed
+
+
+def pause(db: Db, lease: Lease, seq: int, nested: Sequence[Question] | None) -> list[Question] | None:
+    """Returns what the run waits for, or None if that has been answered meanwhile and the run goes on.
+
+    `nested` are the questions of a run inside the call's tool, which may be in another journal.
+    """
+    rows.fence(db, lease)
+    for question in nested or ():
+        if db.one(
+            "SELECT 1 FROM questions WHERE id = :id AND run_id = :run_id", id=question.id, run_id=question.run_id
+        ):
+            questions.wait_on(db, CallRef(lease.run_id, seq), question.id)
+    blocked = db.one(
+        """SELECT 1 FROM waiters w JOIN questions q ON q.id = w.question_id
+        WHERE w.run_id = :run_id AND w.seq = :seq AND q.decision IS NULL""",
+        run_id=lease.run_id,
+        seq=seq,
+    )
+    if not blocked and nested is None:
+        return None
+    pending = queries.pending(db, lease.run_id, ...)
+    _let_go(db, lease.run_id, "paused", None, questions=[question.id for question in pending])
+    return pending
+
+
+def release(db: Db, lease: Lease, error: str | None) -> None:
+    """Let go of a run that failed or, with no error, whose caller left. It can be resumed."""
+    row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
+    if row and row[0] == "running":
+        _let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
+    elif row and row[0] == "cancelled":
+        db.run("UPDATE runs SET owner = NULL WHERE run_id = :run_id", run_id=lease.run_id)
+        _ask_about_doubts(db, lease.run_id)
+
+
+def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
+    """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
+    status = queries.run(db, run_id, tenant).status
+    if status == "completed":
+        raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
+    if status == "cancelled":
+        return
+    db.run("UPDATE runs SET status = 'cancelled' WHERE run_id = :run_id", run_id=run_id)
+    db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
+    db.run(
+        """UPDATE questions SET decision = 'closed', decided_at = :now
+        WHERE run_id = :run_id AND decision IS NULL AND reason <> 'unknown-outcome'""",
+        run_id=run_id,
+        now=clock.stamp(),
+    )
+    _ask_about_doubts(db, run_id)
+    rows.note(db, run_id, "cancelled")
+
+
+def _create(db: Db, spec: RunSpec) -> tuple[int, list[Entry]]:
+    now = clock.stamp()
+    (position,) = db.one(
+        """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
+            thread_key, epoch, last_seq)
+        VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key, 1, 1)
+        RETURNING id""",
+        run_id=spec.run_id,
+        agent=spec.agent,
+        thread_id=spec.thread_id,
+        tenant=spec.tenant,
+        metadata=spec.metadata,
+        owner=db.backend.owner,
+        now=now,
+        thread_key=queries.thread_key(spec.tenant, spec.thread_id),
+    )
+    db.run(
+        "INSERT INTO entries (run_id, seq, kind, content, started_at) VALUES (:run_id, 1, 'prompt', :prompt, :now)",
+        run_id=spec.run_id,
+        prompt=spec.prompt,
+        now=now,
+    )
+    return position, [Entry(1, "prompt", spec.prompt)]
+
+
+def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Entry]) -> Claim:
+    earlier = queries.thread_entries(db, spec.tenant, spec.thread_id, before=position) if spec.thread_id else ()
+    return Claim(Lease(spec.run_id, epoch), entries, spec.thread_id, json.loads(spec.metadata), earlier)
+
+
+def _thread_holder(db: Db, tenant: str | None, thread_id: str | None) -> Busy | None:
+    if thread_id is None:
+        return None
+    sql = "SELECT run_id, owner FROM runs WHERE thread_key = :key AND owner IS NOT NULL"
+    holders = db.all(sql, key=queries.thread_key(tenant, thread_id))
+    return next((Busy(run_id, owner) for run_id, owner in holders if db.backend.is_alive(db, owner)), None)
+
+
+def _let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) -> None:
+    sql = "UPDATE runs SET status = :status, error = :error, owner = NULL WHERE run_id = :run_id"
+    db.run(sql, run_id=run_id, status=status, error=error)
+    rows.note(
+        db, run_id, "interrupted" if status == "running" else status, **data, **({"error": error} if error else {})
+    )
+
+
+def _ask_about_doubts(db: Db, run_id: str) -> None:
+    """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
+    sql = "SELECT seq, work FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
+    for seq, key in db.all(sql, run_id=run_id):
+        work = rows.current_work(db, key)
+        if work.state in ("doubt", "overdue") and work.call == (run_id, seq):
+            asking = AskHuman("unknown-outcome", work.why or "its last attempt was still running")
+            questions.ask(db, CallRef(run_id, seq), asking, work)

@@ -1,0 +1,176 @@
+"""The journal's tables and views. A change here needs a migration; a test compares the two."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Connection, Index, Integer, MetaData, Table, Text, text
+
+REVISIONS = ("0001",)
+"""Every migration, oldest first, so that opening a current journal does not have to import Alembic."""
+VERSION_TABLE = "journal_version"
+
+_Id = BigInteger().with_variant(Integer, "sqlite")
+metadata = MetaData()
+
+
+def _text(name: str, *, required: bool = False) -> Column[str]:
+    return Column(name, Text, nullable=not required)
+
+
+def _count(name: str) -> Column[int]:
+    return Column(name, Integer, nullable=False, server_default=text("0"))
+
+
+def _index(name: str, *columns: str, where: str, **options: Any) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where), **options)
+
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("run_id", required=True),
+    _text("status", required=True),
+    _text("agent"),
+    _text("thread_id"),
+    _text("tenant"),
+    _text("metadata", required=True),
+    _text("owner"),
+    _text("error"),
+    _text("created_at", required=True),
+    _text("updated_at", required=True),
+    _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
+    _count("epoch"),
+    _count("last_seq"),
+    Index("runs_by_run_id", "run_id", unique=True),
+    Index("runs_by_status", "status", "id"),
+    _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
+)
+
+# Everything that happened in a run, in order: the prompt, replies and calls, and between them notes on
+# failed attempts, pauses, decisions and resumes. A call's row is updated as it starts and ends, and each of
+# those moments takes a `seq` too.
+entries = Table(
+    "entries",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    _text("kind", required=True),
+    _text("tool"),
+    _text("call_id"),
+    _text("category"),
+    _text("format"),
+    _count("result_at"),
+    _count("attempts"),
+    _text("work"),
+    _text("approved"),
+    _count("input_tokens"),
+    _count("output_tokens"),
+    Column("start_seq", Integer),
+    Column("end_seq", Integer),
+    _text("started_at"),
+    Column("duration_ms", BigInteger),
+    # The long values come last, so that SQLite reads the others without passing over them.
+    _text("args"),
+    _text("data"),
+    _text("content"),
+)
+
+# One row for each piece of work in the outside world: `policy.Work`.
+work = Table(
+    "work",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _text("scope", required=True),
+    _text("state", required=True),
+    _count("generation"),
+    _count("attempt"),
+    _text("run_id"),
+    Column("seq", Integer),
+    _text("done_run_id"),
+    Column("done_seq", Integer),
+    _count("doubted"),
+    _text("first_at"),
+    _text("safe_until"),
+    _text("deadline"),
+    _text("ended_at"),
+    _text("owner"),
+    _text("why"),
+    sqlite_with_rowid=False,
+)
+
+questions = Table(
+    "questions",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("run_id", required=True),
+    Column("seq", Integer, nullable=False),
+    _text("reason", required=True),
+    _text("work"),
+    _text("idempotency_key"),
+    _text("detail", required=True),
+    _text("asked_at", required=True),
+    _text("decision"),
+    _text("message"),
+    _text("note"),
+    _text("decided_by"),
+    _text("decided_at"),
+    Index("questions_by_call", "run_id", "seq"),
+    _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),
+    # An old link or command must never answer a new question.
+    sqlite_autoincrement=True,
+)
+
+# Which calls wait on a question: the one that it is about, and its twins.
+waiters = Table(
+    "waiters",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    Column("question_id", BigInteger, primary_key=True, autoincrement=False),
+    Index("waiters_by_question", "question_id"),
+)
+
+VIEWS = {
+    "timeline": """
+        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+            CASE
+                WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
+                ELSE coalesce(
+                    (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
+                     FROM work w WHERE w.key = e.work AND w.state IN ('executing', 'overdue', 'doubt')),
+                    (SELECT 'awaiting-approval'
+                     FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
+                    CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
+            END AS status,
+            e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
+            e.started_at, e.duration_ms
+        FROM entries e
+        WHERE e.kind IN ('prompt', 'model', 'tool')
+    """,
+    "pending": """
+        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
+            q.idempotency_key, q.detail, q.asked_at
+        FROM questions q
+        JOIN runs r ON r.run_id = q.run_id
+        JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
+        WHERE q.decision IS NULL
+    """,
+    "in_flight": """
+        SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
+            w.owner, e.started_at, w.state, w.deadline
+        FROM entries e
+        JOIN work w ON w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
+        WHERE e.run_id IN (SELECT run_id FROM runs WHERE status IN ('running', 'paused', 'failed', 'cancelled'))
+            AND e.category IS NULL AND w.state IN ('executing', 'overdue', 'doubt')
+    """,
+}
+
+
+def create(connection: Connection) -> None:
+    """Make a new journal as the migrations would leave it, in a fraction of their time."""
+    metadata.create_all(connection, checkfirst=False)
+    for name, query in VIEWS.items():
+        connection.exec_driver_sql(f"CREATE VIEW {name} AS {query}")
+    version = Table(VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
+    version.create(connection)
+    connection.execute(version.insert().values(version_num=REVISIONS[-1]))

@@ -1,0 +1,141 @@
+"""One open journal for each location in a process, however it was named and however often."""
+
+import atexit
+import os
+import shlex
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from durable_agent.errors import InvalidInputError
+from durable_agent.journal.db import Backend, Db
+from durable_agent.journal.sqlite import SQLite
+from durable_agent.journal.writer import Job, Writer, journal_errors
+from durable_agent.tools.options import require
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Location = str | os.PathLike[str] | URL
+
+_stores: dict[str, "Store"] = {}
+_everything: weakref.WeakSet["Store"] = weakref.WeakSet()
+"""Also those that have left `_stores` and are still held, or still closing."""
+_paused: list["Store"] = []
+_lock = threading.RLock()
+
+
+def locate(location: Location) -> str:
+    """The one name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
+    require(isinstance(location, str | os.PathLike | URL), "journal", "a path, a URL or a Journal", location)
+    if isinstance(location, URL) or (isinstance(location, str) and "://" in location):
+        try:
+            url = make_url(location)
+        except (ArgumentError, ValueError):
+            raise InvalidInputError("journal is not a valid URL. Write it like sqlite:///runs.db.") from None
+        require(url.get_backend_name() == "sqlite", "journal", "a SQLite URL", url.drivername)
+        require(not url.query, "journal", "a URL without options, like sqlite:///runs.db", url.render_as_string())
+        location = url.database or ""
+    path = os.fspath(location)
+    on_disk = path.strip() and path != ":memory:" and "\0" not in path
+    require(on_disk, "journal", "a file, such as runs.db, since it has to outlive the process", path)
+    return os.path.realpath(os.path.expanduser(path))
+
+
+class Store:
+    """Held by each `Journal`, run and overdue attempt. Unheld, it lingers a moment for the next run."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.pid = os.getpid()
+        self.flag = f"--journal {shlex.quote(backend.location)}"
+        self._holders = 0
+        self._writer = Writer(backend, self._retire)
+        self.submit: Callable[[Job], None] = self._writer.submit
+
+    @classmethod
+    def open(cls, name: str) -> "Store":
+        """Returns a held store. It touches no file until it is used."""
+        with _lock:
+            stale = _stores.get(name)
+            if stale and not stale.backend.is_gone():
+                return stale.hold()
+            _stores.pop(name, None)
+            retired = stale and stale._retire()
+        if stale and retired:
+            stale._writer.stop()
+        with _lock:
+            if name not in _stores:
+                _stores[name] = cls(SQLite(name))
+                _everything.add(_stores[name])
+            return _stores[name].hold()
+
+    def hold(self) -> Self:
+        with _lock:
+            self._holders += 1
+        return self
+
+    def release(self, *, close: bool = False) -> None:
+        with _lock:
+            self._holders -= 1
+            retired = close and not self._writer.owes and self._retire()
+        if retired:
+            self._writer.stop()
+
+    def write(self, transition: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Blocks until the transition is on disk."""
+        waiter: Future[T] = Future()
+        self.submit(Job(lambda db: transition(db, *args, **kwargs), (), waiter))
+        return waiter.result()
+
+    def read(self, query: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with journal_errors(self.backend), self.backend.reading() as db:
+            return query(db, *args, **kwargs)
+
+    def owe(self, transition: Callable[..., Any], *args: Any) -> None:
+        """Record something that has happened, without waiting."""
+        self.submit(Job(transition, args, None, owed=True))
+
+    def _retire(self) -> bool:
+        with _lock:
+            if self._holders:
+                return False
+            if _stores.get(self.backend.location) is self:
+                del _stores[self.backend.location]
+            return True
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    _paused[:] = _everything
+    for store in _paused:
+        store.backend.pause_for_fork()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    global _lock
+    while _paused:
+        _paused.pop().backend.resume_after_fork(in_child=in_child)
+    if in_child:
+        _stores.clear()
+        _everything.clear()
+        _lock = threading.RLock()
+    else:
+        _lock.release()
+
+
+@atexit.register
+def _close_all() -> None:
+    for store in list(_everything):
+        store._writer.stop()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)

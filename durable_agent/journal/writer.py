@@ -1,0 +1,136 @@
+"""The thread that commits whatever is queued in one transaction, so that many runs share one sync."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy.exc import DBAPIError
+
+from durable_agent.errors import DurableAgentError, JournalError
+from durable_agent.journal.db import Backend
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 1.0
+_RETRY_SECONDS = 0.1
+_OWED_PATIENCE = 5.0
+
+
+@dataclass(slots=True)
+class Job:
+    """A transition. It may run more than once before it commits, so it must change nothing but the database."""
+
+    transition: Callable[..., Any]
+    args: tuple[Any, ...]
+    waiter: asyncio.Future[Any] | Future[Any] | None
+    owed: bool = False
+    """It records what has already happened, so it is tried again for as long as the journal is open."""
+    failing_since: float | None = None
+    result: Any = None
+    error: BaseException | None = None
+
+
+@contextmanager
+def journal_errors(backend: Backend) -> Iterator[None]:
+    try:
+        yield
+    except backend.driver_errors as error:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        raise JournalError(
+            f"The journal {backend.location} cannot be used: {cause}. Fix that and call again; nothing is repeated."
+        ) from error
+
+
+class Writer:
+    """`on_idle` is called when nothing has been queued for a while. The thread ends if it returns True."""
+
+    def __init__(self, backend: Backend, on_idle: Callable[[], bool]) -> None:
+        self._backend = backend
+        self._on_idle = on_idle
+        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._owed: list[Job] = []
+        self.submit = self._queue.put
+        self._thread = threading.Thread(target=self._serve, name="durable-agent writer", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Commit what is queued, then close the journal."""
+        self._queue.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    @property
+    def owes(self) -> bool:
+        return bool(self._owed) and not self._backend.is_gone()
+
+    def _serve(self) -> None:
+        while self._serve_once():
+            pass
+        if self._owed:
+            log.error("%d records could not be written to %s", len(self._owed), self._backend.location)
+        self._backend.close()
+
+    def _serve_once(self) -> bool:
+        taken = []
+        with suppress(queue.Empty):
+            taken.append(self._queue.get(timeout=_RETRY_SECONDS if self._owed else _IDLE_SECONDS))
+        while not self._queue.empty():
+            taken.append(self._queue.get())
+        jobs, self._owed = [*self._owed, *filter(None, taken)], []
+        if jobs:
+            self._commit(jobs)
+            self._answer(jobs)
+        return None not in taken if taken else self.owes or not self._on_idle()
+
+    def _commit(self, jobs: list[Job]) -> None:
+        began = False
+        try:
+            with journal_errors(self._backend), self._backend.writing() as db:
+                began = True
+                for job in jobs:
+                    job.result, job.error = job.transition(db, *job.args), None
+        except Exception as error:
+            if began and len(jobs) > 1:
+                # Halving finds the one that fails, without the cost of a savepoint for every job.
+                self._commit(jobs[: len(jobs) // 2])
+                self._commit(jobs[len(jobs) // 2 :])
+            else:
+                for job in jobs:
+                    job.error = error
+
+    def _answer(self, jobs: list[Job]) -> None:
+        by_loop = defaultdict(list)
+        for job in jobs:
+            if job.owed and isinstance(job.error, JournalError):
+                self._owed.append(job)
+                job.failing_since = job.failing_since or time.monotonic()
+                if time.monotonic() - job.failing_since < _OWED_PATIENCE and not self._backend.is_gone():
+                    continue
+            elif job.error and not job.waiter and not isinstance(job.error, DurableAgentError):
+                log.error("A journal write failed", exc_info=job.error)
+            waiter, job.waiter = job.waiter, None
+            if isinstance(waiter, Future):
+                _settle([(waiter, job.result, job.error)])
+            elif waiter:
+                by_loop[waiter.get_loop()].append((waiter, job.result, job.error))
+        for loop, answers in by_loop.items():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_settle, answers)
+
+
+def _settle(answers: list[tuple[Any, Any, BaseException | None]]) -> None:
+    for waiter, result, error in answers:
+        if waiter.done():
+            continue
+        if error:
+            waiter.set_exception(error)
+        else:
+            waiter.set_result(result)

@@ -1,0 +1,38 @@
+"""Arguments as providers send them, read as the JSON object that was meant."""
+
+import json
+from typing import Any, NoReturn
+
+from durable_agent.text import shorten, storable, to_json
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse).decode
+
+
+def read_arguments(sent: Any) -> tuple[str, str | None]:
+    """The text of a JSON object, and what was wrong if that is not what the model sent.
+
+    Broken JSON is never repaired, since a guess could move the wrong amount. It is not kept as the arguments
+    either: providers refuse a history that holds it.
+    """
+    try:
+        text = sent if isinstance(sent, str) else to_json(sent)
+        value = _decode(text.strip() or "null")
+        if isinstance(value, str):  # Some providers encode twice.
+            text = value
+            value = _decode(text.strip() or "null")
+    except (ValueError, TypeError, RecursionError) as error:
+        return "{}", _quote(f"The arguments are not valid JSON ({error})", sent)
+    if value is None:
+        return "{}", None
+    if not isinstance(value, dict):
+        return "{}", _quote("The arguments must be a JSON object", sent)
+    return storable(text), None
+
+
+def _quote(problem: str, sent: Any) -> str:
+    return f"{problem}: {shorten(sent, 200)!r}." if isinstance(sent, str) else f"{problem}."

@@ -1,0 +1,35 @@
+"""What a tool is told about its call, and what `recover` answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+Deps = TypeVar("Deps", default=Any, covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext(Generic[Deps]):
+    """Annotate a parameter with it to receive one. The model never sees that parameter."""
+
+    run_id: str
+    thread_id: str | None
+    tenant: str | None
+    metadata: dict[str, Any]
+    attempt: int
+    """1 for the call's first attempt, counted across resumes."""
+    idempotency_key: str
+    """Pass it to the provider. Empty for reads and in `needs_approval`, where no work is claimed."""
+    deps: Deps = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """From `recover`: the provider confirms the effect. `result` stands in for the tool's own."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class NotDone:
+    """From `recover`: the provider has no trace of the effect."""

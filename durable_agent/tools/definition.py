@@ -1,0 +1,225 @@
+"""The `tool` decorator and its options."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from types import EllipsisType
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+
+from durable_agent.errors import InvalidInputError, PermanentError, TransientError
+from durable_agent.policy import Rules
+from durable_agent.records import Window
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.failures import Meanings
+from durable_agent.tools.options import is_number, require
+from durable_agent.tools.parameters import parameters_of
+from durable_agent.tools.retry import Retry
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+Args = Mapping[str, Any]
+Hook = Callable[[Args, ToolContext], Any]
+Key = str | tuple[str, ...] | Callable[[Args], Any]
+
+# Stripe forgets a key after 24 hours, and the last retry needs time to arrive.
+_PROVIDERS_REMEMBER = timedelta(hours=23)
+_YEAR = timedelta(days=365)
+_EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover")
+
+
+class ToolKeywords(TypedDict, total=False):
+    side_effect: bool
+    idempotency: Literal["args", "call"] | None
+    idempotency_key: Key | None
+    idempotency_window: Window | None
+    retry_safe: bool | timedelta
+    recover: Hook | None
+    settle: float | timedelta
+    errors: Meanings
+    needs_approval: bool | Hook
+    retry: Retry
+    timeout: float | timedelta | None
+    is_empty: Callable[[Any], Any] | None
+    name: str | None
+    description: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    side_effect: bool = True
+    idempotency: Literal["args", "call"] | None = None
+    idempotency_key: Key | None = None
+    idempotency_window: Window | None = None
+    retry_safe: bool | timedelta = False
+    recover: Hook | None = None
+    settle: float | timedelta = 30.0
+    errors: Meanings = field(default_factory=dict)
+    needs_approval: bool | Hook = False
+    retry: Retry = Retry()  # noqa: RUF009 - it is frozen
+    timeout: float | timedelta | EllipsisType | None = ...
+    is_empty: Callable[[Any], Any] | None = None
+    name: str | None = None
+    description: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check_each()
+        self._check_together()
+
+    def _check_each(self) -> None:
+        def check(name: str, holds: object, rule: str) -> None:
+            require(holds, name, rule, getattr(self, name))
+
+        key, windows = self.idempotency_key, (None, "run", "thread", "cross-run")
+        check("side_effect", isinstance(self.side_effect, bool), "True or False")
+        check("idempotency", self.idempotency in (None, "args", "call"), '"args", "call" or None')
+        is_names = isinstance(key, tuple | list) and key and all(isinstance(name, str) for name in key)
+        is_key = key is None or isinstance(key, str) or is_names or _takes(key, 1)
+        check("idempotency_key", is_key, "a parameter name, a tuple of names, or fn(args)")
+        check("idempotency_window", self.idempotency_window in windows, '"run", "thread" or "cross-run"')
+        is_span = isinstance(self.retry_safe, timedelta) and timedelta(0) < self.retry_safe <= 1000 * _YEAR
+        check("retry_safe", isinstance(self.retry_safe, bool) or is_span, "True, False or a positive timedelta")
+        check("recover", self.recover is None or _takes(self.recover, 2), "fn(args, ctx) that returns Done or NotDone")
+        check("settle", _span(self.settle) is not None, "0 or more seconds")
+        check("errors", _is_meanings(self.errors), "{ExceptionType: PermanentError, TransientError or NotAppliedError}")
+        is_approval = isinstance(self.needs_approval, bool) or _takes(self.needs_approval, 2)
+        check("needs_approval", is_approval, "True, False or fn(args, ctx)")
+        check("retry", isinstance(self.retry, Retry), "a Retry, such as Retry(attempts=5)")
+        check(
+            "timeout", self.timeout in (None, ...) or _span(self.timeout), "more than 0 seconds, or None for no limit"
+        )
+        check("is_empty", self.is_empty is None or _takes(self.is_empty, 1), "fn(result)")
+        check("description", isinstance(self.description, str | None), "a string")
+
+    def _check_together(self) -> None:
+        keyed, problem = self.idempotency_key is not None, None
+        if not self.side_effect and (name := next((n for n in _EFFECTS_ONLY if getattr(self, n)), None)):
+            problem = f"{name} guards a side effect, but side_effect=False. Remove one of them."
+        elif self.side_effect and self.is_empty:
+            problem = "is_empty applies to reads: a side effect that returns is ok. Add side_effect=False or remove it."
+        elif keyed and self.idempotency:
+            problem = "idempotency and idempotency_key both say which calls are the same work. Keep one of them."
+        elif keyed and not self.idempotency_window:
+            problem = 'idempotency_key needs an idempotency_window. Add "run", "thread" or "cross-run".'
+        elif self.idempotency_window and not keyed and self.idempotency != "args":
+            problem = 'idempotency_window needs something to compare. Add idempotency="args" or an idempotency_key.'
+        if problem:
+            raise InvalidInputError(problem)
+
+    def rules(self) -> Rules:
+        timeout = (600 if self.side_effect else 60) if self.timeout is ... else self.timeout
+        deduplicated = self.idempotency == "args" or self.idempotency_key is not None
+        return Rules(
+            on_repeat="reuse" if deduplicated else "run" if self.idempotency == "call" else "ask",
+            safe_for=_PROVIDERS_REMEMBER if self.retry_safe is True else self.retry_safe or None,
+            can_recover=self.recover is not None,
+            settle=_span(self.settle) or timedelta(0),
+            timeout=_span(timeout),
+        )
+
+
+class Tool(Generic[P, R]):
+    """A function with its options and schema. Calling it calls the function, with no guard."""
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        require(callable(function) and not isinstance(function, type), "A tool", "a function or a method", function)
+        target = function.func if isinstance(function, functools.partial) else function
+        name = getattr(target, "__name__", None) if options.name is None else options.name
+        is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
+        require(is_name, "A tool's name", "1 to 64 letters, digits, _ or - (set it with name=)", name)
+        forms = (target, inspect.unwrap(target), type(target).__call__)
+        if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
+            raise InvalidInputError(f"Tool {name!r} is a generator, so calling it would run nothing. Return a list.")
+
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = str(name)
+        self.options = options
+        self.rules = options.rules()
+        self.is_async = is_async(function)
+        self.parameters = parameters_of(function, self.name)
+        self.description = self.parameters.description if options.description is None else options.description
+        self.schema = {"name": self.name, "description": self.description, "parameters": self.parameters.schema}
+        key = options.idempotency_key
+        self.key_names = () if key is None or callable(key) else (key,) if isinstance(key, str) else tuple(key)
+        for part in self.key_names:
+            rule = f"among the parameters of {self.name} ({', '.join(self.parameters.names) or 'it has none'})"
+            require(part in self.parameters.names, "idempotency_key", rule, part)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type) -> "Tool[Q, R]": ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        """A decorated method binds like any other."""
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        bound = copy.copy(self)
+        bound.function = self.function.__get__(instance, owner)
+        return bound
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolKeywords]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolKeywords]) -> _Decorator: ...
+def tool(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a tool. Unless it says `side_effect=False`, it is taken to change the world."""
+    if unknown := options.keys() - ToolKeywords.__annotations__.keys():
+        known = ", ".join(option.name for option in fields(Options))
+        raise InvalidInputError(f"tool() has no option {min(unknown)!r}. Its options are: {known}.")
+    checked = Options(**options)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, Tool):
+            # Wrapping it again would silently drop its guards.
+            raise InvalidInputError(f"{function.name!r} is a tool already. For other options, wrap its .function.")
+        return Tool(function, checked)
+
+    return decorate if function is None else decorate(function)
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _span(value: object) -> timedelta | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, int | float) and is_number(seconds):
+        return timedelta(seconds=min(seconds, (1000 * _YEAR).total_seconds()))
+    return None
+
+
+def _takes(hook: Any, count: int) -> bool:
+    """A hook of the wrong shape would otherwise be found only after a crash, when it is needed."""
+    try:
+        inspect.signature(hook).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-ins have no signature.
+        return True
+    return True
+
+
+def _is_meanings(errors: object) -> bool:
+    return isinstance(errors, Mapping) and all(
+        isinstance(kind, type)
+        and issubclass(kind, BaseException)
+        and isinstance(meaning, type)
+        and issubclass(meaning, PermanentError | TransientError)
+        for kind, meaning in errors.items()
+    )

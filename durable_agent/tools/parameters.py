@@ -1,0 +1,160 @@
+"""A function's signature and docstring as a schema for the model and a validator for its arguments."""
+
+import functools
+import inspect
+import json
+import re
+import typing
+import warnings
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Annotated, Any, NotRequired
+
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from durable_agent.errors import InvalidInputError
+from durable_agent.text import shorten
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.keys import canonical_fields
+
+_Parameter = inspect.Parameter
+_known: weakref.WeakKeyDictionary[Any, dict[bool, "Parameters"]] = weakref.WeakKeyDictionary()
+
+
+class Parameters:
+    """Holds no reference to the function, so that the cache of these lets functions go."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        target = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+        self.description, notes = _read_docstring(inspect.getdoc(target) or "")
+        self._contexts: list[str] = []
+        self._positional: list[str] = []
+        self._defaults: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
+        for parameter in _open_parameters(function, name):
+            if parameter.kind is _Parameter.POSITIONAL_ONLY:
+                self._positional.append(parameter.name)
+            annotation = _annotation(parameter, target, name)
+            if _is_context(annotation):
+                self._contexts.append(parameter.name)
+                continue
+            if note := notes.get(parameter.name):
+                annotation = Annotated[annotation, Field(description=note)]
+            if parameter.default is not _Parameter.empty:
+                given = parameter.default
+                field = given if isinstance(given, FieldInfo) else Field(default=given)
+                self._defaults[parameter.name] = field.default
+                annotation = Annotated[annotation, field]
+                annotation = annotation if field.is_required() else NotRequired[annotation]
+            fields[parameter.name] = annotation
+        self.names = tuple(fields)
+        self._adapter, self.schema = _compile(fields, name)
+        # An alias makes the model's name for a parameter differ from the function's.
+        aliased = len(fields) == len(self.schema["properties"])
+        self._sent_as = dict(zip(fields, self.schema["properties"], strict=True)) if aliased else {}
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        """Fresh values from JSON text, or a `ValidationError`."""
+        return self._adapter.validate_json(arguments)
+
+    def identity(self, values: dict[str, Any], arguments: str) -> str:
+        """The canonical form of what the model asked for. A default that it left out plays no part."""
+        sent = json.loads(arguments)
+        given = {name: value for name, value in values.items() if self._sent_as.get(name, name) in sent}
+        return canonical_fields(given, self._defaults, sent)
+
+    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        keywords = values | dict.fromkeys(self._contexts, context)
+        return functools.partial(function, *[keywords.pop(name) for name in self._positional], **keywords)
+
+
+def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
+    """Building a schema costs more than a step, and plain functions in `tools` arrive anew with every run."""
+    bound = inspect.ismethod(function)
+    underlying = getattr(function, "__func__", function)
+    if not inspect.isfunction(underlying):
+        return Parameters(function, name)
+    forms = _known.setdefault(underlying, {})
+    if bound not in forms:
+        forms[bound] = Parameters(function, name)
+    return forms[bound]
+
+
+def complaint(error: ValidationError) -> str:
+    """What is wrong with some JSON, in words for the model."""
+    problems = error.errors(include_url=False, include_input=False)[:10]
+    return shorten("; ".join(f"{'.'.join(map(str, p['loc'])) or 'value'}: {p['msg']}" for p in problems), 2000)
+
+
+def is_unbound_method(function: Callable[..., Any]) -> bool:
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    if not inspect.isfunction(function) or not owner or owner.endswith("<locals>"):
+        return False
+    return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+
+
+def _open_parameters(function: Callable[..., Any], name: str) -> list[_Parameter]:
+    """The parameters that are not filled in already."""
+    # What a partial fixes, such as an API key, is not the model's to see or to change.
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+    for parameter in parameters:
+        if parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
+            raise InvalidInputError(
+                f"Tool {name!r} takes {parameter}, which a model cannot be told about. Name each parameter."
+            )
+    return parameters[is_unbound_method(function) :]
+
+
+def _annotation(parameter: _Parameter, target: Any, name: str) -> Any:
+    annotation = parameter.annotation
+    if annotation is _Parameter.empty:
+        return Any
+    if isinstance(annotation, str) and re.match(r"['\"]?(\w+\.)?ToolContext\b", annotation):
+        return ToolContext  # Its type argument is often imported for type checkers only.
+    namespace = getattr(target if inspect.isroutine(target) else type(target).__call__, "__globals__", {})
+    try:
+        holder = SimpleNamespace(__annotations__={"value": annotation})
+        return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+    except NameError as error:
+        raise InvalidInputError(
+            f"Tool {name!r}: the annotation of {parameter.name!r} cannot be resolved ({error}). "
+            "Import or define that type at the top level of the module."
+        ) from None
+
+
+def _is_context(annotation: Any) -> bool:
+    origin = typing.get_origin(annotation) or annotation
+    return origin is ToolContext or any(map(_is_context, typing.get_args(annotation)))
+
+
+def _compile(fields: dict[str, Any], name: str) -> tuple[TypeAdapter[dict[str, Any]], dict[str, Any]]:
+    # A TypedDict, unlike a model, reserves no names.
+    arguments = typing.cast(Any, TypedDict)("Arguments", fields)
+    # An argument that the tool would ignore, such as dry_run, could make the model believe something untrue.
+    arguments.__pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+    try:
+        adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(arguments)
+        with warnings.catch_warnings(action="ignore"):  # A default that is not JSON is just left out.
+            schema = adapter.json_schema()
+    except PydanticUserError as error:
+        raise InvalidInputError(
+            f"Tool {name!r} has a parameter that a model cannot write as JSON ({error.message.split('. ')[0]}). "
+            "Use JSON types, dataclasses or pydantic models, and pass live objects as deps through a ToolContext."
+        ) from None
+    for part in (schema, *schema["properties"].values()):
+        part.pop("title", None)
+    return adapter, schema
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    notes = {parameter.arg_name: parameter.description or "" for parameter in parsed.params}
+    return ((parsed.description or "").strip(), notes) if notes else (text, {})

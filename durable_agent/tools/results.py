@@ -1,0 +1,28 @@
+"""A tool's return value as text. It never fails: by now the effect has happened and must be recorded."""
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+
+from durable_agent.text import storable
+from durable_agent.transcript import Result
+
+
+def encode(value: Any) -> Result:
+    if isinstance(value, str):
+        return Result(storable(str.__str__(value)), "text")
+    with suppress(Exception):
+        return Result(to_json(value, inf_nan_mode="strings", fallback=_plain).decode(), "json")
+    with suppress(Exception):
+        return Result(storable(repr(value)), "text")
+    return Result(f"<{type(value).__name__}>", "text")
+
+
+def is_nothing(result: Result) -> bool:
+    return result.text in (("null", "[]", "{}") if result.format == "json" else ("",))
+
+
+def _plain(value: Any) -> Any:
+    """Database rows know their columns. Other objects' attributes may be credentials, so they stay unread."""
+    return value._asdict() if hasattr(value, "_asdict") else str(value)

@@ -1,0 +1,144 @@
+"""What the model is told: outcomes as observations, and journal entries as messages."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
+
+from durable_agent.records import CallRef, Category, Message, RunResult, ToolOutcome, Usage
+from durable_agent.text import storable, to_json
+
+
+class Result(NamedTuple):
+    """A tool's return value: a string as it is, anything else as JSON."""
+
+    text: str
+    format: Literal["text", "json"]
+
+
+class Outcome(NamedTuple):
+    """The end of a call. The result is the tail of the observation, so that it is stored once."""
+
+    category: Category
+    content: str
+    format: Literal["text", "json"] | None = None
+    result_at: int = 0
+    data: str | None = None
+
+    def with_word(self, word: str) -> "Outcome":
+        """Add an operator's message, leaving the category first and the result last."""
+        if not self.format:
+            return self._replace(content=f"{self.content} {word}")
+        head = f"{self.content[: self.result_at]}{word}\n"
+        return self._replace(content=head + self.content[self.result_at :], result_at=len(head))
+
+
+class Entry(NamedTuple):
+    """A prompt, reply or call as the journal holds it. A call with no `category` is still open."""
+
+    seq: int
+    kind: str
+    content: str | None = None
+    data: str | None = None
+    tool: str = ""
+    call_id: str = ""
+    args: str = "{}"
+    category: Category | None = None
+    format: Literal["text", "json"] | None = None
+    result_at: int = 0
+    attempts: int = 0
+    work: str | None = None
+    approved: Literal["approval", "repeat"] | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def result(self) -> Result | None:
+        return Result((self.content or "")[self.result_at :], self.format) if self.format else None
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why what the model sent could not be kept as this open call's arguments."""
+        return json.loads(self.data).get("unreadable") if self.data else None
+
+    def ended(self, outcome: Outcome) -> "Entry":
+        category, content, format, result_at, data = outcome
+        return self._replace(category=category, content=content, format=format, result_at=result_at, data=data)
+
+
+class AssistantMessage(dict[str, Any]):
+    """A plain message to everyone but the model that wants its `native` fields back."""
+
+    native: dict[str, Any] | None = None
+
+
+def returned(result: Result | None, preface: str = "", category: Category = "ok", data: str | None = None) -> Outcome:
+    if result is None:
+        return Outcome(category, storable(preface.strip()), data=data)
+    preface = storable(preface)
+    return Outcome(category, preface + result.text, result.format, len(preface), data)
+
+
+def found_nothing(result: Result) -> Outcome:
+    return returned(result, "[empty-result] The tool found nothing. ", "empty-result")
+
+
+def reported(category: Category, message: str) -> Outcome:
+    return Outcome(category, storable(f"[{category}] {message}"))
+
+
+def duplicate(call: Entry, original: Entry, ref: CallRef) -> Outcome:
+    same = json.loads(call.args) == json.loads(original.args)
+    ran_with = "" if same else f" The arguments that ran were {original.args}."
+    preface = f"This was already done earlier, so it was not run again.{ran_with}"
+    return returned(original.result, preface + " Result: " * bool(original.result), data=to_json({"duplicate_of": ref}))
+
+
+def left_open(call: Entry, may_have_happened: bool) -> Entry:
+    """How later runs of a thread see a call that its own run never finished."""
+    if may_have_happened:
+        return call.ended(reported("unknown", "This may or may not have happened; it has not been confirmed yet."))
+    return call.ended(reported("not-run", "The run stopped before this call was completed."))
+
+
+def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -> list[Message]:
+    """Calls follow their reply, and each must have ended."""
+    messages: list[Message] = []
+    reply: Message = {}
+    for entry in entries:
+        if entry.kind == "tool":
+            function = {"name": entry.tool, "arguments": entry.args}
+            reply.setdefault("tool_calls", []).append({"id": entry.call_id, "type": "function", "function": function})
+            messages.append({"role": "tool", "tool_call_id": entry.call_id, "content": abridge(entry.content or "")})
+        elif entry.kind == "model":
+            reply = {"role": "assistant", "content": entry.content}
+            if entry.data and (native := json.loads(entry.data).get("native")):
+                reply = AssistantMessage(reply)
+                reply.native = native
+            messages.append(reply)
+        else:
+            messages.append({"role": "user", "content": entry.content})
+    return messages
+
+
+def outcome_of(call: Entry) -> ToolOutcome:
+    assert call.category
+    result = call.result
+    value = result and (json.loads(result.text) if result.format == "json" else result.text)
+    original = call.data and json.loads(call.data).get("duplicate_of")
+    return ToolOutcome(
+        seq=call.seq,
+        tool=call.tool,
+        args=json.loads(call.args),
+        category=call.category,
+        result=value,
+        observation=call.content or "",
+        attempts=call.attempts,
+        duplicate_of=CallRef(*original) if original else None,
+    )
+
+
+def result_of(run_id: str, entries: list[Entry]) -> RunResult[Any]:
+    """Built from entries alone, so a replayed result equals the first one."""
+    usage = Usage(sum(entry.input_tokens for entry in entries), sum(entry.output_tokens for entry in entries))
+    calls = [outcome_of(entry) for entry in entries if entry.kind == "tool"]
+    return RunResult(run_id, entries[-1].content or "", messages_of(entries), usage, calls)

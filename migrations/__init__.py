@@ -1,0 +1,1 @@
+"""Alembic's migrations of the journal, installed as `durable_agent.migrations`."""

@@ -1,0 +1,14 @@
+"""Runs inside the transaction that `journal.versions.migrate` has opened."""
+
+from alembic import context
+
+from durable_agent.journal import schema
+
+context.configure(
+    connection=context.config.attributes["connection"],
+    target_metadata=schema.metadata,
+    version_table=schema.VERSION_TABLE,
+    render_as_batch=True,
+)
+with context.begin_transaction():
+    context.run_migrations()
