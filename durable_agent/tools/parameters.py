@@ -141,8 +141,12 @@ def _compile(fields: dict[str, Any], name: str) -> tuple[TypeAdapter[dict[str, A
         with warnings.catch_warnings(action="ignore"):  # A default that is not JSON is just left out.
             schema = adapter.json_schema()
     except PydanticUserError as error:
+        if len(fields) > 1:  # pydantic names the type but not the parameter, so try each alone.
+            for field, annotation in fields.items():
+                _compile({field: annotation}, name)
         raise InvalidInputError(
-            f"Tool {name!r} has a parameter that a model cannot write as JSON ({error.message.split('. ')[0]}). "
+            f"Tool {name!r}: a model cannot write {', '.join(map(repr, fields))} as JSON "
+            f"({error.message.split('. ')[0]}). "
             "Use JSON types, dataclasses or pydantic models, and pass live objects as deps through a ToolContext."
         ) from None
     for part in (schema, *schema["properties"].values()):

@@ -1,5 +1,6 @@
 """A tool's return value as text. It never fails: by now the effect has happened and must be recorded."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,8 @@ def encode(value: Any) -> Result:
     if isinstance(value, str):
         return Result(storable(str.__str__(value)), "text")
     with suppress(Exception):
-        return Result(to_json(value, inf_nan_mode="strings", fallback=_plain).decode(), "json")
+        text = to_json(value, inf_nan_mode="strings", fallback=_plain).decode()
+        return Result(text, "json" if _reads_back(text) else "text")
     with suppress(Exception):
         return Result(storable(repr(value)), "text")
     return Result(f"<{type(value).__name__}>", "text")
@@ -21,6 +23,15 @@ def encode(value: Any) -> Result:
 
 def is_nothing(result: Result) -> bool:
     return result.text in (("null", "[]", "{}") if result.format == "json" else ("",))
+
+
+def _reads_back(text: str) -> bool:
+    """Python writes integers that it refuses to read, and such a result would fail every replay of its run."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _plain(value: Any) -> Any:
