@@ -127,9 +127,10 @@ def test_cancel_points_to_the_doubt_that_outlives_it(cli, pause):
     assert "durable-agent pending" in cli("cancel", "pay-1").stdout
 
 
-def test_failed_resume_exits_with_1(cli, pause):
+def test_failed_resume_exits_with_1_and_show_says_how_to_continue(cli, pause):
     cli("resolve", pause(NEEDS_APPROVAL), "deny")
     assert "The model is down." in cli("resume", "pay-1", "--app", "shop:down", code=1).stderr
+    assert "durable-agent resume pay-1 --app" in cli("show", "pay-1").stdout
 
 
 def test_json_holds_whole_records(cli, pause, journal):

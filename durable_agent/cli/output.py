@@ -13,6 +13,8 @@ import click
 from durable_agent import Journal
 from durable_agent.text import printable
 
+RESUMABLE = ("paused", "crashed", "failed")
+
 _STYLES = {
     **dict.fromkeys(["completed", "ok"], "green"),
     **dict.fromkeys(["running", "started", "in-flight"], "cyan"),

@@ -8,7 +8,7 @@ import click
 
 from durable_agent import Journal
 from durable_agent.cli.options import journal_option, json_option, parse_json
-from durable_agent.cli.output import print_json, resume_command, say
+from durable_agent.cli.output import RESUMABLE, print_json, resume_command, say
 from durable_agent.errors import explain
 from durable_agent.records import Decision
 from durable_agent.text import to_json
@@ -61,7 +61,7 @@ def resolve(
     value = None if result is None else parse_json("--result", result)
     question = journal.resolve(question_id, decision, result=value, message=message, by=_user(), note=note)
     say(f"Question {question.id} about {question.tool} is answered: {decision}.")
-    if journal.run(question.run_id).status in ("paused", "crashed", "failed"):
+    if journal.run(question.run_id).status in RESUMABLE:
         say(f"Continue the run:\n  {resume_command(question.run_id, journal)}")
 
 

@@ -4,7 +4,7 @@ import click
 
 from durable_agent import Journal, TimelineEntry
 from durable_agent.cli.options import journal_option, json_option
-from durable_agent.cli.output import moment, one_line, print_json, print_table, say
+from durable_agent.cli.output import RESUMABLE, moment, one_line, print_json, print_table, resume_command, say
 from durable_agent.errors import explain
 from durable_agent.text import shorten, to_json
 
@@ -60,6 +60,8 @@ def show(journal: Journal, run_id: str, as_json: bool) -> None:
     )
     for question in questions:
         say("\n" + explain(question, journal.flag))
+    if not questions and run.status in RESUMABLE:
+        say(f"\nContinue the run:\n  {resume_command(run_id, journal)}")
 
 
 def _summary(entry: TimelineEntry) -> str:
