@@ -2,14 +2,15 @@
 
 import functools
 from datetime import date, timedelta
+from decimal import Decimal
 from enum import Enum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, Field
 from world import Listener, asked, categories, run
 
-from durable_agent import InvalidInputError, PermanentError, Retry, ToolContext, tool
+from durable_agent import InvalidInputError, PermanentError, Retry, ToolCall, ToolContext, tool
 from durable_agent.testing import call
 
 
@@ -84,6 +85,23 @@ def test_arguments_arrive_as_their_declared_types(journal):
     good = {"to": {"city": "Oslo"}, "on": "2026-01-02", "speed": "fast"}
     assert categories(run(journal, [ship], call("ship", **good, boxes=0), call("ship", **good))) == ["malformed", "ok"]
     assert seen == [(Address(city="Oslo"), date(2026, 1, 2), Speed.FAST, 1)]
+
+
+@pytest.mark.parametrize(
+    "number", ["1.123456789012345678", "-12345678901234567.89", "1.0000000000000000001e3", "49.99"]
+)
+def test_amount_sent_as_a_json_number_arrives_with_every_digit(journal, number):
+    class Line(BaseModel):
+        price: Decimal
+
+    seen = []
+
+    def pay(amount: Decimal, lines: list[Line], rate: float, memo: str, extra: Any):
+        seen.extend([amount, lines[0].price, rate, memo, extra])
+
+    sent = '{"amount":N,"lines":[{"price":N}],"rate":N,"memo":"N","extra":0.12345678901234567891}'
+    run(journal, [pay], ToolCall("pay", sent.replace("N", number)))
+    assert seen == [Decimal(number), Decimal(number), float(number), number, 0.12345678901234568]
 
 
 def test_parameter_may_have_any_name(journal):

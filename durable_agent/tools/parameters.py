@@ -18,6 +18,7 @@ from typing_extensions import TypedDict
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
 from durable_agent.tools.context import ToolContext
+from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.keys import canonical_fields
 
 _Parameter = inspect.Parameter
@@ -58,6 +59,9 @@ class Parameters:
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """Fresh values from JSON text, or a `ValidationError`."""
+        if may_be_rounded(arguments):
+            values = self._adapter.dump_python(self._adapter.validate_json(arguments), warnings=False)
+            arguments = quote_rounded(arguments, values)
         return self._adapter.validate_json(arguments)
 
     def identity(self, values: dict[str, Any], arguments: str) -> str:
