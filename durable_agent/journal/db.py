@@ -58,6 +58,10 @@ class Backend(ABC):
         """A transaction that is on disk when the block ends. The first one creates or migrates the journal."""
 
     @abstractmethod
+    def alone(self) -> AbstractContextManager[Db]:
+        """The writing connection outside any transaction, while no other process writes. For upkeep."""
+
+    @abstractmethod
     def reading(self) -> AbstractContextManager[Db]:
         """A snapshot. It never creates or migrates anything, and never waits for a writer."""
 

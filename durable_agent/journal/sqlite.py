@@ -39,10 +39,7 @@ class SQLite(Backend):
 
     @contextmanager
     def writing(self) -> Iterator[Db]:
-        with self._writer_turn:
-            self._check_place()
-            db = self._writer or self._open_writer()
-            self._locks.acquire()
+        with self.alone() as db:
             try:
                 db.cursor.execute("BEGIN IMMEDIATE")
                 yield db
@@ -50,6 +47,15 @@ class SQLite(Backend):
             except BaseException:
                 db.cursor.connection.rollback()
                 raise
+
+    @contextmanager
+    def alone(self) -> Iterator[Db]:
+        with self._writer_turn:
+            self._check_place()
+            db = self._writer or self._open_writer()
+            self._locks.acquire()
+            try:
+                yield db
             finally:
                 self._locks.release()
 
