@@ -1,6 +1,6 @@
 """The values that the engine and the journal hand to their callers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Generic, Literal, NamedTuple
 
@@ -112,6 +112,41 @@ class RunInfo:
     error: str | None
     created_at: datetime
     updated_at: datetime
+    removed: Literal["pruned", "erased"] | None = None
+    """Set if only the run's tombstone is left."""
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """What `prune` or `erase` did, or would do."""
+
+    runs: int = 0
+    entries: int = 0
+    """Prompts, replies and calls that leave the timeline."""
+    calls_kept: int = 0
+    """Those of the calls that still stand for a key or a doubt. `erase` keeps them without their content."""
+    cancelled: int = 0
+    """Unfinished runs that `erase` ends."""
+    copies: int = 0
+    """Entries of other runs from which `erase` removes a copy."""
+
+    def __add__(self, other: "Removal") -> "Removal":
+        return Removal(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """A key that an operator released. `run_id` and `seq` name the call that had used it."""
+
+    run_id: str
+    seq: int
+    tenant: str | None
+    tool: str
+    idempotency_key: str
+    """What the provider saw. The next attempt gets another."""
+    by: str | None
+    note: str | None
+    released_at: datetime
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,15 +3,16 @@
 import os
 import threading
 import weakref
+from datetime import UTC, datetime, timedelta
 from typing import Any, Self, get_args
 
-from durable_agent import transcript
+from durable_agent import clock, transcript
 from durable_agent.errors import JournalError
-from durable_agent.journal import queries, questions, runs
+from durable_agent.journal import pruning, queries, questions, runs
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Location, Store, locate
 from durable_agent.journal.writer import journal_errors
-from durable_agent.records import Decision, Message, Question, RunInfo, Status, TimelineEntry
+from durable_agent.records import Decision, Message, Question, Removal, RunInfo, Status, TimelineEntry
 from durable_agent.text import storable
 from durable_agent.tools.options import check_id, is_count, require
 from durable_agent.tools.results import encode
@@ -104,6 +105,15 @@ class Journal:
         """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open."""
         _check_run(run_id, tenant)
         self._store.write(runs.cancel, run_id, tenant)
+
+    def prune(self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False) -> Removal:
+        """Remove runs that finished at least this long ago. Their ids, keys and doubts still block repeats."""
+        is_age = isinstance(older_than, timedelta) and older_than >= timedelta(0)
+        require(is_age, "older_than", "a timedelta of zero or more, such as timedelta(days=90)", older_than)
+        _check_ids(tenant=tenant)
+        now = clock.now()
+        cutoff = now - min(older_than, now - datetime.min.replace(tzinfo=UTC))
+        return pruning.prune(self._store, clock.stamp(cutoff), tenant, dry_run)
 
     def close(self) -> None:
         self._closed = True

@@ -16,7 +16,7 @@ from durable_agent.transcript import Entry
 Tenant = str | EllipsisType | None
 """`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
 
-_RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at"
+_RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed"
 
 
 def thread_key(tenant: str | None, thread_id: str | None) -> str | None:
@@ -28,7 +28,9 @@ def no_such_run(run_id: str, remedy: str = "Check the id and the journal.") -> R
 
 
 def run(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
-    row = db.one(f"SELECT {_RUN} FROM runs WHERE run_id = :run_id AND {_of(tenant)}", run_id=run_id, **_bind(tenant))
+    row = db.one(
+        f"SELECT {_RUN} FROM runs WHERE run_id = :run_id AND {of_tenant(tenant)}", run_id=run_id, **bind_tenant(tenant)
+    )
     if not row:
         raise no_such_run(run_id)
     return _run_info(row, _is_held(db, row[1], row[6]))
@@ -39,10 +41,10 @@ def runs(
 ) -> list[RunInfo]:
     equal = {"status": "running" if status == "crashed" else status, "agent": agent, "thread_id": thread_id}
     given = {column: value for column, value in equal.items() if value is not None}
-    where = " AND ".join([_of(tenant), *(f"{column} = :{column}" for column in given)])
+    where = " AND ".join(["removed IS NULL", of_tenant(tenant), *(f"{column} = :{column}" for column in given)])
     # Only the locks can tell running from crashed, so those rows are sorted out here.
     cut = f"LIMIT {limit:d}" if limit and status not in ("running", "crashed") else ""
-    found = db.all(f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY id DESC {cut}", **given, **_bind(tenant))
+    found = db.all(f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY id DESC {cut}", **given, **bind_tenant(tenant))
     held = {(state, owner): _is_held(db, state, owner) for state, owner in {(row[1], row[6]) for row in found}}
     infos = (_run_info(row, held[row[1], row[6]]) for row in found)
     return [info for info in infos if status in (None, info.status)][:limit]
@@ -77,7 +79,8 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
     """The runs of a thread as a history in which every call has ended."""
     found = db.all(
         f"""SELECT {rows.ENTRY} FROM runs r JOIN entries e ON e.run_id = r.run_id
-        WHERE r.thread_key = :key AND r.id < :before AND {rows.IS_MESSAGE} ORDER BY r.id, e.seq""",
+        WHERE r.thread_key = :key AND r.id < :before AND r.removed IS NULL AND {rows.IS_MESSAGE}
+        ORDER BY r.id, e.seq""",
         key=thread_key(tenant, thread_id),
         before=before,
     )
@@ -89,7 +92,7 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
 
 def pending(db: Db, run_id: str | None, tenant: Tenant) -> list[Question]:
     """A run's questions include those about other runs' calls that it waits on."""
-    where, params = _of(tenant), _bind(tenant)
+    where, params = of_tenant(tenant), bind_tenant(tenant)
     if run_id is not None:
         run(db, run_id, tenant)
         where += """ AND id IN (SELECT question_id FROM waiters WHERE run_id = :run_id
@@ -104,9 +107,9 @@ def question(db: Db, question_id: int, tenant: Tenant) -> tuple[Question, str, s
         f"""SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason, q.idempotency_key,
             q.detail, q.asked_at, q.work, q.decision, q.decided_by
         FROM questions q JOIN runs r ON r.run_id = q.run_id JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
-        WHERE q.id = :id AND {_of(tenant)}""",
+        WHERE q.id = :id AND {of_tenant(tenant)}""",
         id=question_id,
-        **_bind(tenant),
+        **bind_tenant(tenant),
     )
     if not row:
         raise DecisionError(f"There is no question {question_id}. `durable-agent pending` lists the open ones.")
@@ -120,11 +123,11 @@ def _may_have_happened(db: Db, call: Entry) -> bool:
     return work.unsettled or work.state in ("done", "abandoned")
 
 
-def _of(tenant: Tenant) -> str:
+def of_tenant(tenant: Tenant) -> str:
     return "1 = 1" if tenant is ... else "tenant IS NULL" if tenant is None else "tenant = :tenant"
 
 
-def _bind(tenant: Tenant) -> dict[str, Any]:
+def bind_tenant(tenant: Tenant) -> dict[str, Any]:
     return {"tenant": tenant} if isinstance(tenant, str) else {}
 
 
@@ -133,7 +136,7 @@ def _is_held(db: Db, status: str, owner: str | None) -> bool:
 
 
 def _run_info(row: Any, held: bool) -> RunInfo:
-    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at = row
+    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed = row
     if status == "running" and not held:
         status = "crashed"
     return RunInfo(
@@ -147,6 +150,7 @@ def _run_info(row: Any, held: bool) -> RunInfo:
         error,
         _time(created_at),
         _time(updated_at),
+        removed,
     )
 
 

@@ -48,7 +48,7 @@ class Busy(NamedTuple):
 
 def claim(db: Db, spec: RunSpec) -> Claim | Busy:
     row = db.one(
-        "SELECT id, status, agent, thread_id, tenant, metadata, owner, epoch FROM runs WHERE run_id = :run_id",
+        "SELECT id, status, agent, thread_id, tenant, metadata, owner, epoch, removed FROM runs WHERE run_id = :run_id",
         run_id=spec.run_id,
     )
     if not row:
@@ -59,9 +59,15 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
         position, entries = _create(db, spec)
         return _claimed(db, spec, 1, position, entries)
 
-    position, status, agent, thread_id, tenant, metadata, owner, epoch = row
+    position, status, agent, thread_id, tenant, metadata, owner, epoch, removed = row
+    if removed and spec.tenant == tenant:
+        raise RunConflictError(
+            f"Run {spec.run_id!r} was {status} and has been {removed}, so it is neither replayed nor run again. "
+            "Use a new id for new work."
+        )
     entries = rows.load_entries(db, spec.run_id)
-    said = ((spec.agent if agent else None, agent), (spec.thread_id, thread_id), (spec.prompt, entries[0].content))
+    prompt = None if removed else entries[0].content
+    said = ((spec.agent if agent else None, agent), (spec.thread_id, thread_id), (spec.prompt, prompt))
     if spec.tenant != tenant or any(given is not None and given != stored for given, stored in said):
         raise RunConflictError(
             f"Run id {spec.run_id!r} already names other work: its prompt, thread, tenant or agent differs. "
@@ -132,7 +138,7 @@ def release(db: Db, lease: Lease, error: str | None) -> None:
         _let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
     elif row and row[0] == "cancelled":
         db.run("UPDATE runs SET owner = NULL WHERE run_id = :run_id", run_id=lease.run_id)
-        _ask_about_doubts(db, lease.run_id)
+        ask_about_doubts(db, lease.run_id)
 
 
 def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
@@ -141,6 +147,7 @@ def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
     if status == "completed":
         raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
     if status == "cancelled":
+        ask_about_doubts(db, run_id)  # Its owner may have died since.
         return
     db.run("UPDATE runs SET status = 'cancelled' WHERE run_id = :run_id", run_id=run_id)
     db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
@@ -150,7 +157,7 @@ def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
         run_id=run_id,
         now=clock.stamp(),
     )
-    _ask_about_doubts(db, run_id)
+    ask_about_doubts(db, run_id)
     rows.note(db, run_id, "cancelled")
 
 
@@ -200,7 +207,7 @@ def _let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) ->
     )
 
 
-def _ask_about_doubts(db: Db, run_id: str) -> None:
+def ask_about_doubts(db: Db, run_id: str) -> None:
     """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
     sql = "SELECT seq, work FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
     for seq, key in db.all(sql, run_id=run_id):

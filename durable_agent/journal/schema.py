@@ -41,6 +41,8 @@ runs = Table(
     _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
     _count("epoch"),
     _count("last_seq"),
+    _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
+    _count("removed_seq"),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
@@ -130,6 +132,22 @@ waiters = Table(
     Index("waiters_by_question", "question_id"),
 )
 
+# The audit record of keys that an operator released. Pruning leaves it alone.
+releases = Table(
+    "releases",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("run_id", required=True),
+    Column("seq", Integer, nullable=False),
+    _text("tenant"),
+    _text("tool", required=True),
+    _text("idempotency_key", required=True),
+    _text("released_by"),
+    _text("note"),
+    _text("released_at", required=True),
+    Index("releases_by_run", "run_id"),
+)
+
 VIEWS = {
     "timeline": """
         SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
@@ -145,7 +163,8 @@ VIEWS = {
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
             e.started_at, e.duration_ms
         FROM entries e
-        WHERE e.kind IN ('prompt', 'model', 'tool')
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
     """,
     "pending": """
         SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,

@@ -60,6 +60,20 @@ def upgrade() -> None:
     )
     op.create_index("questions_by_call", "questions", ["run_id", "seq"])
     op.create_table(
+        "releases",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("seq", sa.Integer(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=True),
+        sa.Column("tool", sa.Text(), nullable=False),
+        sa.Column("idempotency_key", sa.Text(), nullable=False),
+        sa.Column("released_by", sa.Text(), nullable=True),
+        sa.Column("note", sa.Text(), nullable=True),
+        sa.Column("released_at", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("releases_by_run", "releases", ["run_id"])
+    op.create_table(
         "runs",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("run_id", sa.Text(), nullable=False),
@@ -75,6 +89,8 @@ def upgrade() -> None:
         sa.Column("thread_key", sa.Text(), nullable=True),
         sa.Column("epoch", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("last_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("removed", sa.Text(), nullable=True),
+        sa.Column("removed_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("runs_by_run_id", "runs", ["run_id"], unique=True)
@@ -130,7 +146,8 @@ def upgrade() -> None:
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
             e.started_at, e.duration_ms
         FROM entries e
-        WHERE e.kind IN ('prompt', 'model', 'tool')
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
     """)
     op.execute("""
         CREATE VIEW pending AS
