@@ -149,6 +149,14 @@ def asked(*args, **settings):
     return question
 
 
+def needs(present, absence):
+    """Skip a test whose program or server is absent. In CI, where a skip would go unnoticed, fail it."""
+    if not present:
+        if os.environ.get("CI", "").lower() in ("true", "1"):
+            pytest.fail(f"{absence}, and CI must run every test. Set it up in .ci/run.", pytrace=False)
+        pytest.skip(absence)
+
+
 def categories(result):
     return [outcome.category for outcome in result.calls]
 
