@@ -1,0 +1,184 @@
+"""Kill an agent's process at every boundary of a run, resume it, and check the outside world."""
+
+import inspect
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from durable_agent import Agent, InvalidInputError, Journal, Question
+from durable_agent.agent import block_on
+from durable_agent.records import DECISIONS, Decision
+from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
+from durable_agent.testing.victim import Victim, describe
+from durable_agent.tools.options import is_number, require
+
+_MOST_ANSWERS_TO_A_CALL = 10
+_IN_MEMORY = (
+    "Tools run in child processes, so what they change in memory is lost: keep the outside world in a file, "
+    "a database or a server."
+)
+
+
+def crash_everywhere(
+    agent: Agent,
+    *,
+    prompt: str,
+    reset: Callable[[], object],
+    check: Callable[[CrashPoint], object],
+    answer: Decision | Callable[[Question], object] | None = None,
+    timeout: float = 30.0,
+    skip_waits: bool = True,
+    progress: bool = True,
+    raise_on_failure: bool = True,
+    **keywords: Any,
+) -> CrashReport:
+    """Run the agent once to find its boundaries, then once for each, with a SIGKILL there and a resume.
+
+    `reset()` restores the outside world before each run. `check(point)` judges it afterwards, and fails by
+    raising or by returning False. `answer` decides questions: it is one decision for all that can take it, or a
+    function of the question that returns a decision, the keywords of `Journal.resolve`, or None to leave it open.
+    `timeout` is the seconds that one point may take. Other keywords, such as `deps`, go to `Agent.run`.
+    """
+    require(isinstance(agent, Agent), "agent", "an Agent, such as Agent(model=model, tools=tools)", agent)
+    require(callable(reset), "reset", "a function that restores the outside world", reset)
+    require(callable(check), "check", "a function of the crash point", check)
+    is_answer = answer is None or callable(answer) or answer in get_args(Decision)
+    require(is_answer, "answer", 'a decision such as "approve", or a function of the question', answer)
+    require(is_number(timeout) and 0 < timeout <= 86_400, "timeout", "more than 0 seconds, up to a day", timeout)
+    if "journal" in keywords:
+        raise InvalidInputError("crash_everywhere makes a new journal for each point. Leave out journal.")
+    __tracebackhide__ = True  # pytest shows the user's line and the report.
+
+    def show(line: str) -> None:
+        if progress:
+            print(line, file=sys.stderr, flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="crash-everywhere-") as folder:
+        keywords = {"run_id": "crash-test", "prompt": prompt, **keywords}
+        trial = _Trial(agent, keywords, reset, check, answer, timeout, skip_waits, Path(folder))
+        Journal(trial.blank).close()
+        boundaries = trial.rehearse()
+        points = []
+        for number, boundary in enumerate(boundaries, 1):
+            points.append(trial.judge(trial.play(boundary)[0]))
+            show(f"[{number:>{len(str(len(boundaries)))}}/{len(boundaries)}] {points[-1]}")
+    report = CrashReport(points)
+    show(report.summary)
+    if report.failures and raise_on_failure:
+        raise CrashTestError(str(report), report)
+    return report
+
+
+@dataclass(frozen=True)
+class _Trial:
+    agent: Agent
+    keywords: dict[str, Any]
+    reset: Callable[[], object]
+    check: Callable[[CrashPoint], object]
+    answer: Decision | Callable[[Question], object] | None
+    timeout: float
+    skip_waits: bool
+    folder: Path
+
+    @property
+    def blank(self) -> Path:
+        """Copying an empty journal is quicker than migrating a new one for each point."""
+        return self.folder / "blank.db"
+
+    def rehearse(self) -> list[str]:
+        """The boundaries of a run with no crash. Refuses a test that would prove nothing."""
+        __tracebackhide__ = True
+        point, boundaries = self.play(None)
+        if point.problem:
+            raise CrashTestError(f"The run fails even with no crash:\n{point.problem}")
+        if point.pending and self.answer is None:
+            raise CrashTestError(
+                f"Even with no crash, the run stops at a question about {point.pending[0].tool} "
+                f'({point.pending[0].reason}), so nothing after it would be tested. Pass answer="approve", '
+                "or a function that decides each question."
+            )
+        if problem := self.judge(point).problem:
+            raise CrashTestError(f"The check fails even with no crash:\n{problem}\n{_IN_MEMORY}")
+        calls = point.result.calls if point.result else []
+        if effect := next(
+            (call.tool for call in calls if call.usable and f"after tool {call.tool}" in boundaries), None
+        ):
+            _call(self.reset)
+            if not self.judge(point).problem:
+                raise CrashTestError(
+                    f"The check still passes after reset(), so it would not notice if the effect of {effect} were "
+                    "lost. Make it require the effect when point.completed is true, and make reset() undo it. "
+                    + _IN_MEMORY
+                )
+        return boundaries
+
+    def play(self, target: str | None) -> tuple[CrashPoint, list[str]]:
+        """One run from a clean start to its end, through the crash and whatever questions can be answered."""
+        _call(self.reset)
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            path = shutil.copy(self.blank, Path(folder, "runs.db"))
+            victim = Victim(target, Path(folder, "log"), self.timeout, self.skip_waits)
+            answered: list[Question] = []
+            point = self._see_through(victim, Path(path), answered, target or "no crash")
+        reached = target is None or target in victim.crossed
+        return replace(point, answered=answered, reached=reached), victim.crossed
+
+    def judge(self, point: CrashPoint) -> CrashPoint:
+        if point.problem:
+            return point
+        try:
+            verdict = _call(self.check, point)
+            problem = None if verdict is None or verdict else f"The check returned {verdict!r}."
+        except Exception as error:
+            problem = describe(error)
+        except BaseException as error:
+            error.add_note(f"Crash point: {point.name}")
+            raise
+        return replace(point, status="check failed", problem=problem) if problem else point
+
+    def _see_through(self, victim: Victim, path: Path, answered: list[Question], name: str) -> CrashPoint:
+        run = partial(self.agent.run_sync, **self.keywords)
+        while True:
+            end = victim.call(partial(run, journal=path))
+            if end == "killed":
+                continue
+            if end == "error" or end == "timed out":
+                return CrashPoint(name, end, problem=victim.problem)
+            with Journal(path) as journal:
+                if end == "completed":
+                    # Replayed here, since an output of a local class could not be sent from the child.
+                    return CrashPoint(name, "completed", result=run(journal=journal))
+                pending = journal.pending(self.keywords["run_id"])
+                decided = [question for question in pending if self._decide(journal, question)]
+            if not decided:
+                return CrashPoint(name, "blocked", pending=pending)
+            answered += decided
+            [((_, _, tool), times)] = Counter((q.run_id, q.seq, q.tool) for q in answered).most_common(1)
+            if times >= _MOST_ANSWERS_TO_A_CALL:
+                problem = f"One call of {tool} was answered {times} times and never ended. Answer it another way."
+                return CrashPoint(name, "error", problem=problem)
+
+    def _decide(self, journal: Journal, question: Question) -> bool:
+        if callable(self.answer):
+            decision = _call(self.answer, question)
+        else:
+            decision = self.answer if self.answer in DECISIONS[question.reason] else None
+        if decision is not None:
+            journal.resolve(question.id, **decision if isinstance(decision, Mapping) else {"decision": decision})
+        return decision is not None
+
+
+def _call(function: Callable[..., object], *args: object) -> Any:
+    """An async check that nobody awaited would always pass."""
+
+    async def wait(value: Awaitable[object]) -> object:
+        return await value
+
+    value = function(*args)
+    return block_on(wait(value)) if inspect.isawaitable(value) else value

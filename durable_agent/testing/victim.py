@@ -1,0 +1,130 @@
+"""The processes of one crash point: each is a fork, so closures and local tools need no pickling."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from durable_agent import RunPausedError
+from durable_agent.testing import probes
+from durable_agent.testing.unit import skip_backoff
+
+End = Literal["completed", "paused", "killed", "error", "timed out"]
+
+
+class Victim:
+    """Calls a run in one process after another, and kills the one that reaches the boundary named `target`."""
+
+    def __init__(self, target: str | None, log: Path, timeout: float, skip_waits: bool) -> None:
+        self.crossed: list[str] = []
+        self.problem: str | None = None
+        self._target, self._log, self._timeout, self._skip_waits = target, log, timeout, skip_waits
+        self._deadline = time.monotonic() + timeout
+        self._counts: Counter[str] = Counter()
+        self._skipped = 0.0
+
+    def call(self, run: Callable[[], object]) -> End:
+        self._log.write_bytes(b"")
+        _flush()
+        with warnings.catch_warnings():
+            # The journal makes its own threads safe to fork. If another's lock is inherited, the deadline tells.
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+            pid = os.fork()
+        if not pid:
+            self._live(run)
+        code = self._wait(pid)
+
+        end: End | None = None
+        for kind, value in map(json.loads, self._log.read_bytes().split(b"\n")[:-1]):
+            if kind == "crossed":
+                self.crossed.append(self._count(value))
+            elif kind == "skipped":
+                self._skipped += value
+            else:
+                end, self.problem = kind, value
+        if end:
+            return end
+        last = f"The last boundary it passed: {self.crossed[-1] if self.crossed else 'none'}."
+        if code is None:
+            self.problem = f"The run did not end within {self._timeout:g} s. {last} If it is only slow, raise timeout."
+            return "timed out"
+        self.problem = f"The process ended by itself, with {'signal' if code < 0 else 'status'} {abs(code)}. {last}"
+        return "error"
+
+    def _count(self, boundary: str) -> str:
+        """By name and not by position, so that concurrent reads may finish in any order."""
+        self._counts[boundary] += 1
+        return boundary if self._counts[boundary] == 1 else f"{boundary} #{self._counts[boundary]}"
+
+    def _wait(self, pid: int) -> int | None:
+        code = None
+        try:
+            while code is None and time.monotonic() < self._deadline:
+                time.sleep(0.002)
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                code = os.waitstatus_to_exitcode(status) if ended else None
+        finally:
+            if code is None:
+                os.kill(pid, signal.SIGKILL)
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)  # Whatever a hung tool was waiting for.
+                os.waitpid(pid, 0)
+        return code
+
+    def _live(self, run: Callable[[], object]) -> NoReturn:
+        """Never returns: the child must not go on with its parent's tests, or run its clean-up."""
+        try:
+            os.setsid()
+            # In case the parent is killed first.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(int(self._timeout) + 5)
+            log, turn = os.open(self._log, os.O_WRONLY | os.O_APPEND), threading.Lock()
+
+            def tell(kind: str, value: Any = None) -> None:
+                os.write(log, json.dumps([kind, value]).encode() + b"\n")
+
+            def cross(boundary: str) -> None:
+                with turn:
+                    tell("crossed", boundary)
+                    if self._count(boundary) == self._target:
+                        tell("killed")
+                        os.kill(os.getpid(), signal.SIGKILL)
+
+            end, problem = "completed", None
+            try:
+                with skip_backoff() if self._skip_waits else nullcontext():
+                    probes.watch_boundaries(cross)
+                    if self._skip_waits:
+                        probes.skip_long_sleeps(self._skipped, lambda seconds: tell("skipped", seconds))
+                    run()
+            except RunPausedError:
+                end = "paused"
+            except BaseException as error:
+                end, problem = "error", describe(error)
+            turn.acquire()  # A thread that outlives the run crosses nothing more.
+            tell(end, problem)
+            _flush()
+        finally:
+            os._exit(0)
+
+
+def describe(error: BaseException) -> str:
+    """The error, under the innermost line that is not this package's or the event loop's."""
+    ours = (str(Path(__file__).parent.parent) + os.sep, os.path.dirname(threading.__file__) + os.sep)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    place = [f"{frame.filename}:{frame.lineno}: {frame.line}\n" for frame in frames[-1:]]
+    return "".join([*place, *traceback.format_exception_only(error)]).rstrip()
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()

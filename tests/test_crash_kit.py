@@ -1,0 +1,246 @@
+"""`crash_everywhere` passes a sound agent, catches an unsound one, and refuses a test that proves nothing."""
+
+import os
+import pickle
+import time
+
+import pytest
+from world import BY_ORDER, REFUND, Gateway, categories, run
+
+from durable_agent import (
+    Agent,
+    Done,
+    InvalidInputError,
+    NotDone,
+    Retry,
+    ToolContext,
+    TransientError,
+    run_durable,
+    tool,
+)
+from durable_agent.testing import CrashTestError, ScriptedModel, call, crash_everywhere, skip_backoff, tool_context
+
+
+class Shop:
+    """A gateway that is read from its file each time, since the tools run in other processes."""
+
+    def __init__(self, path):
+        self.path = path
+        self.honours_keys = False
+
+    @property
+    def gateway(self):
+        return Gateway(self.path, honours_keys=self.honours_keys)
+
+    def refund_tool(self, **options):
+        @tool(**options)
+        def refund(order_id: str, amount: int, ctx: ToolContext) -> str:
+            return self.gateway.post(order_id, amount, ctx.idempotency_key)
+
+        return refund
+
+    def check(self, point):
+        assert self.gateway.total in ([80] if point.completed else [0, 80])
+
+    def crash(self, tools, script=(REFUND,), **settings):
+        agent = Agent(model=ScriptedModel([*script, "done"]), tools=tools)
+        defaults = {"prompt": "Refund A.", "reset": lambda: self.path.write_text(""), "check": self.check}
+        return crash_everywhere(agent, **defaults | settings)
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path / "ledger")
+
+
+def statuses(report):
+    assert all(point.reached for point in report.points)
+    return {point.name: point.status for point in report.points}
+
+
+def test_plain_side_effect_blocks_only_between_its_intent_and_its_record(shop, capsys):
+    totals = {}
+    report = shop.crash(
+        [shop.refund_tool()], check=lambda point: shop.check(point) or totals.update({point.name: shop.gateway.total})
+    )
+    found = statuses(report)
+    assert {name: totals[name] for name in found if found[name] == "blocked"} == {
+        "after commit record_reply": 0,
+        "before tool refund": 0,
+        "after tool refund": 80,
+        "before commit record": 80,
+    }
+    assert found["before model call"] == found["after model call #2"] == found["before commit claim"] == "completed"
+    assert report.points[-1].result.output == "done"
+    progress = capsys.readouterr().err.splitlines()
+    assert progress[-1] == "14 crash points: 10 completed, 4 blocked"
+    assert progress[7] == "[ 8/14] blocked       after tool refund  (refund: unknown-outcome)"
+
+
+@pytest.mark.parametrize("lie", [{"side_effect": False}, {"retry_safe": True}], ids=str)
+def test_wrongly_declared_tool_fails_the_test(shop, lie):
+    with pytest.raises(AssertionError, match=r"check failed  after \w+ refund\n.*assert self.gateway.total") as raised:
+        shop.crash([shop.refund_tool(**lie)])
+    report = pickle.loads(pickle.dumps(raised.value)).report
+    assert [point.name.split()[-1] for point in report.failures] == ["refund", "record"]
+    assert "Decimal('160')" in report.failures[0].problem
+
+
+def test_provider_that_honours_keys_completes_everywhere_among_concurrent_reads(shop):
+    shop.honours_keys = True
+
+    @tool(side_effect=False)
+    async def look(n: int) -> int:
+        return n
+
+    script = [[call("look", n=1), call("look", n=2), REFUND]]
+    found = statuses(shop.crash([look, shop.refund_tool(retry_safe=True)], script))
+    assert set(found.values()) == {"completed"}
+    assert {"before read look", "after read look #2", "after tool refund"} <= found.keys()
+
+
+def test_settling_time_is_skipped(shop):
+    def recover(args, ctx):
+        return Done(found) if (found := shop.gateway.find(ctx.idempotency_key)) else NotDone()
+
+    report = shop.crash([shop.refund_tool(recover=recover, settle=60)], timeout=20)
+    assert set(statuses(report).values()) == {"completed"}
+
+
+def test_points_after_an_approval_are_reached(shop):
+    found = statuses(shop.crash([shop.refund_tool(needs_approval=True)], answer="approve"))
+    assert (found["after commit pause"], found["after tool refund"]) == ("completed", "blocked")
+
+
+def test_operator_who_asks_the_provider_completes_every_point(shop):
+    async def operator(question):
+        receipt = shop.gateway.find(question.idempotency_key)
+        return {"decision": "done", "result": receipt} if receipt else "retry"
+
+    report = shop.crash([shop.refund_tool()], answer=operator)
+    assert {point.result.calls[0].result for point in report.points} == {"RF-1"}
+    assert sum(bool(point.answered) for point in report.points) == 4
+
+
+def test_run_inside_a_tool_is_crashed_too(shop, tmp_path):
+    inner = tmp_path / "inner"
+
+    @tool(side_effect=False)
+    async def delegate() -> str:
+        model, tools = ScriptedModel([REFUND, "refunded"]), [shop.refund_tool(retry_safe=True, **BY_ORDER)]
+        journal = inner.read_text()
+        return (await run_durable(run_id="inner", journal=journal, model=model, tools=tools, prompt="Go.")).output
+
+    def reset():
+        shop.path.write_text("")
+        inner.write_text(str(tmp_path / f"{time.monotonic_ns()}.db"))
+
+    report = shop.crash([delegate], [call("delegate")], reset=reset, raise_on_failure=False)
+    assert [point.name for point in report.failures] == ["after tool refund", "before commit record"]
+    assert "after model call #4" in statuses(report)
+
+
+@pytest.mark.anyio
+async def test_async_check_that_returns_false_fails_inside_a_running_loop(shop, capsys):
+    async def check(point):
+        return point.name != "after model call"
+
+    report = shop.crash([], [], check=check, raise_on_failure=False, progress=False)
+    assert [(point.name, point.problem) for point in report.failures] == [
+        ("after model call", "The check returned False.")
+    ]
+    assert capsys.readouterr().err == ""
+
+
+def test_point_that_a_changing_run_misses_is_not_counted_as_passed(shop):
+    runs = []
+
+    @tool(side_effect=False)
+    def flaky(ctx: ToolContext) -> str:
+        if len(runs) == 1 and ctx.attempt == 1:
+            raise TransientError("busy")
+        return "fine"
+
+    report = shop.crash([flaky], [call("flaky")], reset=lambda: runs.append(1), check=lambda point: point.completed)
+    missed = [point.name for point in report.points if not point.reached]
+    assert "before read flaky #2" in missed
+    assert report.summary.endswith(f"{len(missed)} not reached")
+
+
+def test_resume_that_fails_is_a_failure(shop):
+    def script(request):
+        if shop.path.read_text():
+            raise KeyError("asked twice")
+        shop.path.write_text("asked")
+        return "done"
+
+    agent = Agent(model=ScriptedModel(script))
+    with pytest.raises(CrashTestError, match=r"error +after model call\n.*\n +KeyError: 'asked twice'"):
+        crash_everywhere(agent, prompt="Hi.", reset=lambda: shop.path.write_text(""), check=lambda point: True)
+
+
+def test_world_kept_in_memory_is_refused(shop):
+    gateway = Gateway()
+    with pytest.raises(CrashTestError, match=r"(?s)fails even with no crash.*in memory is lost"):
+        shop.crash([gateway.refund_tool()], check=lambda point: gateway.total == 80)
+    with pytest.raises(CrashTestError, match=r"would not notice if the effect of refund were lost"):
+        shop.crash([gateway.refund_tool()], check=lambda point: gateway.total <= 80)
+
+
+def test_unanswered_approval_is_refused(shop):
+    with pytest.raises(CrashTestError, match='Pass answer="approve"'):
+        shop.crash([shop.refund_tool(needs_approval=True)])
+
+
+def test_hung_tool_is_killed_and_named(shop):
+    def hang():
+        shop.path.write_text(str(os.getpid()))
+        time.sleep(600)
+
+    with pytest.raises(CrashTestError, match=r"within 2 s. The last boundary it passed: before tool hang"):
+        shop.crash([hang], [call("hang")], timeout=2)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(shop.path.read_text()), 0)
+
+
+def test_tool_that_ends_its_process_is_named(shop):
+    def leave():
+        os._exit(3)
+
+    with pytest.raises(CrashTestError, match=r"status 3. The last boundary it passed: before tool leave"):
+        shop.crash([leave], [call("leave")])
+
+
+def test_endless_retrying_ends(shop):
+    def fail():
+        raise TimeoutError
+
+    with pytest.raises(CrashTestError, match="fail was answered 10 times"):
+        shop.crash([fail], [call("fail")], answer="retry")
+
+
+@pytest.mark.parametrize("bad", [{"answer": "yes"}, {"check": None}, {"reset": 1}, {"timeout": 0}, {"journal": "a.db"}])
+def test_bad_option_is_named(shop, bad):
+    with pytest.raises(InvalidInputError, match=next(iter(bad))):
+        shop.crash([], **bad)
+
+
+def test_tool_is_called_directly_with_a_context():
+    gateway = Gateway(honours_keys=True)
+    refund, context = gateway.refund_tool(), tool_context(tenant="acme")
+    assert [refund("A", 80, ctx) for ctx in (context, context, tool_context())] == ["RF-1", "RF-1", "RF-2"]
+    assert (context.tenant, context.attempt) == ("acme", 1)
+
+
+def test_backoff_is_skipped_only_inside_the_block(journal):
+    def busy(seconds):
+        @tool(side_effect=False, retry=Retry(initial=seconds, max_delay=3600, jitter=False))
+        def look():
+            raise TransientError("busy")
+
+        return [look]
+
+    with skip_backoff() as waits:
+        assert categories(run(journal, busy(600), call("look"))) == ["transient"]
+    run(journal, busy(0.001), call("look"), run_id="later")
+    assert waits == [600, 1200]
