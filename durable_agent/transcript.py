@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, NamedTuple
 
 from durable_agent.records import CallRef, Category, Message, RunResult, ToolOutcome, Usage
@@ -71,6 +73,18 @@ class AssistantMessage(dict[str, Any]):
     native: dict[str, Any] | None = None
 
 
+def _exact(number: str) -> float | str:
+    value = float(number)
+    with suppress(InvalidOperation):  # An exponent too long even for a Decimal.
+        if repr(value) == number or Decimal(repr(value)) == Decimal(number):
+            return value
+    return number
+
+
+arguments_of: Callable[[str], dict[str, Any]] = json.JSONDecoder(parse_float=_exact).decode
+"""A call's arguments as JSON values. A number that a float would round is given as a string, with every digit."""
+
+
 def returned(result: Result | None, preface: str = "", category: Category = "ok", data: str | None = None) -> Outcome:
     if result is None:
         return Outcome(category, storable(preface.strip()), data=data)
@@ -87,7 +101,7 @@ def reported(category: Category, message: str) -> Outcome:
 
 
 def duplicate(call: Entry, original: Entry, ref: CallRef) -> Outcome:
-    same = json.loads(call.args) == json.loads(original.args)
+    same = arguments_of(call.args) == arguments_of(original.args)
     ran_with = "" if same else f" The arguments that ran were {original.args}."
     preface = f"This was already done earlier, so it was not run again.{ran_with}"
     return returned(original.result, preface + " Result: " * bool(original.result), data=to_json({"duplicate_of": ref}))
@@ -128,7 +142,7 @@ def outcome_of(call: Entry) -> ToolOutcome:
     return ToolOutcome(
         seq=call.seq,
         tool=call.tool,
-        args=json.loads(call.args),
+        args=arguments_of(call.args),
         category=call.category,
         result=value,
         observation=call.content or "",

@@ -32,7 +32,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     if values is None or not tool or session.interrupted:
         await session.write(attempts.withdraw, setting.lease, step, owed=True)
         state.cannot_redo = values is None
-        if values is None and step.subject.seq == step.call.seq:
+        if values is None and _is_own(setting, step):
             state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
         return None
 
@@ -53,8 +53,6 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             _leave_to_finish(setting, tool, step, invocation.thread, started)
         if isinstance(error, GeneratorExit) or (stop and (not work or invocation.thread)):
             raise stop or error from None
-        if work and invocation.thread:
-            return None
         verdict = _failure(tool, error, stop)
 
     backoff = None
@@ -62,12 +60,20 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         call.failures += 1
         backoff = tool.options.retry.delay(call.failures, verdict.retry_after)
         state.failure, state.attempts_left, state.backoff = verdict, backoff is not None, backoff or 0
-        state.failure_was_own = not work or work.call == (setting.lease.run_id, step.call.seq)
+        state.failure_was_own = _is_own(setting, step)
+        if work and invocation.thread:
+            # The thread reports for itself. It has used up an attempt even if it does so before the run pauses.
+            return None
     ending = Ending(verdict, _since(started), backoff)
     ended = await session.write(attempts.record, setting.lease, step, ending, owed=work is not None)
     if stop:
         raise stop
     return ended
+
+
+def _is_own(setting: Setting, step: Step) -> bool:
+    """False when the attempt carries a twin's arguments."""
+    return not step.work or step.work.call == (setting.lease.run_id, step.call.seq)
 
 
 async def _read(tool: Tool[..., Any], value: Any) -> Outcome:

@@ -43,6 +43,7 @@ def record(db: Db, lease: Lease, step: Step, ending: Ending) -> Entry | None:
         if sender == ref:
             return _end(db, ref, step, verdict, ending)
         rows.end_call(db, sender, verdict)
+        questions.close(db, ref, "closed")
         return _end(db, ref, step, transcript.duplicate(step.call, rows.load_call(db, sender), sender), ending)
 
     work = policy.failed(work._replace(doubted=step.work.doubted), verdict, clock.now())

@@ -63,7 +63,7 @@ def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
             seq,
             kind,
             tool,
-            args and json.loads(args),
+            args and transcript.arguments_of(args),
             status,
             category,
             content,
@@ -156,9 +156,8 @@ def _run_info(row: Any, held: bool) -> RunInfo:
 
 def _question(row: Any) -> Question:
     number, run_id, seq, agent, thread_id, tenant, tool, args, reason, key, detail, asked_at = row
-    return Question(
-        number, run_id, seq, agent, thread_id, tenant, tool, json.loads(args), reason, key, detail, _time(asked_at)
-    )
+    values = transcript.arguments_of(args)
+    return Question(number, run_id, seq, agent, thread_id, tenant, tool, values, reason, key, detail, _time(asked_at))
 
 
 _time = datetime.fromisoformat

@@ -209,9 +209,10 @@ def _let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) ->
 
 def ask_about_doubts(db: Db, run_id: str) -> None:
     """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
-    sql = "SELECT seq, work FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
-    for seq, key in db.all(sql, run_id=run_id):
+    sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
+    for seq, key, attempts in db.all(sql, run_id=run_id):
         work = rows.current_work(db, key)
-        if work.state in ("doubt", "overdue") and work.call == (run_id, seq):
+        # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
+        if work.unsettled and attempts:
             asking = AskHuman("unknown-outcome", work.why or "its last attempt was still running")
             questions.ask(db, CallRef(run_id, seq), asking, work)

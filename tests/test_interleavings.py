@@ -1,0 +1,89 @@
+"""Rare meetings of twins, deadlines, deploys and cancels, each pinned as one example."""
+
+import threading
+from concurrent.futures import Future
+from decimal import Decimal
+
+import pytest
+from world import BY_ORDER, REFUND, Gateway, asked, blocked, crash, die, run
+
+from durable_agent import Journal, Retry, ToolCall, TransientError, tool
+from durable_agent.testing import call
+
+
+def test_attempts_that_end_just_after_their_deadline_use_up_the_budget(journal, monkeypatch):
+    gateway, endings = Gateway(honours_keys=True), threading.Semaphore(0)
+    add_done_callback = Future.add_done_callback
+
+    def end_at_the_deadline(thread, callback):
+        # The second callback is added when the deadline has passed. A client with the same timeout ends just then.
+        if vars(thread).setdefault("first", callback) is not callback:
+            endings.release()
+            thread.exception()
+        add_done_callback(thread, callback)
+
+    def time_out():
+        endings.acquire()
+        raise TimeoutError
+
+    monkeypatch.setattr(Future, "add_done_callback", end_at_the_deadline)
+    retry = Retry(attempts=2, initial=0)
+    blocked(journal, [gateway.refund_tool(after=[time_out] * 5, retry_safe=True, timeout=0.1, retry=retry)], REFUND)
+    assert (len(gateway.keys), gateway.total) == (2, 80)
+
+
+def test_valid_call_is_not_called_malformed_because_its_twin_no_longer_validates(journal):
+    gateway = Gateway()
+    old = gateway.refund_tool(before=[TransientError("lost")], **BY_ORDER)
+    question = blocked(journal, [old], call("refund", order_id="A", amount=80, note="late"), run_id="first")
+    journal.resolve(question.id, "retry")
+
+    @tool(**BY_ORDER)
+    def refund(order_id: str, amount: Decimal) -> str:
+        return gateway.post(order_id, amount, "")
+
+    [outcome] = run(journal, [refund], REFUND, run_id="second").calls
+    assert (outcome.category, gateway.total) == ("ok", 80)
+
+
+def test_call_that_settles_its_twins_doubt_leaves_no_approval_to_give(journal):
+    gateway = Gateway(honours_keys=True)
+    options = {"retry_safe": True, "needs_approval": True, "retry": Retry(attempts=1), **BY_ORDER}
+    tools = [gateway.refund_tool(after=[TransientError("lost")], **options)]
+    asked(journal, tools, REFUND, run_id="waiting")
+    journal.resolve(asked(journal, tools, REFUND, run_id="doubted").id, "approve")
+    blocked(journal, tools, REFUND, run_id="doubted")
+
+    run(journal, tools, REFUND, run_id="waiting")
+    assert (journal.pending(), gateway.total) == ([], 80)
+
+
+def be_cancelled_and_die(url):
+    with Journal(url) as journal:
+        run(journal, [Gateway().refund_tool(before=[lambda: journal.cancel("run")], after=[die])], REFUND)
+
+
+def test_effect_whose_process_dies_after_a_cancel_reaches_a_person(journal, journal_url):
+    crash(be_cancelled_and_die, journal_url)
+    [question] = journal.pending()
+    journal.resolve(question.id, "done", result="RF-1")
+    assert journal.timeline("run")[-1].content == "RF-1"
+
+
+def refund_of(amount):
+    return ToolCall("refund", f'{{"order_id": "A", "amount": {amount}}}')
+
+
+@pytest.mark.parametrize(("sent", "shown"), [("1.000000000000000001", "1.000000000000000001"), ("49.90", 49.9)])
+def test_amount_is_shown_with_every_digit(journal, sent, shown):
+    tools = [Gateway().refund_tool(needs_approval=True)]
+    question = asked(journal, tools, refund_of(sent))
+    journal.resolve(question.id, "approve")
+    [outcome] = run(journal, tools, refund_of(sent)).calls
+    assert question.args == outcome.args == journal.timeline("run")[2].args == {"order_id": "A", "amount": shown}
+
+
+def test_duplicate_is_told_of_an_amount_that_differs_in_its_last_digit(journal):
+    calls = [refund_of("1.000000000000000001"), refund_of("1.000000000000000002")]
+    result = run(journal, [Gateway().refund_tool(**BY_ORDER)], calls)
+    assert "1.000000000000000001" in result.calls[1].observation
