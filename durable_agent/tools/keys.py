@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+import re
 import unicodedata
 from collections import deque
 from collections.abc import Mapping, Set
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined, to_jsonable_python
@@ -48,7 +49,9 @@ def canonical(value: Any, sent: Any = None) -> str:
     if isinstance(value, BaseModel):
         defaults = {name: field.default for name, field in type(value).model_fields.items()}
         defaults |= {name: _empty_default(field.default_factory) for name, field in _factories(value)}
-        return canonical_fields({k: v for k, v in value if k in value.model_fields_set}, defaults, sent)
+        tags = {name for name, field in type(value).model_fields.items() if _is_tag(field.annotation)}
+        given = {name: item for name, item in value if name in value.model_fields_set or name in tags}
+        return canonical_fields(given, defaults | dict.fromkeys(tags, PydanticUndefined), sent)
     if dataclasses.is_dataclass(value):
         return _dataclass(value, sent)
     if hasattr(value, "get_secret_value"):
@@ -85,6 +88,13 @@ def _is_default(form: str, default: Any) -> bool:
         return False
 
 
+def _is_tag(annotation: Any) -> bool:
+    """A field with one possible value says which member of a union this is, so it counts even as a default."""
+    if isinstance(annotation, str):  # A dataclass keeps postponed annotations as text.
+        return re.fullmatch(r"(\w+\.)?Literal\[[^,]+\]", annotation) is not None
+    return get_origin(annotation) is Literal and len(get_args(annotation)) == 1
+
+
 def _factories(model: BaseModel) -> list[tuple[str, Any]]:
     return [(name, field) for name, field in type(model).model_fields.items() if field.default_factory]
 
@@ -101,7 +111,7 @@ def _dataclass(value: Any, sent: Any) -> str:
         if has_factory and isinstance(sent, dict) and field.name not in sent:
             continue
         given[field.name] = getattr(value, field.name)
-        has_default = field.default is not dataclasses.MISSING
+        has_default = field.default is not dataclasses.MISSING and not _is_tag(field.type)
         defaults[field.name] = field.default if has_default else _empty_default(field.default_factory)
     return canonical_fields(given, defaults, sent)
 
