@@ -5,6 +5,7 @@ import pickle
 import time
 
 import pytest
+from provider import Provider, says
 from world import BY_ORDER, REFUND, Gateway, categories, run
 
 from durable_agent import (
@@ -12,6 +13,7 @@ from durable_agent import (
     Done,
     InvalidInputError,
     NotDone,
+    OpenAIChat,
     Retry,
     ToolContext,
     TransientError,
@@ -138,6 +140,19 @@ def test_run_inside_a_tool_is_crashed_too(shop, tmp_path):
     report = shop.crash([delegate], [call("delegate")], reset=reset, raise_on_failure=False)
     assert [point.name for point in report.failures] == ["after tool refund", "before commit record"]
     assert "after model call #4" in statuses(report)
+
+
+def test_real_sdk_reaches_a_server_in_the_test_and_only_unrecorded_replies_are_asked_again():
+    asked = {}
+
+    def check(point):
+        asked[point.name] = len(provider.requests)
+
+    with Provider(says("done")) as provider:
+        agent = Agent(model=OpenAIChat("m", base_url=provider.url))
+        crash_everywhere(agent, prompt="Hi.", reset=provider.requests.clear, check=check)
+    assert [name for name in asked if asked[name] != 1] == ["after model call", "before commit complete"]
+    assert max(asked.values()) == 2
 
 
 @pytest.mark.anyio

@@ -1,5 +1,6 @@
 """Kill an agent's process at every boundary of a run, resume it, and check the outside world."""
 
+import importlib
 import inspect
 import shutil
 import sys
@@ -15,6 +16,7 @@ from durable_agent import Agent, InvalidInputError, Journal, Question
 from durable_agent.agent import block_on
 from durable_agent.records import DECISIONS, Decision
 from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
+from durable_agent.testing.scripted import ScriptedModel
 from durable_agent.testing.victim import Victim, describe
 from durable_agent.tools.options import is_number, require
 
@@ -59,6 +61,8 @@ def crash_everywhere(
         if progress:
             print(line, file=sys.stderr, flush=True)
 
+    if not isinstance(agent.model, ScriptedModel):
+        importlib.import_module("openai.resources")  # Once here, or else in every child.
     with tempfile.TemporaryDirectory(prefix="crash-everywhere-") as folder:
         keywords = {"run_id": "crash-test", "prompt": prompt, **keywords}
         trial = _Trial(agent, keywords, reset, check, answer, timeout, skip_waits, Path(folder))
