@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from decimal import Decimal
 
 import pytest
-from world import BY_ORDER, REFUND, Gateway, asked, blocked, crash, die, run
+from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, crash, die, held_at, run
 
-from durable_agent import Journal, Retry, ToolCall, TransientError, tool
+from durable_agent import Journal, JournalError, Retry, ToolCall, TransientError, tool
 from durable_agent.testing import call
 
 
@@ -87,3 +87,20 @@ def test_duplicate_is_told_of_an_amount_that_differs_in_its_last_digit(journal):
     calls = [refund_of("1.000000000000000001"), refund_of("1.000000000000000002")]
     result = run(journal, [Gateway().refund_tool(**BY_ORDER)], calls)
     assert "1.000000000000000001" in result.calls[1].observation
+
+
+def test_owner_that_was_wrongly_taken_for_dead_starts_no_effect(journal):
+    gateway, gate = Gateway(), Gate()
+    tools = [gateway.refund_tool()]
+
+    def reply_late(request):
+        gate()
+        return "done" if request.step else call("refund", order_id="A", amount=79)
+
+    with held_at(gate, journal, tools, model=Listener(reply_late)) as first:
+        # As when a database drops the session of a process that lives on.
+        journal._store.write(lambda db: db.run("UPDATE runs SET owner = NULL"))
+        result = run(journal, tools, REFUND)
+    with pytest.raises(JournalError, match="taken over"):
+        first.result()
+    assert (gateway.total, run(journal, tools)) == (80, result)

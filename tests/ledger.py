@@ -1,0 +1,64 @@
+"""The reference for the state machine: a provider that knows what really happened, and what was allowed to."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+KEYS_LAST = timedelta(hours=24)
+
+
+class Work(NamedTuple):
+    """What the manual calls the same work, worked out with none of the engine's code."""
+
+    tenant: str | None
+    tool: str
+    within: str | None
+    order: str
+    amount: int | None
+
+
+def work_of(options, tool, where, order, amount):
+    """`where` is anything with a run's `run_id`, `thread_id` and `tenant`."""
+    asks = not options.get("idempotency") and not options.get("idempotency_key")
+    window = options.get("idempotency_window", "thread" if asks and where.thread_id else "run")
+    within = {"run": where.run_id, "thread": where.thread_id, "cross-run": None}[window]
+    return Work(where.tenant, tool, within, order, None if options.get("idempotency_key") else amount)
+
+
+class Effect(NamedTuple):
+    receipt: str
+    work: Work
+    amount: int
+    key: str
+
+
+@dataclass
+class Ledger:
+    """All that outlives a process besides the journal. A process that is about to die hands it on as a pickle."""
+
+    now: datetime = datetime(2030, 1, 1, tzinfo=UTC)
+    effects: list[Effect] = field(default_factory=list)
+    remembered: dict[str, datetime] = field(default_factory=dict)
+    requests: int = 0
+    approved: set[Work] = field(default_factory=set)
+    repeats: Counter[Work] = field(default_factory=Counter)
+    abandoned: set[str] = field(default_factory=set)
+    cancelled: set[str] = field(default_factory=set)
+    faults: list[str] = field(default_factory=list)
+
+    def expect(self, holds, fault):
+        """The engine would take an AssertionError in a tool for the tool's own failure."""
+        if not holds:
+            self.faults.append(fault)
+
+    def post(self, work, amount, key, *, honours_key):
+        if honours_key and key in self.remembered and self.now < self.remembered[key] + KEYS_LAST:
+            return self.find(key)
+        if honours_key:
+            self.remembered[key] = self.now
+        self.effects.append(Effect(f"receipt-{len(self.effects)}", work, amount, key))
+        return self.effects[-1].receipt
+
+    def find(self, key):
+        return next((effect.receipt for effect in self.effects if effect.key == key), None)

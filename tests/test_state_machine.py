@@ -1,0 +1,390 @@
+"""Random histories of the real engine and journal, checked against a reference ledger.
+
+A crash is a forked process that gets SIGKILL. `MACHINE_EXAMPLES=1000` searches longer, from a random seed.
+"""
+
+import contextvars
+import os
+import pickle
+import re
+import signal
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, NamedTuple
+from unittest.mock import patch
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import run_state_machine_as_test as explore
+from ledger import Ledger, work_of
+from pydantic import Field
+from world import Listener, die
+
+import durable_agent as da
+from durable_agent import clock
+from durable_agent.engine.session import Session
+from durable_agent.testing import call
+
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 0))
+
+IDENTITIES = [
+    *({"idempotency_key": "order", "idempotency_window": window} for window in ("cross-run", "thread", "run")),
+    {"idempotency": "args", "idempotency_window": "cross-run"},
+    {"idempotency": "args"},
+    {"idempotency": "call"},
+    {},
+]
+FAILS_BEFORE = {"lost": da.TransientError, "refused": da.PermanentError, "unsent": da.NotAppliedError}
+FAILS_AFTER = {"unconfirmed": da.TransientError, "bug": KeyError}
+
+
+class Run(NamedTuple):
+    run_id: str
+    thread_id: str | None
+    tenant: str | None
+
+
+class Deploy(NamedTuple):
+    """What may change between resumes."""
+
+    retry_safe: bool = False
+    recover: str | None = None
+    largest_amount: int = 2
+    has_tools: bool = True
+
+
+class Turn(NamedTuple):
+    """What one caller of a run meets. A model that is asked again after a crash has another turn's replies."""
+
+    replies: tuple = ()
+    mishaps: tuple = ()
+    """One for each attempt."""
+    meanwhile: tuple | None = None
+    """What somebody else does, and to which run, while the first attempt is in flight."""
+    dies_at: int | None = None
+    """Counts the moments before and after each commit and each effect."""
+
+
+def mostly(usual, *others):
+    return st.sampled_from([usual] * 2 * len(others) + list(others))
+
+
+picks = st.integers(0, 5)
+calls = st.builds(call, mostly("pay", "ship", "look"), order=mostly("A", "B"), amount=mostly(2, 1))
+deploys = st.builds(
+    Deploy, st.booleans(), st.sampled_from([None, None, "works", "broken"]), mostly(2, 1), mostly(True, True, False)
+)
+turns = st.builds(
+    Turn,
+    st.lists(st.lists(calls, min_size=1, max_size=3) | st.just(da.TransientError), max_size=2),
+    st.lists(st.sampled_from([*FAILS_AFTER, *FAILS_BEFORE, None]), max_size=4),
+    st.none() | st.tuples(st.sampled_from(["call", "cancel"]), picks),
+    st.none() | st.integers(1, 12),
+)
+has_runs = precondition(lambda self: self.runs)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.exits = ExitStack()
+        self.folder = Path(self.exits.enter_context(tempfile.TemporaryDirectory()))
+        self.ledger, self.deployed = Ledger(), Deploy()
+        self.exits.enter_context(patch.object(clock, "now", lambda: self.ledger.now))
+        self.journal = self.exits.enter_context(da.Journal(self.folder / "runs.db"))
+        self.runs, self.pruned, self.results, self.outcomes = [], [], {}, {}
+        self.threads, self.executing, self.moments_left = ["chat-1", "chat-2"], set(), None
+        self.out_of_sight = Counter()
+        """The work of calls that were pruned before they ended, whose outcome no timeline will show."""
+
+    # What can happen
+
+    @initialize(
+        identities=st.tuples(*[st.sampled_from(IDENTITIES)] * 2),
+        approval=mostly(False, True),
+        deploy=deploys,
+        opening=st.tuples(turns, turns),
+    )
+    def define_tools(self, identities, approval, deploy, opening):
+        self.options = dict(zip(("pay", "ship"), identities, strict=True))
+        self.needs_approval, self.deployed = approval, deploy._replace(has_tools=True, largest_amount=2)
+        for turn in opening:
+            # Hypothesis leaves out rules at random, and a history without runs tests nothing.
+            self.start(None, 0, call("pay", order="A", amount=2), turn)
+            self.outcomes_are_true_and_final()
+
+    @rule(tenant=mostly(None, "acme"), thread=mostly(0, 1, None), first=calls, turn=turns)
+    def start(self, tenant, thread, first, turn):
+        if thread is None and any(options.get("idempotency_window") == "thread" for options in self.options.values()):
+            thread = 0
+        run = Run(f"run-{len(self.runs) + len(self.pruned)}", None if thread is None else self.threads[thread], tenant)
+        self.runs.append(run)
+        self.take_turn(run, turn._replace(replies=[first, *turn.replies]))
+
+    @has_runs
+    @rule(pick=picks, turn=turns)
+    def resume(self, pick, turn):
+        self.take_turn(self.pick_run(pick), turn)
+
+    @precondition(lambda self: self.journal.pending())
+    @rule(pick=picks, goes_on=mostly(True, False), knows=mostly(True, False))
+    def answer(self, pick, goes_on, knows):
+        """The operator never lies, but may not know."""
+        pending = self.journal.pending()
+        question = pending[pick % len(pending)]
+        work, key = self.work_of(question.tool, question, **question.args), question.idempotency_key
+        if question.reason != "unknown-outcome":
+            self.journal.resolve(question.id, "approve" if goes_on else "deny")
+            if goes_on:
+                self.ledger.approved.add(work)
+                self.ledger.repeats[work] += question.reason == "repeat"
+        elif not knows:
+            self.journal.resolve(question.id, "abandon")
+            self.ledger.abandoned.add(key)
+        elif receipt := self.ledger.find(key):
+            self.journal.resolve(question.id, "done", result=receipt)
+        else:
+            self.journal.resolve(question.id, "retry" if goes_on else "skip")
+
+    @has_runs
+    @rule(deploy=deploys, hours=st.sampled_from([0, 12, 25]))
+    def deploy_later(self, deploy, hours):
+        self.deployed = deploy
+        self.ledger.now += timedelta(hours=hours)
+
+    @has_runs
+    @rule(pick=picks)
+    def cancel(self, pick):
+        run = self.pick_run(pick)
+        with suppress(da.RunConflictError, da.RunNotFoundError):  # It has completed, or died before it began.
+            self.journal.cancel(run.run_id)
+            self.ledger.cancelled.add(run.run_id)
+
+    @has_runs
+    @rule()
+    def prune(self):
+        before = {run.run_id: self.journal.timeline(run.run_id) for run in self.journal.runs()}
+        self.ledger.now += timedelta(hours=2)
+        self.journal.prune(older_than=timedelta(hours=1))
+        removed = before.keys() - {run.run_id for run in self.journal.runs()}
+        for run in [run for run in self.runs if run.run_id in removed]:
+            assert run.run_id in self.results or run.run_id in self.ledger.cancelled
+            with pytest.raises(da.DurableAgentError):
+                da.run_durable_sync(journal=self.journal, model=Listener(["again"]), prompt="Help.", **run._asdict())
+            self.runs.remove(run)
+            self.pruned.append(run)
+            unended = [entry for entry in before[run.run_id] if entry.attempts and not entry.category]
+            self.out_of_sight.update(
+                self.work_of(entry.tool, run, **entry.args) for entry in unended if entry.tool in self.options
+            )
+            # A thread's window ends when the thread is pruned.
+            self.threads = [name + "+" * (name == run.thread_id) for name in self.threads]
+
+    # What must always hold
+
+    @invariant()
+    def nothing_is_doubled(self):
+        assert not self.ledger.faults
+        assert len({effect.key for effect in self.ledger.effects}) == len(self.ledger.effects)
+        for work, count in Counter(effect.work for effect in self.ledger.effects).items():
+            assert count <= 1 + self.ledger.repeats[work] or self.options[work.tool].get("idempotency") == "call"
+
+    @invariant()
+    def outcomes_are_true_and_final(self):
+        for run in self.journal.runs():
+            for entry in self.journal.timeline(run.run_id):
+                told = (entry.category, entry.content)
+                if (run.run_id, entry.seq) in self.outcomes:
+                    assert self.outcomes[run.run_id, entry.seq] == told
+                elif entry.category and entry.tool in self.options:
+                    self.outcomes[run.run_id, entry.seq] = told
+                    self.check_outcome(run, entry)
+            assert run.status != "running"
+            assert run.status != "completed" or not self.journal.pending(run.run_id)
+
+    def check_outcome(self, run, entry):
+        if entry.category == "ok":
+            [effect] = [effect for effect in self.ledger.effects if entry.content.endswith(effect.receipt)]
+            assert effect.work == self.work_of(entry.tool, run, **entry.args)
+            assert effect.amount == entry.args["amount"] or f'"amount":{effect.amount}' in entry.content
+        elif entry.category == "malformed":
+            assert entry.args["amount"] > self.deployed.largest_amount
+
+    def check_that_all_ends_and_nothing_is_lost(self):
+        self.deployed = self.deployed._replace(has_tools=True)
+        for _ in range(40):
+            while self.journal.pending():
+                self.answer(0, goes_on=True, knows=True)
+            unfinished = [run for run in self.runs if run.run_id not in {*self.results, *self.ledger.cancelled}]
+            if not unfinished:
+                break
+            for run in unfinished:
+                self.take_turn(run, Turn())
+        assert not unfinished
+        self.nothing_is_doubled()
+        self.outcomes_are_true_and_final()
+        # Each effect is the result of exactly one call, so no call that had one was reported as failed or not run.
+        reported = [text for _, text in self.outcomes.values() if re.fullmatch(r"receipt-\d+", text)]
+        happened = [effect for effect in self.ledger.effects if effect.key not in self.ledger.abandoned]
+        assert len(set(reported)) == len(reported)
+        assert Counter(effect.work for effect in happened if effect.receipt not in reported) <= self.out_of_sight
+
+    def teardown(self):
+        with self.exits:
+            if self.runs and not sys.exception():
+                self.check_that_all_ends_and_nothing_is_lost()
+
+    # Callers
+
+    def pick_run(self, pick):
+        return self.runs[-1 - pick % len(self.runs)]
+
+    def work_of(self, tool, where, order, amount):
+        return work_of(self.options[tool], tool, where, order, amount)
+
+    def take_turn(self, run, turn):
+        if turn.dies_at is None:
+            self.call_run(run, turn)
+        elif pid := os.fork():
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+            self.ledger, self.results = pickle.loads((self.folder / "ledger").read_bytes())
+        else:
+            self.call_run_and_die(run, turn)
+
+    def call_run_and_die(self, run, turn):
+        write, self.moments_left = Session.write, turn.dies_at
+
+        async def mortal_write(*args, **keywords):
+            self.moment()
+            result = await write(*args, **keywords)
+            self.moment()
+            return result
+
+        try:
+            with patch.object(Session, "write", mortal_write):
+                self.call_run(run, turn)
+        except BaseException:
+            self.ledger.faults.append(traceback.format_exc())
+        finally:
+            self.crash()
+
+    def moment(self):
+        if self.moments_left == 0:
+            self.crash()
+        if self.moments_left:
+            self.moments_left -= 1
+
+    def crash(self):
+        try:
+            (self.folder / "ledger").write_bytes(pickle.dumps((self.ledger, self.results)))
+        finally:
+            die()
+
+    def call_run(self, run, turn):
+        replies, requests = iter(turn.replies), self.ledger.requests
+        model = Listener(lambda request: next(replies, "done"))
+        try:
+            keywords = {"journal": self.journal, "prompt": "Help.", "busy_timeout": 0, **run._asdict()}
+            result = da.run_durable_sync(model=model, tools=self.tools(turn), **keywords)
+        except da.RunPausedError as paused:
+            assert paused.pending
+        except da.RunCancelledError:
+            assert run.run_id in self.ledger.cancelled
+        except da.RunBusyError:
+            assert self.executing
+        except da.ModelError:
+            assert da.TransientError in turn.replies
+        else:
+            assert run.run_id not in self.ledger.cancelled
+            if run.run_id in self.results:
+                assert (result, model.requests, self.ledger.requests) == (self.results[run.run_id], [], requests)
+            self.results[run.run_id] = result
+
+    def interfere(self, key, action, pick):
+        # Past the deadline, so that a twin is told to ask a person instead of waiting for this very thread.
+        self.ledger.now += timedelta(minutes=11)
+        if action == "cancel":
+            self.cancel(pick)
+        elif action == "call":
+            rival = self.pick_run(pick)
+            model_calls = [[call(name, order="A", amount=2) for name in self.options]]
+            self.call_run(rival, Turn(model_calls))
+        for question in self.journal.pending():
+            if question.idempotency_key == key:
+                with pytest.raises(da.DecisionError):
+                    self.journal.resolve(question.id, "retry")
+
+    # Tools
+
+    def tools(self, turn):
+        @da.tool(side_effect=False)
+        def look(order: str, amount: int) -> str:
+            return order
+
+        mishaps, meanwhile = iter(turn.mishaps), iter([turn.meanwhile])
+        return [look, *(self.effect_tool(name, mishaps, meanwhile) for name in self.options if self.deployed.has_tools)]
+
+    def effect_tool(self, name, mishaps, meanwhile):
+        deployed, ledger = self.deployed, self.ledger
+
+        def effect(order: str, amount: Annotated[int, Field(le=deployed.largest_amount)], ctx: da.ToolContext) -> str:
+            work, key, mishap = self.work_of(name, ctx, order, amount), ctx.idempotency_key, next(mishaps, None)
+            ledger.requests += 1
+            ledger.expect(work in ledger.approved or not self.needs_approval, f"{work} ran without approval")
+            ledger.expect(key not in ledger.abandoned, f"{work} ran after it was abandoned")
+            ledger.expect(ctx.run_id not in ledger.cancelled, f"{work} began after its run was cancelled")
+            ledger.expect(not {work, ctx.run_id} & self.executing, f"{work} or its run is executing twice at once")
+            if event := next(meanwhile, None):
+                self.executing = {work, ctx.run_id}
+                try:
+                    contextvars.Context().run(self.interfere, key, *event)
+                except BaseException:
+                    ledger.faults.append(traceback.format_exc())
+                self.executing = set()
+            self.moment()
+            if mishap in FAILS_BEFORE:
+                raise FAILS_BEFORE[mishap](mishap)
+            receipt = ledger.post(work, amount, key, honours_key=deployed.retry_safe)
+            self.moment()
+            if mishap in FAILS_AFTER:
+                raise FAILS_AFTER[mishap](mishap)
+            return receipt
+
+        def recover(args, ctx):
+            if deployed.recover == "broken":
+                return None
+            receipt = ledger.find(ctx.idempotency_key)
+            return da.Done(receipt) if receipt else da.NotDone()
+
+        return da.tool(
+            name=name,
+            retry_safe=deployed.retry_safe,
+            recover=deployed.recover and recover,
+            settle=0,
+            needs_approval=self.needs_approval,
+            retry=da.Retry(attempts=2, initial=0),
+            **self.options[name],
+        )(effect)
+
+
+@pytest.mark.timeout(120 + 5 * EXAMPLES)
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_no_history_doubles_or_loses_an_effect():
+    profile = settings(
+        max_examples=EXAMPLES or 40,
+        stateful_step_count=20 if EXAMPLES else 8,
+        derandomize=not EXAMPLES,
+        database=None,
+        # Shrinking takes minutes, so only the long search does it.
+        phases=[Phase.generate, Phase.shrink] if EXAMPLES else [Phase.generate],
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    explore(Machine, settings=profile)
