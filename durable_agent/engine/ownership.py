@@ -49,6 +49,9 @@ async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) ->
     while isinstance(found := await session.write(runs.claim, spec), Busy):
         holder = f"run {found.run_id!r}" + (" of the same thread" if found.run_id != spec.run_id else "")
         ancestry.refuse_to_wait(session.store, found.run_id, holder)
+        if found.owner == session.store.backend.owner:
+            # The run may look busy only because this process could not record that it let go.
+            session.store.check_up_to_date()
         if busy_timeout is not None and time.monotonic() - began >= busy_timeout:
             raise RunBusyError(
                 f"Run {spec.run_id!r} waited {busy_timeout:g} s: {holder} is being executed by {found.owner}. "

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from durable_agent.engine.invoke import call_hook
 from durable_agent.journal.store import Store
 from durable_agent.journal.writer import Job
 
@@ -32,7 +33,7 @@ class Session:
 
     async def host(self, body: Coroutine[Any, Any, T]) -> T:
         """Run `body`. If the caller is cancelled, let it reach a safe place first."""
-        task = asyncio.create_task(caught(body))
+        task = asyncio.create_task(self._see_out(body))
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
@@ -44,11 +45,19 @@ class Session:
                         await asyncio.wait([task])
             raise
         finally:
+            self.store.left(self)
             if task.done():
                 body.close()  # It never started if the loop cancelled every task at once.
         result = task.result()
         if isinstance(result, BaseException):
             raise result
+        return result
+
+    async def _see_out(self, body: Coroutine[Any, Any, T]) -> T | BaseException:
+        """A caller that has no `Journal` to close expects the file to be whole when the call returns."""
+        result = await caught(body)
+        if self.store.leave(self):
+            await caught(call_hook(self.store.rest, None))
         return result
 
     def interrupt(self) -> None:

@@ -1,15 +1,16 @@
-"""Threads for sync tools and hooks.
+"""Threads for sync tools, hooks and blocking callers.
 
 A hung tool keeps its thread for ever. So these are daemons, which cannot hold up the exit as an executor's
 would, and there is no limit to them, so that hung ones starve nobody.
 """
 
+import asyncio
 import contextvars
 import os
 import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,6 +45,35 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
     inbox.put(job)
     return future
+
+
+def block_on(body: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine from blocking code. Ctrl-C cancels it, and is raised once it has ended."""
+    if asyncio._get_running_loop():
+        return _block_on_another_thread(body)
+    # With a factory, the runner leaves the thread's current event loop as it was.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(body)
+
+
+def _block_on_another_thread(body: Coroutine[Any, Any, T]) -> T:
+    """A thread that is running a loop already, as a notebook's is, cannot run another."""
+    interrupt: Future[None] = Future()
+
+    async def until_interrupted() -> T:
+        task = asyncio.create_task(body)
+        asyncio.wrap_future(interrupt).add_done_callback(lambda _: task.cancel())
+        return await task
+
+    running: Future[T] | None = None
+    try:
+        running = in_thread(lambda: block_on(until_interrupted()))
+        return running.result()
+    finally:
+        # Otherwise the run would go on to its next effect behind the back of whoever stopped it.
+        if not (running and running.done()):
+            interrupt.set_result(None)
+            wait([running] if running else [])
 
 
 def _serve(inbox: _Inbox) -> None:

@@ -73,6 +73,9 @@ class Backend(ABC):
     def is_gone(self) -> bool:
         """The journal that was opened is no longer the one at this location."""
 
+    def rest(self) -> None:  # noqa: B027 - a server has nothing to put away
+        """Nobody in this process is using the journal, so its files may be copied or replaced before the next use."""
+
     @abstractmethod
     def pause_for_fork(self) -> None: ...
 

@@ -59,6 +59,10 @@ class Locks:
                 self.release()
                 raise
 
+    def try_acquire(self) -> bool:
+        """`acquire` without the wait, for a process that has written before."""
+        return self._write_fd is not None and _try_lock(self._write_fd, fcntl.LOCK_EX)
+
     def release(self) -> None:
         if self._write_fd is not None:
             fcntl.flock(self._write_fd, fcntl.LOCK_UN)

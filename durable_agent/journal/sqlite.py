@@ -5,14 +5,14 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from urllib.parse import quote
 
 from sqlalchemy import NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from durable_agent.errors import JournalError
-from durable_agent.journal import versions
+from durable_agent.journal import files, schema, versions
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE, Locks
 
@@ -25,6 +25,8 @@ class SQLite(Backend):
         self.engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
         self._locks = Locks(path)
         self._file: tuple[int, int] | None = None
+        self._companions: dict[str, tuple[int, int] | None] = {}
+        """The -wal and -shm files that the writing connection has open."""
         self._writer: Db | None = None
         self._reader: Db | None = None
         self._writer_turn = threading.Lock()
@@ -52,7 +54,7 @@ class SQLite(Backend):
     def alone(self) -> Iterator[Db]:
         with self._writer_turn:
             self._check_place()
-            db = self._writer or self._open_writer()
+            db = self._writer or self._connect_writer()
             self._locks.acquire()
             try:
                 yield db
@@ -75,7 +77,25 @@ class SQLite(Backend):
             return not os.path.exists(self.location) or self._revision() is None
 
     def is_gone(self) -> bool:
-        return self._file is not None and (self._file != self._identify() or self._locks.are_gone())
+        if self._file is None:
+            return False
+        companions = self._companions
+        moved = any(files.identify(path) != file for path, file in companions.items())
+        # Another thread may have disconnected meanwhile, which removes them.
+        moved = moved and companions is self._companions
+        return moved or self._file != files.identify(self.location) or self._locks.are_gone()
+
+    def rest(self) -> None:
+        # While a connection is open, the latest commits are in the -wal file alone. A copy of the journal would
+        # lack them, and a restored one would have them written over it.
+        with self._writer_turn, self._reader_turn:
+            try:
+                if self._writer and not self.is_gone() and self._locks.try_acquire():
+                    # Closing does this too, but only if no other process has the journal open.
+                    self._writer.all("PRAGMA wal_checkpoint(PASSIVE)")
+            finally:
+                self._locks.release()
+                self._disconnect()
 
     def pause_for_fork(self) -> None:
         # A child that inherits an open connection believes that it holds locks which it does not.
@@ -110,11 +130,29 @@ class SQLite(Backend):
             raise
         return connection
 
+    def _connect_writer(self) -> Db:
+        files.check_writable(self.location)
+        db = self._reopen_writer() or self._open_writer()
+        self._companions = {path: files.identify(path) for path in files.companions(self.location)}
+        return db
+
+    def _reopen_writer(self) -> Db | None:
+        """The short way back after a rest, unless something else has been copied over the file."""
+        if self._file is not None:
+            db = Db(self)
+            try:
+                if self._revision_in(db) == schema.REVISIONS[-1] and db.one("PRAGMA journal_mode") == ("wal",):
+                    self._writer = db
+            finally:
+                if not self._writer:
+                    db.close()
+        return self._writer
+
     def _open_writer(self) -> Db:
         if self._file is None:
-            self._create_file()
+            files.create(self.location)
         self._revision()  # Another program's file is refused before anything appears beside it.
-        self._file = self._identify()
+        self._file = files.identify(self.location)
         self._locks.acquire()
         try:
             revision = self._revision()
@@ -136,46 +174,34 @@ class SQLite(Backend):
         if not os.path.exists(self.location):
             raise JournalError(f"There is no journal at {self.location}. Check the path.")
         versions.require_current(self._revision(), self.location)
-        self._file = self._identify()
+        self._file = files.identify(self.location)
         self._reader = Db(self)
         self._reader.run("PRAGMA query_only = ON")
         return self._reader
 
-    def _create_file(self) -> None:
-        folder = os.path.dirname(self.location)
-        if not os.path.isdir(folder):
-            raise JournalError(f"The folder {folder} does not exist. Create it, or choose another journal path.")
-        # Exclusively, since closing any descriptor of an open database would drop SQLite's locks on it.
-        with suppress(FileExistsError):
-            os.close(os.open(self.location, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-
     def _revision(self) -> str | None:
-        if os.path.isdir(self.location):
-            raise JournalError(f"{self.location} is a folder. Name a file in it, such as runs.db.")
+        files.check_kind(self.location)
         db = Db(self)
         try:
             db.run("BEGIN")
-            tables = {name for (name,) in db.all("SELECT name FROM sqlite_master WHERE type = 'table'")}
-            return versions.revision_of(db, tables, self.location)
+            return self._revision_in(db)
         finally:
             db.close()
 
-    def _identify(self) -> tuple[int, int] | None:
-        try:
-            found = os.stat(self.location)
-        except FileNotFoundError:
-            return None
-        return found.st_dev, found.st_ino
+    def _revision_in(self, db: Db) -> str | None:
+        tables = {name for (name,) in db.all("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        return versions.revision_of(db, tables, self.location)
 
     def _check_place(self) -> None:
         """SQLite would go on writing to a deleted file, where no resume could find the record."""
         if self.is_gone():
             raise JournalError(
-                f"The journal {self.location}, or its -locks folder, was deleted or replaced while in use. "
+                f"The journal {self.location}, or its -wal, -shm or -locks, was deleted or replaced while in use. "
                 "Nothing more is run from it. Put it back, then open it again."
             )
 
     def _disconnect(self) -> None:
+        self._companions = {}
         for db in (self._reader, self._writer):
             if db:
                 db.close()

@@ -7,12 +7,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from durable_agent.errors import InvalidInputError
+from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.sqlite import SQLite
 from durable_agent.journal.writer import Job, Writer, journal_errors
@@ -47,13 +48,14 @@ def locate(location: Location) -> str:
 
 
 class Store:
-    """Held by each `Journal`, run and overdue attempt. Unheld, it lingers a moment for the next run."""
+    """Held by each `Journal`, run and overdue attempt. Unheld, only its thread lingers for the next run."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.pid = os.getpid()
         self.flag = f"--journal {shlex.quote(backend.location)}"
         self._holders = 0
+        self._leaving: set[object] = set()
         self._writer = Writer(backend, self._retire)
         self.submit: Callable[[Job], None] = self._writer.submit
 
@@ -79,6 +81,20 @@ class Store:
             self._holders += 1
         return self
 
+    def leave(self, holder: object) -> bool:
+        """The holder has finished and will soon release. True if all have, so that it is time to `rest`."""
+        with _lock:
+            self._leaving.add(holder)
+            return len(self._leaving) >= self._holders
+
+    def left(self, holder: object) -> None:
+        self._leaving.discard(holder)
+
+    def rest(self) -> None:
+        """Blocks. A failure loses nothing, since every commit is on disk already."""
+        with suppress(*self.backend.driver_errors):
+            self.backend.rest()
+
     def release(self, *, close: bool = False) -> None:
         with _lock:
             self._holders -= 1
@@ -99,6 +115,11 @@ class Store:
     def owe(self, transition: Callable[..., Any], *args: Any) -> None:
         """Record something that has happened, without waiting."""
         self.submit(Job(transition, args, None, owed=True))
+
+    def check_up_to_date(self) -> None:
+        """Raises while something that has happened cannot be recorded."""
+        if trouble := self._writer.trouble:
+            raise JournalError(str(trouble)) from trouble
 
     def _retire(self) -> bool:
         with _lock:

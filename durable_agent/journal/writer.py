@@ -57,6 +57,8 @@ class Writer:
         self._on_idle = on_idle
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._owed: list[Job] = []
+        self.trouble: BaseException | None = None
+        """Why the owed jobs could not be written, while there are any."""
         self.submit = self._queue.put
         self._thread = threading.Thread(target=self._serve, name="durable-agent writer", daemon=True)
         self._thread.start()
@@ -108,6 +110,7 @@ class Writer:
 
     def _answer(self, jobs: list[Job]) -> None:
         by_loop = defaultdict(list)
+        self.trouble = next((job.error for job in jobs if job.owed and isinstance(job.error, JournalError)), None)
         for job in jobs:
             if job.owed and isinstance(job.error, JournalError):
                 self._owed.append(job)

@@ -1,0 +1,55 @@
+"""What the file system must say about a SQLite journal before SQLite is given it."""
+
+import os
+import stat
+from contextlib import suppress
+
+from durable_agent.errors import JournalError
+
+
+def companions(path: str) -> tuple[str, str]:
+    return path + "-wal", path + "-shm"
+
+
+def identify(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def create(path: str) -> None:
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder):
+        raise JournalError(f"The folder {folder} does not exist. Create it, or choose another journal path.")
+    # Exclusively, since closing any descriptor of an open database would drop SQLite's locks on it.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def check_kind(path: str) -> None:
+    found = os.stat(path)
+    if stat.S_ISDIR(found.st_mode):
+        raise JournalError(f"{path} is a folder. Name a file in it, such as runs.db.")
+    # SQLite takes a file of one byte for an empty one, and would write over it.
+    if not stat.S_ISREG(found.st_mode) or found.st_size == 1:
+        raise JournalError(f"{path} is not a database. Give the journal a file of its own.")
+
+
+def check_writable(path: str) -> None:
+    if not os.path.isfile(path):
+        return
+    found = os.stat(path)
+    if found.st_nlink > 1:
+        raise JournalError(
+            f"{path} has another hard link. Under each name it would have its own log and locks, and effects could "
+            "run twice. Remove the other link; a symlink is safe."
+        )
+    if not os.access(path, os.W_OK, effective_ids=True):
+        raise JournalError(f"The journal {path} is read-only for this user. Make it writable, then call again.")
+    for companion in companions(path):
+        # Whoever read the journal while it was read-only left these behind with that mode.
+        if not os.access(companion, os.W_OK, effective_ids=True):
+            with suppress(OSError):
+                os.chmod(companion, stat.S_IMODE(found.st_mode))
