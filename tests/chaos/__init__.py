@@ -1,0 +1,1 @@
+"""Processes that share a journal are killed and frozen at random. A gateway's own ledger says what happened."""

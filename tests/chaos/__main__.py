@@ -1,0 +1,182 @@
+"""Kill and freeze four workers at random, let them finish, then hold the journal against the gateway's ledger."""
+
+import argparse
+import asyncio
+import ctypes
+import faulthandler
+import json
+import mmap
+import os
+import random
+import signal
+import socket
+import sqlite3
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter
+from contextlib import closing
+from functools import partial
+
+from durable_agent import Journal, run_durable_sync
+from durable_agent.testing import ScriptedModel, call
+
+from . import gateway, worker
+
+WORKERS = 4
+
+
+class Children:
+    """Forked from this process, which has imported everything, so that a kill costs milliseconds."""
+
+    def __init__(self):
+        self._pids = set()
+        self._lifeline, self._held_end = os.pipe()
+        self.failures = 0
+        """How many ended by themselves. Any error that a worker meets ends it, "database is locked" included."""
+
+    def start(self, main):
+        if pid := os.fork():
+            self._pids.add(pid)
+            return pid
+        try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            os.close(self._held_end)
+            threading.Thread(target=lambda: (os.read(self._lifeline, 1), os._exit(1)), daemon=True).start()
+            asyncio.new_event_loop().run_until_complete(main())
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def kill(self, pid):
+        os.kill(pid, signal.SIGKILL)
+        self._pids.remove(pid)
+        if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
+            print(f"Process {pid} had ended by itself, with code {code}.", file=sys.stderr)
+            self.failures += 1
+
+    def close(self):
+        for pid in list(self._pids):
+            self.kill(pid)
+
+
+def storm(options, children, start_worker, board):
+    """Returns when the targets are met and every run has finished, or when the time is up."""
+    dice, tally, frozen = random.Random(options.seed), Counter(kills=0, freezes=0), {}
+    pids = [start_worker() for _ in range(WORKERS)]
+    began = reported = time.monotonic()
+    while (now := time.monotonic()) < began + options.max_seconds and not children.failures:
+        while board.first_open < board.runs and board.finished[board.first_open]:
+            board.first_open += 1
+        for pid in [pid for pid, until in frozen.items() if until < now]:
+            os.kill(pid, signal.SIGCONT)
+            del frozen[pid]
+        if tally["kills"] < options.kills or board.effects < options.effects:
+            finished = sum(board.finished[board.first_open : board.runs])
+            board.runs = min(board.first_open + finished + options.open_runs, worker.MAX_RUNS)
+            victim = dice.randrange(WORKERS)
+            # On a slow machine the kills wait for the work, or no worker would live long enough to do any.
+            ahead = tally["kills"] / options.kills > board.effects / options.effects
+            if dice.random() < (0.1 if ahead else 0.8):
+                frozen.pop(pids[victim], None)
+                children.kill(pids[victim])
+                pids[victim] = start_worker()
+                tally["kills"] += 1
+            elif not frozen and (dice.random() < 0.1 or not tally["freezes"]):
+                os.kill(pids[victim], signal.SIGSTOP)
+                frozen[pids[victim]] = now + dice.uniform(0, gateway.EXPIRY)
+                tally["freezes"] += 1
+        elif board.first_open == board.runs:
+            break
+        if now > reported + 10:
+            reported = now
+            print(f"{now - began:.0f} s: {tally['kills']} kills, {board.effects} effects", file=sys.stderr)
+        time.sleep(dice.uniform(0, 0.05))
+    for pid in pids:
+        children.kill(pid)
+    return {**tally, "seconds": round(time.monotonic() - began)}
+
+
+def audit(location, runs, ledger):
+    """The faults. An order is lost if it was never refunded, or if a run holds a receipt that the gateway does not."""
+    lost = {order for run in range(runs) for order in worker.orders_of(run) if str(order) not in ledger}
+    with Journal(location) as journal:
+        completed = journal.runs(status="completed", limit=None)
+        for run in completed:
+            replayed = run_durable_sync(journal=journal, run_id=run.run_id, model=ScriptedModel([]))
+            receipts = [(outcome.args["order"], outcome.result) for outcome in replayed.calls if outcome.usable]
+            lost |= {order for order, receipt in receipts if receipt not in ledger.get(str(order), ())}
+            lost |= set(worker.orders_of(int(replayed.messages[0]["content"]))) - dict(receipts).keys()
+        return {
+            "doubled": sum(len(receipts) > 1 for receipts in ledger.values()),
+            "lost": len(lost),
+            "unfinished_runs": runs - len(completed),
+            "open_questions": len(journal.pending()),
+        }
+
+
+def integrity(location):
+    if "://" in location and not location.startswith("sqlite"):
+        return None
+    with closing(sqlite3.connect(location.rpartition(":///")[2])) as db:
+        return db.execute("PRAGMA integrity_check").fetchone()[0]
+
+
+def chaos(options, scratch):
+    location = options.journal or os.path.join(scratch, "runs.db")
+    with Journal(location) as journal:
+        if journal.runs(limit=1):
+            sys.exit("That journal has runs in it. Give --journal a new one.")
+    # One run here loads whatever is imported on first use, so that no worker has to.
+    with Journal(os.path.join(scratch, "warm.db")) as journal:
+        model = ScriptedModel([call("getpid"), "Warm."])
+        run_durable_sync(journal=journal, run_id="warm", prompt="Warm up.", model=model, tools=[getpid])
+    board = worker.Board.from_buffer(mmap.mmap(-1, ctypes.sizeof(worker.Board)))
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, closing(Children()) as children:
+        address = listener.getsockname()
+        children.start(partial(gateway.Gateway(board, options.seed, options.mishaps / 100).serve, listener))
+        work = partial(worker.work, worker.agent_for(address, options.sabotage), location, address, board)
+        figures = storm(options, children, partial(children.start, work), board)
+        time.sleep(gateway.EXPIRY)  # A second refund may still be on its way.
+        books = gateway.ask(address, verb="ledger")
+    faults = audit(location, board.runs, books["ledger"]) | {"worker_errors": children.failures}
+    report = {**figures, "effects": board.effects, "runs": board.runs, "mishaps": books["mishaps"], **faults}
+    report["integrity_check"] = integrity(location)
+    enough = figures["kills"] >= options.kills and board.effects >= options.effects
+    return report | {"passed": enough and not any(faults.values()) and report["integrity_check"] in ("ok", None)}
+
+
+def getpid() -> int:
+    return os.getpid()
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be 1 or more")
+    return int(text)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--journal", help="a new journal's path or URL (default: a temporary file)")
+    parser.add_argument("--kills", type=positive, default=2000, help="at least this many (default: %(default)s)")
+    parser.add_argument("--effects", type=positive, default=20000, help="at least this many (default: %(default)s)")
+    parser.add_argument("--open-runs", type=positive, default=64, help="runs on offer at once (default: %(default)s)")
+    parser.add_argument("--max-seconds", type=positive, default=1200, help="then give up (default: %(default)s)")
+    parser.add_argument("--mishaps", type=int, choices=range(91), default=7, metavar="PERCENT", help="of requests")
+    parser.add_argument("--seed", type=int, default=0, help="for the faults; the scheduler adds its own chance")
+    parser.add_argument("--sabotage", choices=["double", "lose"], help="make a tool lie, to see the verdict fail")
+    options = parser.parse_args()
+    faulthandler.enable()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # A frozen worker cannot end itself.
+    with tempfile.TemporaryDirectory() as scratch:
+        report = chaos(options, scratch)
+    print(json.dumps(report, indent=2))
+    sys.exit(not report["passed"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""A few seconds of `make chaos`, and proof that its verdict can fail."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def chaos(journal_url, *options):
+    sizes = ["--kills", "20", "--effects", "200", "--open-runs", "12", "--max-seconds", "90"]
+    command = [sys.executable, "-m", "tests.chaos", "--journal", journal_url, *sizes, *options]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    return done, json.loads(done.stdout)
+
+
+def test_random_kills_and_freezes_double_nothing_and_lose_nothing(journal_url):
+    done, report = chaos(journal_url)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (report["doubled"], report["lost"], report["worker_errors"]) == (0, 0, 0)
+    assert report["kills"] >= 20 and report["effects"] >= 200 and report["freezes"]
+
+
+@pytest.mark.parametrize(("sabotage", "fault"), [("double", "doubled"), ("lose", "lost")])
+def test_verdict_fails_when_a_tool_lies(journal_url, sabotage, fault):
+    done, report = chaos(journal_url, "--sabotage", sabotage, "--kills", "1", "--effects", "60", "--mishaps", "40")
+    assert done.returncode == 1
+    assert report[fault] > 0
