@@ -65,7 +65,7 @@ class Turn(NamedTuple):
 
     replies: tuple = ()
     mishaps: tuple = ()
-    """One for each attempt."""
+    """One for each attempt. "killed" strikes between the effect and its record."""
     meanwhile: tuple | None = None
     """What somebody else does, and to which run, while the first attempt is in flight."""
     dies_at: int | None = None
@@ -84,7 +84,7 @@ deploys = st.builds(
 turns = st.builds(
     Turn,
     st.lists(st.lists(calls, min_size=1, max_size=3) | st.just(da.TransientError), max_size=2),
-    st.lists(st.sampled_from([*FAILS_AFTER, *FAILS_BEFORE, None]), max_size=4),
+    st.lists(st.sampled_from(["killed", *FAILS_AFTER, *FAILS_BEFORE, None]), min_size=1, max_size=3),
     st.none() | st.tuples(st.sampled_from(["call", "cancel"]), picks),
     st.none() | st.integers(1, 12),
 )
@@ -172,10 +172,11 @@ class Machine(RuleBasedStateMachine):
     def prune(self):
         before = {run.run_id: self.journal.timeline(run.run_id) for run in self.journal.runs()}
         self.ledger.now += timedelta(hours=2)
+        finished = {run.run_id for run in self.journal.runs() if run.status in ("completed", "cancelled")}
         self.journal.prune(older_than=timedelta(hours=1))
         removed = before.keys() - {run.run_id for run in self.journal.runs()}
         for run in [run for run in self.runs if run.run_id in removed]:
-            assert run.run_id in self.results or run.run_id in self.ledger.cancelled
+            assert run.run_id in finished
             with pytest.raises(da.DurableAgentError):
                 da.run_durable_sync(journal=self.journal, model=Listener(["again"]), prompt="Help.", **run._asdict())
             self.runs.remove(run)
@@ -250,7 +251,7 @@ class Machine(RuleBasedStateMachine):
         return work_of(self.options[tool], tool, where, order, amount)
 
     def take_turn(self, run, turn):
-        if turn.dies_at is None:
+        if turn.dies_at is None and "killed" not in turn.mishaps:
             self.call_run(run, turn)
         elif pid := os.fork():
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
@@ -353,6 +354,8 @@ class Machine(RuleBasedStateMachine):
                 raise FAILS_BEFORE[mishap](mishap)
             receipt = ledger.post(work, amount, key, honours_key=deployed.retry_safe)
             self.moment()
+            if mishap == "killed":
+                self.crash()
             if mishap in FAILS_AFTER:
                 raise FAILS_AFTER[mishap](mishap)
             return receipt
