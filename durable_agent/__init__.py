@@ -26,7 +26,7 @@ from durable_agent.errors import (
 from durable_agent.journal.api import Journal
 from durable_agent.models.chat import OpenAIChat
 from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
-from durable_agent.records import Question, RunInfo, RunResult, TimelineEntry, ToolOutcome, Usage
+from durable_agent.records import Question, Release, Removal, RunInfo, RunResult, TimelineEntry, ToolOutcome, Usage
 from durable_agent.tools.context import Done, NotDone, ToolContext
 from durable_agent.tools.definition import Tool, tool
 from durable_agent.tools.retry import Retry
@@ -50,6 +50,8 @@ __all__ = [
     "OpenAIChat",
     "PermanentError",
     "Question",
+    "Release",
+    "Removal",
     "Reply",
     "Retry",
     "RunBusyError",

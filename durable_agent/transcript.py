@@ -9,6 +9,10 @@ from typing import Any, Literal, NamedTuple
 from durable_agent.records import CallRef, Category, Message, RunResult, ToolOutcome, Usage
 from durable_agent.text import storable, to_json
 
+ERASED = '{"erased":true}'
+"""The `data` of a call that is kept for its key, without its arguments and result."""
+DONE_AND_ERASED = "This was already done earlier, so it was not run again. Its arguments and result have been erased."
+
 
 class Result(NamedTuple):
     """A tool's return value: a string as it is, anything else as JSON."""
@@ -101,10 +105,13 @@ def reported(category: Category, message: str) -> Outcome:
 
 
 def duplicate(call: Entry, original: Entry, ref: CallRef) -> Outcome:
+    data = to_json({"duplicate_of": ref})
+    if original.data == ERASED:
+        return returned(None, DONE_AND_ERASED, data=data)
     same = arguments_of(call.args) == arguments_of(original.args)
     ran_with = "" if same else f" The arguments that ran were {original.args}."
     preface = f"This was already done earlier, so it was not run again.{ran_with}"
-    return returned(original.result, preface + " Result: " * bool(original.result), data=to_json({"duplicate_of": ref}))
+    return returned(original.result, preface + " Result: " * bool(original.result), data=data)
 
 
 def left_open(call: Entry, may_have_happened: bool) -> Entry:
