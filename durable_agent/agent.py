@@ -1,6 +1,7 @@
 """The ways to start or resume a run."""
 
 import asyncio
+import json
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Required, TypedDict, TypeVar, Unpack
@@ -18,7 +19,16 @@ from durable_agent.models.protocol import Model
 from durable_agent.records import RunResult
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool, tool
-from durable_agent.tools.options import check_id, is_number, require
+from durable_agent.tools.options import (
+    MAX_DEPTH,
+    MAX_JSON_CHARS,
+    MAX_TEXT_CHARS,
+    check_id,
+    check_size,
+    is_number,
+    is_too_deep,
+    require,
+)
 from durable_agent.tools.parameters import is_unbound_method
 
 T = TypeVar("T")
@@ -60,6 +70,7 @@ class Agent:
         require(is_model and self.model, "model", 'a name such as "gpt-5", or a Model such as OpenAIChat', self.model)
         require(isinstance(self.tools, list | tuple), "tools", "a list of functions or tools", self.tools)
         require(isinstance(self.instructions, str | None), "instructions", "a string", self.instructions)
+        check_size("instructions", self.instructions, MAX_TEXT_CHARS)
         require(isinstance(self.limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", self.limits)
         object.__setattr__(self, "tools", tuple(self.tools))
         object.__setattr__(self, "_tools", _by_name(self.tools))
@@ -96,6 +107,7 @@ class Agent:
                 check_id(name, value)
         is_prompt = prompt is None or (isinstance(prompt, str) and prompt.strip())
         require(is_prompt, "prompt", "text that is not blank, or left out to resume", prompt)
+        check_size("prompt", prompt, MAX_TEXT_CHARS)
         thread_tool = next((t.name for t in self._tools.values() if t.options.idempotency_window == "thread"), None)
         metadata = _metadata(keywords.get("metadata"))
         spec = RunSpec(
@@ -155,6 +167,9 @@ def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any
 def _metadata(metadata: Mapping[str, Any] | None) -> str:
     require(isinstance(metadata, Mapping | None), "metadata", "a dict of JSON values", metadata)
     try:
-        return storable(to_json(dict(metadata or {})))
+        text = to_json(dict(metadata or {}))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"metadata must be JSON ({error}). Pass live objects as deps.") from None
+    check_size("metadata", text, MAX_JSON_CHARS)
+    require(not (metadata and is_too_deep(json.loads(text))), "metadata", f"at most {MAX_DEPTH} levels deep", metadata)
+    return storable(text)

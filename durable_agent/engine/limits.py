@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from durable_agent.errors import LimitExceededError
 from durable_agent.tools.options import is_count, require
+from durable_agent.tools.results import excerpt
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +15,7 @@ class Limits:
     max_tool_calls: int | None = None
     max_tokens: int | None = None
     max_result_chars: int | None = 20_000
-    """The model gets an excerpt of a longer result. The journal keeps all of it."""
+    """The model gets an excerpt of a longer result. The journal keeps it, up to its own far higher limit."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -30,8 +31,4 @@ class Limits:
 
     def abridge(self, observation: str) -> str:
         limit = self.max_result_chars
-        if limit is None or len(observation) <= limit:
-            return observation
-        tail = limit // 5
-        mark = f"\n[excerpt: {len(observation) - limit} of {len(observation)} characters are left out here]\n"
-        return observation[: limit - tail] + mark + observation[len(observation) - tail :]
+        return observation if limit is None or len(observation) <= limit else excerpt(observation, limit)

@@ -18,8 +18,9 @@ from durable_agent.journal.calls import Step
 from durable_agent.journal.runs import Claim
 from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
 from durable_agent.records import Message, RunResult, Usage
-from durable_agent.text import storable, to_json
+from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
+from durable_agent.tools.options import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS
 from durable_agent.transcript import Entry
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -69,6 +70,7 @@ class Loop:
             raise ModelError(f"The model failed: {error}") from error
         if not isinstance(reply, Reply):
             raise ModelError(f"{type(self._model).__name__}.complete must return a Reply, not {type(reply).__name__}.")
+        _check_size(reply)
         return _reply_entry(reply), _call_entries(reply.calls)
 
     async def _record(self, reply: Entry, asked: list[Entry], timing: tuple[str, int]) -> list[tuple[Call, Step]]:
@@ -133,6 +135,16 @@ class Loop:
             raise nested or paused_by(pending, self._session.store.flag)
 
 
+def _check_size(reply: Reply) -> None:
+    sizes = (len(reply.calls), MAX_CALLS_PER_REPLY, "tool calls"), (len(reply.text or ""), MAX_TEXT_CHARS, "characters")
+    for size, limit, unit in sizes:
+        if size > limit:
+            raise ModelError(
+                f"The model's reply has {size:,} {unit}, and the limit is {limit:,}. None of it was recorded or run. "
+                "Call again, with instructions to do less at a time."
+            )
+
+
 def _reply_entry(reply: Reply) -> Entry:
     usage = reply.usage or Usage()
     text = storable(reply.text) if reply.text else None if reply.calls else ""
@@ -146,9 +158,10 @@ def _call_entries(asked: Sequence[ToolCall]) -> list[Entry]:
         args, problem = read_arguments(call.arguments)
         # Providers refuse a history in which one reply uses an id twice. Mistral wants nine letters and digits.
         call_id = storable(call.id) if call.id and call.id not in ids else _new_call_id()
+        name = storable(shorten(call.name, MAX_ID_BYTES))
         ids.add(call_id)
         data = storable(to_json({"unreadable": problem})) if problem else None
-        entries.append(Entry(0, "tool", None, data, storable(call.name), call_id, args))
+        entries.append(Entry(0, "tool", None, data, name, call_id, args))
     return entries
 
 

@@ -4,17 +4,18 @@ import os
 import threading
 import weakref
 from datetime import UTC, datetime, timedelta
+from types import EllipsisType
 from typing import Any, Self, get_args
 
 from durable_agent import clock, transcript
 from durable_agent.errors import JournalError
-from durable_agent.journal import pruning, queries, questions, runs
+from durable_agent.journal import erasing, pruning, queries, questions, releasing, runs, sqlite_upkeep
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Location, Store, locate
 from durable_agent.journal.writer import journal_errors
-from durable_agent.records import Decision, Message, Question, Removal, RunInfo, Status, TimelineEntry
+from durable_agent.records import CallRef, Decision, Message, Question, Release, Removal, RunInfo, Status, TimelineEntry
 from durable_agent.text import storable
-from durable_agent.tools.options import check_id, is_count, require
+from durable_agent.tools.options import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.tools.results import encode
 
 
@@ -94,10 +95,8 @@ class Journal:
         require(is_id, "question_id", "the id of a question, a whole number", question_id)
         require(decision in get_args(Decision), "decision", "one of " + ", ".join(get_args(Decision)), decision)
         require(result is None or decision == "done", "result", 'left out unless the decision is "done"', result)
-        for name, words in (("message", message), ("by", by), ("note", note)):
-            require(isinstance(words, str | None), name, "a string", words)
         _check_ids(tenant=tenant)
-        message, by, note = (words and storable(words) for words in (message, by, note))
+        message, by, note = _words(message=message, by=by, note=note)
         answer = questions.Answer(decision, None if result is None else encode(result), message, by, note)
         return self._store.write(questions.resolve, question_id, answer, tenant)
 
@@ -114,6 +113,53 @@ class Journal:
         now = clock.now()
         cutoff = now - min(older_than, now - datetime.min.replace(tzinfo=UTC))
         return pruning.prune(self._store, clock.stamp(cutoff), tenant, dry_run)
+
+    def erase(
+        self,
+        run_id: str | EllipsisType = ...,
+        *,
+        thread_id: str | EllipsisType = ...,
+        tenant: Tenant = ...,
+        dry_run: bool = False,
+    ) -> Removal:
+        """Remove the content of a run, a thread or a whole tenant from the disk. Repeats stay blocked."""
+        # A None that stands for a missing id is refused here, so it never widens to the whole tenant.
+        named = {name: value for name, value in (("run_id", run_id), ("thread_id", thread_id)) if value is not ...}
+        for name, value in named.items():
+            check_id(name, value)
+        _check_ids(tenant=tenant)
+        is_one = len(named) == 1 or (not named and isinstance(tenant, str))
+        require(is_one, "What to erase", "one run_id, one thread_id or one tenant", named)
+        return erasing.erase(self._store, erasing.Target(named.get("run_id"), named.get("thread_id"), tenant), dry_run)
+
+    def release(
+        self,
+        run_id: str,
+        seq: int,
+        *,
+        by: str | None = None,
+        note: str | None = None,
+        tenant: Tenant = ...,
+        dry_run: bool = False,
+    ) -> Release:
+        """Let the work of this call be done again, under a new key. `by` and `note` are for the record."""
+        _check_run(run_id, tenant)
+        require(is_count(seq) and seq < 2**31, "seq", "the position of a call in the timeline, a whole number", seq)
+        by, note = _words(by=by, note=note)
+        act = self._store.read if dry_run else self._store.write
+        return act(releasing.release, CallRef(run_id, seq), by, note, tenant, dry_run)
+
+    def releases(self, *, tenant: Tenant = ...) -> list[Release]:
+        """The audit record of `release`, oldest first."""
+        _check_ids(tenant=tenant)
+        return self._store.read(releasing.releases, tenant)
+
+    def backup(self, path: str | os.PathLike[str], *, tenant: Tenant = ...) -> None:
+        """Write the journal as of one moment to a new file, while runs go on."""
+        is_path = isinstance(path, str | os.PathLike) and os.fspath(path).strip() and "\0" not in os.fspath(path)
+        require(is_path and "://" not in os.fspath(path), "path", "the name of a new file, such as backup.db", path)
+        _check_ids(tenant=tenant)
+        sqlite_upkeep.back_up(self._store.backend, os.path.abspath(os.path.expanduser(path)), tenant)
 
     def close(self) -> None:
         self._closed = True
@@ -153,6 +199,13 @@ def hold(journal: Journal | Location) -> Store:
 def _check_run(run_id: str, tenant: Tenant) -> None:
     check_id("run_id", run_id)
     _check_ids(tenant=tenant)
+
+
+def _words(**given: str | None) -> list[str | None]:
+    for name, words in given.items():
+        require(isinstance(words, str | None), name, "a string", words)
+        check_size(name, words, MAX_JSON_CHARS)
+    return [words and storable(words) for words in given.values()]
 
 
 def _check_ids(**ids: object) -> None:

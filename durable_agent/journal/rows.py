@@ -49,7 +49,9 @@ def note(db: Db, run_id: str, kind: str, **data: Any) -> None:
     """Add an entry that the model never sees."""
     now = clock.stamp()
     db.run(
-        "INSERT INTO entries (run_id, seq, kind, started_at, data) VALUES (:run_id, :seq, :kind, :now, :data)",
+        # The late news of an attempt must not put content back into an erased run.
+        """INSERT INTO entries (run_id, seq, kind, started_at, data) SELECT run_id, :seq, :kind, :now, :data
+        FROM runs WHERE run_id = :run_id AND coalesce(removed, '') <> 'erased'""",
         run_id=run_id,
         seq=next_seq(db, run_id, now),
         kind=kind,

@@ -4,6 +4,9 @@ import json
 from typing import Any, NoReturn
 
 from durable_agent.text import shorten, storable, to_json
+from durable_agent.tools.options import MAX_DEPTH, MAX_JSON_CHARS, is_too_deep
+
+_TOO_DEEP = f"The arguments are nested more than {MAX_DEPTH} levels deep. Send a flatter value."
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -21,16 +24,22 @@ def read_arguments(sent: Any) -> tuple[str, str | None]:
     """
     try:
         text = sent if isinstance(sent, str) else to_json(sent)
+        if len(text) > MAX_JSON_CHARS:
+            return "{}", f"The arguments have {len(text):,} characters, and the limit is {MAX_JSON_CHARS:,}. Send less."
         value = _decode(text.strip() or "null")
         if isinstance(value, str):  # Some providers encode twice.
             text = value
             value = _decode(text.strip() or "null")
-    except (ValueError, TypeError, RecursionError) as error:
+    except RecursionError:
+        return "{}", _TOO_DEEP
+    except (ValueError, TypeError) as error:
         return "{}", _quote(f"The arguments are not valid JSON ({error})", sent)
     if value is None:
         return "{}", None
     if not isinstance(value, dict):
         return "{}", _quote("The arguments must be a JSON object", sent)
+    if len(text) > 2 * MAX_DEPTH and is_too_deep(value):
+        return "{}", _TOO_DEEP
     return storable(text), None
 
 

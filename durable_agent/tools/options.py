@@ -6,6 +6,15 @@ import reprlib
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import storable
 
+MAX_ID_BYTES = 1_000
+"""A tenant and a thread id share one index entry, which PostgreSQL limits to about 2,700 bytes."""
+MAX_TEXT_CHARS = 10_000_000
+"""A prompt, instructions, a reply or a result."""
+MAX_JSON_CHARS = 1_000_000
+"""A call's arguments, metadata, or an operator's words."""
+MAX_DEPTH = 100
+MAX_CALLS_PER_REPLY = 1_000
+
 
 def require(holds: object, field: str, rule: str, value: object) -> None:
     if not holds:
@@ -23,3 +32,24 @@ def is_count(value: object, at_least: int = 1) -> bool:
 def check_id(field: str, value: object) -> None:
     is_id = isinstance(value, str) and value.strip() and storable(value) == value
     require(is_id, field, "a string that is not blank and holds no NUL or lone surrogate (use str() for a UUID)", value)
+    fits = len(str(value).encode()) <= MAX_ID_BYTES
+    require(fits, field, f"at most {MAX_ID_BYTES:,} bytes of UTF-8 (use a hash of a longer one)", value)
+
+
+def check_size(field: str, text: str | None, limit: int) -> None:
+    if text and len(text) > limit:
+        raise InvalidInputError(
+            f"{field} has {len(text):,} characters, and the limit is {limit:,}. "
+            "Keep the bulk elsewhere and pass a reference to it."
+        )
+
+
+def is_too_deep(value: object) -> bool:
+    """Whether parsed JSON nests beyond the limit. It goes level by level, so no depth can overflow the stack."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not nests:
+            return False
+        level = [item for nest in nests for item in nest]
+    return True

@@ -7,10 +7,24 @@ from typing import Any
 from pydantic_core import to_json
 
 from durable_agent.text import storable
+from durable_agent.tools.options import MAX_TEXT_CHARS
 from durable_agent.transcript import Result
 
 
 def encode(value: Any) -> Result:
+    """A database refuses a value past some size, and a refused record would leave a finished effect in doubt."""
+    result = _encode(value)
+    return result if len(result.text) <= MAX_TEXT_CHARS else Result(excerpt(result.text, MAX_TEXT_CHARS), "text")
+
+
+def excerpt(text: str, limit: int) -> str:
+    """The start and the end of a longer text, with a mark between them."""
+    tail = limit // 5
+    mark = f"\n[excerpt: {len(text) - limit} of {len(text)} characters are left out here]\n"
+    return text[: limit - tail] + mark + text[len(text) - tail :]
+
+
+def _encode(value: Any) -> Result:
     if isinstance(value, str):
         return Result(storable(str.__str__(value)), "text")
     with suppress(Exception):

@@ -1,0 +1,79 @@
+"""Letting work that is done, or abandoned, be done again on purpose."""
+
+from datetime import datetime
+
+from durable_agent import clock, policy, transcript
+from durable_agent.errors import DecisionError
+from durable_agent.journal import queries, rows
+from durable_agent.journal.db import Db
+from durable_agent.journal.queries import Tenant
+from durable_agent.policy import Work
+from durable_agent.records import CallRef, Release
+
+
+def release(db: Db, named: CallRef, by: str | None, note: str | None, tenant: Tenant, dry_run: bool) -> Release:
+    info = queries.run(db, named.run_id, tenant)
+    holder, tool, work = _held_key(db, named)
+    now = clock.stamp()
+    record = Release(*holder, info.tenant, tool, work.provider_key, by, note, datetime.fromisoformat(now))
+    if dry_run:
+        return record
+    # As after a skip, the work is free and the provider must see a new key; besides, nobody has done it.
+    rows.save_work(db, policy.decided(work._replace(done_by=None), "skip"))
+    db.run(
+        """INSERT INTO releases (run_id, seq, tenant, tool, idempotency_key, released_by, note, released_at)
+        VALUES (:run_id, :seq, :tenant, :tool, :key, :by, :note, :now)""",
+        **holder._asdict(),
+        tenant=info.tenant,
+        tool=tool,
+        key=work.provider_key,
+        by=by,
+        note=note,
+        now=now,
+    )
+    rows.note(db, holder.run_id, "released", call=holder.seq, by=by)
+    return record
+
+
+def releases(db: Db, tenant: Tenant) -> list[Release]:
+    found = db.all(
+        f"""SELECT run_id, seq, tenant, tool, idempotency_key, released_by, note, released_at
+        FROM releases WHERE {queries.of_tenant(tenant)} ORDER BY id""",
+        **queries.bind_tenant(tenant),
+    )
+    return [
+        Release(run_id, seq, whose, tool, key, by, note, datetime.fromisoformat(at))
+        for run_id, seq, whose, tool, key, by, note, at in found
+    ]
+
+
+def _held_key(db: Db, ref: CallRef) -> tuple[CallRef, str, Work]:
+    what = f"Call {ref.seq} of run {ref.run_id!r}"
+    if not db.one("SELECT 1 FROM entries WHERE run_id = :run_id AND seq = :seq AND kind = 'tool'", **ref._asdict()):
+        raise DecisionError(f"{what} does not exist. Take the seq of a tool call from the run's timeline.")
+    call = rows.load_call(db, ref)
+    if call.category and (original := transcript.outcome_of(call).duplicate_of):
+        return _held_key(db, original)
+    work = rows.load_work(db, call.work or "")
+    if work.unsettled or work.state == "retry":
+        raise DecisionError(
+            f"{what} cannot be released: its work is in flight, in doubt or about to be retried. "
+            "Let it finish, or answer its question, first."
+        )
+    # Otherwise the same command, given twice, would release the work that was done in between.
+    if ref != (work.call if work.state == "abandoned" else work.done_by):
+        raise DecisionError(
+            f"{what} holds no key: it had no effect, was released already, or a later call has done the work again. "
+            "Name the call that last did it."
+        )
+    waiting = db.one(
+        """SELECT e.run_id FROM runs r JOIN entries e ON e.run_id = r.run_id
+        WHERE r.status IN ('running', 'paused', 'failed') AND e.work = :key AND e.category IS NULL""",
+        key=work.key,
+    )
+    if waiting:
+        raise DecisionError(
+            f"{what} cannot be released yet: run {waiting[0]!r} has waited for its outcome, and would do the work "
+            "again instead. Resume or cancel that run first."
+        )
+    return ref, call.tool, work
