@@ -1,7 +1,7 @@
 """The ReAct loop: ask the model, see its calls through, and again until it answers."""
 
 import asyncio
-import os
+import random
 import string
 import time
 from collections.abc import Sequence
@@ -153,4 +153,4 @@ def _call_entries(asked: Sequence[ToolCall]) -> list[Entry]:
 
 
 def _new_call_id() -> str:
-    return "".join([_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in os.urandom(9)])
+    return "".join(random.choices(_ID_CHARACTERS, k=9))

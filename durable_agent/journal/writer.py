@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -55,15 +55,31 @@ class Writer:
     def __init__(self, backend: Backend, on_idle: Callable[[], bool]) -> None:
         self._backend = backend
         self._on_idle = on_idle
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: deque[Job] = deque()
+        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        """True asks for a commit, False for a last one."""
+        self._ringing: asyncio.AbstractEventLoop | None = None
         self._owed: list[Job] = []
-        self.submit = self._queue.put
         self._thread = threading.Thread(target=self._serve, name="durable-agent writer", daemon=True)
         self._thread.start()
 
+    def submit(self, job: Job) -> None:
+        self._jobs.append(job)
+        if not isinstance(job.waiter, asyncio.Future):
+            self._bell.put(True)
+        elif (loop := job.waiter.get_loop()) is not self._ringing:
+            # Once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
+            # smaller batch, and fight the loop for the GIL at every statement.
+            self._ringing = loop
+            loop.call_soon(self._ring)
+
+    def _ring(self) -> None:
+        self._ringing = None
+        self._bell.put(True)
+
     def stop(self) -> None:
         """Commit what is queued, then close the journal."""
-        self._queue.put(None)
+        self._bell.put(False)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -79,16 +95,18 @@ class Writer:
         self._backend.close()
 
     def _serve_once(self) -> bool:
-        taken = []
+        rings = []
         with suppress(queue.Empty):
-            taken.append(self._queue.get(timeout=_RETRY_SECONDS if self._owed else _IDLE_SECONDS))
-        while not self._queue.empty():
-            taken.append(self._queue.get())
-        jobs, self._owed = [*self._owed, *filter(None, taken)], []
+            rings.append(self._bell.get(timeout=_RETRY_SECONDS if self._owed else _IDLE_SECONDS))
+        while not self._bell.empty():
+            rings.append(self._bell.get())
+        jobs, self._owed = self._owed, []
+        while self._jobs:
+            jobs.append(self._jobs.popleft())
         if jobs:
             self._commit(jobs)
             self._answer(jobs)
-        return None not in taken if taken else self.owes or not self._on_idle()
+        return all(rings) if rings else self.owes or not self._on_idle()
 
     def _commit(self, jobs: list[Job]) -> None:
         began = False
