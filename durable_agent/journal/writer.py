@@ -60,6 +60,8 @@ class Writer:
         """True asks for a commit, False for a last one."""
         self._ringing: asyncio.AbstractEventLoop | None = None
         self._owed: list[Job] = []
+        self.trouble: BaseException | None = None
+        """Why the owed jobs could not be written, while there are any."""
         self._thread = threading.Thread(target=self._serve, name="durable-agent writer", daemon=True)
         self._thread.start()
 
@@ -126,6 +128,7 @@ class Writer:
 
     def _answer(self, jobs: list[Job]) -> None:
         by_loop = defaultdict(list)
+        self.trouble = next((job.error for job in jobs if job.owed and isinstance(job.error, JournalError)), None)
         for job in jobs:
             if job.owed and isinstance(job.error, JournalError):
                 self._owed.append(job)
