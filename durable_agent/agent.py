@@ -1,15 +1,14 @@
 """The ways to start or resume a run."""
 
-import asyncio
 import json
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Required, TypedDict, TypeVar, Unpack
+from typing import Any, Required, TypedDict, Unpack
 
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.ownership import execute
 from durable_agent.engine.session import Session
-from durable_agent.engine.threads import in_thread
+from durable_agent.engine.threads import block_on
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.api import Journal, hold
 from durable_agent.journal.runs import RunSpec, check_thread
@@ -30,8 +29,6 @@ from durable_agent.tools.options import (
     require,
 )
 from durable_agent.tools.parameters import is_unbound_method
-
-T = TypeVar("T")
 
 
 class RunKeywords(TypedDict, total=False):
@@ -140,15 +137,6 @@ def run_durable_sync(
 ) -> RunResult:
     """`run_durable` for blocking code."""
     return block_on(run_durable(model=model, tools=tools, instructions=instructions, limits=limits, **keywords))
-
-
-def block_on(body: Coroutine[Any, Any, T]) -> T:
-    """A thread that is running a loop already, as a notebook's is, cannot run another."""
-    if asyncio._get_running_loop():
-        return in_thread(lambda: block_on(body)).result()
-    # With a factory, the runner leaves the thread's current event loop as it was.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(body)
 
 
 def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:

@@ -24,6 +24,7 @@ from durable_agent import (
     DecisionError,
     Done,
     Journal,
+    NotDone,
     OpenAIChat,
     Retry,
     RunBusyError,
@@ -84,6 +85,19 @@ def test_frozen_owner_keeps_its_run_and_its_work_for_any_time(journal, journal_u
         assert owner.result().calls[0].result == "RF-1"
     assert run(journal, [eager], REFUND, run_id="twin").calls[0].result == "RF-1"
     assert posted(ledger) == 1
+
+
+def test_request_of_an_owner_seen_alive_past_its_deadline_gets_time_to_settle(journal, journal_url, ledger, tmp_path):
+    reached, answers = context.Event(), iter([NotDone(), Done("posted late")])
+    asking = Gateway(ledger).refund_tool(recover=lambda args, ctx: next(answers), settle=1, **BY_ORDER)
+    with Child(refund_when_told, journal_url, ledger, reached, tmp_path / "go") as owner:
+        assert reached.wait(PATIENCE)
+        owner.signal(signal.SIGSTOP)
+        with freeze_time("2100-01-01", tick=True, real_asyncio=True):
+            blocked(journal, [asking], REFUND, run_id="twin")
+            owner.signal(signal.SIGKILL)
+            assert run(journal, [asking], REFUND).calls[0].result == "posted late"
+    assert posted(ledger) == 0
 
 
 def fork_workers_while_busy(journal_url, ledger):
@@ -234,11 +248,8 @@ def press_ctrl_c_in_an_effect(journal, kind, entry):
     return paid
 
 
-NOTEBOOK = pytest.param("notebook", marks=pytest.mark.xfail(strict=True, reason="agent.py lacks threads.block_on"))
-
-
 @pytest.mark.parametrize("kind", ["sync", "async"])
-@pytest.mark.parametrize("entry", ["run_durable", "run_durable_sync", NOTEBOOK])
+@pytest.mark.parametrize("entry", ["run_durable", "run_durable_sync", "notebook"])
 def test_ctrl_c_finishes_and_journals_the_effect(journal, journal_url, kind, entry):
     assert in_child(press_ctrl_c_in_an_effect, journal_url, kind, entry) == [1]
     assert_only_the_first_payment_is_journaled(journal)

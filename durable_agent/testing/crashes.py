@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from durable_agent import Agent, InvalidInputError, Journal, Question
-from durable_agent.agent import block_on
+from durable_agent.engine.threads import block_on
 from durable_agent.records import DECISIONS, Decision
 from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
 from durable_agent.testing.scripted import ScriptedModel
