@@ -4,8 +4,10 @@ import logging
 
 from durable_agent.agent import Agent, run_durable, run_durable_sync
 from durable_agent.engine.limits import Limits
+from durable_agent.engine.prompts import Attachment, ImageUrl
 from durable_agent.errors import (
     ApprovalRequiredError,
+    ContextOverflowError,
     DecisionError,
     DurableAgentError,
     InvalidInputError,
@@ -34,9 +36,12 @@ from durable_agent.tools.retry import Retry
 __all__ = [
     "Agent",
     "ApprovalRequiredError",
+    "Attachment",
+    "ContextOverflowError",
     "DecisionError",
     "Done",
     "DurableAgentError",
+    "ImageUrl",
     "InvalidInputError",
     "Journal",
     "JournalError",

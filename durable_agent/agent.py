@@ -1,64 +1,46 @@
 """The ways to start or resume a run."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Required, TypedDict, Unpack
+from typing import Any, Generic, Unpack
+
+from typing_extensions import TypeForm
 
 from durable_agent.engine.limits import Limits
+from durable_agent.engine.listener import Listener
+from durable_agent.engine.output import output_type_of
 from durable_agent.engine.ownership import execute
-from durable_agent.engine.session import Session
+from durable_agent.engine.session import Session, outlast
+from durable_agent.engine.setting import Definition, Instructions
 from durable_agent.engine.threads import block_on
 from durable_agent.errors import InvalidInputError
-from durable_agent.journal.api import Journal, hold
-from durable_agent.journal.runs import RunSpec, check_thread
-from durable_agent.journal.store import Location
+from durable_agent.events import Event
+from durable_agent.journal.api import hold
+from durable_agent.keywords import BUSY_TIMEOUT, RunKeywords, spec_of
 from durable_agent.models.named import model_named
 from durable_agent.models.protocol import Model
-from durable_agent.records import RunResult
-from durable_agent.text import storable, to_json
-from durable_agent.tools.definition import Tool, tool
-from durable_agent.tools.options import (
-    MAX_DEPTH,
-    MAX_JSON_CHARS,
-    MAX_TEXT_CHARS,
-    check_id,
-    check_size,
-    is_number,
-    is_too_deep,
-    require,
-)
+from durable_agent.records import Output, RunResult
+from durable_agent.tools.definition import Tool, takes, tool
+from durable_agent.tools.options import MAX_TEXT_CHARS, check_id, check_size, require
 from durable_agent.tools.parameters import is_unbound_method
 
-
-class RunKeywords(TypedDict, total=False):
-    run_id: Required[str]
-    """Names one piece of work, never a conversation."""
-    journal: Required[Journal | Location]
-    prompt: str | None
-    """Not needed to resume."""
-    thread_id: str | None
-    """Makes a conversation: earlier runs of the tenant's thread are the history."""
-    tenant: str | None
-    metadata: Mapping[str, Any] | None
-    """JSON, stored when the run starts."""
-    deps: Any
-    """Live objects for the tools, never stored."""
-    busy_timeout: float | None
-    """How long to wait, by default 60 s, while another caller executes this run or its thread."""
+_TEXT: Any = str
+_DEFAULT_LIMITS = Limits()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Agent:
+class Agent(Generic[Output]):
     """A model with its tools. Only the name is journaled: the rest may change between resumes."""
 
     name: str | None = None
     model: Model | str
     tools: Sequence[Callable[..., Any]] = ()
-    instructions: str | None = None
-    limits: Limits = Limits()  # noqa: RUF009 - it is frozen
-    _model: Model = field(init=False, repr=False, compare=False)
-    _tools: dict[str, Tool[..., Any]] = field(init=False, repr=False, compare=False)
+    instructions: Instructions = None
+    """Text, or a function of the run's `ToolContext` that is called once for each resume."""
+    output_type: TypeForm[Output] = _TEXT
+    limits: Limits = _DEFAULT_LIMITS
+    _definition: Definition = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -66,77 +48,82 @@ class Agent:
         is_model = isinstance(self.model, str) or callable(getattr(self.model, "complete", None))
         require(is_model and self.model, "model", 'a name such as "gpt-5", or a Model such as OpenAIChat', self.model)
         require(isinstance(self.tools, list | tuple), "tools", "a list of functions or tools", self.tools)
-        require(isinstance(self.instructions, str | None), "instructions", "a string", self.instructions)
-        check_size("instructions", self.instructions, MAX_TEXT_CHARS)
+        if isinstance(self.instructions, str | None):
+            check_size("instructions", self.instructions, MAX_TEXT_CHARS)
+        else:
+            require(takes(self.instructions, 1), "instructions", "a string or fn(ctx)", self.instructions)
         require(isinstance(self.limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", self.limits)
+        model = model_named(self.model) if isinstance(self.model, str) else self.model
+        output = output_type_of(str if self.output_type is None else self.output_type)
+        definition = Definition(model, _by_name(self.tools), self.instructions, output, self.limits)
         object.__setattr__(self, "tools", tuple(self.tools))
-        object.__setattr__(self, "_tools", _by_name(self.tools))
-        object.__setattr__(self, "_model", model_named(self.model) if isinstance(self.model, str) else self.model)
+        object.__setattr__(self, "_definition", definition)
 
-    async def run(self, **keywords: Unpack[RunKeywords]) -> RunResult:
+    async def run(self, **keywords: Unpack[RunKeywords]) -> RunResult[Output]:
         """Start a run, resume it, or return its recorded result. Anything but a completed run raises."""
-        spec = self._spec(keywords)
-        busy_timeout = keywords.get("busy_timeout", 60.0)
-        is_timeout = busy_timeout is None or is_number(busy_timeout)
-        require(is_timeout, "busy_timeout", "0 or more seconds, or None to wait for ever", busy_timeout)
-        session = Session(hold(keywords["journal"]))
+        return await self._run(keywords)
+
+    def run_sync(self, **keywords: Unpack[RunKeywords]) -> RunResult[Output]:
+        """`run` for blocking code."""
+        return block_on(self._run(keywords))
+
+    async def stream(self, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
+        """`run` as its events, with the model's text as it comes. What `run` would raise follows the last event.
+
+        Closing the stream early is like cancelling `run`: an effect in flight finishes, and the run can be resumed.
+        """
+        require(not keywords.get("on_event"), "on_event", "left out, since stream yields the events", "a function")
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        keywords["on_event"] = queue.put
+        task = asyncio.create_task(self._run(keywords, streams=True))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
         try:
-            deps = keywords.get("deps")
-            return await session.host(
-                execute(session, spec, self._model, self._tools, self.instructions, self.limits, deps, busy_timeout)
-            )
+            while event := await queue.get():
+                yield event
+            await task
+        finally:
+            task.cancel()
+            await outlast(task)
+
+    async def _run(self, keywords: RunKeywords, streams: bool = False) -> RunResult[Output]:
+        definition = self._definition
+        spec = spec_of(keywords, self.name, definition.tools)
+        on_event = keywords.get("on_event")
+        listener = Listener(spec.run_id, on_event, definition.output.read) if on_event else None
+        session = Session(hold(keywords["journal"]), listener, streams)
+        try:
+            busy_timeout = keywords.get("busy_timeout", BUSY_TIMEOUT)
+            return await session.host(execute(session, spec, definition, keywords.get("deps"), busy_timeout))
         finally:
             session.store.release()
-
-    def run_sync(self, **keywords: Unpack[RunKeywords]) -> RunResult:
-        """`run` for blocking code."""
-        return block_on(self.run(**keywords))
-
-    def _spec(self, keywords: RunKeywords) -> RunSpec:
-        if unknown := keywords.keys() - RunKeywords.__annotations__.keys():
-            known = ", ".join(RunKeywords.__annotations__)
-            raise InvalidInputError(f"A run has no keyword {min(unknown)!r}. Besides the agent's, they are: {known}.")
-        require("journal" in keywords, "journal", 'given, as in journal="runs.db"', None)
-        check_id("run_id", keywords.get("run_id"))
-        prompt, thread_id, tenant = keywords.get("prompt"), keywords.get("thread_id"), keywords.get("tenant")
-        for name, value in (("thread_id", thread_id), ("tenant", tenant)):
-            if value is not None:
-                check_id(name, value)
-        is_prompt = prompt is None or (isinstance(prompt, str) and prompt.strip())
-        require(is_prompt, "prompt", "text that is not blank, or left out to resume", prompt)
-        check_size("prompt", prompt, MAX_TEXT_CHARS)
-        thread_tool = next((t.name for t in self._tools.values() if t.options.idempotency_window == "thread"), None)
-        metadata = _metadata(keywords.get("metadata"))
-        spec = RunSpec(
-            keywords["run_id"], prompt and storable(prompt), self.name, thread_id, tenant, metadata, thread_tool
-        )
-        if prompt:
-            check_thread(spec)
-        return spec
 
 
 async def run_durable(
     *,
     model: Model | str,
     tools: Sequence[Callable[..., Any]] = (),
-    instructions: str | None = None,
-    limits: Limits = Agent.limits,
+    instructions: Instructions = None,
+    output_type: TypeForm[Output] = _TEXT,
+    limits: Limits = _DEFAULT_LIMITS,
     **keywords: Unpack[RunKeywords],
-) -> RunResult:
+) -> RunResult[Output]:
     """Start a run, resume it, or return its recorded result. Anything but a completed run raises."""
-    return await Agent(model=model, tools=tools, instructions=instructions, limits=limits).run(**keywords)
+    agent = Agent(model=model, tools=tools, instructions=instructions, output_type=output_type, limits=limits)
+    return await agent.run(**keywords)
 
 
 def run_durable_sync(
     *,
     model: Model | str,
     tools: Sequence[Callable[..., Any]] = (),
-    instructions: str | None = None,
-    limits: Limits = Agent.limits,
+    instructions: Instructions = None,
+    output_type: TypeForm[Output] = _TEXT,
+    limits: Limits = _DEFAULT_LIMITS,
     **keywords: Unpack[RunKeywords],
-) -> RunResult:
+) -> RunResult[Output]:
     """`run_durable` for blocking code."""
-    return block_on(run_durable(model=model, tools=tools, instructions=instructions, limits=limits, **keywords))
+    agent = Agent(model=model, tools=tools, instructions=instructions, output_type=output_type, limits=limits)
+    return agent.run_sync(**keywords)
 
 
 def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
@@ -150,14 +137,3 @@ def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any
             raise InvalidInputError(f"Tool {made.name!r} is a method. Take it from an instance, not from the class.")
         tools[made.name] = made
     return tools
-
-
-def _metadata(metadata: Mapping[str, Any] | None) -> str:
-    require(isinstance(metadata, Mapping | None), "metadata", "a dict of JSON values", metadata)
-    try:
-        text = to_json(dict(metadata or {}))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"metadata must be JSON ({error}). Pass live objects as deps.") from None
-    check_size("metadata", text, MAX_JSON_CHARS)
-    require(not (metadata and is_too_deep(json.loads(text))), "metadata", f"at most {MAX_DEPTH} levels deep", metadata)
-    return storable(text)

@@ -35,7 +35,15 @@ class ToolTimeout(TransientError):
 
 
 class ModelError(DurableAgentError):
-    """The model gave no usable reply. Calling again continues the run."""
+    """The model gave no usable reply. Calling again continues the run, and may help if it is `transient`."""
+
+    def __init__(self, message: str = "", transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
+
+
+class ContextOverflowError(ModelError):
+    """The history is too long for the model. When a model raises it, the engine compacts and asks again."""
 
 
 class LimitExceededError(DurableAgentError):

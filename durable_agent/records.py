@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from datetime import datetime
+from decimal import Decimal
 from typing import Any, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
@@ -38,17 +39,26 @@ class CallRef(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Tokens as the provider counted them."""
+    """Tokens as the provider counted them, and their price."""
 
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of the input that the provider had cached."""
+    cost: Decimal | None = None
+    """In US dollars. None when it is not known, and so for a sum of which any part is not."""
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens)
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,3 +174,5 @@ class TimelineEntry:
     attempts: int | None
     started_at: datetime | None
     duration_ms: int | None
+    usage: Usage | None
+    """Of a model reply."""

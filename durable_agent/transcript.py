@@ -56,6 +56,12 @@ class Entry(NamedTuple):
     approved: Literal["approval", "repeat"] | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    cost: str | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return usage(self.input_tokens, self.output_tokens, self.cached_tokens, self.cost)
 
     @property
     def result(self) -> Result | None:
@@ -87,6 +93,21 @@ def _exact(number: str) -> float | str:
 
 arguments_of: Callable[[str], dict[str, Any]] = json.JSONDecoder(parse_float=_exact).decode
 """A call's arguments as JSON values. A number that a float would round is given as a string, with every digit."""
+
+
+def usage(input_tokens: int, output_tokens: int, cached_tokens: int, cost: str | None) -> Usage:
+    return Usage(input_tokens, output_tokens, cached_tokens, None if cost is None else Decimal(cost))
+
+
+def total_usage(entries: Iterable[Entry]) -> Usage:
+    replies = [entry for entry in entries if entry.kind == "model"]
+    costs = [Decimal(reply.cost) for reply in replies if reply.cost is not None]
+    return Usage(
+        sum(reply.input_tokens for reply in replies),
+        sum(reply.output_tokens for reply in replies),
+        sum(reply.cached_tokens for reply in replies),
+        sum(costs, Decimal(0)) if len(costs) == len(replies) else None,
+    )
 
 
 def returned(result: Result | None, preface: str = "", category: Category = "ok", data: str | None = None) -> Outcome:
@@ -136,8 +157,9 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
                 reply = AssistantMessage(reply)
                 reply.native = native
             messages.append(reply)
-        else:
-            messages.append({"role": "user", "content": entry.content})
+        elif entry.kind == "prompt":
+            given = json.loads(entry.data) if entry.data else {}
+            messages += [*given.get("history", ()), {"role": "user", "content": given.get("parts", entry.content)}]
     return messages
 
 
@@ -158,8 +180,7 @@ def outcome_of(call: Entry) -> ToolOutcome:
     )
 
 
-def result_of(run_id: str, entries: list[Entry]) -> RunResult[Any]:
+def result_of(run_id: str, entries: list[Entry], output: Any) -> RunResult[Any]:
     """Built from entries alone, so a replayed result equals the first one."""
-    usage = Usage(sum(entry.input_tokens for entry in entries), sum(entry.output_tokens for entry in entries))
     calls = [outcome_of(entry) for entry in entries if entry.kind == "tool"]
-    return RunResult(run_id, entries[-1].content or "", messages_of(entries), usage, calls)
+    return RunResult(run_id, output, messages_of(entries), total_usage(entries), calls)

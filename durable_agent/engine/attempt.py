@@ -10,7 +10,8 @@ from typing import Any
 from durable_agent import transcript
 from durable_agent.engine import ancestry
 from durable_agent.engine.invoke import Invocation, call_hook
-from durable_agent.engine.planning import Call, Setting
+from durable_agent.engine.planning import Call
+from durable_agent.engine.setting import Setting
 from durable_agent.errors import JournalError, PermanentError, RunPausedError, TransientError
 from durable_agent.journal import attempts
 from durable_agent.journal.attempts import Ending

@@ -9,7 +9,8 @@ from durable_agent import clock, policy, transcript
 from durable_agent.engine import ancestry
 from durable_agent.engine.attempt import attempt
 from durable_agent.engine.invoke import call_hook
-from durable_agent.engine.planning import Call, Setting
+from durable_agent.engine.planning import Call
+from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal import attempts, calls
 from durable_agent.journal.calls import Step

@@ -1,9 +1,11 @@
 """How far a run may go."""
 
 from dataclasses import dataclass, fields
+from decimal import Decimal
 
 from durable_agent.errors import LimitExceededError
-from durable_agent.tools.options import is_count, require
+from durable_agent.records import Usage
+from durable_agent.tools.options import is_count, is_number, require
 from durable_agent.tools.results import excerpt
 
 
@@ -14,20 +16,46 @@ class Limits:
     max_steps: int | None = 50
     max_tool_calls: int | None = None
     max_tokens: int | None = None
+    max_cost: Decimal | float | None = None
+    """In US dollars. A run whose cost is not known stops too, since the limit cannot be kept."""
+    max_context_tokens: int | None = None
+    """The history is compacted when it nears this. Without it, only when the provider says that it is too long."""
     max_result_chars: int | None = 20_000
     """The model gets an excerpt of a longer result. The journal keeps it, up to its own far higher limit."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value, least = getattr(self, field.name), 0 if field.name == "max_tool_calls" else 1
-            require(value is None or is_count(value, least), f"Limits.{field.name}", f"{least} or more, or None", value)
+            if field.name == "max_cost":
+                amount = float(value) if isinstance(value, Decimal) else value
+                require(value is None or (is_number(amount) and amount), "Limits.max_cost", "above 0, or None", value)
+            else:
+                require(
+                    value is None or is_count(value, least), f"Limits.{field.name}", f"{least} or more, or None", value
+                )
+
+    def check_before_reply(self, run_id: str, steps: int, used: Usage) -> None:
+        self.check(run_id, "max_steps", steps + 1)
+        self.check(run_id, "max_tokens", used.total_tokens + 1)
+        if self.max_cost is None:
+            return
+        if used.cost is None:
+            raise LimitExceededError(
+                f"Run {run_id!r} has max_cost={self.max_cost}, but the price of one of its replies is not known. "
+                "Call again with max_tokens instead."
+            )
+        if used.cost >= Decimal(str(self.max_cost)):
+            raise self._reached(run_id, "max_cost")
 
     def check(self, run_id: str, name: str, needed: float) -> None:
         limit = getattr(self, name)
         if limit is not None and needed > limit:
-            raise LimitExceededError(
-                f"Run {run_id!r} reached {name}={limit}. Call again with a higher limit to continue."
-            )
+            raise self._reached(run_id, name)
+
+    def _reached(self, run_id: str, name: str) -> LimitExceededError:
+        return LimitExceededError(
+            f"Run {run_id!r} reached {name}={getattr(self, name)}. Call again with a higher limit to continue."
+        )
 
     def abridge(self, observation: str) -> str:
         limit = self.max_result_chars

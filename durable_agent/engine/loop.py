@@ -1,43 +1,37 @@
 """The ReAct loop: ask the model, see its calls through, and again until it answers."""
 
 import asyncio
-import random
-import string
-import time
 from collections.abc import Sequence
 from typing import Any
 
-from durable_agent import clock, transcript
+from durable_agent import transcript
+from durable_agent.engine.asking import Asker
 from durable_agent.engine.call import Blocked, see_through
-from durable_agent.engine.limits import Limits
-from durable_agent.engine.planning import Call, Setting, plan
+from durable_agent.engine.output import InvalidAnswer
+from durable_agent.engine.planning import Call, plan
 from durable_agent.engine.session import caught
-from durable_agent.errors import ModelError, PermanentError, RunPausedError, TransientError, paused_by
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import ModelError, RunPausedError, paused_by
 from durable_agent.journal import calls, runs
-from durable_agent.journal.calls import Step
+from durable_agent.journal.calls import Step, Turn
 from durable_agent.journal.runs import Claim
-from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
-from durable_agent.records import Message, RunResult, Usage
-from durable_agent.text import shorten, storable, to_json
-from durable_agent.tools.arguments import read_arguments
-from durable_agent.tools.options import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS
+from durable_agent.records import RunResult
+from durable_agent.text import storable
 from durable_agent.transcript import Entry
 
-_ID_CHARACTERS = string.ascii_letters + string.digits
+_ANSWER_ATTEMPTS = 3
 
 
 class Loop:
-    def __init__(self, setting: Setting, claim: Claim, model: Model, instructions: str | None, limits: Limits) -> None:
-        self._setting, self._model, self._limits = setting, model, limits
+    def __init__(self, setting: Setting, claim: Claim) -> None:
+        self._setting, self._limits = setting, setting.definition.limits
         self._session, self._lease = setting.session, setting.lease
-        self._schemas = [tool.schema for tool in setting.tools.values()]
-        self._entries = entries = claim.entries
-        self._steps = sum(entry.kind == "model" for entry in entries)
-        self._tokens = sum(entry.input_tokens + entry.output_tokens for entry in entries)
-        self._messages: list[Message] = [{"role": "system", "content": storable(instructions)}] if instructions else []
-        self._messages += transcript.messages_of(claim.earlier, limits.abridge)
-        self._told = 0
-        """How many of the entries are in `_messages`."""
+        self._asker = Asker(setting, claim)
+        self._entries = claim.entries
+        kinds = [entry.kind for entry in claim.entries]
+        self._steps, self._calls = kinds.count("model"), kinds.count("tool")
+        self._used = transcript.total_usage(claim.entries)
+        self._invalid_answers = 0
         self.released = False
 
     async def run(self) -> RunResult[Any]:
@@ -45,43 +39,43 @@ class Loop:
         first = len(self._entries)
         while self._entries[first - 1].kind == "tool":
             first -= 1
-        started: list[tuple[Call, Step]] = []
+        await self._finish_calls(first, ())
         while True:
-            await self._finish_calls(first, started)
-            asked_at, began = clock.stamp(), time.perf_counter()
-            reply, asked = await self._ask_model()
-            timing = asked_at, round((time.perf_counter() - began) * 1000)
-            if not asked:
-                self._entries.append(await self._session.write(runs.complete, self._lease, reply, *timing))
-                self.released = True
-                return transcript.result_of(self._lease.run_id, self._entries)
-            first = len(self._entries) + 1
-            started = await self._record(reply, asked, timing)
+            self._limits.check_before_reply(self._lease.run_id, self._steps, self._used)
+            turn = await self._asker.ask(self._steps)
+            self._steps += 1
+            self._used += turn.reply.usage
+            if turn.calls:
+                await self._finish_calls(len(self._entries) + 1, await self._record(turn))
+            elif result := await self._take_answer(turn):
+                return result
 
-    async def _ask_model(self) -> tuple[Entry, list[Entry]]:
-        self._limits.check(self._lease.run_id, "max_steps", self._steps + 1)
-        self._limits.check(self._lease.run_id, "max_tokens", self._tokens + 1)
-        self._messages += transcript.messages_of(self._entries[self._told :], self._limits.abridge)
-        self._told = len(self._entries)
+    async def _take_answer(self, turn: Turn) -> RunResult[Any] | None:
         try:
-            with self._session.interruptible():
-                reply = await self._model.complete(ModelRequest(self._messages.copy(), self._schemas, self._steps))
-        except (TransientError, PermanentError) as error:
-            raise ModelError(f"The model failed: {error}") from error
-        if not isinstance(reply, Reply):
-            raise ModelError(f"{type(self._model).__name__}.complete must return a Reply, not {type(reply).__name__}.")
-        _check_size(reply)
-        return _reply_entry(reply), _call_entries(reply.calls)
+            output = self._setting.definition.output.read(turn.reply.content or "")
+        except InvalidAnswer as invalid:
+            words = f"Your answer is not valid: {invalid}. Answer again, with only JSON of the schema you were given."
+            self._entries += await self._session.write(
+                runs.reject, self._lease, turn, Entry(0, "prompt", storable(words))
+            )
+            self._invalid_answers += 1
+            if self._invalid_answers < _ANSWER_ATTEMPTS:
+                return None
+            raise ModelError(
+                f"The model's last {_ANSWER_ATTEMPTS} answers do not fit output_type: {invalid}. "
+                "Call again for more tries, perhaps with a simpler type or another model."
+            ) from None
+        self._entries.append(await self._session.write(runs.complete, self._lease, turn))
+        self.released = True
+        return transcript.result_of(self._lease.run_id, self._entries, output)
 
-    async def _record(self, reply: Entry, asked: list[Entry], timing: tuple[str, int]) -> list[tuple[Call, Step]]:
+    async def _record(self, turn: Turn) -> list[tuple[Call, Step]]:
         """Journal a reply, and with it the first step of the calls that start at once."""
-        calls_before = len(self._entries) - 1 - self._steps
-        planned = [await plan(self._setting, call) for call in asked[: self._next_batch(asked, 0, calls_before)]]
-        plans = [call.plan for call in planned]
-        reply, steps = await self._session.write(calls.record_reply, self._lease, reply, asked, plans, *timing)
+        first = turn.calls[: self._next_batch(turn.calls, 0, self._calls)]
+        planned = [await plan(self._setting, call) for call in first]
+        reply, steps = await self._session.write(calls.record_reply, self._lease, turn, [call.plan for call in planned])
         self._entries += [reply, *(step.call for step in steps)]
-        self._steps += 1
-        self._tokens += reply.input_tokens + reply.output_tokens
+        self._calls += len(steps)
         return list(zip(planned, steps, strict=False))
 
     def _next_batch(self, entries: Sequence[Entry], at: int, calls_before: int) -> int:
@@ -100,7 +94,7 @@ class Loop:
                 if entries[at].category:
                     at += 1
                     continue
-                calls_before = at - 1 - self._steps
+                calls_before = self._calls - (len(entries) - at)
                 self._limits.check(self._lease.run_id, "max_tool_calls", calls_before + 1)
                 batch = entries[at : at + self._next_batch(entries, at, calls_before)]
                 started = [(await plan(self._setting, entry), None) for entry in batch]
@@ -133,37 +127,3 @@ class Loop:
         if pending is not None:
             self.released = True
             raise nested or paused_by(pending, self._session.store.flag)
-
-
-def _check_size(reply: Reply) -> None:
-    sizes = (len(reply.calls), MAX_CALLS_PER_REPLY, "tool calls"), (len(reply.text or ""), MAX_TEXT_CHARS, "characters")
-    for size, limit, unit in sizes:
-        if size > limit:
-            raise ModelError(
-                f"The model's reply has {size:,} {unit}, and the limit is {limit:,}. None of it was recorded or run. "
-                "Call again, with instructions to do less at a time."
-            )
-
-
-def _reply_entry(reply: Reply) -> Entry:
-    usage = reply.usage or Usage()
-    text = storable(reply.text) if reply.text else None if reply.calls else ""
-    data = storable(to_json({"native": reply.native})) if reply.native else None
-    return Entry(0, "model", text, data, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
-
-
-def _call_entries(asked: Sequence[ToolCall]) -> list[Entry]:
-    entries, ids = [], set()
-    for call in asked:
-        args, problem = read_arguments(call.arguments)
-        # Providers refuse a history in which one reply uses an id twice. Mistral wants nine letters and digits.
-        call_id = storable(call.id) if call.id and call.id not in ids else _new_call_id()
-        name = storable(shorten(call.name, MAX_ID_BYTES))
-        ids.add(call_id)
-        data = storable(to_json({"unreadable": problem})) if problem else None
-        entries.append(Entry(0, "tool", None, data, name, call_id, args))
-    return entries
-
-
-def _new_call_id() -> str:
-    return "".join(random.choices(_ID_CHARACTERS, k=9))

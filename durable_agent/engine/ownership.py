@@ -1,47 +1,51 @@
 """Taking a run, executing it, and letting it go however that ends."""
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from durable_agent import transcript
 from durable_agent.engine import ancestry
-from durable_agent.engine.limits import Limits
 from durable_agent.engine.loop import Loop
-from durable_agent.engine.planning import Setting
+from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.session import Session
-from durable_agent.errors import DurableAgentError, JournalError, RunBusyError
+from durable_agent.engine.setting import Definition, Setting
+from durable_agent.errors import DurableAgentError, InvalidInputError, JournalError, RunBusyError
+from durable_agent.events import RunFailed
 from durable_agent.journal import runs
 from durable_agent.journal.rows import Lease
 from durable_agent.journal.runs import Busy, Claim, RunSpec
-from durable_agent.models.protocol import Model
 from durable_agent.records import RunResult
-from durable_agent.tools.definition import Tool
 
 
 async def execute(
-    session: Session,
-    spec: RunSpec,
-    model: Model,
-    tools: Mapping[str, Tool[..., Any]],
-    instructions: str | None,
-    limits: Limits,
-    deps: Any,
-    busy_timeout: float | None,
+    session: Session, spec: RunSpec, definition: Definition, deps: Any, busy_timeout: float | None
 ) -> RunResult[Any]:
     claim = await _claim(session, spec, busy_timeout)
     if not claim.lease:
-        return transcript.result_of(spec.run_id, claim.entries)
+        result = transcript.result_of(spec.run_id, claim.entries, _recorded_output(spec, definition, claim))
+        await session.replay_events()
+        return result
     loop = None
     try:
-        setting = Setting(session, claim.lease, tools, claim.thread_id, spec.tenant, claim.metadata, deps)
-        loop = Loop(setting, claim, model, instructions, limits)
+        await session.replay_events()
+        setting = Setting(session, claim.lease, definition, claim.thread_id, spec.tenant, claim.metadata, deps)
+        loop = Loop(setting, claim)
         with ancestry.holding(session.store, spec.run_id):
             return await loop.run()
     except BaseException as error:
         if not (loop and loop.released):
             await _release(session, claim.lease, error)
         raise
+
+
+def _recorded_output(spec: RunSpec, definition: Definition, claim: Claim) -> Any:
+    try:
+        return definition.output.read(claim.entries[-1].content or "")
+    except InvalidAnswer as invalid:
+        raise InvalidInputError(
+            f"Run {spec.run_id!r} has completed, and its answer does not fit this output_type: {invalid}. "
+            "Pass the type that it ran with, or none to get its text."
+        ) from None
 
 
 async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) -> Claim:
@@ -68,5 +72,7 @@ async def _release(session: Session, lease: Lease, error: BaseException) -> None
     failed = why if isinstance(error, Exception) else None
     if isinstance(error, JournalError | GeneratorExit):
         session.store.owe(runs.release, lease, failed)
+        if failed and session.listener:
+            session.listener.put(RunFailed(run_id=lease.run_id, error=failed))
     else:
         await session.write(runs.release, lease, failed, owed=True)

@@ -1,48 +1,24 @@
 """Before a call is attempted: find its tool, validate it, name its work, and see whether it needs approval."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from durable_agent.engine.invoke import call_hook
-from durable_agent.engine.session import Session
+from durable_agent.engine.setting import Setting
 from durable_agent.journal.calls import Plan
-from durable_agent.journal.rows import Lease
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category, Window
 from durable_agent.text import shorten
 from durable_agent.tools import keys
-from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.parameters import complaint
 from durable_agent.transcript import Entry
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Setting:
-    """What all the calls of a run share."""
-
-    session: Session
-    lease: Lease
-    tools: Mapping[str, Tool[..., Any]]
-    thread_id: str | None
-    tenant: str | None
-    metadata: dict[str, Any]
-    deps: Any
-
-    def context(self, attempt: int, idempotency_key: str) -> ToolContext:
-        run_id = self.lease.run_id
-        return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, idempotency_key, self.deps)
-
-    def is_read(self, call: Entry) -> bool:
-        tool = self.tools.get(call.tool)
-        return not call.work and not (tool and tool.options.side_effect)
 
 
 @dataclass(slots=True)
@@ -66,12 +42,12 @@ class _Defect(Exception):
 
 
 async def plan(setting: Setting, entry: Entry) -> Call:
-    tool = setting.tools.get(entry.tool)
+    tool = setting.definition.tools.get(entry.tool)
     state = CallState(cannot_redo=tool is None)
     rules = tool.rules if tool else Rules()
     try:
         if not tool:
-            known = ", ".join(setting.tools) or "none"
+            known = ", ".join(setting.definition.tools) or "none"
             raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
         values = _validate(tool, entry)
         work = await _name_work(setting, tool, entry, values) if tool.options.side_effect else None

@@ -5,13 +5,18 @@ instead, and that takes effect only inside `interruptible()`. So nothing is cut 
 """
 
 import asyncio
+import functools
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 
 from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.listener import Listener
+from durable_agent.events import Event
+from durable_agent.journal import feed
+from durable_agent.journal.db import Db
 from durable_agent.journal.store import Store
 from durable_agent.journal.writer import Job
 
@@ -26,8 +31,9 @@ class _Commit(asyncio.Future[Any]):
 
 
 class Session:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, listener: Listener | None = None, streams: bool = False) -> None:
         self.store = store
+        self.listener, self.streams = listener, streams
         self.interrupted = False
         self._scopes: set[anyio.CancelScope] = set()
 
@@ -38,11 +44,7 @@ class Session:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             self.interrupt()
-            # The shield keeps off anyio's cancellation, and the loop a repeated native one.
-            with anyio.CancelScope(shield=True):
-                while not task.done():
-                    with suppress(asyncio.CancelledError):
-                        await asyncio.wait([task])
+            await outlast(task)
             raise
         finally:
             self.store.left(self)
@@ -56,6 +58,10 @@ class Session:
     async def _see_out(self, body: Coroutine[Any, Any, T]) -> T | BaseException:
         """A caller that has no `Journal` to close expects the file to be whole when the call returns."""
         result = await caught(body)
+        if self.listener:
+            with suppress(asyncio.CancelledError), self.interruptible():
+                await self.listener.drain()
+            self.listener.close()
         if self.store.leave(self):
             await caught(call_hook(self.store.rest, None))
         return result
@@ -83,6 +89,26 @@ class Session:
 
     async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
         """Returns when the transition is on disk. An `owed` one outlives a failure: see `Job`."""
+        listener = self.listener
+        if not listener or listener.after is None:
+            return cast(T, await self._commit(transition, args, owed))
+        after = listener.after
+
+        @functools.wraps(transition)
+        def with_events(db: Db, *args: Any) -> tuple[T, list[Event]]:
+            return transition(db, *args), feed.since(db, listener.run_id, after)
+
+        result, events = await self._commit(with_events, args, owed)
+        listener.journaled(events)
+        return cast(T, result)
+
+    async def replay_events(self) -> None:
+        """Tell the listener what happened before, and from now on what each commit adds."""
+        if self.listener:
+            self.listener.after = 0
+            self.listener.journaled(await self._commit(feed.since, (self.listener.run_id, 0, True), False))
+
+    async def _commit(self, transition: Callable[..., Any], args: tuple[Any, ...], owed: bool) -> Any:
         commit = _Commit()
         self.store.submit(Job(transition, args, commit, owed))
         try:
@@ -90,8 +116,18 @@ class Session:
         except asyncio.CancelledError:
             # The loop is shutting down. The cancellation arrives only now that the commit is done.
             self.interrupt()
-        result: T = commit.result()
-        return result
+        return commit.result()
+
+
+async def outlast(task: asyncio.Task[Any]) -> None:
+    """Wait for a task whose result nobody wants any more, however often the caller is cancelled."""
+    # The shield keeps off anyio's cancellation, and the loop a repeated native one.
+    with anyio.CancelScope(shield=True):
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+    if not task.cancelled():
+        task.exception()
 
 
 async def caught(body: Coroutine[Any, Any, T]) -> T | BaseException:

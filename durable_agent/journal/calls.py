@@ -33,24 +33,35 @@ class Step(NamedTuple):
     """The call whose arguments an attempt or `recover` must use."""
 
 
-def record_reply(
-    db: Db, lease: Lease, reply: Entry, calls: Sequence[Entry], first: Sequence[Plan], asked_at: str, duration_ms: int
-) -> tuple[Entry, list[Step]]:
+class Turn(NamedTuple):
+    """A reply and its calls, before they have their places."""
+
+    reply: Entry
+    calls: Sequence[Entry]
+    asked_at: str
+    duration_ms: int
+
+
+def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[Entry, list[Step]]:
     """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
     rows.fence(db, lease)
-    now = clock.stamp()
-    seq = rows.next_seq(db, lease.run_id, now, 1 + len(calls))
+    reply, calls = turn.reply, turn.calls
+    seq = rows.next_seq(db, lease.run_id, clock.stamp(), 1 + len(calls))
     db.run(
-        """INSERT INTO entries (run_id, seq, kind, content, data, input_tokens, output_tokens, started_at, duration_ms)
-        VALUES (:run_id, :seq, 'model', :content, :data, :input_tokens, :output_tokens, :asked_at, :duration_ms)""",
+        """INSERT INTO entries (run_id, seq, kind, content, data, input_tokens, output_tokens, cached_tokens, cost,
+            started_at, duration_ms)
+        VALUES (:run_id, :seq, 'model', :content, :data, :input_tokens, :output_tokens, :cached_tokens, :cost,
+            :asked_at, :duration_ms)""",
         run_id=lease.run_id,
         seq=seq,
         content=reply.content,
         data=reply.data,
         input_tokens=reply.input_tokens,
         output_tokens=reply.output_tokens,
-        asked_at=asked_at,
-        duration_ms=duration_ms,
+        cached_tokens=reply.cached_tokens,
+        cost=reply.cost,
+        asked_at=turn.asked_at,
+        duration_ms=turn.duration_ms,
     )
     placed = [Entry(seq + n, *call[1:]) for n, call in enumerate(calls, 1)]
     for call in placed:

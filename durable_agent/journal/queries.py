@@ -53,7 +53,8 @@ def runs(
 def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
     run(db, run_id, tenant)
     found = db.all(
-        """SELECT seq, kind, tool, args, status, category, content, attempts, started_at, duration_ms
+        """SELECT seq, kind, tool, args, status, category, content, attempts, started_at, duration_ms,
+            input_tokens, output_tokens, cached_tokens, cost
         FROM timeline WHERE run_id = :run_id ORDER BY seq""",
         run_id=run_id,
     )
@@ -70,8 +71,9 @@ def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
             attempts,
             at and _time(at),
             ms,
+            transcript.usage(*used) if kind == "model" else None,
         )
-        for seq, kind, tool, args, status, category, content, attempts, at, ms in found
+        for seq, kind, tool, args, status, category, content, attempts, at, ms, *used in found
     ]
 
 

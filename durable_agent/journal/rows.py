@@ -12,7 +12,7 @@ from durable_agent.text import storable, to_json
 from durable_agent.transcript import Entry, Outcome
 
 ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
-IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool')"
+IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction')"
 
 
 class Lease(NamedTuple):
@@ -57,6 +57,20 @@ def note(db: Db, run_id: str, kind: str, **data: Any) -> None:
         kind=kind,
         now=now,
         data=storable(to_json(data)),
+    )
+
+
+def insert(db: Db, run_id: str, entry: Entry, now: str) -> None:
+    """Add a prompt or a compaction."""
+    db.run(
+        """INSERT INTO entries (run_id, seq, kind, content, data, started_at)
+        VALUES (:run_id, :seq, :kind, :content, :data, :now)""",
+        run_id=run_id,
+        seq=entry.seq,
+        kind=entry.kind,
+        content=entry.content,
+        data=entry.data,
+        now=now,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from durable_agent import clock
 from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal import calls, queries, questions, rows
+from durable_agent.journal.calls import Turn
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.rows import Lease
@@ -20,7 +21,7 @@ class RunSpec(NamedTuple):
     """What a caller says about a run. To resume one, the id and the tenant are enough."""
 
     run_id: str
-    prompt: str | None
+    prompt: Entry | None
     agent: str | None
     thread_id: str | None
     tenant: str | None
@@ -56,8 +57,7 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
             raise queries.no_such_run(spec.run_id, "Give a prompt to start it.")
         if busy := _thread_holder(db, spec.tenant, spec.thread_id):
             return busy
-        position, entries = _create(db, spec)
-        return _claimed(db, spec, 1, position, entries)
+        return _claimed(db, spec, 1, _create(db, spec, spec.prompt), [spec.prompt])
 
     position, status, agent, thread_id, tenant, metadata, owner, epoch, removed = row
     if removed and spec.tenant == tenant:
@@ -66,8 +66,8 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
             "Use a new id for new work."
         )
     entries = rows.load_entries(db, spec.run_id)
-    prompt = None if removed else entries[0].content
-    said = ((spec.agent if agent else None, agent), (spec.thread_id, thread_id), (spec.prompt, prompt))
+    prompt = None if removed else entries[0]
+    said = ((spec.agent if agent else None, agent), (spec.thread_id, thread_id), (_gist(spec.prompt), _gist(prompt)))
     if spec.tenant != tenant or any(given is not None and given != stored for given, stored in said):
         raise RunConflictError(
             f"Run id {spec.run_id!r} already names other work: its prompt, thread, tenant or agent differs. "
@@ -101,9 +101,24 @@ def check_thread(spec: RunSpec) -> None:
         )
 
 
-def complete(db: Db, lease: Lease, answer: Entry, asked_at: str, duration_ms: int) -> Entry:
-    placed, _ = calls.record_reply(db, lease, answer, (), (), asked_at, duration_ms)
+def complete(db: Db, lease: Lease, answer: Turn) -> Entry:
+    placed, _ = calls.record_reply(db, lease, answer, ())
     _let_go(db, lease.run_id, "completed", None)
+    return placed
+
+
+def reject(db: Db, lease: Lease, answer: Turn, feedback: Entry) -> list[Entry]:
+    """An answer of the wrong type, and what the model is told about it."""
+    placed, _ = calls.record_reply(db, lease, answer, ())
+    return [placed, append(db, lease, feedback)]
+
+
+def append(db: Db, lease: Lease, entry: Entry) -> Entry:
+    """Add words for the model, or a compaction."""
+    rows.fence(db, lease)
+    now = clock.stamp()
+    placed = entry._replace(seq=rows.next_seq(db, lease.run_id, now))
+    rows.insert(db, lease.run_id, placed, now)
     return placed
 
 
@@ -161,7 +176,13 @@ def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
     rows.note(db, run_id, "cancelled")
 
 
-def _create(db: Db, spec: RunSpec) -> tuple[int, list[Entry]]:
+def _create(db: Db, spec: RunSpec, prompt: Entry) -> int:
+    if spec.thread_id and prompt.data and "history" in json.loads(prompt.data):
+        sql = "SELECT 1 FROM runs WHERE thread_key = :key AND removed IS NULL LIMIT 1"
+        if db.one(sql, key=queries.thread_key(spec.tenant, spec.thread_id)):
+            raise InvalidInputError(
+                f"Thread {spec.thread_id!r} has a history already. Pass history only to a thread's first run."
+            )
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
@@ -177,13 +198,13 @@ def _create(db: Db, spec: RunSpec) -> tuple[int, list[Entry]]:
         now=now,
         thread_key=queries.thread_key(spec.tenant, spec.thread_id),
     )
-    db.run(
-        "INSERT INTO entries (run_id, seq, kind, content, started_at) VALUES (:run_id, 1, 'prompt', :prompt, :now)",
-        run_id=spec.run_id,
-        prompt=spec.prompt,
-        now=now,
-    )
-    return position, [Entry(1, "prompt", spec.prompt)]
+    rows.insert(db, spec.run_id, prompt, now)
+    return int(position)
+
+
+def _gist(prompt: Entry | None) -> tuple[object, object] | None:
+    """A history need not be passed again with its prompt."""
+    return prompt and (prompt.content, json.loads(prompt.data or "{}").get("parts"))
 
 
 def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Entry]) -> Claim:

@@ -67,6 +67,8 @@ entries = Table(
     _text("approved"),
     _count("input_tokens"),
     _count("output_tokens"),
+    _count("cached_tokens"),
+    _text("cost"),
     Column("start_seq", Integer),
     Column("end_seq", Integer),
     _text("started_at"),
@@ -161,7 +163,7 @@ VIEWS = {
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END AS status,
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
-            e.started_at, e.duration_ms
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL

@@ -86,7 +86,8 @@ def _usage(usage: Any) -> Usage | None:
     if not isinstance(usage, dict):
         return None
     counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
-    return Usage(*(count if count and is_count(count) else 0 for count in counts))
+    sent, received = (count if count and is_count(count) else 0 for count in counts)
+    return Usage(sent, received)
 
 
 def _native(message: dict[str, Any], calls: list[dict[str, Any]], origin: str) -> dict[str, Any] | None:

@@ -7,6 +7,15 @@ from typing import Any, Protocol, runtime_checkable
 from durable_agent.records import Message, Usage
 
 
+class TextSink(Protocol):
+    """Takes a reply's text as it is streamed. Neither method blocks or raises."""
+
+    def text(self, delta: str) -> None: ...
+
+    def discard(self) -> None:
+        """The text so far came from an attempt that failed."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
     messages: list[Message]
@@ -15,6 +24,10 @@ class ModelRequest:
     """A `name`, a `description` and a JSON schema of `parameters` for each tool."""
     step: int
     """Replies so far in this run."""
+    sink: TextSink | None = None
+    """Present when someone listens."""
+    stream: bool = False
+    """The caller wants the text as it comes, whatever the model's own setting."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ They are made on classes, so they see every run in the process, also one that a 
 """
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
@@ -12,6 +13,8 @@ from typing import Any
 from durable_agent import Model, Tool, clock
 from durable_agent.engine.loop import Loop
 from durable_agent.engine.session import Session
+from durable_agent.engine.setting import Setting
+from durable_agent.journal.runs import Claim
 from durable_agent.journal.writer import Job, Writer
 
 Cross = Callable[[str], None]
@@ -33,11 +36,11 @@ def watch_boundaries(cross: Cross) -> None:
         for name in names:
             cross(f"after {name}")
 
-    def watched_start(self: Loop, *args: Any, **kwargs: Any) -> None:
-        start(self, *args, **kwargs)
-        self._model = _WatchedModel(self._model, cross)
-        tools = {name: _watched_tool(tool, cross) for name, tool in self._setting.tools.items()}
-        object.__setattr__(self._setting, "tools", tools)
+    def watched_start(self: Loop, setting: Setting, claim: Claim) -> None:
+        given = setting.definition
+        tools = {name: _watched_tool(tool, cross) for name, tool in given.tools.items()}
+        watched = given._replace(model=_WatchedModel(given.model, cross), tools=tools)
+        start(self, dataclasses.replace(setting, definition=watched), claim)
 
     Writer._commit = watched_commit  # type: ignore[method-assign]
     Loop.__init__ = watched_start  # type: ignore[method-assign]

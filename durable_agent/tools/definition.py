@@ -78,21 +78,21 @@ class Options:
         check("side_effect", isinstance(self.side_effect, bool), "True or False")
         check("idempotency", self.idempotency in (None, "args", "call"), '"args", "call" or None')
         is_names = isinstance(key, tuple | list) and key and all(isinstance(name, str) for name in key)
-        is_key = key is None or isinstance(key, str) or is_names or _takes(key, 1)
+        is_key = key is None or isinstance(key, str) or is_names or takes(key, 1)
         check("idempotency_key", is_key, "a parameter name, a tuple of names, or fn(args)")
         check("idempotency_window", self.idempotency_window in windows, '"run", "thread" or "cross-run"')
         is_span = isinstance(self.retry_safe, timedelta) and timedelta(0) < self.retry_safe <= 1000 * _YEAR
         check("retry_safe", isinstance(self.retry_safe, bool) or is_span, "True, False or a positive timedelta")
-        check("recover", self.recover is None or _takes(self.recover, 2), "fn(args, ctx) that returns Done or NotDone")
+        check("recover", self.recover is None or takes(self.recover, 2), "fn(args, ctx) that returns Done or NotDone")
         check("settle", _span(self.settle) is not None, "0 or more seconds")
         check("errors", _is_meanings(self.errors), "{ExceptionType: PermanentError, TransientError or NotAppliedError}")
-        is_approval = isinstance(self.needs_approval, bool) or _takes(self.needs_approval, 2)
+        is_approval = isinstance(self.needs_approval, bool) or takes(self.needs_approval, 2)
         check("needs_approval", is_approval, "True, False or fn(args, ctx)")
         check("retry", isinstance(self.retry, Retry), "a Retry, such as Retry(attempts=5)")
         check(
             "timeout", self.timeout in (None, ...) or _span(self.timeout), "more than 0 seconds, or None for no limit"
         )
-        check("is_empty", self.is_empty is None or _takes(self.is_empty, 1), "fn(result)")
+        check("is_empty", self.is_empty is None or takes(self.is_empty, 1), "fn(result)")
         check("description", isinstance(self.description, str | None), "a string")
 
     def _check_together(self) -> None:
@@ -204,7 +204,7 @@ def _span(value: object) -> timedelta | None:
     return None
 
 
-def _takes(hook: Any, count: int) -> bool:
+def takes(hook: Any, count: int) -> bool:
     """A hook of the wrong shape would otherwise be found only after a crash, when it is needed."""
     try:
         inspect.signature(hook).bind(*[None] * count)

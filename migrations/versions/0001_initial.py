@@ -23,6 +23,8 @@ def upgrade() -> None:
         sa.Column("approved", sa.Text(), nullable=True),
         sa.Column("input_tokens", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("output_tokens", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("cached_tokens", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("cost", sa.Text(), nullable=True),
         sa.Column("start_seq", sa.Integer(), nullable=True),
         sa.Column("end_seq", sa.Integer(), nullable=True),
         sa.Column("started_at", sa.Text(), nullable=True),
@@ -144,7 +146,7 @@ def upgrade() -> None:
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END AS status,
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
-            e.started_at, e.duration_ms
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL

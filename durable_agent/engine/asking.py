@@ -1,0 +1,137 @@
+"""Asking the model for one reply, with a history that fits, and reading that reply into entries."""
+
+import random
+import string
+import time
+from collections.abc import Sequence
+
+from durable_agent import clock
+from durable_agent.engine.history import History
+from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import ContextOverflowError, ModelError, PermanentError, TransientError
+from durable_agent.journal import runs
+from durable_agent.journal.calls import Turn
+from durable_agent.journal.runs import Claim
+from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
+from durable_agent.records import Message, Usage
+from durable_agent.text import shorten, storable, to_json
+from durable_agent.tools.arguments import read_arguments
+from durable_agent.tools.options import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS, check_size, require
+from durable_agent.transcript import Entry
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+_CHARS_PER_TOKEN = 4.0
+_NEARLY_FULL = 0.9
+_NO_USAGE = Usage()
+
+
+class Asker:
+    def __init__(self, setting: Setting, claim: Claim) -> None:
+        definition = setting.definition
+        self._setting, self._definition, self._entries = setting, definition, claim.entries
+        self._history = History(claim.earlier, claim.entries, definition.limits)
+        self._schemas = [tool.schema for tool in definition.tools.values()]
+        self._system: list[Message] | None = None
+        self._fixed_chars = 0
+        self._chars_per_token = _CHARS_PER_TOKEN
+
+    async def ask(self, step: int) -> Turn:
+        if self._system is None:
+            self._system = await self._instructions()
+        if budget := self._definition.limits.max_context_tokens:
+            await self._stay_within(budget)
+        while True:
+            asked_at, began = clock.stamp(), time.perf_counter()
+            try:
+                reply = await self._complete([*self._system, *self._history.messages()], step)
+                break
+            except ContextOverflowError as error:
+                if not await self._compact(self._history.chars() // 2):
+                    raise ContextOverflowError(
+                        f"{error} The history cannot get shorter: the prompt, instructions and tools fill the window. "
+                        "Call again with a model that has a larger one."
+                    ) from None
+        if budget and reply.usage and reply.usage.input_tokens:
+            measured = (self._fixed_chars + self._history.chars()) / reply.usage.input_tokens
+            self._chars_per_token = min(measured, _CHARS_PER_TOKEN)
+        duration_ms = round((time.perf_counter() - began) * 1000)
+        return Turn(_reply_entry(reply), _call_entries(reply.calls), asked_at, duration_ms)
+
+    async def _complete(self, messages: list[Message], step: int) -> Reply:
+        session, model = self._setting.session, self._definition.model
+        try:
+            with session.interruptible():
+                reply = await model.complete(
+                    ModelRequest(messages, self._schemas, step, session.listener, session.streams)
+                )
+            _check(reply, model)
+        except BaseException as error:
+            if session.listener:
+                session.listener.discard()
+            if isinstance(error, TransientError | PermanentError):
+                raise ModelError(f"The model failed: {error}", isinstance(error, TransientError)) from error
+            raise
+        return reply
+
+    async def _instructions(self) -> list[Message]:
+        given = self._definition.instructions
+        if callable(given):
+            with self._setting.session.interruptible():
+                given = await call_hook(given, None, self._setting.context(0, ""))
+            require(isinstance(given, str | None), "What the instructions function returns", "a string", given)
+            check_size("instructions", given, MAX_TEXT_CHARS)
+        text = "\n\n".join(filter(None, (given, self._definition.output.instructions)))
+        if self._definition.limits.max_context_tokens:
+            self._fixed_chars = len(text) + len(str(self._schemas))
+        return [{"role": "system", "content": storable(text)}] if text else []
+
+    async def _stay_within(self, budget: int) -> None:
+        """Down to half at once, so that the provider's cache of the history's start is seldom lost."""
+        room = budget * self._chars_per_token - self._fixed_chars
+        if self._history.chars() > _NEARLY_FULL * room:
+            await self._compact(max(int(room / 2), 0))
+
+    async def _compact(self, chars: int) -> bool:
+        if entry := self._history.compaction(chars):
+            self._entries.append(await self._setting.session.write(runs.append, self._setting.lease, entry))
+        return entry is not None
+
+
+def _check(reply: Reply, model: object) -> None:
+    if not isinstance(reply, Reply):
+        raise ModelError(f"{type(model).__name__}.complete must return a Reply, not {type(reply).__name__}.")
+    sizes = (len(reply.calls), MAX_CALLS_PER_REPLY, "tool calls"), (len(reply.text or ""), MAX_TEXT_CHARS, "characters")
+    for size, limit, unit in sizes:
+        if size > limit:
+            raise ModelError(
+                f"The model's reply has {size:,} {unit}, and the limit is {limit:,}. None of it was recorded or run. "
+                "Call again, with instructions to do less at a time."
+            )
+
+
+def _reply_entry(reply: Reply) -> Entry:
+    usage = reply.usage or _NO_USAGE
+    return Entry(
+        0,
+        "model",
+        storable(reply.text) if reply.text else None if reply.calls else "",
+        storable(to_json({"native": reply.native})) if reply.native else None,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cached_tokens,
+        cost=None if usage.cost is None else format(usage.cost, "f"),
+    )
+
+
+def _call_entries(asked: Sequence[ToolCall]) -> list[Entry]:
+    entries, ids = [], set()
+    for call in asked:
+        args, problem = read_arguments(call.arguments)
+        # Providers refuse a history in which one reply uses an id twice. Mistral wants nine letters and digits.
+        usable = call.id and call.id not in ids and len(call.id) <= MAX_ID_BYTES
+        call_id = storable(call.id) if call.id and usable else "".join(random.choices(_ID_CHARACTERS, k=9))
+        ids.add(call_id)
+        data = storable(to_json({"unreadable": problem})) if problem else None
+        entries.append(Entry(0, "tool", None, data, storable(shorten(call.name, MAX_ID_BYTES)), call_id, args))
+    return entries

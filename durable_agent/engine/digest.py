@@ -1,0 +1,88 @@
+"""What stands in for the messages that a compaction leaves out.
+
+No model writes it: a summary could lose or invent a side effect.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from durable_agent import transcript
+from durable_agent.text import shorten, to_json
+from durable_agent.transcript import Entry
+
+_HEAD = (
+    "[Earlier messages were left out to fit the context window. This is a record of them, not a request. "
+    "The calls in it have been made already: do not make them again.]"
+)
+
+
+class _Said(NamedTuple):
+    who: str
+    text: str
+
+
+class _Effect(NamedTuple):
+    tool: str
+    args: str
+    category: str
+    result: str
+
+    def line(self, width: int) -> str:
+        return f"- {self.tool}({shorten(self.args, width)}): {self.category} {to_json(shorten(self.result, width))}"
+
+
+def of(entries: Sequence[Entry], kept: int, chars: int) -> str:
+    """A record of all but the last `kept` messages, in about `chars`. Side effects have first call on that."""
+    items = list(_items(entries))
+    items = items[: len(items) - kept]
+    effects = _effect_lines([item for item in items if isinstance(item, _Effect)], chars * 3 // 4)
+    said = [f"- {item.who}: {to_json(shorten(item.text, 400))}" for item in items if isinstance(item, _Said)]
+    # The opening often states what the whole conversation is about.
+    talk = said[:1] + _last_that_fit(said[1:], chars - sum(map(len, effects + said[:1])))
+    sections = [["Said, in part:", *talk] if talk else [], ["Side effects:", *effects] if effects else []]
+    return "\n".join([_HEAD, *sections[0], *sections[1]])
+
+
+def _items(entries: Sequence[Entry]) -> Iterator[_Said | _Effect | None]:
+    """One for each message."""
+    for entry in entries:
+        if entry.kind == "tool":
+            yield _Effect(entry.tool, entry.args, entry.category or "", entry.content or "") if entry.work else None
+        elif entry.kind == "model":
+            yield _Said("assistant", entry.content) if entry.content else None
+        elif entry.kind == "prompt":
+            yield from _imported(transcript.messages_of([entry]))
+
+
+def _imported(messages: list[dict[str, Any]]) -> Iterator[_Said | _Effect | None]:
+    calls: dict[str, Any] = {}
+    for message in messages:
+        content = message["content"] or ""
+        text = content if isinstance(content, str) else " ".join(part.get("text", "[attachment]") for part in content)
+        calls |= {call["id"]: call["function"] for call in message.get("tool_calls") or ()}
+        if message["role"] == "tool":
+            # Nothing says that a call from elsewhere was only a read.
+            call = calls[message["tool_call_id"]]
+            yield _Effect(call["name"], call["arguments"], "returned", text)
+        else:
+            yield _Said(message["role"], text) if text and message["role"] in ("user", "assistant") else None
+
+
+def _effect_lines(effects: list[_Effect], chars: int) -> list[str]:
+    """Every effect is accounted for: in full, in brief, or, when there are too many even for that, by count."""
+    for width in (400, 80):
+        lines = [effect.line(width) for effect in effects]
+        if sum(map(len, lines)) <= chars:
+            return lines
+    lines = [f"- {effect.tool}({shorten(effect.args, 80)}): {effect.category}" for effect in effects]
+    lines = _last_that_fit(lines, chars)
+    older = Counter((effect.tool, effect.category) for effect in effects[: len(effects) - len(lines)])
+    return [f"- {tool}: {count} earlier calls, each {category}" for (tool, category), count in older.items()] + lines
+
+
+def _last_that_fit(lines: list[str], chars: int) -> list[str]:
+    at = len(lines)
+    while at and (chars := chars - len(lines[at - 1])) >= 0:
+        at -= 1
+    return lines[at:]

@@ -1,0 +1,86 @@
+"""Handing events to `on_event`. The run only queues them, so no consumer can slow it down or break it."""
+
+import asyncio
+import inspect
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from durable_agent.engine.invoke import call_hook
+from durable_agent.events import Event, RunCompleted, TextDelta, TextDiscarded
+from durable_agent.tools.definition import is_async
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 5.0
+
+
+class Listener:
+    def __init__(self, run_id: str, callback: Callable[[Event], Any], read_output: Callable[[str], Any]) -> None:
+        self.run_id = run_id
+        self.after: int | None = None
+        """The last journaled event that was queued. None until the run is known to be the caller's."""
+        self._callback, self._read_output = callback, read_output
+        self._queue: deque[Event] = deque()
+        self._pump: asyncio.Task[None] | None = None
+        self._delivered = 0
+        self._partial = False
+
+    def journaled(self, events: Iterable[Event]) -> None:
+        """Concurrent reads may each bring the same events."""
+        for event in events:
+            if event.seq and event.seq > (self.after or 0):
+                self.after, self._partial = event.seq, False
+                if isinstance(event, RunCompleted):
+                    event = replace(event, output=self._read_output(event.output))
+                self.put(event)
+
+    def text(self, delta: str) -> None:
+        if delta:
+            self._partial = True
+            self.put(TextDelta(run_id=self.run_id, text=delta))
+
+    def discard(self) -> None:
+        if self._partial:
+            self._partial = False
+            self.put(TextDiscarded(run_id=self.run_id))
+
+    def put(self, event: Event) -> None:
+        self._queue.append(event)
+        if not self._pump or self._pump.done():
+            self._pump = asyncio.create_task(self._deliver())
+
+    async def drain(self) -> None:
+        """The run is over and on disk. Wait for the consumer, unless it is stuck."""
+        delivered = None
+        while self._pump and not self._pump.done():
+            if delivered == self._delivered:
+                log.warning("on_event has hung, so %d events of run %r are dropped", len(self._queue), self.run_id)
+                return
+            delivered = self._delivered
+            await asyncio.wait([self._pump], timeout=_PATIENCE)
+
+    def close(self) -> None:
+        self._queue.clear()
+        if self._pump:
+            self._pump.cancel()
+
+    async def _deliver(self) -> None:
+        while self._queue:
+            try:
+                if is_async(self._callback):
+                    await self._call_while_sync()
+                else:
+                    await call_hook(self._call_while_sync, None)
+            except Exception:
+                log.warning("on_event failed in run %r", self.run_id, exc_info=True)
+
+    def _call_while_sync(self) -> Any:
+        """One trip to a thread serves all the events that are waiting."""
+        while self._queue:
+            self._delivered += 1
+            if inspect.isawaitable(result := self._callback(self._queue.popleft())):
+                return result
+        return None

@@ -1,0 +1,158 @@
+"""What a run starts from: text, attachments, and the messages of a conversation that began elsewhere."""
+
+import base64
+import json
+import mimetypes
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from durable_agent.errors import InvalidInputError
+from durable_agent.records import Message
+from durable_agent.text import storable, to_json
+from durable_agent.tools.options import MAX_TEXT_CHARS, check_size, require
+from durable_agent.transcript import Entry
+
+MAX_ATTACHED_BYTES = 50_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image or a file in a prompt. Its bytes are journaled, so a resume does not need the file."""
+
+    data: bytes = field(repr=False)
+    media_type: str
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.data, bytes) and self.data, "Attachment.data", "bytes, and not empty", self.data)
+        _check_attached(len(self.data))
+        is_type = isinstance(self.media_type, str) and self.media_type.count("/") == 1
+        require(is_type, "Attachment.media_type", 'a media type such as "image/png"', self.media_type)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
+        path = Path(path).expanduser()
+        media_type = media_type or mimetypes.guess_type(path.name)[0] or _NEWER_TYPES.get(path.suffix.lower())
+        if not media_type:
+            raise InvalidInputError(f"The name {path.name!r} does not tell its type. Pass media_type to from_path.")
+        try:
+            _check_attached(path.stat().st_size)
+            return cls(path.read_bytes(), media_type, path.name)
+        except OSError as error:
+            raise InvalidInputError(f"The attachment {path} cannot be read: {error.strerror}.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class ImageUrl:
+    """An image that the provider fetches. Only the address is journaled."""
+
+    url: str
+
+    def __post_init__(self) -> None:
+        is_url = isinstance(self.url, str) and urlsplit(self.url).scheme in ("http", "https", "data")
+        require(is_url, "ImageUrl.url", "an http(s) or data URL; for a file use Attachment.from_path", self.url)
+
+
+Part = str | Attachment | ImageUrl | os.PathLike[str] | Mapping[str, Any]
+Prompt = str | Sequence[Part]
+
+# Python 3.11 knows these only where the system does.
+_NEWER_TYPES = {".webp": "image/webp", ".md": "text/markdown"}
+
+
+def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> Entry | None:
+    if prompt is None:
+        require(history is None, "history", "given with a prompt, or left out to resume", history)
+        return None
+    data: dict[str, Any] = {}
+    if isinstance(prompt, list | tuple) and prompt:
+        data["parts"] = parts = [_part(part) for part in prompt]
+        text = "\n".join(part["text"] if part["type"] == "text" else _label(part) for part in parts)
+    else:
+        require(isinstance(prompt, str), "prompt", "text or a list of parts, or left out to resume", prompt)
+        text = str(prompt)
+    require(text.strip(), "prompt", "text that is not blank, or left out to resume", prompt)
+    check_size("prompt", text, MAX_TEXT_CHARS)
+    if history:
+        data["history"] = _checked_history(history)
+    try:
+        stored = storable(to_json(data)) if data else None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"prompt and history must hold only JSON values: {error}.") from None
+    check_size("prompt with its attachments and history", stored, 2 * MAX_ATTACHED_BYTES)
+    return Entry(1, "prompt", storable(text), stored)
+
+
+def _part(part: Part) -> dict[str, Any]:
+    """As Chat Completions has it."""
+    if isinstance(part, str):
+        return {"type": "text", "text": storable(part)}
+    if isinstance(part, ImageUrl):
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    if isinstance(part, Mapping):
+        kind = part.get("type")
+        is_part = kind in ("text", "image_url", "file", "input_audio") and kind in part
+        is_part = is_part and isinstance(part[str(kind)], str if kind == "text" else Mapping)
+        require(is_part, "A dict in prompt", "a Chat Completions content part", part)
+        return _part(part["text"]) if kind == "text" else dict(part)
+    if isinstance(part, os.PathLike):
+        part = Attachment.from_path(part)
+    require(isinstance(part, Attachment), "Each part of prompt", "text, a Path, an Attachment or an ImageUrl", part)
+    if part.media_type.startswith("text/") or part.media_type in ("application/json", "application/xml"):
+        # Providers take few file types besides PDF, and every model reads text.
+        try:
+            return _part(f"File {part.name or part.media_type}:\n{part.data.decode('utf-8-sig')}")
+        except UnicodeDecodeError:
+            raise InvalidInputError(f"The attachment {part.name!r} is not UTF-8. Save it as UTF-8.") from None
+    url = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"
+    if part.media_type.startswith("image/"):
+        return _part(ImageUrl(url))
+    name = part.name or f"file{mimetypes.guess_extension(part.media_type) or ''}"
+    return {"type": "file", "file": {"filename": storable(name), "file_data": url}}
+
+
+def _label(part: dict[str, Any]) -> str:
+    return f"[file {part['file'].get('filename', '')}]" if part["type"] == "file" else "[attachment]"
+
+
+def _check_attached(size: int) -> None:
+    if size > MAX_ATTACHED_BYTES:
+        raise InvalidInputError(f"An attachment has {size:,} bytes, and the limit is {MAX_ATTACHED_BYTES:,}.")
+
+
+def _checked_history(history: Sequence[Any]) -> list[Message]:
+    """A provider would refuse a broken history on every resume, when it can no longer be changed."""
+    require(isinstance(history, list | tuple), "history", "a list of Chat Completions messages", history)
+    messages: list[Message] = []
+    unanswered: list[Any] = []
+    for n, given in enumerate(history):
+        message = given.model_dump(exclude_none=True) if hasattr(given, "model_dump") else given
+        role = message.get("role") if isinstance(message, Mapping) else None
+        roles = ("system", "developer", "user", "assistant", "tool")
+        require(role in roles, f"history[{n}]", "a dict whose role is one of " + ", ".join(roles), given)
+        calls = message.get("tool_calls") or []
+        has_content = isinstance(message.get("content"), str | list) or (calls and role == "assistant")
+        require(has_content, f"history[{n}]", "a message with content", given)
+        require(all(map(_is_call, calls)), f"history[{n}]", "calls that each have an id, a name and arguments", calls)
+        if role == "tool":
+            require(message.get("tool_call_id") in unanswered, f"history[{n}]", "the result of an open call", given)
+            unanswered.remove(message["tool_call_id"])
+        else:
+            require(not unanswered, f"history[{n}]", f"the result of call {unanswered[:1]}", given)
+            unanswered = [call["id"] for call in calls]
+        messages.append({"content": None, **message})
+    require(not unanswered, "history", "whole, with a tool message for every call", unanswered)
+    return messages
+
+
+def _is_call(call: Any) -> bool:
+    try:
+        return bool(call["id"] and call["function"]["name"]) and isinstance(
+            json.loads(call["function"]["arguments"]), dict
+        )
+    except (LookupError, TypeError, ValueError):
+        return False

@@ -1,0 +1,45 @@
+"""What stays the same while one caller executes a run."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from durable_agent.engine.limits import Limits
+from durable_agent.engine.output import OutputType
+from durable_agent.engine.session import Session
+from durable_agent.journal.rows import Lease
+from durable_agent.models.protocol import Model
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.definition import Tool
+from durable_agent.transcript import Entry
+
+Instructions = str | Callable[[ToolContext], str | Awaitable[str | None] | None] | None
+
+
+class Definition(NamedTuple):
+    """An agent's settings, checked and ready to use."""
+
+    model: Model
+    tools: Mapping[str, Tool[..., Any]]
+    instructions: Instructions
+    output: OutputType
+    limits: Limits
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    session: Session
+    lease: Lease
+    definition: Definition
+    thread_id: str | None
+    tenant: str | None
+    metadata: dict[str, Any]
+    deps: Any
+
+    def context(self, attempt: int, idempotency_key: str) -> ToolContext:
+        run_id = self.lease.run_id
+        return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, idempotency_key, self.deps)
+
+    def is_read(self, call: Entry) -> bool:
+        tool = self.definition.tools.get(call.tool)
+        return not call.work and not (tool and tool.options.side_effect)

@@ -1,0 +1,51 @@
+"""Entries as events. Live, replayed and followed events are all made here, so they cannot differ."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from durable_agent import events, transcript
+from durable_agent.journal import rows
+from durable_agent.journal.db import Db
+from durable_agent.transcript import Entry
+
+
+def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:
+    """The events whose `seq` is above `after`, in order."""
+    # A call's row is older than its start and its end, but never older than the last reply before them.
+    found = db.all(
+        f"""SELECT e.start_seq, e.end_seq, {rows.ENTRY} FROM entries e
+        WHERE e.run_id = :run_id AND (e.seq > :after OR e.start_seq > :after OR e.end_seq > :after)
+            AND e.seq >= coalesce((SELECT seq FROM entries WHERE run_id = :run_id AND seq <= :after AND kind = 'model'
+                ORDER BY seq DESC LIMIT 1), 0)""",
+        run_id=run_id,
+        after=after,
+    )
+    made = [event for row in found for event in _events(db, run_id, Entry._make(row[2:]), row[0], row[1], replayed)]
+    return sorted((event for event in made if (event.seq or 0) > after), key=lambda event: event.seq or 0)
+
+
+def _events(
+    db: Db, run_id: str, entry: Entry, start_seq: int | None, end_seq: int | None, replayed: bool
+) -> Iterator[events.Event]:
+    at: dict[str, Any] = {"run_id": run_id, "seq": entry.seq, "replayed": replayed}
+    match entry.kind:
+        case "model":
+            yield events.ModelReplied(**at, text=entry.content, usage=entry.usage)
+        case "tool":
+            if start_seq:
+                at["seq"] = start_seq
+                yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=transcript.arguments_of(entry.args))
+            if end_seq:
+                at["seq"] = end_seq
+                yield events.CallFinished(**at, call=entry.seq, outcome=transcript.outcome_of(entry))
+        case "completed":
+            sql = "SELECT content FROM entries WHERE run_id = :run_id AND kind = 'model' ORDER BY seq DESC LIMIT 1"
+            yield events.RunCompleted(**at, output=db.one(sql, run_id=run_id)[0])
+        case kind if kind in _NOTES:
+            yield _NOTES[kind](**at, **json.loads(entry.data or "{}"))
+
+
+_NOTES: dict[str, type[events.Event]] = {
+    kind.type: kind for kind in (events.AttemptFailed, events.RunPaused, events.RunFailed, events.RunCancelled)
+}

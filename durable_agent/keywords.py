@@ -1,0 +1,75 @@
+"""What a caller says about a run, checked before anything is written."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Required, TypedDict
+
+from durable_agent.engine.prompts import Prompt, prompt_entry
+from durable_agent.errors import InvalidInputError
+from durable_agent.events import Event
+from durable_agent.journal.api import Journal
+from durable_agent.journal.runs import RunSpec, check_thread
+from durable_agent.journal.store import Location
+from durable_agent.records import Message
+from durable_agent.text import storable, to_json
+from durable_agent.tools.definition import Tool, takes
+from durable_agent.tools.options import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
+
+BUSY_TIMEOUT = 60.0
+
+
+class RunKeywords(TypedDict, total=False):
+    run_id: Required[str]
+    """Names one piece of work, never a conversation."""
+    journal: Required[Journal | Location]
+    prompt: Prompt | None
+    """Text, or a list of text and attachments. Not needed to resume."""
+    history: Sequence[Message] | None
+    """Chat Completions messages that came before the prompt, to start a thread from."""
+    thread_id: str | None
+    """Makes a conversation: earlier runs of the tenant's thread are the history."""
+    tenant: str | None
+    metadata: Mapping[str, Any] | None
+    """JSON, stored when the run starts."""
+    deps: Any
+    """Live objects for the tools, never stored."""
+    on_event: Callable[[Event], Any] | None
+    """Gets each event in order, after those that are replayed. A sync one is called in a thread."""
+    busy_timeout: float | None
+    """How long to wait, by default 60 s, while another caller executes this run or its thread."""
+
+
+def spec_of(keywords: RunKeywords, agent: str | None, tools: Mapping[str, Tool[..., Any]]) -> RunSpec:
+    if unknown := keywords.keys() - RunKeywords.__annotations__.keys():
+        known = ", ".join(RunKeywords.__annotations__)
+        raise InvalidInputError(f"A run has no keyword {min(unknown)!r}. Besides the agent's, they are: {known}.")
+    require("journal" in keywords, "journal", 'given, as in journal="runs.db"', None)
+    check_id("run_id", keywords.get("run_id"))
+    thread_id, tenant = keywords.get("thread_id"), keywords.get("tenant")
+    for name, value in (("thread_id", thread_id), ("tenant", tenant)):
+        if value is not None:
+            check_id(name, value)
+    busy_timeout, on_event = keywords.get("busy_timeout"), keywords.get("on_event")
+    is_timeout = busy_timeout is None or is_number(busy_timeout)
+    require(is_timeout, "busy_timeout", "0 or more seconds, or None to wait for ever", busy_timeout)
+    require(on_event is None or takes(on_event, 1), "on_event", "fn(event)", on_event)
+
+    prompt = prompt_entry(keywords.get("prompt"), keywords.get("history"))
+    thread_tool = next((tool.name for tool in tools.values() if tool.options.idempotency_window == "thread"), None)
+    spec = RunSpec(
+        keywords["run_id"], prompt, agent, thread_id, tenant, _metadata(keywords.get("metadata")), thread_tool
+    )
+    if prompt:
+        check_thread(spec)
+    return spec
+
+
+def _metadata(metadata: Mapping[str, Any] | None) -> str:
+    require(isinstance(metadata, Mapping | None), "metadata", "a dict of JSON values", metadata)
+    try:
+        text = to_json(dict(metadata or {}))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"metadata must be JSON ({error}). Pass live objects as deps.") from None
+    check_size("metadata", text, MAX_JSON_CHARS)
+    require(not (metadata and is_too_deep(json.loads(text))), "metadata", f"at most {MAX_DEPTH} levels deep", metadata)
+    return storable(text)
