@@ -35,7 +35,9 @@ def _events(
         case "tool":
             if start_seq:
                 at["seq"] = start_seq
-                yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=transcript.arguments_of(entry.args))
+                yield events.CallStarted(
+                    **at, call=entry.seq, tool=entry.tool, args=transcript.arguments_of(entry.args)
+                )
             if end_seq:
                 at["seq"] = end_seq
                 yield events.CallFinished(**at, call=entry.seq, outcome=transcript.outcome_of(entry))
