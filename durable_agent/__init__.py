@@ -14,6 +14,7 @@ from durable_agent.errors import (
     JournalError,
     LimitExceededError,
     ModelError,
+    ModelRefusedError,
     NotAppliedError,
     PermanentError,
     RunBusyError,
@@ -27,7 +28,9 @@ from durable_agent.errors import (
 )
 from durable_agent.journal.api import Journal
 from durable_agent.models.chat import OpenAIChat
+from durable_agent.models.fallback import FallbackModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
+from durable_agent.models.responses import OpenAIResponses
 from durable_agent.records import Question, Release, Removal, RunInfo, RunResult, TimelineEntry, ToolOutcome, Usage
 from durable_agent.tools.context import Done, NotDone, ToolContext
 from durable_agent.tools.definition import Tool, tool
@@ -41,6 +44,7 @@ __all__ = [
     "DecisionError",
     "Done",
     "DurableAgentError",
+    "FallbackModel",
     "ImageUrl",
     "InvalidInputError",
     "Journal",
@@ -49,10 +53,12 @@ __all__ = [
     "Limits",
     "Model",
     "ModelError",
+    "ModelRefusedError",
     "ModelRequest",
     "NotAppliedError",
     "NotDone",
     "OpenAIChat",
+    "OpenAIResponses",
     "PermanentError",
     "Question",
     "Release",

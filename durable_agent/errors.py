@@ -46,6 +46,10 @@ class ContextOverflowError(ModelError):
     """The history is too long for the model. When a model raises it, the engine compacts and asks again."""
 
 
+class ModelRefusedError(ModelError):
+    """The model or its provider's content filter declined. Nothing asks again by itself."""
+
+
 class LimitExceededError(DurableAgentError):
     """The run reached one of its `Limits`. Calling again with a higher one continues it."""
 

@@ -1,16 +1,21 @@
 """The Chat Completions API, as OpenAI and the servers that imitate it speak it."""
 
+import re
 from typing import Any
 
 from durable_agent.models import faults
-from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
-from durable_agent.models.remote import RemoteModel
-from durable_agent.records import Message, Usage
-from durable_agent.tools.options import is_count
+from durable_agent.models.chat_stream import ChatAssembly
+from durable_agent.models.protocol import ModelRequest, Reply
+from durable_agent.models.remote import RemoteModel, call_of, short_id
+from durable_agent.models.streams import Assembly, Say
+from durable_agent.records import Message
 
 # Fields of a message or a call that its provider wants to see again.
 _OPAQUE = ("reasoning_content", "reasoning", "reasoning_details", "extra_content", "thought_signature")
-_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
+# Ids that another provider made may break these two's rules.
+_MISTRAL = re.compile(r"[a-z][sx]tral\b", re.IGNORECASE)
+_OPENAI = re.compile(r"[^/]*\.(openai|azure)\.com/")
+_LONGEST_OPENAI_ID = 40
 
 
 class OpenAIChat(RemoteModel):
@@ -23,12 +28,20 @@ class OpenAIChat(RemoteModel):
 
     _path = "/chat/completions"
 
+    def _wishes(self, streamed: bool) -> dict[str, Any]:
+        return {"stream_options": {"include_usage": True}} if streamed else {}
+
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
-        body = {**self._settings, "messages": [_outgoing(message, origin) for message in request.messages]}
-        if not request.tools:
-            # OpenAI rejects an empty list of tools, and these settings without one.
-            return {name: value for name, value in body.items() if name not in _ONLY_WITH_TOOLS}
-        return body | {"tools": [{"type": "function", "function": tool} for tool in request.tools]}
+        messages = [_outgoing(message, origin) for message in request.messages]
+        if _MISTRAL.search(self.name):
+            messages = [_with_ids(message, None) for message in messages]
+        elif _OPENAI.match(origin):
+            messages = [_with_ids(message, _LONGEST_OPENAI_ID) for message in messages]
+        tools = [{"type": "function", "function": tool} for tool in request.tools]
+        return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+    def _assembly(self, say: Say) -> Assembly:
+        return ChatAssembly(say)
 
     def _read(self, answer: dict[str, Any], origin: str) -> Reply:
         if not answer.get("choices"):
@@ -45,8 +58,7 @@ class OpenAIChat(RemoteModel):
             raise faults.unreadable("it announces calls and has none")
         return Reply(
             text=(text or None) if calls else text,
-            calls=[_call(call) for call in calls],
-            usage=_usage(answer.get("usage")),
+            calls=[call_of(call["function"], call.get("id")) for call in calls],
             native=_native(message, calls, origin),
         )
 
@@ -54,13 +66,15 @@ class OpenAIChat(RemoteModel):
 def _check_finished(choice: dict[str, Any]) -> None:
     reason = choice.get("finish_reason")
     message = choice.get("message") or {}
-    if choice.get("error") or reason in ("error", "abort", "insufficient_system_resource"):
+    if choice.get("error") or reason in ("error", "abort", "network_error", "insufficient_system_resource"):
         raise faults.reported(choice.get("error") or f"finish_reason is {reason!r}")
     if refusal := message.get("refusal") or _parts(message.get("content"), "refusal"):
         raise faults.refused(str(refusal))
-    if reason in ("content_filter", "refusal"):
-        raise faults.refused("the provider's content filter stopped the reply")
-    if reason in ("length", "model_length", "max_tokens"):
+    if reason in ("content_filter", "refusal", "sensitive"):
+        raise faults.filtered()
+    if reason in ("model_length", "model_context_window_exceeded"):
+        raise faults.overflowed("the reply was cut off where the context window ends")
+    if reason in ("length", "max_tokens"):
         raise faults.cut_off()
 
 
@@ -74,22 +88,6 @@ def _parts(content: Any, kind: str) -> str:
     return "".join(part[kind] for part in content if part.get("type") == kind) if isinstance(content, list) else ""
 
 
-def _call(call: dict[str, Any]) -> ToolCall:
-    function = call["function"]
-    name, call_id = function.get("name"), call.get("id")
-    if not name or not isinstance(name, str):
-        raise faults.unreadable("one of its calls names no tool")
-    return ToolCall(name, function.get("arguments"), None if call_id is None else str(call_id))
-
-
-def _usage(usage: Any) -> Usage | None:
-    if not isinstance(usage, dict):
-        return None
-    counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
-    sent, received = (count if count and is_count(count) else 0 for count in counts)
-    return Usage(sent, received)
-
-
 def _native(message: dict[str, Any], calls: list[dict[str, Any]], origin: str) -> dict[str, Any] | None:
     fields, of_calls = _opaque(message), [_opaque(call) for call in calls]
     content = message.get("content")
@@ -101,6 +99,14 @@ def _native(message: dict[str, Any], calls: list[dict[str, Any]], origin: str) -
 def _opaque(source: dict[str, Any]) -> dict[str, Any]:
     # An empty value counts: DeepSeek requires reasoning_content back whatever it holds.
     return {name: source[name] for name in _OPAQUE if source.get(name) is not None}
+
+
+def _with_ids(message: Message, longest: int | None) -> Message:
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short_id(message["tool_call_id"], longest)}
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": [call | {"id": short_id(call["id"], longest)} for call in calls]}
+    return message
 
 
 def _outgoing(message: Message, origin: str) -> Message:

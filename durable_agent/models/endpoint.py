@@ -99,7 +99,7 @@ def _checked_url(text: str, field: str) -> str:
         valid = False
     if not valid:
         raise InvalidInputError(f"{field} must be an http:// or https:// URL, such as http://localhost:11434/v1.")
-    return url.removesuffix("/chat/completions")
+    return url.removesuffix("/chat/completions").removesuffix("/responses")
 
 
 def _checked_key(key: object, field: str) -> str:

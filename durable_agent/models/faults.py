@@ -1,7 +1,11 @@
 """Why an attempt gave no usable reply, and whether another could."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError
 from durable_agent.tools.failures import classify
 
 # These arrive as 429, but waiting does not pay a bill.
@@ -14,9 +18,26 @@ _REJECTIONS = {
     "permission_error",
     "invalid_api_key",
     "model_not_found",
-    "context_length_exceeded",
-    "content_filter",
+    "invalid_prompt",
+    "invalid_image",
 }
+_FILTERS = {"content_filter", "content_policy_violation"}
+_OVERFLOWS = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
+# Most servers have no code for it.
+_OVERFLOW_WORDS = re.compile(
+    "|".join(
+        (
+            r"maximum (context|prompt|model) length",  # OpenAI, Azure, vLLM, Mistral, OpenRouter, DeepSeek, xAI
+            r"(exceed|longer than|greater than).{0,40}context (window|size|length|limit)",  # llama.cpp, LM Studio
+            r"context (window|size|length).{0,20}exceed",  # LiteLLM, MiniMax
+            r"reduce the length of the messages",  # Groq, Cerebras
+            r"(prompt|input) (is )?too long",  # Anthropic, Bedrock, Ollama
+            r"(input|prompt) (token count|tokens|length).{0,30}exceed",  # Gemini, Copilot
+            r"exceeded model token limit",  # Moonshot
+        )
+    ),
+    re.IGNORECASE,
+)
 _REMEDIES = {
     401: "Check api_key or OPENAI_API_KEY.",
     404: "Check the model's name, and base_url, which usually ends in /v1.",
@@ -27,31 +48,62 @@ class Fault(Exception):
     """A failed attempt. `detail` is the provider's text, which may quote a credential."""
 
     def __init__(
-        self, what: str, detail: str = "", *, remedy: str = "", transient: bool, retry_after: float | None = None
+        self,
+        what: str,
+        detail: str = "",
+        *,
+        remedy: str = "",
+        transient: bool,
+        retry_after: float | None = None,
+        kind: type[ModelError] = ModelError,
+        objection: str = "",
     ) -> None:
         super().__init__(what)
         self.what, self.detail, self.remedy = what, detail, remedy
-        self.transient, self.retry_after = transient, retry_after
+        self.transient, self.retry_after, self.kind = transient, retry_after, kind
+        self._objection = objection
+
+    def objects_to(self, field: str) -> bool:
+        """Whether the provider found the request invalid and named this field of it."""
+        return bool(re.search(rf"(['\"`]|: ){field}\b", self._objection))
 
 
 def cut_off() -> Fault:
-    remedy = "None of it was used. Raise max_completion_tokens (or max_tokens), or the server's context size."
+    remedy = "None of it was used. Raise max_completion_tokens (or max_output_tokens), or the server's context size."
     return Fault("was cut off by the length limit", remedy=remedy, transient=False)
 
 
 def refused(reason: str) -> Fault:
-    return Fault("refused to answer", reason, transient=False)
+    return Fault("refused to answer", reason, transient=False, kind=ModelRefusedError)
+
+
+def filtered() -> Fault:
+    return refused("the provider's content filter stopped the reply")
+
+
+def overflowed(detail: str) -> Fault:
+    return Fault("has no room for the history", detail, transient=False, kind=ContextOverflowError)
 
 
 def unreadable(detail: str) -> Fault:
     return Fault("sent no usable reply", detail, transient=True)
 
 
+@contextmanager
+def shape_of(sent: Any) -> Iterator[None]:
+    """Around code that takes a provider's JSON to be what its API describes."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        raise unreadable(f"it has an unexpected shape: {sent}") from error
+
+
 def reported(error: Any) -> Fault:
     """An error inside an HTTP 200. The request was accepted, so it passes unless it says otherwise."""
     status = next((int(label) for label in _labels(error) if label.isdecimal() and len(label) == 3), None)
     transient = status in (408, 429) or status >= 500 if status else not _labels(error) & _REJECTIONS
-    return Fault("reported an error", _words(error), transient=_may_pass(error, transient))
+    fault = Fault("reported an error", _words(error), transient=_may_pass(error, transient))
+    return _of_its_own_kind(error, status) or fault
 
 
 def raised(error: Exception) -> Fault:
@@ -62,13 +114,25 @@ def raised(error: Exception) -> Fault:
         body = body[0]
     if isinstance(body, dict):
         body = body.get("error") or body
-    return Fault(
+    status = getattr(error, "status_code", 0)
+    return _of_its_own_kind(body, status) or Fault(
         f"failed with {failure.message}",
         _words(body) if body else str(error.__cause__ or "") or str(error),
-        remedy=_REMEDIES.get(getattr(error, "status_code", 0), ""),
+        remedy=_REMEDIES.get(status, ""),
         transient=_may_pass(body, failure.category == "transient"),
         retry_after=failure.retry_after,
+        objection=str(body) if status in (400, 422) else "",
     )
+
+
+def _of_its_own_kind(error: Any, status: int | None) -> Fault | None:
+    labels, words = _labels(error), _words(error)
+    if labels & _FILTERS:
+        return refused(words)
+    # A rate limit is also put in tokens, and a slip quotes whatever the model wrote.
+    if status == 429 or labels & _MODEL_SLIPS:
+        return None
+    return overflowed(words) if status == 413 or labels & _OVERFLOWS or _OVERFLOW_WORDS.search(words) else None
 
 
 def _may_pass(error: Any, by_status: bool) -> bool:
@@ -82,5 +146,8 @@ def _labels(error: Any) -> set[str]:
 
 def _words(error: Any) -> str:
     if isinstance(error, dict) and error.get("message"):
-        return f"{error['message']} [{error['code']}]" if error.get("code") else str(error["message"])
+        words = f"{error['message']} [{error['code']}]" if error.get("code") else str(error["message"])
+        # OpenRouter says only that its provider failed, and keeps the reason here.
+        cause = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
+        return f"{words} {cause}" if cause else words
     return str(error)

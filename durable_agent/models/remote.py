@@ -1,15 +1,17 @@
 """What every model behind the OpenAI SDK shares: its settings, the request and the retries."""
 
-import json
+import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from durable_agent.errors import InvalidInputError, ModelError
-from durable_agent.models import faults
+from durable_agent.errors import InvalidInputError
+from durable_agent.models import faults, streams
 from durable_agent.models.endpoint import Endpoint, provider_of, redact
-from durable_agent.models.protocol import ModelRequest, Reply
+from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
+from durable_agent.models.usage import usage_of
 from durable_agent.text import printable, shorten, to_json
 from durable_agent.tools import retry as retrying
 from durable_agent.tools.options import is_number, require
@@ -21,9 +23,15 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT_RETRY = Retry()
+# OpenAI rejects these in a request without tools.
+_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 _NOT_SETTINGS = {
     "model": "the model's name is the first argument",
     "messages": "pass prompt and instructions to the run",
+    "input": "pass prompt to the run",
+    "instructions": "pass instructions to the run",
+    "previous_response_id": "the journal holds the history, so pass thread_id to the run",
+    "conversation": "the journal holds the history, so pass thread_id to the run",
     "tools": "pass tools to the run",
     "max_retries": "pass retry=Retry(attempts=...)",
     "default_headers": "pass extra_headers",
@@ -43,15 +51,20 @@ class RemoteModel(ABC):
         base_url: str | None = None,
         api_key: str | None = None,
         client: "AsyncOpenAI | None" = None,
+        stream: bool = False,
         retry: Retry = _DEFAULT_RETRY,
         **settings: Any,
     ) -> None:
         require(isinstance(name, str) and name.strip(), "The model's name", "text such as 'gpt-5'", name)
         require(isinstance(retry, Retry), "retry", "a Retry, such as Retry(attempts=5)", retry)
+        require(isinstance(stream, bool), "stream", "True or False", stream)
         self.name = name.strip()
+        self.stream = stream
         self.retry = retry
         self._endpoint = Endpoint(base_url, api_key, client)
-        self._options, self._settings = _split(settings)
+        self._options, fields = _split(settings)
+        self._settings = self._named(fields)
+        self._unwelcome: set[str] = set()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -59,51 +72,106 @@ class RemoteModel(ABC):
     async def complete(self, request: ModelRequest) -> Reply:
         client = await self._endpoint.client()
         provider = provider_of(client)
-        # An API's reasoning fields mean nothing to the same provider's other API.
-        origin = provider + self._path
-        body = {"model": self.name, **self._body(request, origin)}
+        # Reasoning fields mean nothing to the provider's other API, or to another maker's model behind one router.
+        origin = provider + self._path + (f"#{self.name.partition('/')[0]}" if "/" in self.name else "")
+        streamed = self.stream or request.stream
+        settings = {name: value for name, value in self._settings.items() if _applies(name, request, streamed)}
+        body = {"model": self.name, **settings, **self._body(request, origin), **({"stream": True} if streamed else {})}
         attempt = 0
         while True:
             attempt += 1
+            wishes = {name: value for name, value in self._wishes(streamed).items() if name not in self._unwelcome}
             try:
-                return await self._attempt(client, body, origin)
+                return await self._attempt(client, wishes | body, origin, request)
             except faults.Fault as fault:
+                if request.sink:
+                    request.sink.discard()
+                unwelcome = {name for name in wishes if name not in body and fault.objects_to(name)}
+                self._unwelcome |= unwelcome
+                kind, transient = fault.kind, fault.transient or bool(unwelcome)
                 detail = shorten(redact(fault.detail, client, self._options.get("headers", {})), 1000).rstrip(". ")
                 story = f"Model {self.name!r} at {provider} {fault.what}" + (f": {detail}." if detail else ".")
                 story = printable(f"{story} {fault.remedy}".rstrip())
                 if fault.transient and fault.retry_after:
                     story += f" It asks for a wait of {fault.retry_after:.0f} s."
-                delay = self.retry.delay(attempt, fault.retry_after) if fault.transient else None
+                delay = self.retry.delay(attempt, fault.retry_after) if transient else None
             # Outside the handler, so that the SDK's exception, which is not redacted, is in no traceback.
             if delay is None:
-                raise ModelError(story + (f" Gave up after {attempt} attempts." if attempt > 1 else ""))
+                raise kind(story + (f" Gave up after {attempt} attempts." if attempt > 1 else ""), transient)
             log.info("%s Trying again in %.1f s.", story, delay)
             await retrying.back_off(delay)
 
-    async def _attempt(self, client: "AsyncOpenAI", body: dict[str, Any], origin: str) -> Reply:
+    async def _attempt(self, client: "AsyncOpenAI", body: dict[str, Any], origin: str, request: ModelRequest) -> Reply:
+        said = False
+
+        def say(text: str) -> None:
+            nonlocal said
+            if text and isinstance(text, str) and request.sink:
+                said = True
+                request.sink.text(text)
+
         try:
-            # create() would walk the whole history to transform it, and build models of the reply.
-            raw = await client.post(self._path, cast_to=bytes, body=body, options=self._options)
+            answer = await self._fetch(client, body, say)
+        except faults.Fault:
+            raise
         except Exception as error:
             raise faults.raised(error) from error
-        try:
-            answer = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise faults.unreadable(f"it is not JSON: {raw.decode(errors='replace')}") from error
-        try:
-            if answer.get("error"):
-                raise faults.reported(answer["error"])
-            return self._read(answer, origin)
-        except (AttributeError, LookupError, TypeError) as error:
-            raise faults.unreadable(f"it has an unexpected shape: {answer}") from error
+        with faults.shape_of(answer):
+            if answer.get("error") or answer.get("object") == "error":
+                raise faults.reported(answer.get("error") or answer)
+            reply = self._read(answer, origin)
+        if "stream" in body and not said:  # The server answered all at once.
+            say(reply.text or "")
+        url = f"{client.base_url.scheme}://{provider_of(client)}"
+        return replace(reply, usage=await usage_of(answer, url, self.name))
+
+    async def _fetch(self, client: "AsyncOpenAI", body: dict[str, Any], say: streams.Say) -> Any:
+        from openai import AsyncStream
+
+        # create() would walk the whole history to transform it, and build models of the reply.
+        if "stream" not in body:
+            return streams.decode(await client.post(self._path, cast_to=bytes, body=body, options=self._options))
+        async with await client.post(
+            self._path, cast_to=object, body=body, options=self._options, stream=True, stream_cls=AsyncStream[object]
+        ) as stream:
+            return await streams.read(stream.response, self._assembly(say))
+
+    def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The user's settings as this API has them."""
+        return settings
+
+    @abstractmethod
+    def _wishes(self, streamed: bool) -> dict[str, Any]:
+        """Fields that a request can do without. One that the provider rejects is not sent again."""
 
     @abstractmethod
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
-        """The request's JSON, settings included. Only natives tagged with `origin` go in it."""
+        """The history and the tools. Only natives tagged with `origin` go in it."""
+
+    @abstractmethod
+    def _assembly(self, say: streams.Say) -> streams.Assembly:
+        """Something that makes an answer of one stream, and tells `say` its text on the way."""
 
     @abstractmethod
     def _read(self, answer: dict[str, Any], origin: str) -> Reply:
         """A whole reply, its native tagged with `origin`; or raise a `Fault`."""
+
+
+def call_of(function: dict[str, Any], call_id: Any) -> ToolCall:
+    name = function.get("name")
+    if not name or not isinstance(name, str):
+        raise faults.unreadable("one of its calls names no tool")
+    return ToolCall(name, function.get("arguments"), None if call_id is None else str(call_id))
+
+
+def short_id(call_id: str, longest: int | None) -> str:
+    """The id, or a constant stand-in if it is too long. With no `longest`, only nine letters and digits will do."""
+    fits = len(call_id) <= longest if longest else len(call_id) == 9 and call_id.isascii() and call_id.isalnum()
+    return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _applies(setting: str, request: ModelRequest, streamed: bool) -> bool:
+    return bool(request.tools) if setting in _ONLY_WITH_TOOLS else streamed or setting != "stream_options"
 
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -121,7 +189,8 @@ def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         require(valid, "timeout", "more than 0 seconds, an openai.Timeout or None", timeout)
 
     fields = {name: value for name, value in settings.items() if value is not None} | options.pop("body", {})
-    require(not fields.pop("stream", False), "stream", "False, since replies are read whole", True)
+    require("stream" not in fields, "stream", "a keyword of the model, not part of extra_body", fields.get("stream"))
+    require(not fields.get("background"), "background", "False, since a run waits for its reply", True)
     require(fields.get("n", 1) == 1, "n", "1, since a run follows one reply", fields.get("n"))
     for name, value in fields.items():
         if name in _NOT_SETTINGS:

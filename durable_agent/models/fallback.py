@@ -1,0 +1,47 @@
+"""Several models, of which the first that answers is used."""
+
+import logging
+import time
+
+from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
+from durable_agent.models.named import model_named
+from durable_agent.models.protocol import Model, ModelRequest, Reply
+from durable_agent.tools.options import is_number, require
+
+log = logging.getLogger(__name__)
+
+
+class FallbackModel:
+    """Moves on to the next model when one has failed, its own retries included.
+
+    One that was down goes last for `cooldown` seconds, so that not every step waits out its retries.
+    """
+
+    def __init__(self, first: Model | str, *others: Model | str, cooldown: float = 30.0) -> None:
+        for model in (first, *others):
+            is_model = isinstance(model, str | Model) and not isinstance(model, type)
+            require(is_model, "Each argument of FallbackModel", "a model's name or a Model", model)
+        require(is_number(cooldown), "cooldown", "0 or more seconds", cooldown)
+        self.models = tuple(model_named(model) if isinstance(model, str) else model for model in (first, *others))
+        self.cooldown = cooldown
+        self._down_until = [0.0] * len(self.models)
+
+    def __repr__(self) -> str:
+        return f"FallbackModel({', '.join(map(repr, self.models))})"
+
+    async def complete(self, request: ModelRequest) -> Reply:
+        stories, transient, now = [], False, time.monotonic()
+        for n in sorted(range(len(self.models)), key=lambda n: self._down_until[n] > now):
+            try:
+                return await self.models[n].complete(request)
+            except (ContextOverflowError, ModelRefusedError):
+                raise  # The model is up. The engine compacts for the first, and the second is its answer.
+            except (ModelError, TransientError, PermanentError) as error:
+                stories.append(str(error))
+                log.warning("%r failed: %s", self.models[n], error)
+                if error.transient if isinstance(error, ModelError) else isinstance(error, TransientError):
+                    transient = True
+                    self._down_until[n] = time.monotonic() + self.cooldown
+            if request.sink:
+                request.sink.discard()
+        raise ModelError("Every model failed." + "".join(f"\n  {story}" for story in stories), transient)

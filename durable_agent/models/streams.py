@@ -1,0 +1,79 @@
+"""Reading an event stream into the answer that an unstreamed request would have had."""
+
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, Protocol
+
+import anyio
+
+from durable_agent.models import faults
+
+Say = Callable[[str], None]
+
+# A connection is reused only when read to its end, but a server may hold it open after its last event.
+_DRAIN_SECONDS = 0.25
+
+
+class Assembly(Protocol):
+    """Puts one API's events together."""
+
+    def add(self, event: dict[str, Any]) -> bool:
+        """Take an event, and tell whether it was the last."""
+
+    def answer(self, done: bool) -> dict[str, Any] | None:
+        """The whole answer, or None if the stream broke off. `done` is whether it had a last event."""
+
+
+async def read(response: Any, assembly: Assembly) -> Any:
+    """`response` is the HTTP library's. The SDK's own iterator hides [DONE], and builds a model of each event."""
+    from openai._streaming import SSEDecoder
+
+    if "json" in response.headers.get("content-type", ""):  # An error, or a server that does not stream.
+        return decode(await response.aread())
+    done = False
+    async with aclosing(_chunks(response)) as chunks:
+        events: Any = SSEDecoder().aiter_bytes(chunks)
+        async with aclosing(events):
+            async for event in events:
+                data = event.data.strip()
+                if done := data == "[DONE]" or _take(event.event, data, assembly):
+                    break
+            await _drain(chunks)
+    if (answer := assembly.answer(done)) is None:
+        raise faults.unreadable("its stream ended before the reply did")
+    return answer
+
+
+def decode(raw: bytes | str) -> Any:
+    try:
+        return json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        text = raw if isinstance(raw, str) else raw.decode(errors="replace")
+        raise faults.unreadable(f"it is not JSON: {text}") from error
+
+
+def _take(name: str | None, data: str, assembly: Assembly) -> bool:
+    if not data or name in ("ping", "keepalive"):
+        return False
+    event = decode(data)
+    with faults.shape_of(event):
+        if event.get("error") or "error" in (name, event.get("type"), event.get("object")):
+            raise faults.reported(event.get("error") or event)
+        return assembly.add(event)
+
+
+async def _chunks(response: Any) -> AsyncGenerator[bytes, None]:
+    async with aclosing(response.aiter_bytes()) as chunks:
+        async for chunk in chunks:
+            yield chunk
+    yield b"\n\n"  # Some servers leave out the blank line that ends their last event.
+
+
+async def _drain(chunks: AsyncGenerator[bytes, None]) -> None:
+    try:
+        with anyio.move_on_after(_DRAIN_SECONDS):
+            async for _ in chunks:
+                pass
+    except Exception:
+        return  # The reply is whole, whatever becomes of the connection.
