@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test chaos lint test-install
+.PHONY: demo test chaos lint test-live test-install
 
 # A real model: make demo ARGS="--model gpt-5"
 demo: .venv/.package
@@ -9,6 +9,10 @@ demo: .venv/.package
 
 test: .venv/.group-test
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+# Against the real model at OPENAI_BASE_URL. See docs/models.md.
+test-live: .venv/.group-test
+	$(BIN)/pytest tests/live/live_refund.py -v -s $(ARGS)
 
 # A few minutes. More options: make chaos ARGS=--help
 chaos: .venv/.package
