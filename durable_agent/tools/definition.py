@@ -16,12 +16,13 @@ from durable_agent.records import Window
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
 from durable_agent.tools.options import is_number, require
-from durable_agent.tools.parameters import parameters_of
+from durable_agent.tools.parameters import Parameters, parameters_of
 from durable_agent.tools.retry import Retry
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+T = TypeVar("T")
 Args = Mapping[str, Any]
 Hook = Callable[[Args, ToolContext], Any]
 Key = str | tuple[str, ...] | Callable[[Args], Any]
@@ -29,7 +30,7 @@ Key = str | tuple[str, ...] | Callable[[Args], Any]
 # Stripe forgets a key after 24 hours, and the last retry needs time to arrive.
 _PROVIDERS_REMEMBER = timedelta(hours=23)
 _YEAR = timedelta(days=365)
-_EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover")
+EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover")
 
 
 class ToolKeywords(TypedDict, total=False):
@@ -97,7 +98,7 @@ class Options:
 
     def _check_together(self) -> None:
         keyed, problem = self.idempotency_key is not None, None
-        if not self.side_effect and (name := next((n for n in _EFFECTS_ONLY if getattr(self, n)), None)):
+        if not self.side_effect and (name := next((n for n in EFFECTS_ONLY if getattr(self, n)), None)):
             problem = f"{name} guards a side effect, but side_effect=False. Remove one of them."
         elif self.side_effect and self.is_empty:
             problem = "is_empty applies to reads: a side effect that returns is ok. Add side_effect=False or remove it."
@@ -125,7 +126,7 @@ class Options:
 class Tool(Generic[P, R]):
     """A function with its options and schema. Calling it calls the function, with no guard."""
 
-    def __init__(self, function: Callable[P, R], options: Options) -> None:
+    def __init__(self, function: Callable[P, R], options: Options, schema: Mapping[str, Any] | None = None) -> None:
         require(callable(function) and not isinstance(function, type), "A tool", "a function or a method", function)
         target = function.func if isinstance(function, functools.partial) else function
         name = getattr(target, "__name__", None) if options.name is None else options.name
@@ -141,14 +142,32 @@ class Tool(Generic[P, R]):
         self.options = options
         self.rules = options.rules()
         self.is_async = is_async(function)
-        self.parameters = parameters_of(function, self.name)
-        self.description = self.parameters.description if options.description is None else options.description
-        self.schema = {"name": self.name, "description": self.description, "parameters": self.parameters.schema}
         key = options.idempotency_key
         self.key_names = () if key is None or callable(key) else (key,) if isinstance(key, str) else tuple(key)
+        self.parameters: Parameters
+        if schema is None:
+            self.parameters = parameters_of(function, self.name)
+        else:
+            from durable_agent.tools.json_schema import SchemaParameters  # jsonschema is slow to import.
+
+            self.parameters = SchemaParameters(schema, self.name, self.key_names)
+        self.description = self.parameters.description if options.description is None else options.description
+        self.schema = {"name": self.name, "description": self.description, "parameters": self.parameters.schema}
         for part in self.key_names:
             rule = f"among the parameters of {self.name} ({', '.join(self.parameters.names) or 'it has none'})"
             require(part in self.parameters.names, "idempotency_key", rule, part)
+
+    @staticmethod
+    def from_schema(
+        function: Callable[[dict[str, Any], ToolContext], T],
+        schema: Mapping[str, Any],
+        /,
+        **options: Unpack[ToolKeywords],
+    ) -> "Tool[[dict[str, Any], ToolContext], T]":
+        """A tool whose arguments a JSON schema describes. `function(args, ctx)` gets them as the model sent them."""
+        require(takes(function, 2) and not isinstance(function, Tool), "function", "a plain fn(args, ctx)", function)
+        require(isinstance(schema, Mapping), "schema", "a JSON schema as a dict", schema)
+        return Tool(function, options_of(options), schema)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -179,10 +198,7 @@ def tool(function: Callable[P, R], /, **options: Unpack[ToolKeywords]) -> Tool[P
 def tool(**options: Unpack[ToolKeywords]) -> _Decorator: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
     """Make a function a tool. Unless it says `side_effect=False`, it is taken to change the world."""
-    if unknown := options.keys() - ToolKeywords.__annotations__.keys():
-        known = ", ".join(option.name for option in fields(Options))
-        raise InvalidInputError(f"tool() has no option {min(unknown)!r}. Its options are: {known}.")
-    checked = Options(**options)
+    checked = options_of(options)
 
     def decorate(function: Any) -> Any:
         if isinstance(function, Tool):
@@ -191,6 +207,13 @@ def tool(function: Any = None, /, **options: Any) -> Any:
         return Tool(function, checked)
 
     return decorate if function is None else decorate(function)
+
+
+def options_of(options: Mapping[str, Any]) -> Options:
+    if unknown := options.keys() - ToolKeywords.__annotations__.keys():
+        known = ", ".join(option.name for option in fields(Options))
+        raise InvalidInputError(f"tool() has no option {min(unknown)!r}. Its options are: {known}.")
+    return Options(**options)
 
 
 def is_async(function: Callable[..., Any]) -> bool:

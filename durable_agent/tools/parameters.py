@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, Protocol
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -22,10 +22,29 @@ from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.keys import canonical_fields
 
 _Parameter = inspect.Parameter
-_known: weakref.WeakKeyDictionary[Any, dict[bool, "Parameters"]] = weakref.WeakKeyDictionary()
 
 
-class Parameters:
+class Parameters(Protocol):
+    """What the engine needs to know of a tool's arguments, whether a signature or a JSON schema describes them."""
+
+    description: str
+    names: tuple[str, ...]
+    schema: dict[str, Any]
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        """Fresh values from JSON text, or a `ValidationError`."""
+
+    def identity(self, values: dict[str, Any], arguments: str) -> str:
+        """The canonical form of what the model asked for. A default that it left out plays no part."""
+
+    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        """The call of the function with what `validate` returned."""
+
+
+_known: weakref.WeakKeyDictionary[Any, dict[bool, Parameters]] = weakref.WeakKeyDictionary()
+
+
+class _Signature:
     """Holds no reference to the function, so that the cache of these lets functions go."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -51,21 +70,19 @@ class Parameters:
                 annotation = Annotated[annotation, field]
                 annotation = annotation if field.is_required() else NotRequired[annotation]
             fields[parameter.name] = annotation
-        self.names = tuple(fields)
+        self.names: tuple[str, ...] = tuple(fields)
         self._adapter, self.schema = _compile(fields, name)
         # An alias makes the model's name for a parameter differ from the function's.
         aliased = len(fields) == len(self.schema["properties"])
         self._sent_as = dict(zip(fields, self.schema["properties"], strict=True)) if aliased else {}
 
     def validate(self, arguments: str) -> dict[str, Any]:
-        """Fresh values from JSON text, or a `ValidationError`."""
         if may_be_rounded(arguments):
             values = self._adapter.dump_python(self._adapter.validate_json(arguments), warnings=False)
             arguments = quote_rounded(arguments, values)
         return self._adapter.validate_json(arguments)
 
     def identity(self, values: dict[str, Any], arguments: str) -> str:
-        """The canonical form of what the model asked for. A default that it left out plays no part."""
         sent = json.loads(arguments)
         given = {name: value for name, value in values.items() if self._sent_as.get(name, name) in sent}
         return canonical_fields(given, self._defaults, sent)
@@ -80,10 +97,10 @@ def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
     bound = inspect.ismethod(function)
     underlying = getattr(function, "__func__", function)
     if not inspect.isfunction(underlying):
-        return Parameters(function, name)
+        return _Signature(function, name)
     forms = _known.setdefault(underlying, {})
     if bound not in forms:
-        forms[bound] = Parameters(function, name)
+        forms[bound] = _Signature(function, name)
     return forms[bound]
 
 

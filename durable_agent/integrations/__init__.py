@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each needs its extra, so none is imported here."""

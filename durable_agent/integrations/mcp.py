@@ -1,0 +1,217 @@
+"""The tools of an MCP server, with the same guarantee as any other."""
+
+import asyncio
+import hashlib
+import math
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Self, cast
+from urllib.parse import urlsplit
+
+import anyio
+
+try:
+    import httpx2
+    from mcp import ClientSession, MCPError, StdioServerParameters, stdio_client, types
+    from mcp.client.streamable_http import streamable_http_client
+    from mcp.shared.exceptions import ConnectionClosedError
+except ImportError as error:
+    raise ImportError("MCP tools need the MCP SDK: pip install 'durable-agent[mcp]'") from error
+
+from durable_agent.errors import InvalidInputError, NotAppliedError, PermanentError, TransientError
+from durable_agent.integrations.mcp_connection import Connection, Transport, list_tools, submit
+from durable_agent.integrations.mcp_results import text_of, value_of
+from durable_agent.text import shorten
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.definition import EFFECTS_ONLY, Tool, ToolKeywords
+from durable_agent.tools.options import MAX_TEXT_CHARS, is_number, require
+
+__all__ = ["IDEMPOTENCY_KEY", "MCPClient", "MCPToolError"]
+
+IDEMPOTENCY_KEY = "durable-agent/idempotency-key"
+"""Where a server finds `ctx.idempotency_key` in a request's `_meta`."""
+
+_MAX_ERROR_CHARS = 4_000
+
+
+class MCPToolError(TransientError):
+    """The server says that the call failed. It says so for any exception, also one that followed the effect."""
+
+
+class MCPClient:
+    """One server, given as a URL or as a command. It connects when needed, and serves any thread or event loop."""
+
+    def __init__(
+        self,
+        server: str | Sequence[str | os.PathLike[str]],
+        *,
+        options: Mapping[str, ToolKeywords] | None = None,
+        only: Sequence[str] | None = None,
+        prefix: str = "",
+        trust_hints: bool = False,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: httpx2.Auth | None = None,
+        connect_timeout: float = 30.0,
+    ) -> None:
+        options = {} if options is None else options
+        is_options = isinstance(options, Mapping) and all(isinstance(each, Mapping) for each in options.values())
+        require(is_options, "options", 'a dict for each tool, such as {"search": {"side_effect": False}}', options)
+        require(isinstance(only, list | tuple | None), "only", "a list of the server's tool names", only)
+        is_prefix = isinstance(prefix, str) and re.fullmatch(r"[A-Za-z0-9_-]{0,32}", prefix)
+        require(is_prefix, "prefix", "at most 32 letters, digits, _ or -", prefix)
+        require(isinstance(trust_hints, bool), "trust_hints", "True or False", trust_hints)
+        require(is_number(connect_timeout) and connect_timeout, "connect_timeout", "more than 0", connect_timeout)
+        self._options, self._only, self._prefix, self._trust_hints = options, only, prefix, trust_hints
+
+        transport: Transport
+        if isinstance(server, str):
+            url = urlsplit(server.strip())
+            if url.scheme not in ("http", "https") or not url.hostname:
+                raise InvalidInputError('server must be an http(s) URL, or a command as a list: ["python", "app.py"].')
+            if env or cwd:
+                raise InvalidInputError("env and cwd are for a command, but server is a URL. Use headers or auth.")
+            transport, label = partial(_http, server.strip(), headers, auth), url.netloc.rpartition("@")[2]
+        else:
+            require(isinstance(server, list | tuple) and server, "server", "a URL, or a command as a list", server)
+            if headers or auth:
+                raise InvalidInputError("headers and auth are for a URL, but server is a command. Use env.")
+            command, *args = map(str, server)
+            process = StdioServerParameters(
+                command=command, args=args, env=dict(env or {}), cwd=str(cwd) if cwd else None
+            )
+            # A notebook's sys.stderr has no file descriptor for a child to inherit.
+            transport, label = partial(stdio_client, process, sys.__stderr__ or sys.stderr), os.path.basename(command)
+        self._connection = Connection(transport, repr(label), connect_timeout)
+
+    def tools(self) -> list[Tool[..., Any]]:
+        """Ask the server for its tools. This blocks, so it can be called at the top of a module."""
+        return submit(self._tools()).result()
+
+    async def tools_async(self) -> list[Tool[..., Any]]:
+        """`tools` for async code."""
+        return await asyncio.wrap_future(submit(self._tools()))
+
+    async def call(self, name: str, args: Mapping[str, Any] | None = None) -> Any:
+        """Call a tool by the server's name for it, with no guard and no journal. It is for hooks such as `recover`."""
+        return await self._call(name, dict(args or {}), "")
+
+    def close(self) -> None:
+        """Wait for calls in flight, then disconnect and end the server's process. A later call connects again."""
+        self._close().result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.wrap_future(self._close())
+
+    def _close(self) -> Future[None]:
+        return submit(self._connection.close())
+
+    async def _tools(self) -> list[Tool[..., Any]]:
+        label = self._connection.label
+        try:
+            with anyio.fail_after(2 * self._connection.timeout):  # Once to connect and once to list.
+                offered = {listed.name: listed for listed in await self._connection.use(list_tools, math.inf)}
+        except NotAppliedError as error:
+            raise NotAppliedError(f"{error} Check its command or URL, its credentials and connect_timeout.") from None
+        except (MCPError, TimeoutError) as error:
+            raise NotAppliedError(f"The MCP server {label} did not list its tools. Try again.") from error
+        # A misspelt name would silently leave a tool without its approval or its key.
+        for field, names in (("options", self._options), ("only", self._only or ())):
+            for name in names:
+                if name not in offered:
+                    raise InvalidInputError(
+                        f"{field} names {name!r}, but the MCP server {label} has no such tool. "
+                        f"Use the server's own names: {shorten(', '.join(map(repr, offered)), 2000) or 'it has none'}."
+                    )
+        tools: dict[str, Tool[..., Any]] = {}
+        for name in offered if self._only is None else dict.fromkeys(self._only):
+            try:
+                made = self._tool(offered[name])
+            except InvalidInputError as error:
+                raise InvalidInputError(f"MCP tool {name!r}: {error} To do without it, use only=[...].") from None
+            if tools.setdefault(made.name, made) is not made:
+                raise InvalidInputError(
+                    f"Two tools of the MCP server {label} would be named {made.name!r}. "
+                    f"Rename one with options={{{name!r}: {{'name': ...}}}}."
+                )
+        return list(tools.values())
+
+    def _tool(self, listed: types.Tool) -> Tool[..., Any]:
+        async def call(args: dict[str, Any], ctx: ToolContext) -> Any:
+            return await self._call(listed.name, args, ctx.idempotency_key)
+
+        options: dict[str, Any] = dict(self._options.get(listed.name, {}))
+        options.setdefault("name", _acceptable(self._prefix + listed.name))
+        options.setdefault("description", listed.description or listed.title or "")
+        if self._trust_hints and (hints := listed.annotations):
+            if hints.read_only_hint and not any(options.get(guard) for guard in EFFECTS_ONLY):
+                options.setdefault("side_effect", False)
+            if hints.idempotent_hint and options.get("side_effect", True):
+                options.setdefault("retry_safe", True)
+        if options.get("side_effect") is False and isinstance(errors := options.get("errors", {}), Mapping):
+            options["errors"] = {MCPToolError: PermanentError, **errors}
+        return Tool.from_schema(call, listed.input_schema, **options)
+
+    async def _call(self, name: str, args: dict[str, Any], key: str) -> Any:
+        async def request(session: ClientSession) -> Any:
+            # Not Client.call_tool, which sends the call again after some answers.
+            meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: key}) if key else None
+            return await session.call_tool(name, args, meta=meta, allow_input_required=True)
+
+        # Connecting gives up before the attempt's deadline, which would make a doubt of a call that was never sent.
+        patience = 0.8 * (anyio.current_effective_deadline() - anyio.current_time())
+        try:
+            result = await asyncio.wrap_future(submit(self._connection.use(request, patience)))
+        except MCPError as error:
+            raise self._meaning(error) from error
+        if not isinstance(result, types.CallToolResult):
+            raise TransientError("The MCP server asked for more input, which this client cannot give.")
+        if result.is_error:
+            text = text_of(result) or str(result.structured_content or "The tool failed and gave no reason.")
+            raise MCPToolError(shorten(text, _MAX_ERROR_CHARS))
+        return value_of(result)
+
+    def _meaning(self, error: MCPError) -> TransientError:
+        """None of these proves that nothing happened: even a refused connection may be a stream's, being resumed."""
+        if isinstance(error, ConnectionClosedError):
+            return TransientError(f"The connection to the MCP server {self._connection.label} was lost.")
+        if error.code == types.INVALID_REQUEST:  # The SDK's message can hold a URL.
+            return TransientError(f"The MCP server {self._connection.label} gave no usable answer.")
+        # The SDK reports a proxy's HTTP 502 as an internal error, which `errors` must not take for the tool's refusal.
+        kind = MCPToolError if error.code == types.INVALID_PARAMS else TransientError
+        return kind(shorten(error.message, _MAX_ERROR_CHARS))
+
+
+@asynccontextmanager
+async def _http(url: str, headers: Mapping[str, str] | None, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
+    # The SDK's own limits, 300 s of silence and 1 MiB, would make doubts of slow calls and of large results.
+    async with (
+        httpx2.AsyncClient(headers=headers, auth=auth, timeout=httpx2.Timeout(30, read=None)) as client,
+        streamable_http_client(
+            url, http_client=client, max_sse_event_size=10 * MAX_TEXT_CHARS, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+def _acceptable(name: str) -> str:
+    """A name that providers take. Keys are made from it, so it depends on no other tool and can never change."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if len(plain) <= 64 and name.isascii():
+        return plain
+    return f"{plain[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,0 +1,161 @@
+"""A JSON schema as the validator of a tool's arguments, for tools that have no signature."""
+
+import copy
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, validators
+from jsonschema import ValidationError as Violation
+from pydantic import ValidationError
+from pydantic_core import InitErrorDetails, PydanticCustomError
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from durable_agent.errors import InvalidInputError
+from durable_agent.text import shorten, storable, to_json
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.keys import canonical
+
+_OPENERS = {"additionalProperties", "unevaluatedProperties", "patternProperties", "dependentSchemas", "dependencies"}
+_COMBINERS = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if"}
+_Part = tuple[dict[str, Any], Any]
+"""A subschema, and the resolver of the references in it."""
+
+
+class _Values(dict[str, Any]):
+    """Hooks see defaults filled in. The function gets `sent`, since a schema's default need not be a valid value."""
+
+    sent: dict[str, Any]
+
+
+class SchemaParameters:
+    def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
+        try:
+            # Providers refuse a schema that lacks either keyword.
+            self.schema: dict[str, Any] = {"type": "object", "properties": {}} | json.loads(to_json(dict(schema)))
+            dialect: Any = validators.validator_for(self.schema, default=Draft202012Validator)
+            dialect.check_schema(self.schema, format_checker=None)
+            resource = Resource.from_contents(self.schema, default_specification=DRAFT202012)
+            # An empty registry retrieves nothing, whereas the library's default one fetches any URL.
+            self._resolver = Registry().resolver_with_root(resource)
+            _resolve_all(resource, self._resolver)
+        except Unresolvable as error:
+            raise InvalidInputError(
+                f"Tool {name!r}: its schema refers to {error.ref!r}, which is not in it and is never fetched. "
+                "Put that definition under $defs."
+            ) from None
+        except (SchemaError, TypeError, ValueError) as error:
+            problem = shorten(str(error).partition("\n")[0], 200)
+            raise InvalidInputError(f"Tool {name!r}: its schema is not a valid JSON schema ({problem}).") from None
+        if self.schema["type"] != "object":
+            raise InvalidInputError(f'Tool {name!r}: its schema must have "type": "object". Name each argument.')
+
+        checked = {keyword: value for keyword, value in self.schema.items() if keyword != "$schema"}
+        if "properties" in schema and not schema.keys() & (_OPENERS | _COMBINERS):
+            # An argument that the tool ignores would mislead the model, and make a duplicate look like new work.
+            checked["additionalProperties"] = False
+        extend: Any = validators.extend
+        keywords = {"multipleOf": _multiple_of, "pattern": _pattern}
+        self._validator = extend(dialect, keywords)(checked, registry=Registry())
+        self._key_names = key_names
+        self.description = str(self.schema.get("description", ""))
+        parts = self._parts(self.schema, self._resolver, {})
+        self.names = tuple(dict.fromkeys(name for part, _ in parts for name in part.get("properties", ())))
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        sent = json.loads(arguments, parse_float=_exact_float)
+        if violations := list(itertools.islice(self._validator.iter_errors(sent), 10)):
+            raise _invalid([(tuple(violation.absolute_path), violation.message) for violation in violations])
+        defaults = _defaults(list(self._parts(self.schema, self._resolver, sent)))
+        values = _Values(dict.fromkeys(self._key_names) | copy.deepcopy(defaults) | sent)
+        values.sent = sent
+        return values
+
+    def identity(self, values: dict[str, Any], arguments: str) -> str:
+        return canonical(self._without_defaults(json.loads(arguments), [(self.schema, self._resolver)]))
+
+    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        assert isinstance(values, _Values)
+        return functools.partial(function, values.sent, context)
+
+    def _parts(self, schema: Any, resolver: Any, value: Any) -> Iterator[_Part]:
+        """The schema, and those that it applies to this value through references and unions."""
+        if not isinstance(schema, dict):
+            return
+        yield schema, resolver
+        if "$ref" in schema:
+            target = resolver.lookup(schema["$ref"])
+            yield from self._parts(target.contents, target.resolver, value)
+        members = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
+        fitting = [m for m in members if not any(self._validator.descend(value, m, resolver=resolver))]
+        # If several members fit, nobody knows whose defaults hold.
+        for member in (*schema.get("allOf", ()), *(fitting if len(fitting) == 1 else ())):
+            yield from self._parts(member, resolver, value)
+
+    def _without_defaults(self, value: Any, schemas: list[tuple[Any, Any]]) -> Any:
+        if not isinstance(value, dict | list):
+            return value
+        parts = [part for schema, resolver in schemas for part in self._parts(schema, resolver, value)]
+        if isinstance(value, list):
+            items = [(part.get("items"), resolver) for part, resolver in parts if "prefixItems" not in part]
+            return [self._without_defaults(item, items) for item in value]
+        defaults, kept = _defaults(parts, tags=False), {}
+        for name, item in value.items():
+            if name not in defaults or canonical(item) != canonical(defaults[name]):
+                inner = [(p.get("properties", {}).get(name, p.get("additionalProperties")), r) for p, r in parts]
+                kept[name] = self._without_defaults(item, inner)
+        return kept
+
+
+def _defaults(parts: list[_Part], tags: bool = True) -> dict[str, Any]:
+    """A tag is a property with one possible value. It says which member of a union this is."""
+    return {
+        name: field["default"]
+        for part, _ in parts
+        for name, field in part.get("properties", {}).items()
+        if isinstance(field, dict) and "default" in field
+        if tags or not ("const" in field or len(field.get("enum", ())) == 1)
+    }
+
+
+def _resolve_all(resource: Resource[Any], resolver: Any) -> None:
+    for keyword in ("$ref", "$dynamicRef"):
+        if isinstance(resource.contents, dict) and keyword in resource.contents:
+            resolver.lookup(resource.contents[keyword])
+    for inner in resource.subresources():
+        _resolve_all(inner, resolver.in_subresource(inner))
+
+
+def _exact_float(text: str) -> float:
+    if Decimal(repr(float(text))) != Decimal(text):
+        raise _invalid([((), f"{shorten(text, 50)} would be rounded on its way. Send at most 15 digits")])
+    return float(text)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Violation]:
+    """The library divides floats, by which 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield Violation(f"{value} is not a multiple of {step}")
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Violation]:
+    """Patterns are ECMAScript's. One that Python cannot read is left for the tool to enforce."""
+    with suppress(re.error):
+        if isinstance(value, str) and not re.search(pattern, value):
+            yield Violation(f"{value!r} does not match {pattern!r}")
+
+
+def _invalid(problems: list[tuple[tuple[str | int, ...], str]]) -> ValidationError:
+    details = [
+        InitErrorDetails(type=PydanticCustomError("schema", "{text}", {"text": storable(text)}), loc=at, input=None)
+        for at, text in problems
+    ]
+    return ValidationError.from_exception_data("Arguments", details)
