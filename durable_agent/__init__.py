@@ -2,7 +2,9 @@
 
 import logging
 
+from durable_agent import events
 from durable_agent.agent import Agent, run_durable, run_durable_sync
+from durable_agent.console import ConsolePrinter
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.prompts import Attachment, ImageUrl
 from durable_agent.errors import (
@@ -40,6 +42,7 @@ __all__ = [
     "Agent",
     "ApprovalRequiredError",
     "Attachment",
+    "ConsolePrinter",
     "ContextOverflowError",
     "DecisionError",
     "Done",
@@ -81,6 +84,7 @@ __all__ = [
     "ToolTimeout",
     "TransientError",
     "Usage",
+    "events",
     "run_durable",
     "run_durable_sync",
     "tool",

@@ -1,0 +1,89 @@
+"""A run's events as a trace for a person to read."""
+
+import sys
+import threading
+from typing import TextIO
+
+from durable_agent import events
+from durable_agent.text import printable, shorten, to_json
+
+_MARGIN = 13
+_LONGEST_VALUE = 500
+
+
+class ConsolePrinter:
+    """An `on_event` callback that prints thoughts, actions and observations, by default to stdout."""
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self._started: set[tuple[str, int]] = set()
+        self._streamed: set[str] = set()
+        """The runs whose latest reply was printed as it came."""
+        self._open_line: str | None = None
+        """The run whose streamed text the cursor follows."""
+
+    def __call__(self, event: events.Event) -> None:
+        with self._lock:
+            if not isinstance(event, events.TextDelta):
+                self._end_line()
+                for label, text in self._lines(event):
+                    self._write(f"{label:<{_MARGIN}}{'(replayed) ' * event.replayed}{_indented(text)}\n")
+                return
+            if self._open_line != event.run_id:
+                self._end_line()
+                self._write("Thought".ljust(_MARGIN))
+            self._open_line = event.run_id
+            self._streamed.add(event.run_id)
+            self._write(_indented(event.text))
+
+    def _lines(self, event: events.Event) -> list[tuple[str, str]]:
+        streamed = event.run_id in self._streamed
+        if not (isinstance(event, events.ModelReplied) and event.final):
+            self._streamed.discard(event.run_id)
+        match event:
+            case events.TextDiscarded():
+                return [("Discarded", "That reply was cut short.")]
+            case events.ModelReplied(text=str(text), final=False) if text.strip() and not streamed:
+                return [("Thought", text.strip())]
+            case events.CallStarted():
+                self._started.add((event.run_id, event.call))
+                return [_action(event.tool, event.args)]
+            case events.AttemptFailed():
+                doubt = " It may have had its effect." * event.in_doubt
+                why = shorten(event.message, _LONGEST_VALUE)
+                return [("Failure", f"{event.tool}, attempt {event.attempt}: {why}{doubt}")]
+            case events.CallFinished(outcome=outcome):
+                call = event.run_id, event.call
+                action = [] if call in self._started else [_action(outcome.tool, outcome.args)]
+                self._started.discard(call)
+                return [*action, ("Observation", f"{outcome.tool}: {shorten(outcome.observation, _LONGEST_VALUE)}")]
+            case events.RunPaused():
+                return [("Paused", f"Open questions: {', '.join(map(str, event.questions)) or 'in a nested run'}.")]
+            case events.RunCompleted():
+                return [("Answer", "As above." if streamed else str(event.output))]
+            case events.RunFailed():
+                return [("Failed", event.error)]
+            case events.RunCancelled():
+                return [("Cancelled", "The run was ended for good.")]
+        return []
+
+    def _end_line(self) -> None:
+        if self._open_line is not None:
+            self._open_line = None
+            self._write("\n")
+
+    def _write(self, text: str) -> None:
+        file = self._file or sys.stdout
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        file.flush()
+
+
+def _action(tool: str, args: object) -> tuple[str, str]:
+    return "Action", f"{tool} {shorten(to_json(args), _LONGEST_VALUE)}"
+
+
+def _indented(text: str) -> str:
+    """Only labels reach the margin, so a model's words cannot pass for an observation."""
+    return printable(text).replace("\n", "\n" + " " * _MARGIN)
