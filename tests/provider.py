@@ -1,4 +1,4 @@
-"""A Chat Completions server on loopback, for tests that go through the real SDK."""
+"""A model server on loopback, for tests that go through the real SDK."""
 
 import json
 import threading
@@ -35,6 +35,30 @@ def tool_call(name, arguments="{}", id="call_1", **fields):
 
 def fails(status, message="It went wrong", code=None, headers=None):
     return Response({"error": {"message": message, "code": code}}, status, headers or {})
+
+
+def streams(*events, **headers):
+    """An event stream. An event is JSON, or text such as "[DONE]"."""
+    lines = (event if isinstance(event, str) else json.dumps(event, ensure_ascii=False) for event in events)
+    body = "".join(f"data: {line}\n\n" for line in lines).encode()
+    return Response(body, headers={"Content-Type": "text/event-stream", **headers})
+
+
+def chunk(finish=None, **delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+
+def responds(*output, status="completed", **fields):
+    """An answer of the Responses API."""
+    return Response({"status": status, "output": list(output), **fields})
+
+
+def message_item(text, **fields):
+    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}], **fields}
+
+
+def call_item(name, arguments="{}", call_id="call_1", **fields):
+    return {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments, **fields}
 
 
 class Provider(ThreadingHTTPServer):
