@@ -72,7 +72,8 @@ class Agent(Generic[Output]):
 
         Closing the stream early is like cancelling `run`: an effect in flight finishes, and the run can be resumed.
         """
-        require(not keywords.get("on_event"), "on_event", "left out, since stream yields the events", "a function")
+        given = keywords.get("on_event")
+        require(given is None, "on_event", "left out, since stream yields the events", given)
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         keywords["on_event"] = queue.put
         task = asyncio.create_task(self._run(keywords, streams=True))
@@ -89,7 +90,7 @@ class Agent(Generic[Output]):
         definition = self._definition
         spec = spec_of(keywords, self.name, definition.tools)
         on_event = keywords.get("on_event")
-        listener = Listener(spec.run_id, on_event, definition.output.read) if on_event else None
+        listener = None if on_event is None else Listener(spec.run_id, on_event)
         session = Session(hold(keywords["journal"]), listener, streams)
         try:
             busy_timeout = keywords.get("busy_timeout", BUSY_TIMEOUT)

@@ -43,6 +43,8 @@ class ModelReplied(Event):
     type = "reply"
     text: str | None
     usage: Usage
+    final: bool = False
+    """It is the run's answer."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import anyio
 from gateway import Gateway
 
 from durable_agent import (
+    ConsolePrinter,
     Done,
     Journal,
     NotDone,
@@ -65,17 +66,18 @@ def failures_are_observations(journal: Journal) -> None:
         call("search_orders", phone="555-0100"),
         call("teleport_parcel", order_id="ORD-1"),
     ]
+    print("== A failure is something that the model reads, not a crash ==\n")
     result = run_durable_sync(
         run_id="failures",
         journal=journal,
         model=ScriptedModel([*calls, "I could only check the stock."]),
         tools=[flaky_stock, slow_tracking, change_address, search_orders],
         prompt="Where is my order?",
+        on_event=ConsolePrinter(),
     )
-    print("== A failure is something that the model reads, not a crash ==\n")
+    print()
     for outcome in result.calls:
-        print(f"{outcome.tool:<16} {outcome.category:<13} attempts: {outcome.attempts}\n    {outcome.observation}")
-    print(f"\nThe run completed: {result.output}")
+        print(f"{outcome.tool:<16} {outcome.category:<13} attempts: {outcome.attempts}")
 
 
 def a_refund_posts_then_times_out(journal: Journal, gateway: Gateway) -> None:

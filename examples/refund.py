@@ -18,7 +18,7 @@ from pathlib import Path
 
 from gateway import Gateway
 
-from durable_agent import Agent, DurableAgentError, Journal, ModelRequest, ToolCall, ToolContext, tool
+from durable_agent import Agent, ConsolePrinter, DurableAgentError, Journal, ModelRequest, Reply, ToolContext, tool
 from durable_agent.testing import ScriptedModel, call
 
 ORDER = "ORD-7788"
@@ -51,11 +51,11 @@ def process_refund_with_key(order_id: str, amount: Decimal, ctx: ToolContext) ->
     return refund_id
 
 
-def script(request: ModelRequest) -> ToolCall | str:
+def script(request: ModelRequest) -> Reply | str:
     if request.step == 0:
-        return call("search_policy", query="damaged goods")
+        return Reply("I should check the policy first.", [call("search_policy", query="damaged goods")])
     if request.step == 1:
-        return call("process_refund", order_id=ORDER, amount="49.99")
+        return Reply("The policy covers this.", [call("process_refund", order_id=ORDER, amount="49.99")])
     return f"Sorry about the damage. The gateway's answer to your refund: {request.messages[-1]['content']}"
 
 
@@ -75,11 +75,11 @@ def die_if_asked() -> None:
 
 def start(name: str) -> None:
     prompt = f"My order {ORDER} arrived damaged. Please refund the $49.99."
+    chosen = {"agent": agent, "keyed": keyed}[name]
     try:
-        result = {"agent": agent, "keyed": keyed}[name].run_sync(run_id=RUN, journal="runs.db", prompt=prompt)
+        chosen.run_sync(run_id=RUN, journal="runs.db", prompt=prompt, on_event=ConsolePrinter())
     except DurableAgentError as error:
         sys.exit(f"{type(error).__name__}: {error}")
-    print(result.output)
 
 
 def crash(name: str) -> None:

@@ -77,7 +77,7 @@ def load(option: str, reference: str) -> object:
         raise InvalidInputError(f"{option}: module {module_name!r} has no {name!r}.{hint}") from error
 
 
-def load_agent(reference: str) -> Agent:
+def load_agent(reference: str) -> Agent[Any]:
     agent = load("--app", reference)
     if not isinstance(agent, Agent):
         raise InvalidInputError(f"--app must name an Agent; {reference} is a {type(agent).__name__}.")

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -47,6 +48,8 @@ def print_json(value: object) -> None:
 
 
 def _jsonable(value: Any) -> object:
+    if isinstance(value, Decimal):
+        return format(value, "f")
     return value.isoformat() if isinstance(value, datetime) else dataclasses.asdict(value)
 
 

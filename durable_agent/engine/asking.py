@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from durable_agent import clock
-from durable_agent.engine.history import History
+from durable_agent.engine.history import History, undoing
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ContextOverflowError, ModelError, PermanentError, TransientError
@@ -33,28 +33,35 @@ class Asker:
         self._history = History(claim.earlier, claim.entries, definition.limits)
         self._schemas = [tool.schema for tool in definition.tools.values()]
         self._system: list[Message] | None = None
+        self._budget = definition.limits.max_context_tokens
         self._fixed_chars = 0
         self._chars_per_token = _CHARS_PER_TOKEN
 
     async def ask(self, step: int) -> Turn:
         if self._system is None:
             self._system = await self._instructions()
-        if budget := self._definition.limits.max_context_tokens:
-            await self._stay_within(budget)
+            if self._budget and (last := self._history.last_request()):
+                self._calibrate(*last)
+        if self._budget:
+            await self._stay_within(self._budget)
+        compactions = 0
         while True:
             asked_at, began = clock.stamp(), time.perf_counter()
             try:
                 reply = await self._complete([*self._system, *self._history.messages()], step)
                 break
             except ContextOverflowError as error:
-                if not await self._compact(self._history.chars() // 2):
-                    raise ContextOverflowError(
-                        f"{error} The history cannot get shorter: the prompt, instructions and tools fill the window. "
-                        "Call again with a model that has a larger one."
-                    ) from None
-        if budget and reply.usage and reply.usage.input_tokens:
-            measured = (self._fixed_chars + self._history.chars()) / reply.usage.input_tokens
-            self._chars_per_token = min(measured, _CHARS_PER_TOKEN)
+                if await self._halve():
+                    compactions += 1
+                    continue
+                if compactions:  # One oversized prompt must not cost its thread all memory.
+                    await self._append(undoing(compactions))
+                raise ContextOverflowError(
+                    f"{error} No shorter history fits: the prompt, instructions and tools fill the window. "
+                    "Call again with a model that has a larger one."
+                ) from None
+        if self._budget and reply.usage and reply.usage.input_tokens:
+            self._calibrate(self._history.chars(), reply.usage.input_tokens)
         duration_ms = round((time.perf_counter() - began) * 1000)
         return Turn(_reply_entry(reply), _call_entries(reply.calls), asked_at, duration_ms)
 
@@ -82,20 +89,32 @@ class Asker:
             require(isinstance(given, str | None), "What the instructions function returns", "a string", given)
             check_size("instructions", given, MAX_TEXT_CHARS)
         text = "\n\n".join(filter(None, (given, self._definition.output.instructions)))
-        if self._definition.limits.max_context_tokens:
+        if self._budget:
             self._fixed_chars = len(text) + len(str(self._schemas))
         return [{"role": "system", "content": storable(text)}] if text else []
 
+    def _calibrate(self, history_chars: int, tokens: int) -> None:
+        self._chars_per_token = min(max((self._fixed_chars + history_chars) / tokens, 1), _CHARS_PER_TOKEN)
+
     async def _stay_within(self, budget: int) -> None:
         """Down to half at once, so that the provider's cache of the history's start is seldom lost."""
-        room = budget * self._chars_per_token - self._fixed_chars
-        if self._history.chars() > _NEARLY_FULL * room:
-            await self._compact(max(int(room / 2), 0))
+        whole, pinned = budget * self._chars_per_token, self._history.pinned_chars
+        # Even if the prompt fills the budget, the model must see its latest results to get anywhere.
+        room = max(whole - self._fixed_chars - pinned, whole / 5)
+        if self._history.chars() - pinned > _NEARLY_FULL * room and (entry := self._history.compaction(int(room / 2))):
+            await self._append(entry)
 
-    async def _compact(self, chars: int) -> bool:
-        if entry := self._history.compaction(chars):
-            self._entries.append(await self._setting.session.write(runs.append, self._setting.lease, entry))
-        return entry is not None
+    async def _halve(self) -> bool:
+        chars = self._history.chars() - self._history.pinned_chars
+        while chars > 0:
+            chars //= 2
+            if entry := self._history.compaction(chars):
+                await self._append(entry)
+                return True
+        return False
+
+    async def _append(self, entry: Entry) -> None:
+        self._entries.append(await self._setting.session.write(runs.append, self._setting.lease, entry))
 
 
 def _check(reply: Reply, model: object) -> None:

@@ -3,6 +3,7 @@
 No model writes it: a summary could lose or invent a side effect.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from durable_agent.transcript import Entry
 
 _HEAD = (
     "[Earlier messages were left out to fit the context window. This is a record of them, not a request. "
-    "The calls in it have been made already: do not make them again.]"
+    "Its calls ended as shown: do not repeat one that took effect or may have.]"
 )
 
 
@@ -48,11 +49,20 @@ def _items(entries: Sequence[Entry]) -> Iterator[_Said | _Effect | None]:
     """One for each message."""
     for entry in entries:
         if entry.kind == "tool":
-            yield _Effect(entry.tool, entry.args, entry.category or "", entry.content or "") if entry.work else None
+            yield _effect(entry)
         elif entry.kind == "model":
             yield _Said("assistant", entry.content) if entry.content else None
         elif entry.kind == "prompt":
             yield from _imported(transcript.messages_of([entry]))
+
+
+def _effect(call: Entry) -> _Effect | None:
+    """A duplicate may be this thread's only sign of an effect, and a refusal must not be asked for again."""
+    if call.data and "duplicate_of" in json.loads(call.data):
+        return _Effect(call.tool, call.args, "done earlier", call.content or "")
+    if call.work or call.category in ("not-run", "unknown"):
+        return _Effect(call.tool, call.args, call.category or "", call.content or "")
+    return None
 
 
 def _imported(messages: list[dict[str, Any]]) -> Iterator[_Said | _Effect | None]:

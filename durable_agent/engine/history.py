@@ -6,6 +6,7 @@ before it, so a resume sees the same one and there is no copy to erase.
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from durable_agent import transcript
@@ -52,16 +53,32 @@ class History:
         self._measured = len(messages)
         return self._chars
 
-    def compaction(self, chars: int) -> Entry | None:
-        """An entry that brings the history down to about `chars`, or None if it cannot get much shorter."""
+    @cached_property
+    def pinned_chars(self) -> int:
+        """The part of `chars` that no compaction can take away."""
+        entries = [*self._earlier, self._entries[0]]
+        messages = transcript.messages_of(entries)
+        return sum(_size(messages[n]) for n in _pinned(entries, messages))
+
+    def last_request(self) -> tuple[int, int] | None:
+        """The characters of history that the last recorded reply was asked with, and the tokens that it counted."""
         everything = [*self._earlier, *self._entries]
-        cut = _choose(transcript.messages_of(everything, self._limits.abridge), chars)
-        if sum(map(_size, self._compacted(everything, cut))) > 0.9 * self.chars():
+        at = next((n for n in reversed(range(len(everything))) if everything[n].input_tokens), None)
+        return None if at is None else (sum(map(_size, self._view(everything[:at]))), everything[at].input_tokens)
+
+    def compaction(self, chars: int) -> Entry | None:
+        """An entry that brings all that is not pinned down to about `chars`, or None if it cannot get much shorter."""
+        everything = [*self._earlier, *self._entries]
+        messages = transcript.messages_of(everything, self._limits.abridge)
+        loose = self.chars() - self.pinned_chars
+        pinned = _pinned(everything, messages)
+        cut = _choose([0 if n in pinned else _size(message) for n, message in enumerate(messages)], messages, chars)
+        if sum(map(_size, self._compacted(everything, cut))) - self.pinned_chars >= 0.9 * loose:
             return None
         return Entry(0, "compaction", data=to_json(cut._asdict()))
 
     def _view(self, entries: list[Entry]) -> list[Message]:
-        at = next((n for n in reversed(range(len(entries))) if entries[n].kind == "compaction"), None)
+        at = _compaction_in_force(entries)
         if at is None:
             return transcript.messages_of(entries, self._limits.abridge)
         compacted = self._compacted(entries[:at], _Cut(**json.loads(entries[at].data or "")))
@@ -79,15 +96,33 @@ class History:
             at -= 1  # An earlier run has grown since. A result stays with its call.
         if at == 0:
             return messages
-        # What the run is for stays word for word, and so do the system messages of an imported history.
-        prompt = max(n for n, entry in enumerate(entries) if entry.seq == 1)
-        prompt_at = len(transcript.messages_of(entries[: prompt + 1])) - 1
-        stays = [m for n, m in enumerate(messages[:at]) if n == prompt_at or m["role"] in ("system", "developer")]
+        stays = [messages[n] for n in sorted(_pinned(entries, messages)) if n < at]
         summary = digest.of(entries, len(messages) - at, cut.digest_chars)
         return [*stays, {"role": "user", "content": summary}, *messages[at:]]
 
 
-def _choose(messages: list[Message], chars: int) -> _Cut:
+def undoing(compactions: int) -> Entry:
+    return Entry(0, "compaction", data=to_json({"undoes": compactions}))
+
+
+def _compaction_in_force(entries: list[Entry]) -> int | None:
+    undone = 0
+    for at in reversed(range(len(entries))):
+        if entries[at].kind == "compaction":
+            undone += json.loads(entries[at].data or "").get("undoes", -1)
+            if undone < 0:
+                return at
+    return None
+
+
+def _pinned(entries: list[Entry], messages: list[Message]) -> set[int]:
+    """What the run is for stays word for word, and so do the system messages of an imported history."""
+    prompt = max(n for n, entry in enumerate(entries) if entry.seq == 1)
+    rules = (n for n, message in enumerate(messages) if message["role"] in ("system", "developer"))
+    return {len(transcript.messages_of(entries[: prompt + 1])) - 1, *rules}
+
+
+def _choose(sizes: list[int], messages: list[Message], chars: int) -> _Cut:
     """A third for the digest, and the rest for as many of the last replies as fit, with their results."""
     room = chars * 2 // 3
     last_results = next(n for n, message in enumerate(reversed(messages)) if message["role"] != "tool")
@@ -95,7 +130,7 @@ def _choose(messages: list[Message], chars: int) -> _Cut:
     keep, used = 0 if last_results else 1, 0
     for count, message in enumerate(reversed(messages), 1):
         is_result = message["role"] == "tool"
-        used += min(_size(message), result_chars) if is_result else _size(message)
+        used += min(sizes[-count], result_chars) if is_result else sizes[-count]
         if used > room:
             break
         keep = keep if is_result else count

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from durable_agent.engine.invoke import call_hook
-from durable_agent.events import Event, RunCompleted, TextDelta, TextDiscarded
+from durable_agent.events import Event, ModelReplied, RunCompleted, TextDelta, TextDiscarded
 from durable_agent.tools.definition import is_async
 
 log = logging.getLogger(__name__)
@@ -18,11 +18,13 @@ _PATIENCE = 5.0
 
 
 class Listener:
-    def __init__(self, run_id: str, callback: Callable[[Event], Any], read_output: Callable[[str], Any]) -> None:
+    def __init__(self, run_id: str, callback: Callable[[Event], Any]) -> None:
         self.run_id = run_id
         self.after: int | None = None
         """The last journaled event that was queued. None until the run is known to be the caller's."""
-        self._callback, self._read_output = callback, read_output
+        self.output: Any = None
+        """The answer as its type. Reading it again here would let a validator fail a completed run."""
+        self._callback = callback
         self._queue: deque[Event] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._delivered = 0
@@ -32,10 +34,8 @@ class Listener:
         """Concurrent reads may each bring the same events."""
         for event in events:
             if event.seq and event.seq > (self.after or 0):
-                self.after, self._partial = event.seq, False
-                if isinstance(event, RunCompleted):
-                    event = replace(event, output=self._read_output(event.output))
-                self.put(event)
+                self.after = event.seq
+                self.put(replace(event, output=self.output) if isinstance(event, RunCompleted) else event)
 
     def text(self, delta: str) -> None:
         if delta:
@@ -44,10 +44,13 @@ class Listener:
 
     def discard(self) -> None:
         if self._partial:
-            self._partial = False
             self.put(TextDiscarded(run_id=self.run_id))
 
     def put(self, event: Event) -> None:
+        if not isinstance(event, TextDelta):
+            if not isinstance(event, ModelReplied | TextDiscarded):
+                self.discard()  # The run ended before the streamed reply was recorded.
+            self._partial = False
         self._queue.append(event)
         if not self._pump or self._pump.done():
             self._pump = asyncio.create_task(self._deliver())
@@ -74,7 +77,9 @@ class Listener:
                     await self._call_while_sync()
                 else:
                     await call_hook(self._call_while_sync, None)
-            except Exception:
+            except BaseException as error:  # A SystemExit that left this task would stop the whole loop.
+                if isinstance(error, GeneratorExit | asyncio.CancelledError) and not self._queue:
+                    return
                 log.warning("on_event failed in run %r", self.run_id, exc_info=True)
 
     def _call_while_sync(self) -> Any:

@@ -65,6 +65,7 @@ class Loop:
                 f"The model's last {_ANSWER_ATTEMPTS} answers do not fit output_type: {invalid}. "
                 "Call again for more tries, perhaps with a simpler type or another model."
             ) from None
+        self._session.answered(output)
         self._entries.append(await self._session.write(runs.complete, self._lease, turn))
         self.released = True
         return transcript.result_of(self._lease.run_id, self._entries, output)

@@ -23,6 +23,7 @@ async def execute(
     claim = await _claim(session, spec, busy_timeout)
     if not claim.lease:
         result = transcript.result_of(spec.run_id, claim.entries, _recorded_output(spec, definition, claim))
+        session.answered(result.output)
         await session.replay_events()
         return result
     loop = None

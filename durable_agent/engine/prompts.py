@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.records import Message
@@ -32,6 +31,8 @@ class Attachment:
         _check_attached(len(self.data))
         is_type = isinstance(self.media_type, str) and self.media_type.count("/") == 1
         require(is_type, "Attachment.media_type", 'a media type such as "image/png"', self.media_type)
+        require(isinstance(self.name, str | None), "Attachment.name", "a string", self.name)
+        object.__setattr__(self, "media_type", self.media_type.partition(";")[0].strip().lower())
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
@@ -53,7 +54,7 @@ class ImageUrl:
     url: str
 
     def __post_init__(self) -> None:
-        is_url = isinstance(self.url, str) and urlsplit(self.url).scheme in ("http", "https", "data")
+        is_url = isinstance(self.url, str) and self.url.lower().startswith(("http://", "https://", "data:"))
         require(is_url, "ImageUrl.url", "an http(s) or data URL; for a file use Attachment.from_path", self.url)
 
 
@@ -61,7 +62,13 @@ Part = str | Attachment | ImageUrl | os.PathLike[str] | Mapping[str, Any]
 Prompt = str | Sequence[Part]
 
 # Python 3.11 knows these only where the system does.
-_NEWER_TYPES = {".webp": "image/webp", ".md": "text/markdown"}
+_NEWER_TYPES = {
+    ".webp": "image/webp",
+    ".md": "text/markdown",
+    ".yaml": "application/yaml",
+    ".yml": "application/yaml",
+    ".log": "text/plain",
+}
 
 
 def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> Entry | None:
@@ -70,7 +77,7 @@ def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> En
         return None
     data: dict[str, Any] = {}
     if isinstance(prompt, list | tuple) and prompt:
-        data["parts"] = parts = [_part(part) for part in prompt]
+        data["parts"] = parts = [_part(part) for part in prompt if part != ""]
         text = "\n".join(part["text"] if part["type"] == "text" else _label(part) for part in parts)
     else:
         require(isinstance(prompt, str), "prompt", "text or a list of parts, or left out to resume", prompt)
@@ -94,15 +101,12 @@ def _part(part: Part) -> dict[str, Any]:
     if isinstance(part, ImageUrl):
         return {"type": "image_url", "image_url": {"url": part.url}}
     if isinstance(part, Mapping):
-        kind = part.get("type")
-        is_part = kind in ("text", "image_url", "file", "input_audio") and kind in part
-        is_part = is_part and isinstance(part[str(kind)], str if kind == "text" else Mapping)
-        require(is_part, "A dict in prompt", "a Chat Completions content part", part)
-        return _part(part["text"]) if kind == "text" else dict(part)
+        require(_is_part(part), "A dict in prompt", "a Chat Completions content part", part)
+        return _part(part["text"]) if part["type"] == "text" else dict(part)
     if isinstance(part, os.PathLike):
         part = Attachment.from_path(part)
     require(isinstance(part, Attachment), "Each part of prompt", "text, a Path, an Attachment or an ImageUrl", part)
-    if part.media_type.startswith("text/") or part.media_type in ("application/json", "application/xml"):
+    if part.media_type.startswith("text/") or part.media_type.endswith(("/json", "+json", "/xml", "+xml", "yaml")):
         # Providers take few file types besides PDF, and every model reads text.
         try:
             return _part(f"File {part.name or part.media_type}:\n{part.data.decode('utf-8-sig')}")
@@ -137,16 +141,27 @@ def _checked_history(history: Sequence[Any]) -> list[Message]:
         calls = message.get("tool_calls") or []
         has_content = isinstance(message.get("content"), str | list) or (calls and role == "assistant")
         require(has_content, f"history[{n}]", "a message with content", given)
-        require(all(map(_is_call, calls)), f"history[{n}]", "calls that each have an id, a name and arguments", calls)
+        are_calls = isinstance(calls, list) and all(map(_is_call, calls))
+        require(are_calls, f"history[{n}]", "calls that each have an id, a name and arguments", calls)
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        require(all(map(_is_part, parts)), f"history[{n}]", "text or a list of Chat Completions content parts", parts)
         if role == "tool":
             require(message.get("tool_call_id") in unanswered, f"history[{n}]", "the result of an open call", given)
             unanswered.remove(message["tool_call_id"])
         else:
             require(not unanswered, f"history[{n}]", f"the result of call {unanswered[:1]}", given)
             unanswered = [call["id"] for call in calls]
-        messages.append({"content": None, **message})
+        # A dumped SDK message has empty fields that providers refuse, such as tool_calls=[].
+        messages.append({"content": None, **{key: value for key, value in message.items() if value not in (None, [])}})
     require(not unanswered, "history", "whole, with a tool message for every call", unanswered)
     return messages
+
+
+def _is_part(part: Any) -> bool:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind in ("text", "refusal"):
+        return isinstance(part.get(kind), str)
+    return kind in ("image_url", "file", "input_audio") and isinstance(part.get(kind), Mapping)
 
 
 def _is_call(call: Any) -> bool:

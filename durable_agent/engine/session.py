@@ -102,6 +102,10 @@ class Session:
         listener.journaled(events)
         return cast(T, result)
 
+    def answered(self, output: Any) -> None:
+        if self.listener:
+            self.listener.output = output
+
     async def replay_events(self) -> None:
         """Tell the listener what happened before, and from now on what each commit adds."""
         if self.listener:

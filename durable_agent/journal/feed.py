@@ -21,17 +21,20 @@ def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[event
         run_id=run_id,
         after=after,
     )
-    made = [event for row in found for event in _events(db, run_id, Entry._make(row[2:]), row[0], row[1], replayed)]
+    entries = [(Entry._make(row[2:]), row[0], row[1]) for row in found]
+    # An answer and the run's completion share a commit, so they are neighbours.
+    answer = next((entry.seq - 1 for entry, _, _ in entries if entry.kind == "completed"), None)
+    made = [event for placed in entries for event in _events(db, run_id, *placed, answer, replayed)]
     return sorted((event for event in made if (event.seq or 0) > after), key=lambda event: event.seq or 0)
 
 
 def _events(
-    db: Db, run_id: str, entry: Entry, start_seq: int | None, end_seq: int | None, replayed: bool
+    db: Db, run_id: str, entry: Entry, start_seq: int | None, end_seq: int | None, answer: int | None, replayed: bool
 ) -> Iterator[events.Event]:
     at: dict[str, Any] = {"run_id": run_id, "seq": entry.seq, "replayed": replayed}
     match entry.kind:
         case "model":
-            yield events.ModelReplied(**at, text=entry.content, usage=entry.usage)
+            yield events.ModelReplied(**at, text=entry.content, usage=entry.usage, final=entry.seq == answer)
         case "tool":
             if start_seq:
                 at["seq"] = start_seq

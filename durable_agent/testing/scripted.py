@@ -1,6 +1,7 @@
 """A model that follows a script."""
 
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class ScriptedModel:
 
     An entry is the answer as a string, a call, a list of calls, a whole `Reply`, or an exception to raise.
     The model keeps no state, so a new one in a new process carries on where the journal ends.
+    Under `Agent.stream` its text comes word by word.
     """
 
     def __init__(self, script: Sequence[Line] | Callable[[ModelRequest], Line | Awaitable[Line]]) -> None:
@@ -29,6 +31,13 @@ class ScriptedModel:
         self._script = script
 
     async def complete(self, request: ModelRequest) -> Reply:
+        reply = await self._reply(request)
+        if request.stream and request.sink:
+            for word in re.findall(r"\S+\s*|\s+", reply.text or ""):
+                request.sink.text(word)
+        return reply
+
+    async def _reply(self, request: ModelRequest) -> Reply:
         if callable(self._script):
             line = self._script(request)
             return _as_reply(await line if inspect.isawaitable(line) else line)
