@@ -166,7 +166,7 @@ async def test_closing_a_stream_lets_the_effect_in_flight_finish_and_starts_no_o
     assert [entry["order_id"] for entry in gateway.ledger] == ["A", "B"]
 
 
-def test_breaking_out_of_a_stream_as_the_program_ends_leaves_no_doubt(journal):
+def test_breaking_out_of_a_stream_as_the_program_ends_leaves_no_doubt(journal, caplog):
     gateway, gate = Gateway(), Gate()
     tools = [gateway.refund_tool(before=[gate])]
 
@@ -179,6 +179,21 @@ def test_breaking_out_of_a_stream_as_the_program_ends_leaves_no_doubt(journal):
     asyncio.run(main())
     assert run(journal, tools, REFUND).calls[0].result == "RF-1"
     assert len(gateway.ledger) == 1
+    assert caplog.text == ""
+
+
+def test_program_that_ends_in_mid_stream_does_not_wait_for_the_model(journal):
+    class Stalling:
+        async def complete(self, request):
+            request.sink.text("Hm")
+            await asyncio.sleep(PATIENCE)
+            return Reply("Too late.")
+
+    async def main():
+        return await anext(stream(journal, Stalling()))
+
+    assert asyncio.run(main()).text == "Hm"
+    assert run(journal).output == "done"
 
 
 @pytest.mark.parametrize("callback", [5, lambda: None])

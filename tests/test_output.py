@@ -20,6 +20,11 @@ class Receipt(BaseModel):
 
 
 @dataclass
+class Fee:
+    amount: Decimal
+
+
+@dataclass
 class Refusal:
     why: str
 
@@ -33,6 +38,7 @@ class Refusal:
         (Receipt | Refusal, '{"why": "Late."}', Refusal("Late.")),
         (list[int], " [1, 2]\n", [1, 2]),
         (Literal["yes", "no"], "yes", "yes"),
+        (list[Fee], '[{"amount": 0.12345678901234567891}]', [Fee(Decimal("0.12345678901234567891"))]),
         (bool, "false", False),
         (int | None, "null", None),
     ],
@@ -113,8 +119,9 @@ async def main() -> None:
 """
 
 
-def test_mypy_infers_the_output_type():
-    command = [sys.executable, "-m", "mypy", "--config-file=pyproject.toml", "--follow-imports=silent", "-c", TYPED]
+def test_mypy_infers_the_output_type(tmp_path):
+    (tmp_path / "typed_use.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", tmp_path / "typed_use.py"]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = re.findall(r'RunResult\[(.*)\]"', re.sub(r"\w+\.", "", done.stdout))

@@ -53,6 +53,7 @@ def test_another_image_is_another_prompt(journal):
     [
         (list, "prompt"),
         (lambda: [""], "not blank"),
+        (lambda: [Attachment(b"", "text/plain", "a.txt")], "'a.txt' is empty"),
         (lambda: [b"png"], "an Attachment"),
         (lambda: [{"type": "text"}], "content part"),
         (lambda: [Path("absent.png")], "cannot be read"),

@@ -54,9 +54,10 @@ class OutputType:
     def _validate(self, text: str) -> Any:
         assert self._adapter
         value = self._adapter.validate_json(text)
-        return (
-            self._adapter.validate_json(decimals.quote_rounded(text, value)) if decimals.may_be_rounded(text) else value
-        )
+        if not decimals.may_be_rounded(text):
+            return value
+        fields = self._adapter.dump_python(value, warnings=False)
+        return self._adapter.validate_json(decimals.quote_rounded(text, fields))
 
 
 _known = functools.lru_cache(maxsize=256, typed=True)(OutputType)

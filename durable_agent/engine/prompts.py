@@ -27,7 +27,9 @@ class Attachment:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        require(isinstance(self.data, bytes) and self.data, "Attachment.data", "bytes, and not empty", self.data)
+        require(isinstance(self.data, bytes), "Attachment.data", "bytes", self.data)
+        if not self.data:
+            raise InvalidInputError(f"The attachment {self.name or self.media_type!r} is empty. Leave it out.")
         _check_attached(len(self.data))
         is_type = isinstance(self.media_type, str) and self.media_type.count("/") == 1
         require(is_type, "Attachment.media_type", 'a media type such as "image/png"', self.media_type)

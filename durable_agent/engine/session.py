@@ -30,6 +30,21 @@ class _Commit(asyncio.Future[Any]):
         return False
 
 
+class _Streamed(asyncio.Task[Any]):
+    """A program that breaks out of a stream and ends has its loop cancel every task, even in mid-effect.
+
+    That is the only cancellation that comes while the loop stands still. It becomes an interruption.
+    """
+
+    interrupt: Callable[[], None]
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done() or self.get_loop().is_running():
+            return super().cancel(msg)
+        self.get_loop().call_soon(self.interrupt)
+        return True
+
+
 class Session:
     def __init__(self, store: Store, listener: Listener | None = None, streams: bool = False) -> None:
         self.store = store
@@ -39,7 +54,12 @@ class Session:
 
     async def host(self, body: Coroutine[Any, Any, T]) -> T:
         """Run `body`. If the caller is cancelled, let it reach a safe place first."""
-        task = asyncio.create_task(self._see_out(body))
+        task: asyncio.Task[T | BaseException]
+        if self.streams:
+            task = _Streamed(self._see_out(body))
+            task.interrupt = self.interrupt
+        else:
+            task = asyncio.create_task(self._see_out(body))
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
