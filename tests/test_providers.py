@@ -176,6 +176,14 @@ def test_stream_that_is_odd_but_whole_is_read(run, response):
     assert (result.output, shown(events), result.usage.cost, len(provider.requests)) == ("Hi", "Hi", None, 1)
 
 
+@pytest.mark.parametrize("api", [RESPONSES, RESPONSES_STREAM])
+def test_reply_that_fills_the_token_limit_is_cut_off_whatever_its_status(api, run):
+    with Provider(api.reply("1, 2,", usage={"input_tokens": 9, "output_tokens": 16})) as provider:
+        with pytest.raises(ModelError, match="cut off"):
+            run(model=api.model(provider, max_tokens=16))
+        assert run(model=api.model(provider, max_tokens=17)).output == "1, 2,"
+
+
 def test_items_that_the_last_event_does_not_repeat_are_kept(run):
     item = {"type": "response.output_item.done", "item": message_item("Hi")}
     with Provider(streams(item, {"type": "response.completed", "response": {"output": []}})) as provider:

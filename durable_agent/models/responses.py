@@ -9,6 +9,7 @@ from durable_agent.models.protocol import ModelRequest, Reply
 from durable_agent.models.remote import RemoteModel, call_of, short_id
 from durable_agent.models.streams import Assembly, Say
 from durable_agent.records import Message
+from durable_agent.tools.options import is_count
 
 _LONGEST_ID = 64
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.done")
@@ -50,7 +51,7 @@ class OpenAIResponses(RemoteModel):
         messages = [item for item in output if item.get("type") == "message"]
         if refusal := "".join(_text(message["content"], "refusal") for message in messages):
             raise faults.refused(refusal)
-        if any(item.get("status") == "incomplete" for item in output):
+        if any(item.get("status") == "incomplete" for item in output) or self._used_every_token(answer):
             raise faults.cut_off()
         calls = [call_of(item, item.get("call_id")) for item in output if item.get("type") == "function_call"]
         if not calls and not messages:
@@ -59,6 +60,11 @@ class OpenAIResponses(RemoteModel):
         final = [] if calls else [message for message in messages if message.get("phase") != "commentary"]
         text = "".join(_text(message["content"]) for message in final or messages)
         return Reply((text or None) if calls else text, calls, native=_native(output, len(messages), origin))
+
+    def _used_every_token(self, answer: dict[str, Any]) -> bool:
+        """llama.cpp calls a reply completed even when it cut it off."""
+        limit, used = self._settings.get("max_output_tokens"), (answer.get("usage") or {}).get("output_tokens")
+        return is_count(limit) and used == limit
 
 
 class _Events:

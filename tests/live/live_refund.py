@@ -16,6 +16,7 @@ from durable_agent import (
     ModelError,
     OpenAIChat,
     OpenAIResponses,
+    PermanentError,
     SideEffectRetryBlockedError,
     run_durable_sync,
     tool,
@@ -53,11 +54,14 @@ def refund_run(folder, model, then=lambda: None, **settings):
     gateway = Gateway(Path(folder, "ledger"))
 
     @tool(**BY_ORDER)
-    def process_refund(order_id: str, amount: float) -> str:
+    def process_refund(order_id: str, amount: float) -> dict:
         """Refund an order."""
-        receipt = gateway.post(order_id, amount, None)
+        if order_id != "ORD-7788":
+            raise PermanentError("There is no such order.")
+        gateway.post(order_id, amount, None)
         then()
-        return f"Refunded as {receipt}"
+        # No receipt: a small model takes its id for the next order to refund.
+        return {"order_id": order_id, "amount": amount, "status": "refunded"}
 
     settings |= {"journal": Path(folder, "runs.db"), "model": model, "tools": [process_refund]}
     return run_durable_sync(run_id="refund", prompt="Refund $49.99 on order ORD-7788.", **settings)
@@ -104,7 +108,7 @@ def test_model_that_asks_again_and_again_is_paid_once(tmp_path, name):
     with suppress(LimitExceededError):
         refund_run(tmp_path, forgetful, limits=Limits(max_steps=4))
     with Journal(tmp_path / "runs.db") as journal:
-        asked = [entry for entry in journal.timeline("refund") if entry.tool == "process_refund"]
+        asked = [entry for entry in journal.timeline("refund") if entry.tool and "ORD-7788" in str(entry.args)]
     print(f"\nasked {len(asked)} times, ledger {paid(tmp_path)}")
     assert len(asked) >= 3
     assert paid(tmp_path) == [("ORD-7788", Decimal("49.99"))]
