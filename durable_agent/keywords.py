@@ -8,8 +8,8 @@ from durable_agent.engine.prompts import Prompt, prompt_entry
 from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
 from durable_agent.journal.api import Journal
+from durable_agent.journal.locations import Location
 from durable_agent.journal.runs import RunSpec, check_thread
-from durable_agent.journal.store import Location
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool, takes

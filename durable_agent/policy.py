@@ -59,6 +59,8 @@ class Work(NamedTuple):
     """When the last attempt that may have happened ended."""
     owner: str | None = None
     why: str | None = None
+    lost: bool = False
+    """Its owner is out of touch, and may have died or may still be executing it. Never stored."""
 
     @property
     def provider_key(self) -> str:
@@ -153,7 +155,7 @@ def decide(rules: Rules, call: CallState, approved: Reason | None, work: Work | 
     """The next action for a call that has no outcome yet. A read has no `work`."""
     if work:
         if work.in_flight:
-            return _while_in_flight(work, now)
+            return _while_in_flight(rules, work, now)
         if work.state == "doubt":
             return _after_doubt(rules, call, work, now)
         if work.state == "retry" and not call.cannot_redo:
@@ -176,7 +178,23 @@ def decide(rules: Rules, call: CallState, approved: Reason | None, work: Work | 
     return BackOff(call.backoff) if call.backoff else Attempt()
 
 
-def _while_in_flight(work: Work, now: datetime) -> Action:
+def may_still_execute(work: Work, now: datetime) -> bool:
+    """Of an attempt whose owner is out of touch."""
+    return work.state == "executing" and (not work.deadline or now <= work.deadline)
+
+
+def can_answer(work: Work, decision: Decision) -> bool:
+    """Nobody can say that an attempt did not happen while it still may."""
+    if work.lost:
+        # With no deadline to wait for, only a person can know that its process is gone.
+        return decision in ("done", "abandon") or not work.deadline
+    return not work.in_flight
+
+
+def _while_in_flight(rules: Rules, work: Work, now: datetime) -> Action:
+    if work.lost and not (work.deadline and (rules.can_recover or rules.safe_for)):
+        # Waiting for the deadline would end in the same question.
+        return AskHuman("unknown-outcome", "its process lost touch with the journal, and may have died")
     if work.state == "overdue" or (work.deadline and now > work.deadline):
         return AskHuman("unknown-outcome", "its last attempt passed its deadline and is still running")
     return WaitForTwin()

@@ -1,6 +1,12 @@
+import itertools
+
 import pytest
+import servers
+from world import needs
 
 from durable_agent import Journal
+
+_schemas = itertools.count()
 
 
 @pytest.fixture
@@ -8,13 +14,32 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    needs(servers.postgres_programs(), "PostgreSQL is not installed")
+    with servers.postgres() as server:
+        yield server
+
+
 @pytest.fixture
-def journal_url(tmp_path):
+def postgres_url(postgres):
+    return f"{postgres.url}?schema=journal_{next(_schemas)}"
+
+
+@pytest.fixture
+def journal_url(database, request, tmp_path):
     """Where a test's journal lives, as a string that a child process can be given too."""
-    return str(tmp_path / "runs.db")
+    return str(tmp_path / "runs.db") if database == "sqlite" else request.getfixturevalue("postgres_url")
 
 
 @pytest.fixture
 def journal(journal_url):
     with Journal(journal_url) as opened:
         yield opened
+
+
+def pytest_generate_tests(metafunc):
+    """Every test with a journal runs on both databases, unless it is marked for one."""
+    if "database" in metafunc.fixturenames:
+        marked = metafunc.definition.get_closest_marker("only_on")
+        metafunc.parametrize("database", marked.args if marked else ["sqlite", "postgres"])

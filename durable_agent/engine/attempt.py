@@ -30,7 +30,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
     assert step.subject
     values = call.values_of(step.subject)
-    if values is None or not tool or session.interrupted:
+    if values is None or not tool or session.interrupted or (work and work.owner != session.store.backend.owner):
         await session.write(attempts.withdraw, setting.lease, step, owed=True)
         state.cannot_redo = values is None
         if values is None and _is_own(setting, step):

@@ -9,9 +9,10 @@ from typing import Any, Self, get_args
 
 from durable_agent import clock, transcript
 from durable_agent.errors import JournalError
-from durable_agent.journal import erasing, pruning, queries, questions, releasing, runs, sqlite_upkeep
+from durable_agent.journal import backup, erasing, pruning, queries, questions, releasing, runs
+from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
-from durable_agent.journal.store import Location, Store, locate
+from durable_agent.journal.store import Store
 from durable_agent.journal.writer import journal_errors
 from durable_agent.records import CallRef, Decision, Message, Question, Release, Removal, RunInfo, Status, TimelineEntry
 from durable_agent.text import storable
@@ -159,7 +160,7 @@ class Journal:
         is_path = isinstance(path, str | os.PathLike) and os.fspath(path).strip() and "\0" not in os.fspath(path)
         require(is_path and "://" not in os.fspath(path), "path", "the name of a new file, such as backup.db", path)
         _check_ids(tenant=tenant)
-        sqlite_upkeep.back_up(self._store.backend, os.path.abspath(os.path.expanduser(path)), tenant)
+        backup.back_up(self._store.backend, os.path.abspath(os.path.expanduser(path)), tenant)
 
     def close(self) -> None:
         self._closed = True

@@ -4,6 +4,7 @@ Those of a side effect are not fenced by the run's lease. The attempt's number i
 recorded whoever owns the run by then.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import clock, policy, transcript
@@ -70,6 +71,13 @@ def withdraw(db: Db, lease: Lease, step: Step) -> None:
         seq=step.call.seq,
         attempts=step.call.attempts,
     )
+
+
+def withdraw_if_committed(db: Db, lease: Lease, steps: Sequence[Step]) -> None:
+    """Their commit may never have happened, and then the same attempt's number may be somebody else's."""
+    for step in steps:
+        if step.work and step.before and rows.load_work(db, step.work.key).owner == step.work.owner:
+            withdraw(db, lease, step)
 
 
 def mark_overdue(db: Db, intent: Work) -> None:

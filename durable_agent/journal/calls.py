@@ -131,7 +131,7 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = Fals
         call = call._replace(work=work.key)
         db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
     if isinstance(action, policy.AskHuman):
-        if work and work.state == "executing":
+        if work and work.state == "executing" and not work.lost:
             # Seen alive past its deadline, as a frozen process is, it may send its request at any time yet.
             rows.save_work(db, work._replace(state="overdue"))
         questions.ask(db, ref, action, work)

@@ -1,10 +1,21 @@
 """What a transition sees of the database, and what a database must provide."""
 
+import sqlite3
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
 from sqlalchemy import Engine
+
+from durable_agent.errors import JournalError
+from durable_agent.journal.processes import Fate
+
+TURN_FOR_OTHERS = 0.006
+"""A pause between batches of upkeep: longer than a process that waits to write sleeps between its tries."""
+
+
+class UnsettledCommit(JournalError):
+    """Nobody can tell yet whether the transaction was committed."""
 
 
 class Db:
@@ -53,13 +64,13 @@ class Backend(ABC):
     @abstractmethod
     def is_alive(self, db: Db, owner: str) -> bool: ...
 
+    def fate(self, db: Db, owner: str) -> Fate:
+        """Whether an attempt that this owner started can still be executing."""
+        return "alive" if self.is_alive(db, owner) else "dead"
+
     @abstractmethod
     def writing(self) -> AbstractContextManager[Db]:
         """A transaction that is on disk when the block ends. The first one creates or migrates the journal."""
-
-    @abstractmethod
-    def alone(self) -> AbstractContextManager[Db]:
-        """The writing connection outside any transaction, while no other process writes. For upkeep."""
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Db]:
@@ -75,6 +86,18 @@ class Backend(ABC):
 
     def rest(self) -> None:  # noqa: B027 - a server has nothing to put away
         """Nobody in this process is using the journal, so its files may be copied or replaced before the next use."""
+
+    @abstractmethod
+    def give_space_back(self) -> None:
+        """After pruning. It does not stall live runs."""
+
+    @abstractmethod
+    def wipe(self) -> None:
+        """After erasing: leave as few deleted bytes as the database allows."""
+
+    @abstractmethod
+    def copy_into(self, copy: sqlite3.Connection) -> None:
+        """Fill an empty SQLite database from one snapshot."""
 
     @abstractmethod
     def pause_for_fork(self) -> None: ...

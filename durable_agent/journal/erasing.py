@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from durable_agent import policy, transcript
 from durable_agent.errors import DecisionError, RunBusyError, RunNotFoundError
-from durable_agent.journal import pruning, queries, rows, runs, sqlite_upkeep
-from durable_agent.journal.db import Db
+from durable_agent.journal import pruning, queries, rows, runs
+from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.pruning import Group
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
+from durable_agent.journal.writer import journal_errors
 from durable_agent.records import CallRef, Removal
 from durable_agent.text import storable, to_json
 
@@ -47,9 +48,10 @@ def erase(store: Store, target: Target, dry_run: bool) -> Removal:
     removal += _erase_copies(store, run_ids)
     for batch in pruning.batches(sized):
         removal += store.write(_erase_batch, batch)
-        time.sleep(sqlite_upkeep.TURN_FOR_OTHERS)
+        time.sleep(TURN_FOR_OTHERS)
     removal += _erase_copies(store, run_ids)
-    sqlite_upkeep.wipe(store.backend)
+    with journal_errors(store.backend):
+        store.backend.wipe()
     return removal
 
 

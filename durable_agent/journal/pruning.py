@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from durable_agent.journal import queries, rows, runs, sqlite_upkeep
-from durable_agent.journal.db import Db
+from durable_agent.journal import queries, rows, runs
+from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
+from durable_agent.journal.writer import journal_errors
 from durable_agent.records import Removal
 
 _ENTRIES_PER_BATCH = 1000
@@ -22,9 +23,10 @@ def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool) -> Removal:
     for batch in batches(store.read(_candidates, cutoff, tenant)):
         removal += (store.read if dry_run else store.write)(_prune_batch, batch, cutoff, dry_run)
         if not dry_run:
-            time.sleep(sqlite_upkeep.TURN_FOR_OTHERS)
+            time.sleep(TURN_FOR_OTHERS)
     if not dry_run:
-        sqlite_upkeep.give_space_back(store.backend)
+        with journal_errors(store.backend):
+            store.backend.give_space_back()
     return removal
 
 

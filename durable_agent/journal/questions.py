@@ -85,7 +85,12 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
     ended = [about]
     if question.reason == "unknown-outcome":
         work = rows.current_work(db, key)
-        if work.in_flight:
+        if work.lost and not policy.can_answer(work, answer.decision):
+            raise DecisionError(
+                f"Question {question_id} cannot be answered {answer.decision!r} yet: {work.owner} may be executing "
+                f"the attempt until its deadline, {clock.stamp(work.deadline)}. Answer after that."
+            )
+        if not policy.can_answer(work, answer.decision):
             raise DecisionError(
                 f"Question {question_id} cannot be answered yet: an attempt is still running in {work.owner}. "
                 "Wait for it to end, or end that process."

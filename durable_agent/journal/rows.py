@@ -23,11 +23,17 @@ class Lease(NamedTuple):
 
 
 def fence(db: Db, lease: Lease) -> None:
-    status, epoch = db.one("SELECT status, epoch FROM runs WHERE run_id = :run_id", run_id=lease.run_id) or (None, None)
+    row = db.one("SELECT status, epoch, owner FROM runs WHERE run_id = :run_id", run_id=lease.run_id)
+    status, epoch, owner = row or (None, None, None)
     if status == "cancelled":
         raise cancelled(lease.run_id)
     if epoch != lease.epoch:
         raise JournalError(f"Another process has taken over run {lease.run_id!r}. Call again to get its result.")
+    if owner != db.backend.owner:
+        raise JournalError(
+            f"The connection to {db.backend.location} was lost, and with it the hold on run {lease.run_id!r}. "
+            "Call again to continue it; nothing is repeated."
+        )
 
 
 def cancelled(run_id: str) -> RunCancelledError:
@@ -152,9 +158,15 @@ def load_work(db: Db, key: str) -> Work:
 def current_work(db: Db, key: str) -> Work:
     """The work as it stands, once it is known whether the process that executes it still lives."""
     work = load_work(db, key)
-    if work.in_flight and work.owner and not db.backend.is_alive(db, work.owner):
-        work = policy.vanished(work, clock.now())
-        save_work(db, work)
+    if not (work.in_flight and work.owner):
+        return work
+    fate, now = db.backend.fate(db, work.owner), clock.now()
+    if fate == "alive":
+        return work
+    if fate == "lost" and policy.may_still_execute(work, now):
+        return work._replace(lost=True)
+    work = policy.vanished(work, now)
+    save_work(db, work)
     return work
 
 

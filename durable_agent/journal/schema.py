@@ -150,6 +150,15 @@ releases = Table(
     Index("releases_by_run", "run_id"),
 )
 
+# For PostgreSQL: each writing session, and its last commit, which settles one whose acknowledgement was lost.
+writers = Table(
+    "writers",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    _text("since", required=True),
+    Column("commits", BigInteger, nullable=False, server_default=text("0")),
+)
+
 VIEWS = {
     "timeline": """
         SELECT e.run_id, e.seq, e.kind, e.tool, e.args,

@@ -12,7 +12,7 @@ from sqlalchemy import NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from durable_agent.errors import JournalError
-from durable_agent.journal import files, schema, versions
+from durable_agent.journal import files, schema, sqlite_upkeep, versions
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE, Locks
 
@@ -96,6 +96,16 @@ class SQLite(Backend):
             finally:
                 self._locks.release()
                 self._disconnect()
+
+    def give_space_back(self) -> None:
+        sqlite_upkeep.give_space_back(self.alone)
+
+    def wipe(self) -> None:
+        sqlite_upkeep.wipe(self.alone, self.location)
+
+    def copy_into(self, copy: sqlite3.Connection) -> None:
+        with self.reading() as db:
+            db.cursor.connection.backup(copy)
 
     def pause_for_fork(self) -> None:
         # A child that inherits an open connection believes that it holds locks which it does not.

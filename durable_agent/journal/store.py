@@ -10,48 +10,27 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from sqlalchemy import URL, make_url
-from sqlalchemy.exc import ArgumentError
-
-from durable_agent.errors import InvalidInputError, JournalError
-from durable_agent.journal.db import Backend, Db
-from durable_agent.journal.sqlite import SQLite
+from durable_agent.errors import JournalError
+from durable_agent.journal.db import Db
+from durable_agent.journal.locations import Name, backend_at
 from durable_agent.journal.writer import Job, Writer, journal_errors
-from durable_agent.tools.options import require
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Location = str | os.PathLike[str] | URL
 
-_stores: dict[str, "Store"] = {}
+_stores: dict[Name, "Store"] = {}
 _everything: weakref.WeakSet["Store"] = weakref.WeakSet()
 """Also those that have left `_stores` and are still held, or still closing."""
 _paused: list["Store"] = []
 _lock = threading.RLock()
 
 
-def locate(location: Location) -> str:
-    """The one name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
-    require(isinstance(location, str | os.PathLike | URL), "journal", "a path, a URL or a Journal", location)
-    if isinstance(location, URL) or (isinstance(location, str) and "://" in location):
-        try:
-            url = make_url(location)
-        except (ArgumentError, ValueError):
-            raise InvalidInputError("journal is not a valid URL. Write it like sqlite:///runs.db.") from None
-        require(url.get_backend_name() == "sqlite", "journal", "a SQLite URL", url.drivername)
-        require(not url.query, "journal", "a URL without options, like sqlite:///runs.db", url.render_as_string())
-        location = url.database or ""
-    path = os.fspath(location)
-    on_disk = path.strip() and path != ":memory:" and "\0" not in path
-    require(on_disk, "journal", "a file, such as runs.db, since it has to outlive the process", path)
-    return os.path.realpath(os.path.expanduser(path))
-
-
 class Store:
     """Held by each `Journal`, run and overdue attempt. Unheld, only its thread lingers for the next run."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, name: Name) -> None:
+        self._name = name
+        self.backend = backend = backend_at(name)
         self.pid = os.getpid()
         self.flag = f"--journal {shlex.quote(backend.location)}"
         self._holders = 0
@@ -60,7 +39,7 @@ class Store:
         self.submit: Callable[[Job], None] = self._writer.submit
 
     @classmethod
-    def open(cls, name: str) -> "Store":
+    def open(cls, name: Name) -> "Store":
         """Returns a held store. It touches no file until it is used."""
         with _lock:
             stale = _stores.get(name)
@@ -72,7 +51,7 @@ class Store:
             stale._writer.stop()
         with _lock:
             if name not in _stores:
-                _stores[name] = cls(SQLite(name))
+                _stores[name] = cls(name)
                 _everything.add(_stores[name])
             return _stores[name].hold()
 
@@ -125,8 +104,8 @@ class Store:
         with _lock:
             if self._holders:
                 return False
-            if _stores.get(self.backend.location) is self:
-                del _stores[self.backend.location]
+            if _stores.get(self._name) is self:
+                del _stores[self._name]
             return True
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError
 
 from durable_agent.errors import DurableAgentError, JournalError
-from durable_agent.journal.db import Backend
+from durable_agent.journal.db import Backend, UnsettledCommit
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ class Job:
     waiter: asyncio.Future[Any] | Future[Any] | None
     owed: bool = False
     """It records what has already happened, so it is tried again for as long as the journal is open."""
+    undo: Callable[..., Any] | None = None
+    """A transition that is owed, with this one's result, if nobody can tell whether this one was committed."""
     failing_since: float | None = None
     result: Any = None
     error: BaseException | None = None
@@ -118,7 +120,7 @@ class Writer:
                 for job in jobs:
                     job.result, job.error = job.transition(db, *job.args), None
         except Exception as error:
-            if began and len(jobs) > 1:
+            if began and len(jobs) > 1 and not isinstance(error, UnsettledCommit):
                 # Halving finds the one that fails, without the cost of a savepoint for every job.
                 self._commit(jobs[: len(jobs) // 2])
                 self._commit(jobs[len(jobs) // 2 :])
@@ -130,6 +132,8 @@ class Writer:
         by_loop = defaultdict(list)
         self.trouble = next((job.error for job in jobs if job.owed and isinstance(job.error, JournalError)), None)
         for job in jobs:
+            if job.undo and isinstance(job.error, UnsettledCommit):
+                self._owed.append(Job(job.undo, (job.result,), None, owed=True))
             if job.owed and isinstance(job.error, JournalError):
                 self._owed.append(job)
                 job.failing_since = job.failing_since or time.monotonic()

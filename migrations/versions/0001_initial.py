@@ -133,6 +133,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("key"),
         sqlite_with_rowid=False,
     )
+    op.create_table(
+        "writers",
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("since", sa.Text(), nullable=False),
+        sa.Column("commits", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
+        sa.PrimaryKeyConstraint("owner"),
+    )
     op.execute("""
         CREATE VIEW timeline AS
         SELECT e.run_id, e.seq, e.kind, e.tool, e.args,

@@ -1,0 +1,67 @@
+"""What users pass as `journal=`, as one name and as the database behind it."""
+
+import os
+import re
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from durable_agent.errors import InvalidInputError, JournalError
+from durable_agent.journal.db import Backend
+from durable_agent.journal.sqlite import SQLite
+from durable_agent.tools.options import require
+
+Location = str | os.PathLike[str] | URL
+Name = str | URL
+"""The real path of a SQLite file, or a PostgreSQL URL, which hides its password when it is shown."""
+
+_BAD_URL = (
+    "journal is not a valid URL. Write it like sqlite:///runs.db or postgresql://user:password@host/database, "
+    "with %40 for an @ in the password."
+)
+
+
+def locate(location: Location) -> Name:
+    """The one name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
+    require(isinstance(location, str | os.PathLike | URL), "journal", "a path, a URL or a Journal", location)
+    if isinstance(location, URL) or (isinstance(location, str) and "://" in location):
+        url = _parse(location)
+        if url.get_backend_name() in ("postgresql", "postgres"):
+            schema = url.query.get("schema", "durable_agent")
+            is_name = isinstance(schema, str) and re.fullmatch("[a-z_][a-z0-9_]{0,62}", schema)
+            require(is_name, "The journal's schema", "lower-case letters, digits and _", schema)
+            # An application's own URL may name another driver.
+            return url.set(drivername="postgresql+psycopg")
+        require(url.get_backend_name() == "sqlite", "journal", "a SQLite or PostgreSQL URL", url.drivername)
+        require(not url.query, "journal", "a URL without options, like sqlite:///runs.db", list(url.query))
+        location = url.database or ""
+    path = os.fspath(location)
+    if re.search(r"(^|\s)(password|dbname)\s*=|^postgres(ql)?(\+\w+)?:", path):
+        # Taken for a file's name, it would make a new journal that knows of no effect.
+        raise InvalidInputError(_BAD_URL)
+    on_disk = path.strip() and path != ":memory:" and "\0" not in path
+    require(on_disk, "journal", "a file, such as runs.db, since it has to outlive the process", path)
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def backend_at(name: Name) -> Backend:
+    if isinstance(name, str):
+        return SQLite(name)
+    try:
+        from durable_agent.journal.postgres import Postgres
+    except ImportError as error:
+        raise JournalError("A PostgreSQL journal needs psycopg: pip install 'durable-agent[postgres]'") from error
+    query = {option: value for option, value in name.query.items() if not re.search("password|secret", option)}
+    shown = URL.create("postgresql", name.username, None, name.host, name.port, name.database, query)
+    return Postgres(name, shown.render_as_string())
+
+
+def _parse(location: str | URL) -> URL:
+    """The errors quote nothing, since any part of a broken URL may be a piece of its password."""
+    try:
+        url = make_url(location.strip() if isinstance(location, str) else location)
+    except (ArgumentError, ValueError):
+        url = None
+    if not url or (url.password and "@" in f"{url.host}{url.database}{url.query}"):
+        raise InvalidInputError(_BAD_URL)
+    return url

@@ -1,0 +1,313 @@
+"""A journal in its own schema of a PostgreSQL database.
+
+One session both writes and holds the advisory lock that shows this process as alive, so every commit proves that
+the lock was held. Writers take turns, as on SQLite, which is what lets the transitions be the same.
+"""
+
+import functools
+import hashlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+import psycopg.sql
+from sqlalchemy import URL, NullPool, create_engine, text
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.exc import DBAPIError
+
+from durable_agent import clock
+from durable_agent.errors import JournalError
+from durable_agent.journal import processes, schema, versions
+from durable_agent.journal.db import Backend, Db, UnsettledCommit
+from durable_agent.journal.locks import WRITE_PATIENCE, new_owner_name
+from durable_agent.journal.processes import Fate
+
+_READ_BACK_PATIENCE = 10.0
+# Each side notices within about half a minute that the other's machine is gone.
+_CLIENT = {
+    "application_name": "durable-agent",
+    "client_encoding": "utf8",
+    "connect_timeout": "10",
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "30000",
+}
+_SESSION = f"""
+    SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
+    SET idle_session_timeout = 0; SET statement_timeout = 0; SET lock_timeout = '{WRITE_PATIENCE:.0f}s';
+    SET default_transaction_isolation = 'read committed';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+"""
+_inherited: list[Db] = []
+"""Kept for ever in a forked child: closing one would end its parent's session."""
+
+
+@functools.lru_cache(maxsize=512)
+def _for_psycopg(sql: str) -> str:
+    return str(text(sql).compile(dialect=PGDialect_psycopg(paramstyle="pyformat")))  # type: ignore[no-untyped-call]
+
+
+class _Db(Db):
+    def run(self, sql: str, /, **params: Any) -> int:
+        return super().run(_for_psycopg(sql), **params)
+
+    def all(self, sql: str, /, **params: Any) -> list[Any]:
+        return super().all(_for_psycopg(sql), **params)
+
+    def script(self, sql: str) -> Any:
+        """Several statements in one round trip. Returns the cursor, at the first one's result."""
+        return self.cursor.execute(sql, prepare=False)
+
+
+class Postgres(Backend):
+    driver_errors = (psycopg.Error, DBAPIError, sqlite3.Error, OSError)
+
+    def __init__(self, url: URL, location: str) -> None:
+        self.location = location
+        self._schema = str(url.query.get("schema", "durable_agent"))
+        url = url.update_query_dict(_CLIENT | dict(url.query)).difference_update_query(["schema"])
+        self.engine = create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT", use_native_hstore=False)
+        self._turn_key = _lock_key(hashlib.sha256(self._schema.encode()).hexdigest())
+        self._owner = ""
+        self._server_pid = self._commits = 0
+        self._writer: _Db | None = None
+        self._reader: _Db | None = None
+        self._writer_turn = threading.Lock()
+        self._reader_turn = threading.RLock()
+
+    @property
+    def owner(self) -> str:
+        return self._owner
+
+    def is_alive(self, db: Db, owner: str) -> bool:
+        if owner == self._owner and db is self._writer:
+            return True
+        (free,) = db.one("SELECT pg_try_advisory_xact_lock_shared(:key)", key=_lock_key(owner.rpartition("/")[2]))
+        # The server takes a moment to notice a death.
+        return not free and _local_fate(owner) != "dead"
+
+    def fate(self, db: Db, owner: str) -> Fate:
+        return "alive" if self.is_alive(db, owner) else _local_fate(owner)
+
+    @contextmanager
+    def writing(self) -> Iterator[Db]:
+        with self._writer_turn:
+            db = self._begin()
+            try:
+                yield db
+            except BaseException:
+                with suppress(psycopg.Error):
+                    db.script("ROLLBACK")
+                raise
+            self._commit(db)
+
+    @contextmanager
+    def _own_session(self) -> Iterator[Db]:
+        db = self._connect()
+        try:
+            yield db
+        finally:
+            db.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[Db]:
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        with self._reader_turn:
+            if self._reader:
+                try:
+                    self._reader.script(begin)
+                except psycopg.Error:
+                    self._drop_reader()
+            if not self._reader:
+                self._reader = self._open_reader()
+                self._reader.script(begin)
+            try:
+                yield self._reader
+            finally:
+                with suppress(psycopg.Error):
+                    self._reader.script("ROLLBACK")
+
+    def is_blank(self) -> bool:
+        with self._own_session() as db:
+            return self._revision(db) is None
+
+    def is_gone(self) -> bool:
+        return False
+
+    def give_space_back(self) -> None:
+        with self._own_session() as db:
+            db.run(f"VACUUM {', '.join(schema.metadata.tables)}")
+
+    def wipe(self) -> None:
+        self.give_space_back()
+
+    def copy_into(self, copy: sqlite3.Connection) -> None:
+        with create_engine("sqlite://", creator=lambda: copy).begin() as connection:
+            schema.create(connection)
+        copy.execute("BEGIN")
+        with self.reading() as db:
+            for name, table in schema.metadata.tables.items():
+                columns, marks = ", ".join(table.columns.keys()), ", ".join("?" * len(table.columns))
+                rows = db.cursor.stream(f"SELECT {columns} FROM {name}")
+                copy.executemany(f"INSERT INTO {name} ({columns}) VALUES ({marks})", rows)
+        copy.execute("COMMIT")
+
+    def pause_for_fork(self) -> None:
+        self._writer_turn.acquire()
+        self._reader_turn.acquire()
+
+    def resume_after_fork(self, *, in_child: bool) -> None:
+        if not in_child:
+            self._reader_turn.release()
+            self._writer_turn.release()
+            return
+        # While a child holds the socket open, its parent's death would not end the session.
+        with open(os.devnull) as nothing:
+            for db in filter(None, (self._writer, self._reader)):
+                _inherited.append(db)
+                with suppress(psycopg.Error):
+                    os.dup2(nothing.fileno(), db.cursor.connection.fileno(), inheritable=False)
+
+    def close(self) -> None:
+        with self._writer_turn, self._reader_turn:
+            if self._writer:
+                with suppress(psycopg.Error):
+                    self._writer.run("DELETE FROM writers WHERE owner = :owner", owner=self._owner)
+            self._drop_writer()
+            self._drop_reader()
+
+    def _drop_writer(self) -> None:
+        _discard(self._writer)
+        self._writer = None
+
+    def _drop_reader(self) -> None:
+        _discard(self._reader)
+        self._reader = None
+
+    def _begin(self) -> _Db:
+        if self._writer:
+            try:
+                return self._take_turn(self._writer)
+            except psycopg.Error:
+                if not self._writer.cursor.connection.closed:
+                    self._writer.script("ROLLBACK")
+                    raise
+                self._drop_writer()
+        self._writer = self._open_writer()
+        return self._take_turn(self._writer)
+
+    def _take_turn(self, db: _Db) -> _Db:
+        cursor = db.script(f"BEGIN; SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")
+        cursor.nextset()
+        if cursor.fetchone()[0] != self._server_pid:
+            self._drop_writer()
+            raise JournalError(
+                f"{self.location} gives each transaction another session, as PgBouncer's transaction mode does, so "
+                "nobody could tell who is alive. Connect directly, or through a pool in session mode."
+            )
+        return db
+
+    def _commit(self, db: _Db) -> None:
+        self._commits += 1
+        owner, number = psycopg.sql.quote(self._owner), self._commits
+        try:
+            db.script(
+                f"""UPDATE writers SET commits = {number}
+                WHERE owner = {owner} AND pg_current_xact_id_if_assigned() IS NOT NULL; COMMIT"""
+            )
+        except psycopg.Error:
+            self._drop_writer()
+            if not self._has_committed(self._owner, number):
+                raise
+
+    def _has_committed(self, owner: str, number: int) -> bool:
+        """The acknowledgement was lost. Once the turn is free, that transaction has ended one way or the other."""
+        give_up_at = time.monotonic() + _READ_BACK_PATIENCE
+        while True:
+            try:
+                db = self._begin()
+                found = db.one("SELECT commits FROM writers WHERE owner = :owner", owner=owner)
+                db.script("ROLLBACK")
+                return bool(found and found[0] == number)
+            except (psycopg.Error, DBAPIError) as error:
+                self._drop_writer()
+                if time.monotonic() > give_up_at:
+                    raise UnsettledCommit(
+                        f"The journal {self.location} went away during a commit. Call again once it is back; "
+                        "nothing is repeated."
+                    ) from error
+                time.sleep(0.1)
+
+    def _connect(self) -> _Db:
+        db = _Db(self)
+        db.script(f'{_SESSION} SET search_path = "{self._schema}"')
+        return db
+
+    def _open_writer(self) -> _Db:
+        """Under a new name: what the last session held may have been taken over since."""
+        self._owner = owner = f"{new_owner_name()}.{processes.birthmark()}"
+        db = self._connect()
+        try:
+            # A process that freezes in the middle of its turn would otherwise stop every other for good.
+            db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
+            if self._revision(db) != schema.REVISIONS[-1]:
+                self._migrate(db)
+            key = _lock_key(owner.rpartition("/")[2])
+            self._server_pid, _ = db.one("SELECT pg_backend_pid(), pg_advisory_lock(:key)", key=key)
+            db.run("INSERT INTO writers (owner, since) VALUES (:owner, :now)", owner=owner, now=clock.stamp())
+            # Far older than any wait for a read-back.
+            old = "SELECT owner FROM writers WHERE CAST(since AS timestamptz) < now() - interval '1 day'"
+            for (other,) in db.all(old):
+                if other != owner and self.fate(db, other) != "alive":
+                    db.run("DELETE FROM writers WHERE owner = :owner", owner=other)
+        except BaseException:
+            _discard(db)
+            raise
+        return db
+
+    def _migrate(self, db: _Db) -> None:
+        with self.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection:
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({self._turn_key})")
+            revision = self._revision(db)
+            # Creating needs a right on the database that a role with a ready schema may lack.
+            if not db.one("SELECT 1 FROM pg_namespace WHERE nspname = :name", name=self._schema):
+                connection.exec_driver_sql(f'CREATE SCHEMA "{self._schema}"')
+            connection.exec_driver_sql(f'SET LOCAL search_path = "{self._schema}"')
+            in_use = revision is not None and any(self.is_alive(db, o) for (o,) in db.all("SELECT owner FROM writers"))
+            versions.bring_up_to_date(connection, revision, self.location, in_use)
+            connection.commit()
+
+    def _open_reader(self) -> _Db:
+        db = self._connect()
+        try:
+            versions.require_current(self._revision(db), self.location)
+        except BaseException:
+            _discard(db)
+            raise
+        return db
+
+    def _revision(self, db: Db) -> str | None:
+        found = db.all("SELECT tablename FROM pg_tables WHERE schemaname = :name", name=self._schema)
+        return versions.revision_of(db, {name for (name,) in found}, self.location)
+
+
+def _lock_key(hex_digits: str) -> int:
+    """Far above the small numbers that applications tend to lock."""
+    return 0x0DA << 48 | int(hex_digits[:12], 16)
+
+
+def _local_fate(owner: str) -> Fate:
+    where, _, token = owner.rpartition("/")
+    return processes.fate_of(int(where.rpartition(":")[2]), token.partition(".")[2])
+
+
+def _discard(db: Db | None) -> None:
+    if db:
+        with suppress(psycopg.Error):
+            db.close()
