@@ -37,6 +37,7 @@ from durable_agent.records import Question, Release, Removal, RunInfo, RunResult
 from durable_agent.tools.context import Done, NotDone, ToolContext
 from durable_agent.tools.definition import Tool, tool
 from durable_agent.tools.retry import Retry
+from durable_agent.worker.api import RunHandle, Worker
 
 __all__ = [
     "Agent",
@@ -71,6 +72,7 @@ __all__ = [
     "RunBusyError",
     "RunCancelledError",
     "RunConflictError",
+    "RunHandle",
     "RunInfo",
     "RunNotFoundError",
     "RunPausedError",
@@ -84,6 +86,7 @@ __all__ = [
     "ToolTimeout",
     "TransientError",
     "Usage",
+    "Worker",
     "events",
     "run_durable",
     "run_durable_sync",

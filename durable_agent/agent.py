@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Unpack
 
 from typing_extensions import TypeForm
@@ -10,7 +12,7 @@ from typing_extensions import TypeForm
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.listener import Listener
 from durable_agent.engine.output import output_type_of
-from durable_agent.engine.ownership import execute
+from durable_agent.engine.ownership import Standing, execute
 from durable_agent.engine.session import Session, outlast
 from durable_agent.engine.setting import Definition, Instructions
 from durable_agent.engine.threads import block_on
@@ -88,13 +90,13 @@ class Agent(Generic[Output]):
 
     async def _run(self, keywords: RunKeywords, streams: bool = False) -> RunResult[Output]:
         definition = self._definition
-        spec = spec_of(keywords, self.name, definition.tools)
+        spec = spec_of(keywords, self.name, definition)
         on_event = keywords.get("on_event")
         listener = None if on_event is None else Listener(spec.run_id, on_event)
         session = Session(hold(keywords["journal"]), listener, streams)
         try:
-            busy_timeout = keywords.get("busy_timeout", BUSY_TIMEOUT)
-            return await session.host(execute(session, spec, definition, keywords.get("deps"), busy_timeout))
+            standing = Standing(partial(nullcontext, keywords.get("deps")), keywords.get("busy_timeout", BUSY_TIMEOUT))
+            return await session.host(execute(session, spec, definition, standing))
         finally:
             session.store.release()
 
@@ -133,7 +135,7 @@ def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any
         require(callable(function), "Each of tools", "a function or a tool", function)
         made = function if isinstance(function, Tool) else tool(function)
         if made.name in tools:
-            raise InvalidInputError(f"Two tools are named {made.name!r}. Rename one with tool(name=...).")
+            raise InvalidInputError(f"Two tools are named {made.name!r}. Rename one with tool(name=...) or a prefix.")
         if is_unbound_method(made.function):
             raise InvalidInputError(f"Tool {made.name!r} is a method. Take it from an instance, not from the class.")
         tools[made.name] = made

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
 
 from durable_agent.engine.prompts import Prompt, prompt_entry
+from durable_agent.engine.setting import Definition
 from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
 from durable_agent.journal.api import Journal
@@ -12,7 +13,7 @@ from durable_agent.journal.locations import Location
 from durable_agent.journal.runs import RunSpec, check_thread
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
-from durable_agent.tools.definition import Tool, takes
+from durable_agent.tools.definition import takes
 from durable_agent.tools.options import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
 
 BUSY_TIMEOUT = 60.0
@@ -39,7 +40,7 @@ class RunKeywords(TypedDict, total=False):
     """How long to wait, by default 60 s, while another caller executes this run or its thread."""
 
 
-def spec_of(keywords: RunKeywords, agent: str | None, tools: Mapping[str, Tool[..., Any]]) -> RunSpec:
+def spec_of(keywords: RunKeywords, agent: str | None, definition: Definition) -> RunSpec:
     if unknown := keywords.keys() - RunKeywords.__annotations__.keys():
         known = ", ".join(RunKeywords.__annotations__)
         raise InvalidInputError(f"A run has no keyword {min(unknown)!r}. Besides the agent's, they are: {known}.")
@@ -55,9 +56,14 @@ def spec_of(keywords: RunKeywords, agent: str | None, tools: Mapping[str, Tool[.
     require(on_event is None or takes(on_event, 1), "on_event", "fn(event)", on_event)
 
     prompt = prompt_entry(keywords.get("prompt"), keywords.get("history"))
-    thread_tool = next((tool.name for tool in tools.values() if tool.options.idempotency_window == "thread"), None)
     spec = RunSpec(
-        keywords["run_id"], prompt, agent, thread_id, tenant, _metadata(keywords.get("metadata")), thread_tool
+        keywords["run_id"],
+        prompt,
+        agent,
+        thread_id,
+        tenant,
+        _metadata(keywords.get("metadata")),
+        definition.thread_tool,
     )
     if prompt:
         check_thread(spec)

@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", "unknown-tool", "not-run", "unknown"]
 Reason = Literal["unknown-outcome", "approval", "repeat"]
 Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
-Status = Literal["running", "crashed", "paused", "failed", "completed", "cancelled"]
+Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
 Window = Literal["run", "thread", "cross-run"]
 Message = dict[str, Any]
 """A message in the form of the Chat Completions API."""
@@ -110,7 +110,7 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """A row of `runs`, in which a running run that no live process holds is `crashed`."""
+    """A row of `runs`, in which a running run that no live process holds is `queued` or `crashed`."""
 
     run_id: str
     status: Status
@@ -124,6 +124,8 @@ class RunInfo:
     updated_at: datetime
     removed: Literal["pruned", "erased"] | None = None
     """Set if only the run's tombstone is left."""
+    due_at: datetime | None = None
+    """From when a worker will continue it."""
 
 
 @dataclass(frozen=True, slots=True)

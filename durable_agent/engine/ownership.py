@@ -1,7 +1,9 @@
 """Taking a run, executing it, and letting it go however that ends."""
 
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
 
 from durable_agent import transcript
 from durable_agent.engine import ancestry
@@ -9,18 +11,38 @@ from durable_agent.engine.loop import Loop
 from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition, Setting
-from durable_agent.errors import DurableAgentError, InvalidInputError, JournalError, RunBusyError
+from durable_agent.errors import (
+    DurableAgentError,
+    InvalidInputError,
+    JournalError,
+    ModelError,
+    RunBusyError,
+    TransientError,
+)
 from durable_agent.events import RunFailed
-from durable_agent.journal import runs
+from durable_agent.journal import attempts, runs
+from durable_agent.journal.calls import Step
+from durable_agent.journal.db import UnsettledCommit
 from durable_agent.journal.rows import Lease
 from durable_agent.journal.runs import Busy, Claim, RunSpec
 from durable_agent.records import RunResult
+from durable_agent.tools.retry import Retry
+
+RUN_RETRY = Retry(attempts=10, initial=2, max_delay=300)
 
 
-async def execute(
-    session: Session, spec: RunSpec, definition: Definition, deps: Any, busy_timeout: float | None
-) -> RunResult[Any]:
-    claim = await _claim(session, spec, busy_timeout)
+class Standing(NamedTuple):
+    """What a caller brings to a run, besides the agent."""
+
+    open_deps: Callable[[], AbstractAsyncContextManager[Any]]
+    busy_timeout: float | None
+    retry: Retry = RUN_RETRY
+    """How a worker is to retry the run, should it fail for a passing reason."""
+
+
+async def execute(session: Session, spec: RunSpec, definition: Definition, standing: Standing) -> RunResult[Any]:
+    claim = await _claim(session, spec, standing.busy_timeout)
+    session.claimed = True
     if not claim.lease:
         result = transcript.result_of(spec.run_id, claim.entries, _recorded_output(spec, definition, claim))
         session.answered(result.output)
@@ -28,15 +50,24 @@ async def execute(
         return result
     loop = None
     try:
+        runs.check_thread(spec._replace(thread_id=claim.thread_id))
         await session.replay_events()
-        setting = Setting(session, claim.lease, definition, claim.thread_id, spec.tenant, claim.metadata, deps)
-        loop = Loop(setting, claim)
-        with ancestry.holding(session.store, spec.run_id):
-            return await loop.run()
+        async with standing.open_deps() as deps:
+            setting = Setting(session, claim.lease, definition, claim.thread_id, spec.tenant, claim.metadata, deps)
+            loop = Loop(setting, claim)
+            with ancestry.holding(session.store, spec.run_id):
+                return await loop.run()
     except BaseException as error:
         if not (loop and loop.released):
-            await _release(session, claim.lease, error)
+            # Deps that cannot be had, like a journal that cannot be reached, are likely to be back soon.
+            passing = _is_passing(error) or (not loop and not isinstance(error, DurableAgentError))
+            again = passing if isinstance(error, Exception) else spec.only_if_due
+            await _release(session, claim.lease, error, standing.retry if again else None)
         raise
+
+
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, JournalError | TransientError) or (isinstance(error, ModelError) and error.transient)
 
 
 def _recorded_output(spec: RunSpec, definition: Definition, claim: Claim) -> Any:
@@ -67,13 +98,24 @@ async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) ->
     return found
 
 
-async def _release(session: Session, lease: Lease, error: BaseException) -> None:
+def _steps_in(result: Any) -> Iterator[Step]:
+    """The steps that a transition decided. The caller never learnt of them, so it started none."""
+    if isinstance(result, Step):
+        yield result
+    elif type(result) in (tuple, list):
+        for part in result:
+            yield from _steps_in(part)
+
+
+async def _release(session: Session, lease: Lease, error: BaseException, retry: Retry | None) -> None:
     # The messages of foreign exceptions may carry credentials, and the journal is read by many.
     why = type(error).__name__ + (f": {error}" if isinstance(error, DurableAgentError) else "")
     failed = why if isinstance(error, Exception) else None
     if isinstance(error, JournalError | GeneratorExit):
-        session.store.owe(runs.release, lease, failed)
+        if isinstance(error, UnsettledCommit):
+            session.store.owe(attempts.withdraw_if_committed, lease, list(_steps_in(error.result)))
+        session.store.owe(runs.release, lease, failed, retry)
         if failed and session.listener:
             session.listener.put(RunFailed(run_id=lease.run_id, error=failed))
     else:
-        await session.write(runs.release, lease, failed, owed=True)
+        await session.write(runs.release, lease, failed, retry, owed=True)

@@ -49,7 +49,8 @@ class Session:
     def __init__(self, store: Store, listener: Listener | None = None, streams: bool = False) -> None:
         self.store = store
         self.listener, self.streams = listener, streams
-        self.interrupted = False
+        self.claimed = self.interrupted = False
+        self._task: asyncio.Task[Any] | None = None
         self._scopes: set[anyio.CancelScope] = set()
 
     async def host(self, body: Coroutine[Any, Any, T]) -> T:
@@ -59,7 +60,7 @@ class Session:
             task = _Streamed(self._see_out(body))
             task.interrupt = self.interrupt
         else:
-            task = asyncio.create_task(self._see_out(body))
+            task = self._task = asyncio.create_task(self._see_out(body))
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
@@ -90,6 +91,12 @@ class Session:
         self.interrupted = True
         for scope in self._scopes:
             scope.cancel()
+
+    def abort(self) -> None:
+        """Cut off even a side effect, which is then in doubt."""
+        self.interrupt()
+        if self._task:
+            self._task.cancel()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

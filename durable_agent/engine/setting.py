@@ -25,6 +25,10 @@ class Definition(NamedTuple):
     output: OutputType
     limits: Limits
 
+    @property
+    def thread_tool(self) -> str | None:
+        return next((tool.name for tool in self.tools.values() if tool.options.idempotency_window == "thread"), None)
+
 
 @dataclass(frozen=True, slots=True)
 class Setting:

@@ -2,14 +2,17 @@
 
 import os
 import threading
+import time
 import weakref
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
 
 from durable_agent import clock, transcript
 from durable_agent.errors import JournalError
-from durable_agent.journal import backup, erasing, pruning, queries, questions, releasing, runs
+from durable_agent.events import Event
+from durable_agent.journal import backup, erasing, feed, pruning, queries, questions, releasing, runs
 from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
@@ -68,6 +71,18 @@ class Journal:
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
         _check_run(run_id, tenant)
         return self._store.read(queries.timeline, run_id, tenant)
+
+    def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> Iterator[Event]:
+        """A run's events above `after`, then new ones as they come, until it completes, fails or is cancelled."""
+        check_following(run_id, after, tenant)
+        replayed = True
+        while True:
+            found, over = self._store.read(feed.follow, run_id, after, tenant, replayed)
+            yield from found
+            if over:
+                return
+            after, replayed = (found and found[-1].seq) or after, False
+            time.sleep(feed.POLL_SECONDS)
 
     def messages(self, thread_id: str, *, tenant: str | None = None) -> list[Message]:
         """A conversation as its next run would see it. A thread belongs to one tenant."""
@@ -195,6 +210,11 @@ class Journal:
 def hold(journal: Journal | Location) -> Store:
     """The store behind whatever was passed as `journal=`, held for the caller to release."""
     return journal._store.hold() if isinstance(journal, Journal) else Store.open(locate(journal))
+
+
+def check_following(run_id: str, after: int, tenant: Tenant) -> None:
+    _check_run(run_id, tenant)
+    require(is_count(after, 0) and after < 2**31, "after", "the seq of the last event seen, a whole number", after)
 
 
 def _check_run(run_id: str, tenant: Tenant) -> None:

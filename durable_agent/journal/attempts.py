@@ -47,8 +47,11 @@ def record(db: Db, lease: Lease, step: Step, ending: Ending) -> Entry | None:
         questions.close(db, ref, "closed")
         return _end(db, ref, step, transcript.duplicate(step.call, rows.load_call(db, sender), sender), ending)
 
+    was_overdue = work.state == "overdue" or work.owner != db.backend.owner
     work = policy.failed(work._replace(doubted=step.work.doubted), verdict, clock.now())
     rows.save_work(db, work)
+    if was_overdue:
+        rows.wake_waiters(db, sender)  # Now `recover` or another attempt may settle it.
     if work.state == "free":
         questions.close(db, sender, "closed")
         if verdict.refused:

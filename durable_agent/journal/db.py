@@ -15,7 +15,14 @@ TURN_FOR_OTHERS = 0.006
 
 
 class UnsettledCommit(JournalError):
-    """Nobody can tell yet whether the transaction was committed."""
+    """Nobody can tell yet whether the transaction was committed. `result` is the transition's, if it was."""
+
+    def __init__(self, message: str = "", result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JournalError, self.args
 
 
 class Db:

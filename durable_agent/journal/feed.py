@@ -5,9 +5,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from durable_agent import events, transcript
-from durable_agent.journal import rows
+from durable_agent.journal import queries, rows
 from durable_agent.journal.db import Db
+from durable_agent.journal.queries import Tenant
 from durable_agent.transcript import Entry
+
+POLL_SECONDS = 0.2
+
+
+def follow(db: Db, run_id: str, after: int, tenant: Tenant, replayed: bool) -> tuple[list[events.Event], bool]:
+    """New events, and whether they are the last unless somebody resumes the run. A pause is not an end."""
+    info = queries.run(db, run_id, tenant)
+    if info.removed:
+        return [], True
+    # The effect in flight of a cancelled run is still to be recorded.
+    lingers = info.status == "cancelled" and info.owner and db.backend.is_alive(db, info.owner)
+    over = info.status in ("completed", "cancelled", "failed") and not info.due_at and not lingers
+    return since(db, run_id, after, replayed), over
 
 
 def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:

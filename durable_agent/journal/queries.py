@@ -16,7 +16,8 @@ from durable_agent.transcript import Entry
 Tenant = str | EllipsisType | None
 """`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
 
-_RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed"
+_RUNNING = ("queued", "running", "crashed")
+_RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at"
 
 
 def thread_key(tenant: str | None, thread_id: str | None) -> str | None:
@@ -39,11 +40,11 @@ def run(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
 def runs(
     db: Db, status: Status | None, agent: str | None, thread_id: str | None, tenant: Tenant, limit: int | None
 ) -> list[RunInfo]:
-    equal = {"status": "running" if status == "crashed" else status, "agent": agent, "thread_id": thread_id}
+    equal = {"status": "running" if status in _RUNNING else status, "agent": agent, "thread_id": thread_id}
     given = {column: value for column, value in equal.items() if value is not None}
     where = " AND ".join(["removed IS NULL", of_tenant(tenant), *(f"{column} = :{column}" for column in given)])
     # Only the locks can tell running from crashed, so those rows are sorted out here.
-    cut = f"LIMIT {limit:d}" if limit and status not in ("running", "crashed") else ""
+    cut = f"LIMIT {limit:d}" if limit and status not in _RUNNING else ""
     found = db.all(f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY id DESC {cut}", **given, **bind_tenant(tenant))
     held = {(state, owner): _is_held(db, state, owner) for state, owner in {(row[1], row[6]) for row in found}}
     infos = (_run_info(row, held[row[1], row[6]]) for row in found)
@@ -138,9 +139,9 @@ def _is_held(db: Db, status: str, owner: str | None) -> bool:
 
 
 def _run_info(row: Any, held: bool) -> RunInfo:
-    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed = row
+    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at = row
     if status == "running" and not held:
-        status = "crashed"
+        status = "queued" if due_at else "crashed"
     return RunInfo(
         run_id,
         status,
@@ -153,6 +154,7 @@ def _run_info(row: Any, held: bool) -> RunInfo:
         _time(created_at),
         _time(updated_at),
         removed,
+        due_at and _time(due_at),
     )
 
 

@@ -60,6 +60,10 @@ def wait_on(db: Db, waiter: CallRef, question_id: int) -> None:
 
 def close(db: Db, about: CallRef, decision: str, by: str | None = None) -> None:
     """Events have overtaken the open question about this call, if there is one."""
+    sql = "SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL"
+    if not db.one(sql, run_id=about.run_id, seq=about.seq):
+        return
+    rows.wake_waiters(db, about)
     db.run(
         """UPDATE questions SET decision = :decision, decided_by = :by, decided_at = :now
         WHERE run_id = :run_id AND seq = :seq AND decision IS NULL""",
@@ -102,6 +106,7 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
         sql = "UPDATE entries SET approved = :reason WHERE run_id = :run_id AND seq = :seq"
         db.run(sql, reason=question.reason, **about._asdict())
 
+    rows.wake_waiters(db, about)
     db.run(
         """UPDATE questions SET decision = :decision, message = :message, note = :note, decided_by = :by,
             decided_at = :now WHERE id = :id""",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from durable_agent import clock, policy
 from durable_agent.errors import JournalError, RunCancelledError
 from durable_agent.journal.db import Db
+from durable_agent.journal.processes import Fate
 from durable_agent.policy import Work
 from durable_agent.records import CallRef, Window
 from durable_agent.text import storable, to_json
@@ -158,16 +159,37 @@ def load_work(db: Db, key: str) -> Work:
 def current_work(db: Db, key: str) -> Work:
     """The work as it stands, once it is known whether the process that executes it still lives."""
     work = load_work(db, key)
-    if not (work.in_flight and work.owner):
-        return work
-    fate, now = db.backend.fate(db, work.owner), clock.now()
-    if fate == "alive":
-        return work
-    if fate == "lost" and policy.may_still_execute(work, now):
-        return work._replace(lost=True)
-    work = policy.vanished(work, now)
+    fate = _fate(db, work)
+    if fate != "dead":
+        return work._replace(lost=True) if fate == "lost" else work
+    work = policy.vanished(work, clock.now())
     save_work(db, work)
+    if work.call:
+        wake_waiters(db, work.call)
     return work
+
+
+def has_vanished(db: Db, work: Work) -> bool:
+    return _fate(db, work) == "dead"
+
+
+def _fate(db: Db, work: Work) -> Fate | None:
+    if not (work.in_flight and work.owner):
+        return None
+    fate = db.backend.fate(db, work.owner)
+    return "dead" if fate == "lost" and not policy.may_still_execute(work, clock.now()) else fate
+
+
+def wake_waiters(db: Db, about: CallRef) -> None:
+    """There is news for the runs that have paused on the open question about this call."""
+    db.run(
+        """UPDATE runs SET due_at = :now WHERE status = 'paused' AND run_id IN (
+            SELECT w.run_id FROM questions q JOIN waiters w ON w.question_id = q.id
+            WHERE q.run_id = :run_id AND q.seq = :seq AND q.decision IS NULL)""",
+        run_id=about.run_id,
+        seq=about.seq,
+        now=clock.stamp(),
+    )
 
 
 def save_work(db: Db, work: Work, scope: Window | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from durable_agent import clock
 from durable_agent.errors import InvalidInputError, RunConflictError
-from durable_agent.journal import calls, queries, questions, rows
+from durable_agent.journal import calls, queries, questions, rows, schedule
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
@@ -14,6 +14,7 @@ from durable_agent.journal.rows import Lease
 from durable_agent.policy import AskHuman
 from durable_agent.records import CallRef, Question
 from durable_agent.text import storable
+from durable_agent.tools.retry import Retry
 from durable_agent.transcript import Entry
 
 
@@ -28,6 +29,8 @@ class RunSpec(NamedTuple):
     metadata: str
     thread_tool: str | None
     """A tool whose window is the thread, so that the run must have one."""
+    only_if_due: bool = False
+    """From a worker, which may find that another has been quicker."""
 
 
 class Claim(NamedTuple):
@@ -47,50 +50,93 @@ class Busy(NamedTuple):
     owner: str
 
 
+class _Row(NamedTuple):
+    id: int
+    status: str
+    agent: str | None
+    thread_id: str | None
+    tenant: str | None
+    metadata: str
+    owner: str | None
+    epoch: int
+    removed: str | None
+    due_at: str | None
+
+
+_ROW = ", ".join(_Row._fields)
+
+
 def claim(db: Db, spec: RunSpec) -> Claim | Busy:
-    row = db.one(
-        "SELECT id, status, agent, thread_id, tenant, metadata, owner, epoch, removed FROM runs WHERE run_id = :run_id",
-        run_id=spec.run_id,
-    )
+    row = _find(db, spec)
     if not row:
-        if spec.prompt is None:
-            raise queries.no_such_run(spec.run_id, "Give a prompt to start it.")
+        prompt = _prompt_of(spec)
         if busy := _thread_holder(db, spec.tenant, spec.thread_id):
             return busy
-        return _claimed(db, spec, 1, _create(db, spec, spec.prompt), [spec.prompt])
+        return _claimed(db, spec, 1, _create(db, spec, prompt, db.backend.owner), [prompt])
+    if spec.only_if_due and not (row.due_at and row.due_at <= clock.stamp()):
+        return Busy(spec.run_id, row.owner or "nobody")
+    if row.status == "completed":
+        return Claim(None, rows.load_entries(db, spec.run_id))
+    if row.owner and db.backend.is_alive(db, row.owner):
+        return Busy(spec.run_id, row.owner)
+    if busy := _thread_holder(db, row.tenant, row.thread_id):
+        return busy
+    db.run(
+        """UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL, due_at = NULL
+        WHERE run_id = :run_id""",
+        run_id=spec.run_id,
+        owner=db.backend.owner,
+    )
+    if row.epoch:
+        db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=spec.run_id)
+        after = row.status if row.status != "running" else "queued" if row.due_at else "crashed"
+        rows.note(db, spec.run_id, "resumed", owner=db.backend.owner, after=after)
+    spec = spec._replace(thread_id=row.thread_id, metadata=row.metadata)
+    return _claimed(db, spec, row.epoch + 1, row.id, rows.load_entries(db, spec.run_id))
 
-    position, status, agent, thread_id, tenant, metadata, owner, epoch, removed = row
-    if removed and spec.tenant == tenant:
+
+def submit(db: Db, spec: RunSpec) -> None:
+    """Journal a run for a worker to take."""
+    row = _find(db, spec)
+    if not row:
+        _create(db, spec, _prompt_of(spec), None)
+    elif row.status in ("paused", "failed") or (row.status == "running" and not row.owner):
+        sql = "UPDATE runs SET agent = :agent, due_at = :now WHERE run_id = :run_id"
+        db.run(sql, run_id=spec.run_id, agent=spec.agent, now=clock.stamp())
+    elif row.status == "running" and not row.agent:
+        db.run("UPDATE runs SET agent = :agent WHERE run_id = :run_id", run_id=spec.run_id, agent=spec.agent)
+
+
+def _find(db: Db, spec: RunSpec) -> _Row | None:
+    """The run, if it is the one that the caller means and can still give a result."""
+    found = db.one(f"SELECT {_ROW} FROM runs WHERE run_id = :run_id", run_id=spec.run_id)
+    if not found:
+        return None
+    row = _Row._make(found)
+    if row.removed and spec.tenant == row.tenant:
         raise RunConflictError(
-            f"Run {spec.run_id!r} was {status} and has been {removed}, so it is neither replayed nor run again. "
-            "Use a new id for new work."
+            f"Run {spec.run_id!r} was {row.status} and has been {row.removed}, so it is neither replayed nor run "
+            "again. Use a new id for new work."
         )
-    entries = rows.load_entries(db, spec.run_id)
-    prompt = None if removed else entries[0]
-    said = ((spec.agent if agent else None, agent), (spec.thread_id, thread_id), (_gist(spec.prompt), _gist(prompt)))
-    if spec.tenant != tenant or any(given is not None and given != stored for given, stored in said):
+    prompt = rows.load_call(db, CallRef(spec.run_id, 1)) if spec.prompt and not row.removed else None
+    agent = spec.agent if row.agent else None
+    said = ((agent, row.agent), (spec.thread_id, row.thread_id), (_gist(spec.prompt), _gist(prompt)))
+    if spec.tenant != row.tenant or any(given is not None and given != stored for given, stored in said):
         raise RunConflictError(
             f"Run id {spec.run_id!r} already names other work: its prompt, thread, tenant or agent differs. "
             "Use a new id for new work; to resume, pass the same tenant and leave the prompt out."
         )
-    if status == "completed":
-        return Claim(None, entries)
-    if status == "cancelled":
+    if row.status == "cancelled":
         raise rows.cancelled(spec.run_id)
-    spec = spec._replace(thread_id=thread_id, metadata=metadata)
-    check_thread(spec)
-    if owner and db.backend.is_alive(db, owner):
-        return Busy(spec.run_id, owner)
-    if busy := _thread_holder(db, tenant, thread_id):
-        return busy
-    db.run(
-        "UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL WHERE run_id = :run_id",
-        run_id=spec.run_id,
-        owner=db.backend.owner,
-    )
-    db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=spec.run_id)
-    rows.note(db, spec.run_id, "resumed", owner=db.backend.owner, after="crashed" if status == "running" else status)
-    return _claimed(db, spec, epoch + 1, position, entries)
+    if row.status != "completed" and not spec.only_if_due:
+        check_thread(spec._replace(thread_id=row.thread_id))
+    return row
+
+
+def _prompt_of(spec: RunSpec) -> Entry:
+    if spec.prompt is None:
+        raise queries.no_such_run(spec.run_id, "Give a prompt to start it.")
+    return spec.prompt
 
 
 def check_thread(spec: RunSpec) -> None:
@@ -128,11 +174,13 @@ def pause(db: Db, lease: Lease, seq: int, nested: Sequence[Question] | None) -> 
     `nested` are the questions of a run inside the call's tool, which may be in another journal.
     """
     rows.fence(db, lease)
+    linked = False
     for question in nested or ():
         if db.one(
             "SELECT 1 FROM questions WHERE id = :id AND run_id = :run_id", id=question.id, run_id=question.run_id
         ):
             questions.wait_on(db, CallRef(lease.run_id, seq), question.id)
+            linked = True
     blocked = db.one(
         """SELECT 1 FROM waiters w JOIN questions q ON q.id = w.question_id
         WHERE w.run_id = :run_id AND w.seq = :seq AND q.decision IS NULL""",
@@ -143,14 +191,20 @@ def pause(db: Db, lease: Lease, seq: int, nested: Sequence[Question] | None) -> 
         return None
     pending = queries.pending(db, lease.run_id, ...)
     _let_go(db, lease.run_id, "paused", None, questions=[question.id for question in pending])
+    if linked and not blocked:
+        schedule.make_due(db, lease.run_id, clock.stamp())
     return pending
 
 
-def release(db: Db, lease: Lease, error: str | None) -> None:
-    """Let go of a run that failed or, with no error, whose caller left. It can be resumed."""
+def release(db: Db, lease: Lease, error: str | None, retry: Retry | None) -> None:
+    """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it."""
     row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
     if row and row[0] == "running":
         _let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
+        if retry and error:
+            schedule.retry_later(db, lease.run_id, retry)
+        elif retry:
+            schedule.make_due(db, lease.run_id, clock.stamp())
     elif row and row[0] == "cancelled":
         db.run("UPDATE runs SET owner = NULL WHERE run_id = :run_id", run_id=lease.run_id)
         ask_about_doubts(db, lease.run_id)
@@ -164,7 +218,7 @@ def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
     if status == "cancelled":
         ask_about_doubts(db, run_id)  # Its owner may have died since.
         return
-    db.run("UPDATE runs SET status = 'cancelled' WHERE run_id = :run_id", run_id=run_id)
+    db.run("UPDATE runs SET status = 'cancelled', due_at = NULL WHERE run_id = :run_id", run_id=run_id)
     db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
     db.run(
         """UPDATE questions SET decision = 'closed', decided_at = :now
@@ -176,7 +230,8 @@ def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
     rows.note(db, run_id, "cancelled")
 
 
-def _create(db: Db, spec: RunSpec, prompt: Entry) -> int:
+def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
+    """Without an owner, it is queued."""
     if spec.thread_id and prompt.data and "history" in json.loads(prompt.data):
         sql = "SELECT 1 FROM runs WHERE thread_key = :key AND removed IS NULL LIMIT 1"
         if db.one(sql, key=queries.thread_key(spec.tenant, spec.thread_id)):
@@ -186,15 +241,18 @@ def _create(db: Db, spec: RunSpec, prompt: Entry) -> int:
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
-            thread_key, epoch, last_seq)
-        VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key, 1, 1)
+            thread_key, epoch, last_seq, due_at)
+        VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key,
+            :epoch, 1, :due_at)
         RETURNING id""",
         run_id=spec.run_id,
         agent=spec.agent,
         thread_id=spec.thread_id,
         tenant=spec.tenant,
         metadata=spec.metadata,
-        owner=db.backend.owner,
+        owner=owner,
+        epoch=1 if owner else 0,
+        due_at=None if owner else now,
         now=now,
         thread_key=queries.thread_key(spec.tenant, spec.thread_id),
     )

@@ -41,10 +41,15 @@ runs = Table(
     _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
     _count("epoch"),
     _count("last_seq"),
+    _text("due_at"),  # From when a worker should continue it.
+    _count("crashes"),  # This and the next: in a row, since the run had `progress` replies and outcomes.
+    _count("failures"),
+    _count("progress"),
     _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
     _count("removed_seq"),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id"),
+    _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
 )
 
@@ -118,6 +123,9 @@ questions = Table(
     _text("note"),
     _text("decided_by"),
     _text("decided_at"),
+    _count("announced"),
+    _text("announcer"),
+    _index("questions_to_announce", "id", where="decision IS NULL AND announced = 0"),
     Index("questions_by_call", "run_id", "seq"),
     _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),
     # An old link or command must never answer a new question.

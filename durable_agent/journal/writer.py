@@ -33,8 +33,6 @@ class Job:
     waiter: asyncio.Future[Any] | Future[Any] | None
     owed: bool = False
     """It records what has already happened, so it is tried again for as long as the journal is open."""
-    undo: Callable[..., Any] | None = None
-    """A transition that is owed, with this one's result, if nobody can tell whether this one was committed."""
     failing_since: float | None = None
     result: Any = None
     error: BaseException | None = None
@@ -132,8 +130,8 @@ class Writer:
         by_loop = defaultdict(list)
         self.trouble = next((job.error for job in jobs if job.owed and isinstance(job.error, JournalError)), None)
         for job in jobs:
-            if job.undo and isinstance(job.error, UnsettledCommit):
-                self._owed.append(Job(job.undo, (job.result,), None, owed=True))
+            if isinstance(job.error, UnsettledCommit):
+                job.error = UnsettledCommit(str(job.error), job.result)
             if job.owed and isinstance(job.error, JournalError):
                 self._owed.append(job)
                 job.failing_since = job.failing_since or time.monotonic()

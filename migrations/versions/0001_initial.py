@@ -49,6 +49,8 @@ def upgrade() -> None:
         sa.Column("note", sa.Text(), nullable=True),
         sa.Column("decided_by", sa.Text(), nullable=True),
         sa.Column("decided_at", sa.Text(), nullable=True),
+        sa.Column("announced", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("announcer", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
     )
@@ -61,6 +63,13 @@ def upgrade() -> None:
         postgresql_where=sa.text("decision IS NULL"),
     )
     op.create_index("questions_by_call", "questions", ["run_id", "seq"])
+    op.create_index(
+        "questions_to_announce",
+        "questions",
+        ["id"],
+        sqlite_where=sa.text("decision IS NULL AND announced = 0"),
+        postgresql_where=sa.text("decision IS NULL AND announced = 0"),
+    )
     op.create_table(
         "releases",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
@@ -91,9 +100,20 @@ def upgrade() -> None:
         sa.Column("thread_key", sa.Text(), nullable=True),
         sa.Column("epoch", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("last_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("due_at", sa.Text(), nullable=True),
+        sa.Column("crashes", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("failures", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("progress", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("removed", sa.Text(), nullable=True),
         sa.Column("removed_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "runs_by_due_at",
+        "runs",
+        ["due_at", "id"],
+        sqlite_where=sa.text("due_at IS NOT NULL"),
+        postgresql_where=sa.text("due_at IS NOT NULL"),
     )
     op.create_index("runs_by_run_id", "runs", ["run_id"], unique=True)
     op.create_index("runs_by_status", "runs", ["status", "id"])

@@ -1,0 +1,152 @@
+"""Which runs should be continued without anybody asking. A run is due from its `due_at` on.
+
+Whatever makes a run ready sets that column, so an idle worker looks at one small index and at who is alive.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from durable_agent import clock
+from durable_agent.journal import queries, rows
+from durable_agent.journal.db import Db
+from durable_agent.records import Question
+from durable_agent.tools.retry import Retry
+
+MAX_CRASHES = 5
+
+
+class Due(NamedTuple):
+    run_id: str
+    agent: str
+    tenant: str | None
+    crashes: int
+    """How often in a row a process has died while the run made no progress."""
+
+
+def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None) -> list[Due]:
+    """Longest due first. A thread's runs take their turns in the order in which they were started."""
+    among, names = _among(agents)
+    found = db.all(
+        f"""SELECT r.run_id, r.agent, r.tenant, r.crashes FROM runs r
+        WHERE r.due_at <= :now AND r.agent IN {among} AND NOT EXISTS (
+            SELECT 1 FROM runs e WHERE e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {among}
+                AND (e.status = 'running' OR (e.due_at IS NOT NULL AND e.status = 'failed')))
+            {"" if crashes is None else f"AND r.crashes = {crashes:d}"}
+        ORDER BY r.due_at, r.id LIMIT :limit""",
+        now=clock.stamp(),
+        limit=limit,
+        **names,
+    )
+    return list(map(Due._make, found))
+
+
+def crashed(db: Db, agents: Sequence[str]) -> list[str]:
+    """Running runs that no live process holds, and that are not due yet."""
+    among, names = _among(agents)
+    where = f"status = 'running' AND due_at IS NULL AND agent IN {among}"
+    owners = [owner for (owner,) in db.all(f"SELECT DISTINCT coalesce(owner, '') FROM runs WHERE {where}", **names)]
+    return [
+        run_id
+        for owner in owners
+        if not (owner and db.backend.is_alive(db, owner))
+        for (run_id,) in db.all(
+            f"SELECT run_id FROM runs WHERE {where} AND coalesce(owner, '') = :owner", owner=owner, **names
+        )
+    ]
+
+
+def requeue(db: Db, run_ids: Sequence[str]) -> None:
+    """Make crashed runs due, unless they seem to be what kills their process."""
+    for run_id in run_ids:
+        row = db.one("SELECT owner FROM runs WHERE run_id = :id AND status = 'running' AND due_at IS NULL", id=run_id)
+        if not row or (row[0] and db.backend.is_alive(db, row[0])):
+            continue
+        if row[0]:
+            rows.note(db, run_id, "crashed", owner=row[0])
+        crashes = _count_setback(db, run_id, "crashes") if row[0] else 0
+        if crashes < MAX_CRASHES:
+            db.run("UPDATE runs SET owner = NULL, due_at = :now WHERE run_id = :id", id=run_id, now=clock.stamp())
+            continue
+        error = (
+            f"Parked: its process died {crashes} times in a row while the run made no progress. "
+            "Find out why, then resume it."
+        )
+        sql = "UPDATE runs SET status = 'failed', owner = NULL, error = :error, crashes = 0 WHERE run_id = :id"
+        db.run(sql, id=run_id, error=error)
+        rows.note(db, run_id, "failed", error=error)
+
+
+def retry_later(db: Db, run_id: str, retry: Retry) -> None:
+    """After a failure that may pass. When the attempts are used up, the run waits for a person."""
+    delay = retry.delay(_count_setback(db, run_id, "failures"))
+    if delay is None:
+        db.run("UPDATE runs SET failures = 0 WHERE run_id = :run_id", run_id=run_id)
+    else:
+        make_due(db, run_id, clock.stamp(clock.now() + timedelta(seconds=delay)))
+
+
+def make_due(db: Db, run_id: str, at: str) -> None:
+    db.run("UPDATE runs SET due_at = :at WHERE run_id = :run_id", run_id=run_id, at=at)
+
+
+def watched_attempts(db: Db) -> list[str]:
+    """Work that was still executing when a run paused on it, and whose process has since gone."""
+    found = db.all(
+        """SELECT w.key FROM questions q JOIN work w ON w.key = q.work
+        WHERE q.decision IS NULL AND q.reason = 'unknown-outcome' AND w.state IN ('executing', 'overdue')"""
+    )
+    return [key for (key,) in found if rows.has_vanished(db, rows.load_work(db, key))]
+
+
+def unannounced(db: Db, agents: Sequence[str]) -> list[Question]:
+    """Open questions that nobody has been told about, and that no live process is telling anybody about."""
+    among, names = _among(agents)
+    found = db.all(
+        f"""SELECT q.id, q.announcer FROM questions q WHERE q.decision IS NULL AND q.announced = 0 AND EXISTS (
+            SELECT 1 FROM waiters w JOIN runs r ON r.run_id = w.run_id
+            WHERE w.question_id = q.id AND r.agent IN {among} AND r.status <> 'running') ORDER BY q.id""",
+        **names,
+    )
+    return [queries.question(db, number, ...)[0] for number, announcer in found if _is_free(db, announcer)]
+
+
+def take_announcement(db: Db, asked: Sequence[Question]) -> list[Question]:
+    """Those of the questions that this process is now to announce."""
+    taken = []
+    for question in asked:
+        sql = "SELECT announcer FROM questions WHERE id = :id AND decision IS NULL AND announced = 0"
+        if (row := db.one(sql, id=question.id)) and _is_free(db, row[0]):
+            db.run("UPDATE questions SET announcer = :me WHERE id = :id", id=question.id, me=db.backend.owner)
+            taken.append(question)
+    return taken
+
+
+def end_announcement(db: Db, asked: Sequence[Question], succeeded: bool) -> None:
+    for question in asked:
+        sql = "UPDATE questions SET announcer = NULL, announced = :done WHERE id = :id"
+        db.run(sql, id=question.id, done=int(succeeded))
+
+
+def _is_free(db: Db, announcer: str | None) -> bool:
+    return not (announcer and db.backend.is_alive(db, announcer))
+
+
+def _count_setback(db: Db, run_id: str, kind: str) -> int:
+    """How many of this kind there have now been since the run's last reply or outcome."""
+    (progress,) = db.one(
+        "SELECT count(*) FROM entries WHERE run_id = :run_id AND (kind = 'model' OR category IS NOT NULL)",
+        run_id=run_id,
+    )
+    db.run(
+        "UPDATE runs SET crashes = 0, failures = 0, progress = :progress WHERE run_id = :id AND progress <> :progress",
+        id=run_id,
+        progress=progress,
+    )
+    (count,) = db.one(f"UPDATE runs SET {kind} = {kind} + 1 WHERE run_id = :run_id RETURNING {kind}", run_id=run_id)
+    return int(count)
+
+
+def _among(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    names = {f"agent_{n}": agent for n, agent in enumerate(agents)}
+    return f"({', '.join(f':{name}' for name in names)})", names

@@ -1,0 +1,1 @@
+"""`Worker`: runs that continue by themselves inside a service."""

@@ -1,0 +1,250 @@
+"""What a service calls."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, Self, cast, overload
+
+from durable_agent import errors
+from durable_agent.agent import Agent
+from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.ownership import RUN_RETRY
+from durable_agent.engine.prompts import Prompt
+from durable_agent.engine.session import Session, outlast
+from durable_agent.errors import DurableAgentError, InvalidInputError, RunPausedError
+from durable_agent.events import Event
+from durable_agent.journal import feed, queries, runs
+from durable_agent.journal.api import Journal, check_following
+from durable_agent.journal.db import Db
+from durable_agent.journal.locations import Location, locate
+from durable_agent.journal.queries import Tenant
+from durable_agent.keywords import RunKeywords, spec_of
+from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
+from durable_agent.tools.definition import takes
+from durable_agent.tools.options import is_count, is_number, require
+from durable_agent.tools.retry import Retry
+from durable_agent.worker.dispatcher import POLL_SECONDS, Dispatcher
+from durable_agent.worker.paging import page
+from durable_agent.worker.signals import Signals, read, receive
+
+
+@dataclass(frozen=True)
+class RunHandle(Generic[Output]):
+    run_id: str
+    tenant: str | None
+    _worker: "Worker" = field(repr=False)
+
+    async def result(self) -> RunResult[Output]:
+        return await self._worker.result(self.run_id, tenant=self.tenant)
+
+    def events(self, *, after: int = 0) -> AsyncGenerator[Event, None]:
+        return self._worker.events(self.run_id, after=after, tenant=self.tenant)
+
+    async def cancel(self) -> None:
+        await self._worker.cancel(self.run_id, tenant=self.tenant)
+
+
+class Worker:
+    """Executes the runs of its agents: those it starts, and those that crashed, were answered or are to be retried.
+
+    Use it as an async context manager for an app's lifespan. Any number of workers may share a journal.
+
+    Args:
+        deps: `fn(run)` gives the `deps` for each run or resume. An `@asynccontextmanager` is entered around it.
+        on_pause: `fn(paused)` gets a `RunPausedError` for new questions, and is called again if it fails.
+        retry: For runs that failed for a passing reason. Progress renews the attempts.
+        grace: Seconds for effects in flight to finish at shutdown.
+        stream: Stream the model's text to this process's followers.
+    """
+
+    def __init__(
+        self,
+        journal: Journal | Location,
+        agents: Sequence[Agent[Any]],
+        *,
+        deps: Callable[[RunInfo], Any] | None = None,
+        concurrency: int = 100,
+        on_pause: Callable[[RunPausedError], Any] | None = None,
+        retry: Retry = RUN_RETRY,
+        grace: float = 20.0,
+        stream: bool = False,
+    ) -> None:
+        require(isinstance(agents, list | tuple) and agents, "agents", "a list of one or more Agents", agents)
+        for agent in agents:
+            require(isinstance(agent, Agent) and agent.name, "Each of agents", "an Agent with a name", agent)
+        self._agents = {str(agent.name): agent for agent in agents}
+        require(len(self._agents) == len(agents), "agents", "of different names", [agent.name for agent in agents])
+        require(deps is None or takes(deps, 1), "deps", "fn(run), such as lambda run: clients", deps)
+        require(is_count(concurrency), "concurrency", "1 or more", concurrency)
+        require(on_pause is None or takes(on_pause, 1), "on_pause", "fn(paused)", on_pause)
+        require(isinstance(retry, Retry), "retry", "a Retry", retry)
+        require(is_number(grace), "grace", "0 or more seconds", grace)
+        self._given = journal if isinstance(journal, Journal) else locate(journal)
+        self._on_pause, self._grace = on_pause, grace
+        self._signals = Signals()
+        self._dispatch = partial(
+            Dispatcher, agents=self._agents, deps=deps, concurrency=concurrency, retry=retry, stream=stream
+        )
+        self._open: tuple[Journal, Dispatcher, list[asyncio.Task[None]]] | None = None
+
+    async def __aenter__(self) -> Self:
+        require(not self._open, "A Worker", "entered once at a time", self)
+        given = self._given
+        journal = given if isinstance(given, Journal) else await call_hook(Journal, None, given)
+        try:
+            await call_hook(journal._store.write, None, lambda db: None)  # It migrates, and fails now or never.
+        except BaseException:
+            await self._close(journal)
+            raise
+        dispatcher = self._dispatch(journal._store, signals=self._signals)
+        tasks = [asyncio.create_task(dispatcher.serve())]
+        if self._on_pause:
+            tasks.append(asyncio.create_task(page(journal._store, list(self._agents), self._on_pause)))
+        self._open = journal, dispatcher, tasks
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        stopping = asyncio.create_task(self._stop())
+        try:
+            await asyncio.shield(stopping)
+        finally:
+            await outlast(stopping)
+
+    @property
+    def journal(self) -> Journal:
+        """For what else a journal can do. Its methods block."""
+        return self._running[0]
+
+    @overload
+    async def start(
+        self,
+        agent: Agent[Output],
+        *,
+        run_id: str,
+        prompt: Prompt | None = None,
+        history: Sequence[Message] | None = None,
+        thread_id: str | None = None,
+        tenant: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> RunHandle[Output]: ...
+    @overload
+    async def start(self, agent: str | None = None, *, run_id: str, **keywords: Any) -> RunHandle[Any]: ...
+    async def start(self, agent: Agent[Any] | str | None = None, **keywords: Any) -> RunHandle[Any]:
+        """Journal a run and return. The same call again starts nothing new, but gives a failed run another try."""
+        journal, dispatcher, _ = self._running
+        chosen = self._agent(agent.name or "" if isinstance(agent, Agent) else agent)
+        for name in keywords.keys() & {"journal", "deps", "on_event", "busy_timeout"}:
+            raise InvalidInputError(f"start takes no {name}: the run may be executed by another process.")
+        spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, chosen._definition)
+        session = Session(journal._store)
+        await session.write(runs.submit, spec)
+        dispatcher.wake()
+        if session.interrupted:
+            raise asyncio.CancelledError
+        return RunHandle(spec.run_id, spec.tenant, self)
+
+    async def result(self, run_id: str, *, tenant: Tenant = ...) -> RunResult[Any]:
+        """Wait until the run completes, whoever executes it. It raises once the run needs a person."""
+        check_following(run_id, 0, tenant)
+        with self._signals.subscribed(run_id) as inbox:
+            while not (stop := await read(self.journal._store, _stopped, run_id, tenant)):
+                # A run that this process has, or is about to take, signals its end.
+                await receive(inbox, POLL_SECONDS)
+                while run_id in self._running[1].active:
+                    await receive(inbox, 10 * POLL_SECONDS)
+        info, pending = stop
+        if info.status == "paused":
+            raise errors.paused_by(pending, self.journal.flag)
+        if info.status == "failed":
+            raise _as_error(info)
+        return await self._agent(info.agent or "").run(run_id=run_id, journal=self.journal, tenant=info.tenant)
+
+    async def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> AsyncGenerator[Event, None]:
+        """`Journal.events`, and with `stream` also the text of replies that this process is receiving."""
+        check_following(run_id, after, tenant)
+        replayed, signal = True, None
+        with self._signals.subscribed(run_id) as inbox:
+            while self._open:
+                if signal and signal.seq is None:
+                    yield signal
+                else:
+                    found, over = await read(self.journal._store, feed.follow, run_id, after, tenant, replayed)
+                    for event in found:
+                        after = event.seq or after
+                        yield event
+                    if over:
+                        return
+                replayed, signal = False, await receive(inbox, feed.POLL_SECONDS)
+
+    async def pending(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Question]:
+        return cast(list[Question], await call_hook(partial(self.journal.pending, run_id, tenant=tenant), None))
+
+    async def resolve(
+        self,
+        question_id: int,
+        decision: Decision,
+        *,
+        result: Any = None,
+        message: str | None = None,
+        by: str | None = None,
+        note: str | None = None,
+        tenant: Tenant = ...,
+    ) -> Question:
+        """Answer a question. Its run continues by itself."""
+        journal, dispatcher, _ = self._running
+        answer = partial(journal.resolve, result=result, message=message, by=by, note=note, tenant=tenant)
+        question: Question = await call_hook(answer, None, question_id, decision)
+        dispatcher.wake()
+        return question
+
+    async def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
+        journal, dispatcher, _ = self._running
+        await call_hook(partial(journal.cancel, run_id, tenant=tenant), None)
+        if active := dispatcher.active.get(run_id):
+            active.session.interrupt()
+        self._signals.publish(run_id, None)
+
+    @property
+    def _running(self) -> tuple[Journal, Dispatcher, list[asyncio.Task[None]]]:
+        if not self._open:
+            raise InvalidInputError("This Worker is not running. Use it inside `async with worker:`.")
+        return self._open
+
+    def _agent(self, name: str | None) -> Agent[Any]:
+        if name is None and len(self._agents) == 1:
+            return next(iter(self._agents.values()))
+        require(name in self._agents, "agent", f"one of this worker's: {', '.join(self._agents)}", name)
+        return self._agents[str(name)]
+
+    async def _stop(self) -> None:
+        journal, dispatcher, tasks = self._running
+        try:
+            for task in tasks:
+                task.cancel()
+            await dispatcher.drain(self._grace)
+            await asyncio.wait(tasks, timeout=1)
+        finally:
+            self._open = None
+            await self._close(journal)
+
+    async def _close(self, journal: Journal) -> None:
+        if journal is not self._given:
+            await call_hook(journal.close, None)
+
+
+def _stopped(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question]] | None:
+    """None while the run is executing or will be continued."""
+    info = queries.run(db, run_id, tenant)
+    if info.due_at or info.status in ("running", "crashed"):
+        return None
+    return info, queries.pending(db, run_id, tenant) if info.status == "paused" else []
+
+
+def _as_error(info: RunInfo) -> DurableAgentError:
+    """The error that failed the run, which may have been raised in another process."""
+    name, _, message = (info.error or "").partition(": ")
+    kind = getattr(errors, name, None)
+    if isinstance(kind, type) and issubclass(kind, DurableAgentError):
+        return kind(message)
+    return DurableAgentError(f"Run {info.run_id!r} failed: {info.error}")

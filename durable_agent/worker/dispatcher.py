@@ -1,0 +1,177 @@
+"""Finding the runs that are due, and executing as many of them at once as is allowed."""
+
+import asyncio
+import inspect
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from durable_agent.agent import Agent
+from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.listener import Listener
+from durable_agent.engine.ownership import Standing, execute
+from durable_agent.engine.session import Session, caught
+from durable_agent.errors import DurableAgentError, JournalError, RunBusyError, RunCancelledError, RunPausedError
+from durable_agent.events import Event
+from durable_agent.journal import queries, rows, schedule
+from durable_agent.journal.runs import RunSpec
+from durable_agent.journal.schedule import MAX_CRASHES, Due
+from durable_agent.journal.store import Store
+from durable_agent.records import RunInfo
+from durable_agent.tools.retry import Retry
+from durable_agent.worker.signals import Signals, read
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+_BATCH = 50
+"""Runs taken in one turn of the event loop, so that a backlog does not stall it."""
+
+
+@dataclass(slots=True)
+class _Active:
+    session: Session
+    task: asyncio.Task[None]
+    crashes: int
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        store: Store,
+        agents: Mapping[str, Agent[Any]],
+        deps: Callable[[RunInfo], Any] | None,
+        concurrency: int,
+        retry: Retry,
+        signals: Signals,
+        stream: bool,
+    ) -> None:
+        self._store, self._agents, self._names = store, agents, list(agents)
+        self._deps, self._concurrency, self._retry = deps, concurrency, retry
+        self._signals, self._stream = signals, stream
+        self.active: dict[str, _Active] = {}
+        self._resting: set[str] = set()
+        """Runs that could not be taken. They wait for the next poll, or they would be tried without pause."""
+        self._woken = asyncio.Event()
+        self._draining = False
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def serve(self) -> None:
+        loop, look_around_at, failing = asyncio.get_running_loop(), 0.0, False
+        while True:
+            self._woken.clear()
+            try:
+                if loop.time() >= look_around_at:
+                    look_around_at = loop.time() + POLL_SECONDS
+                    self._resting.clear()
+                    await self._find_crashes()
+                await self._take_due()
+                failing = False
+            except JournalError as error:
+                log.log(logging.DEBUG if failing else logging.ERROR, "The worker keeps trying: %s", error)
+                failing = True
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(look_around_at):
+                    await self._woken.wait()
+
+    async def drain(self, grace: float) -> None:
+        """Stop each run at its next safe place. An effect that outlasts the grace period is left in doubt."""
+        self._draining = True
+        for run in self.active.values():
+            run.session.interrupt()
+        for patience in (grace, 2.0):
+            if self.active:
+                await asyncio.wait([run.task for run in self.active.values()], timeout=patience)
+            for run_id, run in self.active.items():
+                log.warning("Run %r is cut off: its side effect did not finish within %g s of shutdown", run_id, grace)
+                run.session.abort()
+
+    async def _find_crashes(self) -> None:
+        crashed, vanished = await read(
+            self._store, lambda db: (schedule.crashed(db, self._names), schedule.watched_attempts(db))
+        )
+        session = Session(self._store)
+        if crashed:
+            await session.write(schedule.requeue, crashed)
+        for key in vanished:
+            await session.write(rows.current_work, key)
+        if session.interrupted:
+            raise asyncio.CancelledError
+
+    async def _take_due(self) -> None:
+        room = min(self._concurrency - len(self.active), _BATCH)
+        if room <= 0:
+            return
+        suspects = Counter(run.crashes for run in self.active.values())
+        limits = {crashes: self._at_once(crashes) - suspects[crashes] for crashes in range(MAX_CRASHES)}
+        # Those that are being taken are still due until their claim is committed.
+        skipped = self._resting | {run_id for run_id, run in self.active.items() if not run.session.claimed}
+        found = await read(self._store, _select, self._names, room, limits, skipped)
+        for run in found:
+            if run.run_id not in self.active and not self._draining:
+                self._launch(run)
+        if len(found) == _BATCH:
+            self.wake()
+
+    def _at_once(self, crashes: int) -> int:
+        """One run that kills the process takes its neighbours with it. Ever fewer together tells them apart."""
+        return 1 if crashes == MAX_CRASHES - 1 else max(self._concurrency // 10 ** max(crashes - 1, 0), 1)
+
+    def _launch(self, run: Due) -> None:
+        listener = Listener(run.run_id, self._publish) if self._stream else None
+        session = Session(self._store.hold(), listener, self._stream)
+        task = asyncio.create_task(self._execute(session, run))
+        self.active[run.run_id] = _Active(session, task, run.crashes)
+
+    async def _publish(self, event: Event) -> None:
+        self._signals.publish(event.run_id, event)
+
+    async def _execute(self, session: Session, run: Due) -> None:
+        definition = self._agents[run.agent]._definition
+        spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", definition.thread_tool, only_if_due=True)
+        standing = Standing(partial(self._open_deps, run), busy_timeout=0, retry=self._retry)
+        try:
+            ending = await caught(session.host(execute(session, spec, definition, standing)))
+        finally:
+            del self.active[run.run_id]
+            session.store.release()
+        if not session.claimed:
+            self._resting.add(run.run_id)
+        if isinstance(ending, Exception) and not isinstance(ending, RunBusyError | RunPausedError | RunCancelledError):
+            expected = isinstance(ending, DurableAgentError)
+            log.warning("Run %r failed: %s", run.run_id, type(ending).__name__, exc_info=None if expected else ending)
+        self._signals.publish(run.run_id, None)
+        self.wake()
+
+    @asynccontextmanager
+    async def _open_deps(self, run: Due) -> AsyncIterator[Any]:
+        async with AsyncExitStack() as stack:
+            deps: Any = None
+            if self._deps:
+                deps = await call_hook(self._deps, None, await read(self._store, queries.run, run.run_id, ...))
+            # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
+            if inspect.isasyncgen(getattr(deps, "gen", None)):
+                deps = await stack.enter_async_context(deps)
+            elif inspect.isgenerator(getattr(deps, "gen", None)):
+                deps = stack.enter_context(deps)
+            yield deps
+
+
+def _select(db: Any, names: list[str], room: int, limits: dict[int, int], skipped: set[str]) -> list[Due]:
+    """The runs to take now, within the limit for each count of crashes."""
+    found = schedule.due(db, names, room + len(skipped))
+    if any(run.crashes > 1 for run in found):
+        # Suspects that must wait their turn would otherwise hide the runs behind them.
+        found = [run for crashes in limits for run in schedule.due(db, names, room + len(skipped), crashes)]
+    taken: list[Due] = []
+    for run in found:
+        if run.run_id not in skipped and len(taken) < room and limits[run.crashes] > 0:
+            limits[run.crashes] -= 1
+            taken.append(run)
+    return taken
