@@ -14,8 +14,8 @@ test: .venv/.group-test
 test-live: .venv/.group-test
 	$(BIN)/pytest tests/live/live_refund.py -v -s $(ARGS)
 
-# A few minutes. More options: make chaos ARGS=--help
-chaos: .venv/.package
+# A few minutes. On PostgreSQL: make chaos ARGS=--postgres. More options: make chaos ARGS=--help
+chaos: .venv/.group-test
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: .venv/.group-test .venv/.group-lint

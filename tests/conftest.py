@@ -17,7 +17,7 @@ def anyio_backend():
 @pytest.fixture(scope="session")
 def postgres():
     needs(servers.postgres_programs(), "PostgreSQL is not installed")
-    with servers.postgres() as server:
+    with servers.postgres(durable=False) as server:
         yield server
 
 

@@ -1,10 +1,14 @@
-"""Real servers on loopback, started for the tests and stopped after them."""
+"""Real servers on loopback, started for the tests and stopped after them.
+
+`python tests/servers.py COMMAND...` runs a command with a new PostgreSQL's URL as its last argument.
+"""
 
 import glob
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,8 +28,8 @@ def postgres_programs():
 
 
 class Postgres:
-    def __init__(self, folder, port):
-        self.folder, self.port = Path(folder), port
+    def __init__(self, folder, port, durable):
+        self.folder, self.port, self.durable = Path(folder), port, durable
         self.url = f"postgresql://tests:{PASSWORD}@127.0.0.1:{port}/postgres"
         # The server refuses to run as root.
         self._user = {"user": "postgres", "group": "postgres"} if os.geteuid() == 0 else {}
@@ -34,10 +38,13 @@ class Postgres:
         (self.folder / "password").write_text(PASSWORD)
         if self._user:
             shutil.chown(self.folder, **self._user)
-        self._call("initdb", "data", "-U", "tests", "--pwfile=password", "-A", "password", "-E", "UTF8", "--no-sync")
+        # SCRAM is slow on purpose, and the tests connect thousands of times.
+        self._call("initdb", "data", "-U", "tests", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-sync")
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        if not self.durable:
+            options += " -c fsync=off -c full_page_writes=off -c autovacuum=off -c wal_init_zero=off"
         self._call("pg_ctl", "-D", "data", "-l", "log", "-o", options, "start")
 
     def stop(self):
@@ -55,12 +62,18 @@ class Postgres:
 
 
 @contextmanager
-def postgres():
+def postgres(*, durable=True):
+    """Only a server that is never crashed may do without being durable."""
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
-        server = Postgres(folder, free_port())
+        server = Postgres(folder, free_port(), durable)
         server.create()
         server.start()
         try:
             yield server
         finally:
             server.stop()
+
+
+if __name__ == "__main__":
+    with postgres() as started:
+        sys.exit(subprocess.run([*sys.argv[1:], started.url]).returncode)
