@@ -50,13 +50,13 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 def block_on(body: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine from blocking code. Ctrl-C cancels it, and is raised once it has ended."""
     if asyncio._get_running_loop():
-        return _block_on_another_thread(body)
+        return block_on_another_thread(body)
     # With a factory, the runner leaves the thread's current event loop as it was.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         return runner.run(body)
 
 
-def _block_on_another_thread(body: Coroutine[Any, Any, T]) -> T:
+def block_on_another_thread(body: Coroutine[Any, Any, T]) -> T:
     """A thread that is running a loop already, as a notebook's is, cannot run another."""
     interrupt: Future[None] = Future()
 

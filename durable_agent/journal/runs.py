@@ -100,6 +100,8 @@ def submit(db: Db, spec: RunSpec) -> None:
     row = _find(db, spec)
     if not row:
         _create(db, spec, _prompt_of(spec), None)
+    elif spec.only_if_due:
+        return  # A message that is delivered again asks for no other try.
     elif row.status in ("paused", "failed") or (row.status == "running" and not row.owner):
         sql = "UPDATE runs SET agent = :agent, due_at = :now WHERE run_id = :run_id"
         db.run(sql, run_id=spec.run_id, agent=spec.agent, now=clock.stamp())

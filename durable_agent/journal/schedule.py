@@ -24,7 +24,7 @@ class Due(NamedTuple):
     """How often in a row a process has died while the run made no progress."""
 
 
-def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None) -> list[Due]:
+def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, run_id: str | None = None) -> list[Due]:
     """Longest due first. A thread's runs take their turns in the order in which they were started."""
     among, names = _among(agents)
     found = db.all(
@@ -33,7 +33,9 @@ def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None) -
             SELECT 1 FROM runs e WHERE e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {among}
                 AND (e.status = 'running' OR (e.due_at IS NOT NULL AND e.status = 'failed')))
             {"" if crashes is None else f"AND r.crashes = {crashes:d}"}
+            {"" if run_id is None else "AND r.run_id = :run_id"}
         ORDER BY r.due_at, r.id LIMIT :limit""",
+        run_id=run_id,
         now=clock.stamp(),
         limit=limit,
         **names,
@@ -84,6 +86,15 @@ def retry_later(db: Db, run_id: str, retry: Retry) -> None:
         db.run("UPDATE runs SET failures = 0 WHERE run_id = :run_id", run_id=run_id)
     else:
         make_due(db, run_id, clock.stamp(clock.now() + timedelta(seconds=delay)))
+
+
+def fail_interrupted(db: Db, run_id: str, error: str, retry: Retry) -> None:
+    """For an interruption that may come at the same place every time, and so must use up attempts."""
+    sql = """UPDATE runs SET status = 'failed', error = :error, due_at = NULL
+        WHERE run_id = :run_id AND status = 'running' AND owner IS NULL"""
+    if db.run(sql, run_id=run_id, error=error):
+        rows.note(db, run_id, "failed", error=error)
+        retry_later(db, run_id, retry)
 
 
 def make_due(db: Db, run_id: str, at: str) -> None:
