@@ -1,28 +1,27 @@
 """Finding the runs that are due, and executing as many of them at once as is allowed."""
 
 import asyncio
-import inspect
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from durable_agent.agent import Agent
-from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.listener import Listener
 from durable_agent.engine.ownership import Standing, execute
 from durable_agent.engine.session import Session, caught
 from durable_agent.errors import DurableAgentError, JournalError, RunBusyError, RunCancelledError, RunPausedError
 from durable_agent.events import Event
-from durable_agent.journal import queries, rows, schedule
+from durable_agent.journal import rows, schedule
 from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.schedule import MAX_CRASHES, Due
 from durable_agent.journal.store import Store
 from durable_agent.records import RunInfo
 from durable_agent.tools.retry import Retry
+from durable_agent.worker.deps import open_deps
 from durable_agent.worker.signals import Signals, read
 
 log = logging.getLogger(__name__)
@@ -135,7 +134,7 @@ class Dispatcher:
     async def _execute(self, session: Session, run: Due) -> None:
         definition = self._agents[run.agent]._definition
         spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", definition.thread_tool, only_if_due=True)
-        standing = Standing(partial(self._open_deps, run), busy_timeout=0, retry=self._retry)
+        standing = Standing(partial(open_deps, self._store, self._deps, run.run_id), busy_timeout=0, retry=self._retry)
         try:
             ending = await caught(session.host(execute(session, spec, definition, standing)))
         finally:
@@ -148,19 +147,6 @@ class Dispatcher:
             log.warning("Run %r failed: %s", run.run_id, type(ending).__name__, exc_info=None if expected else ending)
         self._signals.publish(run.run_id, None)
         self.wake()
-
-    @asynccontextmanager
-    async def _open_deps(self, run: Due) -> AsyncIterator[Any]:
-        async with AsyncExitStack() as stack:
-            deps: Any = None
-            if self._deps:
-                deps = await call_hook(self._deps, None, await read(self._store, queries.run, run.run_id, ...))
-            # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
-            if inspect.isasyncgen(getattr(deps, "gen", None)):
-                deps = await stack.enter_async_context(deps)
-            elif inspect.isgenerator(getattr(deps, "gen", None)):
-                deps = stack.enter_context(deps)
-            yield deps
 
 
 def _select(db: Any, names: list[str], room: int, limits: dict[int, int], skipped: set[str]) -> list[Due]:
