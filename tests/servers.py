@@ -32,12 +32,12 @@ class Postgres:
         self.folder, self.port, self.durable = Path(folder), port, durable
         self.url = f"postgresql://tests:{PASSWORD}@127.0.0.1:{port}/postgres"
         # The server refuses to run as root.
-        self._user = {"user": "postgres", "group": "postgres"} if os.geteuid() == 0 else {}
+        self.user = {"user": "postgres", "group": "postgres"} if os.geteuid() == 0 else {}
 
     def create(self):
         (self.folder / "password").write_text(PASSWORD)
-        if self._user:
-            shutil.chown(self.folder, **self._user)
+        if self.user:
+            shutil.chown(self.folder, **self.user)
         # SCRAM is slow on purpose, and the tests connect thousands of times.
         self._call("initdb", "data", "-U", "tests", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-sync")
 
@@ -57,7 +57,7 @@ class Postgres:
 
     def _call(self, program, *args):
         command = [postgres_programs() / program, *args]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **self._user)
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **self.user)
         assert done.returncode == 0, done.stderr
 
 
@@ -72,6 +72,31 @@ def postgres(*, durable=True):
             yield server
         finally:
             server.stop()
+
+
+def pgbouncer_program():
+    return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+
+
+@contextmanager
+def pgbouncer(server, mode):
+    """Yields the server's URL by way of the pool."""
+    port = free_port()
+    with tempfile.TemporaryDirectory(prefix="pgbouncer-") as folder:
+        Path(folder, "users").write_text(f'"tests" "{PASSWORD}"\n')
+        Path(folder, "ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={server.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = md5\nauth_file = users\npool_mode = {mode}\n"
+        )
+        if server.user:
+            shutil.chown(folder, **server.user)
+        command = [pgbouncer_program(), "ini"]
+        with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **server.user) as pool:
+            try:
+                assert any("process up" in line for line in pool.stderr)
+                yield server.url.replace(f":{server.port}/", f":{port}/")
+            finally:
+                pool.kill()
 
 
 if __name__ == "__main__":

@@ -6,25 +6,32 @@ import sys
 from pathlib import Path
 
 import pytest
+import servers
+from world import needs
 
 
-def chaos(journal_url, *options):
+def chaos(*options):
     sizes = ["--kills", "20", "--effects", "200", "--open-runs", "12", "--max-seconds", "90"]
-    command = [sys.executable, "-m", "tests.chaos", "--journal", journal_url, *sizes, *options]
+    command = [sys.executable, "-m", "tests.chaos", *sizes, *options]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.stdout, done.stderr
     return done, json.loads(done.stdout)
 
 
-def test_random_kills_and_freezes_double_nothing_and_lose_nothing(journal_url):
-    done, report = chaos(journal_url)
+def test_random_kills_and_freezes_double_nothing_and_lose_nothing(database):
+    needs(database == "sqlite" or servers.postgres_programs(), "PostgreSQL is not installed")
+    done, report = chaos(*["--postgres", "--restarts", "1"] * (database == "postgres"))
+    assert report["restarts"] == (database == "postgres")
     assert done.returncode == 0, done.stdout + done.stderr
     assert (report["doubled"], report["lost"], report["worker_errors"]) == (0, 0, 0)
     assert report["kills"] >= 20 and report["effects"] >= 200 and report["freezes"]
 
 
+@pytest.mark.only_on("sqlite")
 @pytest.mark.parametrize(("sabotage", "fault"), [("double", "doubled"), ("lose", "lost")])
 def test_verdict_fails_when_a_tool_lies(journal_url, sabotage, fault):
-    done, report = chaos(journal_url, "--sabotage", sabotage, "--kills", "1", "--effects", "60", "--mishaps", "40")
+    done, report = chaos(
+        "--journal", journal_url, "--sabotage", sabotage, "--kills", "1", "--effects", "60", "--mishaps", "40"
+    )
     assert done.returncode == 1
     assert report[fault] > 0

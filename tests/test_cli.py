@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from servers import PASSWORD
 
 from durable_agent import RunPausedError, run_durable_sync
 from durable_agent.cli import main
@@ -96,6 +97,7 @@ def test_printed_commands_work_when_pasted(cli, pause, ledger, monkeypatch, run_
     pause(NEEDS_APPROVAL, run_id)
     listed = cli("pending").stdout
     monkeypatch.delenv("DURABLE_AGENT_JOURNAL")
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)  # A printed command leaves it out.
 
     assert paste(paste(listed, " approve "), " resume ") == "Heard: paid\n"
     assert len(ledger()) == 1

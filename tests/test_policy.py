@@ -53,6 +53,8 @@ def works(state):
     times = [{}]
     if state in ("executing", "overdue"):
         times = [{"deadline": deadline} for deadline in (None, NOW, NOW - TICK)]
+    if state == "executing":
+        times += [{"deadline": deadline, "lost": True} for deadline in (None, NOW)]
     if state == "doubt":
         times = [
             {"first_at": first_at, "safe_until": safe_until, "ended_at": NOW - SETTLE}
@@ -64,7 +66,10 @@ def works(state):
 
 def check_effect(rules, call, approved, work, action):
     kind = type(action)
-    if work.state in ("executing", "overdue"):
+    if work.lost:
+        worth_waiting = work.deadline and (rules.can_recover or rules.safe_for)
+        assert kind is WaitForTwin if worth_waiting else action.reason == "unknown-outcome"
+    elif work.state in ("executing", "overdue"):
         late = work.state == "overdue" or work.deadline == NOW - TICK
         assert action.reason == "unknown-outcome" if late else kind is WaitForTwin
     elif work.state == "doubt":
@@ -139,6 +144,23 @@ def test_every_decision_about_a_read():
     for rules, call, approved in product(RULES, CALLS, (None, "approval")):
         action = policy.decide(rules, call, approved, None, NOW)
         check_free(call, approved, action, final=call.failure in (REFUSED, BUG))
+
+
+@pytest.mark.parametrize(
+    ("state", "deadline", "may_execute", "answers"),
+    [
+        ("executing", NOW, True, {"done", "abandon"}),
+        ("executing", None, True, {"done", "abandon", "retry", "skip"}),
+        ("executing", NOW - TICK, False, None),
+        ("overdue", NOW - TICK, False, None),
+    ],
+)
+def test_attempt_of_a_lost_owner_may_execute_until_its_deadline(state, deadline, may_execute, answers):
+    work, decisions = Work("key", state, deadline=deadline), DECISIONS["unknown-outcome"]
+    assert policy.may_still_execute(work, NOW) == may_execute
+    assert not any(policy.can_answer(work, decision) for decision in decisions)
+    if may_execute:
+        assert {decision for decision in decisions if policy.can_answer(work._replace(lost=True), decision)} == answers
 
 
 # Histories. The checks above trust the state; these compare it with what the provider has really done.

@@ -4,65 +4,29 @@ One session both writes and holds the advisory lock that shows this process as a
 the lock was held. Writers take turns, as on SQLite, which is what lets the transitions be the same.
 """
 
-import functools
 import hashlib
 import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 import psycopg
 import psycopg.sql
-from sqlalchemy import URL, NullPool, create_engine, text
-from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy import URL, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from durable_agent import clock
 from durable_agent.errors import JournalError
-from durable_agent.journal import processes, schema, versions
+from durable_agent.journal import postgres_sessions, processes, schema, versions
 from durable_agent.journal.db import Backend, Db, UnsettledCommit
 from durable_agent.journal.locks import WRITE_PATIENCE, new_owner_name
+from durable_agent.journal.postgres_sessions import Session
 from durable_agent.journal.processes import Fate
 
 _READ_BACK_PATIENCE = 10.0
-# Each side notices within about half a minute that the other's machine is gone.
-_CLIENT = {
-    "application_name": "durable-agent",
-    "client_encoding": "utf8",
-    "connect_timeout": "10",
-    "keepalives_idle": "15",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "30000",
-}
-_SESSION = f"""
-    SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
-    SET idle_session_timeout = 0; SET statement_timeout = 0; SET lock_timeout = '{WRITE_PATIENCE:.0f}s';
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
-"""
 _inherited: list[Db] = []
 """Kept for ever in a forked child: closing one would end its parent's session."""
-
-
-@functools.lru_cache(maxsize=512)
-def _for_psycopg(sql: str) -> str:
-    return str(text(sql).compile(dialect=PGDialect_psycopg(paramstyle="pyformat")))  # type: ignore[no-untyped-call]
-
-
-class _Db(Db):
-    def run(self, sql: str, /, **params: Any) -> int:
-        return super().run(_for_psycopg(sql), **params)
-
-    def all(self, sql: str, /, **params: Any) -> list[Any]:
-        return super().all(_for_psycopg(sql), **params)
-
-    def script(self, sql: str) -> Any:
-        """Several statements in one round trip. Returns the cursor, at the first one's result."""
-        return self.cursor.execute(sql, prepare=False)
 
 
 class Postgres(Backend):
@@ -71,13 +35,12 @@ class Postgres(Backend):
     def __init__(self, url: URL, location: str) -> None:
         self.location = location
         self._schema = str(url.query.get("schema", "durable_agent"))
-        url = url.update_query_dict(_CLIENT | dict(url.query)).difference_update_query(["schema"])
-        self.engine = create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT", use_native_hstore=False)
+        self.engine = postgres_sessions.engine_for(url.difference_update_query(["schema"]))
         self._turn_key = _lock_key(hashlib.sha256(self._schema.encode()).hexdigest())
         self._owner = ""
-        self._server_pid = self._commits = 0
-        self._writer: _Db | None = None
-        self._reader: _Db | None = None
+        self._commits = 0
+        self._writer: Session | None = None
+        self._reader: Session | None = None
         self._writer_turn = threading.Lock()
         self._reader_turn = threading.RLock()
 
@@ -109,11 +72,8 @@ class Postgres(Backend):
 
     @contextmanager
     def _own_session(self) -> Iterator[Db]:
-        db = self._connect()
-        try:
+        with self._opening() as db, closing(db):
             yield db
-        finally:
-            db.close()
 
     @contextmanager
     def reading(self) -> Iterator[Db]:
@@ -183,14 +143,16 @@ class Postgres(Backend):
             self._drop_reader()
 
     def _drop_writer(self) -> None:
-        _discard(self._writer)
+        if self._writer:
+            self._writer.close()
         self._writer = None
 
     def _drop_reader(self) -> None:
-        _discard(self._reader)
+        if self._reader:
+            self._reader.close()
         self._reader = None
 
-    def _begin(self) -> _Db:
+    def _begin(self) -> Session:
         if self._writer:
             try:
                 return self._take_turn(self._writer)
@@ -202,23 +164,20 @@ class Postgres(Backend):
         self._writer = self._open_writer()
         return self._take_turn(self._writer)
 
-    def _take_turn(self, db: _Db) -> _Db:
+    def _take_turn(self, db: Session) -> Session:
         cursor = db.script(f"BEGIN; SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")
         cursor.nextset()
-        if cursor.fetchone()[0] != self._server_pid:
+        if cursor.fetchone()[0] != db.server_pid:
             self._drop_writer()
-            raise JournalError(
-                f"{self.location} gives each transaction another session, as PgBouncer's transaction mode does, so "
-                "nobody could tell who is alive. Connect directly, or through a pool in session mode."
-            )
+            raise postgres_sessions.shared_sessions(self)
         return db
 
-    def _commit(self, db: _Db) -> None:
+    def _commit(self, db: Session) -> None:
         self._commits += 1
         owner, number = psycopg.sql.quote(self._owner), self._commits
         try:
             db.script(
-                f"""UPDATE writers SET commits = {number}
+                f"""UPDATE writers SET commits = {number}, since = now()
                 WHERE owner = {owner} AND pg_current_xact_id_if_assigned() IS NOT NULL; COMMIT"""
             )
         except psycopg.Error:
@@ -235,7 +194,7 @@ class Postgres(Backend):
                 found = db.one("SELECT commits FROM writers WHERE owner = :owner", owner=owner)
                 db.script("ROLLBACK")
                 return bool(found and found[0] == number)
-            except (psycopg.Error, DBAPIError) as error:
+            except (psycopg.Error, DBAPIError, JournalError) as error:
                 self._drop_writer()
                 if time.monotonic() > give_up_at:
                     raise UnsettledCommit(
@@ -244,34 +203,27 @@ class Postgres(Backend):
                     ) from error
                 time.sleep(0.1)
 
-    def _connect(self) -> _Db:
-        db = _Db(self)
-        db.script(f'{_SESSION} SET search_path = "{self._schema}"')
-        return db
+    def _opening(self) -> AbstractContextManager[Session]:
+        return postgres_sessions.opening(self, self._schema)
 
-    def _open_writer(self) -> _Db:
+    def _open_writer(self) -> Session:
         """Under a new name: what the last session held may have been taken over since."""
         self._owner = owner = f"{new_owner_name()}.{processes.birthmark()}"
-        db = self._connect()
-        try:
+        with self._opening() as db:
             # A process that freezes in the middle of its turn would otherwise stop every other for good.
             db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
             if self._revision(db) != schema.REVISIONS[-1]:
                 self._migrate(db)
-            key = _lock_key(owner.rpartition("/")[2])
-            self._server_pid, _ = db.one("SELECT pg_backend_pid(), pg_advisory_lock(:key)", key=key)
-            db.run("INSERT INTO writers (owner, since) VALUES (:owner, :now)", owner=owner, now=clock.stamp())
-            # Far older than any wait for a read-back.
-            old = "SELECT owner FROM writers WHERE CAST(since AS timestamptz) < now() - interval '1 day'"
-            for (other,) in db.all(old):
-                if other != owner and self.fate(db, other) != "alive":
-                    db.run("DELETE FROM writers WHERE owner = :owner", owner=other)
-        except BaseException:
-            _discard(db)
-            raise
+            db.run("SELECT pg_advisory_lock(:key)", key=_lock_key(owner.rpartition("/")[2]))
+            db.run("INSERT INTO writers (owner, since) VALUES (:owner, now())", owner=owner)
+            # Each commit renews `since`, so a row that is still needed for a read-back is never this old.
+            old = "CAST(since AS timestamptz) < now() - interval '1 day'"
+            for (other,) in db.all(f"SELECT owner FROM writers WHERE {old}"):
+                if not self.is_alive(db, other):
+                    db.run(f"DELETE FROM writers WHERE owner = :owner AND {old}", owner=other)
         return db
 
-    def _migrate(self, db: _Db) -> None:
+    def _migrate(self, db: Session) -> None:
         with self.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({self._turn_key})")
             revision = self._revision(db)
@@ -283,13 +235,9 @@ class Postgres(Backend):
             versions.bring_up_to_date(connection, revision, self.location, in_use)
             connection.commit()
 
-    def _open_reader(self) -> _Db:
-        db = self._connect()
-        try:
+    def _open_reader(self) -> Session:
+        with self._opening() as db:
             versions.require_current(self._revision(db), self.location)
-        except BaseException:
-            _discard(db)
-            raise
         return db
 
     def _revision(self, db: Db) -> str | None:
@@ -305,9 +253,3 @@ def _lock_key(hex_digits: str) -> int:
 def _local_fate(owner: str) -> Fate:
     where, _, token = owner.rpartition("/")
     return processes.fate_of(int(where.rpartition(":")[2]), token.partition(".")[2])
-
-
-def _discard(db: Db | None) -> None:
-    if db:
-        with suppress(psycopg.Error):
-            db.close()

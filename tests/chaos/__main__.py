@@ -17,12 +17,13 @@ import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 
 from durable_agent import Journal, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
+from .. import servers
 from . import gateway, worker
 
 WORKERS = 4
@@ -63,9 +64,9 @@ class Children:
             self.kill(pid)
 
 
-def storm(options, children, start_worker, board):
+def storm(options, children, start_worker, board, server):
     """Returns when the targets are met and every run has finished, or when the time is up."""
-    dice, tally, frozen = random.Random(options.seed), Counter(kills=0, freezes=0), {}
+    dice, tally, frozen = random.Random(options.seed), Counter(kills=0, freezes=0, restarts=0), {}
     pids = [start_worker() for _ in range(WORKERS)]
     began = reported = time.monotonic()
     while (now := time.monotonic()) < began + options.max_seconds and not children.failures:
@@ -74,6 +75,9 @@ def storm(options, children, start_worker, board):
         for pid in [pid for pid, until in frozen.items() if until < now]:
             os.kill(pid, signal.SIGCONT)
             del frozen[pid]
+        if tally["restarts"] < min(options.restarts, (options.restarts + 1) * board.effects // options.effects):
+            server.restart()
+            tally["restarts"] += 1
         if tally["kills"] < options.kills or board.effects < options.effects:
             finished = sum(board.finished[board.first_open : board.runs])
             board.runs = min(board.first_open + finished + options.open_runs, worker.MAX_RUNS)
@@ -125,8 +129,8 @@ def integrity(location):
         return db.execute("PRAGMA integrity_check").fetchone()[0]
 
 
-def chaos(options, scratch):
-    location = options.journal or os.path.join(scratch, "runs.db")
+def chaos(options, scratch, server):
+    location = server.url if server else options.journal or os.path.join(scratch, "runs.db")
     with Journal(location) as journal:
         if journal.runs(limit=1):
             sys.exit("That journal has runs in it. Give --journal a new one.")
@@ -138,8 +142,9 @@ def chaos(options, scratch):
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, closing(Children()) as children:
         address = listener.getsockname()
         children.start(partial(gateway.Gateway(board, options.seed, options.mishaps / 100).serve, listener))
-        work = partial(worker.work, worker.agent_for(address, options.sabotage), location, address, board)
-        figures = storm(options, children, partial(children.start, work), board)
+        agent = worker.agent_for(address, options.sabotage)
+        work = partial(worker.work, agent, location, address, board, outages=options.restarts > 0)
+        figures = storm(options, children, partial(children.start, work), board, server)
         time.sleep(gateway.EXPIRY)  # A second refund may still be on its way.
         books = gateway.ask(address, verb="ledger")
     faults = audit(location, board.runs, books["ledger"]) | {"worker_errors": children.failures}
@@ -161,7 +166,10 @@ def positive(text):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--journal", help="a new journal's path or URL (default: a temporary file)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--postgres", action="store_true", help="start a PostgreSQL server for the journal")
+    where.add_argument("--journal", help="a new journal's path or URL (default: a temporary file)")
+    parser.add_argument("--restarts", type=int, default=0, help="crash that server this many times")
     parser.add_argument("--kills", type=positive, default=2000, help="at least this many (default: %(default)s)")
     parser.add_argument("--effects", type=positive, default=20000, help="at least this many (default: %(default)s)")
     parser.add_argument("--open-runs", type=positive, default=64, help="runs on offer at once (default: %(default)s)")
@@ -170,10 +178,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="for the faults; the scheduler adds its own chance")
     parser.add_argument("--sabotage", choices=["double", "lose"], help="make a tool lie, to see the verdict fail")
     options = parser.parse_args()
+    if options.restarts and not options.postgres:
+        parser.error("--restarts needs --postgres")
+    if options.postgres and not servers.postgres_programs():
+        parser.error("PostgreSQL is not installed")
     faulthandler.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # A frozen worker cannot end itself.
-    with tempfile.TemporaryDirectory() as scratch:
-        report = chaos(options, scratch)
+    with tempfile.TemporaryDirectory() as scratch, servers.postgres() if options.postgres else nullcontext() as server:
+        report = chaos(options, scratch, server)
     print(json.dumps(report, indent=2))
     sys.exit(not report["passed"])
 

@@ -10,6 +10,7 @@ from durable_agent import (
     DecisionError,
     Done,
     Journal,
+    JournalError,
     Limits,
     NotDone,
     Retry,
@@ -81,9 +82,17 @@ def agent_for(address, sabotage):
     return Agent(model=ScriptedModel(_reply), tools=tools, limits=Limits(max_steps=1000))
 
 
-async def work(agent, location, address, board):
-    with Journal(location) as journal:
-        await asyncio.gather(*(_drive(agent, journal, address, board) for _ in range(_TASKS)))
+async def work(agent, location, address, board, *, outages):
+    """A journal's error ends the process, and so fails the verdict, unless its server is being crashed."""
+
+    async def persist(function, *args):
+        while True:
+            with suppress(*[JournalError] * outages):
+                return await function(*args)
+            await asyncio.sleep(0.05)
+
+    with await persist(asyncio.to_thread, Journal, location) as journal:
+        await asyncio.gather(*(persist(_drive, agent, journal, address, board) for _ in range(_TASKS)))
 
 
 async def _drive(agent, journal, address, board):

@@ -1,0 +1,158 @@
+"""Connections drop, servers crash and owners are elsewhere. No effect is doubled, and none is lost."""
+
+import socket
+import time
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import psycopg
+import pytest
+import servers
+from processes import Child
+from proxy import proxy_to
+from world import BY_ORDER, REFUND, Gate, Gateway, blocked, categories, die, eventually, held_at, needs, run
+
+from durable_agent import DecisionError, Journal, JournalError, NotDone, RunBusyError
+from durable_agent.testing import ScriptedModel
+
+
+def sql(postgres, statement):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def terminate_sessions(postgres):
+    ours = "FROM pg_stat_activity WHERE application_name = 'durable-agent'"
+    sql(postgres, f"SELECT pg_terminate_backend(pid) {ours}")
+    eventually(lambda: not sql(postgres, f"SELECT 1 {ours} AND pid IN (SELECT pid FROM pg_locks)"))
+
+
+def model_that_first(does):
+    """It does something while it is being asked for its first reply."""
+    return ScriptedModel(lambda request: "done" if request.step else (does(), REFUND)[1])
+
+
+@pytest.mark.parametrize("settled", [True, False], ids=["settled", "unsettled"])
+@pytest.mark.parametrize("arrives", [True, False], ids=["committed", "not-committed"])
+@pytest.mark.parametrize("commit", ["intent", "outcome"])
+def test_commit_without_acknowledgement_needs_no_human(postgres, postgres_url, monkeypatch, commit, arrives, settled):
+    if not settled:
+        monkeypatch.setattr("durable_agent.journal.postgres._READ_BACK_PATIENCE", 0)
+        monkeypatch.setattr("durable_agent.journal.writer._OWED_PATIENCE", 0)
+    gateway = Gateway()
+    with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
+        cut = partial(proxy.cut_next_commit, arrives=arrives, stays_down=not settled)
+        tools = [gateway.refund_tool(after=[cut] * (commit == "outcome"))]
+        with pytest.raises(JournalError) as raised:
+            run(far, tools, model=model_that_first(cut if commit == "intent" else str))
+        assert ("went away during a commit" in str(raised.value)) != settled
+        assert (proxy.cuts, len(gateway.ledger)) == (1, commit == "outcome")
+
+        proxy.down = False
+        result = run(far, tools, REFUND)
+        assert [(call.category, call.result, call.attempts) for call in result.calls] == [("ok", "RF-1", 1)]
+        assert (len(gateway.ledger), far.pending()) == (1, [])
+
+
+def test_decision_that_was_committed_without_acknowledgement_succeeds(postgres, postgres_url):
+    with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
+        question = blocked(far, [Gateway().refund_tool(after=[TimeoutError()])], REFUND)
+        proxy.cut_next_commit(arrives=True, stays_down=False)
+        far.resolve(question.id, "done")
+        assert (proxy.cuts, far.pending()) == (1, [])
+
+
+@pytest.fixture(scope="module")
+def crashable():
+    needs(servers.postgres_programs(), "PostgreSQL is not installed")
+    with servers.postgres() as server:
+        yield server
+
+
+@pytest.mark.parametrize("outage", [terminate_sessions, servers.Postgres.restart])
+@pytest.mark.parametrize("during", ["effect", "model"])
+def test_owner_that_lost_its_session_records_its_effect_and_starts_nothing(crashable, outage, during, caplog):
+    gateway, strike = Gateway(), partial(outage, crashable)
+    tools = [gateway.refund_tool(after=[strike] * (during == "effect"))]
+    with Journal(f"{crashable.url}?schema={outage.__name__}_{during}") as journal:
+        assert journal.runs() == []
+        with pytest.raises(JournalError, match="was lost"):
+            run(journal, tools, model=model_that_first(strike if during == "model" else str))
+        assert len(gateway.ledger) == (during == "effect")
+        assert run(journal, tools, REFUND).calls[0].result == "RF-1"
+        assert (len(gateway.ledger), journal.pending()) == (1, [])
+    assert caplog.text == ""
+
+
+def test_effect_of_a_live_process_on_this_machine_is_waited_for(postgres, postgres_url):
+    gateway, gate = Gateway(), Gate()
+    tools = [gateway.refund_tool(before=[gate], recover=lambda args, ctx: NotDone(), settle=0)]
+    with Journal(postgres_url) as journal, held_at(gate, journal, tools, REFUND) as first:
+        terminate_sessions(postgres)
+        with Child(resume_without_effect, postgres_url) as second:
+            schema = postgres_url.rpartition("=")[2]
+            eventually(lambda: sql(postgres, f"SELECT 1 FROM {schema}.runs WHERE epoch = 2"))
+            time.sleep(0.1)
+            gate.open()
+            assert second.result() == ("RF-1", [])
+    assert isinstance(first.exception(), JournalError)
+    assert len(gateway.ledger) == 1
+
+
+def resume_without_effect(url):
+    gateway = Gateway()
+    result = run(url, [gateway.refund_tool(recover=lambda args, ctx: NotDone(), settle=0)], REFUND)
+    return result.calls[0].result, gateway.ledger
+
+
+def refund_elsewhere(url, ledger, options, dies):
+    """It posts only once a file appears."""
+    socket.gethostname = lambda: "another-machine"
+
+    def hold():
+        Path(f"{ledger}.reached").touch()
+        if dies:
+            die()
+        eventually(Path(f"{ledger}.go").exists)
+
+    run(url, [Gateway(ledger).refund_tool(before=[hold], **BY_ORDER, **options)], REFUND)
+
+
+def test_effect_on_another_machine_cannot_be_declared_undone_and_reports_for_itself(postgres, postgres_url, tmp_path):
+    ledger, here = tmp_path / "ledger", Gateway()
+    tools = [here.refund_tool(**BY_ORDER)]
+    with Journal(postgres_url) as journal, Child(refund_elsewhere, postgres_url, ledger, {}, False) as owner:
+        eventually(Path(f"{ledger}.reached").exists)
+        with pytest.raises(RunBusyError, match="another-machine"):
+            run(journal, tools, REFUND, busy_timeout=0)
+        terminate_sessions(postgres)
+        question = blocked(journal, tools, REFUND)
+        for decision in ("retry", "skip"):
+            with pytest.raises(DecisionError, match="until its deadline"):
+                journal.resolve(question.id, decision)
+        Path(f"{ledger}.go").touch()
+        with pytest.raises(JournalError):
+            owner.result()
+        assert journal.pending() == []
+        assert run(journal, tools, REFUND).calls[0].result == "RF-1"
+    assert (len(Gateway(ledger).ledger), here.ledger) == (1, [])
+
+
+@pytest.mark.parametrize("remedy", ["recover", "retry_safe", "operator"])
+def test_effect_on_another_machine_is_not_tried_again_before_its_deadline(postgres, postgres_url, tmp_path, remedy):
+    ledger, here, tried_at = tmp_path / "ledger", Gateway(), []
+    options = {"timeout": 1, "retry_safe": remedy == "retry_safe"}
+    recover = {"recover": lambda args, ctx: NotDone(), "settle": 0} if remedy == "recover" else {}
+    tools = [here.refund_tool(before=[lambda: tried_at.append(datetime.now(UTC))], **BY_ORDER, **options, **recover)]
+    with Journal(postgres_url) as journal, Child(refund_elsewhere, postgres_url, ledger, options, True):
+        eventually(Path(f"{ledger}.reached").exists)
+        [(stamp,)] = sql(postgres, f"SELECT deadline FROM {postgres_url.rpartition('=')[2]}.in_flight")
+        deadline = datetime.fromisoformat(stamp)
+        if remedy == "operator":
+            question = blocked(journal, tools, REFUND)
+            eventually(lambda: datetime.now(UTC) > deadline)
+            journal.resolve(question.id, "retry")
+        assert categories(run(journal, tools, REFUND)) == ["ok"]
+    assert len(here.ledger) == 1
+    assert tried_at[0] > deadline
