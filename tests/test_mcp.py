@@ -18,6 +18,8 @@ from durable_agent.integrations import mcp_connection
 from durable_agent.integrations.mcp import MCPClient, MCPToolError
 from durable_agent.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the MCP client.
+
 
 class Server:
     def __init__(self, home, transport):

@@ -14,6 +14,8 @@ from world import REFUND, Gateway, Listener, run
 from durable_agent import Agent, InvalidInputError, ModelError
 from durable_agent.testing import ScriptedModel
 
+pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the parsing of answers.
+
 
 class Receipt(BaseModel):
     amount: Decimal

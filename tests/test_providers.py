@@ -23,6 +23,8 @@ from durable_agent import (
 )
 from durable_agent.tools import retry
 
+pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the providers' wire formats.
+
 
 class Dialect:
     """Says the same things in one API, streamed or not."""

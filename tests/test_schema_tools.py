@@ -8,6 +8,8 @@ from world import BY_ORDER, asked, categories, run
 from durable_agent import InvalidInputError, Tool
 from durable_agent.testing import call
 
+pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the definition of tools.
+
 LINE = {"type": "object", "properties": {"sku": {"type": "string"}, "count": {"type": "integer", "default": 1}}}
 SCHEMA = {
     "type": "object",

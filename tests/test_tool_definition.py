@@ -13,6 +13,8 @@ from world import Listener, asked, categories, run
 from durable_agent import InvalidInputError, PermanentError, Retry, ToolCall, ToolContext, tool
 from durable_agent.testing import call
 
+pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the definition of tools.
+
 
 class Speed(Enum):
     SLOW = "slow"
