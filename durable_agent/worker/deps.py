@@ -9,7 +9,6 @@ from durable_agent.engine.invoke import call_hook
 from durable_agent.journal import queries
 from durable_agent.journal.store import Store
 from durable_agent.records import RunInfo
-from durable_agent.worker.signals import read
 
 
 @asynccontextmanager
@@ -17,7 +16,7 @@ async def open_deps(store: Store, factory: Callable[[RunInfo], Any] | None, run_
     async with AsyncExitStack() as stack:
         deps: Any = None
         if factory:
-            deps = await call_hook(factory, None, await read(store, queries.run, run_id, ...))
+            deps = await call_hook(factory, None, await call_hook(store.read, None, queries.run, run_id, ...))
         # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
         if inspect.isasyncgen(getattr(deps, "gen", None)):
             deps = await stack.enter_async_context(deps)
