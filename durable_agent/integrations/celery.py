@@ -1,0 +1,194 @@
+"""An agent as a Celery task. The journal says whether a run should go on; a message only makes a worker look."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from pydantic_core import to_jsonable_python
+
+try:
+    from celery import Celery, Task
+    from celery.exceptions import SoftTimeLimitExceeded
+    from celery.result import AsyncResult
+except ImportError as error:
+    raise ImportError("Celery tasks need Celery: pip install 'durable-agent[celery]'") from error
+
+from durable_agent.agent import Agent
+from durable_agent.engine.ownership import RUN_RETRY, Standing, execute
+from durable_agent.engine.prompts import Prompt
+from durable_agent.engine.session import Session
+from durable_agent.engine.threads import block_on_another_thread
+from durable_agent.errors import (
+    DurableAgentError,
+    InvalidInputError,
+    JournalError,
+    RunBusyError,
+    RunCancelledError,
+    RunPausedError,
+)
+from durable_agent.integrations.celery_sweeper import sweep_for
+from durable_agent.journal import queries, runs, schedule
+from durable_agent.journal.api import Journal, hold
+from durable_agent.journal.db import Db
+from durable_agent.journal.locations import Location, locate
+from durable_agent.journal.runs import RunSpec
+from durable_agent.journal.store import Store
+from durable_agent.keywords import RunKeywords, spec_of
+from durable_agent.records import Message, RunInfo, Status
+from durable_agent.tools.definition import takes
+from durable_agent.tools.options import require
+from durable_agent.tools.retry import Retry
+from durable_agent.worker.deps import open_deps
+
+__all__ = ["AgentTask", "Outcome", "agent_task"]
+
+log = logging.getLogger(__name__)
+
+_MAX_JOURNAL_DELAY = 30
+_FIXED = ("acks_late", "reject_on_worker_lost", "max_retries", "autoretry_for", "base", "bind")
+
+if TYPE_CHECKING:
+    _Task = Task[..., "Outcome"]
+else:
+    _Task = Task
+
+
+class Outcome(TypedDict):
+    """Where one delivery left the run. It is plain JSON, so any result backend can store it."""
+
+    run_id: str
+    status: Status
+    output: Any
+    """None unless the run is completed."""
+
+
+class AgentTask(_Task):
+    """What `agent_task` makes."""
+
+    acks_late = True
+    reject_on_worker_lost = True
+    max_retries = None  # Until the journal is back, the message may be the only record of the run.
+    resultrepr_maxsize = 0  # Celery would log the answer.
+
+    _agent: Agent[Any]
+    _journal: Journal | Location
+    _deps: Callable[[RunInfo], Any] | None
+    _run_retry: Retry
+
+    def start(
+        self,
+        *,
+        run_id: str,
+        prompt: Prompt | None = None,
+        history: Sequence[Message] | None = None,
+        thread_id: str | None = None,
+        tenant: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> "AsyncResult[Outcome]":
+        """Journal a run, then send its id. The same call again starts nothing new, but retries a failed run."""
+        spec = self._spec(run_id, prompt=prompt, history=history, thread_id=thread_id, tenant=tenant, metadata=metadata)
+        store = hold(self._journal)
+        try:
+            store.write(runs.submit, spec)
+        finally:
+            store.release()
+        return self.delay(run_id=run_id, tenant=tenant)
+
+    def _spec(self, run_id: str, **keywords: Any) -> RunSpec:
+        given = cast(RunKeywords, {"run_id": run_id, "journal": self._journal, **keywords})
+        return spec_of(given, self._agent.name, self._agent._definition)
+
+    def _deliver(self, spec: RunSpec) -> Outcome:
+        store = hold(self._journal)
+        try:
+            return self._continue(store, spec._replace(only_if_due=True))
+        except RunCancelledError:
+            return Outcome(run_id=spec.run_id, status="cancelled", output=None)
+        finally:
+            store.release()
+
+    def _continue(self, store: Store, spec: RunSpec) -> Outcome:
+        failure: Exception | None = None
+        if ready := store.write(_receive, spec):
+            try:
+                # Celery raises its soft time limit from a signal handler, at any line of this thread.
+                output = block_on_another_thread(self._execute(store, ready))
+                return Outcome(run_id=spec.run_id, status="completed", output=to_jsonable_python(output))
+            except (RunBusyError, RunPausedError):
+                pass
+            except SoftTimeLimitExceeded:
+                store.write(schedule.fail_interrupted, spec.run_id, "It passed its soft time limit.", self._run_retry)
+            except (JournalError, RunCancelledError):
+                raise
+            except Exception as error:
+                failure = error
+        info = store.read(queries.run, spec.run_id, spec.tenant)
+        if info.status == "failed" and info.due_at:
+            log.warning("Run %r will be tried again: %s", spec.run_id, info.error)
+            return Outcome(run_id=spec.run_id, status="queued", output=None)
+        if info.status == "completed" and not failure:
+            return self._continue(store, spec)  # It ended only just now.
+        if failure or info.status == "failed":
+            raise failure or DurableAgentError(f"Run {spec.run_id!r} failed: {info.error}")
+        return Outcome(run_id=spec.run_id, status=info.status, output=None)
+
+    async def _execute(self, store: Store, spec: RunSpec) -> Any:
+        session = Session(store)
+        standing = Standing(partial(open_deps, store, self._deps, spec.run_id), busy_timeout=0, retry=self._run_retry)
+        return (await session.host(execute(session, spec, self._agent._definition, standing))).output
+
+
+def agent_task(
+    app: Celery,
+    agent: Agent[Any],
+    *,
+    journal: Journal | Location,
+    deps: Callable[[RunInfo], Any] | None = None,
+    retry: Retry = RUN_RETRY,
+    **options: Any,
+) -> AgentTask:
+    """Register a task for the agent's runs. The app's workers then also continue those that become due.
+
+    Args:
+        deps: `fn(run)` gives the `deps` for each run or resume, as for a `Worker`.
+        retry: For runs that failed for a passing reason. Progress renews the attempts.
+        options: Celery's options for a task, such as `name` or `time_limit`.
+    """
+    require(isinstance(app, Celery), "app", "a Celery app", app)
+    require(isinstance(agent, Agent) and agent.name, "agent", "an Agent with a name", agent)
+    require(deps is None or takes(deps, 1), "deps", "fn(run), such as lambda run: clients", deps)
+    require(isinstance(retry, Retry), "retry", "a Retry", retry)
+    for option in options.keys() & _FIXED:
+        raise InvalidInputError(f"agent_task sets {option} itself. Leave it out; retry= says how runs are retried.")
+    options.setdefault("name", f"durable_agent.{agent.name}")
+
+    def run(
+        task: AgentTask,
+        run_id: str,
+        prompt: Prompt | None = None,
+        *,
+        history: Sequence[Message] | None = None,
+        thread_id: str | None = None,
+        tenant: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Outcome:
+        spec = task._spec(run_id, prompt=prompt, history=history, thread_id=thread_id, tenant=tenant, metadata=metadata)
+        try:
+            return task._deliver(spec)
+        except JournalError as error:
+            raise task.retry(exc=error, countdown=min(2**task.request.retries, _MAX_JOURNAL_DELAY)) from error
+
+    where = journal if isinstance(journal, Journal) else locate(journal)
+    settings = {"_agent": agent, "_journal": where, "_deps": deps and staticmethod(deps), "_run_retry": retry}
+    sweep_for(app, options["name"], str(agent.name), where)
+    return cast(AgentTask, cast(Any, app).task(run, base=AgentTask, bind=True, shared=False, **settings, **options))
+
+
+def _receive(db: Db, spec: RunSpec) -> RunSpec | None:
+    """The spec to execute, if the run is due or has a result to replay."""
+    runs.submit(db, spec)
+    schedule.requeue(db, [spec.run_id])
+    if schedule.due(db, [str(spec.agent)], 1, run_id=spec.run_id):
+        return spec
+    return spec._replace(only_if_due=False) if queries.run(db, spec.run_id, spec.tenant).status == "completed" else None
