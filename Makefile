@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test chaos lint test-live test-install
+.PHONY: demo service test chaos lint test-live test-install
 
 # A real model: make demo ARGS="--model gpt-5"
 demo: .venv/.package
 	@$(BIN)/python examples/refund.py $(ARGS)
+
+# A support chat on loopback. See examples/service/README.md.
+service: .venv/.group-service
+	@PYTHONPATH=examples exec $(BIN)/python -m service $(ARGS)
 
 test: .venv/.group-test
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
