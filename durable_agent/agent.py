@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Generic, Unpack
 
 from typing_extensions import TypeForm
 
+from durable_agent.engine import observing
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.listener import Listener
 from durable_agent.engine.output import output_type_of
@@ -94,9 +94,19 @@ class Agent(Generic[Output]):
         on_event = keywords.get("on_event")
         listener = None if on_event is None else Listener(spec.run_id, on_event)
         session = Session(hold(keywords["journal"]), listener, streams)
+        replayed = True
+
+        def open_deps() -> nullcontext[Any]:
+            nonlocal replayed
+            replayed = False  # Only a run that is executed needs them.
+            return nullcontext(keywords.get("deps"))
+
         try:
-            standing = Standing(partial(nullcontext, keywords.get("deps")), keywords.get("busy_timeout", BUSY_TIMEOUT))
-            return await session.host(execute(session, spec, definition, standing))
+            standing = Standing(open_deps, keywords.get("busy_timeout", BUSY_TIMEOUT))
+            result = await session.host(execute(session, spec, definition, standing))
+            if replayed:
+                observing.replayed(spec)
+            return result
         finally:
             session.store.release()
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from durable_agent import clock
 from durable_agent.engine.history import History, undoing
 from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.observing import Watch
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ContextOverflowError, ModelError, PermanentError, TransientError
 from durable_agent.journal import runs
@@ -67,12 +68,11 @@ class Asker:
 
     async def _complete(self, messages: list[Message], step: int) -> Reply:
         session, model = self._setting.session, self._definition.model
+        request = ModelRequest(messages, self._schemas, step, session.listener, session.streams)
         try:
-            with session.interruptible():
-                reply = await model.complete(
-                    ModelRequest(messages, self._schemas, step, session.listener, session.streams)
-                )
-            _check(reply, model)
+            with Watch(lambda observer: observer.chat(self._setting, request)) as watch, session.interruptible():
+                reply = watch.result = await model.complete(request)
+                _check(reply, model)
         except BaseException as error:
             if session.listener:
                 session.listener.discard()

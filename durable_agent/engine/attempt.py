@@ -10,6 +10,7 @@ from typing import Any
 from durable_agent import transcript
 from durable_agent.engine import ancestry
 from durable_agent.engine.invoke import Invocation, call_hook
+from durable_agent.engine.observing import Watch
 from durable_agent.engine.planning import Call
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import JournalError, PermanentError, RunPausedError, TransientError
@@ -42,19 +43,21 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure
     try:
-        if work:
-            with ancestry.holding(session.store, work.key):
-                verdict = transcript.returned(encode(await invocation.run()))
-        else:
-            with session.interruptible():
-                verdict = await _read(tool, await invocation.run())
+        with Watch(lambda observer: observer.attempt(setting, step)) as watch:
+            if work:
+                with ancestry.holding(session.store, work.key):
+                    verdict = transcript.returned(encode(await invocation.run()))
+            else:
+                with session.interruptible():
+                    verdict = await _read(tool, await invocation.run())
+            watch.result = verdict
     except BaseException as error:
         stop = _stops_the_run(error, session.interrupted)
         if work and invocation.thread:
             _leave_to_finish(setting, tool, step, invocation.thread, started)
         if isinstance(error, GeneratorExit) or (stop and (not work or invocation.thread)):
             raise stop or error from None
-        verdict = _failure(tool, error, stop)
+        verdict = _failure(setting, tool, error, stop)
 
     backoff = None
     if isinstance(verdict, Failure):
@@ -99,11 +102,17 @@ def _stops_the_run(error: BaseException, interrupted: bool) -> BaseException | N
     return error if isinstance(error, JournalError | RunPausedError) or not isinstance(error, Exception) else None
 
 
-def _failure(tool: Tool[..., Any], error: BaseException, stop: BaseException | None = None) -> Failure:
+def _failure(
+    setting: Setting, tool: Tool[..., Any], error: BaseException, stop: BaseException | None = None
+) -> Failure:
     if stop:
         return Failure("transient", type(stop).__name__, harmless=False)
-    expected = isinstance(error, PermanentError | TransientError)
-    log.log(logging.INFO if expected else logging.WARNING, "An attempt of %s failed", tool.name, exc_info=error)
+    # The message of an expected failure is in the journal. Any other has only the log to tell its cause.
+    level, cause = (
+        (logging.INFO, None) if isinstance(error, PermanentError | TransientError) else (logging.WARNING, error)
+    )
+    words = "An attempt of %r in run %r failed: %s"
+    log.log(level, words, tool.name, setting.lease.run_id, type(error).__name__, exc_info=cause)
     return classify(error, tool.options.errors)
 
 
@@ -114,7 +123,7 @@ def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread:
     def report(_: object) -> None:
         verdict: Outcome | Failure
         if error := thread.exception():
-            verdict = _failure(tool, error)
+            verdict = _failure(setting, tool, error)
         elif inspect.isawaitable(value := thread.result()):
             getattr(value, "close", lambda: None)()
             verdict = Failure("transient", "It passed its deadline half done.", harmless=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_agent import clock, policy, transcript
-from durable_agent.engine import ancestry
+from durable_agent.engine import ancestry, observing
 from durable_agent.engine.attempt import attempt
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.planning import Call
@@ -34,11 +34,13 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
     """`step` is the call's first one, if it was decided in its reply's commit."""
     session, state = setting.session, call.plan.state
     twin_wait = 0.002
+    doubted: set[int] = set()
     while True:
         if not step:
             if session.interrupted:
                 raise asyncio.CancelledError
             step = await session.write(calls.advance, setting.lease, seq, call.plan)
+        observing.decided(setting, step, doubted)
         match step.action:
             case None:
                 return step.call
@@ -76,10 +78,13 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
     asked_at, context = clock.now(), setting.context(subject.attempts, work.provider_key)
     answer: Any = None
     try:
-        with setting.session.interruptible():
-            answer = await call_hook(tool.options.recover, tool.rules.timeout, values, context)
+        with (
+            observing.Watch(lambda observer: observer.recover(setting, step)) as watch,
+            setting.session.interruptible(),
+        ):
+            answer = watch.result = await call_hook(tool.options.recover, tool.rules.timeout, values, context)
     except Exception:
-        log.warning("recover of %s failed, so the outcome is still unknown", tool.name, exc_info=True)
+        log.warning("recover of %r in run %r failed, so the doubt stays", tool.name, context.run_id, exc_info=True)
     else:
         if not isinstance(answer, Done | NotDone):
             log.warning("recover of %s returned a %s, not Done(...) or NotDone()", tool.name, type(answer).__name__)

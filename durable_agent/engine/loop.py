@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from durable_agent import transcript
+from durable_agent.engine import observing
 from durable_agent.engine.asking import Asker
 from durable_agent.engine.call import Blocked, see_through
 from durable_agent.engine.output import InvalidAnswer
@@ -27,14 +28,18 @@ class Loop:
         self._setting, self._limits = setting, setting.definition.limits
         self._session, self._lease = setting.session, setting.lease
         self._asker = Asker(setting, claim)
-        self._entries = claim.entries
+        self._claim, self._entries = claim, claim.entries
         kinds = [entry.kind for entry in claim.entries]
         self._steps, self._calls = kinds.count("model"), kinds.count("tool")
         self._used = transcript.total_usage(claim.entries)
         self._invalid_answers = 0
         self.released = False
 
-    async def run(self) -> RunResult[Any]:
+    async def run(self, agent: str | None = None) -> RunResult[Any]:
+        with observing.RunWatch(agent, self._setting, self._claim):
+            return await self._run()
+
+    async def _run(self) -> RunResult[Any]:
         # Only the last reply can have open calls.
         first = len(self._entries)
         while self._entries[first - 1].kind == "tool":
@@ -115,6 +120,7 @@ class Loop:
                 raise end
             if isinstance(end, Entry):
                 self._entries[n] = end
+                observing.ended(self._setting, end)
         return next((end for end in ends if isinstance(end, Blocked)), None)
 
     async def _pause(self, at: int, blocked: Blocked) -> None:

@@ -1,0 +1,102 @@
+"""What the engine tells the log, and an observer if there is one. Neither can change the course of a run."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+from durable_agent import policy, transcript
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import RunPausedError
+from durable_agent.journal.calls import Step
+from durable_agent.journal.runs import Claim, RunSpec
+from durable_agent.models.protocol import ModelRequest
+from durable_agent.records import CallRef
+from durable_agent.transcript import Entry
+
+# Ids and names are always logged with %r, so that none can forge a line.
+log = logging.getLogger(__name__)
+
+End = Callable[[Any], None]
+"""Takes an operation's result or exception, in the task and context in which it began."""
+
+
+class Observer(Protocol):
+    def run(self, agent: str | None, setting: Setting, claim: Claim) -> End: ...
+    def chat(self, setting: Setting, request: ModelRequest) -> End: ...
+    def attempt(self, setting: Setting, step: Step) -> End: ...
+    def recover(self, setting: Setting, step: Step) -> End: ...
+    def replayed(self, spec: RunSpec) -> None: ...
+    def duplicate(self, setting: Setting, call: Entry, original: CallRef) -> None: ...
+    def doubt(self, setting: Setting, step: Step) -> None: ...
+
+
+observer: Observer | None = None
+
+
+class Watch:
+    """Encloses an operation for the observer. The body sets `result`."""
+
+    def __init__(self, begin: Callable[[Observer], End]) -> None:
+        self.result: Any = None
+        self._end: End | None = _tell(begin)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._end:
+            _safely(self._end, self.result if error is None else error)
+
+
+class RunWatch(Watch):
+    def __init__(self, agent: str | None, setting: Setting, claim: Claim) -> None:
+        super().__init__(lambda observer: observer.run(agent, setting, claim))
+        self._run_id = setting.lease.run_id
+        log.info("Run %r %s", self._run_id, "is resumed" if setting.lease.epoch > 1 else "starts")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RunPausedError):
+            for question in error.pending:
+                level = logging.WARNING if question.reason == "unknown-outcome" else logging.INFO
+                words = "Run %r waits for question %d about %r: %s"
+                log.log(level, words, self._run_id, question.id, question.tool, question.reason)
+        elif error is None:
+            log.info("Run %r is completed", self._run_id)
+        else:
+            log.info("Run %r is stopped by %s", self._run_id, type(error).__name__)
+        super().__exit__(kind, error, traceback)
+
+
+def replayed(spec: RunSpec) -> None:
+    log.debug("Run %r is replayed", spec.run_id)
+    _tell(lambda observer: observer.replayed(spec))
+
+
+def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
+    """`doubted` holds the attempts that this call has reported: one doubt can take many steps to settle."""
+    work = step.before or step.work
+    asks = isinstance(step.action, policy.AskHuman) and step.action.reason == "unknown-outcome"
+    if work and (asks or work.state == "doubt") and work.attempt not in doubted:
+        doubted.add(work.attempt)
+        log.warning("An attempt of %r in run %r may or may not have happened", step.call.tool, setting.lease.run_id)
+        _tell(lambda observer: observer.doubt(setting, step))
+
+
+def ended(setting: Setting, call: Entry) -> None:
+    if call.data and (original := transcript.outcome_of(call).duplicate_of):
+        words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
+        log.info(words, call.tool, setting.lease.run_id, original.seq, original.run_id)
+        _tell(lambda observer: observer.duplicate(setting, call, original))
+
+
+def _tell(news: Callable[[Observer], End | None]) -> End | None:
+    return _safely(news, observer) if observer else None
+
+
+def _safely(function: Callable[[Any], End | None], argument: Any) -> End | None:
+    # An exporter's fault just after an effect would otherwise put that effect in doubt.
+    try:
+        return function(argument)
+    except Exception:
+        log.warning("Telemetry failed, and the run goes on", exc_info=True)
+        return None

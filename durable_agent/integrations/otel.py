@@ -1,0 +1,252 @@
+"""OpenTelemetry spans and metrics, by the GenAI semantic conventions."""
+
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+try:
+    from opentelemetry import context, metrics, trace
+except ImportError as error:
+    raise ImportError("Telemetry needs OpenTelemetry: pip install 'durable-agent[otel]'") from error
+
+from durable_agent import transcript
+from durable_agent.engine import observing
+from durable_agent.engine.observing import End
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import RunCancelledError, RunPausedError
+from durable_agent.journal.calls import Step
+from durable_agent.journal.runs import Claim, RunSpec
+from durable_agent.models.named import _Named
+from durable_agent.models.protocol import Model, ModelRequest, Reply
+from durable_agent.models.remote import RemoteModel
+from durable_agent.records import CallRef, Message
+from durable_agent.text import storable, to_json
+from durable_agent.tools.context import Done, NotDone
+from durable_agent.tools.options import require
+from durable_agent.transcript import Entry
+
+__all__ = ["instrument", "uninstrument"]
+
+# Names are spelled out: the package of conventions has these only in a private module, marked as moved.
+_OPERATION, _TOOL = "gen_ai.operation.name", "gen_ai.tool.name"
+_SECONDS = [0.01 * 2**n for n in range(14)]
+_TOKENS = [4**n for n in range(14)]
+
+_Attributes = dict[str, Any]
+
+
+def instrument(
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+    content: bool = False,
+) -> None:
+    """Report every run of this process, by default to the global providers. Another call replaces this one.
+
+    Args:
+        content: Also record prompts, replies, and tools' arguments and results.
+    """
+    # A "false" from the environment is true, and would export every customer's words.
+    require(isinstance(content, bool), "content", "True or False", content)
+    scope = "durable_agent", version("durable-agent")
+    observing.observer = _Telemetry(
+        trace.get_tracer(*scope, tracer_provider), metrics.get_meter(*scope, meter_provider), content
+    )
+
+
+def uninstrument() -> None:
+    """Report nothing new. Open spans still end."""
+    observing.observer = None
+
+
+class _Telemetry:
+    def __init__(self, tracer: trace.Tracer, meter: metrics.Meter, content: bool) -> None:
+        self._tracer, self._content = tracer, content
+        self._duration = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            "s",
+            "GenAI operation duration.",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "Number of input and output tokens used.",
+            explicit_bucket_boundaries_advisory=_TOKENS,
+        )
+        self._runs = meter.create_counter("durable_agent.runs", "{run}", "Executions and replays, by outcome.")
+        self._duplicates = meter.create_counter("durable_agent.duplicates", "{call}", "Duplicates not executed.")
+        self._doubts = meter.create_counter("durable_agent.doubts", "{attempt}", "Effects met with unknown outcome.")
+
+    def run(self, agent: str | None, setting: Setting, claim: Claim) -> End:
+        labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(setting.definition.model)}
+        details = {
+            "durable_agent.resumed": setting.lease.epoch > 1,
+            "durable_agent.replayed_steps": sum(entry.kind == "model" for entry in claim.entries),
+        }
+        end = self._begin(agent, labels, _place(setting) | details)
+
+        def finish(result: Any) -> None:
+            trace.get_current_span().set_attribute("durable_agent.outcome", _outcome(result))
+            end(result)
+            self._count_run(agent, _outcome(result))
+
+        return finish
+
+    def replayed(self, spec: RunSpec) -> None:
+        details = {"durable_agent.outcome": "replayed", **_ids(spec.run_id, spec.thread_id, spec.tenant)}
+        self._mark_replay("invoke_agent", spec.agent, {"gen_ai.agent.name": spec.agent, **details})
+        self._count_run(spec.agent, "replayed")
+
+    def chat(self, setting: Setting, request: ModelRequest) -> End:
+        labels = _given({_OPERATION: "chat", **_model(setting.definition.model)})
+        details = _place(setting) | {"durable_agent.step": request.step}
+        if self._content:
+            details["gen_ai.input.messages"] = _json([_message(message) for message in request.messages])
+
+        def describe(reply: Reply) -> _Attributes:
+            found: _Attributes = {}
+            if usage := reply.usage:
+                for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+                    self._tokens.record(count, labels | {"gen_ai.token.type": kind})
+                    found[f"gen_ai.usage.{kind}_tokens"] = count
+                found["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
+            if self._content:
+                parts = _text(reply.text) + [_call(call.id, call.name, call.arguments) for call in reply.calls]
+                reason = "tool_call" if reply.calls else "stop"
+                found["gen_ai.output.messages"] = _json(
+                    [{"role": "assistant", "parts": parts, "finish_reason": reason}]
+                )
+            return found
+
+        return self._begin(labels.get("gen_ai.request.model"), labels, details, describe, trace.SpanKind.CLIENT)
+
+    def attempt(self, setting: Setting, step: Step) -> End:
+        details = _place(setting, step.call) | {
+            "durable_agent.attempt": step.call.attempts,
+            "durable_agent.side_effect": step.work is not None,
+        }
+        if self._content and step.subject:
+            details["gen_ai.tool.call.arguments"] = step.subject.args
+
+        def describe(outcome: transcript.Outcome) -> _Attributes:
+            return {"gen_ai.tool.call.result": outcome.content} if self._content else {}
+
+        return self._begin(step.call.tool, {_OPERATION: "execute_tool", _TOOL: step.call.tool}, details, describe)
+
+    def recover(self, setting: Setting, step: Step) -> End:
+        def describe(answer: Any) -> _Attributes:
+            known = "done" if isinstance(answer, Done) else "not-done" if isinstance(answer, NotDone) else "unknown"
+            return {"durable_agent.outcome": known}
+
+        labels = {_OPERATION: "recover", _TOOL: step.call.tool}
+        return self._begin(step.call.tool, labels, _place(setting, step.call), describe)
+
+    def duplicate(self, setting: Setting, call: Entry, original: CallRef) -> None:
+        self._duplicates.add(1, {_TOOL: call.tool})
+        source = {"durable_agent.duplicate_of.run_id": original.run_id, "durable_agent.duplicate_of.seq": original.seq}
+        self._mark_replay("execute_tool", call.tool, {_TOOL: call.tool, **_place(setting, call), **source})
+
+    def doubt(self, setting: Setting, step: Step) -> None:
+        self._doubts.add(1, {_TOOL: step.call.tool})
+        attributes = {_TOOL: step.call.tool, "durable_agent.seq": step.call.seq}
+        trace.get_current_span().add_event("durable_agent.doubt", _given(attributes))
+
+    def _count_run(self, agent: str | None, outcome: str) -> None:
+        self._runs.add(1, _given({"gen_ai.agent.name": agent, "durable_agent.outcome": outcome}))
+
+    def _mark_replay(self, operation: str, name: str | None, details: _Attributes) -> None:
+        """Nothing was executed, so nothing is timed and no token is counted again."""
+        attributes = _given({_OPERATION: operation, **details, "durable_agent.replayed": True})
+        self._tracer.start_span(_title(operation, name), attributes=attributes).end()
+
+    def _begin(
+        self,
+        name: str | None,
+        labels: _Attributes,
+        details: _Attributes,
+        describe: Callable[[Any], _Attributes] = lambda result: {},
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+    ) -> End:
+        """`labels` go on the metric too, so they have few values. `details` go on the span alone."""
+        attributes = _given({**labels, **details, "durable_agent.replayed": False})
+        span = self._tracer.start_span(_title(labels[_OPERATION], name), kind=kind, attributes=attributes)
+        began, token = time.perf_counter(), context.attach(trace.set_span_in_context(span))
+
+        def end(result: Any) -> None:
+            try:
+                # Only the type: an exception's message and traceback quote arguments, URLs and credentials.
+                fault = {"error.type": type(result).__name__} if _outcome(result) == "failed" else {}
+                self._duration.record(time.perf_counter() - began, _given(labels | fault))
+                if fault:
+                    span.set_attributes(fault)
+                    span.set_status(trace.StatusCode.ERROR)
+                elif not isinstance(result, BaseException):
+                    span.set_attributes(describe(result))
+            finally:
+                context.detach(token)
+                span.end()
+
+        return end
+
+
+def _outcome(result: Any) -> str:
+    if isinstance(result, RunPausedError):
+        return "paused"
+    if isinstance(result, RunCancelledError):
+        return "cancelled"
+    if isinstance(result, Exception):
+        return "failed"
+    return "interrupted" if isinstance(result, BaseException) else "completed"
+
+
+def _model(model: Model) -> _Attributes:
+    model = model._chosen() if isinstance(model, _Named) else model
+    if isinstance(model, RemoteModel):
+        return {"gen_ai.provider.name": "openai", "gen_ai.request.model": model.name}
+    return {"gen_ai.provider.name": type(model).__name__}
+
+
+def _ids(run_id: str, thread_id: str | None, tenant: str | None) -> _Attributes:
+    return {"durable_agent.run_id": run_id, "gen_ai.conversation.id": thread_id, "durable_agent.tenant": tenant}
+
+
+def _place(setting: Setting, call: Entry | None = None) -> _Attributes:
+    found = _ids(setting.lease.run_id, setting.thread_id, setting.tenant)
+    if call:
+        found |= {"durable_agent.seq": call.seq, "gen_ai.tool.call.id": call.call_id, "gen_ai.tool.type": "function"}
+    return found
+
+
+def _title(operation: str, name: str | None) -> str:
+    return f"{operation} {name}" if name else operation
+
+
+def _given(attributes: _Attributes) -> _Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _json(value: Any) -> str:
+    return storable(to_json(value))
+
+
+def _message(message: Message) -> _Attributes:
+    content = message.get("content")
+    if message["role"] == "tool":
+        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": content}]
+    elif isinstance(content, list):  # Of an image or a file, only the kind: the bytes would swamp a trace.
+        parts = [found for part in content for found in _text(part.get("text")) or [{"type": part["type"]}]]
+    else:
+        parts = _text(content)
+    for call in message.get("tool_calls") or ():
+        parts.append(_call(call["id"], call["function"]["name"], call["function"]["arguments"]))
+    return {"role": message["role"], "parts": parts}
+
+
+def _text(text: str | None) -> list[_Attributes]:
+    return [{"type": "text", "content": text}] if text else []
+
+
+def _call(call_id: str | None, name: str, arguments: Any) -> _Attributes:
+    return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
