@@ -1,0 +1,1 @@
+"""A support chat for several shops. See README.md."""
