@@ -1,5 +1,6 @@
 """Taking a run, executing it, and letting it go however that ends."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
@@ -44,7 +45,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
     claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
     if not claim.lease:
-        result = transcript.result_of(spec.run_id, claim.entries, _recorded_output(spec, definition, claim))
+        result = recorded_result(spec.run_id, definition, claim.entries)
         session.answered(result.output)
         await session.replay_events()
         return result
@@ -56,13 +57,15 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
             setting = Setting(session, claim.lease, definition, claim.thread_id, spec.tenant, claim.metadata, deps)
             loop = Loop(setting, claim)
             with ancestry.holding(session.store, spec.run_id):
-                return await loop.run()
+                return await loop.run(spec.agent)
     except BaseException as error:
         if not (loop and loop.released):
             # Deps that cannot be had, like a journal that cannot be reached, are likely to be back soon.
             passing = _is_passing(error) or (not loop and not isinstance(error, DurableAgentError))
-            again = passing if isinstance(error, Exception) else spec.only_if_due
-            await _release(session, claim.lease, error, standing.retry if again else None)
+            # A worker has no caller to hand a tool's SystemExit to, and would meet it again at once.
+            left = not isinstance(error, Exception) and (not spec.only_if_due or _is_stopped(session, error))
+            again = spec.only_if_due if left else passing
+            await _release(session, claim.lease, error, left, standing.retry if again else None)
         raise
 
 
@@ -70,12 +73,19 @@ def _is_passing(error: BaseException) -> bool:
     return isinstance(error, JournalError | TransientError) or (isinstance(error, ModelError) and error.transient)
 
 
-def _recorded_output(spec: RunSpec, definition: Definition, claim: Claim) -> Any:
+def _is_stopped(session: Session, error: BaseException) -> bool:
+    """By a shutdown of the worker or of its event loop."""
+    if session.interrupted or isinstance(error, GeneratorExit):
+        return True
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
+def recorded_result(run_id: str, definition: Definition, entries: list[transcript.Entry]) -> RunResult[Any]:
     try:
-        return definition.output.read(claim.entries[-1].content or "")
+        return transcript.result_of(run_id, entries, definition.output.read(entries[-1].content or ""))
     except InvalidAnswer as invalid:
         raise InvalidInputError(
-            f"Run {spec.run_id!r} has completed, and its answer does not fit this output_type: {invalid}. "
+            f"Run {run_id!r} has completed, and its answer does not fit this output_type: {invalid}. "
             "Pass the type that it ran with, or none to get its text."
         ) from None
 
@@ -107,10 +117,10 @@ def _steps_in(result: Any) -> Iterator[Step]:
             yield from _steps_in(part)
 
 
-async def _release(session: Session, lease: Lease, error: BaseException, retry: Retry | None) -> None:
+async def _release(session: Session, lease: Lease, error: BaseException, left: bool, retry: Retry | None) -> None:
     # The messages of foreign exceptions may carry credentials, and the journal is read by many.
     why = type(error).__name__ + (f": {error}" if isinstance(error, DurableAgentError) else "")
-    failed = why if isinstance(error, Exception) else None
+    failed = None if left else why
     if isinstance(error, JournalError | GeneratorExit):
         if isinstance(error, UnsettledCommit):
             session.store.owe(attempts.withdraw_if_committed, lease, list(_steps_in(error.result)))

@@ -57,7 +57,7 @@ class Session:
         """Run `body`. If the caller is cancelled, let it reach a safe place first."""
         task: asyncio.Task[T | BaseException]
         if self.streams:
-            task = _Streamed(self._see_out(body))
+            task = self._task = _Streamed(self._see_out(body))
             task.interrupt = self.interrupt
         else:
             task = self._task = asyncio.create_task(self._see_out(body))

@@ -1,7 +1,7 @@
 """Entries as events. Live, replayed and followed events are all made here, so they cannot differ."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from durable_agent import events, transcript
@@ -22,6 +22,16 @@ def follow(db: Db, run_id: str, after: int, tenant: Tenant, replayed: bool) -> t
     lingers = info.status == "cancelled" and info.owner and db.backend.is_alive(db, info.owner)
     over = info.status in ("completed", "cancelled", "failed") and not info.due_at and not lingers
     return since(db, run_id, after, replayed), over
+
+
+def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
+    """For each run, a value that changes whenever there is something new to follow."""
+    found: dict[str, object] = {}
+    for at in range(0, len(run_ids), 500):
+        ids = {f"id_{n}": run_id for n, run_id in enumerate(run_ids[at : at + 500])}
+        sql = f"SELECT run_id, last_seq, owner, due_at, removed FROM runs WHERE run_id IN (:{', :'.join(ids)})"
+        found |= {row[0]: tuple(row) for row in db.all(sql, **ids)}
+    return found
 
 
 def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:

@@ -281,7 +281,8 @@ def _thread_holder(db: Db, tenant: str | None, thread_id: str | None) -> Busy | 
 
 
 def _let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) -> None:
-    sql = "UPDATE runs SET status = :status, error = :error, owner = NULL WHERE run_id = :run_id"
+    cleared = "" if status == "running" else ", crashes = 0"  # It came to a stop without killing its process.
+    sql = f"UPDATE runs SET status = :status, error = :error, owner = NULL{cleared} WHERE run_id = :run_id"
     db.run(sql, run_id=run_id, status=status, error=error)
     rows.note(
         db, run_id, "interrupted" if status == "running" else status, **data, **({"error": error} if error else {})

@@ -31,7 +31,7 @@ def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, r
         f"""SELECT r.run_id, r.agent, r.tenant, r.crashes FROM runs r
         WHERE r.due_at <= :now AND r.agent IN {among} AND NOT EXISTS (
             SELECT 1 FROM runs e WHERE e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {among}
-                AND (e.status = 'running' OR (e.due_at IS NOT NULL AND e.status = 'failed')))
+                AND (e.status = 'running' OR e.due_at IS NOT NULL))
             {"" if crashes is None else f"AND r.crashes = {crashes:d}"}
             {"" if run_id is None else "AND r.run_id = :run_id"}
         ORDER BY r.due_at, r.id LIMIT :limit""",
@@ -81,6 +81,8 @@ def requeue(db: Db, run_ids: Sequence[str]) -> None:
 
 def retry_later(db: Db, run_id: str, retry: Retry) -> None:
     """After a failure that may pass. When the attempts are used up, the run waits for a person."""
+    if not db.one("SELECT agent FROM runs WHERE run_id = :run_id", run_id=run_id)[0]:
+        return  # No worker can take it, so its followers would wait for ever.
     delay = retry.delay(_count_setback(db, run_id, "failures"))
     if delay is None:
         db.run("UPDATE runs SET failures = 0 WHERE run_id = :run_id", run_id=run_id)
@@ -114,12 +116,18 @@ def unannounced(db: Db, agents: Sequence[str]) -> list[Question]:
     """Open questions that nobody has been told about, and that no live process is telling anybody about."""
     among, names = _among(agents)
     found = db.all(
-        f"""SELECT q.id, q.announcer FROM questions q WHERE q.decision IS NULL AND q.announced = 0 AND EXISTS (
+        f"""SELECT q.id, q.announcer, (SELECT owner FROM runs WHERE run_id = q.run_id AND status = 'cancelled')
+        FROM questions q WHERE q.decision IS NULL AND q.announced = 0 AND EXISTS (
             SELECT 1 FROM waiters w JOIN runs r ON r.run_id = w.run_id
             WHERE w.question_id = q.id AND r.agent IN {among} AND r.status <> 'running') ORDER BY q.id""",
         **names,
     )
-    return [queries.question(db, number, ...)[0] for number, announcer in found if _is_free(db, announcer)]
+    # While a cancelled run's owner lives, its effect in flight is about to answer the question.
+    return [
+        queries.question(db, number, ...)[0]
+        for number, announcer, owner in found
+        if _is_free(db, announcer) and _is_free(db, owner)
+    ]
 
 
 def take_announcement(db: Db, asked: Sequence[Question]) -> list[Question]:
@@ -139,8 +147,8 @@ def end_announcement(db: Db, asked: Sequence[Question], succeeded: bool) -> None
         db.run(sql, id=question.id, done=int(succeeded))
 
 
-def _is_free(db: Db, announcer: str | None) -> bool:
-    return not (announcer and db.backend.is_alive(db, announcer))
+def _is_free(db: Db, holder: str | None) -> bool:
+    return not (holder and db.backend.is_alive(db, holder))
 
 
 def _count_setback(db: Db, run_id: str, kind: str) -> int:

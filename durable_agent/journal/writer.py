@@ -19,9 +19,13 @@ from durable_agent.journal.db import Backend, UnsettledCommit
 
 log = logging.getLogger(__name__)
 
+_Answer = tuple[Any, Any, BaseException | None]
+
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
+_WAKE_AT_ONCE = 25
+"""Tasks woken in one turn of a loop. Thousands share a commit, and would stall whatever else the loop serves."""
 
 
 @dataclass(slots=True)
@@ -59,6 +63,7 @@ class Writer:
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """True asks for a commit, False for a last one."""
         self._ringing: asyncio.AbstractEventLoop | None = None
+        self._waking: dict[asyncio.AbstractEventLoop, deque[_Answer]] = {}
         self._owed: list[Job] = []
         self.trouble: BaseException | None = None
         """Why the owed jobs could not be written, while there are any."""
@@ -146,10 +151,26 @@ class Writer:
                 by_loop[waiter.get_loop()].append((waiter, job.result, job.error))
         for loop, answers in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(_settle, answers)
+                loop.call_soon_threadsafe(self._wake, loop, answers)
+
+    def _wake(self, loop: asyncio.AbstractEventLoop, answers: list[_Answer]) -> None:
+        """Runs in the loop. Answers join the end of those that it is still handing out."""
+        if loop in self._waking:
+            self._waking[loop] += answers
+        else:
+            self._waking[loop] = deque(answers)
+            self._wake_some(loop)
+
+    def _wake_some(self, loop: asyncio.AbstractEventLoop) -> None:
+        answers = self._waking[loop]
+        _settle([answers.popleft() for _ in range(min(len(answers), _WAKE_AT_ONCE))])
+        if answers:
+            loop.call_soon(self._wake_some, loop)
+        else:
+            del self._waking[loop]
 
 
-def _settle(answers: list[tuple[Any, Any, BaseException | None]]) -> None:
+def _settle(answers: list[_Answer]) -> None:
     for waiter, result, error in answers:
         if waiter.done():
             continue

@@ -1,32 +1,47 @@
 """What a service calls."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, Self, cast, overload
+from typing import Any, Generic, NamedTuple, Self, cast, overload
 
 from durable_agent import errors
 from durable_agent.agent import Agent
 from durable_agent.engine.invoke import call_hook
-from durable_agent.engine.ownership import RUN_RETRY
+from durable_agent.engine.ownership import RUN_RETRY, recorded_result
 from durable_agent.engine.prompts import Prompt
-from durable_agent.engine.session import Session, outlast
-from durable_agent.errors import DurableAgentError, InvalidInputError, RunPausedError
+from durable_agent.engine.session import outlast
+from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
 from durable_agent.events import Event
-from durable_agent.journal import feed, queries, runs
+from durable_agent.journal import feed, queries, rows, runs
 from durable_agent.journal.api import Journal, check_following
 from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
+from durable_agent.journal.writer import Job
 from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
 from durable_agent.tools.definition import takes
 from durable_agent.tools.options import is_count, is_number, require
 from durable_agent.tools.retry import Retry
-from durable_agent.worker.dispatcher import POLL_SECONDS, Dispatcher
-from durable_agent.worker.paging import page
-from durable_agent.worker.signals import Signals, read, receive
+from durable_agent.transcript import Entry
+from durable_agent.worker.dispatcher import Dispatcher
+from durable_agent.worker.paging import Pager
+from durable_agent.worker.reader import Reader
+from durable_agent.worker.signals import Signals
+
+
+class _Parts(NamedTuple):
+    """What a worker has between entering and leaving."""
+
+    journal: Journal
+    dispatcher: Dispatcher
+    pager: Pager | None
+    signals: Signals
+    read: Reader
+    tasks: list[asyncio.Task[None]]
 
 
 @dataclass(frozen=True)
@@ -82,11 +97,10 @@ class Worker:
         require(is_number(grace), "grace", "0 or more seconds", grace)
         self._given = journal if isinstance(journal, Journal) else locate(journal)
         self._on_pause, self._grace = on_pause, grace
-        self._signals = Signals()
         self._dispatch = partial(
             Dispatcher, agents=self._agents, deps=deps, concurrency=concurrency, retry=retry, stream=stream
         )
-        self._open: tuple[Journal, Dispatcher, list[asyncio.Task[None]]] | None = None
+        self._open: _Parts | None = None
 
     async def __aenter__(self) -> Self:
         require(not self._open, "A Worker", "entered once at a time", self)
@@ -97,11 +111,11 @@ class Worker:
         except BaseException:
             await self._close(journal)
             raise
-        dispatcher = self._dispatch(journal._store, signals=self._signals)
-        tasks = [asyncio.create_task(dispatcher.serve())]
-        if self._on_pause:
-            tasks.append(asyncio.create_task(page(journal._store, list(self._agents), self._on_pause)))
-        self._open = journal, dispatcher, tasks
+        store, signals = journal._store, Signals()
+        dispatcher, read = self._dispatch(store, signals=signals), Reader(store)
+        pager = Pager(store, list(self._agents), self._on_pause) if self._on_pause else None
+        duties = [signals.watch(read, dispatcher.active), dispatcher.serve(), *([pager.serve()] if pager else [])]
+        self._open = _Parts(journal, dispatcher, pager, signals, read, list(map(asyncio.create_task, duties)))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -114,7 +128,7 @@ class Worker:
     @property
     def journal(self) -> Journal:
         """For what else a journal can do. Its methods block."""
-        return self._running[0]
+        return self._running.journal
 
     @overload
     async def start(
@@ -132,50 +146,63 @@ class Worker:
     async def start(self, agent: str | None = None, *, run_id: str, **keywords: Any) -> RunHandle[Any]: ...
     async def start(self, agent: Agent[Any] | str | None = None, **keywords: Any) -> RunHandle[Any]:
         """Journal a run and return. The same call again starts nothing new, but gives a failed run another try."""
-        journal, dispatcher, _ = self._running
+        journal, dispatcher, *_ = self._running
         chosen = self._agent(agent.name or "" if isinstance(agent, Agent) else agent)
         for name in keywords.keys() & {"journal", "deps", "on_event", "busy_timeout"}:
             raise InvalidInputError(f"start takes no {name}: the run may be executed by another process.")
         spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, chosen._definition)
-        session = Session(journal._store)
-        await session.write(runs.submit, spec)
+        # Once queued, the write happens even if the caller is cancelled, and the next poll finds the run.
+        committed = asyncio.get_running_loop().create_future()
+        journal._store.submit(Job(runs.submit, (spec,), committed))
+        await committed
         dispatcher.wake()
-        if session.interrupted:
-            raise asyncio.CancelledError
         return RunHandle(spec.run_id, spec.tenant, self)
 
     async def result(self, run_id: str, *, tenant: Tenant = ...) -> RunResult[Any]:
         """Wait until the run completes, whoever executes it. It raises once the run needs a person."""
         check_following(run_id, 0, tenant)
-        with self._signals.subscribed(run_id) as inbox:
-            while not (stop := await read(self.journal._store, _stopped, run_id, tenant)):
-                # A run that this process has, or is about to take, signals its end.
-                await receive(inbox, POLL_SECONDS)
-                while run_id in self._running[1].active:
-                    await receive(inbox, 10 * POLL_SECONDS)
-        info, pending = stop
-        if info.status == "paused":
-            raise errors.paused_by(pending, self.journal.flag)
-        if info.status == "failed":
-            raise _as_error(info)
-        return await self._agent(info.agent or "").run(run_id=run_id, journal=self.journal, tenant=info.tenant)
+        parts = self._running
+        with parts.signals.subscribed(run_id) as inbox, self._holding():
+            while True:
+                last = parts.signals.closed
+                info, pending, entries = await parts.read(_standing, run_id, tenant)
+                if info.removed:
+                    raise RunConflictError(f"Run {run_id!r} was {info.status} and has been {info.removed}.")
+                if info.status == "cancelled":
+                    raise rows.cancelled(run_id)
+                if info.status == "paused" and not info.due_at:
+                    raise errors.paused_by(pending, parts.journal.flag)
+                if info.status == "failed" and not info.due_at:
+                    raise _as_error(info)
+                agent = self._agent(info.agent or "")
+                if info.status == "completed":
+                    return recorded_result(run_id, agent._definition, entries)
+                if last:
+                    raise RunBusyError(
+                        f"The worker shut down before run {run_id!r} ended. The next worker continues it: ask there."
+                    )
+                await inbox.wait()
 
     async def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> AsyncGenerator[Event, None]:
         """`Journal.events`, and with `stream` also the text of replies that this process is receiving."""
         check_following(run_id, after, tenant)
-        replayed, signal = True, None
-        with self._signals.subscribed(run_id) as inbox:
-            while self._open:
-                if signal and signal.seq is None:
-                    yield signal
-                else:
-                    found, over = await read(self.journal._store, feed.follow, run_id, after, tenant, replayed)
+        parts, replayed = self._running, True
+        with parts.signals.subscribed(run_id, follows=True) as inbox, self._holding():
+            while True:
+                if inbox.stale:
+                    inbox.stale, last = False, parts.signals.closed
+                    found, over = await parts.read(feed.follow, run_id, after, tenant, replayed)
                     for event in found:
+                        for text in inbox.text_between(after, event.seq or after):
+                            yield text
                         after = event.seq or after
                         yield event
-                    if over:
+                    if over or last:
                         return
-                replayed, signal = False, await receive(inbox, feed.POLL_SECONDS)
+                for text in inbox.text_between(after, after + 1):
+                    yield text
+                replayed = False
+                await inbox.wait()
 
     async def pending(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Question]:
         return cast(list[Question], await call_hook(partial(self.journal.pending, run_id, tenant=tenant), None))
@@ -192,24 +219,33 @@ class Worker:
         tenant: Tenant = ...,
     ) -> Question:
         """Answer a question. Its run continues by itself."""
-        journal, dispatcher, _ = self._running
+        journal, dispatcher, *_ = self._running
         answer = partial(journal.resolve, result=result, message=message, by=by, note=note, tenant=tenant)
         question: Question = await call_hook(answer, None, question_id, decision)
         dispatcher.wake()
         return question
 
     async def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
-        journal, dispatcher, _ = self._running
+        journal, dispatcher, _, signals, *_ = self._running
         await call_hook(partial(journal.cancel, run_id, tenant=tenant), None)
         if active := dispatcher.active.get(run_id):
             active.session.interrupt()
-        self._signals.publish(run_id, None)
+        signals.changed(run_id)
 
     @property
-    def _running(self) -> tuple[Journal, Dispatcher, list[asyncio.Task[None]]]:
+    def _running(self) -> _Parts:
         if not self._open:
             raise InvalidInputError("This Worker is not running. Use it inside `async with worker:`.")
         return self._open
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        """A waiter takes its last look after the worker has stopped."""
+        store = self.journal._store.hold()
+        try:
+            yield
+        finally:
+            store.release()
 
     def _agent(self, name: str | None) -> Agent[Any]:
         if name is None and len(self._agents) == 1:
@@ -218,14 +254,18 @@ class Worker:
         return self._agents[str(name)]
 
     async def _stop(self) -> None:
-        journal, dispatcher, tasks = self._running
+        journal, dispatcher, pager, signals, _, tasks = self._running
+        _watcher, *takers = tasks
         try:
-            for task in tasks:
+            for task in takers:
                 task.cancel()
-            await dispatcher.drain(self._grace)
-            await asyncio.wait(tasks, timeout=1)
+            await asyncio.gather(dispatcher.drain(self._grace), *([pager.drain(self._grace)] if pager else []))
         finally:
             self._open = None
+            signals.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)
             await self._close(journal)
 
     async def _close(self, journal: Journal) -> None:
@@ -233,12 +273,10 @@ class Worker:
             await call_hook(journal.close, None)
 
 
-def _stopped(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question]] | None:
-    """None while the run is executing or will be continued."""
+def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], list[Entry]]:
     info = queries.run(db, run_id, tenant)
-    if info.due_at or info.status in ("running", "crashed"):
-        return None
-    return info, queries.pending(db, run_id, tenant) if info.status == "paused" else []
+    pending = queries.pending(db, run_id, tenant) if info.status == "paused" else []
+    return info, pending, rows.load_entries(db, run_id) if info.status == "completed" else []
 
 
 def _as_error(info: RunInfo) -> DurableAgentError:

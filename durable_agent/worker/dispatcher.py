@@ -14,20 +14,23 @@ from durable_agent.engine.listener import Listener
 from durable_agent.engine.ownership import Standing, execute
 from durable_agent.engine.session import Session, caught
 from durable_agent.errors import DurableAgentError, JournalError, RunBusyError, RunCancelledError, RunPausedError
-from durable_agent.events import Event
+from durable_agent.events import Event, TextDelta, TextDiscarded
 from durable_agent.journal import rows, schedule
+from durable_agent.journal.db import Db
 from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.schedule import MAX_CRASHES, Due
 from durable_agent.journal.store import Store
 from durable_agent.records import RunInfo
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.deps import open_deps
-from durable_agent.worker.signals import Signals, read
+from durable_agent.worker.reader import Reader
+from durable_agent.worker.signals import Signals
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-_BATCH = 50
+_LAST_TRY = MAX_CRASHES - 1
+_BATCH = 25
 """Runs taken in one turn of the event loop, so that a backlog does not stall it."""
 
 
@@ -36,6 +39,8 @@ class _Active:
     session: Session
     task: asyncio.Task[None]
     crashes: int
+    position: int = 0
+    """Its last journaled event, if it is streamed."""
 
 
 class Dispatcher:
@@ -52,6 +57,7 @@ class Dispatcher:
         self._store, self._agents, self._names = store, agents, list(agents)
         self._deps, self._concurrency, self._retry = deps, concurrency, retry
         self._signals, self._stream = signals, stream
+        self._read = Reader(store)
         self.active: dict[str, _Active] = {}
         self._resting: set[str] = set()
         """Runs that could not be taken. They wait for the next poll, or they would be tried without pause."""
@@ -72,8 +78,11 @@ class Dispatcher:
                     await self._find_crashes()
                 await self._take_due()
                 failing = False
-            except JournalError as error:
-                log.log(logging.DEBUG if failing else logging.ERROR, "The worker keeps trying: %s", error)
+            except Exception as error:  # Were this task to end, the service would look well and run nothing.
+                trace = None if isinstance(error, JournalError) else error
+                log.log(
+                    logging.DEBUG if failing else logging.ERROR, "The worker keeps trying: %s", error, exc_info=trace
+                )
                 failing = True
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(look_around_at):
@@ -84,16 +93,19 @@ class Dispatcher:
         self._draining = True
         for run in self.active.values():
             run.session.interrupt()
-        for patience in (grace, 2.0):
-            if self.active:
-                await asyncio.wait([run.task for run in self.active.values()], timeout=patience)
-            for run_id, run in self.active.items():
-                log.warning("Run %r is cut off: its side effect did not finish within %g s of shutdown", run_id, grace)
-                run.session.abort()
+        await self._wait_for_runs(grace)
+        for run_id, run in self.active.items():
+            log.warning("Run %r is cut off: it did not stop within %g s of shutdown", run_id, grace)
+            run.session.abort()
+        await self._wait_for_runs(2.0)
+
+    async def _wait_for_runs(self, seconds: float) -> None:
+        if self.active:
+            await asyncio.wait([run.task for run in self.active.values()], timeout=seconds)
 
     async def _find_crashes(self) -> None:
-        crashed, vanished = await read(
-            self._store, lambda db: (schedule.crashed(db, self._names), schedule.watched_attempts(db))
+        crashed, vanished = await self._read(
+            lambda db: (schedule.crashed(db, self._names), schedule.watched_attempts(db))
         )
         session = Session(self._store)
         if crashed:
@@ -109,18 +121,20 @@ class Dispatcher:
             return
         suspects = Counter(run.crashes for run in self.active.values())
         limits = {crashes: self._at_once(crashes) - suspects[crashes] for crashes in range(MAX_CRASHES)}
+        if any(suspects[crashes] for crashes in range(1, _LAST_TRY)):
+            limits[_LAST_TRY] = 0
         # Those that are being taken are still due until their claim is committed.
         skipped = self._resting | {run_id for run_id, run in self.active.items() if not run.session.claimed}
-        found = await read(self._store, _select, self._names, room, limits, skipped)
-        for run in found:
-            if run.run_id not in self.active and not self._draining:
-                self._launch(run)
-        if len(found) == _BATCH:
+        found = await self._read(_select, self._names, room, limits, skipped)
+        fresh = [run for run in found if run.run_id not in self.active and not self._draining]
+        for run in fresh:
+            self._launch(run)
+        if fresh and len(found) == _BATCH:
             self.wake()
 
     def _at_once(self, crashes: int) -> int:
         """One run that kills the process takes its neighbours with it. Ever fewer together tells them apart."""
-        return 1 if crashes == MAX_CRASHES - 1 else max(self._concurrency // 10 ** max(crashes - 1, 0), 1)
+        return 1 if crashes == _LAST_TRY else max(self._concurrency // 10 ** max(crashes - 1, 0), 1)
 
     def _launch(self, run: Due) -> None:
         listener = Listener(run.run_id, self._publish) if self._stream else None
@@ -129,12 +143,18 @@ class Dispatcher:
         self.active[run.run_id] = _Active(session, task, run.crashes)
 
     async def _publish(self, event: Event) -> None:
-        self._signals.publish(event.run_id, event)
+        run = self.active[event.run_id]
+        if isinstance(event, TextDelta | TextDiscarded):
+            self._signals.streamed(event, run.position)
+        else:
+            run.position = event.seq or run.position
+            self._signals.changed(event.run_id, followers_only=True)
 
     async def _execute(self, session: Session, run: Due) -> None:
         definition = self._agents[run.agent]._definition
         spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", definition.thread_tool, only_if_due=True)
-        standing = Standing(partial(open_deps, self._store, self._deps, run.run_id), busy_timeout=0, retry=self._retry)
+        deps = partial(open_deps, self._store, self._deps, run.run_id, self._read)
+        standing = Standing(deps, busy_timeout=0, retry=self._retry)
         try:
             ending = await caught(session.host(execute(session, spec, definition, standing)))
         finally:
@@ -142,22 +162,27 @@ class Dispatcher:
             session.store.release()
         if not session.claimed:
             self._resting.add(run.run_id)
-        if isinstance(ending, Exception) and not isinstance(ending, RunBusyError | RunPausedError | RunCancelledError):
+        stopped = session.interrupted and isinstance(ending, asyncio.CancelledError)
+        unremarkable = isinstance(ending, RunBusyError | RunPausedError | RunCancelledError)
+        if isinstance(ending, BaseException) and not (stopped or unremarkable):
             expected = isinstance(ending, DurableAgentError)
             log.warning("Run %r failed: %s", run.run_id, type(ending).__name__, exc_info=None if expected else ending)
-        self._signals.publish(run.run_id, None)
+        self._signals.changed(run.run_id)
         self.wake()
 
 
-def _select(db: Any, names: list[str], room: int, limits: dict[int, int], skipped: set[str]) -> list[Due]:
+def _select(db: Db, names: list[str], room: int, limits: dict[int, int], skipped: set[str]) -> list[Due]:
     """The runs to take now, within the limit for each count of crashes."""
     found = schedule.due(db, names, room + len(skipped))
     if any(run.crashes > 1 for run in found):
         # Suspects that must wait their turn would otherwise hide the runs behind them.
-        found = [run for crashes in limits for run in schedule.due(db, names, room + len(skipped), crashes)]
+        order = [*range(_LAST_TRY - 1, 0, -1), _LAST_TRY, 0]
+        found = [run for crashes in order for run in schedule.due(db, names, room + len(skipped), crashes)]
     taken: list[Due] = []
     for run in found:
         if run.run_id not in skipped and len(taken) < room and limits[run.crashes] > 0:
             limits[run.crashes] -= 1
             taken.append(run)
+            if run.crashes:
+                limits[_LAST_TRY] = 0  # Another suspect's crash must not be what parks a run.
     return taken

@@ -2,58 +2,84 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import timedelta
-from itertools import groupby
 from typing import Any
 
 from durable_agent.engine.invoke import call_hook
-from durable_agent.engine.session import Session
+from durable_agent.engine.session import Session, caught
 from durable_agent.errors import JournalError, RunPausedError, paused_by
 from durable_agent.journal import schedule
 from durable_agent.journal.store import Store
 from durable_agent.records import Question
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import POLL_SECONDS
-from durable_agent.worker.signals import read
+from durable_agent.worker.reader import Reader
 
 log = logging.getLogger(__name__)
 
 _DEADLINE = timedelta(seconds=30)
 _BACKOFF = Retry(attempts=10**9, initial=1, max_delay=60)
+_AT_ONCE = 10
 
 
-async def page(store: Store, agents: list[str], on_pause: Callable[[RunPausedError], Any]) -> None:
-    loop = asyncio.get_running_loop()
-    failed: dict[int, tuple[int, float]] = {}
-    """For a question: how often the hook has failed, and when to try again."""
-    while True:
+class Pager:
+    def __init__(self, store: Store, agents: list[str], on_pause: Callable[[RunPausedError], Any]) -> None:
+        self._store, self._agents, self._on_pause = store, agents, on_pause
+        self._read = Reader(store)
+        self._calls: dict[str, asyncio.Task[None]] = {}
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._failed: dict[str, tuple[int, float]] = {}
+        """For a run: how often the hook has failed, and when to try again."""
+        self._stopping = False
+
+    async def serve(self) -> None:
+        while True:
+            try:
+                await self._look()
+            except Exception as error:
+                level = logging.DEBUG if isinstance(error, JournalError) else logging.ERROR
+                log.log(level, "Questions cannot be announced now", exc_info=True)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def drain(self, grace: float) -> None:
+        """A page that is cut off is sent again by the next worker, so those under way may finish."""
+        self._stopping = True
+        for patience in (grace, 1.0):
+            if self._calls:
+                await asyncio.wait(self._calls.values(), timeout=patience)
+            for task in self._calls.values():
+                task.cancel()
+
+    async def _look(self) -> None:
+        calling = set(self._calls)
+        by_run = defaultdict(list)
+        for question in await self._read(schedule.unannounced, self._agents):
+            by_run[question.run_id].append(question)
+        self._failed = {run_id: was for run_id, was in self._failed.items() if run_id in by_run or run_id in calling}
+        now = asyncio.get_running_loop().time()
+        for run_id, asked in by_run.items():
+            if run_id not in calling and self._failed.get(run_id, (0, 0))[1] <= now:
+                self._calls[run_id] = asyncio.create_task(self._page(run_id, asked))
+
+    async def _page(self, run_id: str, asked: list[Question]) -> None:
         try:
-            found = await read(store, schedule.unannounced, agents)
-            failed = {question.id: failed[question.id] for question in found if question.id in failed}
-            ready = [question for question in found if failed.get(question.id, (0, 0))[1] <= loop.time()]
-            for _, of_one_run in groupby(ready, lambda question: question.run_id):
-                asked = list(of_one_run)
-                if not await _announce(store, asked, on_pause):
-                    for question in asked:
-                        count = failed.get(question.id, (0, 0))[0] + 1
-                        failed[question.id] = count, loop.time() + (_BACKOFF.delay(count) or 0)
-        except JournalError as error:
-            log.debug("Questions cannot be announced now: %s", error)
-        await asyncio.sleep(POLL_SECONDS)
+            async with self._turns:
+                error = None if self._stopping else await caught(self._announce(asked))
+        finally:
+            del self._calls[run_id]
+        count = self._failed.pop(run_id, (0, 0))[0] + 1
+        if error:
+            log.warning("on_pause failed for run %r, and will be called again", run_id, exc_info=error)
+            self._failed[run_id] = count, asyncio.get_running_loop().time() + (_BACKOFF.delay(count) or 0)
 
-
-async def _announce(store: Store, asked: list[Question], on_pause: Callable[[RunPausedError], Any]) -> bool:
-    session, succeeded = Session(store), False
-    asked = await session.write(schedule.take_announcement, asked)
-    try:
-        if session.interrupted:
-            raise asyncio.CancelledError
-        if asked:
-            await call_hook(on_pause, _DEADLINE, paused_by(asked, store.flag))
-        succeeded = True
-    except Exception:
-        log.warning("on_pause failed for run %r, and will be called again", asked[0].run_id, exc_info=True)
-    finally:
-        store.owe(schedule.end_announcement, asked, succeeded)
-    return succeeded
+    async def _announce(self, asked: list[Question]) -> None:
+        session, succeeded = Session(self._store), False
+        if asked := await session.write(schedule.take_announcement, asked):
+            try:
+                if not session.interrupted:
+                    await call_hook(self._on_pause, _DEADLINE, paused_by(asked, self._store.flag))
+                    succeeded = True
+            finally:
+                await session.write(schedule.end_announcement, asked, succeeded, owed=True)

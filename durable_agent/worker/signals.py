@@ -1,27 +1,55 @@
-"""How waiters in this process hear of a run sooner than by polling the journal."""
+"""How waiters in this process hear that a run has changed, without each polling the journal."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from collections import deque
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 
-from durable_agent.engine.invoke import call_hook
 from durable_agent.events import Event
-from durable_agent.journal.store import Store
+from durable_agent.journal import feed
+from durable_agent.worker.reader import Reader
 
-T = TypeVar("T")
-Inbox = asyncio.Queue[Event | None]
-"""None says only that something has changed."""
+_LOOK_ANYWAY_SECONDS = 10.0
+"""An owner's death changes no row, and a journal that cannot be read signals nothing."""
+
+
+class Inbox:
+    def __init__(self, follows: bool) -> None:
+        self.follows = follows
+        """It wants every event, not only the end."""
+        self.stale = True
+        """The journal may hold something that its waiter has not read."""
+        self.bell = asyncio.Event()
+        self.text: deque[tuple[int, Event]] = deque()
+        """Streamed text, each piece with the seq of the journaled event that it follows."""
+
+    async def wait(self) -> None:
+        try:
+            async with asyncio.timeout(_LOOK_ANYWAY_SECONDS):
+                await self.bell.wait()
+        except TimeoutError:
+            self.stale = True
+        self.bell.clear()
+
+    def text_between(self, after: int, before: int) -> Iterator[Event]:
+        """Older text is dropped, since the reply that it became has been delivered."""
+        while self.text and self.text[0][0] < before:
+            position, event = self.text.popleft()
+            if position >= after:
+                yield event
 
 
 class Signals:
     def __init__(self) -> None:
         self._inboxes: dict[str, set[Inbox]] = {}
+        self._wanted = asyncio.Event()
+        self.closed = False
 
     @contextmanager
-    def subscribed(self, run_id: str) -> Iterator[Inbox]:
-        inbox: Inbox = asyncio.Queue()
+    def subscribed(self, run_id: str, *, follows: bool = False) -> Iterator[Inbox]:
+        inbox = Inbox(follows)
         self._inboxes.setdefault(run_id, set()).add(inbox)
+        self._wanted.set()
         try:
             yield inbox
         finally:
@@ -29,18 +57,38 @@ class Signals:
             if not self._inboxes[run_id]:
                 del self._inboxes[run_id]
 
-    def publish(self, run_id: str, event: Event | None) -> None:
+    def changed(self, run_id: str, *, followers_only: bool = False) -> None:
         for inbox in self._inboxes.get(run_id, ()):
-            inbox.put_nowait(event)
+            if inbox.follows or not followers_only:
+                inbox.stale = True
+                inbox.bell.set()
 
+    def streamed(self, event: Event, position: int) -> None:
+        for inbox in self._inboxes.get(event.run_id, ()):
+            if inbox.follows:
+                inbox.text.append((position, event))
+                inbox.bell.set()
 
-async def receive(inbox: Inbox, seconds: float) -> Event | None:
-    try:
-        async with asyncio.timeout(seconds):
-            return await inbox.get()
-    except TimeoutError:
-        return None
+    def close(self) -> None:
+        self.closed = True
+        for run_id in self._inboxes:
+            self.changed(run_id)
 
-
-async def read(store: Store, query: Callable[..., T], *args: Any) -> T:
-    return cast(T, await call_hook(store.read, None, query, *args))
+    async def watch(self, read: Reader, local: Container[str]) -> None:
+        """One look at the journal serves every waiter. A run that is `local` signals its own end."""
+        seen: dict[str, object] = {}
+        while True:
+            if not self._inboxes:
+                self._wanted.clear()
+                await self._wanted.wait()
+            await asyncio.sleep(feed.POLL_SECONDS)
+            watched = [
+                run_id
+                for run_id, inboxes in self._inboxes.items()
+                if run_id not in local or any(inbox.follows for inbox in inboxes)
+            ]
+            with suppress(Exception):  # Each waiter meets the error itself when it next looks.
+                before, seen = seen, await read(feed.marks, watched)
+                for run_id in watched:
+                    if seen.get(run_id) != before.get(run_id):
+                        self.changed(run_id)

@@ -1,0 +1,53 @@
+"""Reading the journal from the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from durable_agent.engine.invoke import call_hook
+from durable_agent.journal.store import Store
+
+T = TypeVar("T")
+_Read = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+_BATCH = 25
+
+
+class Reader:
+    """Reads share one connection, so they share one thread. Thousands of waiters would otherwise have one each."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._queue: deque[_Read] = deque()
+        self._pump: asyncio.Task[None] | None = None
+
+    async def __call__(self, query: Callable[..., T], *args: Any) -> T:
+        answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._queue.append((answer, query, args))
+        if not self._pump or self._pump.done():
+            self._pump = asyncio.create_task(self._serve(self._store.hold()))
+        return cast(T, await answer)
+
+    async def _serve(self, held: Store) -> None:
+        try:
+            while self._queue:
+                batch = [self._queue.popleft() for _ in range(min(len(self._queue), _BATCH))]
+                try:
+                    results = await call_hook(self._read, None, batch)
+                except RuntimeError as error:  # No thread could be started.
+                    results = [error] * len(batch)
+                for (answer, _, _), result in zip(batch, results, strict=True):
+                    with suppress(asyncio.InvalidStateError):  # Its caller was cancelled.
+                        (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
+        finally:
+            held.release()
+
+    def _read(self, batch: list[_Read]) -> list[Any]:
+        results = []
+        for _, query, args in batch:
+            try:
+                results.append(self._store.read(query, *args))
+            except Exception as error:
+                results.append(error)
+        return results
