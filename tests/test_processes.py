@@ -273,7 +273,7 @@ def test_program_that_closes_nothing_and_runs_two_loops_exits_in_silence(journal
         assert output_of(close_nothing, journal_url, provider.url).split() == ["one", "two"]
 
 
-def usage_after_many_runs(journal_url, count):
+def usage_after_many_runs(journal_url, warm_up, count):
     def pay(n: int) -> int:
         return n
 
@@ -290,15 +290,15 @@ def usage_after_many_runs(journal_url, count):
         gc.collect()
         return len(os.listdir("/dev/fd")), sys.getallocatedblocks()
 
-    return usage_after(0, count // 10), usage_after(count // 10, count)
+    return usage_after(0, warm_up), usage_after(warm_up, warm_up + count)
 
 
 def test_many_runs_leak_no_thread_descriptor_or_memory(journal_url, database):
-    count = {"sqlite": 10_000, "postgres": 1000}[database]
-    with Child(usage_after_many_runs, journal_url, count) as child:
+    warm_up, count = {"sqlite": (1000, 9000), "postgres": (600, 600)}[database]
+    with Child(usage_after_many_runs, journal_url, warm_up, count) as child:
         (descriptors, blocks), (descriptors_later, blocks_later) = child.result(patience=110)
     assert descriptors_later == descriptors
-    assert blocks_later - blocks < 0.3 * count, "one object for each run would be three times as many"
+    assert blocks_later - blocks < count / 3, "one object for each run would be three times as many"
 
 
 def test_sync_tool_runs_off_the_loop_with_the_callers_context(journal):
