@@ -24,7 +24,7 @@ _Answer = tuple[Any, Any, BaseException | None]
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
-_WAKE_AT_ONCE = 25
+_WAKE_AT_ONCE = 10
 """Tasks woken in one turn of a loop. Thousands share a commit, and would stall whatever else the loop serves."""
 
 
