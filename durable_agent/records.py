@@ -126,6 +126,8 @@ class RunInfo:
     """Set if only the run's tombstone is left."""
     due_at: datetime | None = None
     """From when a worker will continue it."""
+    title: str = ""
+    """The start of its prompt, on one line."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,3 +180,81 @@ class TimelineEntry:
     duration_ms: int | None
     usage: Usage | None
     """Of a model reply."""
+    duplicate_of: CallRef | None = None
+    idempotency_key: str | None = None
+    """What the provider saw in the last attempt of a side effect."""
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that happened in a run, beside its messages: a failed attempt, a pause, a decision, a crash."""
+
+    seq: int
+    kind: str
+    at: datetime
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """What a person needs to answer a question, and its answer if it has one."""
+
+    question: Question
+    decision: str | None
+    """A `Decision`, or "closed" if events overtook the question."""
+    decided_by: str | None
+    decided_at: datetime | None
+    call: TimelineEntry
+    attempts: list[Note]
+    """Those of the call's attempts that failed. One whose process died leaves no note."""
+    earlier: TimelineEntry | None
+    """The call that a repeat repeats."""
+    executing: bool
+    """An attempt may still be running, so an answer would be refused."""
+    waiting_runs: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class InFlight:
+    """A side effect that has an intent and no outcome."""
+
+    run_id: str
+    seq: int
+    tool: str
+    args: dict[str, Any]
+    idempotency_key: str
+    owner: str | None
+    started_at: datetime
+    state: Literal["executing", "overdue", "doubt"]
+    alive: bool
+    """A live process is executing it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    """The number of runs in every status and of open questions, and the effects in flight."""
+
+    counts: dict[Status, int]
+    questions: int
+    in_flight: list[InFlight]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolStats:
+    """`categories` counts the calls that have ended. The times are of their last attempts."""
+
+    tool: str
+    calls: int
+    categories: dict[Category, int]
+    failed_attempts: int
+    duplicates: int
+    median_ms: int | None
+    p95_ms: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The tools of the newest `runs` runs, the most called first."""
+
+    runs: int
+    tools: list[ToolStats]

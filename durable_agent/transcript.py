@@ -135,6 +135,11 @@ def duplicate(call: Entry, original: Entry, ref: CallRef) -> Outcome:
     return returned(original.result, preface + " Result: " * bool(original.result), data=data)
 
 
+def duplicate_of(data: str | None) -> CallRef | None:
+    original = data and json.loads(data).get("duplicate_of")
+    return CallRef(*original) if original else None
+
+
 def left_open(call: Entry, may_have_happened: bool) -> Entry:
     """How later runs of a thread see a call that its own run never finished."""
     if may_have_happened:
@@ -167,7 +172,6 @@ def outcome_of(call: Entry) -> ToolOutcome:
     assert call.category
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
-    original = call.data and json.loads(call.data).get("duplicate_of")
     return ToolOutcome(
         seq=call.seq,
         tool=call.tool,
@@ -176,7 +180,7 @@ def outcome_of(call: Entry) -> ToolOutcome:
         result=value,
         observation=call.content or "",
         attempts=call.attempts,
-        duplicate_of=CallRef(*original) if original else None,
+        duplicate_of=duplicate_of(call.data),
     )
 
 

@@ -114,6 +114,7 @@ def test_call_that_awaits_approval_is_not_in_flight(path):
 
 def test_each_message_is_stored_once_and_deps_never(path):
     for turn in range(3):
-        run(path, [], call("nope"), f"answer-{turn}", run_id=str(turn), prompt=f"prompt-{turn}", thread_id="chat")
+        prompt = "Only this start is copied, as the run's title. ".ljust(200, ".") + f"prompt-{turn}"
+        run(path, [], call("nope"), f"answer-{turn}", run_id=str(turn), prompt=prompt, thread_id="chat")
     run(path, [Gateway().refund_tool()], REFUND, deps={"api_key": "sk-live"})
     assert [dump(path).count(text) for text in ("prompt-0", "answer-0", "sk-live")] == [1, 1, 0]

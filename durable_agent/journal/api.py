@@ -12,12 +12,39 @@ from typing import Any, Self, get_args
 from durable_agent import clock, transcript
 from durable_agent.errors import JournalError
 from durable_agent.events import Event
-from durable_agent.journal import backup, erasing, feed, pruning, queries, questions, releasing, runs
+from durable_agent.journal import (
+    backup,
+    erasing,
+    feed,
+    inspecting,
+    listing,
+    pruning,
+    queries,
+    questions,
+    releasing,
+    runs,
+    schema,
+    summaries,
+)
 from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
 from durable_agent.journal.writer import journal_errors
-from durable_agent.records import CallRef, Decision, Message, Question, Release, Removal, RunInfo, Status, TimelineEntry
+from durable_agent.records import (
+    CallRef,
+    Decision,
+    Evidence,
+    Message,
+    Note,
+    Overview,
+    Question,
+    Release,
+    Removal,
+    RunInfo,
+    Stats,
+    Status,
+    TimelineEntry,
+)
 from durable_agent.text import storable
 from durable_agent.tools.options import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.tools.results import encode
@@ -37,7 +64,7 @@ class Journal:
         self._open()
         try:
             with journal_errors(self._held.backend):
-                blank = self._held.backend.is_blank()
+                blank = self._held.backend.revision() is None
             if blank:
                 (self._held.write if create else self._held.read)(lambda db: None)
         except BaseException:
@@ -55,14 +82,34 @@ class Journal:
         status: Status | None = None,
         agent: str | None = None,
         thread_id: str | None = None,
+        tool: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        search: str | None = None,
+        before: str | None = None,
         tenant: Tenant = ...,
         limit: int | None = 100,
     ) -> list[RunInfo]:
-        """The newest runs first."""
-        require(status in (None, *get_args(Status)), "status", "one of " + ", ".join(get_args(Status)), status)
-        require(limit is None or is_count(limit), "limit", "1 or more, or None for all", limit)
-        _check_ids(agent=agent, thread_id=thread_id, tenant=tenant)
-        return self._store.read(queries.runs, status, agent, thread_id, tenant, limit)
+        """The newest runs first. For the next page, give the last one's id as `before`."""
+        _check_limit(limit)
+        _check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
+        wanted = listing.Filter(status, agent, thread_id, tool, since, until, search, before)
+        return self._store.read(listing.runs, wanted, tenant, limit)
+
+    def similar_ids(self, run_id: str, *, tenant: Tenant = ...) -> list[str]:
+        """Up to three run ids that this one may be a slip for, the likeliest first."""
+        _check_run(run_id, tenant)
+        return self._store.read(listing.similar_ids, run_id, tenant)
+
+    def overview(self, *, tenant: Tenant = ...) -> Overview:
+        _check_ids(tenant=tenant)
+        return self._store.read(summaries.overview, tenant)
+
+    def tool_stats(self, *, runs: int = 1000, tenant: Tenant = ...) -> Stats:
+        """Outcomes and latency for each tool, over this many of the newest runs."""
+        require(is_count(runs), "runs", "1 or more", runs)
+        _check_ids(tenant=tenant)
+        return self._store.read(summaries.tool_stats, runs, tenant)
 
     def run(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
         _check_run(run_id, tenant)
@@ -70,7 +117,12 @@ class Journal:
 
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
         _check_run(run_id, tenant)
-        return self._store.read(queries.timeline, run_id, tenant)
+        return self._store.read(inspecting.timeline, run_id, tenant)
+
+    def notes(self, run_id: str, *, tenant: Tenant = ...) -> list[Note]:
+        """What happened between the entries of the timeline, in the same order of `seq`."""
+        _check_run(run_id, tenant)
+        return self._store.read(inspecting.notes, run_id, tenant)
 
     def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> Iterator[Event]:
         """A run's events above `after`, then new ones as they come, until it completes, fails or is cancelled."""
@@ -90,10 +142,20 @@ class Journal:
         _check_ids(tenant=tenant)
         return transcript.messages_of(self._store.read(queries.thread_entries, tenant, thread_id))
 
-    def pending(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Question]:
-        """The open questions, oldest first: all of them, or those that one run waits on."""
+    def pending(
+        self, run_id: str | None = None, *, limit: int | None = None, after: int | None = None, tenant: Tenant = ...
+    ) -> list[Question]:
+        """The open questions, oldest first: all, or those that one run waits on. `after` is the last id seen."""
         _check_ids(run_id=run_id, tenant=tenant)
-        return self._store.read(queries.pending, run_id, tenant)
+        _check_limit(limit)
+        _check_question("after", 0 if after is None else after)
+        return self._store.read(queries.pending, run_id, tenant, limit, after or 0)
+
+    def evidence(self, question_id: int, *, tenant: Tenant = ...) -> Evidence:
+        """All that bears on a question, open or answered."""
+        _check_question("question_id", question_id)
+        _check_ids(tenant=tenant)
+        return self._store.read(inspecting.evidence, question_id, tenant)
 
     def resolve(
         self,
@@ -107,8 +169,7 @@ class Journal:
         tenant: Tenant = ...,
     ) -> Question:
         """Answer a question. The model reads `result` and `message`; `by` and `note` are for the record."""
-        is_id = is_count(question_id, 0) and question_id < 2**63
-        require(is_id, "question_id", "the id of a question, a whole number", question_id)
+        _check_question("question_id", question_id)
         require(decision in get_args(Decision), "decision", "one of " + ", ".join(get_args(Decision)), decision)
         require(result is None or decision == "done", "result", 'left out unless the decision is "done"', result)
         _check_ids(tenant=tenant)
@@ -177,6 +238,16 @@ class Journal:
         _check_ids(tenant=tenant)
         backup.back_up(self._store.backend, os.path.abspath(os.path.expanduser(path)), tenant)
 
+    def migrate(self, *, tenant: Tenant = ...) -> tuple[str, str]:
+        """Bring the journal to this version's format. Returns the format before and after."""
+        require(tenant is ..., "tenant", "left out, since all tenants share the journal's format", tenant)
+        store, current = self._store, schema.REVISIONS[-1]
+        with journal_errors(store.backend):
+            found = store.backend.revision()
+        if found != current:
+            store.write(lambda db: None)
+        return found or current, current
+
     def close(self) -> None:
         self._closed = True
         if self._finalizer.detach() and self._held.pid == os.getpid():
@@ -220,6 +291,14 @@ def check_following(run_id: str, after: int, tenant: Tenant) -> None:
 def _check_run(run_id: str, tenant: Tenant) -> None:
     check_id("run_id", run_id)
     _check_ids(tenant=tenant)
+
+
+def _check_question(field: str, value: int) -> None:
+    require(is_count(value, 0) and value < 2**63, field, "the id of a question, a whole number", value)
+
+
+def _check_limit(limit: int | None) -> None:
+    require(limit is None or is_count(limit), "limit", "1 or more, or None for all", limit)
 
 
 def _words(**given: str | None) -> list[str | None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import clock, policy, transcript
-from durable_agent.journal import questions, rows
+from durable_agent.journal import labels, questions, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.rows import Lease
 from durable_agent.policy import CallState, Rules, Work
@@ -44,9 +44,9 @@ class Turn(NamedTuple):
 
 def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[Entry, list[Step]]:
     """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
-    rows.fence(db, lease)
     reply, calls = turn.reply, turn.calls
-    seq = rows.next_seq(db, lease.run_id, clock.stamp(), 1 + len(calls))
+    tools = labels.with_tools(rows.fence(db, lease), calls)
+    seq = rows.next_seq(db, lease.run_id, clock.stamp(), 1 + len(calls), tools)
     db.run(
         """INSERT INTO entries (run_id, seq, kind, content, data, input_tokens, output_tokens, cached_tokens, cost,
             started_at, duration_ms)
@@ -155,11 +155,12 @@ def _start(
     call = call._replace(attempts=call.attempts + 1, work=work.key if work else None)
     db.run(
         """UPDATE entries SET attempts = :attempts, work = :work, start_seq = coalesce(start_seq, :start_seq),
-            started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
+            generation = :generation, started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
         run_id=ref.run_id,
         seq=ref.seq,
         attempts=call.attempts,
         work=call.work,
+        generation=intent.generation if intent else None,
         start_seq=call.seq if fresh or call.attempts > 1 else rows.next_seq(db, ref.run_id, stamp),
         now=stamp,
     )

@@ -84,8 +84,8 @@ class Backend(ABC):
         """A snapshot. It never creates or migrates anything, and never waits for a writer."""
 
     @abstractmethod
-    def is_blank(self) -> bool:
-        """No journal has been created here yet."""
+    def revision(self) -> str | None:
+        """The journal's format, or None if none has been created here yet."""
 
     @abstractmethod
     def is_gone(self) -> bool:

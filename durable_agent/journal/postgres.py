@@ -93,9 +93,9 @@ class Postgres(Backend):
                 with suppress(psycopg.Error):
                     self._reader.script("ROLLBACK")
 
-    def is_blank(self) -> bool:
+    def revision(self) -> str | None:
         with self._own_session() as db:
-            return self._revision(db) is None
+            return self._revision(db)
 
     def is_gone(self) -> bool:
         return False

@@ -86,7 +86,8 @@ def reduce_to_tombstone(db: Db, run_id: str, how: Literal["pruned", "erased"]) -
     ):
         db.run(sql, run_id=run_id)
     db.run(
-        """UPDATE runs SET removed = :how, removed_seq = last_seq, metadata = '{}', error = NULL, owner = NULL
+        """UPDATE runs SET removed = :how, removed_seq = last_seq, metadata = '{}', error = NULL, owner = NULL,
+            tools = NULL, title = NULL, search = NULL
         WHERE run_id = :run_id""",
         run_id=run_id,
         how=how,

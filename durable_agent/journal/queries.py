@@ -9,15 +9,14 @@ from durable_agent import transcript
 from durable_agent.errors import DecisionError, RunNotFoundError
 from durable_agent.journal import rows
 from durable_agent.journal.db import Db
-from durable_agent.records import Question, RunInfo, Status, TimelineEntry
+from durable_agent.records import Question, RunInfo
 from durable_agent.text import to_json
 from durable_agent.transcript import Entry
 
 Tenant = str | EllipsisType | None
 """`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
 
-_RUNNING = ("queued", "running", "crashed")
-_RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at"
+RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at, title"
 
 
 def thread_key(tenant: str | None, thread_id: str | None) -> str | None:
@@ -30,52 +29,11 @@ def no_such_run(run_id: str, remedy: str = "Check the id and the journal.") -> R
 
 def run(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
     row = db.one(
-        f"SELECT {_RUN} FROM runs WHERE run_id = :run_id AND {of_tenant(tenant)}", run_id=run_id, **bind_tenant(tenant)
+        f"SELECT {RUN} FROM runs WHERE run_id = :run_id AND {of_tenant(tenant)}", run_id=run_id, **bind_tenant(tenant)
     )
     if not row:
         raise no_such_run(run_id)
-    return _run_info(row, _is_held(db, row[1], row[6]))
-
-
-def runs(
-    db: Db, status: Status | None, agent: str | None, thread_id: str | None, tenant: Tenant, limit: int | None
-) -> list[RunInfo]:
-    equal = {"status": "running" if status in _RUNNING else status, "agent": agent, "thread_id": thread_id}
-    given = {column: value for column, value in equal.items() if value is not None}
-    where = " AND ".join(["removed IS NULL", of_tenant(tenant), *(f"{column} = :{column}" for column in given)])
-    # Only the locks can tell running from crashed, so those rows are sorted out here.
-    cut = f"LIMIT {limit:d}" if limit and status not in _RUNNING else ""
-    found = db.all(f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY id DESC {cut}", **given, **bind_tenant(tenant))
-    held = {(state, owner): _is_held(db, state, owner) for state, owner in {(row[1], row[6]) for row in found}}
-    infos = (_run_info(row, held[row[1], row[6]]) for row in found)
-    return [info for info in infos if status in (None, info.status)][:limit]
-
-
-def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
-    run(db, run_id, tenant)
-    found = db.all(
-        """SELECT seq, kind, tool, args, status, category, content, attempts, started_at, duration_ms,
-            input_tokens, output_tokens, cached_tokens, cost
-        FROM timeline WHERE run_id = :run_id ORDER BY seq""",
-        run_id=run_id,
-    )
-    return [
-        TimelineEntry(
-            run_id,
-            seq,
-            kind,
-            tool,
-            args and transcript.arguments_of(args),
-            status,
-            category,
-            content,
-            attempts,
-            at and _time(at),
-            ms,
-            transcript.usage(*used) if kind == "model" else None,
-        )
-        for seq, kind, tool, args, status, category, content, attempts, at, ms, *used in found
-    ]
+    return run_info(row, _is_held(db, row[1], row[6]))
 
 
 def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**62) -> list[Entry]:
@@ -93,7 +51,7 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
     ]
 
 
-def pending(db: Db, run_id: str | None, tenant: Tenant) -> list[Question]:
+def pending(db: Db, run_id: str | None, tenant: Tenant, limit: int | None = None, after: int = 0) -> list[Question]:
     """A run's questions include those about other runs' calls that it waits on."""
     where, params = of_tenant(tenant), bind_tenant(tenant)
     if run_id is not None:
@@ -101,7 +59,8 @@ def pending(db: Db, run_id: str | None, tenant: Tenant) -> list[Question]:
         where += """ AND id IN (SELECT question_id FROM waiters WHERE run_id = :run_id
             UNION SELECT id FROM questions WHERE run_id = :run_id)"""
         params["run_id"] = run_id
-    return sorted(map(_question, db.all(f"SELECT * FROM pending WHERE {where}", **params)), key=lambda found: found.id)
+    sql = f"SELECT * FROM pending WHERE {where} AND id > :after ORDER BY id {at_most(limit)}"
+    return list(map(_question, db.all(sql, after=after, **params)))
 
 
 def question(db: Db, question_id: int, tenant: Tenant) -> tuple[Question, str, str | None, str | None]:
@@ -134,12 +93,17 @@ def bind_tenant(tenant: Tenant) -> dict[str, Any]:
     return {"tenant": tenant} if isinstance(tenant, str) else {}
 
 
+def at_most(limit: int | None) -> str:
+    return f"LIMIT {min(limit, 2**62):d}" if limit else ""
+
+
 def _is_held(db: Db, status: str, owner: str | None) -> bool:
     return status == "running" and owner is not None and db.backend.is_alive(db, owner)
 
 
-def _run_info(row: Any, held: bool) -> RunInfo:
-    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at = row
+def run_info(row: Any, held: bool) -> RunInfo:
+    run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, *rest = row
+    removed, due_at, title = rest
     if status == "running" and not held:
         status = "queued" if due_at else "crashed"
     return RunInfo(
@@ -155,6 +119,7 @@ def _run_info(row: Any, held: bool) -> RunInfo:
         _time(updated_at),
         removed,
         due_at and _time(due_at),
+        title or "",
     )
 
 

@@ -23,9 +23,10 @@ class Lease(NamedTuple):
     epoch: int
 
 
-def fence(db: Db, lease: Lease) -> None:
-    row = db.one("SELECT status, epoch, owner FROM runs WHERE run_id = :run_id", run_id=lease.run_id)
-    status, epoch, owner = row or (None, None, None)
+def fence(db: Db, lease: Lease) -> str | None:
+    """Returns the run's `tools`, which saves a reply a statement."""
+    row = db.one("SELECT status, epoch, owner, tools FROM runs WHERE run_id = :run_id", run_id=lease.run_id)
+    status, epoch, owner, tools = row or (None, None, None, None)
     if status == "cancelled":
         raise cancelled(lease.run_id)
     if epoch != lease.epoch:
@@ -35,17 +36,21 @@ def fence(db: Db, lease: Lease) -> None:
             f"The connection to {db.backend.location} was lost, and with it the hold on run {lease.run_id!r}. "
             "Call again to continue it; nothing is repeated."
         )
+    return tools
 
 
 def cancelled(run_id: str) -> RunCancelledError:
     return RunCancelledError(f"Run {run_id!r} was cancelled for good. Use a new run id to start afresh.")
 
 
-def next_seq(db: Db, run_id: str, now: str, count: int = 1) -> int:
-    """The first of `count` new positions in a run."""
+def next_seq(db: Db, run_id: str, now: str, count: int = 1, tools: str | None = None) -> int:
+    """The first of `count` new positions in a run. A reply gives the run's `tools`, with those that it calls."""
+    reply = "" if tools is None else ", reply_seq = last_seq + 1, tools = :tools"
     (last,) = db.one(
-        "UPDATE runs SET last_seq = last_seq + :count, updated_at = :now WHERE run_id = :run_id RETURNING last_seq",
+        f"""UPDATE runs SET last_seq = last_seq + :count, updated_at = :now{reply}
+        WHERE run_id = :run_id RETURNING last_seq""",
         run_id=run_id,
+        tools=tools,
         count=count,
         now=now,
     )

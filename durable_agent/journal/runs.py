@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from durable_agent import clock
 from durable_agent.errors import InvalidInputError, RunConflictError
-from durable_agent.journal import calls, queries, questions, rows, schedule
+from durable_agent.journal import calls, labels, queries, questions, rows, schedule
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
@@ -243,9 +243,9 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
-            thread_key, epoch, last_seq, due_at)
+            thread_key, epoch, last_seq, due_at, title, search)
         VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key,
-            :epoch, 1, :due_at)
+            :epoch, 1, :due_at, :title, :search)
         RETURNING id""",
         run_id=spec.run_id,
         agent=spec.agent,
@@ -257,6 +257,7 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         due_at=None if owner else now,
         now=now,
         thread_key=queries.thread_key(spec.tenant, spec.thread_id),
+        **labels.of_new_run(spec.run_id, spec.thread_id, spec.metadata, prompt),
     )
     rows.insert(db, spec.run_id, prompt, now)
     return int(position)

@@ -47,6 +47,11 @@ runs = Table(
     _count("progress"),
     _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
     _count("removed_seq"),
+    # Copies that spare the lists a visit to `entries`; `labels` makes the last three.
+    _count("reply_seq"),  # Of the last reply. Every open call comes after it.
+    _text("tools"),
+    _text("title"),
+    _text("search"),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id"),
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
@@ -69,6 +74,7 @@ entries = Table(
     _count("result_at"),
     _count("attempts"),
     _text("work"),
+    Column("generation", Integer),  # Of the work, when the call last attempted it.
     _text("approved"),
     _count("input_tokens"),
     _count("output_tokens"),
@@ -167,10 +173,7 @@ writers = Table(
     Column("commits", BigInteger, nullable=False, server_default=text("0")),
 )
 
-VIEWS = {
-    "timeline": """
-        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
-            CASE
+ENTRY_STATUS = """CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
                 ELSE coalesce(
                     (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
@@ -178,7 +181,12 @@ VIEWS = {
                     (SELECT 'awaiting-approval'
                      FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
-            END AS status,
+            END"""
+
+VIEWS = {
+    "timeline": f"""
+        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+            {ENTRY_STATUS} AS status,
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
             e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
         FROM entries e
@@ -193,13 +201,17 @@ VIEWS = {
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
         WHERE q.decision IS NULL
     """,
+    # CROSS JOIN holds SQLite to this order, in which it visits only the last calls of unfinished runs.
     "in_flight": """
         SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
-            w.owner, e.started_at, w.state, w.deadline
-        FROM entries e
-        JOIN work w ON w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
-        WHERE e.run_id IN (SELECT run_id FROM runs WHERE status IN ('running', 'paused', 'failed', 'cancelled'))
-            AND e.category IS NULL AND w.state IN ('executing', 'overdue', 'doubt')
+            w.owner, e.started_at, w.state, w.deadline, r.tenant
+        FROM runs r
+        CROSS JOIN entries e
+        CROSS JOIN work w
+        WHERE r.status IN ('running', 'paused', 'failed', 'cancelled')
+            AND e.run_id = r.run_id AND e.seq > r.reply_seq AND e.category IS NULL
+            AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
+            AND w.state IN ('executing', 'overdue', 'doubt')
     """,
 }
 

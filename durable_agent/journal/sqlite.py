@@ -72,9 +72,9 @@ class SQLite(Backend):
             finally:
                 db.cursor.connection.rollback()
 
-    def is_blank(self) -> bool:
+    def revision(self) -> str | None:
         with self._reader_turn:
-            return not os.path.exists(self.location) or self._revision() is None
+            return self._revision() if os.path.exists(self.location) else None
 
     def is_gone(self) -> bool:
         if self._file is None:

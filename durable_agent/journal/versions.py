@@ -28,7 +28,7 @@ def require_current(revision: str | None, location: str) -> None:
     if revision is None:
         raise JournalError(f"{location} is empty: no run has used it as a journal. Check the path.")
     if revision != schema.REVISIONS[-1]:
-        raise JournalError(f"{location} has an older format, and reading never migrates. Start a run in it first.")
+        raise JournalError(f"{location} has an older format, and reading never migrates. Run `durable-agent migrate`.")
 
 
 def bring_up_to_date(connection: Connection, revision: str | None, location: str, in_use: bool) -> None:

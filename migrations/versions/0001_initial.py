@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("result_at", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("attempts", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("work", sa.Text(), nullable=True),
+        sa.Column("generation", sa.Integer(), nullable=True),
         sa.Column("approved", sa.Text(), nullable=True),
         sa.Column("input_tokens", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("output_tokens", sa.Integer(), server_default=sa.text("0"), nullable=False),
@@ -106,6 +107,10 @@ def upgrade() -> None:
         sa.Column("progress", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("removed", sa.Text(), nullable=True),
         sa.Column("removed_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("reply_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("tools", sa.Text(), nullable=True),
+        sa.Column("title", sa.Text(), nullable=True),
+        sa.Column("search", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(
@@ -190,9 +195,12 @@ def upgrade() -> None:
     op.execute("""
         CREATE VIEW in_flight AS
         SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
-            w.owner, e.started_at, w.state, w.deadline
-        FROM entries e
-        JOIN work w ON w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
-        WHERE e.run_id IN (SELECT run_id FROM runs WHERE status IN ('running', 'paused', 'failed', 'cancelled'))
-            AND e.category IS NULL AND w.state IN ('executing', 'overdue', 'doubt')
+            w.owner, e.started_at, w.state, w.deadline, r.tenant
+        FROM runs r
+        CROSS JOIN entries e
+        CROSS JOIN work w
+        WHERE r.status IN ('running', 'paused', 'failed', 'cancelled')
+            AND e.run_id = r.run_id AND e.seq > r.reply_seq AND e.category IS NULL
+            AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
+            AND w.state IN ('executing', 'overdue', 'doubt')
     """)

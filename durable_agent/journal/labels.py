@@ -1,0 +1,35 @@
+"""What a run's row says about its content, so that listing and searching never read its entries."""
+
+from collections.abc import Iterable
+
+from durable_agent.text import shorten, storable, to_json
+from durable_agent.transcript import Entry
+
+_TITLE_CHARS = 200
+_TOOL_CHARS = 100
+"""Longer than any tool's name. A model may invent a name of any length."""
+
+
+def of_new_run(run_id: str, thread_id: str | None, metadata: str, prompt: Entry) -> dict[str, str]:
+    title = shorten(_one_line((prompt.content or "").lstrip()[: 10 * _TITLE_CHARS]), _TITLE_CHARS)
+    # Folded text has no line feed, so no match spans two of these.
+    return {"title": title, "search": "\n".join(map(fold, (run_id, thread_id or "", metadata, title)))}
+
+
+def fold(text: str) -> str:
+    """Done here, because SQLite knows the case of ASCII letters only, and PostgreSQL goes by its locale."""
+    return storable(_one_line(text).casefold())
+
+
+def with_tools(known: str | None, calls: Iterable[Entry]) -> str:
+    known = known or ""
+    return known + "".join(mark for mark in dict.fromkeys(tool_mark(call.tool) for call in calls) if mark not in known)
+
+
+def tool_mark(name: str) -> str:
+    """JSON has no line feed, so one mark is never part of another."""
+    return "\n" + to_json(name[:_TOOL_CHARS])
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
