@@ -71,6 +71,11 @@ class Work(NamedTuple):
         return self.state in ("executing", "overdue")
 
     @property
+    def ends_by(self) -> datetime | None:
+        """When an attempt in flight can be taken to have ended. For one seen to pass its deadline, never."""
+        return self.deadline if self.state == "executing" else None
+
+    @property
     def unsettled(self) -> bool:
         return self.in_flight or self.state == "doubt"
 
@@ -180,19 +185,19 @@ def decide(rules: Rules, call: CallState, approved: Reason | None, work: Work | 
 
 def may_still_execute(work: Work, now: datetime) -> bool:
     """Of an attempt whose owner is out of touch."""
-    return work.state == "executing" and (not work.deadline or now <= work.deadline)
+    return not work.ends_by or now <= work.ends_by
 
 
 def can_answer(work: Work, decision: Decision) -> bool:
     """Nobody can say that an attempt did not happen while it still may."""
     if work.lost:
         # With no deadline to wait for, only a person can know that its process is gone.
-        return decision in ("done", "abandon") or not work.deadline
+        return decision in ("done", "abandon") or not work.ends_by
     return not work.in_flight
 
 
 def _while_in_flight(rules: Rules, work: Work, now: datetime) -> Action:
-    if work.lost and not (work.deadline and (rules.can_recover or rules.safe_for)):
+    if work.lost and not (work.ends_by and (rules.can_recover or rules.safe_for)):
         # Waiting for the deadline would end in the same question.
         return AskHuman("unknown-outcome", "its process lost touch with the journal, and may have died")
     if work.state == "overdue" or (work.deadline and now > work.deadline):
@@ -267,9 +272,7 @@ def failed(work: Work, failure: Failure, now: datetime) -> Work:
 
 def vanished(work: Work, now: datetime) -> Work:
     """The process that held the intent was found dead."""
-    # An overdue attempt was seen alive after its deadline, so the deadline says nothing about its end.
-    ended_at = min(work.deadline, now) if work.deadline and work.state == "executing" else now
-    return _in_doubt(work, ended_at, "its process died before the result was recorded")
+    return _in_doubt(work, min(work.ends_by or now, now), "its process died before the result was recorded")
 
 
 def cleared(work: Work) -> Work:

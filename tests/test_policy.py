@@ -53,7 +53,7 @@ def works(state):
     times = [{}]
     if state in ("executing", "overdue"):
         times = [{"deadline": deadline} for deadline in (None, NOW, NOW - TICK)]
-    if state == "executing":
+    if state in ("executing", "overdue"):
         times += [{"deadline": deadline, "lost": True} for deadline in (None, NOW)]
     if state == "doubt":
         times = [
@@ -67,7 +67,7 @@ def works(state):
 def check_effect(rules, call, approved, work, action):
     kind = type(action)
     if work.lost:
-        worth_waiting = work.deadline and (rules.can_recover or rules.safe_for)
+        worth_waiting = work.state == "executing" and work.deadline and (rules.can_recover or rules.safe_for)
         assert kind is WaitForTwin if worth_waiting else action.reason == "unknown-outcome"
     elif work.state in ("executing", "overdue"):
         late = work.state == "overdue" or work.deadline == NOW - TICK
@@ -152,7 +152,7 @@ def test_every_decision_about_a_read():
         ("executing", NOW, True, {"done", "abandon"}),
         ("executing", None, True, {"done", "abandon", "retry", "skip"}),
         ("executing", NOW - TICK, False, None),
-        ("overdue", NOW - TICK, False, None),
+        ("overdue", NOW - TICK, True, {"done", "abandon", "retry", "skip"}),
     ],
 )
 def test_attempt_of_a_lost_owner_may_execute_until_its_deadline(state, deadline, may_execute, answers):
