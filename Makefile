@@ -3,6 +3,9 @@ BIN := .venv/bin
 
 .PHONY: demo service test chaos lint test-live test-install
 
+# Tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # A real model: make demo ARGS="--model gpt-5"
 demo: .venv/.package
 	@$(BIN)/python examples/refund.py $(ARGS)
