@@ -1,12 +1,10 @@
 """AI agents that survive kill -9 and never repeat a side effect."""
 
+import importlib
 import logging
+from typing import TYPE_CHECKING
 
 from durable_agent import events
-from durable_agent.agent import Agent, run_durable, run_durable_sync
-from durable_agent.console import ConsolePrinter
-from durable_agent.engine.limits import Limits
-from durable_agent.engine.prompts import Attachment, ImageUrl
 from durable_agent.errors import (
     ApprovalRequiredError,
     ContextOverflowError,
@@ -29,27 +27,52 @@ from durable_agent.errors import (
     TransientError,
 )
 from durable_agent.journal.api import Journal
-from durable_agent.models.chat import OpenAIChat
-from durable_agent.models.fallback import FallbackModel
-from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
-from durable_agent.models.responses import OpenAIResponses
-from durable_agent.records import Question, Release, Removal, RunInfo, RunResult, TimelineEntry, ToolOutcome, Usage
-from durable_agent.tools.context import Done, NotDone, ToolContext
-from durable_agent.tools.definition import Tool, tool
-from durable_agent.tools.retry import Retry
-from durable_agent.worker.api import RunHandle, Worker
+from durable_agent.records import (
+    CallRef,
+    Evidence,
+    InFlight,
+    Note,
+    Overview,
+    Question,
+    Release,
+    Removal,
+    RunInfo,
+    RunResult,
+    Stats,
+    TimelineEntry,
+    ToolOutcome,
+    ToolStats,
+    Usage,
+)
+
+if TYPE_CHECKING:
+    from durable_agent.agent import Agent, run_durable, run_durable_sync
+    from durable_agent.console import ConsolePrinter
+    from durable_agent.engine.limits import Limits
+    from durable_agent.engine.prompts import Attachment, ImageUrl
+    from durable_agent.models.chat import OpenAIChat
+    from durable_agent.models.fallback import FallbackModel
+    from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
+    from durable_agent.models.responses import OpenAIResponses
+    from durable_agent.tools.context import Done, NotDone, ToolContext
+    from durable_agent.tools.definition import Tool, tool
+    from durable_agent.tools.retry import Retry
+    from durable_agent.worker.api import RunHandle, Worker
 
 __all__ = [
     "Agent",
     "ApprovalRequiredError",
     "Attachment",
+    "CallRef",
     "ConsolePrinter",
     "ContextOverflowError",
     "DecisionError",
     "Done",
     "DurableAgentError",
+    "Evidence",
     "FallbackModel",
     "ImageUrl",
+    "InFlight",
     "InvalidInputError",
     "Journal",
     "JournalError",
@@ -61,8 +84,10 @@ __all__ = [
     "ModelRequest",
     "NotAppliedError",
     "NotDone",
+    "Note",
     "OpenAIChat",
     "OpenAIResponses",
+    "Overview",
     "PermanentError",
     "Question",
     "Release",
@@ -78,11 +103,13 @@ __all__ = [
     "RunPausedError",
     "RunResult",
     "SideEffectRetryBlockedError",
+    "Stats",
     "TimelineEntry",
     "Tool",
     "ToolCall",
     "ToolContext",
     "ToolOutcome",
+    "ToolStats",
     "ToolTimeout",
     "TransientError",
     "Usage",
@@ -94,3 +121,31 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+# Reading a journal needs none of these, and the command line starts sooner without them.
+_ON_FIRST_USE = {
+    "agent": ("Agent", "run_durable", "run_durable_sync"),
+    "console": ("ConsolePrinter",),
+    "engine.limits": ("Limits",),
+    "engine.prompts": ("Attachment", "ImageUrl"),
+    "models.chat": ("OpenAIChat",),
+    "models.fallback": ("FallbackModel",),
+    "models.protocol": ("Model", "ModelRequest", "Reply", "ToolCall"),
+    "models.responses": ("OpenAIResponses",),
+    "tools.context": ("Done", "NotDone", "ToolContext"),
+    "tools.definition": ("Tool", "tool"),
+    "tools.retry": ("Retry",),
+    "worker.api": ("RunHandle", "Worker"),
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for an answer of this function.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_FIRST_USE.items():
+            if name in names:
+                globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
