@@ -115,6 +115,16 @@ def test_running_migrates_and_reading_does_not(path, upgrade_package):
     assert (query(path, "SELECT colour FROM runs"), gateway.total) == ([(None,)], 80)
 
 
+def test_migrate_names_the_format_before_and_after(path, upgrade_package):
+    with Journal(path) as journal:
+        run(journal)
+    old = schema.REVISIONS[-1]
+    upgrade_package()
+    with Journal(path, create=False) as journal:
+        assert [journal.migrate(), journal.migrate()] == [(old, "later"), ("later", "later")]
+        assert journal.run("run").status == "completed"
+
+
 def test_migration_that_fails_changes_nothing(path, upgrade_package):
     Journal(path).close()
     before = layout(path)
