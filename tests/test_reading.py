@@ -72,7 +72,15 @@ def test_overview_tells_a_live_effect_from_a_dead_one(journal, journal_url):
     with held_at(gate, journal, [gateway.refund_tool(after=[gate])], REFUND, run_id="live"):
         seen = journal.overview()
         assert [ids(journal, status=status) for status in ("running", "crashed", "queued")] == [["live"], ["dead"], []]
-    assert seen.counts == dict(queued=0, running=1, crashed=1, paused=1, failed=0, completed=1, cancelled=0)
+    assert seen.counts == {
+        "queued": 0,
+        "running": 1,
+        "crashed": 1,
+        "paused": 1,
+        "failed": 0,
+        "completed": 1,
+        "cancelled": 0,
+    }
     effects = [(effect.run_id, effect.state, effect.alive) for effect in seen.in_flight]
     assert effects == [("dead", "executing", False), ("run", "doubt", False), ("live", "executing", True)]
     assert [effect.idempotency_key for effect in seen.in_flight[1:]] == gateway.keys

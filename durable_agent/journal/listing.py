@@ -50,20 +50,22 @@ def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunI
 def similar_ids(db: Db, run_id: str, tenant: Tenant) -> list[str]:
     """Comparing every id would take seconds, so the database names the few that are worth it."""
     typed = run_id.strip().lower()
-    among, params = f"SELECT run_id FROM runs WHERE {queries.of_tenant(tenant)}", queries.bind_tenant(tenant)
+    own, params = queries.of_tenant(tenant), queries.bind_tenant(tenant)
     # One slip leaves the start or the end intact: the longer the shared end, the likelier.
     ends = {f"end_{n}": _containing(typed[len(typed) * n // 4 :]) for n in range(4)}
     has = [f"lower(run_id) LIKE :{name} ESCAPE '!'" for name in ends]
     rank = " ".join(f"WHEN {test} THEN {n}" for n, test in enumerate(has))
+    # Bounded, or the walk would cross the whole journal for a small tenant, whose newest runs are tried anyway.
+    near = "(SELECT run_id, tenant FROM runs WHERE run_id {} :run_id ORDER BY run_id {} LIMIT 2000) near"
     candidates = {
         found
-        for rest in (
-            "AND run_id > :run_id ORDER BY run_id",
-            "AND run_id < :run_id ORDER BY run_id DESC",
-            f"AND {has[-1]} ORDER BY CASE {rank} END, id DESC",
-            "ORDER BY id DESC",
+        for source in (
+            f"{near.format('>', 'ASC')} WHERE {own} ORDER BY run_id",
+            f"{near.format('<', 'DESC')} WHERE {own} ORDER BY run_id DESC",
+            f"runs WHERE {own} AND {has[-1]} ORDER BY CASE {rank} END, id DESC",
+            f"runs WHERE {own} ORDER BY id DESC",
         )
-        for (found,) in db.all(f"{among} {rest} LIMIT {_CANDIDATES}", run_id=run_id, **ends, **params)
+        for (found,) in db.all(f"SELECT run_id FROM {source} LIMIT {_CANDIDATES}", run_id=run_id, **ends, **params)
     }
     scores = {found: _likeness(typed, found.lower()) for found in sorted(candidates - {run_id})}
     return sorted((found for found in scores if scores[found] >= 0.7), key=lambda found: -scores[found])[:3]

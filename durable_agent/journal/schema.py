@@ -53,7 +53,7 @@ runs = Table(
     _text("title"),
     _text("search"),
     Index("runs_by_run_id", "run_id", unique=True),
-    Index("runs_by_status", "status", "id"),
+    Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
 )

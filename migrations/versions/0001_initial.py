@@ -121,7 +121,7 @@ def upgrade() -> None:
         postgresql_where=sa.text("due_at IS NOT NULL"),
     )
     op.create_index("runs_by_run_id", "runs", ["run_id"], unique=True)
-    op.create_index("runs_by_status", "runs", ["status", "id"])
+    op.create_index("runs_by_status", "runs", ["status", "id", "tenant", "removed"])
     op.create_index(
         "runs_by_thread",
         "runs",
