@@ -238,6 +238,8 @@ class Postgres(Backend):
     def _open_reader(self) -> Session:
         with self._opening() as db:
             versions.require_current(self._revision(db), self.location)
+            # By default the planner reads every entry to spare itself a thousand look-ups, at 25 times the cost.
+            db.script("SET random_page_cost = 1.1; SET jit = off")
         return db
 
     def _revision(self, db: Db) -> str | None:
