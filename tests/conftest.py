@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 import servers
@@ -36,6 +37,18 @@ def journal_url(database, request, tmp_path):
 def journal(journal_url):
     with Journal(journal_url) as opened:
         yield opened
+
+
+@pytest.fixture
+def browser():
+    """A fresh profile in real Chromium, which can reach only loopback."""
+    chromium = shutil.which("chromium")
+    needs(chromium, "chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        yield playwright.chromium.launch(executable_path=chromium, args=arguments).new_context()
 
 
 def pytest_generate_tests(metafunc):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from world import needs
 
 from durable_agent import Journal
 
@@ -177,31 +175,24 @@ def test_only_a_supervisor_of_the_same_shop_approves_and_nobody_reads_anothers_r
     assert (service.ledger(), service.ledger("south")) == ([("ORD-2", "899.00")], [("ORD-1", "120.00")])
 
 
-def test_page_shows_each_line_once_through_an_approval_and_a_kill(service):
-    chromium = shutil.which("chromium")
-    needs(chromium, "chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
+def test_page_shows_each_line_once_through_an_approval_and_a_kill(service, browser):
     service.start(gateway_seconds=100)
-    with sync_playwright() as playwright:
-        arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=arguments).new_context()
-        customer, supervisor = browser.new_page(), browser.new_page()
-        customer.goto(service.links[CUSTOMER])
-        supervisor.goto(service.links[SUPERVISOR])
-        customer.get_by_label("Message").fill("<b>Refund</b> ORD-2")
-        customer.get_by_role("button").click()
-        supervisor.get_by_role("button", name="approve").click()
-        customer.get_by_text("Refunding").wait_for()
-        service.wait_until_paid(1)
-        service.stop(signal.SIGKILL)
-        service.start()
+    customer, supervisor = browser.new_page(), browser.new_page()
+    customer.goto(service.links[CUSTOMER])
+    supervisor.goto(service.links[SUPERVISOR])
+    customer.get_by_label("Message").fill("<b>Refund</b> ORD-2")
+    customer.get_by_role("button").click()
+    supervisor.get_by_role("button", name="approve").click()
+    customer.get_by_text("Refunding").wait_for()
+    service.wait_until_paid(1)
+    service.stop(signal.SIGKILL)
+    service.start()
 
-        customer.locator("div > .reply").wait_for()
-        assert customer.locator("main p:visible").all_text_contents() == [
-            "<b>Refund</b> ORD-2",
-            "Waiting for a supervisor.",
-            "Refunding ORD-2…",
-            "$899.00 is refunded as RF-1.",
-        ]
+    customer.locator("div > .reply").wait_for()
+    assert customer.locator("main p:visible").all_text_contents() == [
+        "<b>Refund</b> ORD-2",
+        "Waiting for a supervisor.",
+        "Refunding ORD-2…",
+        "$899.00 is refunded as RF-1.",
+    ]
     assert service.ledger() == [("ORD-2", "899.00")]
