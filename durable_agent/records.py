@@ -232,7 +232,10 @@ class InFlight:
 
 @dataclass(frozen=True, slots=True)
 class Overview:
-    """The number of runs in every status and of open questions, and the effects in flight."""
+    """The number of runs in every status and of open questions, and the effects in flight.
+
+    A doubt that has become a question is counted in `questions`, and is no longer in `in_flight`.
+    """
 
     counts: dict[Status, int]
     questions: int

@@ -10,6 +10,7 @@ from world import BY_ORDER, REFUND, Gate, Gateway, asked, blocked, crash, die, h
 
 from durable_agent import (
     DecisionError,
+    Done,
     InvalidInputError,
     NotAppliedError,
     PermanentError,
@@ -82,11 +83,19 @@ def test_overview_tells_a_live_effect_from_a_dead_one(journal, journal_url):
         "cancelled": 0,
     }
     effects = [(effect.run_id, effect.state, effect.alive) for effect in seen.in_flight]
-    assert effects == [("dead", "executing", False), ("run", "doubt", False), ("live", "executing", True)]
-    assert [effect.idempotency_key for effect in seen.in_flight[1:]] == gateway.keys
+    assert effects == [("dead", "executing", False), ("live", "executing", True)]
+    assert [effect.idempotency_key for effect in seen.in_flight[1:]] == gateway.keys[1:]
     own, other = journal.overview(tenant="t"), journal.overview(tenant="other")
-    assert (seen.questions, own.questions, sum(own.counts.values()), len(own.in_flight)) == (1, 1, 1, 1)
+    assert (seen.questions, own.questions, sum(own.counts.values()), own.in_flight) == (1, 1, 1, [])
     assert (other.questions, sum(other.counts.values()), other.in_flight) == (0, 0, [])
+
+
+def test_overview_has_a_doubt_that_its_run_is_still_settling(journal):
+    gate = Gate()
+    tools = [Gateway().refund_tool(after=[TransientError("?")], recover=lambda args, ctx: gate() or Done("RF-1"))]
+    with held_at(gate, journal, tools, REFUND):
+        assert [(effect.state, effect.alive) for effect in journal.overview().in_flight] == [("doubt", False)]
+    assert journal.overview().in_flight == []
 
 
 def test_evidence_of_a_doubt_outlives_pruning_and_records_the_answer(journal):
@@ -103,7 +112,7 @@ def test_evidence_of_a_doubt_outlives_pruning_and_records_the_answer(journal):
     journal.cancel("run")
     assert journal.prune(timedelta(0)).runs == 1
     assert journal.evidence(question.id).call == seen.call
-    assert [effect.run_id for effect in journal.overview().in_flight] == ["run"]
+    assert journal.overview().questions == 1
     journal.resolve(question.id, "done", by="ops")
     seen = journal.evidence(question.id)
     assert (seen.decision, seen.decided_by, seen.waiting_runs) == ("done", "ops", [])
@@ -116,6 +125,7 @@ def test_evidence_says_while_an_answer_would_be_refused(journal):
         journal.cancel("run")
         [question] = journal.pending()
         assert journal.evidence(question.id).executing
+        assert [(effect.run_id, effect.alive) for effect in journal.overview().in_flight] == [("run", True)]
         with pytest.raises(DecisionError, match="still running"):
             journal.resolve(question.id, "retry")
     assert not journal.evidence(question.id).executing

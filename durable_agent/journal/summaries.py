@@ -6,11 +6,24 @@ from collections import Counter, defaultdict
 from datetime import datetime
 from typing import Any, get_args
 
-from durable_agent import transcript
+from durable_agent import policy, transcript
 from durable_agent.journal import listing, queries
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import InFlight, Overview, Stats, Status, ToolStats
+
+# The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
+_EFFECTS = """
+    SELECT e.run_id, e.seq, e.tool, e.args, w.key, w.owner, e.started_at, w.state, w.generation
+    FROM (
+        SELECT work FROM questions q WHERE decision IS NULL AND reason = 'unknown-outcome'
+            AND (SELECT state FROM work w WHERE w.key = q.work) IN ('executing', 'overdue')
+        UNION SELECT e.work FROM runs r CROSS JOIN entries e WHERE r.status IN ('running', 'failed')
+            AND e.run_id = r.run_id AND e.seq > r.reply_seq AND e.category IS NULL
+    ) met CROSS JOIN work w CROSS JOIN entries e CROSS JOIN runs r
+    WHERE w.key = met.work AND e.run_id = w.run_id AND e.seq = w.seq AND r.run_id = w.run_id
+        AND (w.state IN ('executing', 'overdue') OR w.state = 'doubt' AND NOT EXISTS (
+            SELECT 1 FROM questions q WHERE q.run_id = w.run_id AND q.seq = w.seq AND q.decision IS NULL))"""
 
 
 def overview(db: Db, tenant: Tenant) -> Overview:
@@ -21,11 +34,7 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     )
     sql = f"SELECT owner, due_at IS NOT NULL, count(*) FROM runs WHERE status = 'running' AND {own} GROUP BY 1, 2"
     running = db.all(sql, **params)
-    effects = db.all(
-        f"""SELECT run_id, seq, tool, args, idempotency_key, owner, started_at, state FROM in_flight
-        WHERE {own} ORDER BY started_at, run_id, seq""",
-        **params,
-    )
+    effects = db.all(f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params)
     live = listing.alive(db, {row[0] for row in running} | {row[5] for row in effects if row[7] != "doubt"})
     for owner, is_due, count in running:
         if owner not in live:
@@ -65,6 +74,7 @@ def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
 
 
 def _in_flight(row: Any, live: set[str]) -> InFlight:
-    run_id, seq, tool, args, key, owner, started_at, state = row
+    run_id, seq, tool, args, key, owner, started_at, state, generation = row
+    sent = policy.Work(key, generation=generation).provider_key
     at, alive = datetime.fromisoformat(started_at), state != "doubt" and owner in live
-    return InFlight(run_id, seq, tool, transcript.arguments_of(args), key, owner, at, state, alive)
+    return InFlight(run_id, seq, tool, transcript.arguments_of(args), sent, owner, at, state, alive)
