@@ -1,19 +1,26 @@
 import json
 import os
+import pwd
+import re
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 
 import pytest
 from click.testing import CliRunner
+from freezegun import freeze_time
 from servers import PASSWORD
+from world import BY_ORDER, PATIENCE, REFUND, Gateway, eventually, run
 
-from durable_agent import RunPausedError, run_durable_sync
+from durable_agent import Journal, NotAppliedError, RunPausedError, run_durable_sync
 from durable_agent.cli import main
 from durable_agent.testing import ScriptedModel
 
 APP = '''
+import os, time
 from durable_agent import Agent, ModelError, ToolContext, tool
 from durable_agent.testing import ScriptedModel, call
 
@@ -23,9 +30,15 @@ def pay(amount: int, ctx: ToolContext) -> str:
         print(amount, ctx.tenant, ctx.deps, file=ledger)
     if amount == 13:
         raise TimeoutError
+    if amount == 9:
+        os.kill(os.getpid(), 9)
+    while amount == 50 and not os.path.exists("go"):
+        time.sleep(0.01)
     return "paid"
 
 def script(request):
+    if "DIE" in os.environ:
+        os.kill(os.getpid(), 9)
     last = request.messages[-1]["content"]
     return f"Heard: {last}" if request.step else call("pay", amount=int(last))
 
@@ -34,8 +47,9 @@ agent = Agent(name="payer", model=ScriptedModel(script), tools=[guarded])
 other = Agent(name="other", model=ScriptedModel(["Hello."]))
 down = Agent(name="payer", model=ScriptedModel([ModelError("The model is down.")] * 2), tools=[pay])
 bank = "the-bank"
+team = [other, agent]
 '''
-IN_DOUBT, NEEDS_APPROVAL = 13, 500
+KILLS, IN_DOUBT, WAITS, NEEDS_APPROVAL = 9, 13, 50, 500
 
 
 @pytest.fixture
@@ -76,6 +90,42 @@ def finish(journal, run_id, answer="Hello."):
     run_durable_sync(run_id=run_id, journal=journal, model=ScriptedModel([answer]), prompt="Hi.")
 
 
+def paste(cli, output, word, code=0):
+    """Run the one printed command that has this word."""
+    [line] = [line for line in output.splitlines() if line.lstrip().startswith("durable-agent") and word in line]
+    return cli(*shlex.split(line.replace("MODULE:AGENT", "shop:agent"))[1:], code=code).stdout
+
+
+@contextmanager
+def process(*args, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    with subprocess.Popen([sys.executable, "-m", "durable_agent", *map(str, args)], **options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def crash(run_id, prompt, app="shop:agent", **env):
+    with process("run", prompt, "--id", run_id, "--app", app, env=os.environ | env) as child:
+        assert child.wait(PATIENCE) == -signal.SIGKILL
+
+
+def at_a_terminal(*args, typed="", code=0, **env):
+    """What a person sees on 80 columns, having typed this."""
+    screen, tty = os.openpty()
+    env = os.environ | {"COLUMNS": "80", "TERM": "xterm", "NO_COLOR": ""} | env
+    with process(*args, stdin=tty, stdout=tty, stderr=tty, env=env) as child, open(screen, "r+b", 0) as terminal:
+        os.close(tty)
+        terminal.write(typed.encode())
+        seen = b""
+        with suppress(OSError):  # Linux reports the end of a terminal as an error.
+            while chunk := terminal.read(4096):
+                seen += chunk
+        assert child.wait(PATIENCE) == code, seen
+    return seen.decode()
+
+
 def test_operator_takes_a_blocked_run_to_its_end_without_a_second_payment(cli, pause, ledger):
     question = pause(IN_DOUBT)
 
@@ -90,16 +140,12 @@ def test_operator_takes_a_blocked_run_to_its_end_without_a_second_payment(cli, p
 
 @pytest.mark.parametrize("run_id", ["pay-1", "it's $HOME", "-1"])
 def test_printed_commands_work_when_pasted(cli, pause, ledger, monkeypatch, run_id):
-    def paste(output, word):
-        [line] = [line for line in output.splitlines() if line.startswith("  durable-agent") and word in line]
-        return cli(*shlex.split(line.replace("MODULE:AGENT", "shop:agent"), comments=True)[1:]).stdout
-
     pause(NEEDS_APPROVAL, run_id)
     listed = cli("pending").stdout
     monkeypatch.delenv("DURABLE_AGENT_JOURNAL")
     monkeypatch.setenv("PGPASSWORD", PASSWORD)  # A printed command leaves it out.
 
-    assert paste(paste(listed, " approve "), " resume ") == "Heard: paid\n"
+    assert paste(cli, paste(cli, listed, " approve "), " resume ") == "Heard: paid\n"
     assert len(ledger()) == 1
 
 
@@ -177,8 +223,15 @@ def test_stored_text_is_shown_and_not_obeyed(cli, journal):
         ("resolve 99999999999999999999 done", 2, "range"),
         ("resolve {id} approve", 5, "abandon"),
         ("resolve {id} yes", 2, "abandon"),
-        ("resolve {id} done --result RF-1", 2, """'"RF-1"'"""),
-        ("resolve {id} done --result NaN", 2, "must be JSON"),
+        ("resolve {id} done --result {{id:RF-1}}", 2, "must be JSON"),
+        ("resolve {id} done --tenant other", 5, "no question"),
+        ("show pay1", 4, "Did you mean 'pay-1'"),
+        ("resume --app shop:agent", 2, "--all"),
+        ("resume pay-1 --app MODULE:AGENT", 2, "your own agent"),
+        ("run 5 --app shop:team", 2, "--agent: 'other', 'payer'"),
+        ("erase --yes", 2, "what to erase"),
+        ("prune --older-than 2999-01-01 --yes", 2, "future"),
+        ("export pay-1 -o shop.py", 2, "new file"),
         ("resume pay-1 --app shop", 2, "module:name"),
         ("resume pay-1 --app shop.py:agent", 2, "as shop.support"),
         ("resume pay-1 --app nowhere:agent", 2, "no module 'nowhere'"),
@@ -189,6 +242,7 @@ def test_stored_text_is_shown_and_not_obeyed(cli, journal):
         ("runs --journal shop.py", 7, "shop.py"),
     ],
 )
+@pytest.mark.only_on("sqlite")
 def test_bad_input_names_its_cause_and_changes_nothing(cli, pause, journal, tmp_path, command, code, cause):
     (tmp_path / "broken.py").write_text("import absent")
     question = pause(IN_DOUBT)
@@ -197,10 +251,14 @@ def test_bad_input_names_its_cause_and_changes_nothing(cli, pause, journal, tmp_
 
     assert cause in result.stderr
     assert result.stdout == ""
+    error = json.loads(cli(*command.format(id=question).split(), "--json", code=code).stdout)["error"]
+    assert error["exit_code"] == code
+    assert cause in error["message"] or cause == error["type"]
     assert [asked.id for asked in journal.pending()] == [question]
 
 
-@pytest.mark.parametrize("command", ["runs", "show r", "pending", "resolve 1 done", "resume r --app a:b", "cancel r"])
+@pytest.mark.only_on("sqlite")
+@pytest.mark.parametrize("command", ["status", "runs", "show r", "resolve 1 done", "resume r --app a:b", "migrate"])
 def test_mistyped_journal_is_not_created(cli, tmp_path, command):
     assert "typo.db" in cli(*command.split(), "--journal", "typo.db", code=7).stderr
     assert list(tmp_path.glob("typo*")) == []
@@ -219,4 +277,214 @@ def test_closed_pipe_prints_no_error(cli, journal):
     os.close(reader)
     with open(writer) as pipe:
         done = subprocess.run([sys.executable, "-m", "durable_agent", "runs"], stdout=pipe, stderr=subprocess.PIPE)
-    assert done.stderr == b""
+    assert (done.stderr, done.returncode) == (b"", 141)
+
+
+sqlite_only = pytest.mark.only_on("sqlite")
+
+
+def test_status_leads_from_a_crash_to_a_quiet_journal(cli, ledger, monkeypatch):
+    monkeypatch.setenv("DURABLE_AGENT_APP", "shop:team")
+    crash("pay-1", KILLS)
+
+    seen = cli("status", code=3).stdout
+    assert "1 effect whose process died" in seen
+    paste(cli, seen, " resume ", code=3)
+    evidence = paste(cli, cli("status", code=3).stdout, " resolve ", code=3)
+    paste(cli, paste(cli, evidence, " done "), " resume ")
+
+    assert cli("status").stdout == "1 completed\n\nNothing needs a person.\n"
+    assert len(ledger()) == 1
+    assert re.search(
+        r"resumed +was crashed.*paused.*decision +done by \w+.*completed", cli("show", "pay-1").stdout, re.S
+    )
+
+
+@sqlite_only
+def test_status_stays_short_and_counts_a_failure_that_no_worker_retries(cli, pause):
+    for n in range(12):
+        pause(NEEDS_APPROVAL, f"pay-{n}", tenant="acme")
+    cli("run", "1", "--app", "shop:down", code=1)
+
+    seen = cli("status", code=3).stdout
+    assert len(seen.splitlines()) < 20
+    assert "And 9 more" in seen
+    concerns = json.loads(cli("--json", "status", code=3).stdout)["concerns"]
+    assert {concern["kind"]: concern["count"] for concern in concerns} == {"questions": 12, "failed": 1}
+    cli("status", "--tenant", "other")
+
+
+@sqlite_only
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_worker_lets_its_effect_finish_and_status_calls_that_healthy(cli, journal, ledger, tmp_path, stop):
+    crash("pay-1", WAITS, DIE="1")
+    with process("worker", "--app", "shop:team", "--json") as worker:
+        eventually(ledger)
+        assert json.loads(cli("status", "--json").stdout)["healthy"]["effects_in_flight"] == 1
+        worker.send_signal(stop)
+        next(line for line in worker.stdout if "Stopping" in json.loads(line)["message"])
+        (tmp_path / "go").touch()
+        assert worker.wait(PATIENCE) == 0
+
+    assert [entry.category for entry in journal.timeline("pay-1") if entry.tool] == ["ok"]
+    assert len(ledger()) == 1
+    cli("status")
+
+
+@sqlite_only
+def test_resume_all_goes_on_past_runs_that_pause_or_fail(cli, ledger):
+    for run_id, prompt in [("pauses", NEEDS_APPROVAL), ("fails", "not a number"), ("ends", 5)]:
+        crash(run_id, prompt, DIE="1")
+
+    assert "3 skipped" in cli("resume", "--all", "--app", "shop:other", code=5).stdout
+    ended = json.loads(cli("resume", "--all", "--app", "shop:team", "--json", code=1).stdout)["runs"]
+
+    assert [run["outcome"] for run in ended] == ["paused", "failed", "completed"]
+    assert len(ledger()) == 1
+    assert cli("resume", "--all", "--app", "shop:team").stdout == "No run is crashed.\n"
+
+
+@sqlite_only
+def test_run_under_one_id_pays_once(cli, ledger):
+    command = "run", "5", "--app", "shop:team", "--agent", "payer", "--id", "one", "--tenant", "acme"
+    first = cli(*command)
+    assert (first.stdout, "Action" in first.stderr) == ("Heard: paid\n", True)
+    assert json.loads(cli(*command, "--json").stdout)["output"] == "Heard: paid"
+    assert ledger() == ["5 acme None"]
+
+
+@sqlite_only
+def test_follow_outlasts_a_pause_and_ends_with_the_run(cli, pause):
+    question = pause(NEEDS_APPROVAL)
+    with process("show", "pay-1", "--follow") as follower:
+        next(line for line in follower.stdout if " approve " in line)
+        cli("resolve", question, "approve")
+        cli("resume", "pay-1", "--app", "shop:agent")
+        assert follower.stdout.read().count("Heard: paid") == 1
+        assert follower.wait(PATIENCE) == 0
+    assert json.loads(cli("show", "pay-1", "-f", "--json").stdout.splitlines()[-1])["type"] == "completed"
+
+
+@sqlite_only
+def test_resolve_shows_the_evidence_and_asks_until_it_is_answered(cli, pause, journal):
+    question = pause(IN_DOUBT)
+    key = journal.pending()[0].idempotency_key
+
+    assert key in at_a_terminal("resolve", question, typed="\ny\ndone\n{oops\nRF-1\n")
+
+    assert journal.evidence(question).decided_by == pwd.getpwuid(os.getuid()).pw_name
+    assert cli("resume", "pay-1", "--app", "shop:agent").stdout == "Heard: RF-1\n"
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [("RF-1", "RF-1"), ('"RF-1"', "RF-1"), ("42", 42), ("007", "007"), ("12e45", "12e45"), ("49.90", "49.90")],
+)
+def test_result_is_taken_as_it_was_typed(cli, pause, typed, value):
+    cli("resolve", pause(IN_DOUBT), "done", "--result", typed)
+    assert json.loads(cli("resume", "pay-1", "--app", "shop:agent", "--json").stdout)["calls"][0]["result"] == value
+
+
+@sqlite_only
+def test_times_are_taken_as_people_type_them_or_refused_with_the_reason(cli):
+    taken = {
+        "2026-12-05 12:00": ["30d", "30 days", "30 Days ago", "720h", "4w 2d"],
+        "2027-01-04 10:30": ["1h30m", "90min", "1.5 hours", "today 10:30"],
+        "2027-01-03 00:00": ["yesterday", "2027-01-03", "2027/1/3", "3 Jan 2027", "January 3, 2027"],
+        "2027-01-02 15:00": [
+            "2027-01-02 15:00",
+            "2027-01-02T15:00:00Z",
+            "2027-01-02 3:00 pm UTC",
+            "2027-01-02 16:00+01:00",
+        ],
+    }
+    refused = {
+        "01/02/2027": "day or the month",
+        "1m": "minutes or months",
+        "6 months": "differ in length",
+        "90": "no unit",
+        "15:00": "which day",
+        "2027-01-02 15:00 CST": "not unique",
+        "2027-02-30": "out of range",
+        "9" * 20 + "d": "out of range",
+        "": "neither",
+    }
+    with freeze_time("2027-01-04 12:00"):
+        for meant, spellings in taken.items():
+            for typed in spellings:
+                assert f"since {meant}:00Z" in cli("runs", "--since", typed).stderr, typed
+        assert "before 2027-01-04 00:00:00Z" in cli("runs", "--until", "yesterday").stderr
+    for typed, why in refused.items():
+        assert why in cli("runs", "--since", typed, code=2).stderr
+
+
+def test_next_page_keeps_the_filters(cli, pause, journal):
+    pause(NEEDS_APPROVAL, "first", tenant="acme")
+    pause(NEEDS_APPROVAL, "foreign")
+    cli("run", "5", "--app", "shop:agent", "--tenant", "acme")
+    pause(NEEDS_APPROVAL, "last", tenant="acme")
+
+    page = cli(*shlex.split("runs --status paused --tenant acme --tool pay --since 1h --limit 1 --json"))
+
+    assert [run["run_id"] for run in json.loads(page.stdout)] == ["last"]
+    assert [run["run_id"] for run in json.loads(paste(cli, page.stderr, " runs "))] == ["first"]
+
+
+@sqlite_only
+def test_show_draws_attempts_backoff_and_duplicates(cli, journal):
+    run(journal, [Gateway().refund_tool(before=[NotAppliedError("no route")], **BY_ORDER)], REFUND, REFUND)
+    assert re.search("2 attempts.*no route.*backoff.*duplicate.*repeats call 3", cli("show", "run").stdout, re.S)
+
+
+@pytest.mark.parametrize("command", ["prune --older-than 0s", "erase run", "release run 3"])
+def test_destructive_commands_act_only_when_told_to(cli, journal, command):
+    run(journal, [Gateway().refund_tool(**BY_ORDER)], REFUND)
+
+    def changed():
+        return bool(journal.run("run").removed or journal.releases())
+
+    assert "This would" in cli(*command.split(), code=8).stdout
+    assert json.loads(cli(*command.split(), "--json", code=8).stdout)["error"]["plan"]
+    cli(*command.split(), "--dry-run", "--yes")
+    assert not changed()
+    assert json.loads(cli(*command.split(), "--yes", "--json").stdout)["done"]
+    assert changed()
+
+
+@sqlite_only
+def test_terminal_is_asked_to_confirm_and_gets_colour_unless_it_declines(cli, journal):
+    finish(journal, "one")
+    assert "\x1b[" in at_a_terminal("runs")
+    assert "\x1b" not in at_a_terminal("runs", NO_COLOR="1")
+    at_a_terminal("erase", "one", typed="\n", code=8)
+    assert not journal.run("one").removed
+    at_a_terminal("erase", "one", typed="y\n")
+    assert journal.run("one").removed
+
+
+def test_backup_export_and_migrate(cli, journal, tmp_path):
+    finish(journal, "one")
+    cli("export", "one", "-o", "one.json")
+    assert (tmp_path / "one.json").stat().st_mode & 0o077 == 0
+    assert json.loads((tmp_path / "one.json").read_text())["timeline"][-1]["content"] == "Hello."
+    assert "up to date" in cli("migrate").stdout
+    with Journal(json.loads(cli("backup", "copy.db", "--json").stdout)["path"], create=False) as copy:
+        assert copy.run("one").status == "completed"
+
+
+@sqlite_only
+def test_shell_completes_run_ids(cli, journal):
+    finish(journal, "refund-1")
+    assert "_DURABLE_AGENT_COMPLETE" in cli("completion", "zsh").stdout
+    env = {"_DURABLE_AGENT_COMPLETE": "bash_complete", "COMP_WORDS": "durable-agent show ref", "COMP_CWORD": "2"}
+    assert CliRunner().invoke(main, prog_name="durable-agent", env=env).stdout == "plain,refund-1\n"
+
+
+@sqlite_only
+def test_reading_imports_neither_the_engine_nor_the_app(cli, monkeypatch):
+    monkeypatch.setenv("DURABLE_AGENT_APP", "shop:agent")
+    with process("status", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as child:
+        imported = {line.split()[-1] for line in child.communicate()[1].splitlines()}
+    assert "sqlalchemy" in imported
+    assert not imported & {"durable_agent.engine", "rich", "pydantic", "shop", "starlette"}

@@ -174,7 +174,7 @@ def test_show_gives_usage_and_cost(journal_url, first, shown, total):
     command = ["show", "run", "--journal", journal_url]
     text = CliRunner().invoke(main, command).stdout
     assert f"tokens   2,000 in (800 cached), 40 out\ncost     {shown}\n" in text
-    assert re.search(r"1020 +\$0.25 +\[1\]", text)
+    assert re.search(r"\[1\]\n.*1,020 tokens, \$0.25\n", text)
     assert json.loads(CliRunner().invoke(main, [*command, "--json"]).stdout)["usage"]["cost"] == total
 
 

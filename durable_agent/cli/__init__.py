@@ -2,7 +2,7 @@
 
 import click
 
-from durable_agent.cli import control, questions, runs
+from durable_agent.cli import completion, control, questions, runs, status, upkeep, worker
 from durable_agent.cli.exits import EXIT_CODES, Commands
 
 __all__ = ["main"]
@@ -10,10 +10,27 @@ __all__ = ["main"]
 
 @click.group(
     cls=Commands,
-    commands=[runs.runs, runs.show, questions.pending, questions.resolve, control.resume, control.cancel],
+    commands=[
+        status.status,
+        runs.runs,
+        runs.show,
+        questions.pending,
+        questions.resolve,
+        control.resume,
+        control.cancel,
+        control.run,
+        worker.worker,
+        runs.export,
+        upkeep.backup,
+        upkeep.prune,
+        upkeep.erase,
+        upkeep.release,
+        upkeep.migrate,
+        completion.completion,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=EXIT_CODES,
 )
 @click.version_option(package_name="durable-agent")
 def main() -> None:
-    """Read a journal of agent runs, answer its questions, and resume or cancel its runs."""
+    """See what agent runs are stuck, and put them right. Start with `status`."""

@@ -1,23 +1,166 @@
-"""Commands that continue or end a run."""
+"""Commands that start, continue or end runs."""
 
+import secrets
 import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext, redirect_stdout
+from typing import TYPE_CHECKING, Any
 
 import click
-from pydantic_core import to_jsonable_python
 
-from durable_agent import ConsolePrinter, Journal, events
-from durable_agent.cli.options import journal_option, load, load_agent
-from durable_agent.cli.output import print_json, say
+from durable_agent import (
+    DurableAgentError,
+    InvalidInputError,
+    Journal,
+    RunBusyError,
+    RunCancelledError,
+    RunConflictError,
+    RunInfo,
+    RunPausedError,
+    clock,
+    events,
+)
+from durable_agent.cli.advice import command, suggest, with_app
+from durable_agent.cli.apps import agent_named, app_option, deps_option, load_agents, load_deps, names_of
+from durable_agent.cli.exits import describe, exit_code
+from durable_agent.cli.options import (
+    Tenant,
+    journal_option,
+    json_option,
+    location_option,
+    open_or_create,
+    parse_json,
+    run_argument,
+    tenant_option,
+    tenant_words,
+)
+from durable_agent.cli.output import one_line, print_json, say, state, tell
+from durable_agent.cli.questions import print_question
+from durable_agent.console import ConsolePrinter
+from durable_agent.records import Status
+
+if TYPE_CHECKING:
+    from durable_agent import Agent
+
+_quiet_option = click.option("--quiet", "-q", is_flag=True, help="Leave out the trace or the progress bar.")
+_ENDINGS = {RunPausedError: "paused", RunBusyError: "busy", RunCancelledError: "cancelled", RunConflictError: "skipped"}
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN")
-@click.option("--app", metavar="MODULE:AGENT", required=True, help="The Agent, imported from the current directory.")
-@click.option("--deps", metavar="MODULE:NAME", help="The object that its tools expect as ctx.deps, if any.")
-@click.option("--quiet", "-q", is_flag=True, help="Leave out the trace.")
+@click.argument("prompt")
+@app_option
+@click.option("--agent", "name", metavar="NAME", help="Which one, if --app is a list.")
+@click.option("--run-id", "--id", metavar="RUN", help="Names the work, so that the same command never does it twice.")
+@click.option("--thread", metavar="ID", help="The conversation that it continues.")
+@click.option("--tenant", metavar="NAME", help="Whose run it is.")
+@click.option("--metadata", metavar="JSON", help="An object to store with the run.")
+@deps_option
+@_quiet_option
+@json_option
+@location_option
+def run(
+    location: str,
+    prompt: str,
+    app: str,
+    name: str | None,
+    run_id: str | None,
+    thread: str | None,
+    tenant: str | None,
+    metadata: str | None,
+    deps: str | None,
+    quiet: bool,
+    as_json: bool,
+) -> None:
+    """Start a run, with a live trace.
+
+    A PROMPT of - is read from stdin. The trace goes to stderr, and the answer to stdout.
+    """
+    agents = load_agents(app)
+    if name is None and len(agents) > 1:
+        raise InvalidInputError(f"{app} has several agents. Choose one with --agent: {names_of(agents)}.")
+    agent = agents[0] if name is None else agent_named(agents, name)
+    keywords = {
+        "prompt": sys.stdin.read() if prompt == "-" else prompt,
+        "thread_id": thread,
+        "tenant": tenant,
+        "metadata": None if metadata is None else parse_json("--metadata", metadata),
+        "deps": load_deps(deps),
+    }
+    with open_or_create(location) as journal:
+        if run_id is None:
+            run_id = f"run-{clock.now():%Y%m%d}-{secrets.token_hex(6)}"
+            say(f"Run {run_id}", err=True)
+        _execute(agent, journal, run_id, quiet, as_json, keywords)
+
+
+@click.command()
+@run_argument(required=False)
+@click.option("--all", "every", is_flag=True, help="Every crashed run, oldest first.")
+@click.option(
+    "--status", type=click.Choice(["crashed", "failed", "paused", "queued"]), help="With --all: these runs instead."
+)
+@app_option
+@deps_option
+@_quiet_option
+@tenant_option
+@json_option
 @journal_option
-def resume(journal: Journal, run_id: str, app: str, deps: str | None, quiet: bool) -> None:
-    """Continue a run. Its trace goes to stderr, and its answer to stdout: text, or JSON if it is typed."""
+def resume(
+    journal: Journal,
+    run_id: str | None,
+    every: bool,
+    status: Status | None,
+    app: str,
+    deps: str | None,
+    quiet: bool,
+    tenant: Tenant,
+    as_json: bool,
+) -> None:
+    """Continue a run, or every crashed one.
+
+    A run's trace goes to stderr, and its answer to stdout: text, or JSON if it is typed.
+    """
+    if every == (run_id is not None) or (status and not every):
+        raise InvalidInputError("Name one run, or give --all (with --status, if you like).")
+    if run_id is None:
+        found = journal.runs(status=status or "crashed", limit=None, tenant=tenant)[::-1]
+        ended = list(_resume_each(journal, found, load_agents(app), load_deps(deps), quiet, as_json))
+        counts = Counter(word for _, word, _ in ended)
+        if as_json:
+            listed = [{"run_id": run_id, "outcome": word, "error": e and describe(e)} for run_id, word, e in ended]
+            print_json({"counts": counts, "runs": listed})
+        else:
+            say(", ".join(f"{n:,} {word}" for word, n in counts.items()) or f"No run is {status or 'crashed'}.")
+            if counts.keys() - {"completed"}:
+                suggest("See what is left:", command(journal, "status", *tenant_words(tenant)))
+        click.get_current_context().exit(min((exit_code(error) for *_, error in ended if error), default=0))
+    info, agents = journal.run(run_id, tenant=tenant), load_agents(app)
+    agent = agents[0] if len(agents) == 1 else agent_named(agents, info.agent)
+    keywords = {"thread_id": info.thread_id, "tenant": info.tenant, "deps": load_deps(deps)}
+    _execute(agent, journal, run_id, quiet, as_json, keywords)
+
+
+@click.command()
+@run_argument()
+@tenant_option
+@json_option
+@journal_option
+def cancel(journal: Journal, run_id: str, tenant: Tenant, as_json: bool) -> None:
+    """End a run for good. A side effect in flight still finishes."""
+    journal.cancel(run_id, tenant=tenant)
+    info, questions = journal.run(run_id), journal.pending(run_id)
+    if as_json:
+        print_json({"run": info, "pending": questions})
+        return
+    say(f"Run {run_id!r} is {info.status}.")
+    if questions:
+        suggest("It leaves a question open:", command(journal, "pending", run_id=run_id))
+
+
+def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as_json: bool, keywords: Any) -> None:
+    from pydantic_core import to_jsonable_python
+
     printer = ConsolePrinter(sys.stderr)
 
     def trace(event: events.Event) -> None:
@@ -25,28 +168,57 @@ def resume(journal: Journal, run_id: str, app: str, deps: str | None, quiet: boo
         if not isinstance(event, events.RunCompleted | events.RunPaused | events.RunFailed | events.RunCancelled):
             printer(event)
 
-    run = journal.run(run_id)
-    agent = load_agent(app)
-    result = agent.run_sync(
-        run_id=run_id,
-        journal=journal,
-        thread_id=run.thread_id,
-        tenant=run.tenant,
-        deps=None if deps is None else load("--deps", deps),
-        on_event=None if quiet else trace,
-    )
-    if agent.output_type in (str, None):
+    try:
+        with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
+            result = agent.run_sync(run_id=run_id, journal=journal, on_event=None if quiet else trace, **keywords)
+    except RunPausedError as paused:
+        if as_json or not paused.pending:
+            raise
+        with redirect_stdout(sys.stderr):
+            tell(f"{type(paused).__name__}: {str(paused).splitlines()[0]}")
+            for question in paused.pending:
+                print_question(journal, question)
+        click.get_current_context().exit(exit_code(paused))
+    except KeyboardInterrupt:
+        app = click.get_current_context().params["app"]
+        suggest("To continue the run:", with_app(journal, "resume", run_id=run_id, app=app), err=True)
+        raise
+    output = to_jsonable_python(result.output, inf_nan_mode="strings", fallback=str)
+    if as_json:
+        print_json({"run_id": run_id, "output": output, "usage": result.usage, "calls": result.calls})
+    elif agent.output_type in (str, None):
         say(result.output)
     else:
-        print_json(to_jsonable_python(result.output, inf_nan_mode="strings", fallback=str))
+        print_json(output)
 
 
-@click.command()
-@click.argument("run_id", metavar="RUN")
-@journal_option
-def cancel(journal: Journal, run_id: str) -> None:
-    """End a run for good. A side effect in flight still finishes."""
-    journal.cancel(run_id)
-    say(f"Run {run_id!r} is {journal.run(run_id).status}.")
-    if journal.pending(run_id):
-        say(f"It leaves a question open:\n  durable-agent pending {journal.flag}")
+def _resume_each(
+    journal: Journal, found: list[RunInfo], agents: "list[Agent[Any]]", deps: object, quiet: bool, as_json: bool
+) -> Iterator[tuple[str, str, Exception | None]]:
+    """A run goes only to the agent of its own name: in bulk, nobody has checked that another one fits."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    hidden = quiet or not sys.stderr.isatty()
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False, disable=hidden)
+    task = bar.add_task("Resuming", total=len(found))
+    for info in found:
+        word, error = "completed", None
+        try:
+            with nullcontext() if hidden else bar, redirect_stdout(sys.stderr):
+                agent_named(agents, info.agent).run_sync(
+                    run_id=info.run_id,
+                    journal=journal,
+                    thread_id=info.thread_id,
+                    tenant=info.tenant,
+                    deps=deps,
+                    busy_timeout=0,
+                )
+        except Exception as raised:
+            word, error = next((name for kind, name in _ENDINGS.items() if isinstance(raised, kind)), "failed"), raised
+        bar.advance(task)
+        if not as_json:
+            why = f": {error if isinstance(error, DurableAgentError) else repr(error)}"
+            click.echo(state(word.ljust(11)) + one_line(info.run_id + why * (word in ("failed", "skipped"))))
+        yield info.run_id, word, error

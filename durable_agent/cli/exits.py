@@ -1,6 +1,9 @@
 """How an error ends a command: one message, and an exit code that a script can act on."""
 
-from typing import Any
+import os
+import sys
+from itertools import takewhile
+from typing import Any, NoReturn
 
 import click
 
@@ -15,25 +18,86 @@ from durable_agent import (
     RunNotFoundError,
     RunPausedError,
 )
-from durable_agent.text import printable
+from durable_agent.cli.output import print_json, say
+
+
+class NotConfirmedError(DurableAgentError):
+    """Nobody agreed to `plan`, so nothing was changed."""
+
+    def __init__(self, message: str, plan: object = None) -> None:
+        super().__init__(message)
+        self.plan = plan
+
+
+NEEDS_A_PERSON = 3
+_CLOSED_PIPE = 141
 
 _EXITS: list[tuple[int, str, tuple[type[BaseException], ...]]] = [
-    (2, "the command or an argument is wrong", (InvalidInputError,)),
-    (3, "the run waits for a person", (RunPausedError,)),
+    (2, "the command or an argument is wrong", (InvalidInputError, click.UsageError)),
+    (NEEDS_A_PERSON, "something needs a person", (RunPausedError,)),
     (4, "no such run", (RunNotFoundError,)),
     (5, "the decision, agent or resume was refused", (DecisionError, RunConflictError, RunCancelledError)),
     (6, "another process is executing the run", (RunBusyError,)),
     (7, "the journal cannot be opened, read or written", (JournalError,)),
-    (1, "the run failed; resume continues it", (DurableAgentError,)),
+    (8, "not confirmed, so nothing was changed", (NotConfirmedError,)),
+    (130, "interrupted", (KeyboardInterrupt, click.Abort)),
+    (1, "the run failed; resume continues it", (Exception,)),
 ]
 
-EXIT_CODES = "\b\nExit codes:\n" + "\n".join(f"  {code}  {meaning}" for code, meaning, _ in sorted(_EXITS))
+EXIT_CODES = "\b\nExit codes:\n" + "\n".join(f"  {code:>3}  {meaning}" for code, meaning, _ in sorted(_EXITS))
+
+
+def exit_code(error: BaseException) -> int:
+    return next(code for code, _, kinds in _EXITS if isinstance(error, kinds))
+
+
+def describe(error: BaseException) -> dict[str, object]:
+    message = error.format_message() if isinstance(error, click.ClickException) else str(error) or "Interrupted."
+    details = {
+        name: getattr(error, name)
+        for name in ("pending", "plan")
+        if isinstance(error, DurableAgentError) and hasattr(error, name)
+    }
+    return {"type": type(error).__name__, "message": message, "exit_code": exit_code(error), **details}
 
 
 class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which a person on call needs them."""
+        return list(self.commands)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A usage error comes before the command has seen its own --json.
+        ctx.meta["json"] = "--json" in takewhile("--".__ne__, args)
+        at = 0
+        while at < len(args) and args[at].partition("=")[0] in ("--json", "--journal"):
+            at += 2 if args[at] == "--journal" else 1
+        if at < len(args):  # These two are typed before the command's name as often as after it.
+            args = [args[at], *args[:at], *args[at + 1 :]]
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            _fail(ctx, error)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except DurableAgentError as error:
-            click.echo(f"{type(error).__name__}: {printable(str(error))}", err=True)
-            ctx.exit(next(code for code, _, kinds in _EXITS if isinstance(error, kinds)))
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+            ctx.exit(_CLOSED_PIPE)
+        except click.exceptions.Exit:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            _fail(ctx, error)
+
+
+def _fail(ctx: click.Context, error: BaseException) -> NoReturn:
+    if ctx.meta["json"]:
+        print_json({"error": describe(error)})
+    elif isinstance(error, DurableAgentError):
+        say(f"{type(error).__name__}: {error}", err=True)
+    elif isinstance(error, KeyboardInterrupt | click.Abort):
+        say("\nInterrupted.", err=True)
+    else:
+        raise error
+    ctx.exit(exit_code(error))

@@ -1,41 +1,85 @@
 """Options and kinds of value that commands share."""
 
-import importlib
 import json
 import os
+import pwd
 import sys
-import traceback
 from collections.abc import Callable
 from functools import wraps
-from operator import attrgetter
+from types import EllipsisType
 from typing import Any
 
 import click
 
-from durable_agent import Agent, InvalidInputError, Journal
+from durable_agent import DurableAgentError, InvalidInputError, Journal, JournalError, RunNotFoundError
+from durable_agent.cli.output import say
 from durable_agent.text import to_json
 
+Tenant = str | EllipsisType
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
+tenant_option = click.option(
+    "--tenant",
+    metavar="NAME",
+    callback=lambda ctx, param, name: ... if name is None else name,
+    help="See and touch this tenant only.",
+)
+location_option = click.option(
+    "--journal",
+    "location",
+    metavar="PATH_OR_URL",
+    envvar="DURABLE_AGENT_JOURNAL",
+    show_envvar=True,
+    required=True,
+    help="The journal's file or SQLAlchemy URL.",
+)
 
 
 def journal_option(command: Callable[..., None]) -> Callable[..., None]:
     """Add `--journal`, and hand the command that journal, open. A mistyped path must not create an empty one."""
 
-    @click.option(
-        "--journal",
-        "location",
-        metavar="PATH_OR_URL",
-        envvar="DURABLE_AGENT_JOURNAL",
-        show_envvar=True,
-        required=True,
-        help="The journal's file or SQLAlchemy URL.",
-    )
+    @location_option
     @wraps(command)
     def with_journal(location: str, **arguments: Any) -> None:
         with Journal(location, create=False) as journal:
-            command(journal=journal, **arguments)
+            try:
+                command(journal=journal, **arguments)
+            except RunNotFoundError:
+                typed = arguments.get("run_id")
+                if typed and (similar := journal.similar_ids(typed, tenant=arguments.get("tenant", ...))):
+                    guesses = " or ".join(map(repr, similar[:3]))
+                    raise RunNotFoundError(f"There is no run {typed!r}. Did you mean {guesses}?") from None
+                raise
 
     return with_journal
+
+
+def open_or_create(location: str) -> Journal:
+    """A new journal knows of no earlier effect, so whoever mistyped its path has to hear of it."""
+    try:
+        return Journal(location, create=False)
+    except JournalError:
+        journal = Journal(location)
+    say(f"Created a new journal: {journal.flag}", err=True)
+    return journal
+
+
+def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    metavar = "RUN" if required else "[RUN]"
+    return click.argument("run_id", metavar=metavar, required=required, shell_complete=_complete_run)
+
+
+def _complete_run(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    try:
+        with Journal(ctx.params.get("location") or "", create=False) as journal:
+            found = journal.runs(search=typed or None)
+    except DurableAgentError:
+        return []
+    return [run.run_id for run in found if run.run_id.startswith(typed) and run.run_id.isprintable()]
+
+
+def tenant_words(tenant: Tenant) -> list[str]:
+    return [] if tenant is ... else ["--tenant", tenant]
 
 
 def parse_json(option: str, text: str) -> Any:
@@ -44,41 +88,32 @@ def parse_json(option: str, text: str) -> Any:
         to_json(value)  # The parser takes NaN and 1e999, which JSON cannot hold.
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(
-            f"{option} must be JSON, and {text!r} is not: {error}. "
-            f"""Text needs double quotes inside the shell's own: {option} '"RF-1"'."""
+            f"{option} must be JSON here, and {text!r} is not: {error}. "
+            f"""Put double quotes inside the shell's single ones, as in '{{"id": "RF-1"}}' or '"[draft] RF-1"'."""
         ) from error
     return value
 
 
-def load(option: str, reference: str) -> object:
-    """The object that `module:name` names. The current directory is searched first."""
-    module_name, _, name = reference.partition(":")
-    if not all(part.isidentifier() for part in name.split(".")) or not module_name or "/" in module_name:
-        raise InvalidInputError(f"{option} must be module:name, as in shop.support:agent; got {reference!r}.")
-    sys.path.insert(0, os.getcwd())
+def parse_result(text: str) -> Any:
+    """JSON if it looks like JSON, and otherwise the text itself."""
+    text = text.strip()
+    if text.startswith(("{", "[", '"')):
+        return parse_json("--result", text)
     try:
-        module = importlib.import_module(module_name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            raise InvalidInputError(
-                f"{option}: there is no module {module_name!r} in {os.getcwd()} or among the installed packages. "
-                "Run this from the project's directory, and write shop/support.py as shop.support."
-            ) from error
-        places = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-        place = f" at {places[-1].filename}:{places[-1].lineno}" if places else ""
-        raise InvalidInputError(
-            f"{option}: importing {module_name!r} raised {type(error).__name__}{place}: {error}"
-        ) from error
-    try:
-        return attrgetter(name)(module)
-    except AttributeError as error:
-        agents = [key for key, value in vars(module).items() if isinstance(value, Agent)]
-        hint = f" Its agents: {', '.join(agents)}." if agents else ""
-        raise InvalidInputError(f"{option}: module {module_name!r} has no {name!r}.{hint}") from error
+        value = parse_json("--result", text)
+    except InvalidInputError:
+        return text
+    # As numbers, the receipt 12e45 and the amount 49.90 would reach the model in another spelling.
+    return value if to_json(value) == text else text
 
 
-def load_agent(reference: str) -> Agent[Any]:
-    agent = load("--app", reference)
-    if not isinstance(agent, Agent):
-        raise InvalidInputError(f"--app must name an Agent; {reference} is a {type(agent).__name__}.")
-    return agent
+def can_ask() -> bool:
+    """A question needs someone who can answer it, and who has seen what it is about."""
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+
+
+def user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # Containers often run under an id that has no account.
+        return f"uid {os.getuid()}"

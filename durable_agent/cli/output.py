@@ -2,24 +2,24 @@
 
 import dataclasses
 import json
-import shlex
+import os
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 import click
 
-from durable_agent import Journal
-from durable_agent.text import printable
+from durable_agent.text import printable, shorten
 
-RESUMABLE = ("paused", "crashed", "failed")
-
-_STYLES = {
+_COLOURS = {
     **dict.fromkeys(["completed", "ok"], "green"),
-    **dict.fromkeys(["running", "started", "in-flight"], "cyan"),
-    **dict.fromkeys(["paused", "in-doubt", "awaiting-approval", "unknown"], "bold yellow"),
+    **dict.fromkeys(["running", "started", "in-flight", "queued", "resumed"], "cyan"),
+    **dict.fromkeys(["paused", "in-doubt", "to-approve", "unknown", "attempt"], "yellow"),
+    **dict.fromkeys(["decision", "duplicate", "recovered", "released"], "magenta"),
     **dict.fromkeys(["crashed", "failed", "transient", "permanent", "malformed", "unknown-tool"], "red"),
 }
 
@@ -28,44 +28,88 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
 
+def tell(text: str, *, indent: int = 0, err: bool = False, **style: Any) -> None:
+    """One paragraph, folded to the terminal. Not for commands, which a fold would break."""
+    click.echo("\n".join(" " * indent + paint(line, **style) for line in fold(text, indent)), err=err)
+
+
 def one_line(text: str) -> str:
     """A line feed in stored text could otherwise pass for another row."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def moment(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S}Z"
+def paint(text: str, **style: Any) -> str:
+    """Click strips the colour again where the output is no terminal."""
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return click.style(text, **style) if any(style.values()) and not plain else text
 
 
-def resume_command(run_id: str, journal: Journal) -> str:
-    flags = f"--app MODULE:AGENT {journal.flag}"
-    run = shlex.quote(run_id)
-    return "durable-agent resume " + (f"{flags} -- {run}" if run_id.startswith("-") else f"{run} {flags}")
+def state(word: str) -> str:
+    return paint(word, fg=_COLOURS.get(word.strip()))
+
+
+def width() -> int | None:
+    """None in a pipe, where nothing is folded or cut."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def fold(text: str, margin: int) -> list[str]:
+    text, columns = one_line(text), width()
+    if columns is None:
+        return [text]
+    room = max(columns - margin, 20)
+    lines = textwrap.wrap(text, room, break_on_hyphens=False) or [""]
+    if text.isascii():
+        return lines
+    from rich.cells import chop_cells
+
+    return [part for line in lines for part in chop_cells(line, room)]
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def print_facts(facts: Mapping[str, str | None], indent: int = 0) -> None:
+    margin = indent + 9
+    for name, value in facts.items():
+        if value:
+            shown = state(value) if name == "status" else ("\n" + " " * margin).join(fold(value, margin))
+            click.echo(" " * indent + paint(name.ljust(9), dim=True) + shown)
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2, default=_jsonable))
+    click.echo(as_json_text(value))
+
+
+def as_json_text(value: object) -> str:
+    return json.dumps(value, indent=2, default=_jsonable)
 
 
 def _jsonable(value: Any) -> object:
     if isinstance(value, Decimal):
         return format(value, "f")
-    return value.isoformat() if isinstance(value, datetime) else dataclasses.asdict(value)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    # Imported here so that --json and the commands that act do not pay for it.
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+def print_table(columns: Mapping[str, Sequence[str | None]]) -> None:
+    """Empty columns are left out. On a terminal, so are those that do not fit, and the last is cut short.
 
-    # Ids get copied into other commands, so a cell folds on a narrow terminal and stays whole in a pipe.
-    table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
-    for row in rows:
-        cells = ("" if cell is None else one_line(str(cell)) for cell in row)
-        styled = zip(headers, cells, strict=True)
-        table.add_row(*(Text(cell, _STYLES.get(cell, "") if header == "STATUS" else "") for header, cell in styled))
-    console = Console(width=None if sys.stdout.isatty() else 1_000_000)
-    with console.capture() as captured:
-        console.print(table)
-    click.echo("\n".join(line.rstrip(" ") for line in captured.get().split("\n")), nl=False)
+    The first two always stay whole, since ids get copied into other commands.
+    """
+    from rich.cells import cell_len, set_cell_size
+
+    room, laid = width() or sys.maxsize, list[list[str]]()
+    for header, values in columns.items():
+        cells = [header, *(one_line(value or "-") for value in values)]
+        size = max(map(cell_len, cells))
+        if header == list(columns)[-1] and size > room >= 12:
+            cells, size = [shorten(cell, room) for cell in cells], room
+        if any(values) and (size <= room or len(laid) < 2):
+            padded = [set_cell_size(cell, size) for cell in cells]
+            laid.append(list(map(state, padded)) if header == "STATUS" else padded)
+            room -= size + 2
+    heading, *rows = ("  ".join(row).rstrip(" ") for row in zip(*laid, strict=True))
+    click.echo("\n".join([paint(heading, dim=True), *rows]))

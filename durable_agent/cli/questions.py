@@ -1,52 +1,83 @@
 """Commands for the questions that only a person can answer."""
 
-import os
-import pwd
 from typing import get_args
 
 import click
 
-from durable_agent import Journal
-from durable_agent.cli.options import journal_option, json_option, parse_json
-from durable_agent.cli.output import RESUMABLE, print_json, resume_command, say
-from durable_agent.errors import explain
-from durable_agent.records import Decision
-from durable_agent.text import to_json
+from durable_agent import InvalidInputError, Journal, Question
+from durable_agent.cli.advice import command, suggest, suggest_resume
+from durable_agent.cli.exits import NEEDS_A_PERSON
+from durable_agent.cli.options import (
+    Tenant,
+    can_ask,
+    journal_option,
+    json_option,
+    parse_result,
+    run_argument,
+    tenant_option,
+    tenant_words,
+    user,
+)
+from durable_agent.cli.output import print_facts, print_json, say, tell
+from durable_agent.cli.timeline import call_text, story
+from durable_agent.cli.times import ago, moment
+from durable_agent.records import DECISIONS, Decision, Evidence, Reason
+
+ASKS: dict[Reason, str] = {
+    "unknown-outcome": "did this happen?",
+    "approval": "may this run?",
+    "repeat": "may this run a second time?",
+}
+_ID = click.IntRange(0, 2**63 - 1)
 
 
 @click.command()
+@run_argument(required=False)
+@click.option(
+    "--limit", type=click.IntRange(1, 10**9), metavar="N", default=100, show_default=True, help="Questions on a page."
+)
+@click.option("--after", type=_ID, metavar="ID", help="The page after this question.")
+@tenant_option
 @json_option
 @journal_option
-def pending(journal: Journal, as_json: bool) -> None:
+def pending(journal: Journal, run_id: str | None, limit: int, after: int | None, tenant: Tenant, as_json: bool) -> None:
     """List open questions, with the commands that answer them."""
-    questions = journal.pending()
+    found = journal.pending(run_id, limit=limit + 1, after=after, tenant=tenant)
     if as_json:
-        print_json(questions)
-        return
-    for question in questions:
-        say(explain(question, journal.flag))
-        # The story shortens arguments, and nobody should approve what they cannot read.
-        say(f"Arguments: {to_json(question.args)}")
-        if question.tenant is not None:
-            say(f"Tenant: {question.tenant!r}")
-        if question.idempotency_key:
-            say(f"Idempotency key: {question.idempotency_key}")
-        say("")
-    if not questions:
+        print_json(found[:limit])
+    elif not found:
         say("No question is waiting.")
+    else:
+        for question in found[:limit]:
+            print_question(journal, question)
+            say("")
+    if len(found) > limit:
+        page = ["--limit", limit, "--after", found[limit - 1].id, *tenant_words(tenant), *["--json"] * as_json]
+        suggest("The next page:", command(journal, "pending", *page, run_id=run_id), err=True)
 
 
 @click.command()
-@click.argument("question_id", metavar="ID", type=click.IntRange(0, 2**63 - 1))
-@click.argument("decision", metavar="DECISION", type=click.Choice(get_args(Decision), case_sensitive=False))
-@click.option("--result", metavar="JSON", help="With done: what the tool would have returned.")
+@click.argument("question_id", metavar="ID", type=_ID)
+@click.argument(
+    "decision", metavar="[DECISION]", required=False, type=click.Choice(get_args(Decision), case_sensitive=False)
+)
+@click.option("--result", metavar="TEXT_OR_JSON", help="With done: what the tool would have returned.")
 @click.option("--message", help="Words for the model.")
 @click.option("--note", help="Words for the journal alone.")
+@tenant_option
+@json_option
 @journal_option
 def resolve(
-    journal: Journal, question_id: int, decision: Decision, result: str | None, message: str | None, note: str | None
+    journal: Journal,
+    question_id: int,
+    decision: Decision | None,
+    result: str | None,
+    message: str | None,
+    note: str | None,
+    tenant: Tenant,
+    as_json: bool,
 ) -> None:
-    """Answer a question. Nothing runs until the run is resumed.
+    """Answer a question, or see its evidence and be asked.
 
     \b
     When nobody can tell whether a side effect happened:
@@ -58,15 +89,90 @@ def resolve(
       approve  run it
       deny     go on without it
     """
-    value = None if result is None else parse_json("--result", result)
-    question = journal.resolve(question_id, decision, result=value, message=message, by=_user(), note=note)
+    value = None if result is None else parse_result(result)
+    if decision is None:
+        evidence = journal.evidence(question_id, tenant=tenant)
+        (print_json if as_json else _print_evidence)(evidence)
+        if evidence.decision:
+            return
+        if as_json or evidence.executing or not can_ask():
+            if not as_json and not evidence.executing:
+                _print_answers(journal, evidence.question)
+            click.get_current_context().exit(NEEDS_A_PERSON)
+        decision = _ask(evidence.question)
+        if decision == "done" and result is None:
+            value = click.prompt("What it returned, if you know", default="", show_default=False, value_proc=_result)[0]
+    question = journal.resolve(
+        question_id, decision, result=value, message=message, by=user(), note=note, tenant=tenant
+    )
+    if as_json:
+        print_json(journal.evidence(question_id))
+        return
     say(f"Question {question.id} about {question.tool} is answered: {decision}.")
-    if journal.run(question.run_id).status in RESUMABLE:
-        say(f"Continue the run:\n  {resume_command(question.run_id, journal)}")
+    if others := journal.pending(question.run_id, limit=1):
+        suggest("The run has another question:", command(journal, "resolve", others[0].id))
+    else:
+        suggest_resume(journal, journal.run(question.run_id))
 
 
-def _user() -> str:
+def print_question(journal: Journal, question: Question) -> None:
+    _print_call(question)
+    _print_answers(journal, question)
+
+
+def _print_call(question: Question) -> None:
+    tell(f"Question {question.id}: {ASKS[question.reason]}", bold=True)
+    facts = {
+        "call": call_text(question.tool, question.args),  # Whole: nobody should approve what they cannot read.
+        "why": question.detail,
+        "key": question.idempotency_key,
+        "run": question.run_id,
+        "tenant": question.tenant,
+        "asked": f"{moment(question.asked_at)} ({ago(question.asked_at)})",
+    }
+    print_facts(facts, indent=2)
+
+
+def _print_answers(journal: Journal, question: Question) -> None:
+    for decision, meaning in DECISIONS[question.reason].items():
+        extra = " (add --result to say what it returned)" * (decision == "done")
+        suggest(f"{meaning.capitalize()}{extra}:", command(journal, "resolve", question.id, decision), indent=2)
+
+
+def _print_evidence(evidence: Evidence) -> None:
+    question, call, earlier = evidence.question, evidence.call, evidence.earlier
+    _print_call(question)
+    facts = [("started", moment(call.started_at) if call.attempts and call.started_at else None)]
+    facts += [("attempt", f"{story(note)[0]} ({moment(note.at)})") for note in evidence.attempts]
+    if earlier:
+        when = f" at {moment(earlier.started_at)}" if earlier.started_at else ""
+        facts.append(("earlier", f"call {earlier.seq} of run {earlier.run_id!r}{when} -> {earlier.content}"))
+    facts.append(("waiting", ", ".join(run_id for run_id in evidence.waiting_runs if run_id != question.run_id)))
+    for name, value in facts:
+        print_facts({name: value}, indent=2)
+    say("")
+    if evidence.decision:
+        by = f" by {evidence.decided_by}" if evidence.decided_by else ""
+        when = f" at {moment(evidence.decided_at)}" if evidence.decided_at else ""
+        tell(f"It needs no answer any more: {evidence.decision}{by}{when}.")
+    elif evidence.executing:
+        tell("An attempt may still be running, and records its own outcome. Wait for it, or end its process.")
+    elif question.reason == "unknown-outcome":
+        tell("It was not run again. Look for it at the provider before you answer.")
+
+
+def _ask(question: Question) -> Decision:
+    """There is no default and no abbreviation, so that a stray key decides nothing."""
+    choices = DECISIONS[question.reason]
+    for name, meaning in choices.items():
+        say(f"  {name:<8} {meaning}")
+    kind = click.Choice(list(choices), case_sensitive=False)
+    decision: Decision = click.prompt("Your decision (Ctrl-C leaves it open)", type=kind, show_choices=False)
+    return decision
+
+
+def _result(typed: str) -> tuple[object]:
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # Containers often run under an id that has no account.
-        return f"uid {os.getuid()}"
+        return (parse_result(typed) if typed.strip() else None,)
+    except InvalidInputError as error:
+        raise click.UsageError(str(error)) from error  # Click then asks again.

@@ -1,95 +1,203 @@
 """Commands that read runs."""
 
-from decimal import Decimal
+import json
+import os
+import time
+from typing import get_args
 
 import click
 
-from durable_agent import Journal, TimelineEntry, Usage
-from durable_agent.cli.options import journal_option, json_option
-from durable_agent.cli.output import RESUMABLE, moment, one_line, print_json, print_table, resume_command, say
-from durable_agent.errors import explain
-from durable_agent.text import shorten, to_json
+from durable_agent import InvalidInputError, Journal, RunInfo, Usage
+from durable_agent.cli.advice import command, suggest, suggest_resume
+from durable_agent.cli.options import Tenant, journal_option, json_option, run_argument, tenant_option, tenant_words
+from durable_agent.cli.output import as_json_text, print_facts, print_json, print_table, say, width
+from durable_agent.cli.questions import print_question
+from durable_agent.cli.timeline import Row, Timeline, cost_text, rows_of, tokens_text, total_usage
+from durable_agent.cli.times import ago, moment, parse_moment
+from durable_agent.records import Status
+from durable_agent.text import to_json
 
-_LONGEST_TEXT = 200
+_POLL_SECONDS = 0.3
 
 
 @click.command()
-@click.option("--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, help="How many to list.")
+@click.option(
+    "--status",
+    type=click.Choice(get_args(Status), case_sensitive=False),
+    metavar="STATUS",
+    help=", ".join(get_args(Status)) + ".",
+)
+@click.option("--agent", metavar="NAME", help="Runs of this agent.")
+@click.option("--thread", metavar="ID", help="Runs of this conversation.")
+@click.option("--tool", metavar="NAME", help="Runs that called this tool.")
+@click.option("--search", metavar="TEXT", help="Part of the id, thread, metadata or start of the prompt.")
+@click.option("--since", metavar="WHEN", help="Started since: 12h, yesterday, '2027-01-02 15:00' (UTC).")
+@click.option("--until", metavar="WHEN", help="Started before this time, or by the end of this day.")
+@click.option("--before", metavar="RUN", help="The page after this run.")
+@click.option(
+    "--limit", type=click.IntRange(1, 10**9), metavar="N", default=100, show_default=True, help="Runs on a page."
+)
+@tenant_option
 @json_option
 @journal_option
-def runs(journal: Journal, limit: int, as_json: bool) -> None:
+def runs(
+    journal: Journal,
+    status: Status | None,
+    since: str | None,
+    until: str | None,
+    before: str | None,
+    limit: int,
+    tenant: Tenant,
+    as_json: bool,
+    **named: str | None,
+) -> None:
     """List runs, newest first."""
-    found = journal.runs(limit=limit + 1)
+    start = None if since is None else parse_moment("--since", since)
+    end = None if until is None else parse_moment("--until", until, end_of_day=True)
+    if start and end and start > end:
+        raise InvalidInputError(f"--since ({moment(start)}) is later than --until ({moment(end)}). Swap them.")
+    found = journal.runs(
+        status=status,
+        agent=named["agent"],
+        thread_id=named["thread"],
+        tool=named["tool"],
+        search=named["search"],
+        since=start,
+        until=end,
+        before=before,
+        limit=limit + 1,
+        tenant=tenant,
+    )
     listed = found[:limit]
+    # The next page gets fixed times, since a span would have moved on by then.
+    filters = {"status": status, **named, "since": start and start.isoformat(), "until": end and end.isoformat()}
+    words = [word for name, value in filters.items() if value for word in (f"--{name}", value)] + tenant_words(tenant)
+    if period := [f"{name} {moment(at)}" for name, at in (("since", start), ("before", end)) if at and not as_json]:
+        say(f"Started {' and '.join(period)} (UTC).", err=True)
     if as_json:
         print_json(listed)
     elif listed:
-        print_table(
-            ["RUN", "STATUS", "AGENT", "THREAD", "TENANT", "UPDATED"],
-            ([run.run_id, run.status, run.agent, run.thread_id, run.tenant, moment(run.updated_at)] for run in listed),
-        )
+        _print_runs(listed)
     else:
-        say("The journal has no runs.")
+        say("No run matches." if words or before else "The journal has no runs.")
     if len(found) > limit:
-        say(f"These are the newest {limit}. A higher --limit lists more.", err=True)
+        page = ["--limit", limit, "--before", listed[-1].run_id, *["--json"] * as_json]
+        suggest("The next page:", command(journal, "runs", *words, *page), err=True)
+
+
+def _print_runs(listed: list[RunInfo]) -> None:
+    when = ago if width() else moment
+    print_table(
+        {
+            "RUN": [run.run_id for run in listed],
+            "STATUS": [run.status for run in listed],
+            "STARTED": [when(run.created_at) for run in listed],
+            "AGENT": [run.agent for run in listed],
+            "TENANT": [run.tenant for run in listed],
+            "THREAD": [run.thread_id for run in listed],
+            "PROMPT": [run.title for run in listed],
+        }
+    )
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN")
+@run_argument()
+@click.option("--follow", "-f", is_flag=True, help="Go on until the run ends. With --json, one event a line.")
+@click.option("--full", is_flag=True, help="Do not shorten long text.")
+@tenant_option
 @json_option
 @journal_option
-def show(journal: Journal, run_id: str, as_json: bool) -> None:
-    """Show a run, its usage, its timeline and its open questions."""
-    run, timeline, questions = journal.run(run_id), journal.timeline(run_id), journal.pending(run_id)
-    used = sum((entry.usage for entry in timeline if entry.usage), Usage(cost=Decimal(0)))
-    if as_json:
-        print_json({"run": run, "usage": used, "timeline": timeline, "pending": questions})
+def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant, as_json: bool) -> None:
+    """Show a run, its timeline and what to do next."""
+    run = journal.run(run_id, tenant=tenant)
+    if as_json and follow:
+        for event in journal.events(run_id):
+            click.echo(json.dumps(json.loads(event.to_json())))  # In ASCII, so no terminal obeys any of it.
+    elif as_json:
+        print_json(_record(journal, run))
+    elif follow:
+        _print_heading(run, Usage())
+        _follow(journal, run_id, full)
+    else:
+        entries = journal.timeline(run_id)
+        _print_heading(run, total_usage(entries))
+        Timeline().draw(rows_of(entries, journal.notes(run_id), full=full))
+        _print_next(journal, run)
+
+
+@click.command()
+@run_argument()
+@click.option("--output", "-o", metavar="FILE", help="Write a new file that only you can read, instead of stdout.")
+@tenant_option
+@json_option
+@journal_option
+def export(journal: Journal, run_id: str, output: str | None, tenant: Tenant, as_json: bool) -> None:
+    """Write everything about a run as JSON."""
+    text = as_json_text(_record(journal, journal.run(run_id, tenant=tenant)))
+    if output in (None, "-"):
+        click.echo(text)
         return
-    facts = {
-        "run": run.run_id,
-        "status": run.status,
-        "agent": run.agent,
-        "thread": run.thread_id,
-        "tenant": run.tenant,
-        "metadata": to_json(run.metadata) if run.metadata else None,
-        "owner": run.owner,
-        "started": moment(run.created_at),
-        "tokens": _tokens(used) if used.total_tokens else None,
-        "cost": _cost(used),
-        "error": None if questions else run.error,
-    }
-    say("".join(f"{name:<9}{one_line(value)}\n" for name, value in facts.items() if value))
-    print_table(
-        ["SEQ", "KIND", "STATUS", "TRIES", "MS", "TOKENS", "COST", "WHAT"],
-        (
-            [e.seq, e.kind, e.category or e.status, e.attempts, e.duration_ms, *_spent(e.usage), _summary(e)]
-            for e in timeline
-        ),
+    path = os.path.abspath(os.path.expanduser(output))
+    try:
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            print(text, file=file)
+    except OSError as error:
+        raise InvalidInputError(f"--output cannot write {path}: {error.strerror}. Name a new file.") from error
+    say(as_json_text({"path": path}) if as_json else f"Wrote {path}.")
+
+
+def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
+    entries = journal.timeline(run.run_id)
+    notes, questions = journal.notes(run.run_id), journal.pending(run.run_id)
+    return {"run": run, "usage": total_usage(entries), "timeline": entries, "notes": notes, "pending": questions}
+
+
+def _print_heading(run: RunInfo, used: Usage) -> None:
+    print_facts(
+        {
+            "run": run.run_id,
+            "status": run.status,
+            "agent": run.agent,
+            "thread": run.thread_id,
+            "tenant": run.tenant,
+            "metadata": to_json(run.metadata) if run.metadata else None,
+            "owner": run.owner and run.owner + " (gone)" * (run.status == "crashed"),
+            "started": f"{moment(run.created_at)} ({ago(run.created_at)})",
+            "due": moment(run.due_at) if run.due_at else None,
+            "tokens": tokens_text(used),
+            "cost": cost_text(used),
+            "error": run.error if run.status == "failed" else None,
+            "content": run.removed,
+        }
     )
+    say("")
+
+
+def _print_next(journal: Journal, run: RunInfo) -> None:
+    questions = journal.pending(run.run_id)
     for question in questions:
-        say("\n" + explain(question, journal.flag))
-    if not questions and run.status in RESUMABLE:
-        say(f"\nContinue the run:\n  {resume_command(run_id, journal)}")
+        say("")
+        print_question(journal, question)
+    if not questions and run.status not in ("running", "completed", "cancelled"):
+        say("")
+        suggest_resume(journal, run)
 
 
-def _tokens(used: Usage) -> str:
-    cached = f" ({used.cached_tokens:,} cached)" if used.cached_tokens else ""
-    return f"{used.input_tokens:,} in{cached}, {used.output_tokens:,} out"
-
-
-def _cost(used: Usage) -> str | None:
-    if used.cost is None:
-        return "unknown" if used.total_tokens else None
-    return f"${used.cost.normalize():f}" if used.cost or used.total_tokens else None
-
-
-def _spent(used: Usage | None) -> tuple[int | None, str | None]:
-    return (used.total_tokens or None, _cost(used)) if used else (None, None)
-
-
-def _summary(entry: TimelineEntry) -> str:
-    content = shorten(entry.content or "", _LONGEST_TEXT)
-    if entry.kind != "tool":
-        return content or "(no text)"
-    call = shorten(f"{entry.tool} {to_json(entry.args or {})}", _LONGEST_TEXT)
-    return f"{call} -> {content}" if content else call
+def _follow(journal: Journal, run_id: str, full: bool) -> None:
+    """A call is drawn again when it changes. A pause or a crash is no end, since somebody may continue the run."""
+    timeline, drawn, status = Timeline(), dict[int, Row](), None
+    while True:
+        run = journal.run(run_id)  # Read first, so that the rows of a run that has ended are complete.
+        entries = journal.timeline(run_id)
+        fresh = [row for row in rows_of(entries, journal.notes(run_id), full=full) if drawn.get(row.seq) != row]
+        timeline.draw(fresh)
+        drawn |= {row.seq: row for row in fresh}
+        if run.status != status and run.status != "running":
+            used = total_usage(entries)
+            say("")
+            print_facts({"status": run.status, "tokens": tokens_text(used), "cost": cost_text(used)})
+            _print_next(journal, run)
+        status = run.status
+        if status in ("completed", "cancelled", "failed") and not run.due_at:
+            return
+        time.sleep(_POLL_SECONDS)

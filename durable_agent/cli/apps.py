@@ -1,0 +1,94 @@
+"""The user's code, which only the commands that execute runs import."""
+
+import importlib
+import os
+import sys
+import traceback
+from contextlib import redirect_stdout
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from durable_agent import InvalidInputError, RunConflictError
+from durable_agent.cli.advice import APP_VARIABLE
+
+if TYPE_CHECKING:
+    from durable_agent import Agent
+
+app_option = click.option(
+    "--app",
+    metavar="MODULE:AGENT",
+    envvar=APP_VARIABLE,
+    show_envvar=True,
+    required=True,
+    help="An Agent or a list of them, imported from the current directory.",
+)
+deps_option = click.option("--deps", metavar="MODULE:NAME", help="The object that tools expect as ctx.deps, if any.")
+
+
+def load(option: str, reference: str) -> object:
+    """The object that `module:name` names. The current directory is searched first."""
+    from durable_agent import Agent
+
+    module_name, _, name = reference.partition(":")
+    if reference == "MODULE:AGENT":
+        raise InvalidInputError(
+            f"Put your own agent in the place of MODULE:AGENT, as in shop.support:agent. With {APP_VARIABLE} set, "
+            "printed commands name it."
+        )
+    if not all(part.isidentifier() for part in name.split(".")) or not module_name or "/" in module_name:
+        raise InvalidInputError(f"{option} must be module:name, as in shop.support:agent; got {reference!r}.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        with redirect_stdout(sys.stderr):  # What it prints must not end up in the command's JSON.
+            module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise InvalidInputError(
+                f"{option}: there is no module {module_name!r} in {os.getcwd()} or among the installed packages. "
+                "Run this from the project's directory, and write shop/support.py as shop.support."
+            ) from error
+        places = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" at {places[-1].filename}:{places[-1].lineno}" if places else ""
+        raise InvalidInputError(
+            f"{option}: importing {module_name!r} raised {type(error).__name__}{place}: {error}"
+        ) from error
+    try:
+        return attrgetter(name)(module)
+    except AttributeError as error:
+        agents = [key for key, value in vars(module).items() if isinstance(value, Agent)]
+        hint = f" Its agents: {', '.join(agents)}." if agents else ""
+        raise InvalidInputError(f"{option}: module {module_name!r} has no {name!r}.{hint}") from error
+
+
+def load_deps(reference: str | None) -> object:
+    return None if reference is None else load("--deps", reference)
+
+
+def load_agents(reference: str) -> "list[Agent[Any]]":
+    from durable_agent import Agent
+
+    found = load("--app", reference)
+    agents: list[Any] = list(found) if isinstance(found, list | tuple) and found else [found]
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            verb = "is" if agent is found else "holds"
+            raise InvalidInputError(
+                f"--app must name an Agent or a list of them; {reference} {verb} a {type(agent).__name__}."
+            )
+    if len({agent.name for agent in agents}) < len(agents):
+        raise InvalidInputError(f"The agents of {reference} need different names; they are {names_of(agents)}.")
+    return agents
+
+
+def agent_named(agents: "list[Agent[Any]]", name: str | None) -> "Agent[Any]":
+    for agent in agents:
+        if agent.name == name:
+            return agent
+    wanted = "without a name" if name is None else f"named {name!r}"
+    raise RunConflictError(f"--app has no agent {wanted}; it has {names_of(agents)}.")
+
+
+def names_of(agents: "list[Agent[Any]]") -> str:
+    return ", ".join(repr(agent.name) if agent.name else "one without a name" for agent in agents)

@@ -1,0 +1,169 @@
+"""What needs a person, and what does not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import click
+
+from durable_agent import Journal, RunInfo
+from durable_agent.cli.advice import command, suggest, with_app
+from durable_agent.cli.exits import NEEDS_A_PERSON
+from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words
+from durable_agent.cli.output import plural, print_json, say, state, tell, width
+from durable_agent.cli.questions import ASKS
+from durable_agent.cli.timeline import call_text
+from durable_agent.cli.times import ago
+from durable_agent.records import InFlight, Overview, Status
+from durable_agent.text import shorten
+
+_SHOWN = 3
+_LONGEST_TEXT = 100
+
+
+@dataclass(frozen=True)
+class Item:
+    run_id: str
+    summary: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Concern:
+    """One kind of trouble: how much there is of it, its first few cases, and a command for all of them."""
+
+    kind: Literal["questions", "overdue", "orphaned", "crashed", "failed"]
+    count: int
+    title: str
+    first: list[Item]
+    command: str
+
+
+@click.command()
+@tenant_option
+@json_option
+@journal_option
+def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
+    """Say what needs a person, and exit with 3 if anything does."""
+    overview = journal.overview(tenant=tenant)
+    counts = {name: overview.counts.get(name, 0) for name in get_args(Status)}
+    failed = journal.runs(status="failed", limit=None, tenant=tenant) if counts["failed"] else []
+    paused = journal.runs(status="paused", limit=None, tenant=tenant) if counts["paused"] else []
+    given_up = [run for run in failed if not run.due_at]
+    concerns = [concern for concern in _concerns(journal, overview, given_up, tenant) if concern.count]
+    healthy = {
+        "effects_in_flight": sum(effect.state == "executing" and effect.alive for effect in overview.in_flight),
+        "queued": counts["queued"],
+        "answered": sum(bool(run.due_at) for run in paused),
+        "to_be_retried": len(failed) - len(given_up),
+    }
+    if as_json:
+        print_json({"needs_a_person": bool(concerns), "counts": counts, "concerns": concerns, "healthy": healthy})
+    else:
+        _print_counts(counts)
+        for concern in concerns:
+            _print_concern(concern)
+        _print_healthy(journal, healthy, bool(concerns))
+    if concerns:
+        click.get_current_context().exit(NEEDS_A_PERSON)
+
+
+def _concerns(journal: Journal, overview: Overview, failed: Sequence[RunInfo], tenant: Tenant) -> list[Concern]:
+    whose = tenant_words(tenant)
+
+    def item(run_id: str, summary: str, line: str | None = None) -> Item:
+        return Item(run_id, summary, line or command(journal, "show", run_id=run_id))
+
+    def resume(run_id: str) -> str:
+        return with_app(journal, "resume", run_id=run_id)
+
+    def effect_item(effect: InFlight) -> Item:
+        call = shorten(call_text(effect.tool, effect.args), _LONGEST_TEXT)
+        return item(effect.run_id, f"{call}, started {ago(effect.started_at)} in {effect.owner}")
+
+    # An effect in doubt is either being settled by its run, or counted with that run or its question.
+    executing = [effect for effect in overview.in_flight if effect.state != "doubt"]
+    overdue = [effect for effect in executing if effect.alive and effect.state == "overdue"]
+    orphaned = [effect for effect in executing if not effect.alive]
+    crashes = overview.counts.get("crashed", 0)
+    crashed = journal.runs(status="crashed", limit=_SHOWN, tenant=tenant) if crashes else []
+    return [
+        Concern(
+            "questions",
+            overview.questions,
+            plural(overview.questions, "open question"),
+            [
+                item(
+                    asked.run_id,
+                    f"{ASKS[asked.reason]} {shorten(call_text(asked.tool, asked.args), _LONGEST_TEXT)}"
+                    f", asked {ago(asked.asked_at)}",
+                    command(journal, "resolve", asked.id),
+                )
+                for asked in journal.pending(limit=_SHOWN, tenant=tenant)
+            ],
+            command(journal, "pending", *whose),
+        ),
+        Concern(
+            "overdue",
+            len(overdue),
+            f"{plural(len(overdue), 'effect')} still running past the deadline: wait, or end the process",
+            list(map(effect_item, overdue[:_SHOWN])),
+            command(journal, "runs", "--status", "paused", *whose),
+        ),
+        Concern(
+            "orphaned",
+            len(orphaned),
+            f"{plural(len(orphaned), 'effect')} whose process died: a resume settles it or asks you",
+            list(map(effect_item, orphaned[:_SHOWN])),
+            command(journal, "runs", "--status", "crashed", *whose),
+        ),
+        Concern(
+            "crashed",
+            crashes,
+            f"{plural(crashes, 'crashed run')}: safe to resume",
+            [
+                item(run.run_id, f"{_whose(run)}last active {ago(run.updated_at)}", resume(run.run_id))
+                for run in crashed
+            ],
+            with_app(journal, "resume", "--all", *whose),
+        ),
+        Concern(
+            "failed",
+            len(failed),
+            f"{plural(len(failed), 'failed run')} that no worker will retry: fix the cause and resume, or cancel",
+            [item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id)) for run in failed[:_SHOWN]],
+            command(journal, "runs", "--status", "failed", *whose),
+        ),
+    ]
+
+
+def _whose(run: RunInfo) -> str:
+    return f"agent {run.agent}, " if run.agent else ""
+
+
+def _print_counts(counts: dict[str, int]) -> None:
+    parts = [f"{number:,} {state(name)}" for name, number in counts.items() if number]
+    fits = len(click.unstyle(", ".join(parts))) <= (width() or 1000)
+    click.echo((", " if fits else "\n").join(parts) or "The journal has no runs.")
+
+
+def _print_concern(concern: Concern) -> None:
+    say("")
+    tell(concern.title, bold=True, fg="yellow")
+    for item in concern.first:
+        suggest(f"{item.run_id}: {item.summary}", item.command, indent=2)
+    if (more := concern.count - len(concern.first)) > 0:
+        suggest(f"And {more:,} more:", concern.command, indent=2)
+
+
+def _print_healthy(journal: Journal, healthy: dict[str, int], troubled: bool) -> None:
+    in_flight, waiting = healthy["effects_in_flight"], sum(healthy.values()) - healthy["effects_in_flight"]
+    if not troubled or in_flight or waiting:
+        say("")
+        tell("These need nobody" if troubled else "Nothing needs a person.", bold=True, fg="green")
+    if in_flight:
+        tell(f"{plural(in_flight, 'effect')} in flight in a live process", indent=2)
+    if waiting:
+        kinds = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in list(healthy.items())[1:] if n)
+        purpose = f"{plural(waiting, 'run')} for a worker to take ({kinds}). If none is running:"
+        suggest(purpose, with_app(journal, "worker"), indent=2)

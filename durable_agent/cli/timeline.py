@@ -1,0 +1,133 @@
+"""How a run's history is drawn. Every command that shows a step or a note takes it from here."""
+
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import click
+
+from durable_agent import TimelineEntry, Usage
+from durable_agent.cli.output import fold, paint, plural, state
+from durable_agent.cli.times import duration
+from durable_agent.records import Note
+from durable_agent.text import shorten, to_json
+
+_LONGEST_TEXT = 200
+_MARGIN = len("9999  00:00:00  empty-result  ")
+
+
+class Row(NamedTuple):
+    seq: int
+    at: datetime | None
+    label: str
+    lines: list[str]
+    measures: str = ""
+
+
+def rows_of(entries: Sequence[TimelineEntry], notes: Sequence[Note], *, full: bool = False) -> list[Row]:
+    """Steps and notes, in the journal's order."""
+    rows = [_step(entry) for entry in entries]
+    attempts = {entry.seq: entry.attempts or 0 for entry in entries}
+    stopped: datetime | None = None
+    for note in notes:
+        waited = f"after {duration((note.at - stopped).total_seconds())}" if stopped and note.kind == "resumed" else ""
+        if note.kind in ("paused", "failed", "interrupted", "resumed"):
+            stopped = None if note.kind == "resumed" else note.at
+        # A backoff is noted whether or not another attempt follows, and is waited for only if one does.
+        if note.data.get("backoff") and attempts.get(note.data["call"], 0) > note.data["attempt"]:
+            waited = f"then a backoff of {duration(note.data['backoff'])}"
+        label = "attempt" if note.kind == "attempt-failed" else note.kind
+        rows.append(Row(note.seq, note.at, label, story(note), waited))
+    rows.sort(key=lambda row: row.seq)
+    return rows if full else [row._replace(lines=[shorten(line, _LONGEST_TEXT) for line in row.lines]) for row in rows]
+
+
+class Timeline:
+    """Draws rows as they are given, so a live run looks like a finished one."""
+
+    def __init__(self, indent: int = 0) -> None:
+        self._indent = indent
+        self._day: date | None = None
+
+    def draw(self, rows: Iterable[Row]) -> None:
+        if lines := [" " * self._indent + line for row in rows for line in self._lines(row)]:
+            click.echo("\n".join(line.rstrip(" ") for line in lines))
+
+    def _lines(self, row: Row) -> Iterable[str]:
+        if row.at and (self._day is None or row.at.date() > self._day):
+            self._day = row.at.date()
+            yield paint(f" SEQ  {self._day} (UTC)", dim=True)
+        margin = self._indent + _MARGIN
+        body = [part for line in row.lines for part in fold(line, margin)]
+        body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
+        first, *rest = body or [""]
+        time = f"{row.at:%H:%M:%S}" if row.at else ""
+        yield f"{row.seq:>4}  {paint(time.ljust(8), dim=True)}  {state(row.label.ljust(12))}  {first}"
+        yield from (" " * _MARGIN + line for line in rest)
+
+
+def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
+    return f"{tool} {to_json(args or {})}"
+
+
+def total_usage(entries: Sequence[TimelineEntry]) -> Usage:
+    return sum((entry.usage for entry in entries if entry.usage), Usage(cost=Decimal(0)))
+
+
+def tokens_text(used: Usage) -> str | None:
+    cached = f" ({used.cached_tokens:,} cached)" if used.cached_tokens else ""
+    return f"{used.input_tokens:,} in{cached}, {used.output_tokens:,} out" if used.total_tokens else None
+
+
+def cost_text(used: Usage) -> str | None:
+    if used.cost is None:
+        return "unknown" if used.total_tokens else None
+    return f"${used.cost.normalize():f}" if used.cost or used.total_tokens else None
+
+
+def _step(entry: TimelineEntry) -> Row:
+    measures = [duration(entry.duration_ms / 1000) if entry.duration_ms else None]
+    if entry.usage and entry.usage.total_tokens:
+        measures += [
+            plural(entry.usage.total_tokens, "token"),
+            cost_text(entry.usage) if entry.usage.cost is not None else None,
+        ]
+    if (entry.attempts or 0) > 1:
+        measures.append(f"{entry.attempts} attempts")
+    label: str = entry.kind
+    lines = [entry.content or ("(calls tools)" if entry.kind == "model" else "(no text)")]
+    if entry.kind == "tool":
+        label = (entry.category or entry.status).replace("awaiting-approval", "to-approve")
+        lines = [call_text(entry.tool, entry.args), *([f"-> {entry.content}"] if entry.content else [])]
+    if original := entry.duplicate_of:
+        label = "duplicate"
+        elsewhere = f" of run {original.run_id!r}" * (original.run_id != entry.run_id)
+        measures.append(f"repeats call {original.seq}{elsewhere}")
+    return Row(entry.seq, entry.started_at, label, lines, ", ".join(filter(None, measures)))
+
+
+def story(note: Note) -> list[str]:
+    """A note in words."""
+    data = note.data
+    call, by = f"call {data.get('call')}", f" by {data['by']}" if data.get("by") else ""
+    match note.kind:
+        case "attempt-failed":
+            after = ["It may have had its effect."] if data.get("in_doubt") else []
+            return [f"#{data.get('attempt')} of {call} failed: {data.get('message')}", *after]
+        case "decision":
+            words = [f"{name.title()}: {data[name]}" for name in ("message", "note") if data.get(name)]
+            return [f"{data.get('decision')}{by} (question {data.get('question')}, {call})", *words]
+        case "paused":
+            return [f"on question {number}" for number in data.get("questions", ())] or ["on a nested run"]
+        case "recovered":
+            return [f"The provider says that {call} {'happened' if data.get('happened') else 'did not happen'}."]
+        case "resumed":
+            return [f"was {data.get('after')}; now in {data.get('owner')}"]
+        case "crashed":
+            return [f"{data.get('owner')} was found dead"]
+        case "released":
+            return [f"the key of {call}{by}"]
+        case "compaction":
+            return ["The history was shortened for the model."]
+    return [str(data["error"])] if data.get("error") else []

@@ -1,0 +1,156 @@
+"""Commands that look after the journal. Those that cannot be undone say what they would do, and then ask."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar
+
+import click
+
+from durable_agent import InvalidInputError, Journal, Release, Removal, clock
+from durable_agent.cli.exits import NotConfirmedError
+from durable_agent.cli.options import Tenant, can_ask, journal_option, json_option, run_argument, tenant_option, user
+from durable_agent.cli.output import as_json_text, plural, print_json, say, tell
+from durable_agent.cli.timeline import call_text
+from durable_agent.cli.times import moment, parse_moment
+
+Plan = TypeVar("Plan", Removal, Release)
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    yes = click.option("--yes", "-y", is_flag=True, help="Do it without asking.")
+    dry_run = click.option("--dry-run", "-n", is_flag=True, help="Only say what it would do.")
+    return yes(dry_run(tenant_option(json_option(journal_option(command)))))
+
+
+@click.command()
+@click.option("--older-than", metavar="WHEN", required=True, help="A span such as 90d, or a time (UTC).")
+@_guarded
+def prune(journal: Journal, older_than: str, tenant: Tenant, **flags: bool) -> None:
+    """Remove old, finished runs. Their keys still block repeats."""
+    cutoff = parse_moment("--older-than", older_than)
+    if cutoff > clock.now():
+        raise InvalidInputError(f"--older-than is in the future: {moment(cutoff)}. Times are UTC without an offset.")
+
+    def act(dry_run: bool) -> Removal:
+        # The cutoff that was shown must not move while a person thinks it over.
+        return journal.prune(max(clock.now() - cutoff, timedelta(0)), tenant=tenant, dry_run=dry_run)
+
+    def words(plan: Removal) -> str:
+        return f"{plural(plan.runs, 'run')}{_of(tenant)} that finished before {moment(cutoff)}{_details(plan)}"
+
+    _carry_out(act, ("remove", "Removed"), words, **flags)
+
+
+@click.command()
+@run_argument(required=False)
+@click.option("--thread", metavar="ID", help="Every run of this conversation.")
+@_guarded
+def erase(journal: Journal, run_id: str | None, thread: str | None, tenant: Tenant, **flags: bool) -> None:
+    """Wipe the content of a run, a thread or a tenant.
+
+    With --tenant alone, it wipes that whole tenant. Repeats stay blocked.
+    """
+    if (run_id, thread, tenant) == (None, None, ...) or None not in (run_id, thread):
+        raise InvalidInputError("Say what to erase: one run, or --thread ID, or --tenant NAME alone.")
+
+    def act(dry_run: bool) -> Removal:
+        named, talk = ... if run_id is None else run_id, ... if thread is None else thread
+        return journal.erase(named, thread_id=talk, tenant=tenant, dry_run=dry_run)
+
+    def words(plan: Removal) -> str:
+        which = f" named {run_id!r}" if run_id else f" in thread {thread!r}" if thread else ""
+        return f"{plural(plan.runs, 'run')}{which}{_of(tenant)}{_details(plan)}"
+
+    _carry_out(act, ("erase", "Erased"), words, **flags)
+
+
+@click.command()
+@run_argument()
+@click.argument("seq", type=int)
+@click.option("--note", help="Why, for the record.")
+@_guarded
+def release(journal: Journal, run_id: str, seq: int, note: str | None, tenant: Tenant, **flags: bool) -> None:
+    """Let the work of a call be done again.
+
+    SEQ is the call's number in the run's timeline.
+    """
+
+    def act(dry_run: bool) -> Release:
+        return journal.release(run_id, seq, by=user(), note=note, tenant=tenant, dry_run=dry_run)
+
+    def words(plan: Release) -> str:
+        calls = (call_text(e.tool, e.args) for e in journal.timeline(plan.run_id) if e.seq == plan.seq)
+        return (
+            f"the key of {next(calls, plan.tool)}, call {plan.seq} of run {plan.run_id!r}. "
+            "The next call for that work has its effect a second time."
+        )
+
+    _carry_out(act, ("release", "Released"), words, **flags)
+
+
+@click.command()
+@click.argument("path")
+@tenant_option
+@json_option
+@journal_option
+def backup(journal: Journal, path: str, tenant: Tenant, as_json: bool) -> None:
+    """Copy the journal to a new file, while runs go on."""
+    journal.backup(path, tenant=tenant)
+    path = os.path.abspath(os.path.expanduser(path))
+    size = os.path.getsize(path)
+    say(as_json_text({"path": path, "bytes": size}) if as_json else f"Wrote {path} ({size:,} bytes).")
+
+
+@click.command()
+@json_option
+@journal_option
+def migrate(journal: Journal, as_json: bool) -> None:
+    """Bring the journal to this version's format."""
+    before, after = journal.migrate()
+    if as_json:
+        print_json({"before": before, "after": after})
+    else:
+        say(f"The journal is up to date, in format {after}." if before == after else f"Migrated {before} to {after}.")
+
+
+def _carry_out(
+    act: Callable[[bool], Plan],
+    verbs: tuple[str, str],
+    words: Callable[[Plan], str],
+    *,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    if dry_run or not yes:
+        plan = act(True)
+        if not as_json:
+            tell(f"This would {verbs[0]} {words(plan)}")
+        if dry_run or plan == Removal():
+            if as_json:
+                print_json({"done": False, "plan": plan})
+            return
+        if as_json or not can_ask():
+            raise NotConfirmedError("Nothing was changed. Add --yes to go ahead, or run this in a terminal.", plan)
+        if not click.confirm("It cannot be undone. Go ahead?"):
+            raise NotConfirmedError("Nothing was changed.", plan)
+    done = act(False)
+    if as_json:
+        print_json({"done": True, "plan": done})
+    else:
+        tell(f"{verbs[1]} {words(done)}")
+
+
+def _of(tenant: Tenant) -> str:
+    return "" if tenant is ... else f" of tenant {tenant!r}"
+
+
+def _details(plan: Removal) -> str:
+    counts = {
+        "Steps": plan.entries,
+        "Calls kept to block repeats": plan.calls_kept,
+        "Unfinished runs ended for good": plan.cancelled,
+        "Copies in other runs": plan.copies,
+    }
+    return "." + "".join(f" {name}: {number:,}." for name, number in counts.items() if number)
