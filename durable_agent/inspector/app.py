@@ -1,0 +1,93 @@
+"""The ASGI app: its routes, and what every request passes through."""
+
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import Message, Receive, Scope, Send
+
+from durable_agent import DecisionError, InvalidInputError, Journal, JournalError, RunNotFoundError
+from durable_agent.inspector import pages, questions
+from durable_agent.inspector.access import HEADERS, Authorize, check_origin, identify
+from durable_agent.inspector.visit import Visit, render
+from durable_agent.tools.options import require
+
+_MAX_FORM_BYTES = 1_000_000
+_TITLES = {400: "That cannot be used", 403: "Not allowed", 404: "Not found", 503: "The journal is unavailable"}
+
+
+class Inspector:
+    """An ASGI app to mount in a service. `authorize(request)`, sync or async, returns a `User`, or None to refuse."""
+
+    def __init__(self, journal: Journal, *, authorize: Authorize, read_only: bool = False) -> None:
+        require(isinstance(journal, Journal), "journal", 'an open Journal, such as Journal("runs.db")', type(journal))
+        require(callable(authorize), "authorize", "a function of the request that returns a User or None", authorize)
+        self._journal, self._authorize, self._read_only = journal, authorize, read_only
+        routes = [
+            self._route("/", questions.inbox),
+            self._route("/question", questions.question),
+            self._route("/answer", questions.answer, "POST"),
+            # Ids travel in the query, where no browser or proxy takes `/` or `..` for part of a path.
+            self._route("/runs", pages.runs),
+            self._route("/run", pages.run),
+            self._route("/entry", pages.entry),
+            self._route("/thread", pages.thread),
+            self._route("/tools", pages.tools),
+            Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
+        ]
+        self._app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(HEADERS)
+            await send(message)
+
+        await self._app(scope, receive, send_guarded)
+
+    def _route(self, path: str, page: Callable[[Visit], Response], method: str = "GET") -> Route:
+        async def endpoint(request: Request) -> Response:
+            user = await identify(self._authorize, request)
+            can_answer = not (self._read_only or user.read_only)
+            form = {}
+            if method == "POST":
+                check_origin(request)
+                if not can_answer:
+                    raise HTTPException(403, "The inspector is read-only for you, so nothing was recorded.")
+                form = await _form(request)
+            try:
+                return await run_in_threadpool(page, Visit(request, self._journal, user, can_answer, form))
+            except (RunNotFoundError, DecisionError) as error:
+                raise HTTPException(404, str(error)) from error
+            except InvalidInputError as error:
+                raise HTTPException(400, str(error)) from error
+            except JournalError as error:
+                # Its message says where the journal is, which is not a tenant's business.
+                raise HTTPException(503, str(error) if user.tenant is ... else "Try again in a moment.") from error
+
+        return Route(path, endpoint, methods=[method])
+
+
+async def _form(request: Request) -> dict[str, str]:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_FORM_BYTES:
+            raise HTTPException(413, "The answer is over 1 MB, so nothing was recorded. Go back and shorten it.")
+    return {name: value.replace("\r\n", "\n").strip() for name, value in parse_qsl(body.decode(errors="replace"))}
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    title = _TITLES.get(error.status_code, "Refused")
+    response = render(request, "error.html", error.status_code, title=title, detail=error.detail)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,67 @@
+"""The inspector by itself on loopback, for whoever holds its token."""
+
+import secrets
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from durable_agent import Journal
+from durable_agent.inspector.access import HEADERS, User
+from durable_agent.inspector.app import Inspector
+
+_COOKIE = "durable-agent"
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+class _Door:
+    """Trades the token for a cookie, which takes the token out of the address bar.
+
+    A browser sends a host's cookies to all its ports. This one is limited to a random path, so another local
+    server cannot get the browser to hand it over, and two inspectors do not overwrite each other's.
+    """
+
+    def __init__(self, journal: Journal, user: User) -> None:
+        self.token, self._session = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+        self._prefix = f"/{secrets.token_urlsafe(12)}"
+        self._inspector = Inspector(journal, authorize=lambda request: user)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if response := self._intercept(Request(scope)):
+            response.headers.update(HEADERS | {"Referrer-Policy": "no-referrer"})
+            await response(scope, receive, send)
+        else:
+            await self._inspector({**scope, "root_path": self._prefix}, receive, send)
+
+    def _intercept(self, request: Request) -> Response | None:
+        # Any port will do, since a tunnel may change it.
+        host = request.headers.get("host", "").lower()
+        if host.rstrip("0123456789").rpartition(":")[0].strip("[]") not in _LOOPBACK and host not in _LOOPBACK:
+            return PlainTextResponse("The inspector answers only as 127.0.0.1 or localhost.", 403)
+        if _same(request.query_params.get("token", ""), self.token):
+            response = RedirectResponse(f"{self._prefix}/", 303)
+            response.set_cookie(_COOKIE, self._session, path=f"{self._prefix}/", httponly=True, samesite="lax")
+            return response
+        inside = request.scope["path"].startswith(f"{self._prefix}/")
+        if inside and _same(request.cookies.get(_COOKIE, ""), self._session):
+            return None
+        return PlainTextResponse(
+            "Open the whole address that `durable-agent inspect` printed. Its token changes at each start.", 403
+        )
+
+
+def serve(journal: Journal, user: User, listener: socket.socket, announce: Callable[[str], object]) -> None:
+    """Announce the address with its token, and serve until interrupted."""
+    door = _Door(journal, user)
+    # An access log would hold the token.
+    config = uvicorn.Config(door, access_log=False, log_level="warning", lifespan="off", ws="none", proxy_headers=False)
+    host, port = listener.getsockname()
+    announce(f"http://{host}:{port}/?token={door.token}")
+    uvicorn.Server(config).run([listener])
+
+
+def _same(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(), secret.encode())

@@ -1,0 +1,116 @@
+"""The pages that only read: runs, one run, one entry, a thread and the tools."""
+
+import shlex
+from bisect import bisect_left
+from datetime import timedelta
+from functools import reduce
+from operator import add
+from typing import Any, get_args
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from durable_agent import RunInfo, clock
+from durable_agent.inspector import questions, waterfall
+from durable_agent.inspector.visit import Visit, link
+from durable_agent.journal.queries import Tenant
+from durable_agent.records import Status
+
+_RUNS = 50
+_TURNS = 10
+_ROWS = 400
+_PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(7), "month": timedelta(30)}
+_FILTERS = ("search", "status", "period", "agent", "tool", "thread", "tenant")
+
+
+def runs(visit: Visit) -> Response:
+    given: dict[str, Any] = {name: (visit.text(name) or "").strip() or None for name in _FILTERS}
+    if given["period"] not in (None, *_PERIODS):
+        raise HTTPException(400, f"In the address, period must be one of {', '.join(_PERIODS)}.")
+    found = visit.journal.runs(
+        search=given["search"],
+        status=given["status"],
+        since=given["period"] and clock.now() - _PERIODS[given["period"]],
+        agent=given["agent"],
+        tool=given["tool"],
+        thread_id=given["thread"],
+        tenant=_tenant(visit, given["tenant"] or ...),
+        before=visit.text("before"),
+        limit=_RUNS + 1,
+    )
+    choices = {"statuses": get_args(Status), "periods": _PERIODS}
+    return visit.page("runs.html", runs=found[:_RUNS], more=len(found) > _RUNS, given=given, **choices)
+
+
+def run(visit: Visit) -> Response:
+    journal, run_id, tenant = visit.journal, visit.id(), visit.user.tenant
+    # The status is read first: a page that calls the run finished, and so stops updating, holds all of it.
+    info = journal.run(run_id, tenant=tenant)
+    entries = journal.timeline(run_id, tenant=tenant)
+    asked = journal.pending(run_id, limit=questions.PAGE + 1, tenant=tenant)
+    rows = waterfall.rows(entries, journal.notes(run_id, tenant=tenant), info.status == "running", clock.now())
+
+    start = max(len(rows) - _ROWS, 0)
+    if (first := visit.number("from")) is not None:
+        start = min(first, len(rows))
+    elif seq := visit.number("at"):
+        start = min(start, bisect_left([row.seq for row in rows], seq))
+    # Twice a page, so that a live run has room to grow below its reader.
+    shown = rows[start : start + 2 * _ROWS]
+    used = [entry.usage for entry in entries if entry.usage]
+    over = info.status in ("completed", "cancelled") and not asked and all(e.status != "in-flight" for e in entries)
+    again: dict[str, Any] = {"id": run_id, "from": start, "answered": visit.number("answered")}
+    return visit.page(
+        "run.html",
+        run=info,
+        cards=[journal.evidence(question.id, tenant=tenant) for question in asked[: questions.PAGE]],
+        more=len(asked) > questions.PAGE,
+        rows=shown,
+        scale=waterfall.Scale(shown),
+        start=start,
+        total=len(rows),
+        earlier=max(start - 2 * _ROWS, 0),
+        steps=len(used),
+        calls=sum(entry.kind == "tool" for entry in entries),
+        usage=reduce(add, used) if used else None,
+        output=entries[-1] if entries and info.status == "completed" else None,
+        resume=_resume_command(visit, info),
+        live=None if over else link(visit.request, "/run", **again),
+        **questions.answered(visit),
+    )
+
+
+def entry(visit: Visit) -> Response:
+    seq = visit.number("seq")
+    for found in visit.journal.timeline(visit.id(), tenant=visit.user.tenant):
+        if found.seq == seq:
+            return visit.page("entry.html", entry=found)
+    raise HTTPException(404, "The run has no such entry.")
+
+
+def thread(visit: Visit) -> Response:
+    thread_id, tenant = visit.id(), _tenant(visit, visit.text("tenant"))
+    found = visit.journal.runs(thread_id=thread_id, tenant=tenant, before=visit.text("before"), limit=_TURNS + 1)
+    if not found:
+        raise HTTPException(404, f"There is no thread {thread_id!r}, or its runs were removed.")
+    turns = [(info, visit.journal.timeline(info.run_id, tenant=tenant)) for info in reversed(found[:_TURNS])]
+    return visit.page("thread.html", thread_id=thread_id, tenant=tenant, turns=turns, more=len(found) > _TURNS)
+
+
+def tools(visit: Visit) -> Response:
+    return visit.page("tools.html", stats=visit.journal.tool_stats(tenant=visit.user.tenant))
+
+
+def _tenant(visit: Visit, asked: Tenant) -> Tenant:
+    """An address can narrow what a user sees, and never widen it."""
+    own = visit.user.tenant
+    if own is not ... and isinstance(asked, str) and asked != own:
+        raise HTTPException(404, "There is nothing here for your tenant.")
+    return asked if own is ... else own
+
+
+def _resume_command(visit: Visit, info: RunInfo) -> str | None:
+    """None for a tenant's user, who has no shell there and should not learn where the journal is."""
+    if visit.user.tenant is not ...:
+        return None
+    return f"durable-agent resume --app MODULE:AGENT {visit.journal.flag} -- {shlex.quote(info.run_id)}"

@@ -1,0 +1,80 @@
+// Keeps a run's page current. It patches the page in place, so focus, typed text and open details survive.
+"use strict";
+
+const main = document.querySelector("main");
+
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh) || old.nodeName === "TEXTAREA") return;
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open" || name === "disabled") continue;
+    const value = fresh.getAttribute(name);
+    if (value === null) old.removeAttribute(name);
+    else if (value !== old.getAttribute(name)) old.setAttribute(name, value);
+  }
+
+  // Nodes pair up by id, or else in order among their kind. None is moved, since that would drop the focus.
+  const key = (node) => (node.id ? `#${node.id}` : `${node.nodeName}.${node.classList?.[0]}`);
+  const spare = new Map();
+  for (const node of old.childNodes) {
+    if (node.nodeType === Node.TEXT_NODE) continue;
+    if (!spare.has(key(node))) spare.set(key(node), []);
+    spare.get(key(node)).push(node);
+  }
+  const texts = [...old.childNodes].filter((node) => node.nodeType === Node.TEXT_NODE);
+  const sameShape =
+    old.childNodes.length === fresh.childNodes.length &&
+    [...old.childNodes].every((node, at) => key(node) === key(fresh.childNodes[at]));
+  if (sameShape) {
+    [...fresh.childNodes].forEach((node, at) => patch(old.childNodes[at], node));
+    return;
+  }
+  for (const text of texts) text.remove();
+  let last = null;
+  for (const node of [...fresh.childNodes]) {
+    const twin = spare.get(key(node))?.shift();
+    if (twin) patch(twin, node);
+    else old.insertBefore(node, last ? last.nextSibling : old.firstChild);
+    last = twin ?? node;
+  }
+  for (const node of [...spare.values()].flat()) {
+    const inUse = node.matches(".question") && [...node.querySelectorAll("textarea")].some((field) => field.value);
+    if (inUse) node.classList.add("settled");
+    else node.remove();
+  }
+}
+
+const choices = () => [...main.querySelectorAll(".choices")];
+const places = () => new Map(choices().map((group) => [group, group.getBoundingClientRect().top]));
+
+// A click that was aimed at one question must not land on another that has just slid under the pointer.
+function holdMoved(before) {
+  for (const [group, top] of places()) {
+    if (before.get(group) === top) continue;
+    group.classList.add("moved");
+    setTimeout(() => group.classList.remove("moved"), 1000);
+  }
+}
+
+async function follow() {
+  let shown;
+  while (main.dataset.live) {
+    await new Promise((resolve) => setTimeout(resolve, 1000));
+    if (document.hidden) continue;
+    const text = await fetch(main.dataset.live, { redirect: "error", signal: AbortSignal.timeout(10000) })
+      .then((response) => (response.ok ? response.text() : null))
+      .catch(() => null);
+    document.getElementById("offline").hidden = text !== null;
+    if (text === null || text === shown) continue;
+    shown = text;
+    const before = places();
+    patch(main, new DOMParser().parseFromString(text, "text/html").querySelector("main"));
+    holdMoved(before);
+  }
+}
+
+document.getElementById(location.hash.slice(1))?.setAttribute("open", "");
+follow();

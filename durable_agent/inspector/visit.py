@@ -1,0 +1,65 @@
+"""One request of a known user, and how its page is rendered."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+from durable_agent import InvalidInputError, Journal
+from durable_agent.inspector import display
+from durable_agent.inspector.access import User
+from durable_agent.records import DECISIONS
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("durable_agent.inspector"),
+    autoescape=True,
+    finalize=display.harmless,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters.update(display.FILTERS)
+_templates.globals["DECISIONS"] = DECISIONS
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    request: Request
+    journal: Journal
+    user: User
+    can_answer: bool
+    form: dict[str, str]
+
+    def text(self, name: str) -> str | None:
+        return self.request.query_params.get(name) or None
+
+    def id(self) -> str:
+        if not (value := self.text("id")):
+            raise InvalidInputError("The address lacks its id. Check that all of it was copied.")
+        return value
+
+    def number(self, name: str) -> int | None:
+        value = self.text(name)
+        if value and not (value.isdecimal() and len(value) < 19):
+            raise InvalidInputError(f"In the address, {name} must be a whole number.")
+        return int(value) if value else None
+
+    def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+        return render(self.request, template, status, visit=self, **values)
+
+
+def link(request: Request, path: str, /, **query: object) -> str:
+    """The address of a page, under whatever prefix the app is mounted."""
+    given = urlencode({name: value for name, value in query.items() if value is not None})
+    return quote(request.scope.get("root_path", "").rstrip("/")) + path + (f"?{given}" if given else "")
+
+
+def render(request: Request, template: str, status: int, /, visit: Visit | None = None, **values: Any) -> HTMLResponse:
+    return HTMLResponse(
+        _templates.get_template(template).render(values, visit=visit, link=partial(link, request)), status
+    )
