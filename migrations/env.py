@@ -2,12 +2,12 @@
 
 from alembic import context
 
-from durable_agent.journal import schema
+from durable_agent.journal import formats, schema
 
 context.configure(
     connection=context.config.attributes["connection"],
     target_metadata=schema.metadata,
-    version_table=schema.VERSION_TABLE,
+    version_table=formats.VERSION_TABLE,
     render_as_batch=True,
 )
 with context.begin_transaction():

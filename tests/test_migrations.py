@@ -16,7 +16,7 @@ from sqlalchemy import NullPool, create_engine
 from world import REFUND, Gateway, asked, blocked, run
 
 from durable_agent import Journal, JournalError, RunCancelledError, RunConflictError
-from durable_agent.journal import schema, versions
+from durable_agent.journal import formats, schema, versions
 
 MIGRATIONS = resources.files("durable_agent.migrations")
 LATER = """
@@ -40,7 +40,7 @@ def query(path, sql):
 
 def layout(path):
     """Columns come from the pragma, since a migration may word a table differently."""
-    found = query(path, f"SELECT type, name, sql FROM sqlite_master WHERE tbl_name <> '{schema.VERSION_TABLE}'")
+    found = query(path, f"SELECT type, name, sql FROM sqlite_master WHERE tbl_name <> '{formats.VERSION_TABLE}'")
     return {
         name: (query(path, f"PRAGMA table_info({name})"), "AUTOINCREMENT" in sql)
         if kind == "table"
@@ -57,15 +57,15 @@ def load(path, revision):
 def test_migrations_produce_the_declared_schema(path, tmp_path):
     with create_engine(f"sqlite:///{path}", poolclass=NullPool).begin() as connection:
         versions.migrate(connection)
-        context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
+        context = MigrationContext.configure(connection, opts={"version_table": formats.VERSION_TABLE})
         assert compare_metadata(context, schema.metadata) == []
     Journal(tmp_path / "new.db").close()
     assert layout(path) == layout(tmp_path / "new.db")
     scripts = ScriptDirectory(str(MIGRATIONS)).walk_revisions()
-    assert tuple(script.revision for script in scripts)[::-1] == schema.REVISIONS
+    assert tuple(script.revision for script in scripts)[::-1] == formats.REVISIONS
 
 
-@pytest.mark.parametrize("revision", schema.REVISIONS)
+@pytest.mark.parametrize("revision", formats.REVISIONS)
 def test_every_run_of_a_stored_journal_resumes(path, tmp_path, revision):
     load(path, revision)
     gateway = Gateway()
@@ -94,9 +94,9 @@ def test_every_run_of_a_stored_journal_resumes(path, tmp_path, revision):
 def upgrade_package(tmp_path, monkeypatch):
     def install(then="pass"):
         folder, files = shutil.copytree(str(MIGRATIONS), tmp_path / "migrations"), resources.files
-        (folder / "versions" / "later.py").write_text(LATER.format(last=schema.REVISIONS[-1], then=then))
+        (folder / "versions" / "later.py").write_text(LATER.format(last=formats.REVISIONS[-1], then=then))
         monkeypatch.setattr(resources, "files", lambda name: folder if "migrations" in str(name) else files(name))
-        monkeypatch.setattr(schema, "REVISIONS", (*schema.REVISIONS, "later"))
+        monkeypatch.setattr(formats, "REVISIONS", (*formats.REVISIONS, "later"))
 
     return install
 
@@ -118,7 +118,7 @@ def test_running_migrates_and_reading_does_not(path, upgrade_package):
 def test_migrate_names_the_format_before_and_after(path, upgrade_package):
     with Journal(path) as journal:
         run(journal)
-    old = schema.REVISIONS[-1]
+    old = formats.REVISIONS[-1]
     upgrade_package()
     with Journal(path, create=False) as journal:
         assert [journal.migrate(), journal.migrate()] == [(old, "later"), ("later", "later")]

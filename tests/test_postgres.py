@@ -14,7 +14,7 @@ from sqlalchemy import NullPool, create_engine
 from world import BY_ORDER, REFUND, Gateway, blocked, needs, run
 
 from durable_agent import DurableAgentError, Journal, JournalError, RunConflictError
-from durable_agent.journal import schema, versions
+from durable_agent.journal import formats, schema, versions
 from durable_agent.testing import call
 
 
@@ -64,7 +64,7 @@ def test_migrations_produce_the_declared_schema(postgres, sql):
     url = postgres.url.replace("postgresql:", "postgresql+psycopg:")
     with create_engine(url, poolclass=NullPool, connect_args={"options": "-c search_path=migrated"}).begin() as db:
         versions.migrate(db)
-        context = MigrationContext.configure(db, opts={"version_table": schema.VERSION_TABLE})
+        context = MigrationContext.configure(db, opts={"version_table": formats.VERSION_TABLE})
         assert compare_metadata(context, schema.metadata) == []
     Journal(f"{postgres.url}?schema=declared").close()
     assert layout("migrated") == layout("declared") != []

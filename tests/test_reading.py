@@ -170,8 +170,9 @@ def test_tool_stats_count_failures_and_prevented_duplicates(journal):
 
 
 def test_reading_imports_no_engine_and_every_public_name_is_there(tmp_path):
+    run(tmp_path / "runs.db")
     program = """import sys, durable_agent
 durable_agent.Journal("runs.db").overview()
-assert not {"pydantic", "durable_agent.engine"} & set(sys.modules)
+assert not {"pydantic", "sqlalchemy", "durable_agent.engine"} & set(sys.modules)
 from durable_agent import *"""
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -16,6 +16,7 @@ from durable_agent.journal import (
     backup,
     erasing,
     feed,
+    formats,
     inspecting,
     listing,
     pruning,
@@ -23,7 +24,6 @@ from durable_agent.journal import (
     questions,
     releasing,
     runs,
-    schema,
     summaries,
 )
 from durable_agent.journal.locations import Location, locate
@@ -241,7 +241,7 @@ class Journal:
     def migrate(self, *, tenant: Tenant = ...) -> tuple[str, str]:
         """Bring the journal to this version's format. Returns the format before and after."""
         require(tenant is ..., "tenant", "left out, since all tenants share the journal's format", tenant)
-        store, current = self._store, schema.REVISIONS[-1]
+        store, current = self._store, formats.REVISIONS[-1]
         with journal_errors(store.backend):
             found = store.backend.revision()
         if found != current:

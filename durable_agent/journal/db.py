@@ -5,8 +5,6 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
-from sqlalchemy import Engine
-
 from durable_agent.errors import JournalError
 from durable_agent.journal.processes import Fate
 
@@ -33,7 +31,7 @@ class Db:
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
-        self._connection = backend.engine.raw_connection()
+        self._connection = backend.connect()
         self.cursor: Any = self._connection.cursor()
 
     def run(self, sql: str, /, **params: Any) -> int:
@@ -60,13 +58,16 @@ class Backend(ABC):
 
     location: str
     """The path or URL, fit to be shown."""
-    engine: Engine
     driver_errors: tuple[type[Exception], ...]
 
     @property
     @abstractmethod
     def owner(self) -> str:
         """The name under which this process holds runs and attempts. Known once it has written."""
+
+    @abstractmethod
+    def connect(self) -> Any:
+        """A new connection of the driver."""
 
     @abstractmethod
     def is_alive(self, db: Db, owner: str) -> bool: ...

@@ -5,14 +5,14 @@ from datetime import datetime
 from typing import Any
 
 from durable_agent import policy, transcript
-from durable_agent.journal import queries, rows, schema
+from durable_agent.journal import formats, queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import CallRef, Evidence, Note, Question, TimelineEntry
 
 # Not from the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
-_ENTRIES = f"""SELECT e.run_id, e.seq, e.kind, e.tool, e.args, {schema.ENTRY_STATUS}, e.category, e.content, e.attempts,
-        e.started_at, e.duration_ms, CASE e.kind WHEN 'tool' THEN e.data END, e.work, e.generation,
+_ENTRIES = f"""SELECT e.run_id, e.seq, e.kind, e.tool, e.args, {formats.ENTRY_STATUS}, e.category, e.content,
+        e.attempts, e.started_at, e.duration_ms, CASE e.kind WHEN 'tool' THEN e.data END, e.work, e.generation,
         e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
     FROM entries e WHERE e.run_id = :run_id"""
 

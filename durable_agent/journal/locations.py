@@ -2,17 +2,18 @@
 
 import os
 import re
-
-from sqlalchemy import URL, make_url
-from sqlalchemy.exc import ArgumentError
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.db import Backend
 from durable_agent.journal.sqlite import SQLite
 from durable_agent.tools.options import require
 
-Location = str | os.PathLike[str] | URL
-Name = str | URL
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+Location: TypeAlias = Union[str, os.PathLike[str], "URL"]
+Name: TypeAlias = Union[str, "URL"]
 """The real path of a SQLite file, or a PostgreSQL URL, which hides its password when it is shown."""
 
 _BAD_URL = (
@@ -23,8 +24,7 @@ _BAD_URL = (
 
 def locate(location: Location) -> Name:
     """The one name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
-    require(isinstance(location, str | os.PathLike | URL), "journal", "a path, a URL or a Journal", location)
-    if isinstance(location, URL) or (isinstance(location, str) and "://" in location):
+    if not isinstance(location, os.PathLike) and (not isinstance(location, str) or "://" in location):
         url = _parse(location)
         if url.get_backend_name() in ("postgresql", "postgres"):
             schema = url.query.get("schema", "durable_agent")
@@ -52,12 +52,16 @@ def backend_at(name: Name) -> Backend:
     except ImportError as error:
         raise JournalError("A PostgreSQL journal needs psycopg: pip install 'durable-agent[postgres]'") from error
     query = {option: value for option, value in name.query.items() if not re.search("password|secret", option)}
-    shown = URL.create("postgresql", name.username, None, name.host, name.port, name.database, query)
+    shown = name.create("postgresql", name.username, None, name.host, name.port, name.database, query)
     return Postgres(name, shown.render_as_string())
 
 
-def _parse(location: str | URL) -> URL:
+def _parse(location: "str | URL") -> "URL":
     """The errors quote nothing, since any part of a broken URL may be a piece of its password."""
+    from sqlalchemy import URL, make_url
+    from sqlalchemy.exc import ArgumentError
+
+    require(isinstance(location, str | URL), "journal", "a path, a URL or a Journal", location)
     try:
         url = make_url(location.strip() if isinstance(location, str) else location)
     except (ArgumentError, ValueError):

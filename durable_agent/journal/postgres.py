@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import Any
 
 import psycopg
 import psycopg.sql
@@ -18,7 +19,7 @@ from sqlalchemy import URL, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from durable_agent.errors import JournalError
-from durable_agent.journal import postgres_sessions, processes, schema, versions
+from durable_agent.journal import formats, postgres_sessions, processes, schema, versions
 from durable_agent.journal.db import Backend, Db, UnsettledCommit
 from durable_agent.journal.locks import WRITE_PATIENCE, new_owner_name
 from durable_agent.journal.postgres_sessions import Session
@@ -47,6 +48,9 @@ class Postgres(Backend):
     @property
     def owner(self) -> str:
         return self._owner
+
+    def connect(self) -> Any:
+        return self.engine.raw_connection()
 
     def is_alive(self, db: Db, owner: str) -> bool:
         if owner == self._owner and db is self._writer:
@@ -212,7 +216,7 @@ class Postgres(Backend):
         with self._opening() as db:
             # A process that freezes in the middle of its turn would otherwise stop every other for good.
             db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
-            if self._revision(db) != schema.REVISIONS[-1]:
+            if self._revision(db) != formats.REVISIONS[-1]:
                 self._migrate(db)
             db.run("SELECT pg_advisory_lock(:key)", key=_lock_key(owner.rpartition("/")[2]))
             db.run("INSERT INTO writers (owner, since) VALUES (:owner, now())", owner=owner)

@@ -4,9 +4,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Column, Connection, Index, Integer, MetaData, Table, Text, text
 
-REVISIONS = ("0001",)
-"""Every migration, oldest first, so that opening a current journal does not have to import Alembic."""
-VERSION_TABLE = "journal_version"
+from durable_agent.journal import formats
 
 _Id = BigInteger().with_variant(Integer, "sqlite")
 metadata = MetaData()
@@ -173,20 +171,10 @@ writers = Table(
     Column("commits", BigInteger, nullable=False, server_default=text("0")),
 )
 
-ENTRY_STATUS = """CASE
-                WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
-                ELSE coalesce(
-                    (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
-                     FROM work w WHERE w.key = e.work AND w.state IN ('executing', 'overdue', 'doubt')),
-                    (SELECT 'awaiting-approval'
-                     FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
-                    CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
-            END"""
-
 VIEWS = {
     "timeline": f"""
         SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
-            {ENTRY_STATUS} AS status,
+            {formats.ENTRY_STATUS} AS status,
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
             e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
         FROM entries e
@@ -221,6 +209,6 @@ def create(connection: Connection) -> None:
     metadata.create_all(connection, checkfirst=False)
     for name, query in VIEWS.items():
         connection.exec_driver_sql(f"CREATE VIEW {name} AS {query}")
-    version = Table(VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
+    version = Table(formats.VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
     version.create(connection)
-    connection.execute(version.insert().values(version_num=REVISIONS[-1]))
+    connection.execute(version.insert().values(version_num=formats.REVISIONS[-1]))

@@ -6,23 +6,23 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from sqlalchemy import NullPool, create_engine
-from sqlalchemy.exc import DBAPIError
-
 from durable_agent.errors import JournalError
-from durable_agent.journal import files, schema, sqlite_upkeep, versions
+from durable_agent.journal import files, formats, sqlite_upkeep, versions
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE, Locks
 
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
 
 class SQLite(Backend):
-    driver_errors = (sqlite3.Error, DBAPIError, OSError)
+    driver_errors = (sqlite3.Error, OSError)
 
     def __init__(self, path: str) -> None:
         self.location = path
-        self.engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
         self._locks = Locks(path)
         self._file: tuple[int, int] | None = None
         self._companions: dict[str, tuple[int, int] | None] = {}
@@ -125,7 +125,7 @@ class SQLite(Backend):
             self._disconnect()
             self._locks.close()
 
-    def _connect(self) -> sqlite3.Connection:
+    def connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
             f"file:{quote(os.fsencode(self.location))}?mode=rw",
             uri=True,
@@ -151,7 +151,7 @@ class SQLite(Backend):
         if self._file is not None:
             db = Db(self)
             try:
-                if self._revision_in(db) == schema.REVISIONS[-1] and db.one("PRAGMA journal_mode") == ("wal",):
+                if self._revision_in(db) == formats.REVISIONS[-1] and db.one("PRAGMA journal_mode") == ("wal",):
                     self._writer = db
             finally:
                 if not self._writer:
@@ -166,7 +166,7 @@ class SQLite(Backend):
         self._locks.acquire()
         try:
             revision = self._revision()
-            with self.engine.connect() as connection:
+            with self._for_migrating() as connection:
                 if revision is None:
                     connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
                 _switch_to_wal(connection.connection.cursor())
@@ -179,6 +179,18 @@ class SQLite(Backend):
         finally:
             self._locks.release()
         return self._writer
+
+    @contextmanager
+    def _for_migrating(self) -> Iterator["Connection"]:
+        """SQLAlchemy takes longer to import than a command takes to read a journal, so only writing imports it."""
+        from sqlalchemy import NullPool, create_engine, exc
+
+        try:
+            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).connect() as connection:
+                yield connection
+        except exc.DBAPIError as error:
+            assert error.orig
+            raise error.orig from None
 
     def _open_reader(self) -> Db:
         if not os.path.exists(self.location):

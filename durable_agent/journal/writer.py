@@ -12,8 +12,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy.exc import DBAPIError
-
 from durable_agent.errors import DurableAgentError, JournalError
 from durable_agent.journal.db import Backend, UnsettledCommit
 
@@ -47,7 +45,7 @@ def journal_errors(backend: Backend) -> Iterator[None]:
     try:
         yield
     except backend.driver_errors as error:
-        cause = error.orig if isinstance(error, DBAPIError) else error
+        cause = getattr(error, "orig", error)  # SQLAlchemy's wrapper adds the statement and its values.
         raise JournalError(
             f"The journal {backend.location} cannot be used: {cause}. Fix that and call again; nothing is repeated."
         ) from error

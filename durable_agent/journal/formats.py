@@ -1,0 +1,15 @@
+"""What reading needs of the schema. It stands apart so that reading a file does not import SQLAlchemy."""
+
+REVISIONS = ("0001",)
+"""Every migration, oldest first, so that opening a current journal does not have to import Alembic."""
+VERSION_TABLE = "journal_version"
+
+ENTRY_STATUS = """CASE
+                WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
+                ELSE coalesce(
+                    (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
+                     FROM work w WHERE w.key = e.work AND w.state IN ('executing', 'overdue', 'doubt')),
+                    (SELECT 'awaiting-approval'
+                     FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
+                    CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
+            END"""
