@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 from freezegun import freeze_time
 from servers import PASSWORD
-from world import BY_ORDER, PATIENCE, REFUND, Gateway, eventually, run
+from world import BY_ORDER, PATIENCE, REFUND, Gateway, asked, eventually, run
 
 from durable_agent import Journal, NotAppliedError, RunPausedError, run_durable_sync
 from durable_agent.cli import main
@@ -187,8 +187,8 @@ def test_json_holds_whole_records(cli, pause, journal):
 
     runs = json.loads(cli("runs", "--json").stdout)
     assert [(run["run_id"], run["status"]) for run in runs] == [("long", "completed"), ("pay-1", "paused")]
-    [asked] = json.loads(cli("pending", "--json").stdout)
-    assert (asked["id"], asked["args"], asked["reason"]) == (question, {"amount": 13}, "unknown-outcome")
+    [listed] = json.loads(cli("pending", "--json").stdout)
+    assert (listed["id"], listed["args"], listed["reason"]) == (question, {"amount": 13}, "unknown-outcome")
     assert json.loads(cli("show", "long", "--json").stdout)["timeline"][-1]["content"] == "é" * 5000
 
 
@@ -254,7 +254,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(cli, pause, journal, tmp_
     error = json.loads(cli(*command.format(id=question).split(), "--json", code=code).stdout)["error"]
     assert error["exit_code"] == code
     assert cause in error["message"] or cause == error["type"]
-    assert [asked.id for asked in journal.pending()] == [question]
+    assert [left.id for left in journal.pending()] == [question]
 
 
 @pytest.mark.only_on("sqlite")
@@ -488,3 +488,11 @@ def test_reading_imports_neither_the_engine_nor_the_app(cli, monkeypatch):
         imported = {line.split()[-1] for line in child.communicate()[1].splitlines()}
     assert "sqlalchemy" in imported
     assert not imported & {"durable_agent.engine", "rich", "pydantic", "shop", "starlette"}
+
+
+@sqlite_only
+def test_answered_run_needs_a_person_only_if_no_worker_could_take_it(cli, pause, journal):
+    cli("resolve", pause(NEEDS_APPROVAL), "approve")
+    assert "1 run for a worker to take" in cli("status").stdout
+    cli("resolve", asked(journal, [Gateway().refund_tool(needs_approval=True)], REFUND).id, "approve")
+    assert "durable-agent resume run " in cli("status", code=3).stdout

@@ -36,7 +36,7 @@ def test_refund_demo_pays_once_with_an_operator_and_once_with_a_provider_key(tmp
     for ending in (finished, healed):
         assert re.search(r"Sorry about the damage.*RF-1", ending)
         assert ONE_REFUND in ending
-    assert re.search(r"tool +ok +1 .*process_refund .*RF-1", finished)
+    assert re.search(r"ok +process_refund .*\n +-> .*RF-1", finished)
 
 
 def test_refund_demo_talks_to_the_named_model(tmp_path):

@@ -5,17 +5,23 @@ import os
 import pwd
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
+from operator import attrgetter
 from types import EllipsisType
 from typing import Any
 
 import click
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
 
 from durable_agent import DurableAgentError, InvalidInputError, Journal, JournalError, RunNotFoundError
 from durable_agent.cli.output import say
 from durable_agent.text import to_json
 
 Tenant = str | EllipsisType
+
+_JOURNAL_VARIABLE = "DURABLE_AGENT_JOURNAL"
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing shortened.")
 tenant_option = click.option(
@@ -24,11 +30,27 @@ tenant_option = click.option(
     callback=lambda ctx, param, name: ... if name is None else name,
     help="See and touch this tenant only.",
 )
+
+
+def _with_password(ctx: click.Context, param: click.Parameter, location: str | None) -> str | None:
+    """A printed command leaves the password out. It still works where the environment has it for the same account."""
+    with suppress(ArgumentError, ValueError):
+        given, known = make_url(location or ""), make_url(os.environ.get(_JOURNAL_VARIABLE, ""))
+        account = attrgetter("username", "host", "port", "database")
+        elsewhere = any(
+            given.query.get(name) != known.query.get(name) for name in ("host", "hostaddr", "port", "service")
+        )
+        if known.password and not given.password and account(given) == account(known) and not elsewhere:
+            return given.set(password=known.password).render_as_string(hide_password=False)
+    return location
+
+
 location_option = click.option(
     "--journal",
     "location",
     metavar="PATH_OR_URL",
-    envvar="DURABLE_AGENT_JOURNAL",
+    envvar=_JOURNAL_VARIABLE,
+    callback=_with_password,
     show_envvar=True,
     required=True,
     help="The journal's file or SQLAlchemy URL.",

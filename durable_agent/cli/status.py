@@ -32,7 +32,7 @@ class Item:
 class Concern:
     """One kind of trouble: how much there is of it, its first few cases, and a command for all of them."""
 
-    kind: Literal["questions", "overdue", "orphaned", "crashed", "failed"]
+    kind: Literal["questions", "overdue", "orphaned", "crashed", "failed", "answered"]
     count: int
     title: str
     first: list[Item]
@@ -50,11 +50,13 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     failed = journal.runs(status="failed", limit=None, tenant=tenant) if counts["failed"] else []
     paused = journal.runs(status="paused", limit=None, tenant=tenant) if counts["paused"] else []
     given_up = [run for run in failed if not run.due_at]
-    concerns = [concern for concern in _concerns(journal, overview, given_up, tenant) if concern.count]
+    answered = [run for run in paused if run.due_at]
+    nameless = [run for run in answered if run.agent is None]
+    concerns = [concern for concern in _concerns(journal, overview, given_up, nameless, tenant) if concern.count]
     healthy = {
         "effects_in_flight": sum(effect.state == "executing" and effect.alive for effect in overview.in_flight),
         "queued": counts["queued"],
-        "answered": sum(bool(run.due_at) for run in paused),
+        "answered": len(answered) - len(nameless),
         "to_be_retried": len(failed) - len(given_up),
     }
     if as_json:
@@ -68,7 +70,9 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
         click.get_current_context().exit(NEEDS_A_PERSON)
 
 
-def _concerns(journal: Journal, overview: Overview, failed: Sequence[RunInfo], tenant: Tenant) -> list[Concern]:
+def _concerns(
+    journal: Journal, overview: Overview, failed: Sequence[RunInfo], nameless: Sequence[RunInfo], tenant: Tenant
+) -> list[Concern]:
     whose = tenant_words(tenant)
 
     def item(run_id: str, summary: str, line: str | None = None) -> Item:
@@ -133,6 +137,13 @@ def _concerns(journal: Journal, overview: Overview, failed: Sequence[RunInfo], t
             f"{plural(len(failed), 'failed run')} that no worker will retry: fix the cause and resume, or cancel",
             [item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id)) for run in failed[:_SHOWN]],
             command(journal, "runs", "--status", "failed", *whose),
+        ),
+        Concern(
+            "answered",
+            len(nameless),
+            f"{plural(len(nameless), 'answered run')} that no worker takes, since the agent has no name",
+            [item(run.run_id, f"last active {ago(run.updated_at)}", resume(run.run_id)) for run in nameless[:_SHOWN]],
+            with_app(journal, "resume", "--all", "--status", "paused", *whose),
         ),
     ]
 

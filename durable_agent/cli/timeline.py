@@ -63,7 +63,8 @@ class Timeline:
         body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
         first, *rest = body or [""]
         time = f"{row.at:%H:%M:%S}" if row.at else ""
-        yield f"{row.seq:>4}  {paint(time.ljust(8), dim=True)}  {state(row.label.ljust(12))}  {first}"
+        label = state(row.label) + " " * (12 - len(row.label))
+        yield f"{row.seq:>4}  {paint(time.ljust(8), dim=True)}  {label}  {first}"
         yield from (" " * _MARGIN + line for line in rest)
 
 
