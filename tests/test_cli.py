@@ -486,8 +486,8 @@ def test_reading_imports_neither_the_engine_nor_the_app(cli, monkeypatch):
     monkeypatch.setenv("DURABLE_AGENT_APP", "shop:agent")
     with process("status", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as child:
         imported = {line.split()[-1] for line in child.communicate()[1].splitlines()}
-    assert "sqlalchemy" in imported
-    assert not imported & {"durable_agent.engine", "rich", "pydantic", "shop", "starlette"}
+    assert "click" in imported
+    assert not imported & {"durable_agent.engine", "rich", "pydantic", "sqlalchemy", "shop", "starlette"}
 
 
 @sqlite_only

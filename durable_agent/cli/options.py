@@ -12,8 +12,6 @@ from types import EllipsisType
 from typing import Any
 
 import click
-from sqlalchemy import make_url
-from sqlalchemy.exc import ArgumentError
 
 from durable_agent import DurableAgentError, InvalidInputError, Journal, JournalError, RunNotFoundError
 from durable_agent.cli.output import say
@@ -34,6 +32,11 @@ tenant_option = click.option(
 
 def _with_password(ctx: click.Context, param: click.Parameter, location: str | None) -> str | None:
     """A printed command leaves the password out. It still works where the environment has it for the same account."""
+    if "://" not in (location or ""):
+        return location
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError
+
     with suppress(ArgumentError, ValueError):
         given, known = make_url(location or ""), make_url(os.environ.get(_JOURNAL_VARIABLE, ""))
         account = attrgetter("username", "host", "port", "database")
