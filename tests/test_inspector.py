@@ -16,7 +16,7 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient
 from world import BY_ORDER, REFUND, Gate, Gateway, asked, blocked, held_at, run
 
-from durable_agent import InvalidInputError, TransientError, tool
+from durable_agent import InvalidInputError, NotAppliedError, Retry, TransientError, tool
 from durable_agent.inspector import Inspector, User
 from durable_agent.testing import call
 
@@ -63,7 +63,9 @@ def start(journal, journal_url):
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
             stack.callback(process.kill)
-            return process, process.stdout.readline().strip()
+            url = process.stdout.readline().strip()
+            assert url, process.stderr.read()
+            return process, url
 
         yield start
 
@@ -214,11 +216,14 @@ def test_refused_answer_says_why_and_keeps_what_was_typed(journal):
 
 @sqlite
 def test_approver_sees_all_of_the_arguments_with_nothing_hidden(journal):
-    disguised = call("refund", order_id="A\u202eB\u200bC\u3164D\x1b", amount=1, note="x" * 9000 + "END")
+    disguised = call(
+        "refund", order_id="A\u202eB\u200bC\u3164D\x1b", amount=1, note="\u05d0 12 34 " + "x" * 9000 + "END"
+    )
     question, client = approval(journal, disguised), mounted(journal)
     assert "<form" not in client.get("").text
     page = client.get(f"question?id={question.id}").text
     assert "<form" in page and "x" * 9000 + "END" in page
+    assert "<bdi>\u05d0</bdi> 12 34" in page
     assert "AU+202EBU+200BCU+3164D\\u001b" in re.sub("<.*?>", "", page)
 
 
@@ -239,9 +244,10 @@ def test_long_lists_are_paged_and_long_results_folded(journal):
 
 @sqlite
 def test_waterfall_draws_attempts_and_backoff_and_tools_counts_duplicates(journal):
-    refund = Gateway().refund_tool(before=[TransientError("busy")], retry_safe=True, **BY_ORDER)
+    refund = Gateway().refund_tool(before=[NotAppliedError("busy")], **BY_ORDER)
     run(journal, [refund], REFUND, REFUND)
     client = mounted(journal)
-    bars = re.findall(r'<rect class="bar-(\w+)"', client.get("run?id=run").text)
-    assert [bar for bar in bars if bar != "mark"] == ["model", "failed", "backoff", "tool", "model", "model"]
+    blocked(journal, [Gateway().refund_tool(after=[TransientError()], retry=Retry())], REFUND, run_id="stopped")
+    bars = [re.findall(r'<rect class="bar-(?!mark)(\w+)', client.get(f"run?id={id}").text) for id in ("run", "stopped")]
+    assert bars == [["model", "failed", "backoff", "tool", "model", "model"], ["model", "doubt"]]
     assert "<b>1</b> <span>duplicates prevented" in client.get("tools").text

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal
@@ -24,7 +25,14 @@ def harmless(value: object) -> object:
 
 def exact(text: str) -> Markup:
     """Text that a decision rests on, with each invisible character spelled out and marked."""
-    return Markup(_NOT_PLAIN.sub(lambda found: "".join(map(_visible, found[0])), str(escape(text))))
+    return Markup(_NOT_PLAIN.sub(_word, str(escape(text))))
+
+
+def _word(found: re.Match[str]) -> str:
+    shown = "".join(map(_visible, found[0]))
+    # One right-to-left letter is enough to reverse the groups of digits that follow it.
+    reorders = any(unicodedata.bidirectional(character) in ("R", "AL", "AN") for character in found[0])
+    return f"<bdi>{shown}</bdi>" if reorders else shown
 
 
 def _visible(character: str) -> str:

@@ -58,6 +58,8 @@ def serve(journal: Journal, user: User, listener: socket.socket, announce: Calla
     door = _Door(journal, user)
     # An access log would hold the token.
     config = uvicorn.Config(door, access_log=False, log_level="warning", lifespan="off", ws="none", proxy_headers=False)
+    # Connections inherit this. Without it a page's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     host, port = listener.getsockname()
     announce(f"http://{host}:{port}/?token={door.token}")
     uvicorn.Server(config).run([listener])

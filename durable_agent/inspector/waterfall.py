@@ -1,6 +1,6 @@
 """A run's entries and notes as rows of bars on one time axis. No I/O."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -11,7 +11,7 @@ from durable_agent import TimelineEntry
 from durable_agent.records import Note
 
 Kind = Literal["model", "tool", "failed", "backoff", "doubt", "wait", "crash", "mark"]
-_WORKING = ("model", "tool", "failed", "backoff")
+_WORKING = ("model", "tool", "failed", "backoff", "doubt")
 
 
 class Bar(NamedTuple):
@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
     @property
     def milliseconds(self) -> float | None:
-        timed = [bar for bar in self.bars if bar.kind not in ("mark", "doubt")]
+        timed = [bar for bar in self.bars if bar.end > bar.start or bar.kind in ("model", "tool")]
         return sum(bar.end - bar.start for bar in timed) * 1000 if timed else None
 
 
@@ -39,10 +39,11 @@ def rows(entries: Sequence[TimelineEntry], notes: Sequence[Note], running: bool,
     for note in notes:
         about[note.data.get("call", 0)].append(note)
     resumes = [note.at.timestamp() for note in notes if note.kind == "resumed"]
+    stops = [note.at.timestamp() for note in notes if note.kind in ("paused", "failed", "cancelled")]
     made = []
     for entry in entries:
         failures = [note for note in about[entry.seq] if note.kind == "attempt-failed"]
-        bars = _bars(entry, failures, about[entry.seq], resumes, now.timestamp() if running else None)
+        bars = _bars(entry, about[entry.seq], resumes, stops, now.timestamp() if running else None)
         made.append(Row(entry.seq, list(bars), entry, failures))
     made += [Row(note.seq, [], note=note) for note in notes if note.kind != "attempt-failed"]
     made.sort(key=lambda row: row.seq)
@@ -55,7 +56,7 @@ def rows(entries: Sequence[TimelineEntry], notes: Sequence[Note], running: bool,
 
 
 def _bars(
-    entry: TimelineEntry, failures: list[Note], notes: list[Note], resumes: list[float], now: float | None
+    entry: TimelineEntry, notes: list[Note], resumes: list[float], stops: list[float], now: float | None
 ) -> Iterator[Bar]:
     if not entry.started_at:
         return
@@ -63,19 +64,25 @@ def _bars(
     if entry.kind != "tool":
         yield Bar("model" if entry.kind == "model" else "mark", start, start + (entry.duration_ms or 0) / 1000)
         return
-    planned = 1
-    for failure in failures:
-        start = failure.at.timestamp()
-        yield Bar("failed", start - (failure.data.get("duration_ms") or 0) / 1000, start)
-        if backoff := failure.data.get("backoff"):
-            yield Bar("backoff", start, start + backoff)
-            start, planned = start + backoff, failure.data["attempt"] + 1
-    if failures and failures[-1].data["attempt"] == entry.attempts:
+    failed, planned = 0, 1
+    for failure in (note for note in notes if note.kind == "attempt-failed"):
+        start, failed = failure.at.timestamp(), failure.data["attempt"]
+        took = (failure.data.get("duration_ms") or 0) / 1000
+        yield Bar("doubt" if failure.data.get("in_doubt") else "failed", start - took, start)
+        # The journal holds the backoff that was planned, also when the run stopped instead of waiting.
+        end = start + (failure.data.get("backoff") or 0)
+        followed = failed < (entry.attempts or 0) or (now and entry.status != "done")
+        if end > start and followed and bisect_left(stops, start) == bisect_right(stops, end):
+            yield Bar("backoff", start, min(end, now or end))
+            start, planned = end, failed + 1
+    if failed == entry.attempts:
         return
     if entry.attempts != planned:
+        if not failed:
+            yield Bar("doubt", start, start)
         # Only the first attempt's start is journaled. One that follows no backoff follows a resume.
         known = max([start, *(note.at.timestamp() for note in notes if note.kind == "decision")])
-        start = next(iter(resumes[bisect_right(resumes, known) :]), start)
+        start = next(iter(resumes[bisect_left(resumes, known) :]), start)
     if entry.duration_ms is not None:
         yield Bar("tool", start, start + entry.duration_ms / 1000)
     elif now and entry.status in ("in-flight", "started"):
