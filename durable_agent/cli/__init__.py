@@ -2,7 +2,7 @@
 
 import click
 
-from durable_agent.cli import completion, control, questions, runs, status, upkeep, worker
+from durable_agent.cli import completion, control, inspect, questions, runs, status, upkeep, worker
 from durable_agent.cli.exits import EXIT_CODES, Commands
 
 __all__ = ["main"]
@@ -20,6 +20,7 @@ __all__ = ["main"]
         control.cancel,
         control.run,
         worker.worker,
+        inspect.inspect,
         runs.export,
         upkeep.backup,
         upkeep.prune,
