@@ -22,6 +22,7 @@ from durable_agent.errors import (
     RunConflictError,
     RunNotFoundError,
     RunPausedError,
+    RunWaitingError,
     SideEffectRetryBlockedError,
     ToolTimeout,
     TransientError,
@@ -48,6 +49,7 @@ from durable_agent.records import (
 if TYPE_CHECKING:
     from durable_agent.agent import Agent, run_durable, run_durable_sync
     from durable_agent.console import ConsolePrinter
+    from durable_agent.direct import run_tool, run_tool_sync
     from durable_agent.engine.limits import Limits
     from durable_agent.engine.prompts import Attachment, ImageUrl
     from durable_agent.models.chat import OpenAIChat
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
     from durable_agent.tools.context import Done, NotDone, ToolContext
     from durable_agent.tools.definition import Tool, tool
     from durable_agent.tools.retry import Retry
+    from durable_agent.tools.waits import WaitFor, WaitUntil
     from durable_agent.worker.api import RunHandle, Worker
 
 __all__ = [
@@ -102,6 +105,7 @@ __all__ = [
     "RunNotFoundError",
     "RunPausedError",
     "RunResult",
+    "RunWaitingError",
     "SideEffectRetryBlockedError",
     "Stats",
     "TimelineEntry",
@@ -113,10 +117,14 @@ __all__ = [
     "ToolTimeout",
     "TransientError",
     "Usage",
+    "WaitFor",
+    "WaitUntil",
     "Worker",
     "events",
     "run_durable",
     "run_durable_sync",
+    "run_tool",
+    "run_tool_sync",
     "tool",
 ]
 
@@ -124,6 +132,8 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Reading a journal needs none of these, and the command line starts sooner without them.
 _ON_FIRST_USE = {
+    "direct": ("run_tool", "run_tool_sync"),
+    "tools.waits": ("WaitFor", "WaitUntil"),
     "agent": ("Agent", "run_durable", "run_durable_sync"),
     "console": ("ConsolePrinter",),
     "engine.limits": ("Limits",),

@@ -2,30 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, Unpack
 
 from typing_extensions import TypeForm
 
-from durable_agent.engine import observing
+from durable_agent.engine import delegation
 from durable_agent.engine.limits import Limits
-from durable_agent.engine.listener import Listener
 from durable_agent.engine.output import output_type_of
-from durable_agent.engine.ownership import Standing, execute
-from durable_agent.engine.session import Session, outlast
+from durable_agent.engine.session import outlast
 from durable_agent.engine.setting import Definition, Instructions
 from durable_agent.engine.threads import block_on
-from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
-from durable_agent.journal.api import hold
-from durable_agent.keywords import BUSY_TIMEOUT, RunKeywords, spec_of
+from durable_agent.keywords import RunKeywords, spec_of, tools_by_name
+from durable_agent.launch import launch
 from durable_agent.models.named import model_named
 from durable_agent.models.protocol import Model
 from durable_agent.records import Output, RunResult
-from durable_agent.tools.definition import Tool, takes, tool
+from durable_agent.tools.definition import Tool, takes
 from durable_agent.tools.options import MAX_TEXT_CHARS, check_id, check_size, require
-from durable_agent.tools.parameters import is_unbound_method
 
 _TEXT: Any = str
 _DEFAULT_LIMITS = Limits()
@@ -57,7 +52,7 @@ class Agent(Generic[Output]):
         require(isinstance(self.limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", self.limits)
         model = model_named(self.model) if isinstance(self.model, str) else self.model
         output = output_type_of(str if self.output_type is None else self.output_type)
-        definition = Definition(model, _by_name(self.tools), self.instructions, output, self.limits)
+        definition = Definition(model, tools_by_name(self.tools), self.instructions, output, self.limits)
         object.__setattr__(self, "tools", tuple(self.tools))
         object.__setattr__(self, "_definition", definition)
 
@@ -88,27 +83,15 @@ class Agent(Generic[Output]):
             task.cancel()
             await outlast(task)
 
+    def as_tool(self, description: str | None = None) -> Tool[[str], Any]:
+        """This agent as a tool of another, under its name, with one parameter: `prompt`."""
+        require(self.name, "The name of a sub-agent", "given, as in Agent(name=...)", self.name)
+        return delegation.tool_of(str(self.name), description, self._definition)
+
     async def _run(self, keywords: RunKeywords, streams: bool = False) -> RunResult[Output]:
-        definition = self._definition
-        spec = spec_of(keywords, self.name, definition)
-        on_event = keywords.get("on_event")
-        listener = None if on_event is None else Listener(spec.run_id, on_event)
-        session = Session(hold(keywords["journal"]), listener, streams)
-        replayed = True
-
-        def open_deps() -> nullcontext[Any]:
-            nonlocal replayed
-            replayed = False  # Only a run that is executed needs them.
-            return nullcontext(keywords.get("deps"))
-
-        try:
-            standing = Standing(open_deps, keywords.get("busy_timeout", BUSY_TIMEOUT))
-            result = await session.host(execute(session, spec, definition, standing))
-            if replayed:
-                observing.replayed(spec)
-            return result
-        finally:
-            session.store.release()
+        spec = spec_of(keywords, self.name, self._definition)
+        result: RunResult[Output] = await launch(spec, self._definition, keywords, streams)
+        return result
 
 
 async def run_durable(
@@ -137,16 +120,3 @@ def run_durable_sync(
     """`run_durable` for blocking code."""
     agent = Agent(model=model, tools=tools, instructions=instructions, output_type=output_type, limits=limits)
     return agent.run_sync(**keywords)
-
-
-def _by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
-    tools: dict[str, Tool[..., Any]] = {}
-    for function in functions:
-        require(callable(function), "Each of tools", "a function or a tool", function)
-        made = function if isinstance(function, Tool) else tool(function)
-        if made.name in tools:
-            raise InvalidInputError(f"Two tools are named {made.name!r}. Rename one with tool(name=...) or a prefix.")
-        if is_unbound_method(made.function):
-            raise InvalidInputError(f"Tool {made.name!r} is a method. Take it from an instance, not from the class.")
-        tools[made.name] = made
-    return tools

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from durable_agent.records import DECISIONS, Question
+from durable_agent.records import DECISIONS, Question, Wait
 from durable_agent.text import printable, shorten
 
 
@@ -94,8 +94,24 @@ class ApprovalRequiredError(RunPausedError):
     """A call needs a person's approval before it runs."""
 
 
-def paused_by(pending: Sequence[Question], journal_flag: str) -> RunPausedError:
+class RunWaitingError(RunPausedError):
+    """A tool has parked the run, and nobody has a question to answer. `waits` says what for."""
+
+    def __init__(self, message: str = "", waits: Sequence[Wait] = ()) -> None:
+        super().__init__(message)
+        self.waits = list(waits)
+
+
+def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wait] = ()) -> RunPausedError:
     """The error for a run that waits on these questions, with the commands that answer them."""
+    if waits and not pending:
+        stories = [
+            f"{wait.tool} in run {wait.run_id!r} waits"
+            + (f" for a result named {wait.name!r}" if wait.name else "")
+            + (f" until {wait.until:%Y-%m-%d %H:%M:%S} UTC." if wait.until else ".")
+            for wait in waits
+        ]
+        return RunWaitingError(printable(" ".join(stories)) + " A worker continues it then, or call again.", waits)
     in_doubt = any(question.reason == "unknown-outcome" for question in pending)
     kind = SideEffectRetryBlockedError if in_doubt else ApprovalRequiredError
     return kind("\n".join(explain(question, journal_flag) for question in pending), pending)

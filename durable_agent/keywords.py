@@ -13,20 +13,16 @@ from durable_agent.journal.locations import Location
 from durable_agent.journal.runs import RunSpec, check_thread
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
-from durable_agent.tools.definition import takes
+from durable_agent.tools.definition import Tool, takes, tool
 from durable_agent.tools.options import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
+from durable_agent.tools.parameters import is_unbound_method
+from durable_agent.transcript import Entry
 
-BUSY_TIMEOUT = 60.0
 
-
-class RunKeywords(TypedDict, total=False):
+class CallKeywords(TypedDict, total=False):
     run_id: Required[str]
     """Names one piece of work, never a conversation."""
     journal: Required[Journal | Location]
-    prompt: Prompt | None
-    """Text, or a list of text and attachments. Not needed to resume."""
-    history: Sequence[Message] | None
-    """Chat Completions messages that came before the prompt, to start a thread from."""
     thread_id: str | None
     """Makes a conversation: earlier runs of the tenant's thread are the history."""
     tenant: str | None
@@ -40,10 +36,43 @@ class RunKeywords(TypedDict, total=False):
     """How long to wait, by default 60 s, while another caller executes this run or its thread."""
 
 
+class RunKeywords(CallKeywords, total=False):
+    prompt: Prompt | None
+    """Text, or a list of text and attachments. Not needed to resume."""
+    history: Sequence[Message] | None
+    """Chat Completions messages that came before the prompt, to start a thread from."""
+
+
 def spec_of(keywords: RunKeywords, agent: str | None, definition: Definition) -> RunSpec:
-    if unknown := keywords.keys() - RunKeywords.__annotations__.keys():
-        known = ", ".join(RunKeywords.__annotations__)
-        raise InvalidInputError(f"A run has no keyword {min(unknown)!r}. Besides the agent's, they are: {known}.")
+    _refuse_unknown(keywords, RunKeywords)
+    return _spec(keywords, prompt_entry(keywords.get("prompt"), keywords.get("history")), agent, definition)
+
+
+def call_spec(keywords: CallKeywords, prompt: Entry, definition: Definition) -> RunSpec:
+    _refuse_unknown(keywords, CallKeywords)
+    return _spec(keywords, prompt, None, definition)._replace(direct=True)
+
+
+def tools_by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
+    tools: dict[str, Tool[..., Any]] = {}
+    for function in functions:
+        require(callable(function), "Each of tools", "a function or a tool", function)
+        made = function if isinstance(function, Tool) else tool(function)
+        if made.name in tools:
+            raise InvalidInputError(f"Two tools are named {made.name!r}. Rename one with tool(name=...) or a prefix.")
+        if is_unbound_method(made.function):
+            raise InvalidInputError(f"Tool {made.name!r} is a method. Take it from an instance, not from the class.")
+        tools[made.name] = made
+    return tools
+
+
+def _refuse_unknown(keywords: Mapping[str, object], known: type) -> None:
+    if unknown := keywords.keys() - known.__annotations__.keys():
+        names = ", ".join(known.__annotations__)
+        raise InvalidInputError(f"A run has no keyword {min(unknown)!r}. Besides the agent's, they are: {names}.")
+
+
+def _spec(keywords: CallKeywords, prompt: Entry | None, agent: str | None, definition: Definition) -> RunSpec:
     require("journal" in keywords, "journal", 'given, as in journal="runs.db"', None)
     check_id("run_id", keywords.get("run_id"))
     thread_id, tenant = keywords.get("thread_id"), keywords.get("tenant")
@@ -55,7 +84,6 @@ def spec_of(keywords: RunKeywords, agent: str | None, definition: Definition) ->
     require(is_timeout, "busy_timeout", "0 or more seconds, or None to wait for ever", busy_timeout)
     require(on_event is None or takes(on_event, 1), "on_event", "fn(event)", on_event)
 
-    prompt = prompt_entry(keywords.get("prompt"), keywords.get("history"))
     spec = RunSpec(
         keywords["run_id"],
         prompt,

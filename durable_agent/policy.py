@@ -151,7 +151,12 @@ class Report:
     message: str
 
 
-Action = Attempt | BackOff | WaitForTwin | AskProvider | ClearDoubt | AskHuman | Reuse | Report
+@dataclass(frozen=True, slots=True)
+class Park:
+    pass
+
+
+Action = Park | Attempt | BackOff | WaitForTwin | AskProvider | ClearDoubt | AskHuman | Reuse | Report
 
 ABANDONED = Report("unknown", "Nobody can tell whether this happened. It will not be tried again.")
 
@@ -181,6 +186,17 @@ def decide(rules: Rules, call: CallState, approved: Reason | None, work: Work | 
     if call.needs_approval and not approved:
         return AskHuman("approval", "it needs approval")
     return BackOff(call.backoff) if call.backoff else Attempt()
+
+
+def after_wait(
+    for_result: bool, until: datetime | None, delivered_at: datetime | None, now: datetime
+) -> Literal["waiting", "over", "expired"]:
+    """Of a call whose tool has finished and parked the run. Whatever happens, the tool is not attempted again."""
+    if delivered_at and (not until or delivered_at <= until):
+        return "over"
+    if until and now >= until:
+        return "expired" if for_result else "over"
+    return "waiting"
 
 
 def may_still_execute(work: Work, now: datetime) -> bool:

@@ -109,6 +109,17 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
+class Wait:
+    """A call that has parked its run: until a result is delivered under `name`, or until a time, or either."""
+
+    run_id: str
+    seq: int
+    tool: str
+    name: str | None
+    until: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
 class RunInfo:
     """A row of `runs`, in which a running run that no live process holds is `queued` or `crashed`."""
 
@@ -128,6 +139,9 @@ class RunInfo:
     """From when a worker will continue it."""
     title: str = ""
     """The start of its prompt, on one line."""
+    kind: Literal["agent", "sub-agent", "tool"] = "agent"
+    """A run of kind "tool" was started by `run_tool`."""
+    parent_run_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +186,7 @@ class TimelineEntry:
     kind: Literal["prompt", "model", "tool"]
     tool: str | None
     args: dict[str, Any] | None
-    status: Literal["done", "not-started", "started", "in-flight", "in-doubt", "awaiting-approval"]
+    status: Literal["done", "not-started", "started", "in-flight", "in-doubt", "awaiting-approval", "waiting"]
     category: Category | None
     content: str | None
     attempts: int | None
@@ -183,6 +197,8 @@ class TimelineEntry:
     duplicate_of: CallRef | None = None
     idempotency_key: str | None = None
     """What the provider saw in the last attempt of a side effect."""
+    child_run_id: str | None = None
+    """Of a call to a sub-agent."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,11 +14,21 @@ ERASED = '{"erased":true}'
 DONE_AND_ERASED = "This was already done earlier, so it was not run again. Its arguments and result have been erased."
 
 
+WAITING = '{"waiting":true}'
+"""The `data` of a call that has parked its run."""
+
+
 class Result(NamedTuple):
     """A tool's return value: a string as it is, anything else as JSON."""
 
     text: str
     format: Literal["text", "json"]
+
+
+class Parking(NamedTuple):
+    name: str | None
+    until: str | None
+    result: Result | None
 
 
 class Outcome(NamedTuple):
@@ -29,6 +39,8 @@ class Outcome(NamedTuple):
     format: Literal["text", "json"] | None = None
     result_at: int = 0
     data: str | None = None
+    parking: Parking | None = None
+    """The tool has finished, but its call stays open until this wait is over."""
 
     def with_word(self, word: str) -> "Outcome":
         """Add an operator's message, leaving the category first and the result last."""
@@ -72,8 +84,17 @@ class Entry(NamedTuple):
         """Why what the model sent could not be kept as this open call's arguments."""
         return json.loads(self.data).get("unreadable") if self.data else None
 
+    @property
+    def child(self) -> str | None:
+        """The run of the sub-agent that this call has started."""
+        return json.loads(self.data).get("child") if self.data and self.kind == "tool" else None
+
+    @property
+    def is_begun(self) -> bool:
+        return bool(self.category or self.attempts)
+
     def ended(self, outcome: Outcome) -> "Entry":
-        category, content, format, result_at, data = outcome
+        category, content, format, result_at, data, _ = outcome
         return self._replace(category=category, content=content, format=format, result_at=result_at, data=data)
 
 
@@ -117,6 +138,10 @@ def returned(result: Result | None, preface: str = "", category: Category = "ok"
     return Outcome(category, preface + result.text, result.format, len(preface), data)
 
 
+def parked(parking: Parking) -> Outcome:
+    return Outcome("ok", "", parking=parking)
+
+
 def found_nothing(result: Result) -> Outcome:
     return returned(result, "[empty-result] The tool found nothing. ", "empty-result")
 
@@ -132,6 +157,8 @@ def duplicate(call: Entry, original: Entry, ref: CallRef) -> Outcome:
     same = arguments_of(call.args) == arguments_of(original.args)
     ran_with = "" if same else f" The arguments that ran were {original.args}."
     preface = f"This was already done earlier, so it was not run again.{ran_with}"
+    if original.data == WAITING:
+        return returned(None, f"{preface} Its result has not arrived yet.", data=data)
     return returned(original.result, preface + " Result: " * bool(original.result), data=data)
 
 
@@ -142,7 +169,9 @@ def duplicate_of(data: str | None) -> CallRef | None:
 
 def left_open(call: Entry, may_have_happened: bool) -> Entry:
     """How later runs of a thread see a call that its own run never finished."""
-    if may_have_happened:
+    if call.data == WAITING:
+        return call.ended(reported("unknown", "This was carried out, but its result has not arrived yet."))
+    if may_have_happened or call.child:
         return call.ended(reported("unknown", "This may or may not have happened; it has not been confirmed yet."))
     return call.ended(reported("not-run", "The run stopped before this call was completed."))
 
@@ -184,7 +213,7 @@ def outcome_of(call: Entry) -> ToolOutcome:
     )
 
 
-def result_of(run_id: str, entries: list[Entry], output: Any) -> RunResult[Any]:
+def result_of(run_id: str, entries: list[Entry], output: Any, usage: Usage) -> RunResult[Any]:
     """Built from entries alone, so a replayed result equals the first one."""
     calls = [outcome_of(entry) for entry in entries if entry.kind == "tool"]
-    return RunResult(run_id, output, messages_of(entries), total_usage(entries), calls)
+    return RunResult(run_id, output, messages_of(entries), usage, calls)

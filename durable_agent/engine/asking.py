@@ -69,6 +69,7 @@ class Asker:
     async def _complete(self, messages: list[Message], step: int) -> Reply:
         session, model = self._setting.session, self._definition.model
         request = ModelRequest(messages, self._schemas, step, session.listener, session.streams)
+        assert model
         try:
             with Watch(lambda observer: observer.chat(self._setting, request)) as watch, session.interruptible():
                 reply = watch.result = await model.complete(request)

@@ -21,6 +21,7 @@ from durable_agent.policy import Failure
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.results import encode, is_nothing
+from durable_agent.tools.waits import WaitFor, WaitUntil, outcome_of
 from durable_agent.transcript import Entry, Outcome
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,13 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
         return None
 
+    if tool.delegation:
+        # Whatever stops the sub-agent stops this run too: told that it failed, the model would start another.
+        began = time.perf_counter()
+        with session.interruptible():
+            outcome = await tool.delegation.run(setting, step.call, **values)
+        return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
+
     context = setting.context(step.call.attempts, work.provider_key if work else "")
     invocation = Invocation(tool.parameters.bind(tool.function, values, context), tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None
@@ -46,7 +54,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         with Watch(lambda observer: observer.attempt(setting, step)) as watch:
             if work:
                 with ancestry.holding(session.store, work.key):
-                    verdict = transcript.returned(encode(await invocation.run()))
+                    verdict = outcome_of(await invocation.run())
             else:
                 with session.interruptible():
                     verdict = await _read(tool, await invocation.run())
@@ -81,6 +89,8 @@ def _is_own(setting: Setting, step: Step) -> bool:
 
 
 async def _read(tool: Tool[..., Any], value: Any) -> Outcome:
+    if isinstance(value, WaitFor | WaitUntil):
+        return outcome_of(value)
     result = encode(value)
     try:
         hook = tool.options.is_empty
@@ -128,7 +138,7 @@ def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread:
             getattr(value, "close", lambda: None)()
             verdict = Failure("transient", "It passed its deadline half done.", harmless=False)
         else:
-            verdict = transcript.returned(encode(value))
+            verdict = outcome_of(value)
         store.owe(attempts.record, setting.lease, step, Ending(verdict, _since(started)))
         store.release()
 

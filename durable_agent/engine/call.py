@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 from durable_agent import clock, policy, transcript
@@ -14,23 +13,15 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal import attempts, calls
 from durable_agent.journal.calls import Step
-from durable_agent.tools import retry
+from durable_agent.journal.runs import Stuck
+from durable_agent.tools import retry, waits
 from durable_agent.tools.context import Done, NotDone
-from durable_agent.tools.results import encode
 from durable_agent.transcript import Entry
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Blocked:
-    """The call waits for a person: on its own question, or on those of a run inside its tool."""
-
-    seq: int
-    nested: RunPausedError | None = None
-
-
-async def see_through(setting: Setting, call: Call, seq: int, step: Step | None) -> Entry | Blocked:
+async def see_through(setting: Setting, call: Call, seq: int, step: Step | None) -> Entry | Stuck:
     """`step` is the call's first one, if it was decided in its reply's commit."""
     session, state = setting.session, call.plan.state
     twin_wait = 0.002
@@ -49,7 +40,7 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
                     if ended := await attempt(setting, call, step):
                         return ended
                 except RunPausedError as nested:
-                    return Blocked(seq, nested)
+                    return Stuck(seq, nested=nested, delegated=bool(call.tool and call.tool.delegation))
             case policy.BackOff(seconds):
                 with session.interruptible():
                     await retry.back_off(seconds)
@@ -63,8 +54,10 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
             case policy.AskProvider(after):
                 await session.sleep(after)
                 await _ask_provider(setting, call, step)
+            case policy.Park():
+                return Stuck(seq, parked=True)
             case policy.AskHuman():
-                return Blocked(seq)
+                return Stuck(seq)
         step = None
 
 
@@ -90,6 +83,6 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
             log.warning("recover of %s returned a %s, not Done(...) or NotDone()", tool.name, type(answer).__name__)
     call.plan.state.inquiry = policy.Inquiry(work.attempt, asked_at, not_done=isinstance(answer, NotDone))
     if isinstance(answer, Done):
-        result = None if answer.result is None else encode(answer.result)
-        outcome = transcript.returned(result, "" if result else "The provider confirmed that this was done.")
+        confirmed = transcript.returned(None, "The provider confirmed that this was done.")
+        outcome = confirmed if answer.result is None else waits.outcome_of(answer.result)
         await setting.session.write(attempts.record_recovery, work, outcome)

@@ -7,7 +7,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
-from durable_agent.engine import ancestry
+from durable_agent.engine import ancestry, observing
+from durable_agent.engine.budget import Budget
+from durable_agent.engine.direct import call_once
 from durable_agent.engine.loop import Loop
 from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.session import Session
@@ -26,9 +28,10 @@ from durable_agent.journal.calls import Step
 from durable_agent.journal.db import UnsettledCommit
 from durable_agent.journal.rows import Lease
 from durable_agent.journal.runs import Busy, Claim, RunSpec
-from durable_agent.records import RunResult
+from durable_agent.records import RunResult, ToolOutcome
 from durable_agent.tools.retry import Retry
 
+BUSY_TIMEOUT = 60.0
 RUN_RETRY = Retry(attempts=10, initial=2, max_delay=300)
 
 
@@ -39,34 +42,49 @@ class Standing(NamedTuple):
     busy_timeout: float | None
     retry: Retry = RUN_RETRY
     """How a worker is to retry the run, should it fail for a passing reason."""
+    above: Budget | None = None
+    """The budget of the run whose sub-agent this is."""
 
 
-async def execute(session: Session, spec: RunSpec, definition: Definition, standing: Standing) -> RunResult[Any]:
+async def execute(session: Session, spec: RunSpec, definition: Definition, standing: Standing) -> Any:
+    """Returns a `RunResult`, or a `ToolOutcome` for a run of one call."""
     claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
     if not claim.lease:
-        result = recorded_result(spec.run_id, definition, claim.entries)
-        session.answered(result.output)
-        await session.replay_events()
-        return result
-    loop = None
+        return await _replay(session, spec, definition, claim)
+    setting = None
     try:
         runs.check_thread(spec._replace(thread_id=claim.thread_id))
         await session.replay_events()
+        budget = Budget(spec.run_id, definition.limits, claim, standing.above)
+        root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
-            setting = Setting(session, claim.lease, definition, claim.thread_id, spec.tenant, claim.metadata, deps)
-            loop = Loop(setting, claim)
-            with ancestry.holding(session.store, spec.run_id):
-                return await loop.run(spec.agent)
+            about = claim.thread_id, spec.tenant, claim.metadata
+            setting = Setting(session, claim.lease, definition, *about, deps, budget, root)
+            with ancestry.holding(session.store, spec.run_id), observing.RunWatch(spec.agent, setting, claim):
+                return await (call_once(setting, claim.entries) if spec.direct else Loop(setting, claim).run())
     except BaseException as error:
-        if not (loop and loop.released):
+        if not session.released:
             # Deps that cannot be had, like a journal that cannot be reached, are likely to be back soon.
-            passing = _is_passing(error) or (not loop and not isinstance(error, DurableAgentError))
+            passing = _is_passing(error) or (not setting and not isinstance(error, DurableAgentError))
             # A worker has no caller to hand a tool's SystemExit to, and would meet it again at once.
             left = not isinstance(error, Exception) and (not spec.only_if_due or _is_stopped(session, error))
-            again = spec.only_if_due if left else passing
+            again = spec.kind == "agent" and (spec.only_if_due if left else passing)
             await _release(session, claim.lease, error, left, standing.retry if again else None)
         raise
+
+
+async def _replay(session: Session, spec: RunSpec, definition: Definition, claim: Claim) -> Any:
+    result: ToolOutcome | RunResult[Any]
+    if spec.direct:
+        result = transcript.outcome_of(claim.entries[-1])
+        session.answered(result.result)
+    else:
+        result = recorded_result(spec.run_id, definition, claim)
+        session.answered(result.output)
+    await session.replay_events()
+    observing.replayed(spec)
+    return result
 
 
 def _is_passing(error: BaseException) -> bool:
@@ -80,9 +98,10 @@ def _is_stopped(session: Session, error: BaseException) -> bool:
     return bool((task := asyncio.current_task()) and task.cancelling())
 
 
-def recorded_result(run_id: str, definition: Definition, entries: list[transcript.Entry]) -> RunResult[Any]:
+def recorded_result(run_id: str, definition: Definition, claim: Claim) -> RunResult[Any]:
+    entries, usage = claim.entries, claim.below.usage + transcript.total_usage(claim.entries)
     try:
-        return transcript.result_of(run_id, entries, definition.output.read(entries[-1].content or ""))
+        return transcript.result_of(run_id, entries, definition.output.read(entries[-1].content or ""), usage)
     except InvalidAnswer as invalid:
         raise InvalidInputError(
             f"Run {run_id!r} has completed, and its answer does not fit this output_type: {invalid}. "

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.setting import Setting
+from durable_agent.errors import InvalidInputError
 from durable_agent.journal.calls import Plan
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category, Window
@@ -43,6 +44,11 @@ class _Defect(Exception):
 
 async def plan(setting: Setting, entry: Entry) -> Call:
     tool = setting.definition.tools.get(entry.tool)
+    if entry.data and entry.child and not (tool and tool.delegation):
+        raise InvalidInputError(
+            f"Run {setting.lease.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer among "
+            "its tools and may have done a part of it. Put it back, or cancel the run."
+        )
     state = CallState(cannot_redo=tool is None)
     rules = tool.rules if tool else Rules()
     try:
@@ -97,7 +103,7 @@ async def _name_work(
 
     asks_in_thread = tool.rules.on_repeat == "ask" and setting.thread_id
     scope = tool.options.idempotency_window or ("thread" if asks_in_thread else "run")
-    within = {"run": setting.lease.run_id, "thread": setting.thread_id, "cross-run": None}[scope]
+    within = {"run": setting.root_run_id, "thread": setting.thread_id, "cross-run": None}[scope]
     return keys.work_key(setting.tenant, scope, within, tool.name, identity), scope
 
 

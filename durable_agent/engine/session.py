@@ -49,7 +49,7 @@ class Session:
     def __init__(self, store: Store, listener: Listener | None = None, streams: bool = False) -> None:
         self.store = store
         self.listener, self.streams = listener, streams
-        self.claimed = self.interrupted = False
+        self.claimed = self.released = self.interrupted = False
         self._task: asyncio.Task[Any] | None = None
         self._scopes: set[anyio.CancelScope] = set()
 

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from durable_agent.engine.budget import Budget
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.output import OutputType
 from durable_agent.engine.session import Session
@@ -19,7 +20,8 @@ Instructions = str | Callable[[ToolContext], str | Awaitable[str | None] | None]
 class Definition(NamedTuple):
     """An agent's settings, checked and ready to use."""
 
-    model: Model
+    model: Model | None
+    """None for a run of one call."""
     tools: Mapping[str, Tool[..., Any]]
     instructions: Instructions
     output: OutputType
@@ -27,7 +29,8 @@ class Definition(NamedTuple):
 
     @property
     def thread_tool(self) -> str | None:
-        return next((tool.name for tool in self.tools.values() if tool.options.idempotency_window == "thread"), None)
+        """A tool whose window is the thread, also one of a sub-agent."""
+        return next(filter(None, (tool.thread_tool for tool in self.tools.values())), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,9 @@ class Setting:
     tenant: str | None
     metadata: dict[str, Any]
     deps: Any
+    budget: Budget
+    root_run_id: str
+    """Whose "run" window this run shares."""
 
     def context(self, attempt: int, idempotency_key: str) -> ToolContext:
         run_id = self.lease.run_id
@@ -46,4 +52,4 @@ class Setting:
 
     def is_read(self, call: Entry) -> bool:
         tool = self.definition.tools.get(call.tool)
-        return not call.work and not (tool and tool.options.side_effect)
+        return not call.work and not (tool and tool.acts)

@@ -201,7 +201,9 @@ def _outcome(result: Any) -> str:
     return "interrupted" if isinstance(result, BaseException) else "completed"
 
 
-def _model(model: Model) -> _Attributes:
+def _model(model: Model | None) -> _Attributes:
+    if model is None:
+        return {}
     model = model._chosen() if isinstance(model, _Named) else model
     if isinstance(model, RemoteModel):
         return {"gen_ai.provider.name": "openai", "gen_ai.request.model": model.name}

@@ -25,6 +25,7 @@ from durable_agent.journal import (
     releasing,
     runs,
     summaries,
+    waits,
 )
 from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
@@ -44,6 +45,7 @@ from durable_agent.records import (
     Stats,
     Status,
     TimelineEntry,
+    Wait,
 )
 from durable_agent.text import storable
 from durable_agent.tools.options import MAX_JSON_CHARS, check_id, check_size, is_count, require
@@ -176,6 +178,17 @@ class Journal:
         message, by, note = _words(message=message, by=by, note=note)
         answer = questions.Answer(decision, None if result is None else encode(result), message, by, note)
         return self._store.write(questions.resolve, question_id, answer, tenant)
+
+    def waits(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Wait]:
+        """The calls that have parked their runs: all of them, or those of one run and its sub-agents."""
+        _check_ids(run_id=run_id, tenant=tenant)
+        return self._store.read(waits.open_waits, run_id, tenant)
+
+    def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
+        """Give a run the result that it waits for, or will. False if it has one already, or it is too late."""
+        _check_run(run_id, tenant)
+        check_id("name", name)
+        return self._store.write(waits.deliver, run_id, name, None if result is None else encode(result), tenant)
 
     def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
         """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open."""

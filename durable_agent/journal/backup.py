@@ -36,7 +36,7 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
 
 def _keep_only(copy: sqlite3.Connection, tenant: Tenant) -> None:
     own = f"SELECT run_id FROM runs WHERE {queries.of_tenant(tenant)}"
-    for table in ("entries", "work", "questions", "waiters", "releases", "runs"):
+    for table in ("entries", "work", "questions", "waiters", "waits", "deliveries", "releases", "runs"):
         copy.execute(f"DELETE FROM {table} WHERE run_id IS NULL OR run_id NOT IN ({own})", queries.bind_tenant(tenant))
     copy.execute("VACUUM")
 

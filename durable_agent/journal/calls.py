@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import clock, policy, transcript
-from durable_agent.journal import labels, questions, rows
+from durable_agent.journal import labels, questions, rows, waits
 from durable_agent.journal.db import Db
 from durable_agent.journal.rows import Lease
 from durable_agent.policy import CallState, Rules, Work
@@ -36,17 +36,37 @@ class Step(NamedTuple):
 class Turn(NamedTuple):
     """A reply and its calls, before they have their places."""
 
-    reply: Entry
+    reply: Entry | None
+    """None when the program, not a model, asks for the call."""
     calls: Sequence[Entry]
     asked_at: str
     duration_ms: int
 
 
-def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[Entry, list[Step]]:
+def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[list[Entry], list[Step]]:
     """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
     reply, calls = turn.reply, turn.calls
     tools = labels.with_tools(rows.fence(db, lease), calls)
     seq = rows.next_seq(db, lease.run_id, clock.stamp(), 1 + len(calls), tools)
+    if reply:
+        _insert_reply(db, lease, seq, reply, turn)
+    placed = [Entry(seq + n, *call[1:]) for n, call in enumerate(calls, 1)]
+    for call in placed:
+        db.run(
+            """INSERT INTO entries (run_id, seq, kind, tool, call_id, args, data)
+            VALUES (:run_id, :seq, 'tool', :tool, :call_id, :args, :data)""",
+            run_id=lease.run_id,
+            seq=call.seq,
+            tool=call.tool,
+            call_id=call.call_id,
+            args=call.args,
+            data=call.data,
+        )
+    steps = [_advance(db, lease.run_id, call, plan, fresh=True) for call, plan in zip(placed, first, strict=False)]
+    return [Entry(seq, *reply[1:])] if reply else [], steps + [Step(call) for call in placed[len(steps) :]]
+
+
+def _insert_reply(db: Db, lease: Lease, seq: int, reply: Entry, turn: Turn) -> None:
     db.run(
         """INSERT INTO entries (run_id, seq, kind, content, data, input_tokens, output_tokens, cached_tokens, cost,
             started_at, duration_ms)
@@ -63,20 +83,6 @@ def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tup
         asked_at=turn.asked_at,
         duration_ms=turn.duration_ms,
     )
-    placed = [Entry(seq + n, *call[1:]) for n, call in enumerate(calls, 1)]
-    for call in placed:
-        db.run(
-            """INSERT INTO entries (run_id, seq, kind, tool, call_id, args, data)
-            VALUES (:run_id, :seq, 'tool', :tool, :call_id, :args, :data)""",
-            run_id=lease.run_id,
-            seq=call.seq,
-            tool=call.tool,
-            call_id=call.call_id,
-            args=call.args,
-            data=call.data,
-        )
-    steps = [_advance(db, lease.run_id, call, plan, fresh=True) for call, plan in zip(placed, first, strict=False)]
-    return Entry(seq, *reply[1:]), steps + [Step(call) for call in placed[len(steps) :]]
 
 
 def advance(db: Db, lease: Lease, seq: int, plan: Plan) -> Step:
@@ -106,6 +112,9 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = Fals
     if call.category:
         return Step(call)
     ref = CallRef(run_id, call.seq)
+    if call.data == transcript.WAITING:
+        outcome = waits.outcome(db, ref, call)
+        return _end(db, ref, call, outcome) if outcome else Step(call, policy.Park())
     # A call stays with the work that it first met, whatever a deploy has since made of its tool.
     work = rows.current_work(db, key) if (key := call.work or plan.key) else None
     action = policy.decide(plan.rules, plan.state, call.approved, work, clock.now())

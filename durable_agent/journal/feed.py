@@ -69,7 +69,8 @@ def _events(
                 at["seq"] = end_seq
                 yield events.CallFinished(**at, call=entry.seq, outcome=transcript.outcome_of(entry))
         case "completed":
-            sql = "SELECT content FROM entries WHERE run_id = :run_id AND kind = 'model' ORDER BY seq DESC LIMIT 1"
+            sql = """SELECT content FROM entries WHERE run_id = :run_id AND kind IN ('model', 'tool')
+                ORDER BY seq DESC LIMIT 1"""
             yield events.RunCompleted(**at, output=db.one(sql, run_id=run_id)[0])
         case kind if kind in _NOTES:
             yield _NOTES[kind](**at, **json.loads(entry.data or "{}"))

@@ -7,6 +7,7 @@ VERSION_TABLE = "journal_version"
 ENTRY_STATUS = """CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
                 ELSE coalesce(
+                    (SELECT 'waiting' FROM waits w WHERE w.run_id = e.run_id AND w.seq = e.seq),
                     (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
                      FROM work w WHERE w.key = e.work AND w.state IN ('executing', 'overdue', 'doubt')),
                     (SELECT 'awaiting-approval'

@@ -9,6 +9,7 @@ from durable_agent.journal import formats, queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import CallRef, Evidence, Note, Question, TimelineEntry
+from durable_agent.transcript import Entry
 
 # Not from the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
 _ENTRIES = f"""SELECT e.run_id, e.seq, e.kind, e.tool, e.args, {formats.ENTRY_STATUS}, e.category, e.content,
@@ -101,4 +102,5 @@ def _entry(row: Any) -> TimelineEntry:
         transcript.usage(*used) if kind == "model" else None,
         transcript.duplicate_of(data),
         policy.Work(key, generation=generation).provider_key if attempts and generation is not None else None,
+        Entry(seq, kind, data=data).child,
     )

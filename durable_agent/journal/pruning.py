@@ -81,7 +81,7 @@ def reduce_to_tombstone(db: Db, run_id: str, how: Literal["pruned", "erased"]) -
         AND scope = 'run' AND state NOT IN ('executing', 'overdue', 'doubt')""",
         f"DELETE FROM entries WHERE run_id = :run_id AND seq NOT IN ({needed})",
         f"DELETE FROM waiters WHERE question_id IN (SELECT id {closed})",
-        "DELETE FROM waiters WHERE run_id = :run_id",
+        *(f"DELETE FROM {table} WHERE run_id = :run_id" for table in ("waiters", "waits", "deliveries")),
         f"DELETE {closed}",
     ):
         db.run(sql, run_id=run_id)

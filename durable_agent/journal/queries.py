@@ -16,7 +16,8 @@ from durable_agent.transcript import Entry
 Tenant = str | EllipsisType | None
 """`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
 
-RUN = "run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at, title"
+RUN = """run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, removed, due_at,
+    title, kind, parent_run_id"""
 
 
 def thread_key(tenant: str | None, thread_id: str | None) -> str | None:
@@ -40,7 +41,7 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
     """The runs of a thread as a history in which every call has ended."""
     found = db.all(
         f"""SELECT {rows.ENTRY} FROM runs r JOIN entries e ON e.run_id = r.run_id
-        WHERE r.thread_key = :key AND r.id < :before AND r.removed IS NULL AND {rows.IS_MESSAGE}
+        WHERE r.thread_key = :key AND r.id < :before AND r.removed IS NULL AND r.kind = 'agent' AND {rows.IS_MESSAGE}
         ORDER BY r.id, e.seq""",
         key=thread_key(tenant, thread_id),
         before=before,
@@ -103,7 +104,7 @@ def _is_held(db: Db, status: str, owner: str | None) -> bool:
 
 def run_info(row: Any, held: bool) -> RunInfo:
     run_id, status, agent, thread_id, tenant, metadata, owner, error, created_at, updated_at, *rest = row
-    removed, due_at, title = rest
+    removed, due_at, title, kind, parent_run_id = rest
     if status == "running" and not held:
         status = "queued" if due_at else "crashed"
     return RunInfo(
@@ -120,6 +121,8 @@ def run_info(row: Any, held: bool) -> RunInfo:
         removed,
         due_at and _time(due_at),
         title or "",
+        kind,
+        parent_run_id,
     )
 
 

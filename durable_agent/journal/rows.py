@@ -10,7 +10,7 @@ from durable_agent.journal.processes import Fate
 from durable_agent.policy import Work
 from durable_agent.records import CallRef, Window
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import Entry, Outcome
+from durable_agent.transcript import WAITING, Entry, Outcome, Parking
 
 ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
 IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction')"
@@ -105,6 +105,9 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
     )
     if not row:
         return None
+    if outcome.parking:
+        _park(db, ref, outcome.parking)
+        return None
     if word := row[0]:
         outcome = outcome.with_word(word)
     db.run(
@@ -121,6 +124,21 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
         end_seq=next_seq(db, ref.run_id, clock.stamp()),
     )
     return outcome
+
+
+def _park(db: Db, ref: CallRef, parking: Parking) -> None:
+    text, format = parking.result or (None, None)
+    db.run("UPDATE entries SET data = :data WHERE run_id = :run_id AND seq = :seq", data=WAITING, **ref._asdict())
+    db.run(
+        """INSERT INTO waits (run_id, seq, name, until, since, format, result)
+        VALUES (:run_id, :seq, :name, :until, :now, :format, :text) ON CONFLICT DO NOTHING""",
+        **ref._asdict(),
+        name=parking.name,
+        until=parking.until,
+        now=clock.stamp(),
+        format=format,
+        text=text,
+    )
 
 
 def leave_word(db: Db, ref: CallRef, word: str) -> None:

@@ -5,17 +5,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from durable_agent import clock
-from durable_agent.errors import InvalidInputError, RunConflictError
-from durable_agent.journal import calls, labels, queries, questions, rows, schedule
+from durable_agent.errors import InvalidInputError, RunConflictError, RunPausedError
+from durable_agent.journal import calls, family, labels, queries, questions, rows, schedule, waits
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.db import Db
+from durable_agent.journal.family import Spent
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.rows import Lease
 from durable_agent.policy import AskHuman
-from durable_agent.records import CallRef, Question
-from durable_agent.text import storable
+from durable_agent.records import CallRef, Question, Wait
+from durable_agent.text import storable, to_json
 from durable_agent.tools.retry import Retry
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, arguments_of
+
+
+class Parent(NamedTuple):
+    """The call that a sub-agent's run answers."""
+
+    lease: Lease
+    seq: int
+    root_run_id: str
 
 
 class RunSpec(NamedTuple):
@@ -31,6 +40,28 @@ class RunSpec(NamedTuple):
     """A tool whose window is the thread, so that the run must have one."""
     only_if_due: bool = False
     """From a worker, which may find that another has been quicker."""
+    parent: Parent | None = None
+    direct: bool = False
+    """One call, with no model."""
+
+    @property
+    def kind(self) -> str:
+        return "sub-agent" if self.parent else "tool" if self.direct else "agent"
+
+
+class Stuck(NamedTuple):
+    """A call that cannot go on: on its own question or wait, or on those of a run inside its tool."""
+
+    seq: int
+    parked: bool = False
+    nested: RunPausedError | None = None
+    delegated: bool = False
+    """The run inside is a sub-agent's."""
+
+
+class Stop(NamedTuple):
+    pending: list[Question]
+    waits: list[Wait]
 
 
 class Claim(NamedTuple):
@@ -41,6 +72,8 @@ class Claim(NamedTuple):
     thread_id: str | None = None
     metadata: dict[str, Any] = {}  # noqa: RUF012 - never changed
     earlier: Sequence[Entry] = ()
+    below: Spent = Spent()
+    """By its sub-agents."""
 
 
 class Busy(NamedTuple):
@@ -61,25 +94,29 @@ class _Row(NamedTuple):
     epoch: int
     removed: str | None
     due_at: str | None
+    kind: str
+    parent_run_id: str | None
 
 
 _ROW = ", ".join(_Row._fields)
 
 
 def claim(db: Db, spec: RunSpec) -> Claim | Busy:
+    if spec.parent:
+        rows.fence(db, spec.parent.lease)
     row = _find(db, spec)
     if not row:
         prompt = _prompt_of(spec)
-        if busy := _thread_holder(db, spec.tenant, spec.thread_id):
+        if busy := _thread_holder(db, spec, spec.thread_id):
             return busy
         return _claimed(db, spec, 1, _create(db, spec, prompt, db.backend.owner), [prompt])
     if spec.only_if_due and not (row.due_at and row.due_at <= clock.stamp()):
         return Busy(spec.run_id, row.owner or "nobody")
     if row.status == "completed":
-        return Claim(None, rows.load_entries(db, spec.run_id))
+        return completed(db, spec.run_id)
     if row.owner and db.backend.is_alive(db, row.owner):
         return Busy(spec.run_id, row.owner)
-    if busy := _thread_holder(db, row.tenant, row.thread_id):
+    if busy := _thread_holder(db, spec, row.thread_id):
         return busy
     db.run(
         """UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL, due_at = NULL
@@ -93,6 +130,11 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
         rows.note(db, spec.run_id, "resumed", owner=db.backend.owner, after=after)
     spec = spec._replace(thread_id=row.thread_id, metadata=row.metadata)
     return _claimed(db, spec, row.epoch + 1, row.id, rows.load_entries(db, spec.run_id))
+
+
+def completed(db: Db, run_id: str) -> Claim:
+    entries = rows.load_entries(db, run_id)
+    return Claim(None, entries, below=_below(db, run_id, entries))
 
 
 def submit(db: Db, spec: RunSpec) -> None:
@@ -123,9 +165,14 @@ def _find(db: Db, spec: RunSpec) -> _Row | None:
     prompt = rows.load_call(db, CallRef(spec.run_id, 1)) if spec.prompt and not row.removed else None
     agent = spec.agent if row.agent else None
     said = ((agent, row.agent), (spec.thread_id, row.thread_id), (_gist(spec.prompt), _gist(prompt)))
-    if spec.tenant != row.tenant or any(given is not None and given != stored for given, stored in said):
+    parent = spec.parent and spec.parent.lease.run_id
+    if spec.tenant == row.tenant and row.parent_run_id and not parent:
+        raise RunConflictError(f"Run {spec.run_id!r} is a sub-agent's. Resume {row.parent_run_id!r}, which runs it.")
+    if (spec.tenant, spec.kind, parent) != (row.tenant, row.kind, row.parent_run_id) or any(
+        given is not None and given != stored for given, stored in said
+    ):
         raise RunConflictError(
-            f"Run id {spec.run_id!r} already names other work: its prompt, thread, tenant or agent differs. "
+            f"Run id {spec.run_id!r} already names other work: its prompt, call, thread, tenant or agent differs. "
             "Use a new id for new work; to resume, pass the same tenant and leave the prompt out."
         )
     if row.status == "cancelled":
@@ -149,8 +196,12 @@ def check_thread(spec: RunSpec) -> None:
         )
 
 
-def complete(db: Db, lease: Lease, answer: Turn) -> Entry:
-    placed, _ = calls.record_reply(db, lease, answer, ())
+def complete(db: Db, lease: Lease, answer: Turn | None) -> list[Entry]:
+    if answer:
+        placed, _ = calls.record_reply(db, lease, answer, ())
+    else:
+        placed = []
+        rows.fence(db, lease)
     _let_go(db, lease.run_id, "completed", None)
     return placed
 
@@ -158,7 +209,7 @@ def complete(db: Db, lease: Lease, answer: Turn) -> Entry:
 def reject(db: Db, lease: Lease, answer: Turn, feedback: Entry) -> list[Entry]:
     """An answer of the wrong type, and what the model is told about it."""
     placed, _ = calls.record_reply(db, lease, answer, ())
-    return [placed, append(db, lease, feedback)]
+    return [*placed, append(db, lease, feedback)]
 
 
 def append(db: Db, lease: Lease, entry: Entry) -> Entry:
@@ -170,32 +221,49 @@ def append(db: Db, lease: Lease, entry: Entry) -> Entry:
     return placed
 
 
-def pause(db: Db, lease: Lease, seq: int, nested: Sequence[Question] | None) -> list[Question] | None:
-    """Returns what the run waits for, or None if that has been answered meanwhile and the run goes on.
-
-    `nested` are the questions of a run inside the call's tool, which may be in another journal.
-    """
+def pause(db: Db, lease: Lease, stuck: Sequence[Stuck]) -> Stop | None:
+    """Returns what the run waits for, or None if there is news for one of the calls and the run goes on."""
     rows.fence(db, lease)
-    linked = False
-    for question in nested or ():
-        if db.one(
-            "SELECT 1 FROM questions WHERE id = :id AND run_id = :run_id", id=question.id, run_id=question.run_id
-        ):
-            questions.wait_on(db, CallRef(lease.run_id, seq), question.id)
-            linked = True
-    blocked = db.one(
-        """SELECT 1 FROM waiters w JOIN questions q ON q.id = w.question_id
-        WHERE w.run_id = :run_id AND w.seq = :seq AND q.decision IS NULL""",
-        run_id=lease.run_id,
-        seq=seq,
-    )
-    if not blocked and nested is None:
-        return None
-    pending = queries.pending(db, lease.run_id, ...)
-    _let_go(db, lease.run_id, "paused", None, questions=[question.id for question in pending])
-    if linked and not blocked:
-        schedule.make_due(db, lease.run_id, clock.stamp())
-    return pending
+    run_id, dues = lease.run_id, [waits.next_due(db, lease.run_id)]
+    for call in stuck:
+        ref = CallRef(run_id, call.seq)
+        if call.nested and not call.delegated:
+            dues.append(_wait_on_nested(db, ref, call.nested))
+        elif _has_news(db, ref, call):
+            return None
+    stop = Stop(queries.pending(db, run_id, ...), waits.open_waits(db, run_id, ...))
+    _let_go(db, run_id, "paused", None, questions=[question.id for question in stop.pending])
+    if due_at := min(filter(None, dues), default=None):
+        schedule.make_due(db, run_id, due_at)
+    return stop
+
+
+def _has_news(db: Db, ref: CallRef, call: Stuck) -> bool:
+    if call.parked:
+        return waits.outcome(db, ref, rows.load_call(db, ref)) is not None
+    if not call.delegated:
+        return not _is_asked(db, ref)
+    child = queries.run(db, str(rows.load_call(db, ref).child), ...)
+    for question in queries.pending(db, child.run_id, ...):
+        questions.wait_on(db, ref, question.id)
+    return child.status != "paused" or bool(child.due_at and child.due_at <= clock.now())
+
+
+def _wait_on_nested(db: Db, ref: CallRef, nested: RunPausedError) -> str | None:
+    """Returns when the run is due. The one that its tool started may be in another journal."""
+    sql = "SELECT 1 FROM questions WHERE id = :id AND run_id = :run_id"
+    here = [question.id for question in nested.pending if db.one(sql, id=question.id, run_id=question.run_id)]
+    for question_id in here:
+        questions.wait_on(db, ref, question_id)
+    if here and not _is_asked(db, ref):
+        return clock.stamp()
+    return min((clock.stamp(wait.until) for wait in getattr(nested, "waits", ()) if wait.until), default=None)
+
+
+def _is_asked(db: Db, ref: CallRef) -> bool:
+    sql = """SELECT 1 FROM waiters w JOIN questions q ON q.id = w.question_id
+        WHERE w.run_id = :run_id AND w.seq = :seq AND q.decision IS NULL"""
+    return bool(db.one(sql, **ref._asdict()))
 
 
 def release(db: Db, lease: Lease, error: str | None, retry: Retry | None) -> None:
@@ -214,9 +282,18 @@ def release(db: Db, lease: Lease, error: str | None, retry: Retry | None) -> Non
 
 def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
     """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
-    status = queries.run(db, run_id, tenant).status
-    if status == "completed":
+    info = queries.run(db, run_id, tenant)
+    if info.status == "completed":
         raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
+    for member in (run_id, *family.below(db, run_id)):
+        _cancel(db, member, queries.run(db, member, ...).status)
+    if info.status != "cancelled":
+        family.wake(db, info.parent_run_id)
+
+
+def _cancel(db: Db, run_id: str, status: str) -> None:
+    if status == "completed":
+        return
     if status == "cancelled":
         ask_about_doubts(db, run_id)  # Its owner may have died since.
         return
@@ -235,7 +312,7 @@ def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
 def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     """Without an owner, it is queued."""
     if spec.thread_id and prompt.data and "history" in json.loads(prompt.data):
-        sql = "SELECT 1 FROM runs WHERE thread_key = :key AND removed IS NULL LIMIT 1"
+        sql = "SELECT 1 FROM runs WHERE thread_key = :key AND removed IS NULL AND kind = 'agent' LIMIT 1"
         if db.one(sql, key=queries.thread_key(spec.tenant, spec.thread_id)):
             raise InvalidInputError(
                 f"Thread {spec.thread_id!r} has a history already. Pass history only to a thread's first run."
@@ -243,9 +320,9 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
-            thread_key, epoch, last_seq, due_at, title, search)
+            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id)
         VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key,
-            :epoch, 1, :due_at, :title, :search)
+            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root)
         RETURNING id""",
         run_id=spec.run_id,
         agent=spec.agent,
@@ -253,6 +330,9 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         tenant=spec.tenant,
         metadata=spec.metadata,
         owner=owner,
+        kind=spec.kind,
+        parent=spec.parent and spec.parent.lease.run_id,
+        root=spec.parent and spec.parent.root_run_id,
         epoch=1 if owner else 0,
         due_at=None if owner else now,
         now=now,
@@ -260,24 +340,34 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         **labels.of_new_run(spec.run_id, spec.thread_id, spec.metadata, prompt),
     )
     rows.insert(db, spec.run_id, prompt, now)
+    if spec.parent:
+        sql = "UPDATE entries SET data = :data WHERE run_id = :run_id AND seq = :seq"
+        db.run(sql, data=to_json({"child": spec.run_id}), run_id=spec.parent.lease.run_id, seq=spec.parent.seq)
     return int(position)
 
 
-def _gist(prompt: Entry | None) -> tuple[object, object] | None:
+def _gist(prompt: Entry | None) -> tuple[object, ...] | None:
     """A history need not be passed again with its prompt."""
-    return prompt and (prompt.content, json.loads(prompt.data or "{}").get("parts"))
+    data = json.loads(prompt.data) if prompt and prompt.data else {}
+    return prompt and (prompt.content, data.get("parts"), arguments_of(data.get("args", "{}")))
 
 
 def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Entry]) -> Claim:
-    earlier = queries.thread_entries(db, spec.tenant, spec.thread_id, before=position) if spec.thread_id else ()
-    return Claim(Lease(spec.run_id, epoch), entries, spec.thread_id, json.loads(spec.metadata), earlier)
+    in_chat = spec.thread_id and spec.kind == "agent"
+    earlier = queries.thread_entries(db, spec.tenant, str(spec.thread_id), before=position) if in_chat else ()
+    below = _below(db, spec.run_id, entries)
+    return Claim(Lease(spec.run_id, epoch), entries, spec.thread_id, json.loads(spec.metadata), earlier, below)
 
 
-def _thread_holder(db: Db, tenant: str | None, thread_id: str | None) -> Busy | None:
-    if thread_id is None:
+def _below(db: Db, run_id: str, entries: list[Entry]) -> Spent:
+    return family.spent_below(db, run_id) if any(entry.data and entry.child for entry in entries) else Spent()
+
+
+def _thread_holder(db: Db, spec: RunSpec, thread_id: str | None) -> Busy | None:
+    if thread_id is None or spec.kind != "agent":
         return None
-    sql = "SELECT run_id, owner FROM runs WHERE thread_key = :key AND owner IS NOT NULL"
-    holders = db.all(sql, key=queries.thread_key(tenant, thread_id))
+    sql = "SELECT run_id, owner FROM runs WHERE thread_key = :key AND owner IS NOT NULL AND kind = 'agent'"
+    holders = db.all(sql, key=queries.thread_key(spec.tenant, thread_id))
     return next((Busy(run_id, owner) for run_id, owner in holders if db.backend.is_alive(db, owner)), None)
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from durable_agent import clock
-from durable_agent.journal import queries, rows
+from durable_agent.journal import family, queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.records import Question
 from durable_agent.tools.retry import Retry
@@ -29,9 +29,10 @@ def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, r
     among, names = _among(agents)
     found = db.all(
         f"""SELECT r.run_id, r.agent, r.tenant, r.crashes FROM runs r
-        WHERE r.due_at <= :now AND r.agent IN {among} AND NOT EXISTS (
+        WHERE r.due_at <= :now AND r.agent IN {among} AND r.kind = 'agent' AND NOT EXISTS (
             SELECT 1 FROM runs e WHERE e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {among}
-                AND (e.status = 'running' OR e.due_at IS NOT NULL))
+                AND e.kind = 'agent'
+                AND (e.status = 'running' OR e.due_at <= :now OR (e.status = 'failed' AND e.due_at > :now)))
             {"" if crashes is None else f"AND r.crashes = {crashes:d}"}
             {"" if run_id is None else "AND r.run_id = :run_id"}
         ORDER BY r.due_at, r.id LIMIT :limit""",
@@ -46,7 +47,7 @@ def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, r
 def crashed(db: Db, agents: Sequence[str]) -> list[str]:
     """Running runs that no live process holds, and that are not due yet."""
     among, names = _among(agents)
-    where = f"status = 'running' AND due_at IS NULL AND agent IN {among}"
+    where = f"status = 'running' AND due_at IS NULL AND kind = 'agent' AND agent IN {among}"
     owners = [owner for (owner,) in db.all(f"SELECT DISTINCT coalesce(owner, '') FROM runs WHERE {where}", **names)]
     return [
         run_id
@@ -154,7 +155,7 @@ def _is_free(db: Db, holder: str | None) -> bool:
 def _count_setback(db: Db, run_id: str, kind: str) -> int:
     """How many of this kind there have now been since the run's last reply or outcome."""
     (progress,) = db.one(
-        "SELECT count(*) FROM entries WHERE run_id = :run_id AND (kind = 'model' OR category IS NOT NULL)",
+        f"SELECT count(*) FROM entries WHERE run_id IN ({family.TREE}) AND (kind = 'model' OR category IS NOT NULL)",
         run_id=run_id,
     )
     db.run(

@@ -37,6 +37,9 @@ runs = Table(
     _text("created_at", required=True),
     _text("updated_at", required=True),
     _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
+    Column("kind", Text, nullable=False, server_default="agent"),  # Only these are a part of their thread's history.
+    _text("parent_run_id"),
+    _text("root_run_id"),
     _count("epoch"),
     _count("last_seq"),
     _text("due_at"),  # From when a worker should continue it.
@@ -53,6 +56,7 @@ runs = Table(
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
+    _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
 )
 
@@ -146,6 +150,29 @@ waiters = Table(
     Index("waiters_by_question", "question_id"),
 )
 
+# Calls that have parked their run, and the results from outside, which may come first.
+waits = Table(
+    "waits",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    _text("name"),
+    _text("until"),
+    _text("since", required=True),
+    _text("format"),
+    _text("result"),
+)
+
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    _text("delivered_at", required=True),
+    _text("format"),
+    _text("result"),
+)
+
 # The audit record of keys that an operator released. Pruning leaves it alone.
 releases = Table(
     "releases",
@@ -188,6 +215,13 @@ VIEWS = {
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
         WHERE q.decision IS NULL
+    """,
+    "waiting": """
+        SELECT w.run_id, w.seq, r.tenant, e.tool, w.name, w.until, w.since
+        FROM runs r
+        JOIN waits w ON w.run_id = r.run_id
+        JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
+        WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
     """,
     # CROSS JOIN holds SQLite to this order, in which it visits only the last calls of unfinished runs.
     "in_flight": """

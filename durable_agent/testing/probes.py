@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from durable_agent import Model, Tool, clock
 from durable_agent.engine.loop import Loop
@@ -39,7 +39,7 @@ def watch_boundaries(cross: Cross) -> None:
     def watched_start(self: Loop, setting: Setting, claim: Claim) -> None:
         given = setting.definition
         tools = {name: _watched_tool(tool, cross) for name, tool in given.tools.items()}
-        watched = given._replace(model=_WatchedModel(given.model, cross), tools=tools)
+        watched = given._replace(model=_WatchedModel(cast(Any, given.model), cross), tools=tools)
         start(self, dataclasses.replace(setting, definition=watched), claim)
 
     Writer._commit = watched_commit  # type: ignore[method-assign]

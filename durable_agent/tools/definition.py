@@ -4,11 +4,24 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from types import EllipsisType
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
@@ -18,6 +31,7 @@ from durable_agent.tools.failures import Meanings
 from durable_agent.tools.options import is_number, require
 from durable_agent.tools.parameters import Parameters, parameters_of
 from durable_agent.tools.retry import Retry
+from durable_agent.transcript import Outcome
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -123,8 +137,19 @@ class Options:
         )
 
 
+class Delegation(NamedTuple):
+    """How a tool that stands for a sub-agent is run."""
+
+    run: Callable[..., Awaitable[Outcome]]
+    acts: bool
+    """It, or a sub-agent of its own, has a tool with a side effect."""
+    thread_tool: str | None
+
+
 class Tool(Generic[P, R]):
     """A function with its options and schema. Calling it calls the function, with no guard."""
+
+    delegation: Delegation | None = None
 
     def __init__(self, function: Callable[P, R], options: Options, schema: Mapping[str, Any] | None = None) -> None:
         require(callable(function) and not isinstance(function, type), "A tool", "a function or a method", function)
@@ -156,6 +181,16 @@ class Tool(Generic[P, R]):
         for part in self.key_names:
             rule = f"among the parameters of {self.name} ({', '.join(self.parameters.names) or 'it has none'})"
             require(part in self.parameters.names, "idempotency_key", rule, part)
+
+    @property
+    def thread_tool(self) -> str | None:
+        if self.delegation:
+            return self.delegation.thread_tool
+        return self.name if self.options.idempotency_window == "thread" else None
+
+    @property
+    def acts(self) -> bool:
+        return self.delegation.acts if self.delegation else self.options.side_effect
 
     @staticmethod
     def from_schema(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
-from durable_agent import errors
+from durable_agent import clock, errors
 from durable_agent.agent import Agent
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.ownership import RUN_RETRY, recorded_result
@@ -26,7 +26,6 @@ from durable_agent.records import Decision, Message, Output, Question, RunInfo, 
 from durable_agent.tools.definition import takes
 from durable_agent.tools.options import is_count, is_number, require
 from durable_agent.tools.retry import Retry
-from durable_agent.transcript import Entry
 from durable_agent.worker.dispatcher import Dispatcher
 from durable_agent.worker.paging import Pager
 from durable_agent.worker.reader import Reader
@@ -165,18 +164,18 @@ class Worker:
         with parts.signals.subscribed(run_id) as inbox, self._holding():
             while True:
                 last = parts.signals.closed
-                info, pending, entries = await parts.read(_standing, run_id, tenant)
+                info, pending, completed = await parts.read(_standing, run_id, tenant)
                 if info.removed:
                     raise RunConflictError(f"Run {run_id!r} was {info.status} and has been {info.removed}.")
                 if info.status == "cancelled":
                     raise rows.cancelled(run_id)
-                if info.status == "paused" and not info.due_at:
+                if pending:
                     raise errors.paused_by(pending, parts.journal.flag)
                 if info.status == "failed" and not info.due_at:
                     raise _as_error(info)
                 agent = self._agent(info.agent or "")
-                if info.status == "completed":
-                    return recorded_result(run_id, agent._definition, entries)
+                if completed:
+                    return recorded_result(run_id, agent._definition, completed)
                 if last:
                     raise RunBusyError(
                         f"The worker shut down before run {run_id!r} ended. The next worker continues it: ask there."
@@ -273,10 +272,12 @@ class Worker:
             await call_hook(journal.close, None)
 
 
-def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], list[Entry]]:
+def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], runs.Claim | None]:
     info = queries.run(db, run_id, tenant)
-    pending = queries.pending(db, run_id, tenant) if info.status == "paused" else []
-    return info, pending, rows.load_entries(db, run_id) if info.status == "completed" else []
+    # A run that is due has news, and one that only a tool has parked needs nobody.
+    is_due = info.due_at and info.due_at <= clock.now()
+    pending = queries.pending(db, run_id, tenant) if info.status == "paused" and not is_due else []
+    return info, pending, runs.completed(db, run_id) if info.status == "completed" else None
 
 
 def _as_error(info: RunInfo) -> DurableAgentError:

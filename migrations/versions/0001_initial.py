@@ -9,6 +9,15 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "deliveries",
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("delivered_at", sa.Text(), nullable=False),
+        sa.Column("format", sa.Text(), nullable=True),
+        sa.Column("result", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("run_id", "name"),
+    )
+    op.create_table(
         "entries",
         sa.Column("run_id", sa.Text(), nullable=False),
         sa.Column("seq", sa.Integer(), autoincrement=False, nullable=False),
@@ -99,6 +108,9 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Text(), nullable=False),
         sa.Column("updated_at", sa.Text(), nullable=False),
         sa.Column("thread_key", sa.Text(), nullable=True),
+        sa.Column("kind", sa.Text(), server_default="agent", nullable=False),
+        sa.Column("parent_run_id", sa.Text(), nullable=True),
+        sa.Column("root_run_id", sa.Text(), nullable=True),
         sa.Column("epoch", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("last_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("due_at", sa.Text(), nullable=True),
@@ -120,6 +132,13 @@ def upgrade() -> None:
         sqlite_where=sa.text("due_at IS NOT NULL"),
         postgresql_where=sa.text("due_at IS NOT NULL"),
     )
+    op.create_index(
+        "runs_by_parent",
+        "runs",
+        ["parent_run_id"],
+        sqlite_where=sa.text("parent_run_id IS NOT NULL"),
+        postgresql_where=sa.text("parent_run_id IS NOT NULL"),
+    )
     op.create_index("runs_by_run_id", "runs", ["run_id"], unique=True)
     op.create_index("runs_by_status", "runs", ["status", "id", "tenant", "removed"])
     op.create_index(
@@ -137,6 +156,17 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run_id", "seq", "question_id"),
     )
     op.create_index("waiters_by_question", "waiters", ["question_id"])
+    op.create_table(
+        "waits",
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("seq", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("until", sa.Text(), nullable=True),
+        sa.Column("since", sa.Text(), nullable=False),
+        sa.Column("format", sa.Text(), nullable=True),
+        sa.Column("result", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("run_id", "seq"),
+    )
     op.create_table(
         "work",
         sa.Column("key", sa.Text(), nullable=False),
@@ -171,6 +201,7 @@ def upgrade() -> None:
             CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
                 ELSE coalesce(
+                    (SELECT 'waiting' FROM waits w WHERE w.run_id = e.run_id AND w.seq = e.seq),
                     (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
                      FROM work w WHERE w.key = e.work AND w.state IN ('executing', 'overdue', 'doubt')),
                     (SELECT 'awaiting-approval'
@@ -191,6 +222,14 @@ def upgrade() -> None:
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
         WHERE q.decision IS NULL
+    """)
+    op.execute("""
+        CREATE VIEW waiting AS
+        SELECT w.run_id, w.seq, r.tenant, e.tool, w.name, w.until, w.since
+        FROM runs r
+        JOIN waits w ON w.run_id = r.run_id
+        JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
+        WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
     """)
     op.execute("""
         CREATE VIEW in_flight AS

@@ -1,0 +1,42 @@
+"""What a run has spent, with its sub-agents. It must keep within its own limits and those of every run above it."""
+
+import sys
+
+from durable_agent import transcript
+from durable_agent.engine.limits import Limits
+from durable_agent.journal.runs import Claim
+from durable_agent.records import Usage
+
+
+class Budget:
+    def __init__(self, run_id: str, limits: Limits, claim: Claim, above: "Budget | None") -> None:
+        self._run_id, self._limits = run_id, limits
+        # Those above have already read from the journal what this run spent before.
+        self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
+        self._steps = claim.below.steps + sum(entry.kind == "model" for entry in claim.entries)
+        self._calls = claim.below.calls + sum(entry.is_begun for entry in claim.entries)
+        self.usage = claim.below.usage + transcript.total_usage(claim.entries)
+
+    def take_step(self) -> None:
+        """Before the model is asked, so that sub-agents at work together cannot each take the last step."""
+        for budget in self._line:
+            budget._limits.check_before_reply(budget._run_id, budget._steps, budget.usage)
+        for budget in self._line:
+            budget._steps += 1
+
+    def add(self, usage: Usage) -> None:
+        for budget in self._line:
+            budget.usage += usage
+
+    def take_calls(self, wanted: int) -> int:
+        """As many as the limits allow."""
+        for budget in self._line:
+            limit = budget._limits.max_tool_calls
+            wanted = min(wanted, sys.maxsize if limit is None else max(limit - budget._calls, 0))
+        for budget in self._line:
+            budget._calls += wanted
+        return wanted
+
+    def check_calls(self) -> None:
+        for budget in self._line:
+            budget._limits.check(budget._run_id, "max_tool_calls", budget._calls + 1)

@@ -1,0 +1,66 @@
+"""Sub-agents: a tool whose work is a run of its own."""
+
+import hashlib
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NoReturn
+
+from durable_agent import transcript
+from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
+from durable_agent.engine.prompts import prompt_entry
+from durable_agent.engine.session import Session
+from durable_agent.engine.setting import Definition, Setting
+from durable_agent.errors import InvalidInputError, RunCancelledError
+from durable_agent.journal.runs import Parent, RunSpec
+from durable_agent.records import RunResult
+from durable_agent.text import to_json
+from durable_agent.tools.definition import Delegation, Tool, tool
+from durable_agent.tools.options import MAX_ID_BYTES
+from durable_agent.tools.results import encode
+from durable_agent.transcript import Entry, Outcome
+
+
+def tool_of(name: str, description: str | None, definition: Definition) -> Tool[[str], Any]:
+    def ask(prompt: str) -> NoReturn:
+        raise InvalidInputError(f"{name!r} is a sub-agent, which only a run can call. Use the agent's own run().")
+
+    said = description or f"Hand a task to the {name} agent and get its answer. It sees only the prompt."
+    # Not a side effect itself: starting it again resumes it, and each of its own effects is guarded.
+    made = tool(ask, name=name, description=said, side_effect=False, timeout=None)
+    acts = any(inner.acts for inner in definition.tools.values())
+    made.delegation = Delegation(partial(_run_child, name, definition), acts, definition.thread_tool)
+    return made
+
+
+async def _run_child(name: str, definition: Definition, parent: Setting, call: Entry, prompt: str) -> Outcome:
+    run_id, root = call.child or _child_id(parent.lease.run_id, name, call.seq), parent.root_run_id
+    if not prompt.strip():
+        return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
+    spec = RunSpec(
+        run_id,
+        prompt_entry(prompt, None),
+        name,
+        parent.thread_id,
+        parent.tenant,
+        to_json(parent.metadata),
+        definition.thread_tool,
+        parent=Parent(parent.lease, call.seq, root),
+    )
+    data = to_json({"child": run_id})
+    session = Session(parent.session.store.hold())
+    try:
+        standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, above=parent.budget)
+        result: RunResult[Any] = await session.host(execute(session, spec, definition, standing))
+    except RunCancelledError:
+        said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
+        return transcript.reported("unknown", said)._replace(data=data)
+    finally:
+        session.store.release()
+    return transcript.returned(encode(result.output), data=data)
+
+
+def _child_id(parent: str, name: str, seq: int) -> str:
+    run_id = f"{parent}~{name}.{seq}"
+    if len(run_id.encode()) > MAX_ID_BYTES:
+        return f"{hashlib.sha256(parent.encode()).hexdigest()}~{name}.{seq}"
+    return run_id

@@ -1,0 +1,41 @@
+"""A run and the runs of its sub-agents, which are started, limited, cancelled and removed through it."""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+from durable_agent import clock, transcript
+from durable_agent.journal.db import Db
+from durable_agent.records import Usage
+
+TREE = """WITH RECURSIVE tree (run_id) AS (
+    SELECT CAST(:run_id AS text) UNION ALL SELECT r.run_id FROM runs r JOIN tree ON r.parent_run_id = tree.run_id
+) SELECT run_id FROM tree"""
+"""The run `:run_id` and every run below it."""
+
+
+class Spent(NamedTuple):
+    steps: int = 0
+    calls: int = 0
+    usage: Usage = Usage(cost=Decimal(0))
+
+
+def below(db: Db, run_id: str) -> list[str]:
+    return [member for (member,) in db.all(TREE, run_id=run_id) if member != run_id]
+
+
+def spent_below(db: Db, run_id: str) -> Spent:
+    found = db.all(
+        f"""SELECT kind, input_tokens, output_tokens, cached_tokens, cost FROM entries
+        WHERE run_id IN ({TREE}) AND run_id <> :run_id AND (kind = 'model' OR category IS NOT NULL OR attempts > 0)""",
+        run_id=run_id,
+    )
+    replies = [transcript.usage(*used) for kind, *used in found if kind == "model"]
+    return Spent(len(replies), len(found) - len(replies), sum(replies, Spent().usage))
+
+
+def wake(db: Db, run_id: str | None) -> None:
+    """There is news for a run. Workers continue only roots, so every paused run above it becomes due too."""
+    while run_id:
+        sql = "UPDATE runs SET due_at = :now WHERE run_id = :run_id AND status = 'paused'"
+        db.run(sql, run_id=run_id, now=clock.stamp())
+        (run_id,) = db.one("SELECT parent_run_id FROM runs WHERE run_id = :run_id", run_id=run_id)
