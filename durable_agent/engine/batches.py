@@ -9,9 +9,9 @@ from durable_agent.engine.planning import Call, plan
 from durable_agent.engine.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
-from durable_agent.journal import calls, runs
+from durable_agent.journal import calls, pausing
 from durable_agent.journal.calls import Step, Turn
-from durable_agent.journal.runs import Stuck
+from durable_agent.journal.pausing import Stuck
 from durable_agent.transcript import Entry
 
 
@@ -99,7 +99,7 @@ class Batches:
         if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
             plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
             await self._session.write(calls.ask_ahead, self._lease, plans)
-        if stop := await self._session.write(runs.pause, self._lease, blocked):
+        if stop := await self._session.write(pausing.pause, self._lease, blocked):
             self._session.released = True
             # A run that a tool started by hand may be in another journal, which only its own error can name.
             foreign = (call.nested for call in blocked if call.nested and not call.delegated)

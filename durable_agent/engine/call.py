@@ -13,7 +13,7 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal import attempts, calls
 from durable_agent.journal.calls import Step
-from durable_agent.journal.runs import Stuck
+from durable_agent.journal.pausing import Stuck
 from durable_agent.tools import retry, waits
 from durable_agent.tools.context import Done, NotDone
 from durable_agent.transcript import Entry

@@ -14,6 +14,7 @@ from durable_agent.errors import JournalError
 from durable_agent.events import Event
 from durable_agent.journal import (
     backup,
+    cancelling,
     erasing,
     feed,
     formats,
@@ -23,7 +24,6 @@ from durable_agent.journal import (
     queries,
     questions,
     releasing,
-    runs,
     summaries,
     waits,
 )
@@ -193,7 +193,7 @@ class Journal:
     def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
         """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open."""
         _check_run(run_id, tenant)
-        self._store.write(runs.cancel, run_id, tenant)
+        self._store.write(cancelling.cancel, run_id, tenant)
 
     def prune(self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False) -> Removal:
         """Remove runs that finished at least this long ago. Their ids, keys and doubts still block repeats."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from durable_agent import policy, transcript
 from durable_agent.errors import DecisionError, RunBusyError, RunNotFoundError
-from durable_agent.journal import pruning, queries, rows, runs
+from durable_agent.journal import cancelling, pruning, queries, rows
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.pruning import Group
 from durable_agent.journal.queries import Tenant
@@ -105,7 +105,7 @@ def _erase_batch(db: Db, batch: list[Group]) -> Removal:
         _check(db, run_id)
         measured = _measure(db, run_id)
         if measured.cancelled:
-            runs.cancel(db, run_id, ...)
+            cancelling.cancel(db, run_id, ...)
         pruning.reduce_to_tombstone(db, run_id, "erased")
         sql = """SELECT w.key FROM entries e JOIN work w ON w.key = e.work
             WHERE e.run_id = :run_id AND w.run_id = :run_id AND w.state = 'retry'"""

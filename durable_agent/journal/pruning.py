@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from durable_agent.journal import queries, rows, runs
+from durable_agent.journal import cancelling, queries, rows
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
@@ -115,7 +115,7 @@ def _prune_batch(db: Db, batch: list[Group], cutoff: str, dry_run: bool) -> Remo
         for run_id, removed in _still_due(db, group[0], cutoff):
             if not dry_run:
                 # Its owner may have died after it was cancelled, leaving a doubt that nobody has asked about.
-                runs.ask_about_doubts(db, run_id)
+                cancelling.ask_about_doubts(db, run_id)
             if not removed:
                 removal += measure(db, run_id)
             if not dry_run:

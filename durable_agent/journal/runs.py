@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from durable_agent import clock
-from durable_agent.errors import InvalidInputError, RunConflictError, RunPausedError
-from durable_agent.journal import calls, family, labels, queries, questions, rows, schedule, waits
+from durable_agent.errors import InvalidInputError, RunConflictError
+from durable_agent.journal import calls, cancelling, family, labels, queries, rows, schedule
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.db import Db
 from durable_agent.journal.family import Spent
-from durable_agent.journal.queries import Tenant
 from durable_agent.journal.rows import Lease
-from durable_agent.policy import AskHuman
-from durable_agent.records import CallRef, Question, Wait
+from durable_agent.records import CallRef
 from durable_agent.text import storable, to_json
 from durable_agent.tools.retry import Retry
 from durable_agent.transcript import Entry, arguments_of
@@ -47,21 +45,6 @@ class RunSpec(NamedTuple):
     @property
     def kind(self) -> str:
         return "sub-agent" if self.parent else "tool" if self.direct else "agent"
-
-
-class Stuck(NamedTuple):
-    """A call that cannot go on: on its own question or wait, or on those of a run inside its tool."""
-
-    seq: int
-    parked: bool = False
-    nested: RunPausedError | None = None
-    delegated: bool = False
-    """The run inside is a sub-agent's."""
-
-
-class Stop(NamedTuple):
-    pending: list[Question]
-    waits: list[Wait]
 
 
 class Claim(NamedTuple):
@@ -202,7 +185,7 @@ def complete(db: Db, lease: Lease, answer: Turn | None) -> list[Entry]:
     else:
         placed = []
         rows.fence(db, lease)
-    _let_go(db, lease.run_id, "completed", None)
+    let_go(db, lease.run_id, "completed", None)
     return placed
 
 
@@ -221,92 +204,18 @@ def append(db: Db, lease: Lease, entry: Entry) -> Entry:
     return placed
 
 
-def pause(db: Db, lease: Lease, stuck: Sequence[Stuck]) -> Stop | None:
-    """Returns what the run waits for, or None if there is news for one of the calls and the run goes on."""
-    rows.fence(db, lease)
-    run_id, dues = lease.run_id, [waits.next_due(db, lease.run_id)]
-    for call in stuck:
-        ref = CallRef(run_id, call.seq)
-        if call.nested and not call.delegated:
-            dues.append(_wait_on_nested(db, ref, call.nested))
-        elif _has_news(db, ref, call):
-            return None
-    stop = Stop(queries.pending(db, run_id, ...), waits.open_waits(db, run_id, ...))
-    _let_go(db, run_id, "paused", None, questions=[question.id for question in stop.pending])
-    if due_at := min(filter(None, dues), default=None):
-        schedule.make_due(db, run_id, due_at)
-    return stop
-
-
-def _has_news(db: Db, ref: CallRef, call: Stuck) -> bool:
-    if call.parked:
-        return waits.outcome(db, ref, rows.load_call(db, ref)) is not None
-    if not call.delegated:
-        return not _is_asked(db, ref)
-    child = queries.run(db, str(rows.load_call(db, ref).child), ...)
-    for question in queries.pending(db, child.run_id, ...):
-        questions.wait_on(db, ref, question.id)
-    return child.status != "paused" or bool(child.due_at and child.due_at <= clock.now())
-
-
-def _wait_on_nested(db: Db, ref: CallRef, nested: RunPausedError) -> str | None:
-    """Returns when the run is due. The one that its tool started may be in another journal."""
-    sql = "SELECT 1 FROM questions WHERE id = :id AND run_id = :run_id"
-    here = [question.id for question in nested.pending if db.one(sql, id=question.id, run_id=question.run_id)]
-    for question_id in here:
-        questions.wait_on(db, ref, question_id)
-    if here and not _is_asked(db, ref):
-        return clock.stamp()
-    return min((clock.stamp(wait.until) for wait in getattr(nested, "waits", ()) if wait.until), default=None)
-
-
-def _is_asked(db: Db, ref: CallRef) -> bool:
-    sql = """SELECT 1 FROM waiters w JOIN questions q ON q.id = w.question_id
-        WHERE w.run_id = :run_id AND w.seq = :seq AND q.decision IS NULL"""
-    return bool(db.one(sql, **ref._asdict()))
-
-
 def release(db: Db, lease: Lease, error: str | None, retry: Retry | None) -> None:
     """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it."""
     row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
     if row and row[0] == "running":
-        _let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
+        let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
         if retry and error:
             schedule.retry_later(db, lease.run_id, retry)
         elif retry:
             schedule.make_due(db, lease.run_id, clock.stamp())
     elif row and row[0] == "cancelled":
         db.run("UPDATE runs SET owner = NULL WHERE run_id = :run_id", run_id=lease.run_id)
-        ask_about_doubts(db, lease.run_id)
-
-
-def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
-    """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
-    info = queries.run(db, run_id, tenant)
-    if info.status == "completed":
-        raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
-    for member in (run_id, *family.below(db, run_id)):
-        _cancel(db, member, queries.run(db, member, ...).status)
-    if info.status != "cancelled":
-        family.wake(db, info.parent_run_id)
-
-
-def _cancel(db: Db, run_id: str, status: str) -> None:
-    if status == "completed":
-        return
-    if status == "cancelled":
-        ask_about_doubts(db, run_id)  # Its owner may have died since.
-        return
-    db.run("UPDATE runs SET status = 'cancelled', due_at = NULL WHERE run_id = :run_id", run_id=run_id)
-    db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
-    db.run(
-        """UPDATE questions SET decision = 'closed', decided_at = :now
-        WHERE run_id = :run_id AND decision IS NULL AND reason <> 'unknown-outcome'""",
-        run_id=run_id,
-        now=clock.stamp(),
-    )
-    ask_about_doubts(db, run_id)
-    rows.note(db, run_id, "cancelled")
+        cancelling.ask_about_doubts(db, lease.run_id)
 
 
 def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
@@ -371,21 +280,10 @@ def _thread_holder(db: Db, spec: RunSpec, thread_id: str | None) -> Busy | None:
     return next((Busy(run_id, owner) for run_id, owner in holders if db.backend.is_alive(db, owner)), None)
 
 
-def _let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) -> None:
+def let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) -> None:
     cleared = "" if status == "running" else ", crashes = 0"  # It came to a stop without killing its process.
     sql = f"UPDATE runs SET status = :status, error = :error, owner = NULL{cleared} WHERE run_id = :run_id"
     db.run(sql, run_id=run_id, status=status, error=error)
     rows.note(
         db, run_id, "interrupted" if status == "running" else status, **data, **({"error": error} if error else {})
     )
-
-
-def ask_about_doubts(db: Db, run_id: str) -> None:
-    """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
-    sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
-    for seq, key, attempts in db.all(sql, run_id=run_id):
-        work = rows.current_work(db, key)
-        # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
-        if work.unsettled and attempts:
-            asking = AskHuman("unknown-outcome", work.why or "its last attempt was still running")
-            questions.ask(db, CallRef(run_id, seq), asking, work)

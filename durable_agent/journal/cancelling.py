@@ -1,0 +1,49 @@
+"""Ending a run and its sub-agents for good, without losing a doubt."""
+
+from durable_agent import clock
+from durable_agent.errors import RunConflictError
+from durable_agent.journal import family, queries, questions, rows
+from durable_agent.journal.db import Db
+from durable_agent.journal.queries import Tenant
+from durable_agent.policy import AskHuman
+from durable_agent.records import CallRef
+
+
+def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
+    """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
+    info = queries.run(db, run_id, tenant)
+    if info.status == "completed":
+        raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
+    for member in (run_id, *family.below(db, run_id)):
+        _cancel(db, member, queries.run(db, member, ...).status)
+    if info.status != "cancelled":
+        family.wake(db, info.parent_run_id)
+
+
+def _cancel(db: Db, run_id: str, status: str) -> None:
+    if status == "completed":
+        return
+    if status == "cancelled":
+        ask_about_doubts(db, run_id)  # Its owner may have died since.
+        return
+    db.run("UPDATE runs SET status = 'cancelled', due_at = NULL WHERE run_id = :run_id", run_id=run_id)
+    db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
+    db.run(
+        """UPDATE questions SET decision = 'closed', decided_at = :now
+        WHERE run_id = :run_id AND decision IS NULL AND reason <> 'unknown-outcome'""",
+        run_id=run_id,
+        now=clock.stamp(),
+    )
+    ask_about_doubts(db, run_id)
+    rows.note(db, run_id, "cancelled")
+
+
+def ask_about_doubts(db: Db, run_id: str) -> None:
+    """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
+    sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
+    for seq, key, attempts in db.all(sql, run_id=run_id):
+        work = rows.current_work(db, key)
+        # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
+        if work.unsettled and attempts:
+            asking = AskHuman("unknown-outcome", work.why or "its last attempt was still running")
+            questions.ask(db, CallRef(run_id, seq), asking, work)
