@@ -20,9 +20,9 @@ from durable_agent.journal.calls import Step
 from durable_agent.policy import Failure
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
-from durable_agent.tools.results import encode, is_nothing
-from durable_agent.tools.waits import WaitFor, WaitUntil, outcome_of
-from durable_agent.transcript import Entry, Outcome
+from durable_agent.tools.results import is_nothing
+from durable_agent.tools.waits import outcome_of
+from durable_agent.transcript import Entry, Outcome, Result
 
 log = logging.getLogger(__name__)
 
@@ -89,16 +89,17 @@ def _is_own(setting: Setting, step: Step) -> bool:
 
 
 async def _read(tool: Tool[..., Any], value: Any) -> Outcome:
-    if isinstance(value, WaitFor | WaitUntil):
-        return outcome_of(value)
-    result = encode(value)
+    outcome = outcome_of(value)
+    if not outcome.format:
+        return outcome
+    result = Result(outcome.content, outcome.format)
     try:
         hook = tool.options.is_empty
         empty = bool(await call_hook(hook, tool.rules.timeout, value)) if hook else is_nothing(result)
     except Exception:
         log.warning("is_empty of %s failed, so the result is passed on", tool.name, exc_info=True)
         empty = is_nothing(result)
-    return transcript.found_nothing(result) if empty else transcript.returned(result)
+    return transcript.found_nothing(result) if empty else outcome
 
 
 def _stops_the_run(error: BaseException, interrupted: bool) -> BaseException | None:

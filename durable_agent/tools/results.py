@@ -1,7 +1,9 @@
 """A tool's return value as text. It never fails: by now the effect has happened and must be recorded."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,9 +13,12 @@ from durable_agent.tools.options import MAX_TEXT_CHARS
 from durable_agent.transcript import Result
 
 
-def encode(value: Any) -> Result:
-    """A database refuses a value past some size, and a refused record would leave a finished effect in doubt."""
-    result = _encode(value)
+def encode(value: Any, on_object: Callable[[object], object] = id) -> Result:
+    """A database refuses a value past some size, and a refused record would leave a finished effect in doubt.
+
+    `on_object` sees each part that has no JSON form of its own.
+    """
+    result = _encode(value, on_object)
     return result if len(result.text) <= MAX_TEXT_CHARS else Result(excerpt(result.text, MAX_TEXT_CHARS), "text")
 
 
@@ -24,11 +29,11 @@ def excerpt(text: str, limit: int) -> str:
     return text[: limit - tail] + mark + text[len(text) - tail :]
 
 
-def _encode(value: Any) -> Result:
+def _encode(value: Any, on_object: Callable[[object], object]) -> Result:
     if isinstance(value, str):
         return Result(storable(str.__str__(value)), "text")
     with suppress(Exception):
-        text = to_json(value, inf_nan_mode="strings", fallback=_plain).decode()
+        text = to_json(value, inf_nan_mode="strings", fallback=partial(_plain, on_object)).decode()
         return Result(text, "json" if _reads_back(text) else "text")
     with suppress(Exception):
         return Result(storable(repr(value)), "text")
@@ -48,6 +53,7 @@ def _reads_back(text: str) -> bool:
     return True
 
 
-def _plain(value: Any) -> Any:
+def _plain(on_object: Callable[[object], object], value: Any) -> Any:
     """Database rows know their columns. Other objects' attributes may be credentials, so they stay unread."""
+    on_object(value)
     return value._asdict() if hasattr(value, "_asdict") else str(value)

@@ -1,55 +1,78 @@
-"""What a tool returns to park its run. Returned, not raised: the tool has finished, and nothing can catch it."""
+"""What a tool returns to park its run. Returned, not raised: the tool has finished, and nothing can catch it.
 
-from dataclasses import dataclass
+Making one never fails. By then the effect has happened, and an exception might be taken to say that it has not.
+"""
+
+import logging
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from durable_agent import clock, transcript
-from durable_agent.tools.options import check_id, require
+from durable_agent.errors import InvalidInputError
+from durable_agent.tools.options import check_id, is_number, require
 from durable_agent.tools.results import encode
-from durable_agent.transcript import Outcome, Parking
+from durable_agent.transcript import Outcome, Parking, Result
+
+log = logging.getLogger(__name__)
 
 _CENTURY = timedelta(days=36500)
 
 
-@dataclass(frozen=True, slots=True)
-class WaitUntil:
-    """Park the run until a time, or for a span from now. The model then gets `result`."""
+# Not dataclasses, which would pass for plain data when they are left inside another result.
+class WaitUntil(SimpleNamespace):
+    """Park the run until a time, or for a span or so many seconds from now. The model then gets `result`."""
 
-    time: datetime | timedelta
-    result: Any = None
+    def __init__(self, time: datetime | timedelta | float, result: Any = None) -> None:
+        self.time, self.result = time, result
 
-    def __post_init__(self) -> None:
-        _moment("WaitUntil.time", self.time)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.time, self.result)
 
 
-@dataclass(frozen=True, slots=True)
-class WaitFor:
+class WaitFor(SimpleNamespace):
     """Park the run until `Journal.deliver(ctx.run_id, name, result)`. Within a run, a name stands for one result."""
 
-    name: str
-    deadline: datetime | timedelta | None = None
+    def __init__(self, name: str, deadline: datetime | timedelta | float | None = None) -> None:
+        self.name, self.deadline = name, deadline
 
-    def __post_init__(self) -> None:
-        check_id("WaitFor.name", self.name)
-        if self.deadline is not None:
-            _moment("WaitFor.deadline", self.deadline)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.deadline)
 
 
 def outcome_of(value: Any) -> Outcome:
-    """Of whatever a tool has returned."""
-    if isinstance(value, WaitUntil):
-        result = None if value.result is None else encode(value.result)
-        return transcript.parked(Parking(None, _moment("time", value.time), result))
-    if isinstance(value, WaitFor):
-        deadline = None if value.deadline is None else _moment("deadline", value.deadline)
-        return transcript.parked(Parking(value.name, deadline, None))
-    return transcript.returned(encode(value))
+    """Of whatever a tool has returned. It never fails."""
+    try:
+        if isinstance(value, WaitUntil):
+            result = None if value.result is None else _plain_result(value.result)
+            return transcript.parked(Parking(None, _moment("WaitUntil.time", value.time), result))
+        if isinstance(value, WaitFor):
+            check_id("WaitFor.name", value.name)
+            deadline = None if value.deadline is None else _moment("WaitFor.deadline", value.deadline)
+            return transcript.parked(Parking(value.name, deadline, None))
+        return transcript.returned(_plain_result(value))
+    except InvalidInputError as error:
+        log.error("A tool asked for a wait that is not valid, so its run does not wait: %s", error)
+        return transcript.reported("unknown", f"The call was carried out, but the run could not wait for it: {error}")
 
 
-def _moment(field: str, when: datetime | timedelta) -> str:
-    is_time = isinstance(when, timedelta) or (isinstance(when, datetime) and when.utcoffset() is not None)
-    require(is_time, field, "a timedelta, or a datetime with a time zone", when)
+def _plain_result(value: Any) -> Result:
+    met: list[object] = []
+    result = encode(value, met.append)
+    if any(isinstance(part, WaitFor | WaitUntil) for part in met):
+        raise InvalidInputError("A WaitFor or WaitUntil must be returned by itself, not inside another value.")
+    return result
+
+
+def _moment(field: str, when: datetime | timedelta | float) -> str:
     now = clock.now()
-    span = when if isinstance(when, timedelta) else when - now
+    if isinstance(when, timedelta):
+        span = when
+    elif isinstance(when, datetime) and when.utcoffset() is not None:
+        span = when - now
+    else:
+        # Seconds past the epoch, taken as a span, would be a wait of decades.
+        is_span = isinstance(when, int | float) and is_number(when, at_least=-1e9) and when < 1e9
+        require(is_span, field, "a timedelta, seconds from now, or a datetime with a time zone", when)
+        span = timedelta(seconds=cast(float, when))
     return clock.stamp((now + max(min(span, _CENTURY), -_CENTURY)).astimezone(UTC))
