@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 from durable_agent import transcript
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.prompts import prompt_entry
-from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import InvalidInputError, RunCancelledError
 from durable_agent.journal.runs import Parent, RunSpec
@@ -47,15 +46,13 @@ async def _run_child(name: str, definition: Definition, parent: Setting, call: E
         parent=Parent(parent.lease, call.seq, root),
     )
     data = to_json({"child": run_id})
-    session = Session(parent.session.store.hold())
+    standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, above=parent.budget)
     try:
-        standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, above=parent.budget)
-        result: RunResult[Any] = await session.host(execute(session, spec, definition, standing))
+        with parent.session.child() as session:
+            result: RunResult[Any] = await session.host(execute(session, spec, definition, standing))
     except RunCancelledError:
         said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
         return transcript.reported("unknown", said)._replace(data=data)
-    finally:
-        session.store.release()
     return transcript.returned(encode(result.output), data=data)
 
 

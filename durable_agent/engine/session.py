@@ -52,11 +52,25 @@ class Session:
         self.claimed = self.released = self.interrupted = False
         self._task: asyncio.Task[Any] | None = None
         self._scopes: set[anyio.CancelScope] = set()
+        self._may_be_dropped = streams
+        self._children: set[Session] = set()
+
+    @contextmanager
+    def child(self) -> Iterator["Session"]:
+        """For a sub-agent, which is cut off when this run is, and not otherwise."""
+        child = Session(self.store.hold())
+        child._may_be_dropped = self._may_be_dropped
+        self._children.add(child)
+        try:
+            yield child
+        finally:
+            self._children.discard(child)
+            child.store.release()
 
     async def host(self, body: Coroutine[Any, Any, T]) -> T:
         """Run `body`. If the caller is cancelled, let it reach a safe place first."""
         task: asyncio.Task[T | BaseException]
-        if self.streams:
+        if self._may_be_dropped:
             task = self._task = _Streamed(self._see_out(body))
             task.interrupt = self.interrupt
         else:
@@ -95,6 +109,8 @@ class Session:
     def abort(self) -> None:
         """Cut off even a side effect, which is then in doubt."""
         self.interrupt()
+        for child in self._children:
+            child.abort()
         if self._task:
             self._task.cancel()
 
