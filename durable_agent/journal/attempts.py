@@ -61,6 +61,8 @@ def record(db: Db, lease: Lease, step: Step, ending: Ending) -> Entry | None:
 
 def withdraw(db: Db, lease: Lease, step: Step) -> None:
     """Take back an intent whose attempt was never started."""
+    if step.call.child and not step.work:
+        return  # Its one attempt began when the sub-agent's run did.
     if step.work and step.before:
         work = rows.load_work(db, step.work.key)
         if work.attempt != step.work.attempt or not work.unsettled:

@@ -115,6 +115,8 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = Fals
     if call.data == transcript.WAITING:
         outcome = waits.outcome(db, ref, call)
         return _end(db, ref, call, outcome) if outcome else Step(call, policy.Park())
+    if call.child and not call.work:
+        return Step(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
     # A call stays with the work that it first met, whatever a deploy has since made of its tool.
     work = rows.current_work(db, key) if (key := call.work or plan.key) else None
     action = policy.decide(plan.rules, plan.state, call.approved, work, clock.now())
