@@ -23,6 +23,11 @@ def below(db: Db, run_id: str) -> list[str]:
     return [member for (member,) in db.all(TREE, run_id=run_id) if member != run_id]
 
 
+def root(db: Db, run_id: str) -> str:
+    (found,) = db.one("SELECT coalesce(root_run_id, run_id) FROM runs WHERE run_id = :run_id", run_id=run_id)
+    return str(found)
+
+
 def spent_below(db: Db, run_id: str) -> Spent:
     found = db.all(
         f"""SELECT kind, input_tokens, output_tokens, cached_tokens, cost FROM entries

@@ -7,7 +7,7 @@ from typing import Any
 
 from durable_agent import transcript
 from durable_agent.errors import DecisionError, RunNotFoundError
-from durable_agent.journal import rows
+from durable_agent.journal import family, rows
 from durable_agent.journal.db import Db
 from durable_agent.records import Question, RunInfo
 from durable_agent.text import to_json
@@ -56,9 +56,10 @@ def pending(db: Db, run_id: str | None, tenant: Tenant, limit: int | None = None
     """A run's questions include those about other runs' calls that it waits on."""
     where, params = of_tenant(tenant), bind_tenant(tenant)
     if run_id is not None:
-        run(db, run_id, tenant)
-        where += """ AND id IN (SELECT question_id FROM waiters WHERE run_id = :run_id
-            UNION SELECT id FROM questions WHERE run_id = :run_id)"""
+        # A finished run waits on nothing, but a cancelled sub-agent may have left it a doubt.
+        runs = family.TREE if run(db, run_id, tenant).status in ("completed", "cancelled") else ":run_id"
+        where += f""" AND id IN (SELECT question_id FROM waiters WHERE run_id IN ({runs})
+            UNION SELECT id FROM questions WHERE run_id IN ({runs}))"""
         params["run_id"] = run_id
     sql = f"SELECT * FROM pending WHERE {where} AND id > :after ORDER BY id {at_most(limit)}"
     return list(map(_question, db.all(sql, after=after, **params)))

@@ -150,7 +150,8 @@ def _find(db: Db, spec: RunSpec) -> _Row | None:
     said = ((agent, row.agent), (spec.thread_id, row.thread_id), (_gist(spec.prompt), _gist(prompt)))
     parent = spec.parent and spec.parent.lease.run_id
     if spec.tenant == row.tenant and row.parent_run_id and not parent:
-        raise RunConflictError(f"Run {spec.run_id!r} is a sub-agent's. Resume {row.parent_run_id!r}, which runs it.")
+        root = family.root(db, spec.run_id)
+        raise RunConflictError(f"Run {spec.run_id!r} is a sub-agent's. Resume {root!r}, which runs it.")
     if (spec.tenant, spec.kind, parent) != (row.tenant, row.kind, row.parent_run_id) or any(
         given is not None and given != stored for given, stored in said
     ):

@@ -120,7 +120,8 @@ def unannounced(db: Db, agents: Sequence[str]) -> list[Question]:
         f"""SELECT q.id, q.announcer, (SELECT owner FROM runs WHERE run_id = q.run_id AND status = 'cancelled')
         FROM questions q WHERE q.decision IS NULL AND q.announced = 0 AND EXISTS (
             SELECT 1 FROM waiters w JOIN runs r ON r.run_id = w.run_id
-            WHERE w.question_id = q.id AND r.agent IN {among} AND r.status <> 'running') ORDER BY q.id""",
+            JOIN runs root ON root.run_id = coalesce(r.root_run_id, r.run_id)
+            WHERE w.question_id = q.id AND root.agent IN {among} AND r.status <> 'running') ORDER BY q.id""",
         **names,
     )
     # While a cancelled run's owner lives, its effect in flight is about to answer the question.
