@@ -5,8 +5,8 @@ import time
 from typing import NamedTuple
 
 from durable_agent import policy, transcript
-from durable_agent.errors import DecisionError, RunBusyError, RunNotFoundError
-from durable_agent.journal import cancelling, pruning, queries, rows
+from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
+from durable_agent.journal import cancelling, family, pruning, queries, rows
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.pruning import Group
 from durable_agent.journal.queries import Tenant
@@ -39,7 +39,7 @@ class _Cleaned(NamedTuple):
 def erase(store: Store, target: Target, dry_run: bool) -> Removal:
     """Every step can be repeated, so calling again finishes an erasure that was cut short."""
     sized = store.read(_select, target)
-    run_ids = {group[0] for group, _ in sized}
+    run_ids = {run_id for tree, _ in sized for run_id in tree}
     removal = Removal()
     if dry_run:
         removal = sum((store.read(_measure, run_id) for run_id in run_ids), removal)
@@ -47,7 +47,9 @@ def erase(store: Store, target: Target, dry_run: bool) -> Removal:
     # First while the calls still lead to their twins, and again for copies that were made meanwhile.
     removal += _erase_copies(store, run_ids)
     for batch in pruning.batches(sized):
-        removal += store.write(_erase_batch, batch)
+        for run_id, erased in store.write(_erase_batch, batch).items():
+            run_ids.add(run_id)
+            removal += erased
         time.sleep(TURN_FOR_OTHERS)
     removal += _erase_copies(store, run_ids)
     with journal_errors(store.backend):
@@ -56,21 +58,28 @@ def erase(store: Store, target: Target, dry_run: bool) -> Removal:
 
 
 def _select(db: Db, target: Target) -> list[tuple[Group, int]]:
+    """Each group is a root, and then the runs of its sub-agents."""
     run_id, thread_id, tenant = target
     where, params = queries.of_tenant(tenant), queries.bind_tenant(tenant)
     if run_id is not None:
-        queries.run(db, run_id, tenant)
-        where, params = "run_id = :run_id", {"run_id": run_id}
+        if queries.run(db, run_id, tenant).parent_run_id:
+            raise RunConflictError(
+                f"Run {run_id!r} is a sub-agent's, and its task and answer are in the runs above it too, so nothing "
+                f"was erased. Erase {family.root(db, run_id)!r}, which takes its sub-agents with it."
+            )
+        where, params = f"run_id IN ({family.TREE})", {"run_id": run_id}
     elif thread_id is not None:
         where, params = "thread_key = :key", {"key": queries.thread_key(None if tenant is ... else tenant, thread_id)}
-    found = db.all(f"SELECT run_id, last_seq FROM runs WHERE {where} ORDER BY id", **params)
+    found = db.all(f"SELECT run_id, root_run_id, last_seq FROM runs WHERE {where} ORDER BY id", **params)
     if not found:
         what = f"Tenant {tenant!r}" if thread_id is None else f"Thread {thread_id!r}"
         hint = ", and give the thread's tenant" if tenant is ... else ""
         raise RunNotFoundError(f"{what} has no runs, so nothing was erased. Check the id{hint}.")
-    for run_id, _ in found:
+    trees: dict[str, dict[str, int]] = {}
+    for run_id, root, size in found:
         _check(db, run_id)
-    return [([run_id], size) for run_id, size in found]
+        trees.setdefault(root or run_id, {})[run_id] = size
+    return [(list(sizes), sum(sizes.values())) for sizes in trees.values()]
 
 
 def _check(db: Db, run_id: str) -> None:
@@ -99,11 +108,11 @@ def _measure(db: Db, run_id: str) -> Removal:
     return pruning.measure(db, run_id) + Removal(cancelled=int(info.status not in ("completed", "cancelled")))
 
 
-def _erase_batch(db: Db, batch: list[Group]) -> Removal:
-    removal = Removal()
-    for [run_id] in batch:
+def _erase_batch(db: Db, batch: list[Group]) -> dict[str, Removal]:
+    # A root may have started another sub-agent since it was selected. Cancelling it would change their measures.
+    removals = {run_id: _measure(db, run_id) for root, *_ in batch for run_id in (root, *family.below(db, root))}
+    for run_id, measured in removals.items():
         _check(db, run_id)
-        measured = _measure(db, run_id)
         if measured.cancelled:
             cancelling.cancel(db, run_id, ...)
         pruning.reduce_to_tombstone(db, run_id, "erased")
@@ -119,8 +128,7 @@ def _erase_batch(db: Db, batch: list[Group]) -> Removal:
             mark=transcript.ERASED,
         )
         db.run("UPDATE releases SET note = NULL WHERE run_id = :run_id", run_id=run_id)
-        removal += measured
-    return removal
+    return removals
 
 
 def _erase_copies(store: Store, run_ids: set[str]) -> Removal:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from durable_agent.journal import cancelling, queries, rows
+from durable_agent.journal import cancelling, family, queries, rows
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
@@ -97,15 +97,16 @@ def reduce_to_tombstone(db: Db, run_id: str, how: Literal["pruned", "erased"]) -
 def _candidates(db: Db, cutoff: str, tenant: Tenant) -> list[tuple[Group, int]]:
     """A tombstone comes up again once its doubt is answered or its key released, since both take a `seq`."""
     found = db.all(
-        f"""SELECT run_id, CASE WHEN removed IS NULL THEN thread_key END, last_seq FROM runs
+        f"""SELECT run_id, CASE WHEN removed IS NULL THEN thread_key END,
+            CASE WHEN removed IS NULL THEN root_run_id END, last_seq FROM runs
         WHERE {_DUE} AND last_seq > removed_seq AND {queries.of_tenant(tenant)} ORDER BY id""",
         cutoff=cutoff,
         **queries.bind_tenant(tenant),
     )
     groups: dict[tuple[str | None, str | None], Group] = {}
-    for run_id, thread, _ in found:
-        groups.setdefault((thread, None if thread else run_id), []).append(run_id)
-    sizes = {run_id: size for run_id, _, size in found}
+    for run_id, thread, root, _ in found:
+        groups.setdefault((thread, None if thread else root or run_id), []).append(run_id)
+    sizes = {run_id: size for run_id, *_, size in found}
     return [(group, sum(sizes[run_id] for run_id in group)) for group in groups.values()]
 
 
@@ -124,12 +125,18 @@ def _prune_batch(db: Db, batch: list[Group], cutoff: str, dry_run: bool) -> Remo
 
 
 def _still_due(db: Db, run_id: str, cutoff: str) -> list[tuple[str, Literal["pruned", "erased"] | None]]:
-    """The run with the rest of its thread, or nothing: a conversation must not lose a part."""
+    """The run with the rest of its thread and its tree, or nothing.
+
+    A conversation must not lose a part, and a finished sub-agent holds keys of its root's window.
+    """
     thread, removed = db.one("SELECT thread_key, removed FROM runs WHERE run_id = :run_id", run_id=run_id)
-    whole_thread = thread and not removed
-    where = "thread_key = :key AND removed IS NULL" if whole_thread else "run_id = :key"
-    sql = f"SELECT run_id, removed, {_DUE} FROM runs WHERE {where}"
-    found = db.all(sql, key=thread if whole_thread else run_id, cutoff=cutoff)
+    if removed:
+        where, params = "run_id = :run_id", {"run_id": run_id}
+    elif thread:  # Sub-agents are in their root's thread.
+        where, params = "thread_key = :key AND removed IS NULL", {"key": thread}
+    else:
+        where, params = f"run_id IN ({family.TREE})", {"run_id": family.root(db, run_id)}
+    found = db.all(f"SELECT run_id, removed, {_DUE} FROM runs WHERE {where}", cutoff=cutoff, **params)
     if all(due for _, _, due in found) and not any(is_active(db, member) for member, _, _ in found):
         return [(member, how) for member, how, _ in found]
     return []
