@@ -58,8 +58,10 @@ class ConsolePrinter:
                 action = [] if call in self._started else [_action(outcome.tool, outcome.args)]
                 self._started.discard(call)
                 return [*action, ("Observation", f"{outcome.tool}: {shorten(outcome.observation, _LONGEST_VALUE)}")]
+            case events.RunPaused() if event.questions:
+                return [("Paused", f"Open questions: {', '.join(map(str, event.questions))}.")]
             case events.RunPaused():
-                return [("Paused", f"Open questions: {', '.join(map(str, event.questions)) or 'in a nested run'}.")]
+                return [("Paused", "It waits for a time, a result or a nested run.")]
             case events.RunCompleted():
                 return [("Answer", "As above." if streamed else str(event.output))]
             case events.RunFailed():

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from durable_agent.records import DECISIONS, Question, Wait
+from durable_agent import commands
+from durable_agent.records import Question, Wait
 from durable_agent.text import printable, shorten
 
 
@@ -106,12 +107,14 @@ def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wa
     """The error for a run that waits on these questions, with the commands that answer them."""
     if waits and not pending:
         stories = [
-            f"{wait.tool} in run {wait.run_id!r} waits"
-            + (f" for a result named {wait.name!r}" if wait.name else "")
-            + (f" until {wait.until:%Y-%m-%d %H:%M:%S} UTC." if wait.until else ".")
+            _with_steps(
+                f"{wait.tool} in run {wait.run_id!r} waits {commands.awaited(wait)}.",
+                commands.deliveries(wait, journal_flag),
+            )
             for wait in waits
         ]
-        return RunWaitingError(printable(" ".join(stories)) + " A worker continues it then, or call again.", waits)
+        after = "Nobody has to answer anything. When the wait is over, call again, or let a worker continue the run."
+        return RunWaitingError("\n".join([*stories, after]), waits)
     in_doubt = any(question.reason == "unknown-outcome" for question in pending)
     kind = SideEffectRetryBlockedError if in_doubt else ApprovalRequiredError
     return kind("\n".join(explain(question, journal_flag) for question in pending), pending)
@@ -128,9 +131,8 @@ def explain(question: Question, journal_flag: str) -> str:
         )
     else:
         story = f"{call} has not run: {question.detail}.\nAnswer question {question.id}:"
-    commands = (
-        f"  durable-agent resolve {question.id} {decision:<7} {journal_flag}  # {meaning}"
-        + ("; --result JSON gives its result" if decision == "done" else "")
-        for decision, meaning in DECISIONS[question.reason].items()
-    )
-    return printable("\n".join([story, *commands]))
+    return _with_steps(story, commands.answers(question, journal_flag))
+
+
+def _with_steps(story: str, steps: Sequence[commands.Step]) -> str:
+    return printable("\n".join([story, *(f"  {purpose}\n    {line}" for purpose, line in steps)]))

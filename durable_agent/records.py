@@ -11,6 +11,7 @@ Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", 
 Reason = Literal["unknown-outcome", "approval", "repeat"]
 Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
 Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
+Kind = Literal["agent", "sub-agent", "tool"]
 Window = Literal["run", "thread", "cross-run"]
 Message = dict[str, Any]
 """A message in the form of the Chat Completions API."""
@@ -139,9 +140,18 @@ class RunInfo:
     """From when a worker will continue it."""
     title: str = ""
     """The start of its prompt, on one line."""
-    kind: Literal["agent", "sub-agent", "tool"] = "agent"
+    kind: Kind = "agent"
     """A run of kind "tool" was started by `run_tool`."""
     parent_run_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A run in a tree of sub-agents, whose root has depth 0. `usage` includes the runs below it."""
+
+    run: RunInfo
+    depth: int
+    usage: Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,6 +260,7 @@ class InFlight:
 class Overview:
     """The number of runs in every status and of open questions, and the effects in flight.
 
+    A sub-agent's run is part of its root, and is not counted.
     A doubt that has become a question is counted in `questions`, and is no longer in `in_flight`.
     """
 

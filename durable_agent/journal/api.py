@@ -32,9 +32,11 @@ from durable_agent.journal.queries import Tenant
 from durable_agent.journal.store import Store
 from durable_agent.journal.writer import journal_errors
 from durable_agent.records import (
+    Branch,
     CallRef,
     Decision,
     Evidence,
+    Kind,
     Message,
     Note,
     Overview,
@@ -82,6 +84,7 @@ class Journal:
         self,
         *,
         status: Status | None = None,
+        kind: Kind | None = None,
         agent: str | None = None,
         thread_id: str | None = None,
         tool: str | None = None,
@@ -95,7 +98,7 @@ class Journal:
         """The newest runs first. For the next page, give the last one's id as `before`."""
         _check_limit(limit)
         _check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
-        wanted = listing.Filter(status, agent, thread_id, tool, since, until, search, before)
+        wanted = listing.Filter(status, agent, thread_id, tool, since, until, search, before, kind)
         return self._store.read(listing.runs, wanted, tenant, limit)
 
     def similar_ids(self, run_id: str, *, tenant: Tenant = ...) -> list[str]:
@@ -116,6 +119,16 @@ class Journal:
     def run(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
         _check_run(run_id, tenant)
         return self._store.read(queries.run, run_id, tenant)
+
+    def root(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
+        """The run at the top of this one's tree of sub-agents. Only that one can be resumed."""
+        _check_run(run_id, tenant)
+        return self._store.read(inspecting.root, run_id, tenant)
+
+    def tree(self, run_id: str, *, tenant: Tenant = ...) -> list[Branch]:
+        """The whole tree that this run is in, from its root, with each run before its sub-agents."""
+        _check_run(run_id, tenant)
+        return self._store.read(inspecting.tree, run_id, tenant)
 
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
         _check_run(run_id, tenant)
@@ -147,11 +160,11 @@ class Journal:
     def pending(
         self, run_id: str | None = None, *, limit: int | None = None, after: int | None = None, tenant: Tenant = ...
     ) -> list[Question]:
-        """The open questions, oldest first: all, or those that one run waits on. `after` is the last id seen."""
+        """The open questions, oldest first: all, or those of one run and its sub-agents. `after` is the last id."""
         _check_ids(run_id=run_id, tenant=tenant)
         _check_limit(limit)
         _check_question("after", 0 if after is None else after)
-        return self._store.read(queries.pending, run_id, tenant, limit, after or 0)
+        return self._store.read(inspecting.pending, run_id, tenant, limit, after or 0)
 
     def evidence(self, question_id: int, *, tenant: Tenant = ...) -> Evidence:
         """All that bears on a question, open or answered."""

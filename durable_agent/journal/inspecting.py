@@ -1,14 +1,16 @@
 """A close look at one run, or at one question."""
 
 import json
-from datetime import datetime
+from collections import defaultdict
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 from durable_agent import policy, transcript
-from durable_agent.journal import formats, queries, rows
+from durable_agent.journal import family, formats, listing, queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
-from durable_agent.records import CallRef, Evidence, Note, Question, TimelineEntry
+from durable_agent.records import Branch, CallRef, Evidence, Note, Question, RunInfo, TimelineEntry, Usage
 from durable_agent.transcript import Entry
 
 # Not from the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
@@ -16,6 +18,42 @@ _ENTRIES = f"""SELECT e.run_id, e.seq, e.kind, e.tool, e.args, {formats.ENTRY_ST
         e.attempts, e.started_at, e.duration_ms, CASE e.kind WHEN 'tool' THEN e.data END, e.work, e.generation,
         e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
     FROM entries e WHERE e.run_id = :run_id"""
+
+
+def root(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
+    info = queries.run(db, run_id, tenant)
+    while info.parent_run_id:
+        info = queries.run(db, info.parent_run_id, ...)
+    return info
+
+
+def tree(db: Db, run_id: str, tenant: Tenant) -> list[Branch]:
+    top = root(db, run_id, tenant).run_id
+    found = db.all(f"SELECT {queries.RUN} FROM runs WHERE run_id IN ({family.TREE}) ORDER BY id", run_id=top)
+    live = listing.alive(db, {row[6] for row in found if row[1] == "running"})
+    members = [queries.run_info(row, row[6] in live) for row in found]
+    used = {member.run_id: Usage(cost=Decimal(0)) for member in members}
+    sql = f"""SELECT run_id, input_tokens, output_tokens, cached_tokens, cost FROM entries
+        WHERE run_id IN ({family.TREE}) AND kind = 'model'"""
+    for member_id, *reply in db.all(sql, run_id=top):
+        used[member_id] += transcript.usage(*reply)
+    children = defaultdict(list)
+    for member in reversed(members[1:]):  # A run is younger than its parent, so its own sum is complete by now.
+        children[member.parent_run_id].append(member)
+        used[str(member.parent_run_id)] += used[member.run_id]
+    branches, ahead = [], [(members[0], 0)]
+    while ahead:
+        member, depth = ahead.pop()
+        branches.append(Branch(member, depth, used[member.run_id]))
+        ahead += [(child, depth + 1) for child in children[member.run_id]]
+    return branches
+
+
+def pending(db: Db, run_id: str | None, tenant: Tenant, limit: int | None, after: int) -> list[Question]:
+    """A root waits on a sub-agent's question only while it is paused, but shows it in any state."""
+    members = [run_id, *(family.below(db, run_id) if run_id else ())]
+    found = {asked.id: asked for member in members for asked in queries.pending(db, member, tenant, limit, after)}
+    return [found[number] for number in sorted(found)[:limit]]
 
 
 def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
@@ -34,7 +72,30 @@ def notes(db: Db, run_id: str, tenant: Tenant) -> list[Note]:
     for note in found:
         if note.kind == "decision":
             note.data.update(words[note.data["question"]])
+    for at, note in enumerate(found):
+        if note.data.get("backoff") and not _sat_out(db, run_id, found, at):
+            note.data["backoff"] = None
     return found
+
+
+def _sat_out(db: Db, run_id: str, found: list[Note], at: int) -> bool:
+    """The journal holds the backoff that was planned, also when the run stopped or asked a person instead."""
+    failure, stopped = found[at], False
+    call, following = failure.data["call"], failure.data["attempt"] + 1
+    end, retried = failure.at + timedelta(seconds=failure.data["backoff"]), False
+    for note in map(found.__getitem__, range(at + 1, len(found))):
+        if note.kind in ("paused", "failed", "cancelled", "interrupted", "crashed", "resumed"):
+            stopped = True
+            if note.at <= end:
+                return False
+        elif note.data.get("call") == call and note.kind == "attempt-failed":
+            return not (retried and note.data["attempt"] == following)
+        elif note.data.get("call") == call:
+            retried |= note.data.get("decision") == "retry"
+    entry = _call(db, CallRef(run_id, call))
+    if entry.attempts == following - 1:
+        return not stopped and entry.status != "done"
+    return not (retried and entry.attempts == following)
 
 
 def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:

@@ -10,7 +10,7 @@ from durable_agent import clock
 from durable_agent.journal import labels, queries
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
-from durable_agent.records import RunInfo, Status
+from durable_agent.records import Kind, RunInfo, Status
 from durable_agent.tools.options import require
 
 _SEARCH_CHARS = 1000
@@ -29,6 +29,7 @@ class Filter(NamedTuple):
     until: datetime | None
     search: str | None
     before: str | None
+    kind: Kind | None
 
 
 def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunInfo]:
@@ -82,7 +83,9 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[_Condition]:
     require(status in (None, *get_args(Status)), "status", "one of " + ", ".join(get_args(Status)), status)
     yield f"removed IS NULL AND {queries.of_tenant(tenant)}", queries.bind_tenant(tenant)
     stored = "running" if status in ("queued", "crashed") else status
-    for column, value in (("status", stored), ("agent", wanted.agent), ("thread_id", wanted.thread_id)):
+    require(wanted.kind in (None, *get_args(Kind)), "kind", "one of " + ", ".join(get_args(Kind)), wanted.kind)
+    equal = {"status": stored, "kind": wanted.kind, "agent": wanted.agent, "thread_id": wanted.thread_id}
+    for column, value in equal.items():
         if value is not None:
             yield f"{column} = :{column}", {column: value}
     for name, sign, moment in (("since", ">=", wanted.since), ("until", "<", wanted.until)):

@@ -32,7 +32,13 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     counts.update(
         db.all(f"SELECT status, count(*) FROM runs WHERE removed IS NULL AND {own} GROUP BY status", **params)
     )
-    sql = f"SELECT owner, due_at IS NOT NULL, count(*) FROM runs WHERE status = 'running' AND {own} GROUP BY 1, 2"
+    # Subtracted, so that the count above is still read from an index alone.
+    sql = f"""SELECT status, count(*) FROM runs WHERE parent_run_id IS NOT NULL AND removed IS NULL AND {own}
+        GROUP BY status || '', status"""  # Grouped by status alone, SQLite would walk every run.
+    for status, count in db.all(sql, **params):
+        counts[status] -= count
+    sql = f"""SELECT owner, due_at IS NOT NULL, count(*) FROM runs
+        WHERE status = 'running' AND parent_run_id IS NULL AND {own} GROUP BY 1, 2"""
     running = db.all(sql, **params)
     effects = db.all(f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params)
     live = listing.alive(db, {row[0] for row in running} | {row[5] for row in effects if row[7] != "doubt"})

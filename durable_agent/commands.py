@@ -1,0 +1,54 @@
+"""Commands for a person to paste, as errors, the command line and the inspector print them.
+
+Each gets a line to itself, without a comment, which an interactive zsh would take for arguments.
+"""
+
+import shlex
+from collections.abc import Sequence
+
+from durable_agent.records import DECISIONS, Question, Wait
+
+Step = tuple[str, str]
+"""What a command is for, and the command."""
+
+CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
+
+
+def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:
+    name, *options = (_quote(str(word)) for word in words)
+    options.append(journal_flag)
+    quoted = list(map(_quote, ids))
+    rest = [*options, "--", *quoted] if any(word.startswith("-") for word in ids) else [*quoted, *options]
+    return " ".join(["durable-agent", name, *rest])
+
+
+def answers(question: Question, journal_flag: str) -> list[Step]:
+    return [
+        (
+            meaning.capitalize() + " (add --result to say what it returned)" * (decision == "done") + ":",
+            command(journal_flag, "resolve", question.id, decision),
+        )
+        for decision, meaning in DECISIONS[question.reason].items()
+    ]
+
+
+def deliveries(wait: Wait, journal_flag: str) -> list[Step]:
+    if wait.name is None:
+        return []
+    purpose = "To deliver it by hand (add --result to say what it is):"
+    return [(purpose, command(journal_flag, "deliver", ids=[wait.run_id, wait.name]))]
+
+
+def awaited(wait: Wait) -> str:
+    """What follows "waits"."""
+    until = wait.until and f"until {wait.until:%Y-%m-%d %H:%M:%S} UTC"
+    if wait.name is None:
+        return str(until)
+    return f"for a result named {wait.name!r}, {until or 'with no deadline'}"
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # The terminal is never sent such characters, so the shell has to make them.
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + "'"
