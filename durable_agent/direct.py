@@ -1,9 +1,10 @@
 """`run_tool`: the guarantee for one call, with no model."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Set
 from typing import Any, Unpack
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from durable_agent.engine import direct
@@ -32,7 +33,7 @@ async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords
     tools = tools_by_name([tool])
     (made,) = tools.values()
     definition = Definition(None, tools, None, output_type_of(str), _UNLIMITED)
-    spec = call_spec(keywords, direct.prompt_for(made.name, _arguments(made, args)), definition)
+    spec = call_spec(keywords, direct.prompt_for(made.name, *_arguments(made, args)), definition)
     outcome: ToolOutcome = await launch(spec, definition, keywords)
     return outcome
 
@@ -42,24 +43,56 @@ def run_tool_sync(tool: Callable[..., Any], args: Mapping[str, Any], **keywords:
     return block_on(run_tool(tool, args, **keywords))
 
 
-def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> str:
+def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, str]:
+    """Their JSON, from which every attempt gets its values, and their canonical form."""
     require(isinstance(args, Mapping), "args", "a dict of the tool's arguments", args)
     try:
-        text = to_json(dict(args), by_alias=True, round_trip=True, fallback=_refuse).decode()
+        text, problem = read_arguments(_json(dict(args)).decode())
     except ValueError as error:
         raise InvalidInputError(f"args must have a JSON form ({error}). Pass live objects as deps.") from None
-    if '"**********"' in text:
-        raise InvalidInputError("args holds a secret, and arguments are journaled as plain text. Pass it as deps.")
-    text, problem = read_arguments(text)
     try:
-        if not problem:
-            tool.parameters.validate(text)
+        values = {} if problem else tool.parameters.validate(text)
     except ValidationError as error:
         problem = complaint(error)
     if problem:
         raise InvalidInputError(f"args do not fit {tool.name}: {problem.rstrip('.')}. Nothing was run.")
-    return text
+    _check_survives("args", args, values, typed=False)
+    return text, tool.parameters.identity(values, text)
 
 
-def _refuse(value: object) -> None:
-    raise ValueError(f"a {type(value).__name__} has none")
+def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
+    """A loose value is converted to the parameter's type, but one inside a model must come back as it was."""
+    if hasattr(given, "get_secret_value"):
+        raise InvalidInputError(f"{path} is a secret, and arguments are journaled as plain text. Pass it as deps.")
+    if isinstance(given, Set):  # Its items have no places to compare, but may be secrets.
+        given, got = list(given), None
+    if (parts := _parts(given)) is not None:
+        typed = typed or (not isinstance(given, Mapping | list | tuple) and isinstance(got, type(given)))
+        arrived = _parts(got) or {}
+        for name, part in parts.items():
+            _check_survives(f"{path}.{name}", part, arrived.get(name), typed and name in arrived)
+    elif typed and given != got and _json(given) != _json(got):
+        raise InvalidInputError(
+            f"{path} would reach the tool with another value, because its model does not read back its own JSON "
+            "(look for exclude, a one-way alias or a converting validator). Nothing was run. Pass a dict instead."
+        )
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, BaseModel):
+        return dict(iter(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
+
+
+def _json(value: Any) -> bytes:
+    return to_json(value, by_alias=True, round_trip=True, fallback=_plain)
+
+
+def _plain(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"a {type(value).__name__} has none")
+    return dict(value)

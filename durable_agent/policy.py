@@ -189,10 +189,10 @@ def decide(rules: Rules, call: CallState, approved: Reason | None, work: Work | 
 
 
 def after_wait(
-    for_result: bool, until: datetime | None, delivered: bool, now: datetime
+    for_result: bool, until: datetime | None, delivered_at: datetime | None, now: datetime
 ) -> Literal["waiting", "over", "expired"]:
     """Of a call whose tool has finished and parked the run. Whatever happens, the tool is not attempted again."""
-    if delivered:  # One that came too late was refused, and its sender was told so.
+    if delivered_at and (not until or delivered_at <= until):
         return "over"
     if until and now >= until:
         return "expired" if for_result else "over"

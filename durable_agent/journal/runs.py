@@ -147,7 +147,7 @@ def _find(db: Db, spec: RunSpec) -> _Row | None:
         )
     prompt = rows.load_call(db, CallRef(spec.run_id, 1)) if spec.prompt and not row.removed else None
     agent = spec.agent if row.agent else None
-    said = ((agent, row.agent), (spec.thread_id, row.thread_id), (_gist(spec.prompt), _gist(prompt)))
+    said = ((agent, row.agent), (spec.thread_id, row.thread_id), _gists(spec.prompt, prompt))
     parent = spec.parent and spec.parent.lease.run_id
     if spec.tenant == row.tenant and row.parent_run_id and not parent:
         root = family.root(db, spec.run_id)
@@ -254,6 +254,12 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         sql = "UPDATE entries SET data = :data WHERE run_id = :run_id AND seq = :seq"
         db.run(sql, data=to_json({"child": spec.run_id}), run_id=spec.parent.lease.run_id, seq=spec.parent.seq)
     return int(position)
+
+
+def _gists(given: Entry | None, stored: Entry | None) -> tuple[object, object]:
+    """A direct call's arguments may be spelt in another way, or may mean something else to a new deploy."""
+    first, second = (json.loads(prompt.data or "{}").get("meaning") if prompt else None for prompt in (given, stored))
+    return (first, second) if first and first == second else (_gist(given), _gist(stored))
 
 
 def _gist(prompt: Entry | None) -> tuple[object, ...] | None:

@@ -21,7 +21,7 @@ def outcome(db: Db, ref: CallRef, call: Entry) -> Outcome | None:
         FROM {_WITH_DELIVERY} WHERE w.run_id = :run_id AND w.seq = :seq""",
         **ref._asdict(),
     )
-    ending = policy.after_wait(name is not None, _time(until), bool(delivered_at), clock.now())
+    ending = policy.after_wait(name is not None, _time(until), _time(delivered_at), clock.now())
     # The tool itself did its work, so the model must not read a missing result as a failure and try again.
     missing: Category = "unknown" if call.work else "empty-result"
     if delivered_at and _is_taken(db, ref.run_id, name):

@@ -224,6 +224,13 @@ class Worker:
         dispatcher.wake()
         return question
 
+    async def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
+        """`Journal.deliver`. The run continues by itself."""
+        journal, dispatcher, *_ = self._running
+        accepted: bool = await call_hook(partial(journal.deliver, tenant=tenant), None, run_id, name, result)
+        dispatcher.wake()
+        return accepted
+
     async def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
         journal, dispatcher, _, signals, *_ = self._running
         await call_hook(partial(journal.cancel, run_id, tenant=tenant), None)
