@@ -86,3 +86,24 @@ def test_failures_example_shows_each_category_and_keeps_the_refund_at_80(tmp_pat
         ("ORD-3", "80.00"),
         ("ORD-4", "80.00"),
     ]
+
+
+def test_invoice_job_mails_each_customer_once_through_three_kills(tmp_path):
+    output = run_example(tmp_path, "invoices.py")
+
+    assert re.findall(r"(SIGKILL|exit code \d+); the server has (\d+) mails for \2 customers", output) == [
+        ("SIGKILL", "60"),
+        ("SIGKILL", "150"),
+        ("SIGKILL", "220"),
+        ("exit code 0", "500"),
+    ]
+    assert set(re.findall(r"(\S+) is in doubt", output)) == {"invoice-150"}
+    assert "499 invoices done" in output
+    assert "Open questions: 0. Most mails to one customer: 1." in output
+
+
+def test_payout_waits_across_a_restart_and_takes_its_webhook_once(tmp_path):
+    output = run_example(tmp_path, "waits.py")
+
+    assert "transfer waits for settled-P-1" in output
+    assert output.endswith("  accepted: True\n  accepted: False\nThe bank says: settled\nTransfers: 1\n")
