@@ -2,7 +2,7 @@
 
 import click
 
-from durable_agent.cli import completion, control, inspect, questions, runs, status, upkeep, worker
+from durable_agent.cli import completion, control, inspect, questions, runs, status, upkeep, waits, worker
 from durable_agent.cli.exits import EXIT_CODES, Commands
 
 __all__ = ["main"]
@@ -16,6 +16,7 @@ __all__ = ["main"]
         runs.show,
         questions.pending,
         questions.resolve,
+        waits.deliver,
         control.resume,
         control.cancel,
         control.run,

@@ -1,20 +1,15 @@
 """The commands that are printed for a person to paste."""
 
 import os
-import shlex
 
-from durable_agent import Journal, RunInfo
+from durable_agent import Journal, RunInfo, clock, commands
 from durable_agent.cli.output import say, tell
 
 APP_VARIABLE = "DURABLE_AGENT_APP"
 
 
 def command(journal: Journal, *words: object, run_id: str | None = None) -> str:
-    name, *rest = (_quote(str(word)) for word in words)
-    rest.append(journal.flag)
-    if run_id is not None:
-        rest = [*rest, "--", _quote(run_id)] if run_id.startswith("-") else [_quote(run_id), *rest]
-    return " ".join(["durable-agent", name, *rest])
+    return commands.command(journal.flag, *words, ids=[] if run_id is None else [run_id])
 
 
 def with_app(journal: Journal, *words: object, run_id: str | None = None, app: str | None = None) -> str:
@@ -23,20 +18,35 @@ def with_app(journal: Journal, *words: object, run_id: str | None = None, app: s
 
 
 def suggest(purpose: str, line: str, *, indent: int = 0, err: bool = False) -> None:
-    """The command has a line to itself, unfolded and without a comment, which zsh would take for arguments."""
+    """The command has a line to itself, unfolded."""
     tell(purpose, indent=indent, err=err)
     say(" " * (indent + 2) + line, err=err)
 
 
-def suggest_resume(journal: Journal, run: RunInfo) -> None:
-    if run.status in ("paused", "crashed", "failed", "queued"):
-        by_itself = run.agent and (run.due_at or run.status == "crashed")
-        purpose = "A worker continues the run. If none is running:" if by_itself else "Continue the run:"
-        suggest(purpose, with_app(journal, "resume", run_id=run.run_id))
+def is_due(run: RunInfo) -> bool:
+    return bool(run.due_at and run.due_at <= clock.now())
 
 
-def _quote(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # The terminal is never sent such characters, so the shell has to make them.
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + "'"
+def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
+    """What a run without open questions waits for, and how it goes on. Only its root can be resumed."""
+    run = journal.root(run_id)
+    if run.status not in ("paused", "crashed", "failed", "queued"):
+        return
+    if run.run_id != run_id:
+        tell(f"It goes on as part of run {run.run_id!r}.")
+    if run.status == "paused" and not is_due(run) and journal.pending(run.run_id, limit=1):
+        suggest("The run waits for an answer:", command(journal, "pending", run_id=run.run_id))
+        return
+    waits = journal.waits(run.run_id) if run.status == "paused" and not is_due(run) else []
+    for wait in waits:
+        where = f" in run {wait.run_id!r}" * (wait.run_id != run_id)
+        tell(f"{wait.tool}{where} waits {commands.awaited(wait)}.", bold=True)
+        for purpose, line in commands.deliveries(wait, journal.flag):
+            suggest(purpose, line, indent=2)
+    if run.kind == "tool":
+        tell("When the wait is over: " * bool(waits) + commands.CALL_AGAIN)
+        return
+    by_itself = run.agent and (waits or run.due_at or run.status == "crashed")
+    then = " when the wait is over" * bool(waits)
+    purpose = f"A worker continues the run{then}. If none is running:" if by_itself else f"Continue the run{then}:"
+    suggest(purpose, with_app(journal, "resume", run_id=run.run_id, app=app))

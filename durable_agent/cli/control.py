@@ -18,10 +18,12 @@ from durable_agent import (
     RunConflictError,
     RunInfo,
     RunPausedError,
+    RunWaitingError,
     clock,
+    commands,
     events,
 )
-from durable_agent.cli.advice import command, suggest, with_app
+from durable_agent.cli.advice import command, suggest, suggest_next, with_app
 from durable_agent.cli.apps import agent_named, app_option, deps_option, load_agents, load_deps, names_of
 from durable_agent.cli.exits import describe, exit_code
 from durable_agent.cli.options import (
@@ -44,7 +46,13 @@ if TYPE_CHECKING:
     from durable_agent import Agent
 
 _quiet_option = click.option("--quiet", "-q", is_flag=True, help="Leave out the trace or the progress bar.")
-_ENDINGS = {RunPausedError: "paused", RunBusyError: "busy", RunCancelledError: "cancelled", RunConflictError: "skipped"}
+_ENDINGS = {
+    RunWaitingError: "waiting",
+    RunPausedError: "paused",
+    RunBusyError: "busy",
+    RunCancelledError: "cancelled",
+    RunConflictError: "skipped",
+}
 
 
 @click.command()
@@ -124,18 +132,26 @@ def resume(
     if every == (run_id is not None) or (status and not every):
         raise InvalidInputError("Name one run, or give --all (with --status, if you like).")
     if run_id is None:
-        found = journal.runs(status=status or "crashed", limit=None, tenant=tenant)[::-1]
+        found = journal.runs(status=status or "crashed", kind="agent", limit=None, tenant=tenant)[::-1]
         ended = list(_resume_each(journal, found, load_agents(app), load_deps(deps), quiet, as_json))
         counts = Counter(word for _, word, _ in ended)
         if as_json:
             listed = [{"run_id": run_id, "outcome": word, "error": e and describe(e)} for run_id, word, e in ended]
             print_json({"counts": counts, "runs": listed})
         else:
-            say(", ".join(f"{n:,} {word}" for word, n in counts.items()) or f"No run is {status or 'crashed'}.")
-            if counts.keys() - {"completed"}:
+            calls = journal.runs(status=status or "crashed", kind="tool", limit=1, tenant=tenant)
+            unless = ", except calls of run_tool, which only your program can make again" * bool(calls)
+            say(", ".join(f"{n:,} {word}" for word, n in counts.items()) or f"No run is {status or 'crashed'}{unless}.")
+            if calls or counts.keys() - {"completed"}:
                 suggest("See what is left:", command(journal, "status", *tenant_words(tenant)))
         click.get_current_context().exit(min((exit_code(error) for *_, error in ended if error), default=0))
-    info, agents = journal.run(run_id, tenant=tenant), load_agents(app)
+    info = journal.run(run_id, tenant=tenant)
+    if info.kind == "tool":
+        raise RunConflictError(f"Run {run_id!r} is one call of run_tool. {commands.CALL_AGAIN}")
+    if info.kind == "sub-agent":
+        line = with_app(journal, "resume", run_id=journal.root(run_id).run_id, app=app)
+        raise RunConflictError(f"Run {run_id!r} is a sub-agent's. Resume its root, which runs it:\n  {line}")
+    agents = load_agents(app)
     agent = agents[0] if len(agents) == 1 else agent_named(agents, info.agent)
     keywords = {"thread_id": info.thread_id, "tenant": info.tenant, "deps": load_deps(deps)}
     _execute(agent, journal, run_id, quiet, as_json, keywords)
@@ -156,6 +172,8 @@ def cancel(journal: Journal, run_id: str, tenant: Tenant, as_json: bool) -> None
     say(f"Run {run_id!r} is {info.status}.")
     if questions:
         suggest("It leaves a question open:", command(journal, "pending", run_id=run_id))
+    elif info.parent_run_id:
+        suggest_next(journal, info.parent_run_id)
 
 
 def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as_json: bool, keywords: Any) -> None:
@@ -172,10 +190,14 @@ def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as
         with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
             result = agent.run_sync(run_id=run_id, journal=journal, on_event=None if quiet else trace, **keywords)
     except RunPausedError as paused:
-        if as_json or not paused.pending:
+        if as_json or not (paused.pending or journal.waits(run_id)):
             raise
         with redirect_stdout(sys.stderr):
-            tell(f"{type(paused).__name__}: {str(paused).splitlines()[0]}")
+            if paused.pending:
+                tell(f"{type(paused).__name__}: {str(paused).splitlines()[0]}")
+            else:
+                tell(f"Run {run_id!r} is parked, and has no question for a person.")
+                suggest_next(journal, run_id, click.get_current_context().params["app"])
             for question in paused.pending:
                 print_question(journal, question)
         click.get_current_context().exit(exit_code(paused))

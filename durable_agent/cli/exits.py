@@ -17,6 +17,7 @@ from durable_agent import (
     RunConflictError,
     RunNotFoundError,
     RunPausedError,
+    RunWaitingError,
 )
 from durable_agent.cli.output import print_json, say
 
@@ -34,9 +35,10 @@ _CLOSED_PIPE = 141
 
 _EXITS: list[tuple[int, str, tuple[type[BaseException], ...]]] = [
     (2, "the command or an argument is wrong", (InvalidInputError, click.UsageError)),
+    (9, "the run is parked until a time or a result", (RunWaitingError,)),
     (NEEDS_A_PERSON, "something needs a person", (RunPausedError,)),
     (4, "no such run", (RunNotFoundError,)),
-    (5, "the decision, agent or resume was refused", (DecisionError, RunConflictError, RunCancelledError)),
+    (5, "the decision, result, agent or resume was refused", (DecisionError, RunConflictError, RunCancelledError)),
     (6, "another process is executing the run", (RunBusyError,)),
     (7, "the journal cannot be opened, read or written", (JournalError,)),
     (8, "not confirmed, so nothing was changed", (NotConfirmedError,)),
@@ -55,7 +57,7 @@ def describe(error: BaseException) -> dict[str, object]:
     message = error.format_message() if isinstance(error, click.ClickException) else str(error) or "Interrupted."
     details = {
         name: getattr(error, name)
-        for name in ("pending", "plan")
+        for name in ("pending", "waits", "plan")
         if isinstance(error, DurableAgentError) and hasattr(error, name)
     }
     return {"type": type(error).__name__, "message": message, "exit_code": exit_code(error), **details}

@@ -4,8 +4,8 @@ from typing import get_args
 
 import click
 
-from durable_agent import InvalidInputError, Journal, Question
-from durable_agent.cli.advice import command, suggest, suggest_resume
+from durable_agent import InvalidInputError, Journal, Question, commands
+from durable_agent.cli.advice import command, suggest, suggest_next
 from durable_agent.cli.exits import NEEDS_A_PERSON
 from durable_agent.cli.options import (
     Tenant,
@@ -92,7 +92,10 @@ def resolve(
     value = None if result is None else parse_result(result)
     if decision is None:
         evidence = journal.evidence(question_id, tenant=tenant)
-        (print_json if as_json else _print_evidence)(evidence)
+        if as_json:
+            print_json(evidence)
+        else:
+            _print_evidence(journal, evidence)
         if evidence.decision:
             return
         if as_json or evidence.executing or not can_ask():
@@ -109,24 +112,26 @@ def resolve(
         print_json(journal.evidence(question_id))
         return
     say(f"Question {question.id} about {question.tool} is answered: {decision}.")
-    if others := journal.pending(question.run_id, limit=1):
+    if others := journal.pending(journal.root(question.run_id).run_id, limit=1):
         suggest("The run has another question:", command(journal, "resolve", others[0].id))
     else:
-        suggest_resume(journal, journal.run(question.run_id))
+        suggest_next(journal, question.run_id)
 
 
 def print_question(journal: Journal, question: Question) -> None:
-    _print_call(question)
+    _print_call(journal, question)
     _print_answers(journal, question)
 
 
-def _print_call(question: Question) -> None:
+def _print_call(journal: Journal, question: Question) -> None:
+    root = journal.root(question.run_id).run_id
     tell(f"Question {question.id}: {ASKS[question.reason]}", bold=True)
     facts = {
         "call": call_text(question.tool, question.args),  # Whole: nobody should approve what they cannot read.
         "why": question.detail,
         "key": question.idempotency_key,
         "run": question.run_id,
+        "root": root if root != question.run_id else None,
         "tenant": question.tenant,
         "asked": f"{moment(question.asked_at)} ({ago(question.asked_at)})",
     }
@@ -134,14 +139,13 @@ def _print_call(question: Question) -> None:
 
 
 def _print_answers(journal: Journal, question: Question) -> None:
-    for decision, meaning in DECISIONS[question.reason].items():
-        extra = " (add --result to say what it returned)" * (decision == "done")
-        suggest(f"{meaning.capitalize()}{extra}:", command(journal, "resolve", question.id, decision), indent=2)
+    for purpose, line in commands.answers(question, journal.flag):
+        suggest(purpose, line, indent=2)
 
 
-def _print_evidence(evidence: Evidence) -> None:
+def _print_evidence(journal: Journal, evidence: Evidence) -> None:
     question, call, earlier = evidence.question, evidence.call, evidence.earlier
-    _print_call(question)
+    _print_call(journal, question)
     facts = [("started", moment(call.started_at) if call.attempts and call.started_at else None)]
     facts += [("attempt", f"{story(note)[0]} ({moment(note.at)})") for note in evidence.attempts]
     if earlier:

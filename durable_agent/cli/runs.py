@@ -8,13 +8,13 @@ from typing import get_args
 import click
 
 from durable_agent import InvalidInputError, Journal, RunInfo, Usage
-from durable_agent.cli.advice import command, suggest, suggest_resume
+from durable_agent.cli.advice import command, suggest, suggest_next
 from durable_agent.cli.options import Tenant, journal_option, json_option, run_argument, tenant_option, tenant_words
 from durable_agent.cli.output import as_json_text, print_facts, print_json, print_table, say, width
 from durable_agent.cli.questions import print_question
-from durable_agent.cli.timeline import Row, Timeline, cost_text, rows_of, tokens_text, total_usage
+from durable_agent.cli.timeline import Row, Timeline, cost_text, rows_of, tokens_text
 from durable_agent.cli.times import ago, moment, parse_moment
-from durable_agent.records import Status
+from durable_agent.records import Branch, Kind, Status
 from durable_agent.text import to_json
 
 _POLL_SECONDS = 0.3
@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.3
     metavar="STATUS",
     help=", ".join(get_args(Status)) + ".",
 )
+@click.option("--kind", type=click.Choice(get_args(Kind)), help="A run of kind tool is one call of run_tool.")
 @click.option("--agent", metavar="NAME", help="Runs of this agent.")
 @click.option("--thread", metavar="ID", help="Runs of this conversation.")
 @click.option("--tool", metavar="NAME", help="Runs that called this tool.")
@@ -43,6 +44,7 @@ _POLL_SECONDS = 0.3
 def runs(
     journal: Journal,
     status: Status | None,
+    kind: Kind | None,
     since: str | None,
     until: str | None,
     before: str | None,
@@ -58,6 +60,7 @@ def runs(
         raise InvalidInputError(f"--since ({moment(start)}) is later than --until ({moment(end)}). Swap them.")
     found = journal.runs(
         status=status,
+        kind=kind,
         agent=named["agent"],
         thread_id=named["thread"],
         tool=named["tool"],
@@ -70,7 +73,8 @@ def runs(
     )
     listed = found[:limit]
     # The next page gets fixed times, since a span would have moved on by then.
-    filters = {"status": status, **named, "since": start and start.isoformat(), "until": end and end.isoformat()}
+    times = {"since": start and start.isoformat(), "until": end and end.isoformat()}
+    filters = {"status": status, "kind": kind, **named, **times}
     words = [word for name, value in filters.items() if value for word in (f"--{name}", value)] + tenant_words(tenant)
     if period := [f"{name} {moment(at)}" for name, at in (("since", start), ("before", end)) if at and not as_json]:
         say(f"Started {' and '.join(period)} (UTC).", err=True)
@@ -92,6 +96,8 @@ def _print_runs(listed: list[RunInfo]) -> None:
             "RUN": [run.run_id for run in listed],
             "STATUS": [run.status for run in listed],
             "STARTED": [when(run.created_at) for run in listed],
+            "KIND": [None if run.kind == "agent" else run.kind for run in listed],
+            "PARENT": [run.parent_run_id for run in listed],
             "AGENT": [run.agent for run in listed],
             "TENANT": [run.tenant for run in listed],
             "THREAD": [run.thread_id for run in listed],
@@ -119,9 +125,10 @@ def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant
         _print_heading(run, Usage())
         _follow(journal, run_id, full)
     else:
-        entries = journal.timeline(run_id)
-        _print_heading(run, total_usage(entries))
-        Timeline().draw(rows_of(entries, journal.notes(run_id), full=full))
+        tree = journal.tree(run_id)
+        _print_heading(run, _usage(tree, run_id))
+        Timeline().draw(rows_of(journal.timeline(run_id), journal.notes(run_id), full=full))
+        _print_tree(tree)
         _print_next(journal, run)
 
 
@@ -147,9 +154,40 @@ def export(journal: Journal, run_id: str, output: str | None, tenant: Tenant, as
 
 
 def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
-    entries = journal.timeline(run.run_id)
-    notes, questions = journal.notes(run.run_id), journal.pending(run.run_id)
-    return {"run": run, "usage": total_usage(entries), "timeline": entries, "notes": notes, "pending": questions}
+    """`sub_agents` holds the same for every run below this one, in the order of the tree."""
+    tree = journal.tree(run.run_id)
+    below: dict[str | None, dict[str, object]] = {}
+    for branch in tree:
+        run_id = branch.run.run_id
+        if run_id == run.run_id or branch.run.parent_run_id in below:
+            below[run_id] = {
+                "run": branch.run,
+                "usage": branch.usage,
+                "timeline": journal.timeline(run_id),
+                "notes": journal.notes(run_id),
+                "pending": journal.pending(run_id),
+                "waits": journal.waits(run_id),
+            }
+    own = below.pop(run.run_id)
+    return {**own, "root_run_id": tree[0].run.run_id, "sub_agents": list(below.values())}
+
+
+def _usage(tree: list[Branch], run_id: str) -> Usage:
+    return next(branch.usage for branch in tree if branch.run.run_id == run_id)
+
+
+def _print_tree(tree: list[Branch]) -> None:
+    if len(tree) > 1:
+        say("\nThe tree of sub-agents. Each sum includes the runs below it.")
+        print_table(
+            {
+                "RUN": ["  " * branch.depth + branch.run.run_id for branch in tree],
+                "STATUS": [branch.run.status for branch in tree],
+                "COST": [cost_text(branch.usage) for branch in tree],
+                "TOKENS": [tokens_text(branch.usage) for branch in tree],
+                "PROMPT": [branch.run.title for branch in tree],
+            }
+        )
 
 
 def _print_heading(run: RunInfo, used: Usage) -> None:
@@ -157,6 +195,8 @@ def _print_heading(run: RunInfo, used: Usage) -> None:
         {
             "run": run.run_id,
             "status": run.status,
+            "kind": "one call of run_tool" if run.kind == "tool" else None,
+            "parent": run.parent_run_id,
             "agent": run.agent,
             "thread": run.thread_id,
             "tenant": run.tenant,
@@ -180,7 +220,7 @@ def _print_next(journal: Journal, run: RunInfo) -> None:
         print_question(journal, question)
     if not questions and run.status not in ("running", "completed", "cancelled"):
         say("")
-        suggest_resume(journal, run)
+        suggest_next(journal, run.run_id)
 
 
 def _follow(journal: Journal, run_id: str, full: bool) -> None:
@@ -193,9 +233,11 @@ def _follow(journal: Journal, run_id: str, full: bool) -> None:
         timeline.draw(fresh)
         drawn |= {row.seq: row for row in fresh}
         if run.status != status and run.status != "running":
-            used = total_usage(entries)
+            tree = journal.tree(run_id)
+            used = _usage(tree, run_id)
             say("")
             print_facts({"status": run.status, "tokens": tokens_text(used), "cost": cost_text(used)})
+            _print_tree(tree)
             _print_next(journal, run)
         status = run.status
         if status in ("completed", "cancelled", "failed") and not run.due_at:

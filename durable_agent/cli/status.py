@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 import click
 
-from durable_agent import Journal, RunInfo
-from durable_agent.cli.advice import command, suggest, with_app
+from durable_agent import Journal, RunInfo, commands
+from durable_agent.cli.advice import command, is_due, suggest, with_app
 from durable_agent.cli.exits import NEEDS_A_PERSON
 from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words
 from durable_agent.cli.output import plural, print_json, say, state, tell, width
@@ -32,7 +32,7 @@ class Item:
 class Concern:
     """One kind of trouble: how much there is of it, its first few cases, and a command for all of them."""
 
-    kind: Literal["questions", "overdue", "orphaned", "crashed", "failed", "answered"]
+    kind: Literal["questions", "overdue", "orphaned", "crashed", "failed", "answered", "calls"]
     count: int
     title: str
     first: list[Item]
@@ -47,12 +47,22 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     """Say what needs a person, and exit with 3 if anything does."""
     overview = journal.overview(tenant=tenant)
     counts = {name: overview.counts.get(name, 0) for name in get_args(Status)}
-    failed = journal.runs(status="failed", limit=None, tenant=tenant) if counts["failed"] else []
-    paused = journal.runs(status="paused", limit=None, tenant=tenant) if counts["paused"] else []
+    stopped: tuple[Status, ...] = ("crashed", "failed", "paused")
+    crashed, failed, paused = (
+        journal.runs(status=name, kind="agent", limit=None, tenant=tenant) if counts[name] else [] for name in stopped
+    )
+    calls = [
+        run
+        for name in stopped
+        for run in (journal.runs(status=name, kind="tool", limit=None, tenant=tenant) if counts[name] else [])
+        if name != "paused" or is_due(run)
+    ]
     given_up = [run for run in failed if not run.due_at]
-    answered = [run for run in paused if run.due_at]
+    answered = list(filter(is_due, paused))
     nameless = [run for run in answered if run.agent is None]
-    concerns = [concern for concern in _concerns(journal, overview, given_up, nameless, tenant) if concern.count]
+    parked = _parked(journal, tenant) if counts["paused"] else []
+    found = _concerns(journal, overview, crashed, given_up, nameless, calls, tenant)
+    concerns = [concern for concern in found if concern.count]
     healthy = {
         "effects_in_flight": sum(effect.state == "executing" and effect.alive for effect in overview.in_flight),
         "queued": counts["queued"],
@@ -60,23 +70,51 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
         "to_be_retried": len(failed) - len(given_up),
     }
     if as_json:
-        print_json({"needs_a_person": bool(concerns), "counts": counts, "concerns": concerns, "healthy": healthy})
+        summary = {"needs_a_person": bool(concerns), "counts": counts, "concerns": concerns, "healthy": healthy}
+        print_json({**summary, "parked": parked})
     else:
         _print_counts(counts)
         for concern in concerns:
             _print_concern(concern)
-        _print_healthy(journal, healthy, bool(concerns))
+        _print_healthy(journal, healthy, parked, bool(concerns))
     if concerns:
         click.get_current_context().exit(NEEDS_A_PERSON)
 
 
+def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
+    """The roots that wait only for a time or a result."""
+    waits = journal.waits(tenant=tenant)
+    if not waits:
+        return []
+    paused = {run.run_id: run for run in journal.runs(status="paused", limit=None, tenant=tenant)}
+
+    def top(run_id: str) -> str:
+        parent = paused[run_id].parent_run_id if run_id in paused else None
+        return top(parent) if parent else run_id
+
+    asking = {top(question.run_id) for question in journal.pending(tenant=tenant)}
+    first = {top(wait.run_id): wait for wait in reversed(waits)}
+    return [
+        Item(run_id, f"{wait.tool} waits {commands.awaited(wait)}", command(journal, "show", run_id=run_id))
+        for run_id, wait in reversed(first.items())
+        if run_id in paused and run_id not in asking and not is_due(paused[run_id])
+    ]
+
+
 def _concerns(
-    journal: Journal, overview: Overview, failed: Sequence[RunInfo], nameless: Sequence[RunInfo], tenant: Tenant
+    journal: Journal,
+    overview: Overview,
+    crashed: Sequence[RunInfo],
+    failed: Sequence[RunInfo],
+    nameless: Sequence[RunInfo],
+    calls: Sequence[RunInfo],
+    tenant: Tenant,
 ) -> list[Concern]:
     whose = tenant_words(tenant)
 
     def item(run_id: str, summary: str, line: str | None = None) -> Item:
-        return Item(run_id, summary, line or command(journal, "show", run_id=run_id))
+        root = journal.root(run_id).run_id
+        return Item(root, summary, line or command(journal, "show", run_id=root))
 
     def resume(run_id: str) -> str:
         return with_app(journal, "resume", run_id=run_id)
@@ -89,8 +127,7 @@ def _concerns(
     executing = [effect for effect in overview.in_flight if effect.state != "doubt"]
     overdue = [effect for effect in executing if effect.alive and effect.state == "overdue"]
     orphaned = [effect for effect in executing if not effect.alive]
-    crashes = overview.counts.get("crashed", 0)
-    crashed = journal.runs(status="crashed", limit=_SHOWN, tenant=tenant) if crashes else []
+    crashes = len(crashed)
     return [
         Concern(
             "questions",
@@ -117,7 +154,7 @@ def _concerns(
         Concern(
             "orphaned",
             len(orphaned),
-            f"{plural(len(orphaned), 'effect')} whose process died: a resume settles it or asks you",
+            f"{plural(len(orphaned), 'effect')} whose process died: continuing its run settles it or asks you",
             list(map(effect_item, orphaned[:_SHOWN])),
             command(journal, "runs", "--status", "crashed", *whose),
         ),
@@ -127,7 +164,7 @@ def _concerns(
             f"{plural(crashes, 'crashed run')}: safe to resume",
             [
                 item(run.run_id, f"{_whose(run)}last active {ago(run.updated_at)}", resume(run.run_id))
-                for run in crashed
+                for run in crashed[:_SHOWN]
             ],
             with_app(journal, "resume", "--all", *whose),
         ),
@@ -136,14 +173,21 @@ def _concerns(
             len(failed),
             f"{plural(len(failed), 'failed run')} that no worker will retry: fix the cause and resume, or cancel",
             [item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id)) for run in failed[:_SHOWN]],
-            command(journal, "runs", "--status", "failed", *whose),
+            command(journal, "runs", "--status", "failed", "--kind", "agent", *whose),
         ),
         Concern(
             "answered",
             len(nameless),
-            f"{plural(len(nameless), 'answered run')} that no worker takes, since the agent has no name",
+            f"{plural(len(nameless), 'run')} that can go on but that no worker takes, since the agent has no name",
             [item(run.run_id, f"last active {ago(run.updated_at)}", resume(run.run_id)) for run in nameless[:_SHOWN]],
             with_app(journal, "resume", "--all", "--status", "paused", *whose),
+        ),
+        Concern(
+            "calls",
+            len(calls),
+            f"{plural(len(calls), 'unfinished call')} of run_tool: call it again from your program, or cancel",
+            [item(run.run_id, f"{run.title}, {run.status} {ago(run.updated_at)}") for run in calls[:_SHOWN]],
+            command(journal, "runs", "--kind", "tool", *whose),
         ),
     ]
 
@@ -167,13 +211,17 @@ def _print_concern(concern: Concern) -> None:
         suggest(f"And {more:,} more:", concern.command, indent=2)
 
 
-def _print_healthy(journal: Journal, healthy: dict[str, int], troubled: bool) -> None:
+def _print_healthy(journal: Journal, healthy: dict[str, int], parked: Sequence[Item], troubled: bool) -> None:
     in_flight, waiting = healthy["effects_in_flight"], sum(healthy.values()) - healthy["effects_in_flight"]
-    if not troubled or in_flight or waiting:
+    if not troubled or in_flight or waiting or parked:
         say("")
         tell("These need nobody" if troubled else "Nothing needs a person.", bold=True, fg="green")
     if in_flight:
         tell(f"{plural(in_flight, 'effect')} in flight in a live process", indent=2)
+    if parked:
+        tell(f"{plural(len(parked), 'run')} parked until a time or a result", indent=2)
+        for item in parked[:_SHOWN]:
+            tell(f"{item.run_id}: {item.summary}", indent=4)
     if waiting:
         kinds = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in list(healthy.items())[1:] if n)
         purpose = f"{plural(waiting, 'run')} for a worker to take ({kinds}). If none is running:"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 import click
@@ -34,7 +33,7 @@ def rows_of(entries: Sequence[TimelineEntry], notes: Sequence[Note], *, full: bo
         waited = f"after {duration((note.at - stopped).total_seconds())}" if stopped and note.kind == "resumed" else ""
         if note.kind in ("paused", "failed", "interrupted", "resumed"):
             stopped = None if note.kind == "resumed" else note.at
-        # A backoff is noted whether or not another attempt follows, and is waited for only if one does.
+        # Until the next attempt has started, the run may still stop instead.
         if note.data.get("backoff") and attempts.get(note.data["call"], 0) > note.data["attempt"]:
             waited = f"then a backoff of {duration(note.data['backoff'])}"
         label = "attempt" if note.kind == "attempt-failed" else note.kind
@@ -72,10 +71,6 @@ def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
     return f"{tool} {to_json(args or {})}"
 
 
-def total_usage(entries: Sequence[TimelineEntry]) -> Usage:
-    return sum((entry.usage for entry in entries if entry.usage), Usage(cost=Decimal(0)))
-
-
 def tokens_text(used: Usage) -> str | None:
     cached = f" ({used.cached_tokens:,} cached)" if used.cached_tokens else ""
     return f"{used.input_tokens:,} in{cached}, {used.output_tokens:,} out" if used.total_tokens else None
@@ -101,6 +96,8 @@ def _step(entry: TimelineEntry) -> Row:
     if entry.kind == "tool":
         label = (entry.category or entry.status).replace("awaiting-approval", "to-approve")
         lines = [call_text(entry.tool, entry.args), *([f"-> {entry.content}"] if entry.content else [])]
+    if entry.child_run_id:
+        measures.append(f"run {entry.child_run_id}")
     if original := entry.duplicate_of:
         label = "duplicate"
         elsewhere = f" of run {original.run_id!r}" * (original.run_id != entry.run_id)
@@ -120,7 +117,7 @@ def story(note: Note) -> list[str]:
             words = [f"{name.title()}: {data[name]}" for name in ("message", "note") if data.get(name)]
             return [f"{data.get('decision')}{by} (question {data.get('question')}, {call})", *words]
         case "paused":
-            return [f"on question {number}" for number in data.get("questions", ())] or ["on a nested run"]
+            return [f"on question {number}" for number in data.get("questions", ())] or ["on a wait or a nested run"]
         case "recovered":
             return [f"The provider says that {call} {'happened' if data.get('happened') else 'did not happen'}."]
         case "resumed":

@@ -1,26 +1,23 @@
 """The pages that only read: runs, one run, one entry, a thread and the tools."""
 
-import shlex
 from bisect import bisect_left
 from datetime import timedelta
-from functools import reduce
-from operator import add
 from typing import Any, get_args
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from durable_agent import RunInfo, clock
+from durable_agent import clock, commands
 from durable_agent.inspector import questions, waterfall
 from durable_agent.inspector.visit import Visit, link
 from durable_agent.journal.queries import Tenant
-from durable_agent.records import Status
+from durable_agent.records import Kind, Status, Wait
 
 _RUNS = 50
 _TURNS = 10
 _ROWS = 400
 _PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(7), "month": timedelta(30)}
-_FILTERS = ("search", "status", "period", "agent", "tool", "thread", "tenant")
+_FILTERS = ("search", "status", "period", "kind", "agent", "tool", "thread", "tenant")
 
 
 def runs(visit: Visit) -> Response:
@@ -31,6 +28,7 @@ def runs(visit: Visit) -> Response:
         search=given["search"],
         status=given["status"],
         since=given["period"] and clock.now() - _PERIODS[given["period"]],
+        kind=given["kind"],
         agent=given["agent"],
         tool=given["tool"],
         thread_id=given["thread"],
@@ -38,7 +36,7 @@ def runs(visit: Visit) -> Response:
         before=visit.text("before"),
         limit=_RUNS + 1,
     )
-    choices = {"statuses": get_args(Status), "periods": _PERIODS}
+    choices = {"statuses": get_args(Status), "kinds": get_args(Kind), "periods": _PERIODS}
     return visit.page("runs.html", runs=found[:_RUNS], more=len(found) > _RUNS, given=given, **choices)
 
 
@@ -57,7 +55,11 @@ def run(visit: Visit) -> Response:
         start = min(start, bisect_left([row.seq for row in rows], seq))
     # Twice a page, so that a live run has room to grow below its reader.
     shown = rows[start : start + 2 * _ROWS]
-    used = [entry.usage for entry in entries if entry.usage]
+    tree = journal.tree(run_id, tenant=tenant)
+    root = tree[0].run
+    # Once a run is due, at least one of its waits is over, and the journal does not say which.
+    is_due = root.due_at and root.due_at <= clock.now()
+    waits = journal.waits(root.run_id, tenant=tenant) if root.status == "paused" and not is_due else []
     over = info.status in ("completed", "cancelled") and not asked and all(e.status != "in-flight" for e in entries)
     again: dict[str, Any] = {"id": run_id, "from": start, "answered": visit.number("answered")}
     return visit.page(
@@ -70,11 +72,15 @@ def run(visit: Visit) -> Response:
         start=start,
         total=len(rows),
         earlier=max(start - 2 * _ROWS, 0),
-        steps=len(used),
+        steps=sum(entry.kind == "model" for entry in entries),
         calls=sum(entry.kind == "tool" for entry in entries),
-        usage=reduce(add, used) if used else None,
+        usage=next(branch.usage for branch in tree if branch.run.run_id == run_id),
+        tree=tree,
+        root=root,
+        asked_above=root.run_id != run_id and bool(journal.pending(root.run_id, limit=1, tenant=tenant)),
+        waits=[(wait, _delivery(visit, wait)) for wait in waits],
         output=entries[-1] if entries and info.status == "completed" else None,
-        resume=_resume_command(visit, info),
+        resume=_command(visit, "resume", "--app", "MODULE:AGENT", ids=[root.run_id]),
         live=None if over else link(visit.request, "/run", **again),
         **questions.answered(visit),
     )
@@ -90,8 +96,9 @@ def entry(visit: Visit) -> Response:
 
 def thread(visit: Visit) -> Response:
     thread_id, tenant = visit.id(), _tenant(visit, visit.text("tenant"))
-    found = visit.journal.runs(thread_id=thread_id, tenant=tenant, before=visit.text("before"), limit=_TURNS + 1)
-    if not found:
+    before = visit.text("before")
+    found = visit.journal.runs(thread_id=thread_id, kind="agent", tenant=tenant, before=before, limit=_TURNS + 1)
+    if not found and not visit.journal.runs(thread_id=thread_id, tenant=tenant, limit=1):
         raise HTTPException(404, f"There is no thread {thread_id!r}, or its runs were removed.")
     turns = [(info, visit.journal.timeline(info.run_id, tenant=tenant)) for info in reversed(found[:_TURNS])]
     return visit.page("thread.html", thread_id=thread_id, tenant=tenant, turns=turns, more=len(found) > _TURNS)
@@ -109,8 +116,12 @@ def _tenant(visit: Visit, asked: Tenant) -> Tenant:
     return asked if own is ... else own
 
 
-def _resume_command(visit: Visit, info: RunInfo) -> str | None:
+def _delivery(visit: Visit, wait: Wait) -> str | None:
+    return wait.name and _command(visit, "deliver", ids=[wait.run_id, wait.name])
+
+
+def _command(visit: Visit, *words: str, ids: list[str]) -> str | None:
     """None for a tenant's user, who has no shell there and should not learn where the journal is."""
     if visit.user.tenant is not ...:
         return None
-    return f"durable-agent resume --app MODULE:AGENT {visit.journal.flag} -- {shlex.quote(info.run_id)}"
+    return commands.command(visit.journal.flag, *words, ids=ids)

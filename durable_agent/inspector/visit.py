@@ -9,7 +9,7 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from durable_agent import InvalidInputError, Journal
+from durable_agent import InvalidInputError, Journal, commands
 from durable_agent.inspector import display
 from durable_agent.inspector.access import User
 from durable_agent.records import DECISIONS
@@ -24,7 +24,7 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.filters.update(display.FILTERS)
-_templates.globals["DECISIONS"] = DECISIONS
+_templates.globals.update(DECISIONS=DECISIONS, CALL_AGAIN=commands.CALL_AGAIN, awaited=commands.awaited)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,9 @@ class Visit:
         if value and not (value.isdecimal() and len(value) < 19):
             raise InvalidInputError(f"In the address, {name} must be a whole number.")
         return int(value) if value else None
+
+    def root(self, run_id: str) -> str:
+        return self.journal.root(run_id, tenant=self.user.tenant).run_id
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
         return render(self.request, template, status, visit=self, **values)

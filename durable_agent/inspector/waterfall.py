@@ -39,11 +39,10 @@ def rows(entries: Sequence[TimelineEntry], notes: Sequence[Note], running: bool,
     for note in notes:
         about[note.data.get("call", 0)].append(note)
     resumes = [note.at.timestamp() for note in notes if note.kind == "resumed"]
-    stops = [note.at.timestamp() for note in notes if note.kind in ("paused", "failed", "cancelled")]
     made = []
     for entry in entries:
         failures = [note for note in about[entry.seq] if note.kind == "attempt-failed"]
-        bars = _bars(entry, about[entry.seq], resumes, stops, now.timestamp() if running else None)
+        bars = _bars(entry, about[entry.seq], resumes, now.timestamp() if running else None)
         made.append(Row(entry.seq, list(bars), entry, failures))
     made += [Row(note.seq, [], note=note) for note in notes if note.kind != "attempt-failed"]
     made.sort(key=lambda row: row.seq)
@@ -55,9 +54,7 @@ def rows(entries: Sequence[TimelineEntry], notes: Sequence[Note], running: bool,
     return made
 
 
-def _bars(
-    entry: TimelineEntry, notes: list[Note], resumes: list[float], stops: list[float], now: float | None
-) -> Iterator[Bar]:
+def _bars(entry: TimelineEntry, notes: list[Note], resumes: list[float], now: float | None) -> Iterator[Bar]:
     if not entry.started_at:
         return
     start = entry.started_at.timestamp()
@@ -69,10 +66,9 @@ def _bars(
         start, failed = failure.at.timestamp(), failure.data["attempt"]
         took = (failure.data.get("duration_ms") or 0) / 1000
         yield Bar("doubt" if failure.data.get("in_doubt") else "failed", start - took, start)
-        # The journal holds the backoff that was planned, also when the run stopped instead of waiting.
         end = start + (failure.data.get("backoff") or 0)
         followed = failed < (entry.attempts or 0) or (now and entry.status != "done")
-        if end > start and followed and bisect_left(stops, start) == bisect_right(stops, end):
+        if end > start and followed:
             yield Bar("backoff", start, min(end, now or end))
             start, planned = end, failed + 1
     if failed == entry.attempts:
