@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from datetime import timedelta
 
 import pytest
 from provider import Provider, says
@@ -17,7 +18,10 @@ from durable_agent import (
     Retry,
     ToolContext,
     TransientError,
+    WaitFor,
+    WaitUntil,
     run_durable,
+    run_tool,
     tool,
 )
 from durable_agent.testing import CrashTestError, ScriptedModel, call, crash_everywhere, skip_backoff, tool_context
@@ -142,6 +146,83 @@ def test_run_inside_a_tool_is_crashed_too(shop, tmp_path):
     assert "after model call #4" in statuses(report)
 
 
+def sub_agent(tools, *script):
+    return Agent(name="clerk", model=ScriptedModel([*script, "refunded"]), tools=tools).as_tool()
+
+
+ASK_CLERK = [call("clerk", prompt="Refund A.")]
+
+
+def test_sub_agent_is_crashed_in_its_own_calls_and_its_questions_are_answered(shop):
+    def operator(question):
+        assert question.run_id != "crash-test"
+        return "approve" if question.reason == "approval" else None
+
+    found = statuses(
+        shop.crash([sub_agent([shop.refund_tool(needs_approval=True)], REFUND)], ASK_CLERK, answer=operator)
+    )
+    assert found["after model call #4"] == "completed"
+    assert found["before tool refund"] == found["after tool refund"] == "blocked"
+    assert list(found.values()).count("blocked") == 4
+
+
+def test_check_that_is_blind_to_an_effect_below_the_run_is_refused(shop, tmp_path):
+    @tool(side_effect=False)
+    async def guarded() -> None:
+        await run_tool(shop.refund_tool(), {"order_id": "A", "amount": 80}, run_id="r", journal=tmp_path / "inner.db")
+
+    for tools, script in ([sub_agent([shop.refund_tool()], REFUND)], ASK_CLERK), ([guarded], [call("guarded")]):
+        with pytest.raises(CrashTestError, match="would not notice if the effect of refund were lost"):
+            shop.crash(tools, script, check=lambda point: shop.gateway.total <= 80)
+
+
+def waiting_refund(shop, wait):
+    def refund(order_id: str, amount: int, ctx: ToolContext):
+        shop.gateway.post(order_id, amount, ctx.idempotency_key)
+        return wait
+
+    return refund
+
+
+def test_delivered_result_comes_before_its_deadline_at_every_point(shop):
+    report = shop.crash([waiting_refund(shop, WaitFor("bank", timedelta(days=3)))], deliver={"bank": "settled"})
+    assert statuses(report)["after commit pause"] == "completed"
+    assert {point.result.calls[0].result for point in report.points if point.completed} == {"settled"}
+
+
+def rehearsed(shop, tools, script, **settings):
+    """How the run ends with no crash."""
+    seen = []
+    with pytest.raises(CrashTestError, match="check fails even with no crash"):
+        shop.crash(tools, script, check=lambda point: seen.append(point) or False, **settings)
+    assert shop.gateway.total == 80
+    return seen[0].result
+
+
+def test_days_pass_at_once_and_a_result_that_never_comes_misses_its_deadline(shop):
+    def cool_off():
+        return WaitUntil(timedelta(days=14), "cooled")
+
+    tools = [cool_off, waiting_refund(shop, WaitFor("bank", timedelta(days=3)))]
+    assert categories(rehearsed(shop, tools, [call("cool_off"), REFUND], deliver=lambda wait: None)) == [
+        "ok",
+        "unknown",
+    ]
+
+
+def test_result_reaches_a_sub_agent(shop):
+    waits, clerk = [], sub_agent([waiting_refund(shop, WaitFor("bank"))], REFUND)
+    assert rehearsed(shop, [clerk], ASK_CLERK, deliver=lambda wait: waits.append(wait) or "settled").output == "done"
+    assert [(wait.tool, wait.name) for wait in waits] == [("refund", "bank")]
+
+
+def test_wait_that_cannot_end_is_refused(shop):
+    with pytest.raises(CrashTestError, match=r"waits for 'bank' without end.*Pass deliver="):
+        shop.crash([waiting_refund(shop, WaitFor("bank"))], deliver={"bnak": 1})
+    with pytest.raises(CrashTestError, match="Leave skip_waits on"):
+        shop.crash([waiting_refund(shop, WaitUntil(timedelta(days=1)))], skip_waits=False)
+
+
 def test_real_sdk_reaches_a_server_in_the_test_and_only_unrecorded_replies_are_asked_again():
     asked = {}
 
@@ -234,7 +315,9 @@ def test_endless_retrying_ends(shop):
         shop.crash([fail], [call("fail")], answer="retry")
 
 
-@pytest.mark.parametrize("bad", [{"answer": "yes"}, {"check": None}, {"reset": 1}, {"timeout": 0}, {"journal": "a.db"}])
+@pytest.mark.parametrize(
+    "bad", [{"answer": "yes"}, {"deliver": "yes"}, {"check": None}, {"reset": 1}, {"timeout": 0}, {"journal": "a.db"}]
+)
 def test_bad_option_is_named(shop, bad):
     with pytest.raises(InvalidInputError, match=next(iter(bad))):
         shop.crash([], **bad)

@@ -17,6 +17,7 @@ from durable_agent.policy import (
     ClearDoubt,
     Failure,
     Inquiry,
+    Park,
     Report,
     Reuse,
     Rules,
@@ -127,7 +128,7 @@ STATES = {
 
 def test_every_state_and_action_is_enumerated():
     assert set(STATES) == set(get_args(Work.__annotations__["state"]))
-    assert set().union(*STATES.values()) == set(get_args(Action))
+    assert set().union(*STATES.values()) == set(get_args(Action)) - {Park}  # `after_wait` decides that one.
 
 
 @pytest.mark.parametrize("state", STATES)
@@ -161,6 +162,25 @@ def test_attempt_of_a_lost_owner_may_execute_until_its_deadline(state, deadline,
     assert not any(policy.can_answer(work, decision) for decision in decisions)
     if may_execute:
         assert {decision for decision in decisions if policy.can_answer(work._replace(lost=True), decision)} == answers
+
+
+@pytest.mark.parametrize(
+    ("until", "delivered_at", "of_a_time", "of_a_result"),
+    [
+        (NOW + TICK, None, "waiting", "waiting"),
+        (NOW, None, "over", "expired"),
+        (NOW - TICK, None, "over", "expired"),
+        (None, None, None, "waiting"),
+        (None, NOW - SPAN, None, "over"),
+        (NOW + TICK, NOW, None, "over"),
+        (NOW - SPAN, NOW - SPAN, None, "over"),
+        (NOW - SPAN, NOW - SPAN + TICK, None, "expired"),
+    ],
+)
+def test_wait_ends_by_what_came_first_however_late_it_is_looked_at(until, delivered_at, of_a_time, of_a_result):
+    assert policy.after_wait(True, until, delivered_at, NOW) == of_a_result
+    if of_a_time:
+        assert policy.after_wait(False, until, None, NOW) == of_a_time
 
 
 # Histories. The checks above trust the state; these compare it with what the provider has really done.

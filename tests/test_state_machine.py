@@ -4,16 +4,21 @@ A crash is a forked process that gets SIGKILL. `MACHINE_EXAMPLES=1000` searches 
 """
 
 import contextvars
+import gc
+import json
 import os
 import pickle
 import re
+import shutil
 import signal
 import sys
 import tempfile
 import traceback
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 from unittest.mock import patch
@@ -30,7 +35,7 @@ from world import Listener, die
 import durable_agent as da
 from durable_agent import clock
 from durable_agent.engine.session import Session
-from durable_agent.testing import call
+from durable_agent.testing import ScriptedModel, call
 
 EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 0))
 
@@ -43,6 +48,19 @@ IDENTITIES = [
 ]
 FAILS_BEFORE = {"lost": da.TransientError, "refused": da.PermanentError, "unsent": da.NotAppliedError}
 FAILS_AFTER = {"unconfirmed": da.TransientError, "bug": KeyError}
+WAITS = {
+    "sleeps": lambda receipt: da.WaitUntil(timedelta(hours=6), receipt),
+    "waits": da.WaitFor,
+    "waits a while": lambda receipt: da.WaitFor(receipt, timedelta(hours=6)),
+    "hears early": da.WaitFor,
+}
+
+
+@dataclass
+class Outside(Ledger):
+    callbacks: list[tuple[str, str]] = field(default_factory=list)
+    """The run and the receipt of each result that the provider has promised to deliver."""
+    delivered: set[tuple[str, str]] = field(default_factory=set)
 
 
 class Run(NamedTuple):
@@ -65,7 +83,7 @@ class Turn(NamedTuple):
 
     replies: tuple = ()
     mishaps: tuple = ()
-    """One for each attempt. "killed" strikes between the effect and its record."""
+    """One for each attempt. "killed" strikes between the effect and its record. Parking the run counts as one."""
     meanwhile: tuple | None = None
     """What somebody else does, and to which run, while the first attempt is in flight."""
     dies_at: int | None = None
@@ -76,15 +94,69 @@ def mostly(usual, *others):
     return st.sampled_from([usual] * 2 * len(others) + list(others))
 
 
+def root_of(run_id):
+    return run_id.partition("~")[0]
+
+
+def delegated(asked, depth):
+    """The call, handed down through that many sub-agents."""
+    for _ in range(depth):
+        asked = call("clerk", prompt=json.dumps([asked.name, json.loads(asked.arguments)]))
+    return asked
+
+
+def obey(request):
+    name, args = json.loads(request.messages[0]["content"])
+    return "done" if request.step else call(name, **args)
+
+
+@da.tool(side_effect=False)
+def look(order: str, amount: int) -> str:
+    return order
+
+
+@cache
+def effect_tool(name, identity, needs_approval, deployed):
+    """Building a tool costs more than running it, so its body comes in as deps."""
+
+    def effect(order: str, amount: Annotated[int, Field(le=deployed.largest_amount)], ctx: da.ToolContext):
+        return ctx.deps.effect(name, order, amount, ctx)
+
+    return da.tool(
+        name=name,
+        retry_safe=deployed.retry_safe,
+        recover=deployed.recover and (lambda args, ctx: ctx.deps.recover(ctx)),
+        settle=0,
+        needs_approval=needs_approval,
+        retry=da.Retry(attempts=2, initial=0),
+        **dict(identity),
+    )(effect)
+
+
+@cache
+def with_clerks(*tools):
+    """Each clerk has the same tools, and all but the last a clerk of its own."""
+    clerk = []
+    for _ in range(2):
+        clerk = [da.Agent(name="clerk", model=ScriptedModel(obey), tools=[*tools, *clerk]).as_tool()]
+    return [*tools, *clerk]
+
+
+class Bodies(NamedTuple):
+    effect: object
+    recover: object
+
+
 picks = st.integers(0, 5)
-calls = st.builds(call, mostly("pay", "ship", "look"), order=mostly("A", "B"), amount=mostly(2, 1))
+own_calls = st.builds(call, mostly("pay", "ship", "look"), order=mostly("A", "B"), amount=mostly(2, 1))
+calls = st.builds(delegated, own_calls, mostly(0, 1, 1, 2))
 deploys = st.builds(
     Deploy, st.booleans(), st.sampled_from([None, None, "works", "broken"]), mostly(2, 1), mostly(True, True, False)
 )
 turns = st.builds(
     Turn,
     st.lists(st.lists(calls, min_size=1, max_size=3) | st.just(da.TransientError), max_size=2),
-    st.lists(st.sampled_from(["killed", *FAILS_AFTER, *FAILS_BEFORE, None]), min_size=1, max_size=3),
+    st.lists(st.sampled_from(["killed", "killed", *FAILS_AFTER, *FAILS_BEFORE, *WAITS, None]), min_size=1, max_size=3),
     st.none() | st.tuples(st.sampled_from(["call", "cancel"]), picks),
     st.none() | st.integers(1, 12),
 )
@@ -92,17 +164,19 @@ has_runs = precondition(lambda self: self.runs)
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, blank):
         super().__init__()
         self.exits = ExitStack()
         self.folder = Path(self.exits.enter_context(tempfile.TemporaryDirectory()))
-        self.ledger, self.deployed = Ledger(), Deploy()
+        self.ledger, self.deployed = Outside(), Deploy()
         self.exits.enter_context(patch.object(clock, "now", lambda: self.ledger.now))
-        self.journal = self.exits.enter_context(da.Journal(self.folder / "runs.db"))
+        self.journal = self.exits.enter_context(da.Journal(shutil.copy(blank, self.folder / "runs.db")))
         self.runs, self.pruned, self.results, self.outcomes = [], [], {}, {}
         self.threads, self.executing, self.moments_left = ["chat-1", "chat-2"], set(), None
+        self.direct = {}
+        """The one call of each run that `run_tool` makes."""
         self.out_of_sight = Counter()
-        """The work of calls that were pruned before they ended, whose outcome no timeline will show."""
+        """The work of calls that were pruned before they ended or missed a deadline, whose receipt no timeline shows."""
 
     # What can happen
 
@@ -111,22 +185,32 @@ class Machine(RuleBasedStateMachine):
         approval=mostly(False, True),
         deploy=deploys,
         opening=st.tuples(turns, turns),
+        depth=st.sampled_from([0, 0, 1]),
     )
-    def define_tools(self, identities, approval, deploy, opening):
+    def define_tools(self, identities, approval, deploy, opening, depth):
         self.options = dict(zip(("pay", "ship"), identities, strict=True))
         self.needs_approval, self.deployed = approval, deploy._replace(has_tools=True, largest_amount=2)
         for turn in opening:
             # Hypothesis leaves out rules at random, and a history without runs tests nothing.
-            self.start(None, 0, call("pay", order="A", amount=2), turn)
+            self.start(None, 0, delegated(call("pay", order="A", amount=2), depth), turn)
             self.outcomes_are_true_and_final()
 
     @rule(tenant=mostly(None, "acme"), thread=mostly(0, 1, None), first=calls, turn=turns)
     def start(self, tenant, thread, first, turn):
+        self.take_turn(self.new_run(tenant, thread), turn._replace(replies=[first, *turn.replies]))
+
+    @rule(tenant=mostly(None, "acme"), thread=mostly(0, 1, None), name=mostly("pay", "ship"), turn=turns)
+    def run_tool(self, tenant, thread, name, turn):
+        run = self.new_run(tenant, thread)
+        self.direct[run.run_id] = name
+        self.take_turn(run, turn)
+
+    def new_run(self, tenant, thread):
         if thread is None and any(options.get("idempotency_window") == "thread" for options in self.options.values()):
             thread = 0
         run = Run(f"run-{len(self.runs) + len(self.pruned)}", None if thread is None else self.threads[thread], tenant)
         self.runs.append(run)
-        self.take_turn(run, turn._replace(replies=[first, *turn.replies]))
+        return run
 
     @has_runs
     @rule(pick=picks, turn=turns)
@@ -153,6 +237,19 @@ class Machine(RuleBasedStateMachine):
         else:
             self.journal.resolve(question.id, "retry" if goes_on else "skip")
 
+    @precondition(lambda self: self.ledger.callbacks)
+    @rule(pick=picks)
+    def deliver(self, pick):
+        self.call_back(*self.ledger.callbacks[-1 - pick % len(self.ledger.callbacks)])
+
+    def call_back(self, run_id, receipt):
+        """Twice, and only the first may count."""
+        with suppress(da.RunNotFoundError):  # It has been pruned.
+            taken = self.journal.deliver(run_id, receipt, receipt)
+            self.ledger.expect(not taken or (run_id, receipt) not in self.ledger.delivered, f"{receipt} came twice")
+            self.ledger.expect(not self.journal.deliver(run_id, receipt, "stale"), f"{receipt} was replaced")
+        self.ledger.delivered.add((run_id, receipt))
+
     @has_runs
     @rule(deploy=deploys, hours=st.sampled_from([0, 12, 25]))
     def deploy_later(self, deploy, hours):
@@ -170,23 +267,29 @@ class Machine(RuleBasedStateMachine):
     @has_runs
     @rule()
     def prune(self):
-        before = {run.run_id: self.journal.timeline(run.run_id) for run in self.journal.runs()}
+        before = {run.run_id: self.unended(run) for run in self.journal.runs()}
         self.ledger.now += timedelta(hours=2)
         finished = {run.run_id for run in self.journal.runs() if run.status in ("completed", "cancelled")}
         self.journal.prune(older_than=timedelta(hours=1))
         removed = before.keys() - {run.run_id for run in self.journal.runs()}
+        for run_id in removed:
+            assert root_of(run_id) in finished
+            self.out_of_sight += before[run_id]
         for run in [run for run in self.runs if run.run_id in removed]:
-            assert run.run_id in finished
             with pytest.raises(da.DurableAgentError):
                 da.run_durable_sync(journal=self.journal, model=Listener(["again"]), prompt="Help.", **run._asdict())
             self.runs.remove(run)
             self.pruned.append(run)
-            unended = [entry for entry in before[run.run_id] if entry.attempts and not entry.category]
-            self.out_of_sight.update(
-                self.work_of(entry.tool, run, **entry.args) for entry in unended if entry.tool in self.options
-            )
             # A thread's window ends when the thread is pruned.
             self.threads = [name + "+" * (name == run.thread_id) for name in self.threads]
+
+    def unended(self, run, status=None):
+        return Counter(
+            self.work_of(entry.tool, run, **entry.args)
+            for entry in self.journal.timeline(run.run_id)
+            if entry.tool in self.options and not entry.category
+            if (entry.status == status if status else entry.attempts)
+        )
 
     # What must always hold
 
@@ -211,7 +314,11 @@ class Machine(RuleBasedStateMachine):
             assert run.status != "completed" or not self.journal.pending(run.run_id)
 
     def check_outcome(self, run, entry):
-        if entry.category == "ok":
+        if entry.category == "ok" and entry.content.endswith("has not arrived yet."):
+            assert self.work_of(entry.tool, run, **entry.args) in {effect.work for effect in self.ledger.effects}
+        elif entry.category == "unknown" and "deadline" in entry.content:
+            self.out_of_sight[self.work_of(entry.tool, run, **entry.args)] += 1
+        elif entry.category == "ok":
             [effect] = [effect for effect in self.ledger.effects if entry.content.endswith(effect.receipt)]
             assert effect.work == self.work_of(entry.tool, run, **entry.args)
             assert effect.amount == entry.args["amount"] or f'"amount":{effect.amount}' in entry.content
@@ -223,6 +330,9 @@ class Machine(RuleBasedStateMachine):
         for _ in range(40):
             while self.journal.pending():
                 self.answer(0, goes_on=True, knows=True)
+            for callback in sorted({*self.ledger.callbacks} - self.ledger.delivered):
+                self.call_back(*callback)
+            self.ledger.now += timedelta(hours=7 if self.journal.waits() else 0)
             unfinished = [run for run in self.runs if run.run_id not in {*self.results, *self.ledger.cancelled}]
             if not unfinished:
                 break
@@ -231,6 +341,8 @@ class Machine(RuleBasedStateMachine):
         assert not unfinished
         self.nothing_is_doubled()
         self.outcomes_are_true_and_final()
+        for run in self.journal.runs(status="cancelled"):
+            self.out_of_sight += self.unended(run, "waiting")
         # Each effect is the result of exactly one call, so no call that had one was reported as failed or not run.
         reported = [text for _, text in self.outcomes.values() if re.fullmatch(r"receipt-\d+", text)]
         happened = [effect for effect in self.ledger.effects if effect.key not in self.ledger.abandoned]
@@ -248,7 +360,8 @@ class Machine(RuleBasedStateMachine):
         return self.runs[-1 - pick % len(self.runs)]
 
     def work_of(self, tool, where, order, amount):
-        return work_of(self.options[tool], tool, where, order, amount)
+        root = Run(root_of(where.run_id), where.thread_id, where.tenant)
+        return work_of(self.options[tool], tool, root, order, amount)
 
     def take_turn(self, run, turn):
         if turn.dies_at is None and "killed" not in turn.mishaps:
@@ -260,6 +373,7 @@ class Machine(RuleBasedStateMachine):
             self.call_run_and_die(run, turn)
 
     def call_run_and_die(self, run, turn):
+        gc.freeze()  # A collection would copy the parent's whole heap.
         write, self.moments_left = Session.write, turn.dies_at
 
         async def mortal_write(*args, **keywords):
@@ -292,8 +406,18 @@ class Machine(RuleBasedStateMachine):
         replies, requests = iter(turn.replies), self.ledger.requests
         model = Listener(lambda request: next(replies, "done"))
         try:
-            keywords = {"journal": self.journal, "prompt": "Help.", "busy_timeout": 0, **run._asdict()}
-            result = da.run_durable_sync(model=model, tools=self.tools(turn), **keywords)
+            bodies = Bodies(partial(self.effect, iter(turn.mishaps), iter([turn.meanwhile])), self.recover)
+            keywords = {"journal": self.journal, "busy_timeout": 0, "deps": bodies, **run._asdict()}
+            if name := self.direct.get(run.run_id):
+                tool = self.tool(name, self.deployed._replace(largest_amount=2))
+                result = da.run_tool_sync(tool, {"order": "A", "amount": 2}, **keywords)
+                if result.category == "transient":
+                    return
+            else:
+                tools = [self.tool(name, self.deployed) for name in self.options if self.deployed.has_tools]
+                result = da.run_durable_sync(model=model, tools=with_clerks(look, *tools), prompt="Help.", **keywords)
+        except da.RunWaitingError as parked:
+            assert parked.waits
         except da.RunPausedError as paused:
             assert paused.pending
         except da.RunCancelledError:
@@ -324,62 +448,50 @@ class Machine(RuleBasedStateMachine):
 
     # Tools
 
-    def tools(self, turn):
-        @da.tool(side_effect=False)
-        def look(order: str, amount: int) -> str:
-            return order
+    def tool(self, name, deployed):
+        return effect_tool(name, tuple(self.options[name].items()), self.needs_approval, deployed)
 
-        mishaps, meanwhile = iter(turn.mishaps), iter([turn.meanwhile])
-        return [look, *(self.effect_tool(name, mishaps, meanwhile) for name in self.options if self.deployed.has_tools)]
+    def effect(self, mishaps, meanwhile, name, order, amount, ctx):
+        ledger, root = self.ledger, root_of(ctx.run_id)
+        work, key, mishap = self.work_of(name, ctx, order, amount), ctx.idempotency_key, next(mishaps, None)
+        ledger.requests += 1
+        ledger.expect(work in ledger.approved or not self.needs_approval, f"{work} ran without approval")
+        ledger.expect(key not in ledger.abandoned, f"{work} ran after it was abandoned")
+        ledger.expect(root not in ledger.cancelled, f"{work} began after its run was cancelled")
+        ledger.expect(not {work, root} & self.executing, f"{work} or its run is executing twice at once")
+        if event := next(meanwhile, None):
+            self.executing = {work, root}
+            try:
+                contextvars.Context().run(self.interfere, key, *event)
+            except BaseException:
+                ledger.faults.append(traceback.format_exc())
+            self.executing = set()
+        self.moment()
+        if mishap in FAILS_BEFORE:
+            raise FAILS_BEFORE[mishap](mishap)
+        receipt = ledger.post(work, amount, key, honours_key=self.deployed.retry_safe)
+        if mishap in WAITS and mishap != "sleeps":
+            ledger.callbacks.append((ctx.run_id, receipt))
+        if mishap == "hears early":
+            self.call_back(ctx.run_id, receipt)
+        self.moment()
+        if mishap == "killed":
+            self.crash()
+        if mishap in FAILS_AFTER:
+            raise FAILS_AFTER[mishap](mishap)
+        return WAITS[mishap](receipt) if mishap in WAITS else receipt
 
-    def effect_tool(self, name, mishaps, meanwhile):
-        deployed, ledger = self.deployed, self.ledger
-
-        def effect(order: str, amount: Annotated[int, Field(le=deployed.largest_amount)], ctx: da.ToolContext) -> str:
-            work, key, mishap = self.work_of(name, ctx, order, amount), ctx.idempotency_key, next(mishaps, None)
-            ledger.requests += 1
-            ledger.expect(work in ledger.approved or not self.needs_approval, f"{work} ran without approval")
-            ledger.expect(key not in ledger.abandoned, f"{work} ran after it was abandoned")
-            ledger.expect(ctx.run_id not in ledger.cancelled, f"{work} began after its run was cancelled")
-            ledger.expect(not {work, ctx.run_id} & self.executing, f"{work} or its run is executing twice at once")
-            if event := next(meanwhile, None):
-                self.executing = {work, ctx.run_id}
-                try:
-                    contextvars.Context().run(self.interfere, key, *event)
-                except BaseException:
-                    ledger.faults.append(traceback.format_exc())
-                self.executing = set()
-            self.moment()
-            if mishap in FAILS_BEFORE:
-                raise FAILS_BEFORE[mishap](mishap)
-            receipt = ledger.post(work, amount, key, honours_key=deployed.retry_safe)
-            self.moment()
-            if mishap == "killed":
-                self.crash()
-            if mishap in FAILS_AFTER:
-                raise FAILS_AFTER[mishap](mishap)
-            return receipt
-
-        def recover(args, ctx):
-            if deployed.recover == "broken":
-                return None
-            receipt = ledger.find(ctx.idempotency_key)
-            return da.Done(receipt) if receipt else da.NotDone()
-
-        return da.tool(
-            name=name,
-            retry_safe=deployed.retry_safe,
-            recover=deployed.recover and recover,
-            settle=0,
-            needs_approval=self.needs_approval,
-            retry=da.Retry(attempts=2, initial=0),
-            **self.options[name],
-        )(effect)
+    def recover(self, ctx):
+        if self.deployed.recover == "broken":
+            return None
+        receipt = self.ledger.find(ctx.idempotency_key)
+        return da.Done(receipt) if receipt else da.NotDone()
 
 
 @pytest.mark.timeout(120 + 5 * EXAMPLES)
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-def test_no_history_doubles_or_loses_an_effect():
+def test_no_history_doubles_or_loses_an_effect(tmp_path):
+    da.Journal(blank := tmp_path / "blank.db").close()
     profile = settings(
         max_examples=EXAMPLES or 40,
         stateful_step_count=20 if EXAMPLES else 8,
@@ -390,4 +502,4 @@ def test_no_history_doubles_or_loses_an_effect():
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    explore(Machine, settings=profile)
+    explore(lambda: Machine(blank), settings=profile)

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 from durable_agent import Agent, InvalidInputError, Journal, Question
 from durable_agent.engine.threads import block_on
-from durable_agent.records import DECISIONS, Decision
+from durable_agent.records import DECISIONS, Decision, Wait
 from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
 from durable_agent.testing.scripted import ScriptedModel
 from durable_agent.testing.victim import Victim, describe
@@ -34,6 +34,7 @@ def crash_everywhere(
     reset: Callable[[], object],
     check: Callable[[CrashPoint], object],
     answer: Decision | Callable[[Question], object] | None = None,
+    deliver: Mapping[str, object] | Callable[[Wait], object] | None = None,
     timeout: float = 30.0,
     skip_waits: bool = True,
     progress: bool = True,
@@ -45,6 +46,7 @@ def crash_everywhere(
     `reset()` restores the outside world before each run. `check(point)` judges it afterwards, and fails by
     raising or by returning False. `answer` decides questions: it is one decision for all that can take it, or a
     function of the question that returns a decision, the keywords of `Journal.resolve`, or None to leave it open.
+    `deliver` gives the results that tools wait for: by name, or as a function of the wait that returns one or None.
     `timeout` is the seconds that one point may take. Other keywords, such as `deps`, go to `Agent.run`.
     """
     require(isinstance(agent, Agent), "agent", "an Agent, such as Agent(model=model, tools=tools)", agent)
@@ -52,6 +54,8 @@ def crash_everywhere(
     require(callable(check), "check", "a function of the crash point", check)
     is_answer = answer is None or callable(answer) or answer in get_args(Decision)
     require(is_answer, "answer", 'a decision such as "approve", or a function of the question', answer)
+    is_results = deliver is None or callable(deliver) or isinstance(deliver, Mapping)
+    require(is_results, "deliver", "a dict of results by name, or a function of the wait", deliver)
     require(is_number(timeout) and 0 < timeout <= 86_400, "timeout", "more than 0 seconds, up to a day", timeout)
     if "journal" in keywords:
         raise InvalidInputError("crash_everywhere makes a new journal for each point. Leave out journal.")
@@ -65,7 +69,7 @@ def crash_everywhere(
         importlib.import_module("openai.resources")  # Once here, or else in every child.
     with tempfile.TemporaryDirectory(prefix="crash-everywhere-") as folder:
         keywords = {"run_id": "crash-test", "prompt": prompt, **keywords}
-        trial = _Trial(agent, keywords, reset, check, answer, timeout, skip_waits, Path(folder))
+        trial = _Trial(agent, keywords, reset, check, answer, deliver or {}, timeout, skip_waits, Path(folder))
         Journal(trial.blank).close()
         boundaries = trial.rehearse()
         points = []
@@ -86,6 +90,7 @@ class _Trial:
     reset: Callable[[], object]
     check: Callable[[CrashPoint], object]
     answer: Decision | Callable[[Question], object] | None
+    deliver: Mapping[str, object] | Callable[[Wait], object]
     timeout: float
     skip_waits: bool
     folder: Path
@@ -98,7 +103,7 @@ class _Trial:
     def rehearse(self) -> list[str]:
         """The boundaries of a run with no crash. Refuses a test that would prove nothing."""
         __tracebackhide__ = True
-        point, boundaries = self.play(None)
+        point, victim = self.play(None)
         if point.problem:
             raise CrashTestError(f"The run fails even with no crash:\n{point.problem}")
         if point.pending and self.answer is None:
@@ -107,12 +112,15 @@ class _Trial:
                 f'({point.pending[0].reason}), so nothing after it would be tested. Pass answer="approve", '
                 "or a function that decides each question."
             )
+        if not point.completed and not point.pending:
+            name = repr(point.waits[0].name) if point.waits else "a run in another journal"
+            raise CrashTestError(
+                f"Even with no crash, the run waits for {name} without end, so nothing after that would be tested. "
+                "Pass deliver={name: result}, or a function that gives each wait its result."
+            )
         if problem := self.judge(point).problem:
             raise CrashTestError(f"The check fails even with no crash:\n{problem}\n{_IN_MEMORY}")
-        calls = point.result.calls if point.result else []
-        if effect := next(
-            (call.tool for call in calls if call.usable and f"after tool {call.tool}" in boundaries), None
-        ):
+        for effect in victim.effects[:1]:
             _call(self.reset)
             if not self.judge(point).problem:
                 raise CrashTestError(
@@ -120,10 +128,10 @@ class _Trial:
                     "lost. Make it require the effect when point.completed is true, and make reset() undo it. "
                     + _IN_MEMORY
                 )
-        return boundaries
+        return victim.crossed
 
-    def play(self, target: str | None) -> tuple[CrashPoint, list[str]]:
-        """One run from a clean start to its end, through the crash and whatever questions can be answered."""
+    def play(self, target: str | None) -> tuple[CrashPoint, Victim]:
+        """One run from a clean start to its end, through the crash and whatever can be answered or waited out."""
         _call(self.reset)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             path = shutil.copy(self.blank, Path(folder, "runs.db"))
@@ -131,7 +139,7 @@ class _Trial:
             answered: list[Question] = []
             point = self._see_through(victim, Path(path), answered, target or "no crash")
         reached = target is None or target in victim.crossed
-        return replace(point, answered=answered, reached=reached), victim.crossed
+        return replace(point, answered=answered, reached=reached), victim
 
     def judge(self, point: CrashPoint) -> CrashPoint:
         if point.problem:
@@ -148,6 +156,7 @@ class _Trial:
 
     def _see_through(self, victim: Victim, path: Path, answered: list[Question], name: str) -> CrashPoint:
         run = partial(self.agent.run_sync, **self.keywords)
+        ended: set[Wait] = set()
         while True:
             end = victim.call(partial(run, journal=path))
             if end == "killed":
@@ -160,8 +169,20 @@ class _Trial:
                     return CrashPoint(name, "completed", result=run(journal=journal))
                 pending = journal.pending(self.keywords["run_id"])
                 decided = [question for question in pending if self._decide(journal, question)]
+                waits = [wait for wait in journal.waits() if wait not in ended]
+                delivered = [wait for wait in waits if self._deliver(journal, wait)]
+            ended.update(delivered)
+            if not decided and not delivered:
+                # Time passes last, so that a deadline ends only a wait whose result never comes.
+                until = min((wait.until for wait in waits if wait.until), default=None)
+                if not until:
+                    return CrashPoint(name, "blocked", pending=pending, waits=waits)
+                if not victim.pass_time(until):
+                    problem = f"The run waits until {until}, which is past the timeout. Leave skip_waits on."
+                    return CrashPoint(name, "timed out", problem=problem)
+                ended.update(wait for wait in waits if wait.until == until)
             if not decided:
-                return CrashPoint(name, "blocked", pending=pending)
+                continue
             answered += decided
             [((_, _, tool), times)] = Counter((q.run_id, q.seq, q.tool) for q in answered).most_common(1)
             if times >= _MOST_ANSWERS_TO_A_CALL:
@@ -176,6 +197,18 @@ class _Trial:
         if decision is not None:
             journal.resolve(question.id, **decision if isinstance(decision, Mapping) else {"decision": decision})
         return decision is not None
+
+    def _deliver(self, journal: Journal, wait: Wait) -> bool:
+        if wait.name is None:
+            return False
+        if callable(self.deliver):
+            result = _call(self.deliver, wait)
+            is_given = result is not None
+        else:
+            result, is_given = self.deliver.get(wait.name), wait.name in self.deliver
+        if is_given:
+            journal.deliver(wait.run_id, wait.name, result)
+        return is_given
 
 
 def _call(function: Callable[..., object], *args: object) -> Any:

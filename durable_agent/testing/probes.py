@@ -1,6 +1,6 @@
 """Changes to the engine for a process that is about to be thrown away. Nothing here is ever undone.
 
-They are made on classes, so they see every run in the process, also one that a tool starts.
+They see every run in the process: also a sub-agent's, and one that a tool starts.
 """
 
 import copy
@@ -8,13 +8,13 @@ import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from durable_agent import Model, Tool, clock
-from durable_agent.engine.loop import Loop
+from durable_agent.engine import ownership
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Setting
-from durable_agent.journal.runs import Claim
 from durable_agent.journal.writer import Job, Writer
 
 Cross = Callable[[str], None]
@@ -23,9 +23,12 @@ _LONGEST_POLL = 0.1
 """A sleep up to this long waits for another task or process, which moving the clock would not hurry."""
 
 
-def watch_boundaries(cross: Cross) -> None:
-    """Call `cross`, from any thread, before and after each commit, model call and tool body."""
-    commit, start = Writer._commit, Loop.__init__
+def watch_boundaries(cross: Cross, on_effect: Callable[[str], None]) -> None:
+    """Call `cross`, from any thread, before and after each commit, model call and tool body.
+
+    `on_effect` gets the name of each side effect whose body returns.
+    """
+    commit = Writer._commit
 
     def watched_commit(self: Writer, jobs: list[Job], *args: Any, **kwargs: Any) -> None:
         # A name for each transition, since which of them share a commit differs from run to run.
@@ -36,14 +39,15 @@ def watch_boundaries(cross: Cross) -> None:
         for name in names:
             cross(f"after {name}")
 
-    def watched_start(self: Loop, setting: Setting, claim: Claim) -> None:
+    def watched_setting(*args: Any, **kwargs: Any) -> Setting:
+        setting = Setting(*args, **kwargs)
         given = setting.definition
-        tools = {name: _watched_tool(tool, cross) for name, tool in given.tools.items()}
-        watched = given._replace(model=_WatchedModel(cast(Any, given.model), cross), tools=tools)
-        start(self, dataclasses.replace(setting, definition=watched), claim)
+        tools = {name: _watched_tool(tool, cross, on_effect) for name, tool in given.tools.items()}
+        model: Any = given.model and _WatchedModel(given.model, cross)
+        return dataclasses.replace(setting, definition=given._replace(model=model, tools=tools))
 
     Writer._commit = watched_commit  # type: ignore[method-assign]
-    Loop.__init__ = watched_start  # type: ignore[method-assign]
+    vars(ownership)["Setting"] = watched_setting
 
 
 def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:
@@ -70,27 +74,35 @@ class _WatchedModel:
         return getattr(self._model, name)
 
 
-def _watched_tool(tool: Tool[..., Any], cross: Cross) -> Tool[..., Any]:
+def _watched_tool(tool: Tool[..., Any], cross: Cross, on_effect: Callable[[str], None]) -> Tool[..., Any]:
     watched = copy.copy(tool)
-    watched.function = _watched(tool.function, f"{'tool' if tool.options.side_effect else 'read'} {tool.name}", cross)
+    if tool.options.side_effect:
+        watched.function = _watched(tool.function, f"tool {tool.name}", cross, partial(on_effect, tool.name))
+    else:
+        watched.function = _watched(tool.function, f"read {tool.name}", cross)
     return watched
 
 
-def _watched(function: Callable[..., Any], name: str, cross: Cross) -> Any:
-    async def finish(value: Awaitable[Any]) -> Any:
+def _watched(function: Callable[..., Any], name: str, cross: Cross, returned: Callable[[], None] = lambda: None) -> Any:
+    async def finish(pending: Awaitable[Any]) -> Any:
         try:
-            return await value
+            value = await pending
+            returned()
+            return value
         finally:
             cross(f"after {name}")
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         cross(f"before {name}")
-        value = None
         try:
             value = function(*args, **kwargs)
-        finally:
-            if not inspect.isawaitable(value):
-                cross(f"after {name}")
-        return finish(value) if inspect.isawaitable(value) else value
+        except BaseException:
+            cross(f"after {name}")
+            raise
+        if inspect.isawaitable(value):
+            return finish(value)
+        returned()
+        cross(f"after {name}")
+        return value
 
     return watched

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from durable_agent import DurableAgentError, Question, RunResult
+from durable_agent.records import Wait
 from durable_agent.text import printable
 
 Status = Literal["completed", "blocked", "check failed", "error", "timed out"]
@@ -21,6 +22,8 @@ class CrashPoint:
     result: RunResult[Any] | None = field(default=None, repr=False)
     pending: Sequence[Question] = field(default=(), repr=False)
     answered: Sequence[Question] = field(default=(), repr=False)
+    waits: Sequence[Wait] = field(default=(), repr=False)
+    """Those that a blocked run is left with."""
     reached: bool = True
     """False if the run took another path this time, and so was not killed."""
     problem: str | None = field(default=None, repr=False)
@@ -32,6 +35,7 @@ class CrashPoint:
     def __str__(self) -> str:
         notes = [f"{question.tool}: {question.reason}" for question in self.pending]
         notes += [f"{question.tool}: {question.reason}, answered" for question in self.answered]
+        notes += [f"{wait.tool}: waits for {wait.name!r}" for wait in self.waits]
         notes += [] if self.reached else ["not reached"]
         return printable(f"{self.status:<12}  {self.name}" + (f"  ({'; '.join(notes)})" if notes else ""))
 

@@ -1,5 +1,6 @@
 """The processes of one crash point: each is a fork, so closures and local tools need no pickling."""
 
+import gc
 import json
 import os
 import signal
@@ -11,10 +12,11 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from durable_agent import RunPausedError
+from durable_agent import RunPausedError, clock
 from durable_agent.testing import probes
 from durable_agent.testing.unit import skip_backoff
 
@@ -26,6 +28,8 @@ class Victim:
 
     def __init__(self, target: str | None, log: Path, timeout: float, skip_waits: bool) -> None:
         self.crossed: list[str] = []
+        self.effects: list[str] = []
+        """The side effects whose bodies returned."""
         self.problem: str | None = None
         self._target, self._log, self._timeout, self._skip_waits = target, log, timeout, skip_waits
         self._deadline = time.monotonic() + timeout
@@ -47,6 +51,8 @@ class Victim:
         for kind, value in map(json.loads, self._log.read_bytes().split(b"\n")[:-1]):
             if kind == "crossed":
                 self.crossed.append(self._count(value))
+            elif kind == "effect":
+                self.effects.append(value)
             elif kind == "skipped":
                 self._skipped += value
             else:
@@ -59,6 +65,17 @@ class Victim:
             return "timed out"
         self.problem = f"The process ended by itself, with {'signal' if code < 0 else 'status'} {abs(code)}. {last}"
         return "error"
+
+    def pass_time(self, until: datetime) -> bool:
+        """Make it `until` for the next process. False if that would take longer than the point has left."""
+        seconds = max((until - clock.now()).total_seconds() - self._skipped, 0)
+        if self._skip_waits:
+            self._skipped += seconds
+        elif time.monotonic() + seconds < self._deadline:
+            time.sleep(seconds)
+        else:
+            return False
+        return True
 
     def _count(self, boundary: str) -> str:
         """By name and not by position, so that concurrent reads may finish in any order."""
@@ -83,6 +100,7 @@ class Victim:
     def _live(self, run: Callable[[], object]) -> NoReturn:
         """Never returns: the child must not go on with its parent's tests, or run its clean-up."""
         try:
+            gc.freeze()  # A collection would touch, and so copy, every page of the parent's heap.
             os.setsid()
             # In case the parent is killed first.
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -102,7 +120,7 @@ class Victim:
             end, problem = "completed", None
             try:
                 with skip_backoff() if self._skip_waits else nullcontext():
-                    probes.watch_boundaries(cross)
+                    probes.watch_boundaries(cross, lambda tool: tell("effect", tool))
                     if self._skip_waits:
                         probes.skip_long_sleeps(self._skipped, lambda seconds: tell("skipped", seconds))
                     run()
