@@ -102,13 +102,18 @@ def test_parked_run_needs_nobody_and_takes_one_result(do, journal):
     assert what in said and what in do("show", "top").stdout and what in do("status").stdout
     assert status(do, 0)["healthy"]["answered"] == 0
     assert json.loads(do("resume", "top", "--json", *APP, code=9).stdout)["error"]["waits"][0]["name"] == "-signed"
-    assert sum('id="waits"' in page.text for page in crawl(mounted(journal)).values()) >= 3
+    pages = [page.text for page in crawl(mounted(journal)).values()]
+    assert sum('id="waits"' in page for page in pages) >= 3
+    assert not any('<rect class="bar-doubt"' in page for page in pages)
 
     assert "waits for 'typo' yet" in do("deliver", "top", "typo").stdout
     delivered = do("deliver", "--result", "Ann", "--", "top", "-signed").stdout
     paste(do, said, "deliver", code=5)
     assert status(do, 0)["parked"] == []
     assert paste(do, delivered, "resume") == "Heard: Ann\n"
+    assert not any('<rect class="bar-doubt"' in page.text for page in crawl(mounted(journal)).values())
+    do("prune", "--older-than", "now", "--yes")
+    assert "pruned" in do("show", wait.run_id).stdout and not any(status(do, 0)["counts"].values())
 
 
 @sqlite

@@ -61,6 +61,9 @@ def _bars(entry: TimelineEntry, notes: list[Note], resumes: list[float], now: fl
     if entry.kind != "tool":
         yield Bar("model" if entry.kind == "model" else "mark", start, start + (entry.duration_ms or 0) / 1000)
         return
+    if entry.child_run_id and not entry.category:  # It is in no doubt: its own run says how far it is.
+        yield Bar("tool", start, max(start, now)) if now else Bar("wait", start, start)
+        return
     failed, planned = 0, 1
     for failure in (note for note in notes if note.kind == "attempt-failed"):
         start, failed = failure.at.timestamp(), failure.data["attempt"]
@@ -74,7 +77,7 @@ def _bars(entry: TimelineEntry, notes: list[Note], resumes: list[float], now: fl
     if failed == entry.attempts:
         return
     if entry.attempts != planned:
-        if not failed:
+        if not failed and not entry.child_run_id:
             yield Bar("doubt", start, start)
         # Only the first attempt's start is journaled. One that follows no backoff follows a resume.
         known = max([start, *(note.at.timestamp() for note in notes if note.kind == "decision")])
@@ -84,7 +87,12 @@ def _bars(entry: TimelineEntry, notes: list[Note], resumes: list[float], now: fl
     elif now and entry.status in ("in-flight", "started"):
         yield Bar("tool", start, max(start, now))
     else:
-        yield Bar("doubt", start, start)
+        # A call that parked its run has no duration either, but it ends without anybody settling it.
+        settled = entry.duplicate_of or any(
+            note.kind == "recovered" or note.data.get("decision") in ("done", "skip", "abandon") for note in notes
+        )
+        parked = entry.status == "waiting" or (entry.category and not settled)
+        yield Bar("wait" if parked else "doubt", start, start)
 
 
 def _note_bar(note: Note, resumes: list[float], moments: list[float]) -> Bar:
