@@ -12,7 +12,7 @@ from celery import Celery
 from pydantic import BaseModel
 from world import die, eventually
 
-from durable_agent import Agent, Done, ModelError, NotDone, Retry, ToolContext, tool
+from durable_agent import Agent, Done, ModelError, NotDone, Retry, ToolContext, WaitFor, WaitUntil, tool
 from durable_agent.integrations.celery import agent_task
 from durable_agent.testing import ScriptedModel, call
 
@@ -46,7 +46,7 @@ def build(broker, journal, folder, queue):
         return "refunded"
 
     @tool(needs_approval=lambda args, ctx: args["how"] == "approve")
-    def pay(how: str, ctx: ToolContext) -> str:
+    def pay(how: str, ctx: ToolContext):
         """Pay."""
         append(folder / "ledger", ctx.run_id)
         if how == "die":
@@ -55,7 +55,7 @@ def build(broker, journal, folder, queue):
             eventually((folder / f"{ctx.run_id}.open").exists)
         if how == "slow":
             time.sleep(1.2)
-        return "paid"
+        return {"wait": WaitFor("settled"), "nap": WaitUntil(0.1)}.get(how, "paid")
 
     @tool(timeout=0.1)
     def overrun(ctx: ToolContext) -> str:

@@ -107,6 +107,15 @@ def test_a_pause_is_not_retried_and_an_answer_from_another_process_continues_the
     assert shop.effects("asks") == 1
 
 
+def test_a_parked_run_frees_its_task_and_is_woken_by_its_time_or_its_result(shop):
+    assert shop.send("waits", "wait")["status"] == "paused"
+    assert shop.journal.deliver("waits", "settled")
+    shop.send("naps", "nap")
+    for run_id in ("waits", "naps"):
+        shop.reaches(run_id, "completed")
+        assert shop.effects(run_id) == 1
+
+
 def test_a_late_outcome_continues_the_run(shop):
     assert shop.send("late", "overrun")["status"] == "paused"
     (shop.folder / "late.open").touch()
