@@ -1,0 +1,224 @@
+"""What the guards for other frameworks share: each of their tool calls becomes a `run_tool` run."""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Required, TypedDict, cast
+
+from pydantic import ValidationError
+
+from durable_agent.direct import run_tool
+from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError
+from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
+from durable_agent.journal.api import Journal
+from durable_agent.journal.locations import Location
+from durable_agent.records import ToolOutcome
+from durable_agent.tools.arguments import read_arguments
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options_of, takes
+from durable_agent.tools.failures import classify
+from durable_agent.tools.keys import work_key
+from durable_agent.tools.options import check_id, require
+from durable_agent.tools.parameters import complaint
+from durable_agent.tools.waits import WaitFor, WaitUntil
+
+__all__ = ["guarded_call"]
+
+_current: ContextVar[ToolContext] = ContextVar("guarded_call")
+# Longer than any `Retry` waits, so the engine makes no further attempt.
+_NOT_SOON = 1e18
+
+
+def guarded_call() -> ToolContext:
+    """Inside a guarded tool: its attempt, with the `idempotency_key` to pass to the provider."""
+    try:
+        return _current.get()
+    except LookupError:
+        raise InvalidInputError("guarded_call() works only inside a guarded tool that has a side effect.") from None
+
+
+class GuardKeywords(TypedDict, total=False):
+    journal: Required[Journal | Location]
+    work_id: str | Callable[[Any], str]
+    """Names the piece of work, and must be the same after a crash. A function gets the framework's context."""
+    tenant: str | Callable[[Any], str | None] | None
+    options: Mapping[str, ToolKeywords]
+    """The options of `tool()`, by the tool's name."""
+
+
+@dataclass(slots=True)
+class ForeignCall:
+    """One call, as an adapter describes it."""
+
+    tool: str
+    schema: Mapping[str, Any]
+    args: Any
+    """As the model sent them."""
+    context: Any
+    validator: Validator
+    invoke: Callable[[Json | None], Any]
+    """Runs the tool, sync or async. It is given arguments only to redo an earlier call that had other ones."""
+    record: Callable[[Any], Any] = lambda value: value
+    """What the journal keeps of the tool's value. It raises if that value stands for a failure."""
+    signals: tuple[type[Exception], ...] = ()
+    """What a tool raises to steer its framework."""
+    defaults: ToolKeywords = field(default_factory=ToolKeywords)
+
+
+class Reply(NamedTuple):
+    value: Any
+    """The tool's own value if it is `fresh`, the recorded one if not, and words for the model if it `failed`."""
+    fresh: bool = False
+    failed: bool = False
+
+
+class Guard:
+    def __init__(self, keywords: GuardKeywords) -> None:
+        if unknown := keywords.keys() - GuardKeywords.__annotations__.keys():
+            known = ", ".join(GuardKeywords.__annotations__)
+            raise InvalidInputError(f"A guard has no keyword {min(unknown)!r}. They are: {known}.")
+        require("journal" in keywords, "journal", 'given, as in journal="runs.db"', None)
+        work_id, tenant, options = keywords.get("work_id"), keywords.get("tenant"), keywords.get("options", {})
+        require(isinstance(work_id, str) or takes(work_id, 1), "work_id", "a string or fn(context)", work_id)
+        require(isinstance(tenant, str | None) or takes(tenant, 1), "tenant", "a string or fn(context)", tenant)
+        require(isinstance(options, Mapping), "options", "a dict from a tool's name to its options", options)
+        self._journal, self._work_id, self._tenant = keywords["journal"], work_id, tenant
+        self._options = {name: _options(name, given) for name, given in options.items()}
+
+    def covers(self, tool: str) -> bool:
+        return self._options.get(tool, {}).get("side_effect", True)
+
+    def check_names(self, tools: Collection[str]) -> None:
+        """A misspelt name would silently drop an approval or a key."""
+        if unknown := self._options.keys() - set(tools):
+            raise InvalidInputError(f"options names {min(unknown)!r}, but the tools are: {', '.join(sorted(tools))}.")
+
+    async def run(self, call: ForeignCall) -> Reply:
+        work_id, tenant = (part(call.context) if callable(part) else part for part in (self._work_id, self._tenant))
+        check_id("work_id", work_id)
+        if tenant is not None:
+            check_id("tenant", tenant)
+        parameters = ForeignParameters(call.schema, call.validator)
+        text, problem = read_arguments(call.args)
+        try:
+            identity = "" if problem else parameters.identity(parameters.validate(text), text)
+        except ValueError as error:
+            problem = f"Invalid arguments: {complaint(error) if isinstance(error, ValidationError) else error}."
+        if problem:
+            return Reply(f"[malformed] {problem} Nothing was run.", failed=True)
+
+        options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, _options(call.tool, {}))})
+        options["errors"] = {**call.defaults.get("errors", {}), **options.get("errors", {})}
+        attempts = _Attempts(call, parameters, identity, options)
+        run_id = f"{attempts.tool.name}-{work_key(tenant, 'thread', work_id, call.tool, identity)[:32]}"
+        outcome = await run_tool(
+            attempts.tool,
+            json.loads(text),
+            run_id=run_id,
+            journal=self._journal,
+            thread_id=work_id,
+            tenant=tenant,
+            deps=call.context,
+        )
+        return attempts.reply(outcome)
+
+
+def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
+    where = f"options[{tool!r}]"
+    require(isinstance(given, Mapping), where, "a dict of the options of tool()", given)
+    if given.get("side_effect") is False:
+        require(len(given) == 1, where, "side_effect=False alone, since a read passes straight through", given)
+        return given
+    require(not given.keys() & {"name", "description"}, where, "without name or description", given)
+    rule = '"args" or left out, since call ids change when the model is asked again'
+    require(given.get("idempotency", "args") == "args", f"idempotency in {where}", rule, given.get("idempotency"))
+    options = given.copy()
+    if options.get("idempotency_key") is None:
+        options["idempotency"] = "args"
+        options["idempotency_window"] = options.get("idempotency_window") or "run"
+    options_of(options)
+    if options["idempotency_window"] == "run":  # Each call is a run, and the piece of work is their thread.
+        options["idempotency_window"] = "thread"
+    return options
+
+
+class _Attempts:
+    """The framework's call as a tool, and what its attempts gave that the journal cannot hold."""
+
+    def __init__(self, call: ForeignCall, parameters: ForeignParameters, identity: str, options: ToolKeywords) -> None:
+        self._call, self._parameters, self._identity = call, parameters, identity
+        self._returned: Reply | None = None
+        self._signal: Exception | None = None
+        names = {"properties": dict.fromkeys(parameters.names, True)}
+        attempt = self._attempt_async if is_async(call.invoke) else self._attempt
+        # A dot joins a namespace to a name, and our names have none.
+        self.tool = Tool.from_schema(attempt, names, **options | {"name": call.tool.replace(".", "--")})
+        self.tool.parameters = parameters
+
+    def _attempt(self, args: Json, context: ToolContext) -> Any:
+        with self._inside(context):
+            return self._keep(self._call.invoke(self._if_other(args)))
+
+    async def _attempt_async(self, args: Json, context: ToolContext) -> Any:
+        with self._inside(context):
+            return self._keep(await self._call.invoke(self._if_other(args)))
+
+    def _if_other(self, args: Json) -> Json | None:
+        text = json.dumps(args)
+        return None if self._parameters.identity(self._parameters.validate(text), text) == self._identity else args
+
+    @contextmanager
+    def _inside(self, context: ToolContext) -> Iterator[None]:
+        token = _current.set(context)
+        try:
+            yield
+        except self._call.signals as signal:
+            # A tool can raise one after its effect, so it is a doubt unless `errors` says that nothing happened.
+            if not classify(signal, self.tool.options.errors).harmless:
+                raise
+            self._signal = signal
+            raise NotAppliedError(type(signal).__name__, retry_after=_NOT_SOON) from None
+        finally:
+            _current.reset(token)
+
+    def _keep(self, value: Any) -> Any:
+        recorded = self._call.record(value)
+        if not isinstance(value, WaitFor | WaitUntil):
+            self._returned = Reply(value, fresh=True)
+        return recorded
+
+    def reply(self, outcome: ToolOutcome) -> Reply:
+        if not outcome.usable:
+            if self._signal:
+                raise self._signal
+            return Reply(outcome.observation, failed=True)
+        if outcome.duplicate_of and self.tool.options.idempotency_key:
+            return Reply(outcome.observation)  # It says which arguments ran, and they may not be these.
+        return self._returned or Reply(outcome.observation if outcome.result is None else outcome.result)
+
+
+@contextmanager
+def escaping_as(base: type[Exception]) -> Iterator[None]:
+    """Make our errors instances of the class that a framework neither wraps nor shows to the model."""
+    try:
+        yield
+    except DurableAgentError as error:
+        if isinstance(error, base):
+            raise
+        kind = _joined(type(error), base)
+        joined = kind.__new__(kind)
+        base.__init__(joined, *error.args)
+        vars(joined).update(vars(error))
+        raise joined.with_traceback(error.__traceback__) from error.__cause__
+
+
+@functools.cache
+def _joined(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+    def as_ours(error: Exception) -> tuple[Any, ...]:
+        """Pickle finds a class by its name, and the framework's additions hold live objects."""
+        return ours, error.args, {name: getattr(error, name) for name in vars(ours())}
+
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": as_ours})

@@ -1,0 +1,72 @@
+"""The guarantee for the function tools of the OpenAI Agents SDK."""
+
+import copy
+import json
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+try:
+    from agents import AgentsException, FunctionTool, Tool
+    from agents.function_schema import function_schema
+    from agents.tool import set_function_tool_failure_error_function
+    from agents.tool_context import ToolContext
+    from agents.util._approvals import evaluate_function_tool_approval
+except ImportError as error:
+    raise ImportError("This guard needs the OpenAI Agents SDK: pip install 'durable-agent[openai-agents]'") from error
+
+from durable_agent.errors import InvalidInputError
+from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
+from durable_agent.integrations.guard_arguments import Json, Validator
+from durable_agent.tools.json_schema import SchemaParameters
+
+__all__ = ["guard_tools", "guarded_call"]
+
+
+def guard_tools(tools: Sequence[Tool], **keywords: Unpack[GuardKeywords]) -> list[Tool]:
+    """Guarded copies, for `Agent(tools=...)`. Functions given as `work_id` and `tenant` get the SDK's `ToolContext`."""
+    guard = Guard(keywords)
+    names = [getattr(tool, "qualified_name", None) or getattr(tool, "name", repr(tool)) for tool in tools]
+    guard.check_names(names)
+    return [
+        _guarded(guard, tool, name) if guard.covers(name) else tool for name, tool in zip(names, tools, strict=True)
+    ]
+
+
+def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
+    if not isinstance(tool, FunctionTool):
+        raise InvalidInputError(
+            f"{name} is not a FunctionTool, so it cannot be guarded. Use @function_tool, or give it to the agent apart."
+        )
+    # By default the SDK turns an exception into a string, which would be recorded as the result.
+    inner = set_function_tool_failure_error_function(copy.copy(tool), None)
+    validator = _validator(tool)
+
+    async def on_invoke_tool(context: ToolContext[Any], arguments: str) -> Any:
+        async def invoke(other: Json | None) -> Any:
+            return await inner.on_invoke_tool(context, arguments if other is None else json.dumps(other))
+
+        call = ForeignCall(name, inner.params_json_schema, arguments, context, validator, invoke)
+        if inner.timeout_seconds is not None:
+            call.defaults = {"timeout": inner.timeout_seconds}
+        with escaping_as(AgentsException):
+            return (await guard.run(call)).value
+
+    async def needs_approval(context: Any, args: Json, call_id: str) -> bool:
+        # The SDK also asks when validation would change the arguments, but only for an invoker of its own.
+        return (await evaluate_function_tool_approval(inner, context, json.dumps(args), call_id)).outcome != "invoke"
+
+    guarded = copy.copy(inner)
+    if callable(inner.needs_approval):
+        guarded.needs_approval = needs_approval
+    guarded.on_invoke_tool = on_invoke_tool
+    # The SDK would tell the model of a timeout, which is a doubt. The guard keeps the deadline instead.
+    guarded.timeout_seconds = None
+    return guarded
+
+
+def _validator(tool: FunctionTool) -> Validator:
+    function = getattr(tool, "__wrapped__", None)
+    if function is None:
+        return SchemaParameters(tool.params_json_schema, tool.name, ()).validate
+    schema = function_schema(function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False)
+    return lambda text: dict(schema.params_pydantic_model(**json.loads(text)))

@@ -1,0 +1,287 @@
+"""The guards, inside the real frameworks."""
+
+import asyncio
+import os
+import pickle
+import re
+import runpy
+import signal
+import subprocess
+import sys
+import traceback
+import uuid
+import warnings
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+import frameworks
+import pytest
+from pydantic import BaseModel, Field
+from world import BY_ORDER, QUICK, Gateway, die
+
+from durable_agent import (
+    ApprovalRequiredError,
+    InvalidInputError,
+    Journal,
+    JournalError,
+    NotAppliedError,
+    PermanentError,
+    SideEffectRetryBlockedError,
+)
+from durable_agent.integrations.guard import guarded_call
+
+pytestmark = pytest.mark.only_on("sqlite")
+ARGS = {"order_id": "A", "amount": 80}
+AGENTS = [frameworks.pydantic_ai, frameworks.openai_agents, frameworks.langchain, frameworks.langchain_async]
+every_agent = pytest.mark.parametrize("agent", AGENTS)
+every_way_in = pytest.mark.parametrize("agent", [*AGENTS, frameworks.tool_node])
+
+
+def charging(gateway, *after):
+    mishaps = iter(after)
+
+    def charge(order_id: str, amount: Decimal, note: str = "") -> str:
+        receipt = gateway.post(order_id, amount, "")
+        if isinstance(mishap := next(mishaps, None), Exception):
+            raise mishap
+        if mishap:
+            mishap()
+        return receipt
+
+    return charge
+
+
+def guard(journal, **options):
+    return {"journal": journal, "work_id": "ticket-1", "options": {"charge": options}}
+
+
+def question_of(agent, *args, error=SideEffectRetryBlockedError, **settings):
+    with pytest.raises(error) as raised:
+        agent(*args, **settings)
+    [question] = raised.value.pending
+    assert pickle.loads(pickle.dumps(raised.value)).pending == [question]
+    return question
+
+
+def killed(agent, *args):
+    """Forked, because importing a framework takes seconds."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if not pid:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            agent(*args)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+
+
+@every_way_in
+def test_a_kill_charges_twice_without_the_guard_and_once_with_it(agent, journal_url, tmp_path):
+    assert agent(charging(Gateway()), ARGS, None) == "RF-1"
+    bare, guarded = tmp_path / "bare", tmp_path / "guarded"
+    killed(agent, charging(Gateway(bare), die), ARGS, None)
+    agent(charging(Gateway(bare)), ARGS, None)
+    assert Gateway(bare).total == 160
+
+    killed(agent, charging(Gateway(guarded), die), ARGS, guard(journal_url))
+    charge = charging(Gateway(guarded))
+    question = question_of(agent, charge, ARGS, guard(journal_url))
+    respelled = {"note": "", "amount": "80.00", "order_id": "A"}
+    assert question_of(agent, charge, respelled, guard(journal_url)).id == question.id
+    with Journal(journal_url) as journal:
+        journal.resolve(question.id, "done", result="found by hand")
+    assert agent(charge, respelled, guard(journal_url)) == "found by hand"
+    assert Gateway(guarded).total == 80
+
+
+@every_agent
+def test_other_arguments_work_or_tenant_are_charged_and_a_repeat_is_not(agent, journal):
+    charge = charging(Gateway())
+    assert agent(charge, ARGS, guard(journal)) == "RF-1"
+    assert agent(charge, ARGS | {"amount": 80.0}, guard(journal)) == "RF-1"
+    assert agent(charge, ARGS | {"amount": 81}, guard(journal)) == "RF-2"
+    assert agent(charge, ARGS, guard(journal) | {"work_id": lambda context: "ticket-2"}) == "RF-3"
+    assert agent(charge, ARGS, guard(journal) | {"tenant": lambda context: "acme"}) == "RF-4"
+
+
+@every_agent
+def test_a_default_that_is_new_each_time_does_not_make_new_work(agent, journal):
+    gateway = Gateway()
+
+    class Order(BaseModel):
+        amount: Decimal
+        reference: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    def charge(order: Order) -> str:
+        return gateway.post("A", order.amount, "")
+
+    for amount in (80, "80.0"):
+        args = {"amount": amount} if agent is frameworks.pydantic_ai else {"order": {"amount": amount}}
+        assert agent(charge, args, guard(journal)) == "RF-1"
+
+
+@every_way_in
+def test_a_failure_after_the_effect_blocks_and_retry_sends_the_arguments_in_doubt(agent, journal):
+    gateway = Gateway()
+    charge, keyed = charging(gateway, ConnectionError()), guard(journal, **BY_ORDER)
+    journal.resolve(question_of(agent, charge, ARGS, keyed).id, "retry")
+    assert "already done" in agent(charge, ARGS | {"amount": 5}, keyed)
+    assert [entry["amount"] for entry in gateway.ledger] == ["80", "80"]
+
+
+@every_agent
+def test_a_retry_safe_tool_heals_with_its_provider_key(agent, journal):
+    gateway = Gateway(honours_keys=True)
+
+    def charge(order_id: str, amount: Decimal) -> str:
+        receipt = gateway.post(order_id, amount, guarded_call().idempotency_key)
+        if guarded_call().attempt == 1:
+            raise ConnectionError
+        return receipt
+
+    assert agent(charge, ARGS, guard(journal, retry_safe=True, retry=QUICK)) == "RF-1"
+    assert [bool(entry["key"]) for entry in gateway.ledger] == [True]
+
+
+@every_agent
+def test_bad_arguments_and_refusals_go_to_the_model_and_open_no_question(agent, journal):
+    gateway = Gateway()
+
+    def charge(order_id: str, amount: Annotated[Decimal, Field(gt=0)]) -> str:
+        if order_id == "closed":
+            raise PermanentError("The order is closed.")
+        return gateway.post(order_id, amount, "")
+
+    assert "greater than 0" in agent(charge, ARGS | {"amount": -1}, guard(journal))
+    assert "The order is closed." in agent(charge, ARGS | {"order_id": "closed"}, guard(journal))
+    assert (gateway.total, journal.pending()) == (0, [])
+
+
+@every_way_in
+def test_approvals_and_journal_errors_reach_the_caller(agent, journal, tmp_path):
+    gateway = Gateway()
+    charge, careful = charging(gateway), guard(journal, needs_approval=lambda args, ctx: args["amount"] > 50)
+    (tmp_path / "broken.db").write_text("This is not a database." * 100)
+    with pytest.raises(JournalError):
+        agent(charge, ARGS, guard(tmp_path / "broken.db"))
+    question = question_of(agent, charge, ARGS, careful, error=ApprovalRequiredError)
+    assert gateway.total == 0
+    journal.resolve(question.id, "approve")
+    assert agent(charge, ARGS | {"amount": "80"}, careful) == "RF-1"
+
+
+@every_agent
+def test_reads_pass_through_and_options_for_no_tool_are_refused(agent, journal):
+    charge = charging(Gateway())
+    with pytest.raises(InvalidInputError, match="'chrage', but the tools are: charge"):
+        agent(charge, ARGS, guard(journal) | {"options": {"chrage": {"needs_approval": True}}})
+    assert [agent(charge, ARGS, guard(journal, side_effect=False)) for _ in range(2)] == ["RF-1", "RF-2"]
+
+
+@pytest.mark.parametrize("options", [{"idempotency": "call"}, {"side_effect": False, "needs_approval": True}])
+def test_options_that_a_guard_cannot_honour_are_refused(options, journal):
+    with pytest.raises(InvalidInputError, match=r"options\['charge'\]"):
+        frameworks.langchain(charging(Gateway()), ARGS, guard(journal, **options))
+
+
+@pytest.mark.parametrize("agent", AGENTS[:2])
+def test_the_frameworks_own_timeout_is_a_doubt(agent, journal):
+    from pydantic_ai import ModelRetry
+
+    async def charge(order_id: str, amount: Decimal) -> str:
+        await asyncio.Event().wait()
+
+    question_of(agent, charge, ARGS, guard(journal, errors={ModelRetry: NotAppliedError}), timeout=0.01)
+
+
+def test_model_retry_is_a_doubt_unless_declared_harmless_and_never_a_result(journal):
+    from pydantic_ai import ApprovalRequired, ModelRetry
+
+    agent, harmless = frameworks.pydantic_ai, guard(journal, errors={ModelRetry: NotAppliedError})
+    charge = charging(Gateway(), ModelRetry("Ask again."), ApprovalRequired())
+    assert agent(charge, ARGS, harmless) == "Ask again."
+    assert agent(charge, ARGS, harmless).approvals
+    assert agent(charge, ARGS, harmless) == "RF-3"
+    question_of(agent, charging(Gateway(), ModelRetry("Ask again.")), ARGS | {"amount": 1}, guard(journal))
+
+
+def test_the_agents_sdk_still_asks_for_its_own_approval(journal):
+    async def large(context, args, call_id):
+        return args.get("amount", 0) > 50
+
+    def charge(order_id: str, amount: int = 80) -> str:
+        return "charged"
+
+    for args in (ARGS, {"order_id": "A"}):
+        for keywords in (None, guard(journal)):
+            assert frameworks.openai_agents(charge, args, keywords, needs_approval=large) != "charged"
+    assert frameworks.openai_agents(charge, ARGS | {"amount": 5}, guard(journal), needs_approval=large) == "charged"
+
+
+def test_a_langgraph_thread_names_the_work_and_interrupts_and_commands_survive(journal):
+    from langchain.agents import AgentState
+    from langchain.tools import ToolRuntime, tool
+    from langchain_core.messages import ToolMessage
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.errors import GraphInterrupt
+    from langgraph.types import Command, interrupt
+
+    from durable_agent.integrations.langchain import GuardMiddleware
+
+    class State(AgentState):
+        receipt: str
+
+    gateway, prompt = Gateway(), {"messages": ["Help."]}
+
+    @tool(description="A tool.")
+    def charge(order_id: str, amount: Decimal, runtime: ToolRuntime) -> Command:
+        interrupt("Sure?")
+        receipt = gateway.post(order_id, amount, "")
+        message = ToolMessage(receipt, tool_call_id=runtime.tool_call_id)
+        return Command(update={"receipt": receipt, "messages": [message]})
+
+    def agent(errors, saver):
+        middleware = GuardMiddleware(journal=journal, options={"charge": {"errors": errors}})
+        return frameworks.langchain_agent(charge, ARGS, [middleware], checkpointer=saver, state_schema=State)
+
+    harmless, thread = {GraphInterrupt: NotAppliedError}, {"configurable": {"thread_id": "t"}}
+    first = agent(harmless, InMemorySaver())
+    assert first.invoke(prompt, thread)["__interrupt__"]
+    assert first.invoke(Command(resume=True), thread)["receipt"] == "RF-1"
+    again = agent(harmless, InMemorySaver()).invoke(prompt, thread)
+    assert (again["receipt"], again["messages"][-1].content) == ("RF-1", "RF-1")
+    question_of(agent({}, InMemorySaver()).invoke, prompt, {"configurable": {"thread_id": "other"}})
+    with pytest.raises(InvalidInputError, match="thread_id"):
+        agent(harmless, None).invoke(prompt)
+    assert gateway.total == 80
+
+
+def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
+    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        example["main"]()
+    output = capfd.readouterr().out
+    assert re.findall(r"Charges: (\d)", output) == ["2", "1"]
+    assert re.search(r"SideEffectRetryBlockedError.*Your receipt is CH-1", output, re.DOTALL)
+
+
+def test_no_framework_is_loaded_until_asked_for_and_a_missing_one_names_its_extra():
+    program = """
+import importlib, sys
+from durable_agent import *
+theirs = {"agents", "langchain", "langchain_core", "langgraph", "pydantic_ai"}
+assert not theirs & sys.modules.keys()
+sys.modules.update(dict.fromkeys(theirs))
+for name in ("pydantic_ai", "openai_agents", "langchain"):
+    try:
+        importlib.import_module("durable_agent.integrations." + name)
+    except ImportError as error:
+        print(str(error).rpartition("pip install ")[2])
+"""
+    output = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert output.split() == [f"'durable-agent[{extra}]'" for extra in ("pydantic-ai", "openai-agents", "langchain")]
