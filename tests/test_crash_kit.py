@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import time
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from durable_agent import (
     Agent,
     Done,
     InvalidInputError,
+    Journal,
     NotDone,
     OpenAIChat,
     Retry,
@@ -113,11 +115,6 @@ def test_settling_time_is_skipped(shop):
     assert set(statuses(report).values()) == {"completed"}
 
 
-def test_points_after_an_approval_are_reached(shop):
-    found = statuses(shop.crash([shop.refund_tool(needs_approval=True)], answer="approve"))
-    assert (found["after commit pause"], found["after tool refund"]) == ("completed", "blocked")
-
-
 def test_operator_who_asks_the_provider_completes_every_point(shop):
     async def operator(question):
         receipt = shop.gateway.find(question.idempotency_key)
@@ -129,7 +126,8 @@ def test_operator_who_asks_the_provider_completes_every_point(shop):
 
 
 def test_run_inside_a_tool_is_crashed_too(shop, tmp_path):
-    inner = tmp_path / "inner"
+    inner, blank = tmp_path / "inner", tmp_path / "blank.db"
+    Journal(blank).close()
 
     @tool(side_effect=False)
     async def delegate() -> str:
@@ -139,7 +137,7 @@ def test_run_inside_a_tool_is_crashed_too(shop, tmp_path):
 
     def reset():
         shop.path.write_text("")
-        inner.write_text(str(tmp_path / f"{time.monotonic_ns()}.db"))
+        inner.write_text(str(shutil.copy(blank, tmp_path / f"{time.monotonic_ns()}.db")))
 
     report = shop.crash([delegate], [call("delegate")], reset=reset, raise_on_failure=False)
     assert [point.name for point in report.failures] == ["after tool refund", "before commit record"]
@@ -153,15 +151,11 @@ def sub_agent(tools, *script):
 ASK_CLERK = [call("clerk", prompt="Refund A.")]
 
 
-def test_sub_agent_is_crashed_in_its_own_calls_and_its_questions_are_answered(shop):
-    def operator(question):
-        assert question.run_id != "crash-test"
-        return "approve" if question.reason == "approval" else None
-
-    found = statuses(
-        shop.crash([sub_agent([shop.refund_tool(needs_approval=True)], REFUND)], ASK_CLERK, answer=operator)
-    )
-    assert found["after model call #4"] == "completed"
+def test_sub_agent_is_crashed_in_its_own_calls_and_points_after_its_approval_are_reached(shop):
+    report = shop.crash([sub_agent([shop.refund_tool(needs_approval=True)], REFUND)], ASK_CLERK, answer="approve")
+    found = statuses(report)
+    assert {question.run_id for point in report.points for question in point.answered} == {"crash-test~clerk.3"}
+    assert found["after commit pause"] == found["after model call #4"] == "completed"
     assert found["before tool refund"] == found["after tool refund"] == "blocked"
     assert list(found.values()).count("blocked") == 4
 

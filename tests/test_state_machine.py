@@ -19,6 +19,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, NamedTuple
 from unittest.mock import patch
@@ -176,7 +177,7 @@ class Machine(RuleBasedStateMachine):
         self.direct = {}
         """The one call of each run that `run_tool` makes."""
         self.out_of_sight = Counter()
-        """The work of calls that were pruned before they ended or missed a deadline, whose receipt no timeline shows."""
+        """The work of calls whose receipt no timeline will show: they missed a deadline, or never ended."""
 
     # What can happen
 
@@ -185,14 +186,14 @@ class Machine(RuleBasedStateMachine):
         approval=mostly(False, True),
         deploy=deploys,
         opening=st.tuples(turns, turns),
-        depth=st.sampled_from([0, 0, 1]),
+        depths=st.sampled_from([(0,), (0,), (0, 1), (1, 0), (1, 2)]),
     )
-    def define_tools(self, identities, approval, deploy, opening, depth):
+    def define_tools(self, identities, approval, deploy, opening, depths):
         self.options = dict(zip(("pay", "ship"), identities, strict=True))
         self.needs_approval, self.deployed = approval, deploy._replace(has_tools=True, largest_amount=2)
         for turn in opening:
             # Hypothesis leaves out rules at random, and a history without runs tests nothing.
-            self.start(None, 0, delegated(call("pay", order="A", amount=2), depth), turn)
+            self.start(None, 0, [delegated(call("pay", order="A", amount=2), depth) for depth in depths], turn)
             self.outcomes_are_true_and_final()
 
     @rule(tenant=mostly(None, "acme"), thread=mostly(0, 1, None), first=calls, turn=turns)
@@ -488,10 +489,27 @@ class Machine(RuleBasedStateMachine):
         return da.Done(receipt) if receipt else da.NotDone()
 
 
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    """Copying an empty journal is quicker than making one."""
+    da.Journal(path := tmp_path_factory.mktemp("machine") / "blank.db").close()
+    return path
+
+
+def test_work_that_waits_is_shared_with_sub_agents_under_every_identity(blank):
+    """The short search favours a few identities, so this history is played for each."""
+    for identity, wait in zip(IDENTITIES, cycle(WAITS), strict=False):
+        machine = Machine(blank)
+        try:
+            machine.define_tools((identity, identity), False, Deploy(), [Turn(mishaps=[wait])], (1, 0, 2))
+            assert machine.ledger.effects
+        finally:
+            machine.teardown()
+
+
 @pytest.mark.timeout(120 + 5 * EXAMPLES)
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-def test_no_history_doubles_or_loses_an_effect(tmp_path):
-    da.Journal(blank := tmp_path / "blank.db").close()
+def test_no_history_doubles_or_loses_an_effect(blank):
     profile = settings(
         max_examples=EXAMPLES or 40,
         stateful_step_count=20 if EXAMPLES else 8,

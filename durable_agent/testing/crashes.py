@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+import anyio
+
 from durable_agent import Agent, InvalidInputError, Journal, Question
 from durable_agent.engine.threads import block_on
 from durable_agent.records import DECISIONS, Decision, Wait
@@ -65,8 +67,10 @@ def crash_everywhere(
         if progress:
             print(line, file=sys.stderr, flush=True)
 
+    # What is loaded on first use is loaded once here, or else in every child.
+    block_on(_load_anyio())
     if not isinstance(agent.model, ScriptedModel):
-        importlib.import_module("openai.resources")  # Once here, or else in every child.
+        importlib.import_module("openai.resources")
     with tempfile.TemporaryDirectory(prefix="crash-everywhere-") as folder:
         keywords = {"run_id": "crash-test", "prompt": prompt, **keywords}
         trial = _Trial(agent, keywords, reset, check, answer, deliver or {}, timeout, skip_waits, Path(folder))
@@ -209,6 +213,11 @@ class _Trial:
         if is_given:
             journal.deliver(wait.run_id, wait.name, result)
         return is_given
+
+
+async def _load_anyio() -> None:
+    with anyio.CancelScope():
+        await anyio.sleep(0)
 
 
 def _call(function: Callable[..., object], *args: object) -> Any:

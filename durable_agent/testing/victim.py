@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import select
 import signal
 import sys
 import threading
@@ -39,13 +40,15 @@ class Victim:
     def call(self, run: Callable[[], object]) -> End:
         self._log.write_bytes(b"")
         _flush()
+        hangup, held = os.pipe()
         with warnings.catch_warnings():
             # The journal makes its own threads safe to fork. If another's lock is inherited, the deadline tells.
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
             pid = os.fork()
         if not pid:
             self._live(run)
-        code = self._wait(pid)
+        os.close(held)
+        code = self._wait(pid, hangup)
 
         end: End | None = None
         for kind, value in map(json.loads, self._log.read_bytes().split(b"\n")[:-1]):
@@ -82,14 +85,18 @@ class Victim:
         self._counts[boundary] += 1
         return boundary if self._counts[boundary] == 1 else f"{boundary} #{self._counts[boundary]}"
 
-    def _wait(self, pid: int) -> int | None:
-        code = None
+    def _wait(self, pid: int, hangup: int) -> int | None:
+        """The pipe closes as the process ends, unless a tool has forked another that holds it."""
+        code, poll = None, select.poll()
+        poll.register(hangup)
         try:
             while code is None and time.monotonic() < self._deadline:
-                time.sleep(0.002)
+                if poll.poll(50):
+                    time.sleep(0.001)
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 code = os.waitstatus_to_exitcode(status) if ended else None
         finally:
+            os.close(hangup)
             if code is None:
                 os.kill(pid, signal.SIGKILL)
                 with suppress(ProcessLookupError, PermissionError):
