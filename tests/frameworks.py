@@ -11,6 +11,11 @@ import uuid
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGSMITH_TRACING_V2": "false"}
 
 
+def _calls(args):
+    """A list of arguments asks for parallel calls."""
+    return [(each, uuid.uuid4().hex) for each in (args if isinstance(args, list) else [args])]
+
+
 def pydantic_ai(function, args, guard, **settings):
     from pydantic_ai import Agent, DeferredToolRequests, Tool
     from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
@@ -20,7 +25,7 @@ def pydantic_ai(function, args, guard, **settings):
 
     def model(messages, info):
         if len(messages) == 1:
-            return ModelResponse([ToolCallPart(function.__name__, json.dumps(args), uuid.uuid4().hex)])
+            return ModelResponse([ToolCallPart(function.__name__, json.dumps(each), id) for each, id in _calls(args)])
         return ModelResponse([TextPart(str(messages[-1].parts[0].content))])
 
     agent = Agent(
@@ -48,11 +53,14 @@ def openai_agents(function, args, guard, **settings):
                 item = ResponseOutputMessage(
                     id="m", type="message", role="assistant", status="completed", content=[text]
                 )
-            else:
-                item = ResponseFunctionToolCall(
-                    type="function_call", name=function.__name__, arguments=json.dumps(args), call_id=uuid.uuid4().hex
+                return ModelResponse([item], Usage(), None)
+            calls = [
+                ResponseFunctionToolCall(
+                    type="function_call", name=function.__name__, arguments=json.dumps(each), call_id=id
                 )
-            return ModelResponse([item], Usage(), None)
+                for each, id in _calls(args)
+            ]
+            return ModelResponse(calls, Usage(), None)
 
     tools = [function_tool(function, **settings)]
     agent = Agent("shop", model=Fake(), tools=guard_tools(tools, **guard) if guard else tools)
@@ -74,10 +82,12 @@ def langchain_agent(tool, args, middleware, **settings):
 
         def _generate(self, messages, *_, **__):
             if messages[-1].type == "tool":
-                assert messages[-1].tool_call_id == messages[-2].tool_calls[0]["id"]
+                assert messages[-1].tool_call_id == messages[1].tool_calls[-1]["id"]
                 message = AIMessage(messages[-1].content)
             else:
-                message = AIMessage("", tool_calls=[{"name": tool.name, "args": args, "id": uuid.uuid4().hex}])
+                message = AIMessage(
+                    "", tool_calls=[{"name": tool.name, "args": each, "id": id} for each, id in _calls(args)]
+                )
             return ChatResult(generations=[ChatGeneration(message=message)])
 
     return create_agent(Fake(), [tool], middleware=middleware, **settings)

@@ -110,6 +110,15 @@ def test_other_arguments_work_or_tenant_are_charged_and_a_repeat_is_not(agent, j
 
 
 @every_agent
+def test_parallel_twins_charge_once_and_a_block_among_parallel_calls_reaches_the_caller(agent, journal):
+    gateway, other = Gateway(), ARGS | {"amount": 1}
+    charge = charging(gateway, None, ConnectionError())
+    assert agent(charge, [ARGS, ARGS], guard(journal)) == "RF-1"
+    question_of(agent, charge, [ARGS, other, other], guard(journal))
+    assert gateway.total == 81
+
+
+@every_agent
 def test_a_default_that_is_new_each_time_does_not_make_new_work(agent, journal):
     gateway = Gateway()
 

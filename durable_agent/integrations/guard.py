@@ -1,6 +1,5 @@
 """What the guards for other frameworks share: each of their tool calls becomes a `run_tool` run."""
 
-import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -215,7 +214,6 @@ def escaping_as(base: type[Exception]) -> Iterator[None]:
         raise joined.with_traceback(error.__traceback__) from error.__cause__
 
 
-@functools.cache
 def _joined(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
     def as_ours(error: Exception) -> tuple[Any, ...]:
         """Pickle finds a class by its name, and the framework's additions hold live objects."""
