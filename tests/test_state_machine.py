@@ -407,7 +407,7 @@ class Machine(RuleBasedStateMachine):
         replies, requests = iter(turn.replies), self.ledger.requests
         model = Listener(lambda request: next(replies, "done"))
         try:
-            bodies = Bodies(partial(self.effect, iter(turn.mishaps), iter([turn.meanwhile])), self.recover)
+            bodies = Bodies(partial(self.effect, run.run_id, iter(turn.mishaps), iter([turn.meanwhile])), self.recover)
             keywords = {"journal": self.journal, "busy_timeout": 0, "deps": bodies, **run._asdict()}
             if name := self.direct.get(run.run_id):
                 tool = self.tool(name, self.deployed._replace(largest_amount=2))
@@ -452,8 +452,8 @@ class Machine(RuleBasedStateMachine):
     def tool(self, name, deployed):
         return effect_tool(name, tuple(self.options[name].items()), self.needs_approval, deployed)
 
-    def effect(self, mishaps, meanwhile, name, order, amount, ctx):
-        ledger, root = self.ledger, root_of(ctx.run_id)
+    def effect(self, root, mishaps, meanwhile, name, order, amount, ctx):
+        ledger = self.ledger
         work, key, mishap = self.work_of(name, ctx, order, amount), ctx.idempotency_key, next(mishaps, None)
         ledger.requests += 1
         ledger.expect(work in ledger.approved or not self.needs_approval, f"{work} ran without approval")
@@ -505,6 +505,15 @@ def test_work_that_waits_is_shared_with_sub_agents_under_every_identity(blank):
             assert machine.ledger.effects
         finally:
             machine.teardown()
+
+
+def test_result_reaches_the_waiting_call_when_another_run_resent_it(blank):
+    machine, opening = Machine(blank), [Turn(mishaps=["unconfirmed"] * 2), Turn(mishaps=["waits"])]
+    try:
+        machine.define_tools(IDENTITIES[:2], False, Deploy(retry_safe=True), opening, (0,))
+    finally:
+        machine.teardown()
+    assert machine.results["run-0"].calls[0].result == "receipt-0"
 
 
 @pytest.mark.timeout(120 + 5 * EXAMPLES)

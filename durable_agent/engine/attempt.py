@@ -46,7 +46,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             outcome = await tool.delegation.run(setting, step.call, **values)
         return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
 
-    context = setting.context(step.call.attempts, work.provider_key if work else "")
+    context = setting.context(step.call.attempts, work.provider_key if work else "", work.call if work else None)
     invocation = Invocation(tool.parameters.bind(tool.function, values, context), tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure

@@ -10,6 +10,7 @@ from durable_agent.engine.output import OutputType
 from durable_agent.engine.session import Session
 from durable_agent.journal.rows import Lease
 from durable_agent.models.protocol import Model
+from durable_agent.records import CallRef
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.transcript import Entry
@@ -46,8 +47,9 @@ class Setting:
     root_run_id: str
     """Whose "run" window this run shares."""
 
-    def context(self, attempt: int, idempotency_key: str) -> ToolContext:
-        run_id = self.lease.run_id
+    def context(self, attempt: int, idempotency_key: str, sender: CallRef | None = None) -> ToolContext:
+        """`sender` is the call whose arguments are sent. A wait parks its run, so a result must be addressed there."""
+        run_id = sender.run_id if sender else self.lease.run_id
         return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, idempotency_key, self.deps)
 
     def is_read(self, call: Entry) -> bool:

@@ -13,6 +13,7 @@ class ToolContext(Generic[Deps]):
     """Annotate a parameter with it to receive one. The model never sees that parameter."""
 
     run_id: str
+    """When one run sends again a call that another left in doubt, it is that other run, which gets the outcome."""
     thread_id: str | None
     tenant: str | None
     metadata: dict[str, Any]
