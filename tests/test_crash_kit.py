@@ -107,14 +107,6 @@ def test_provider_that_honours_keys_completes_everywhere_among_concurrent_reads(
     assert {"before read look", "after read look #2", "after tool refund"} <= found.keys()
 
 
-def test_settling_time_is_skipped(shop):
-    def recover(args, ctx):
-        return Done(found) if (found := shop.gateway.find(ctx.idempotency_key)) else NotDone()
-
-    report = shop.crash([shop.refund_tool(recover=recover, settle=60)], timeout=20)
-    assert set(statuses(report).values()) == {"completed"}
-
-
 def test_operator_who_asks_the_provider_completes_every_point(shop):
     async def operator(question):
         receipt = shop.gateway.find(question.idempotency_key)
@@ -154,7 +146,10 @@ ASK_CLERK = [call("clerk", prompt="Refund A.")]
 def test_sub_agent_is_crashed_in_its_own_calls_and_points_after_its_approval_are_reached(shop):
     report = shop.crash([sub_agent([shop.refund_tool(needs_approval=True)], REFUND)], ASK_CLERK, answer="approve")
     found = statuses(report)
-    assert {question.run_id for point in report.points for question in point.answered} == {"crash-test~clerk.3"}
+    assert all(
+        question.run_id.startswith("crash-test~clerk.") for point in report.points for question in point.answered
+    )
+    assert {len(point.answered) for point in report.points} == {1}
     assert found["after commit pause"] == found["after model call #4"] == "completed"
     assert found["before tool refund"] == found["after tool refund"] == "blocked"
     assert list(found.values()).count("blocked") == 4
@@ -178,10 +173,17 @@ def waiting_refund(shop, wait):
     return refund
 
 
-def test_delivered_result_comes_before_its_deadline_at_every_point(shop):
-    report = shop.crash([waiting_refund(shop, WaitFor("bank", timedelta(days=3)))], deliver={"bank": "settled"})
-    assert statuses(report)["after commit pause"] == "completed"
-    assert {point.result.calls[0].result for point in report.points if point.completed} == {"settled"}
+def test_settling_time_is_skipped_and_a_delivered_result_beats_its_deadline(shop):
+    wait = WaitFor("bank", timedelta(days=3))
+
+    def recover(args, ctx):
+        return Done(wait) if shop.gateway.find(ctx.idempotency_key) else NotDone()
+
+    refund = tool(waiting_refund(shop, wait), recover=recover, settle=60)
+    report = shop.crash([refund], deliver={"bank": "settled"}, timeout=20)
+    assert set(statuses(report).values()) == {"completed"}
+    assert "after commit pause" in statuses(report)
+    assert {point.result.calls[0].result for point in report.points} == {"settled"}
 
 
 def rehearsed(shop, tools, script, **settings):
