@@ -1,7 +1,5 @@
 """What the current task is inside of, so that a nested run fails instead of waiting for itself."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from durable_agent.errors import RunBusyError
@@ -10,17 +8,21 @@ from durable_agent.journal.store import Store
 _held: ContextVar[tuple[list[object], ...]] = ContextVar("held", default=())
 
 
-@contextmanager
-def holding(store: Store, name: object) -> Iterator[None]:
+class holding:
     """`name` is a run's id or a work's key."""
-    mark: list[object] = [store, name]
-    token = _held.set((*_held.get(), mark))
-    try:
-        yield
-    finally:
+
+    __slots__ = ("_mark", "_token")
+
+    def __init__(self, store: Store, name: object) -> None:
+        self._mark: list[object] = [store, name]
+
+    def __enter__(self) -> None:
+        self._token = _held.set((*_held.get(), self._mark))
+
+    def __exit__(self, *exc_info: object) -> None:
         # A task that a tool left running keeps its copy of the context, and may wait like anybody else.
-        mark.clear()
-        _held.reset(token)
+        self._mark.clear()
+        _held.reset(self._token)
 
 
 def refuse_to_wait(store: Store, name: object, what: str) -> None:

@@ -28,9 +28,15 @@ class Call:
     plan: Plan
     failures: int = 0
     """In this resume."""
+    args: str = ""
+    unused: dict[str, Any] | None = None
+    """Its own validated arguments, as long as no user code has seen them."""
 
     def values_of(self, subject: Entry) -> dict[str, Any] | None:
         """Validated afresh, so that no attempt or hook sees what another did to its arguments."""
+        values, self.unused = self.unused, None
+        if values is not None and subject.args == self.args:
+            return values
         try:
             return self.tool.parameters.validate(subject.args) if self.tool and not subject.unreadable else None
         except Exception:
@@ -62,7 +68,8 @@ async def plan(setting: Setting, entry: Entry) -> Call:
         return Call(tool, Plan(rules, state))
     if tool.options.needs_approval and not entry.approved:
         state.needs_approval = await _needs_approval(setting, tool, entry)
-    return Call(tool, Plan(rules, state, *work) if work else Plan(rules, state))
+    unused = None if callable(tool.options.idempotency_key) else values
+    return Call(tool, Plan(rules, state, *work) if work else Plan(rules, state), 0, entry.args, unused)
 
 
 def _validate(tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:

@@ -34,19 +34,19 @@ def record(db: Db, lease: Lease, step: Step, ending: Ending) -> Entry | None:
     if not step.work:
         return _end(db, ref, step, verdict, ending) if isinstance(verdict, Outcome) else None
 
-    work = rows.load_work(db, step.work.key)
-    # A process that was wrongly taken for dead may come back with the truth, which is still worth having.
-    if work.attempt != step.work.attempt or not (work.unsettled or work.state == "retry"):
-        return None
-    sender = work.call or ref
+    sender = step.work.call or ref
     if isinstance(verdict, Outcome):
-        _succeed(db, work, "its attempt")
+        if not _succeed(db, step.work, "its attempt"):
+            return None
         if sender == ref:
             return _end(db, ref, step, verdict, ending)
         rows.end_call(db, sender, verdict)
         questions.close(db, ref, "closed")
         return _end(db, ref, step, transcript.duplicate(step.call, rows.load_call(db, sender), sender), ending)
 
+    work = rows.load_work(db, step.work.key)
+    if work.attempt != step.work.attempt or not (work.unsettled or work.state == "retry"):
+        return None
     was_overdue = work.state == "overdue" or work.owner != db.backend.owner
     work = policy.failed(work._replace(doubted=step.work.doubted), verdict, clock.now())
     rows.save_work(db, work)
@@ -96,17 +96,16 @@ def mark_overdue(db: Db, intent: Work) -> None:
 
 def record_recovery(db: Db, doubted: Work, outcome: Outcome) -> None:
     """The provider has confirmed the effect."""
-    work = rows.load_work(db, doubted.key)
-    if work.call and work.attempt == doubted.attempt and work.state in ("doubt", "retry"):
-        rows.note(db, work.call.run_id, "recovered", call=work.call.seq, happened=True)
-        _succeed(db, work, "recover")
-        rows.end_call(db, work.call, outcome)
+    if doubted.call and _succeed(db, doubted, "recover"):
+        rows.note(db, doubted.call.run_id, "recovered", call=doubted.call.seq, happened=True)
+        rows.end_call(db, doubted.call, outcome)
 
 
-def _succeed(db: Db, work: Work, by: str) -> None:
-    rows.save_work(db, policy.succeeded(work))
-    if work.call:
+def _succeed(db: Db, work: Work, by: str) -> bool:
+    succeeded = rows.conclude_work(db, policy.succeeded(work))
+    if succeeded and work.call:
         questions.close(db, work.call, "done", by)
+    return succeeded
 
 
 def _end(db: Db, ref: CallRef, step: Step, outcome: Outcome, ending: Ending) -> Entry | None:

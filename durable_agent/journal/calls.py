@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from durable_agent import clock, policy, transcript
+from durable_agent import policy, transcript
 from durable_agent.journal import labels, questions, rows, waits
 from durable_agent.journal.db import Db
 from durable_agent.journal.rows import Lease
@@ -45,25 +45,52 @@ class Turn(NamedTuple):
 
 def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[list[Entry], list[Step]]:
     """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
-    reply, calls = turn.reply, turn.calls
-    tools = labels.with_tools(rows.fence(db, lease), calls)
-    seq = rows.next_seq(db, lease.run_id, clock.stamp(), 1 + len(calls), tools)
+    reply, run_id = turn.reply, lease.run_id
+    last_seq, tools = rows.fence(db, lease)
+    seq = last_seq + 1
+    db.run(
+        "UPDATE runs SET reply_seq = :seq, last_seq = :last, tools = :tools, updated_at = :now WHERE run_id = :run_id",
+        run_id=run_id,
+        seq=seq,
+        last=seq + len(turn.calls),
+        tools=labels.with_tools(tools, turn.calls),
+        now=db.stamp,
+    )
     if reply:
         _insert_reply(db, lease, seq, reply, turn)
-    placed = [Entry(seq + n, *call[1:]) for n, call in enumerate(calls, 1)]
-    for call in placed:
-        db.run(
-            """INSERT INTO entries (run_id, seq, kind, tool, call_id, args, data)
-            VALUES (:run_id, :seq, 'tool', :tool, :call_id, :args, :data)""",
-            run_id=lease.run_id,
-            seq=call.seq,
-            tool=call.tool,
-            call_id=call.call_id,
-            args=call.args,
-            data=call.data,
-        )
-    steps = [_advance(db, lease.run_id, call, plan, fresh=True) for call, plan in zip(placed, first, strict=False)]
-    return [Entry(seq, *reply[1:])] if reply else [], steps + [Step(call) for call in placed[len(steps) :]]
+    steps = []
+    for n, asked in enumerate(turn.calls):
+        call = Entry(seq + 1 + n, *asked[1:])
+        steps.append(_place(db, run_id, call, first[n] if n < len(first) else None))
+    return [Entry(seq, *reply[1:])] if reply else [], steps
+
+
+def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
+    """Insert a call. One that starts at once, as most do, is inserted as started."""
+    action, work = _decide(db, call, plan) if plan else (None, None)
+    if plan and isinstance(action, policy.Attempt):
+        step = _intend(db, CallRef(run_id, call.seq), call, plan, action, work)
+    else:
+        step = Step(call)
+    starts = step.action is not None
+    db.run(
+        """INSERT INTO entries (run_id, seq, kind, tool, call_id, args, data, attempts, work, generation, start_seq,
+            started_at)
+        VALUES (:run_id, :seq, 'tool', :tool, :call_id, :args, :data, :attempts, :work, :generation, :start_seq,
+            :now)""",
+        run_id=run_id,
+        seq=call.seq,
+        tool=call.tool,
+        call_id=call.call_id,
+        args=call.args,
+        data=call.data,
+        attempts=step.call.attempts,
+        work=step.call.work,
+        generation=step.work and step.work.generation,
+        start_seq=call.seq if starts else None,
+        now=db.stamp if starts else None,
+    )
+    return _advance(db, run_id, call, plan) if plan and not starts else step
 
 
 def _insert_reply(db: Db, lease: Lease, seq: int, reply: Entry, turn: Turn) -> None:
@@ -97,8 +124,8 @@ def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> N
     for seq, plan in open_calls:
         ref = CallRef(lease.run_id, seq)
         call = rows.load_call(db, ref)
-        work = rows.current_work(db, key) if (key := call.work or plan.key) else None
-        action = policy.decide(plan.rules, plan.state, call.approved, work, clock.now())
+        action, work = _decide(db, call, plan)
+        key = work and work.key
         # What a twin will be asked depends on what becomes of the call before it.
         waits_for_twin = key and key in earlier and plan.rules.on_repeat != "run"
         earlier.add(key)
@@ -108,7 +135,13 @@ def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> N
             questions.ask(db, ref, action, work)
 
 
-def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = False) -> Step:
+def _decide(db: Db, call: Entry, plan: Plan) -> tuple[policy.Action, Work | None]:
+    # A call stays with the work that it first met, whatever a deploy has since made of its tool.
+    work = rows.current_work(db, key) if (key := call.work or plan.key) else None
+    return policy.decide(plan.rules, plan.state, call.approved, work, db.now), work
+
+
+def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
     if call.category:
         return Step(call)
     ref = CallRef(run_id, call.seq)
@@ -117,9 +150,7 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = Fals
         return _end(db, ref, call, outcome) if outcome else Step(call, policy.Park())
     if call.child and not call.work:
         return Step(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
-    # A call stays with the work that it first met, whatever a deploy has since made of its tool.
-    work = rows.current_work(db, key) if (key := call.work or plan.key) else None
-    action = policy.decide(plan.rules, plan.state, call.approved, work, clock.now())
+    action, work = _decide(db, call, plan)
 
     if isinstance(action, policy.ClearDoubt):
         assert work and work.call
@@ -128,9 +159,9 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = Fals
         questions.close(db, work.call, "closed")
         return _advance(db, run_id, call, plan)
     if isinstance(action, policy.Attempt):
-        if not fresh and not (work and work.state == "doubt"):
+        if not (work and work.state == "doubt"):
             questions.close(db, ref, "closed")
-        return _start(db, ref, call, plan, action, work, fresh)
+        return _mark_started(db, ref, _intend(db, ref, call, plan, action, work))
     if isinstance(action, policy.Reuse):
         return _end(db, ref, call, transcript.duplicate(call, rows.load_call(db, action.original), action.original))
     if isinstance(action, policy.Report):
@@ -152,30 +183,31 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan, *, fresh: bool = Fals
     )
 
 
-def _start(
-    db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, work: Work | None, fresh: bool
-) -> Step:
-    now = clock.now()
-    stamp = clock.stamp(now)
+def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, work: Work | None) -> Step:
     subject, intent = call, None
     if work:
         sender = work.call if action.redo and work.call else ref
         subject = call if sender == ref else rows.load_call(db, sender)
-        intent = policy.started(work, plan.rules, sender, db.backend.owner, now)
+        intent = policy.started(work, plan.rules, sender, db.backend.owner, db.now)
         rows.save_work(db, intent, None if work.attempt else plan.scope)
-    call = call._replace(attempts=call.attempts + 1, work=work.key if work else None)
+    return Step(
+        call._replace(attempts=call.attempts + 1, work=work.key if work else None), action, intent, work, subject
+    )
+
+
+def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:
     db.run(
         """UPDATE entries SET attempts = :attempts, work = :work, start_seq = coalesce(start_seq, :start_seq),
             generation = :generation, started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
         run_id=ref.run_id,
         seq=ref.seq,
-        attempts=call.attempts,
-        work=call.work,
-        generation=intent.generation if intent else None,
-        start_seq=call.seq if fresh or call.attempts > 1 else rows.next_seq(db, ref.run_id, stamp),
-        now=stamp,
+        attempts=step.call.attempts,
+        work=step.call.work,
+        generation=step.work and step.work.generation,
+        start_seq=ref.seq if step.call.attempts > 1 else rows.next_seq(db, ref.run_id),
+        now=db.stamp,
     )
-    return Step(call, action, intent, work, subject)
+    return step
 
 
 def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Step:

@@ -2,9 +2,11 @@
 
 import sqlite3
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from durable_agent import clock
 from durable_agent.errors import JournalError
 from durable_agent.journal.processes import Fate
 
@@ -33,19 +35,26 @@ class Db:
         self.backend = backend
         self._connection = backend.connect()
         self.cursor: Any = self._connection.cursor()
+        self.execute: Callable[[str, dict[str, Any]], Any] = self.cursor.execute
+        self.set_time()
+
+    def set_time(self) -> None:
+        """Everything in one transaction happens at one moment."""
+        self.now = clock.now()
+        self.stamp = clock.stamp(self.now)
 
     def run(self, sql: str, /, **params: Any) -> int:
         """The number of rows changed."""
-        self.cursor.execute(sql, params)
-        return int(self.cursor.rowcount)
+        changed: int = self.execute(sql, params).rowcount
+        return changed
 
     def all(self, sql: str, /, **params: Any) -> list[Any]:
-        rows: list[Any] = self.cursor.execute(sql, params).fetchall()
+        rows: list[Any] = self.execute(sql, params).fetchall()
         return rows
 
     def one(self, sql: str, /, **params: Any) -> Any:
         """The first row, or None."""
-        rows = self.all(sql, **params)
+        rows = self.execute(sql, params).fetchall()
         return rows[0] if rows else None
 
     def close(self) -> None:

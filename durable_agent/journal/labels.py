@@ -23,7 +23,10 @@ def fold(text: str) -> str:
 
 def with_tools(known: str | None, calls: Iterable[Entry]) -> str:
     known = known or ""
-    return known + "".join(mark for mark in dict.fromkeys(tool_mark(call.tool) for call in calls) if mark not in known)
+    for call in calls:
+        if (mark := tool_mark(call.tool)) not in known:
+            known += mark
+    return known
 
 
 def tool_mark(name: str) -> str:

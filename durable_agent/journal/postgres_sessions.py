@@ -53,11 +53,10 @@ def _for_psycopg(sql: str) -> str:
 class Session(Db):
     server_pid = 0
 
-    def run(self, sql: str, /, **params: Any) -> int:
-        return super().run(_for_psycopg(sql), **params)
-
-    def all(self, sql: str, /, **params: Any) -> list[Any]:
-        return super().all(_for_psycopg(sql), **params)
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        cursor = self.cursor
+        self.execute = lambda sql, params: cursor.execute(_for_psycopg(sql), params)
 
     def script(self, sql: str) -> Any:
         """Several statements in one round trip. Returns the cursor, at the first one's result."""

@@ -23,10 +23,10 @@ class Lease(NamedTuple):
     epoch: int
 
 
-def fence(db: Db, lease: Lease) -> str | None:
-    """Returns the run's `tools`, which saves a reply a statement."""
-    row = db.one("SELECT status, epoch, owner, tools FROM runs WHERE run_id = :run_id", run_id=lease.run_id)
-    status, epoch, owner, tools = row or (None, None, None, None)
+def fence(db: Db, lease: Lease) -> tuple[int, str | None]:
+    """Returns the run's `last_seq` and `tools`, which saves a reply a statement."""
+    row = db.one("SELECT status, epoch, owner, last_seq, tools FROM runs WHERE run_id = :run_id", run_id=lease.run_id)
+    status, epoch, owner, last_seq, tools = row or (None, None, None, 0, None)
     if status == "cancelled":
         raise cancelled(lease.run_id)
     if epoch != lease.epoch:
@@ -36,38 +36,35 @@ def fence(db: Db, lease: Lease) -> str | None:
             f"The connection to {db.backend.location} was lost, and with it the hold on run {lease.run_id!r}. "
             "Call again to continue it; nothing is repeated."
         )
-    return tools
+    return last_seq, tools
 
 
 def cancelled(run_id: str) -> RunCancelledError:
     return RunCancelledError(f"Run {run_id!r} was cancelled for good. Use a new run id to start afresh.")
 
 
-def next_seq(db: Db, run_id: str, now: str, count: int = 1, tools: str | None = None) -> int:
-    """The first of `count` new positions in a run. A reply gives the run's `tools`, with those that it calls."""
-    reply = "" if tools is None else ", reply_seq = last_seq + 1, tools = :tools"
-    (last,) = db.one(
-        f"""UPDATE runs SET last_seq = last_seq + :count, updated_at = :now{reply}
-        WHERE run_id = :run_id RETURNING last_seq""",
-        run_id=run_id,
-        tools=tools,
-        count=count,
-        now=now,
-    )
-    return int(last) - count + 1
+def next_seq(db: Db, run_id: str) -> int:
+    """A new position in a run. Two statements, since SQLite builds a temporary table for each RETURNING."""
+    (last,) = db.one("SELECT last_seq FROM runs WHERE run_id = :run_id", run_id=run_id)
+    return _take_seq(db, run_id, last + 1)
+
+
+def _take_seq(db: Db, run_id: str, seq: int) -> int:
+    sql = "UPDATE runs SET last_seq = :seq, updated_at = :now WHERE run_id = :run_id"
+    db.run(sql, run_id=run_id, seq=seq, now=db.stamp)
+    return seq
 
 
 def note(db: Db, run_id: str, kind: str, **data: Any) -> None:
     """Add an entry that the model never sees."""
-    now = clock.stamp()
     db.run(
         # The late news of an attempt must not put content back into an erased run.
         """INSERT INTO entries (run_id, seq, kind, started_at, data) SELECT run_id, :seq, :kind, :now, :data
         FROM runs WHERE run_id = :run_id AND coalesce(removed, '') <> 'erased'""",
         run_id=run_id,
-        seq=next_seq(db, run_id, now),
+        seq=next_seq(db, run_id),
         kind=kind,
-        now=now,
+        now=db.stamp,
         data=storable(to_json(data)),
     )
 
@@ -99,7 +96,8 @@ def load_call(db: Db, ref: CallRef) -> Entry:
 def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> Outcome | None:
     """Give a call its outcome, unless it has one. It needs no lease: whoever learns the truth records it."""
     row = db.one(
-        "SELECT content FROM entries WHERE run_id = :run_id AND seq = :seq AND category IS NULL",
+        """SELECT e.content, r.last_seq FROM entries e JOIN runs r ON r.run_id = e.run_id
+        WHERE e.run_id = :run_id AND e.seq = :seq AND e.category IS NULL""",
         run_id=ref.run_id,
         seq=ref.seq,
     )
@@ -121,7 +119,7 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
         result_at=outcome.result_at,
         data=outcome.data,
         duration_ms=duration_ms,
-        end_seq=next_seq(db, ref.run_id, clock.stamp()),
+        end_seq=_take_seq(db, ref.run_id, row[1] + 1),
     )
     return outcome
 
@@ -215,20 +213,35 @@ def wake_waiters(db: Db, about: CallRef) -> None:
     )
 
 
+_CREATE = """INSERT INTO work (key, scope, state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted,
+        first_at, safe_until, deadline, ended_at, owner, why)
+    VALUES (:key, :scope, :state, :generation, :attempt, :run_id, :seq, :done_run_id, :done_seq, :doubted,
+        :first_at, :safe_until, :deadline, :ended_at, :owner, :why)"""
+_UPDATE = """UPDATE work SET state = :state, generation = :generation, attempt = :attempt, run_id = :run_id, seq = :seq,
+        done_run_id = :done_run_id, done_seq = :done_seq, doubted = :doubted, first_at = :first_at,
+        safe_until = :safe_until, deadline = :deadline, ended_at = :ended_at, owner = :owner, why = :why
+    WHERE key = :key"""
+_CONCLUDE = f"{_UPDATE} AND attempt = :attempt AND state <> 'free' AND state <> 'done' AND state <> 'abandoned'"
+
+
 def save_work(db: Db, work: Work, scope: Window | None = None) -> None:
     """`scope` is given with the first intent, which creates the row."""
+    _write_work(db, _CREATE if scope else _UPDATE, work, scope)
+
+
+def conclude_work(db: Db, work: Work) -> bool:
+    """Save what became of an attempt, unless a later one or a final decision has overtaken it.
+
+    A process that was wrongly taken for dead may come back with the truth, which is still worth having.
+    """
+    return bool(_write_work(db, _CONCLUDE, work, None))
+
+
+def _write_work(db: Db, sql: str, work: Work, scope: Window | None) -> int:
     run_id, seq = work.call or (None, None)
     done_run_id, done_seq = work.done_by or (None, None)
-    db.run(
-        """INSERT INTO work (key, scope, state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted,
-            first_at, safe_until, deadline, ended_at, owner, why)
-        VALUES (:key, :scope, :state, :generation, :attempt, :run_id, :seq, :done_run_id, :done_seq, :doubted,
-            :first_at, :safe_until, :deadline, :ended_at, :owner, :why)"""
-        if scope
-        else """UPDATE work SET state = :state, generation = :generation, attempt = :attempt, run_id = :run_id,
-            seq = :seq, done_run_id = :done_run_id, done_seq = :done_seq, doubted = :doubted, first_at = :first_at,
-            safe_until = :safe_until, deadline = :deadline, ended_at = :ended_at, owner = :owner, why = :why
-        WHERE key = :key""",
+    return db.run(
+        sql,
         key=work.key,
         scope=scope,
         state=work.state,

@@ -200,7 +200,7 @@ def append(db: Db, lease: Lease, entry: Entry) -> Entry:
     """Add words for the model, or a compaction."""
     rows.fence(db, lease)
     now = clock.stamp()
-    placed = entry._replace(seq=rows.next_seq(db, lease.run_id, now))
+    placed = entry._replace(seq=rows.next_seq(db, lease.run_id))
     rows.insert(db, lease.run_id, placed, now)
     return placed
 

@@ -118,6 +118,7 @@ class Writer:
         try:
             with journal_errors(self._backend), self._backend.writing() as db:
                 began = True
+                db.set_time()
                 for job in jobs:
                     job.result, job.error = job.transition(db, *job.args), None
         except Exception as error:
