@@ -17,6 +17,7 @@ from world import REFUND, Gateway, asked, blocked, run
 
 from durable_agent import Journal, JournalError, RunCancelledError, RunConflictError
 from durable_agent.journal import formats, schema, versions
+from durable_agent.journal.sqlite import NEW_JOURNAL
 
 MIGRATIONS = resources.files("durable_agent.migrations")
 LATER = """
@@ -63,6 +64,10 @@ def test_migrations_produce_the_declared_schema(path, tmp_path):
     assert layout(path) == layout(tmp_path / "new.db")
     scripts = ScriptDirectory(str(MIGRATIONS)).walk_revisions()
     assert tuple(script.revision for script in scripts)[::-1] == formats.REVISIONS
+
+
+def test_script_for_new_journals_is_up_to_date():
+    assert NEW_JOURNAL.read_text() == schema.sqlite_script()
 
 
 @pytest.mark.parametrize("revision", formats.REVISIONS)

@@ -2,9 +2,22 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Connection, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Index,
+    Integer,
+    MetaData,
+    NullPool,
+    Table,
+    Text,
+    create_engine,
+    text,
+)
 
 from durable_agent.journal import formats
+from durable_agent.journal.sqlite import NEW_JOURNAL
 
 _Id = BigInteger().with_variant(Integer, "sqlite")
 metadata = MetaData()
@@ -246,3 +259,18 @@ def create(connection: Connection) -> None:
     version = Table(formats.VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
     version.create(connection)
     connection.execute(version.insert().values(version_num=formats.REVISIONS[-1]))
+
+
+def sqlite_script() -> str:
+    with create_engine("sqlite://", poolclass=NullPool).connect() as connection:
+        create(connection)
+        made = connection.exec_driver_sql(
+            "SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%' ORDER BY type <> 'table', type, name"
+        )
+        lines = [line.rstrip() for (sql,) in made for line in f"{sql.strip()};".splitlines()]
+    stamp = f"INSERT INTO {formats.VERSION_TABLE} VALUES ('{formats.REVISIONS[-1]}');"
+    return "\n".join(["-- Written by: python -m durable_agent.journal.schema", *lines, stamp, ""])
+
+
+if __name__ == "__main__":
+    NEW_JOURNAL.write_text(sqlite_script())

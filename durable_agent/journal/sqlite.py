@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from pathlib import Path
 from urllib.parse import quote
 
 from durable_agent.errors import JournalError
@@ -14,8 +14,8 @@ from durable_agent.journal import files, formats, sqlite_upkeep, versions
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE, Locks
 
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
+NEW_JOURNAL = Path(__file__).with_name("new_journal.sql")
+"""What `schema.create` says to SQLite. `python -m durable_agent.journal.schema` writes it."""
 
 
 class SQLite(Backend):
@@ -166,28 +166,35 @@ class SQLite(Backend):
         self._locks.acquire()
         try:
             revision = self._revision()
-            with self._for_migrating() as connection:
-                if revision is None:
-                    connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
-                _switch_to_wal(connection.connection.cursor())
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-                versions.bring_up_to_date(connection, revision, self.location, bool(self._locks.living()))
-                connection.commit()
-                # While this connection is open, closing the other one does not checkpoint.
-                self._writer = Db(self)
-                self._writer.all("SELECT 1 FROM runs LIMIT 1")
+            db = Db(self)
+            try:
+                self._prepare(db, revision)
+            except BaseException:
+                db.close()
+                raise
         finally:
             self._locks.release()
-        return self._writer
+        self._writer = db
+        return db
 
-    @contextmanager
-    def _for_migrating(self) -> Iterator["Connection"]:
-        """SQLAlchemy takes longer to import than a command takes to read a journal, so only writing imports it."""
+    def _prepare(self, db: Db, revision: str | None) -> None:
+        if revision is None:
+            db.run("PRAGMA auto_vacuum = INCREMENTAL")
+        _switch_to_wal(db.cursor)
+        if revision is None:
+            # Importing SQLAlchemy for this would double the time to the end of a first run.
+            db.cursor.executescript(f"BEGIN IMMEDIATE; {NEW_JOURNAL.read_text()} COMMIT")
+        elif revision != formats.REVISIONS[-1]:
+            self._migrate(revision)
+        db.all("SELECT 1 FROM runs LIMIT 1")  # The -wal and -shm files appear at the first read.
+
+    def _migrate(self, revision: str) -> None:
         from sqlalchemy import NullPool, create_engine, exc
 
         try:
-            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).connect() as connection:
-                yield connection
+            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                versions.bring_up_to_date(connection, revision, self.location, bool(self._locks.living()))
         except exc.DBAPIError as error:
             assert error.orig
             raise error.orig from None
@@ -230,9 +237,8 @@ class SQLite(Backend):
         self._reader = self._writer = None
 
 
-def _switch_to_wal(cursor: object) -> None:
+def _switch_to_wal(cursor: sqlite3.Cursor) -> None:
     """SQLite ignores its busy timeout for this one statement."""
-    assert isinstance(cursor, sqlite3.Cursor)
     give_up_at = time.monotonic() + WRITE_PATIENCE
     while True:
         try:

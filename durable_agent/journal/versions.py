@@ -1,6 +1,5 @@
 """Recognising a journal's format, and migrating it."""
 
-from importlib import resources
 from typing import TYPE_CHECKING
 
 from durable_agent.errors import JournalError
@@ -45,6 +44,8 @@ def bring_up_to_date(connection: "Connection", revision: str | None, location: s
 
 
 def migrate(connection: "Connection") -> None:
+    from importlib import resources
+
     from alembic import command, config
 
     settings = config.Config(attributes={"connection": connection})

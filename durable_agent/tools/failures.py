@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 
 from durable_agent import clock
 from durable_agent.errors import NotAppliedError, PermanentError, TransientError
@@ -56,6 +55,8 @@ def _retry_after(error: BaseException) -> float | None:
         try:
             seconds = float(header)
         except ValueError:
+            from email.utils import parsedate_to_datetime
+
             with suppress(ValueError, TypeError):
                 seconds = (parsedate_to_datetime(header) - clock.now()).total_seconds()
     return seconds if isinstance(seconds, int | float) and is_number(seconds) else None
