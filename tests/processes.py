@@ -74,7 +74,9 @@ def together(function, each_args):
 def program(function, *args, launcher=()):
     """A whole interpreter, for what depends on how one starts and ends. Warnings are errors in it."""
     code = f"import sys, {function.__module__} as module; module.{function.__name__}(*sys.argv[1:])"
-    command = [*launcher, sys.executable, "-X", "dev", "-W", "error", "-c", code, *map(str, args)]
+    # Development mode also reports slow callbacks, which depends on how busy the machine is.
+    untimed = "import logging; logging.getLogger('asyncio').addFilter(lambda r: not r.msg.startswith('Executing')); "
+    command = [*launcher, sys.executable, "-X", "dev", "-W", "error", "-c", untimed + code, *map(str, args)]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, cwd=Path(__file__).parent, text=True, **pipes) as process:
         try:
