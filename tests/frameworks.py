@@ -82,7 +82,8 @@ def langchain_agent(tool, args, middleware, **settings):
 
         def _generate(self, messages, *_, **__):
             if messages[-1].type == "tool":
-                assert messages[-1].tool_call_id == messages[1].tool_calls[-1]["id"]
+                asking = [message for message in messages if message.type == "ai"][-1]
+                assert messages[-1].tool_call_id == asking.tool_calls[-1]["id"]
                 message = AIMessage(messages[-1].content)
             else:
                 message = AIMessage(
@@ -122,4 +123,4 @@ def tool_node(function, args, guard):
     node = ToolNode([tool(function, description="A tool.")], wrap_tool_call=wrap, handle_tool_errors=True)
     graph = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile()
     asking = AIMessage("", tool_calls=[{"name": function.__name__, "args": args, "id": uuid.uuid4().hex}])
-    return graph.invoke({"messages": [asking]})["messages"][-1].content
+    return graph.invoke({"messages": [asking]}, {"configurable": {"thread_id": "t"}})["messages"][-1].content

@@ -270,6 +270,51 @@ def test_a_langgraph_thread_names_the_work_and_interrupts_and_commands_survive(j
     assert gateway.total == 80
 
 
+@pytest.mark.parametrize("return_direct", [False, True])
+def test_a_repeat_in_a_later_turn_of_a_langgraph_thread_asks_and_one_after_a_crash_does_not(journal, return_direct):
+    from langchain.agents.middleware import wrap_tool_call
+    from langchain_core.tools import tool
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    from durable_agent.integrations.langchain import GuardMiddleware
+
+    gateway, crashes = Gateway(), iter([True, True, False, False, True])
+
+    @wrap_tool_call
+    def crash_before_the_checkpoint(request, handler):
+        answer = handler(request)
+        if next(crashes, False):
+            raise MemoryError
+        return answer
+
+    charge = tool(charging(gateway), description="A tool.", return_direct=return_direct)
+    middleware = [crash_before_the_checkpoint, GuardMiddleware(journal=journal)]
+    agent = frameworks.langchain_agent(charge, ARGS, middleware, checkpointer=InMemorySaver())
+
+    def say(words):
+        return agent.invoke({"messages": [words]}, {"configurable": {"thread_id": "t"}})["messages"][-1].content
+
+    for _ in range(2):
+        pytest.raises(MemoryError, say, "Buy it.")
+    assert (say("Buy it."), gateway.total) == ("RF-1", 80)
+
+    journal.resolve(question_of(say, "Buy it.", error=ApprovalRequiredError).id, "deny")
+    assert (say("Buy it.")[:9], gateway.total) == ("[not-run]", 80)
+
+    question = question_of(say, "Another, please.", error=ApprovalRequiredError)
+    assert (question.reason, question.thread_id) == ("repeat", "t")
+    journal.resolve(question.id, "approve")
+    pytest.raises(MemoryError, say, "Another, please.")
+    assert (say("Another, please."), gateway.total) == ("RF-2", 160)
+
+
+def test_a_langgraph_state_that_shows_no_turn_needs_a_work_id(journal):
+    gateway = Gateway()
+    with pytest.raises(InvalidInputError, match=r"user's messages.*work_id"):
+        frameworks.tool_node(charging(gateway), ARGS, {"journal": journal})
+    assert gateway.total == 0
+
+
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

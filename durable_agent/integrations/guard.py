@@ -75,7 +75,9 @@ class Reply(NamedTuple):
 
 
 class Guard:
-    def __init__(self, keywords: GuardKeywords) -> None:
+    """With `turn`, a piece of work is a conversation: `turn(context)` names the user's request within it."""
+
+    def __init__(self, keywords: GuardKeywords, turn: Callable[[Any], str] | None = None) -> None:
         if unknown := keywords.keys() - GuardKeywords.__annotations__.keys():
             known = ", ".join(GuardKeywords.__annotations__)
             raise InvalidInputError(f"A guard has no keyword {min(unknown)!r}. They are: {known}.")
@@ -85,7 +87,9 @@ class Guard:
         require(isinstance(tenant, str | None) or takes(tenant, 1), "tenant", "a string or fn(context)", tenant)
         require(isinstance(options, Mapping), "options", "a dict from a tool's name to its options", options)
         self._journal, self._work_id, self._tenant = keywords["journal"], work_id, tenant
-        self._options = {name: _options(name, given) for name, given in options.items()}
+        self._turn = turn
+        self._options = {name: _options(name, given, has_turns=bool(turn)) for name, given in options.items()}
+        self._by_default = _options("", {}, has_turns=bool(turn))
 
     def covers(self, tool: str) -> bool:
         return self._options.get(tool, {}).get("side_effect", True)
@@ -109,10 +113,12 @@ class Guard:
         if problem:
             return Reply(f"[malformed] {problem} Nothing was run.", failed=True)
 
-        options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, _options(call.tool, {}))})
+        options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, self._by_default)})
         options["errors"] = {**call.defaults.get("errors", {}), **options.get("errors", {})}
         attempts = _Attempts(call, parameters, identity, options)
-        run_id = f"{attempts.tool.name}-{work_key(tenant, 'thread', work_id, call.tool, identity)[:32]}"
+        # A call that is planned again replays its run. In another turn it is another run, which meets the same work.
+        request = identity + (self._turn(call.context) if self._turn else "")
+        run_id = f"{attempts.tool.name}-{work_key(tenant, 'thread', work_id, call.tool, request)[:32]}"
         outcome = await run_tool(
             attempts.tool,
             json.loads(text),
@@ -125,7 +131,7 @@ class Guard:
         return attempts.reply(outcome)
 
 
-def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
+def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords:
     where = f"options[{tool!r}]"
     require(isinstance(given, Mapping), where, "a dict of the options of tool()", given)
     if given.get("side_effect") is False:
@@ -135,11 +141,12 @@ def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
     rule = '"args" or left out, since call ids change when the model is asked again'
     require(given.get("idempotency", "args") == "args", f"idempotency in {where}", rule, given.get("idempotency"))
     options = given.copy()
-    if options.get("idempotency_key") is None:
+    asks_about_repeats = has_turns and not (given.get("idempotency") or given.get("idempotency_window"))
+    if options.get("idempotency_key") is None and not asks_about_repeats:
         options["idempotency"] = "args"
         options["idempotency_window"] = options.get("idempotency_window") or "run"
     options_of(options)
-    if options["idempotency_window"] == "run":  # Each call is a run, and the piece of work is their thread.
+    if options.get("idempotency_window") == "run":  # Each call is a run, and the piece of work is their thread.
         options["idempotency_window"] = "thread"
     return options
 

@@ -17,9 +17,9 @@ except ImportError as error:
     raise ImportError("This guard needs LangChain: pip install 'durable-agent[langchain]'") from error
 
 from durable_agent.engine.threads import block_on
-from durable_agent.errors import InvalidInputError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
 from durable_agent.integrations.guard_arguments import Json, Validator
+from durable_agent.integrations.langchain_turns import thread_of, turn_of
 from durable_agent.tools.json_schema import SchemaParameters
 
 __all__ = ["GuardMiddleware", "ToolErrorMessage", "guarded_call"]
@@ -37,8 +37,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
     """Put it last in `middleware`. Functions given as `work_id` and `tenant` get the `ToolRuntime`."""
 
     def __init__(self, **keywords: Unpack[GuardKeywords]) -> None:
-        keywords.setdefault("work_id", _thread_id)
-        self._guard = Guard(keywords)
+        turn = None if "work_id" in keywords else turn_of
+        keywords.setdefault("work_id", thread_of)
+        self._guard = Guard(keywords, turn)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]) -> Answer:
         if not self._covers(request):
@@ -74,16 +75,6 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
             return answer
         content = reply.value if isinstance(reply.value, str) else json.dumps(reply.value, ensure_ascii=False)
         return ToolMessage(content, name=name, tool_call_id=call_id, status="error" if reply.failed else "success")
-
-
-def _thread_id(runtime: Any) -> str:
-    thread_id = runtime.config.get("configurable", {}).get("thread_id")
-    if thread_id is None:
-        raise InvalidInputError(
-            'The guard cannot tell which work this is, so nothing was run. Pass {"configurable": {"thread_id": ...}} '
-            "as the config, or give the guard a work_id."
-        )
-    return str(thread_id)
 
 
 def _with_args(request: ToolCallRequest, args: Json | None) -> ToolCallRequest:
