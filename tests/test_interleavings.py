@@ -5,9 +5,11 @@ from concurrent.futures import Future
 from decimal import Decimal
 
 import pytest
-from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, crash, die, held_at, run
+from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, crash, die, eventually, held_at, run
 
 from durable_agent import Journal, JournalError, Retry, ToolCall, TransientError, tool
+from durable_agent.engine.session import Session
+from durable_agent.journal import pausing
 from durable_agent.testing import call
 
 
@@ -30,6 +32,26 @@ def test_attempts_that_end_just_after_their_deadline_use_up_the_budget(journal, 
     retry = Retry(attempts=2, initial=0)
     blocked(journal, [gateway.refund_tool(after=[time_out] * 5, retry_safe=True, timeout=0.1, retry=retry)], REFUND)
     assert (len(gateway.keys), gateway.total) == (2, 80)
+
+
+def test_overdue_attempt_that_fails_just_before_the_pause_leaves_its_run_due(journal, monkeypatch):
+    gateway, gate, write = Gateway(honours_keys=True), Gate(), Session.write
+
+    def time_out():
+        gate()
+        raise TimeoutError
+
+    async def fail_before_the_pause(session, transition, *args, **keywords):
+        if transition is pausing.pause:
+            gate.open()
+            eventually(lambda: journal.notes("run"))
+        return await write(session, transition, *args, **keywords)
+
+    monkeypatch.setattr(Session, "write", fail_before_the_pause)
+    tools = [gateway.refund_tool(after=[time_out], retry_safe=True, timeout=0.1)]
+    blocked(journal, tools, REFUND)
+    assert journal.run("run").due_at
+    assert (run(journal, tools, REFUND).calls[0].result, journal.pending(), gateway.total) == ("RF-1", [], 80)
 
 
 def test_valid_call_is_not_called_malformed_because_its_twin_no_longer_validates(journal):

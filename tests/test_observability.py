@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
+from world import REFUND, Gateway, blocked
 
 from durable_agent import (
     Agent,
@@ -236,6 +237,11 @@ def test_log_names_run_and_tool_without_content_or_forged_lines(journal, caplog)
         "An attempt of 'pay' in run 'c' may or may not have happened",
         "Run 'c' waits for question 1 about 'pay': unknown-outcome",
     ]
+
+
+def test_warning_about_a_wrong_answer_of_recover_names_the_run(journal, caplog):
+    blocked(journal, [Gateway().refund_tool(after=[TimeoutError()], recover=lambda args, ctx: True)], REFUND)
+    assert "recover of 'refund' in run 'run' returned a bool" in caplog.text
 
 
 def test_opentelemetry_is_imported_only_on_request_and_its_absence_names_the_extra():

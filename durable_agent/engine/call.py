@@ -57,7 +57,7 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
             case policy.Park():
                 return Stuck(seq, parked=True)
             case policy.AskHuman():
-                return Stuck(seq)
+                return Stuck(seq, executing=step.work.key if step.work and step.work.in_flight else None)
         step = None
 
 
@@ -80,7 +80,8 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
         log.warning("recover of %r in run %r failed, so the doubt stays", tool.name, context.run_id, exc_info=True)
     else:
         if not isinstance(answer, Done | NotDone):
-            log.warning("recover of %s returned a %s, not Done(...) or NotDone()", tool.name, type(answer).__name__)
+            words = "recover of %r in run %r returned a %s, not Done(...) or NotDone()"
+            log.warning(words, tool.name, context.run_id, type(answer).__name__)
     call.plan.state.inquiry = policy.Inquiry(work.attempt, asked_at, not_done=isinstance(answer, NotDone))
     if isinstance(answer, Done):
         confirmed = transcript.returned(None, "The provider confirmed that this was done.")

@@ -19,6 +19,8 @@ class Stuck(NamedTuple):
     nested: RunPausedError | None = None
     delegated: bool = False
     """The run inside is a sub-agent's."""
+    executing: str | None = None
+    """The key of the work, if an attempt at it was still in flight when its question was asked."""
 
 
 class Stop(NamedTuple):
@@ -36,6 +38,9 @@ def pause(db: Db, lease: Lease, stuck: Sequence[Stuck]) -> Stop | None:
             dues.append(_wait_on_nested(db, ref, call.nested))
         elif _has_news(db, ref, call):
             return None
+        elif call.executing and not rows.load_work(db, call.executing).in_flight:
+            # It ended before there was a paused run to wake. Now `recover` or another attempt may settle it.
+            dues.append(clock.stamp())
     stop = Stop(queries.pending(db, run_id, ...), waits.open_waits(db, run_id, ...))
     runs.let_go(db, run_id, "paused", None, questions=[question.id for question in stop.pending])
     if due_at := min(filter(None, dues), default=None):
