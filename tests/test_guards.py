@@ -295,7 +295,8 @@ def test_a_repeat_in_a_later_turn_of_a_langgraph_thread_asks_and_one_after_a_cra
         return agent.invoke({"messages": [words]}, {"configurable": {"thread_id": "t"}})["messages"][-1].content
 
     for _ in range(2):
-        pytest.raises(MemoryError, say, "Buy it.")
+        with pytest.raises(MemoryError):
+            say("Buy it.")
     assert (say("Buy it."), gateway.total) == ("RF-1", 80)
 
     journal.resolve(question_of(say, "Buy it.", error=ApprovalRequiredError).id, "deny")
@@ -304,7 +305,8 @@ def test_a_repeat_in_a_later_turn_of_a_langgraph_thread_asks_and_one_after_a_cra
     question = question_of(say, "Another, please.", error=ApprovalRequiredError)
     assert (question.reason, question.thread_id) == ("repeat", "t")
     journal.resolve(question.id, "approve")
-    pytest.raises(MemoryError, say, "Another, please.")
+    with pytest.raises(MemoryError):
+        say("Another, please.")
     assert (say("Another, please."), gateway.total) == ("RF-2", 160)
 
 
