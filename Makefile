@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo service test chaos lint test-live test-install
+.PHONY: demo service test chaos bench lint test-live test-install
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -24,6 +24,10 @@ test-live: .venv/.group-test
 # A few minutes. On PostgreSQL: make chaos ARGS=--postgres. More options: make chaos ARGS=--help
 chaos: .venv/.group-test
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Beside LangGraph and DBOS, in a few minutes. The method and the options: make bench ARGS=--help
+bench: .venv/.group-bench
+	@$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff check

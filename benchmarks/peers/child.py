@@ -1,0 +1,59 @@
+"""The process that holds one system. A line of JSON on stdin calls a method of `Child`, and one on stdout answers.
+
+Its imports count towards every system's start-up, so they are few. Times are from the monotonic clock, which all
+processes share.
+"""
+
+import gc
+import importlib
+import json
+import sys
+import time
+
+from benchmarks.peers.world import ANSWER, System, World, expect, receipt
+
+_FULL = 2
+
+
+class Child:
+    def __init__(self, module: str, variant: str, journal_mode: str) -> None:
+        self._kind: type[System] = importlib.import_module(f"benchmarks.peers.{module}").System
+        self._variant = variant
+        self._journal_mode = journal_mode
+
+    def open(self, path: str, steps: int, mishap: str | None = None, ledger: str | None = None) -> float:
+        self._world = World(steps, mishap, ledger)
+        began = time.monotonic()
+        self._system = self._kind(path, self._variant, self._world)
+        return began
+
+    def run(self, orders: list[str]) -> tuple[float, float, list[str]]:
+        began = time.monotonic()
+        answers = self._system.run(orders)
+        return began, time.monotonic(), answers
+
+    def resume(self, order: str) -> tuple[float | None, str]:
+        answer = self._system.resume(order)
+        return self._world.first_call_at, answer
+
+    def check(self, orders: list[str], answers: list[str], first_step: int = 0) -> None:
+        steps = range(self._world.steps)
+        expect("answers", answers, [ANSWER] * len(orders))
+        expect("effects", sorted(self._world.charges), sorted((o, n) for o in orders for n in steps[first_step:]))
+        for order in orders:
+            expect(f"recorded results of {order}", self._system.recorded(order), [receipt(order, n) for n in steps])
+        expect("PRAGMA synchronous", self._system.pragma("synchronous"), _FULL)
+        expect("PRAGMA journal_mode", self._system.pragma("journal_mode"), self._journal_mode)
+
+    def close(self) -> None:
+        self._system.close()
+        del self._system
+        gc.collect()
+
+
+if __name__ == "__main__":
+    replies, sys.stdout = sys.stdout, sys.stderr
+    child = Child(*sys.argv[1:])
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(child, method)(*arguments)), file=replies, flush=True)

@@ -1,0 +1,66 @@
+"""This engine, with default settings apart from `max_steps`. The variant is the kind of tool: async or sync."""
+
+import asyncio
+
+from benchmarks.peers.world import ANSWER, World
+from durable_agent import (
+    Agent,
+    ApprovalRequiredError,
+    Journal,
+    Limits,
+    ModelRequest,
+    Reply,
+    SideEffectRetryBlockedError,
+    ToolCall,
+    tool,
+)
+
+
+class Script:
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    async def complete(self, request: ModelRequest) -> Reply:
+        if args := self._world.plan(request.messages[0]["content"], request.step):
+            return Reply(calls=[ToolCall("charge", args, f"call_{request.step}")])
+        return Reply(ANSWER)
+
+
+class System:
+    def __init__(self, path: str, variant: str, world: World) -> None:
+        async def charge_async(order: str, n: int) -> str:
+            return world.charge(order, n)
+
+        def charge_sync(order: str, n: int) -> str:
+            return world.charge(order, n)
+
+        charge = tool(charge_async if variant == "async" else charge_sync, name="charge")
+        self._agent = Agent(model=Script(world), tools=[charge], limits=Limits(max_steps=None))
+        self._journal = Journal(path)
+        self._loop = asyncio.Runner()
+
+    def run(self, orders: list[str]) -> list[str]:
+        async def together() -> list[str]:
+            return await asyncio.gather(*map(self._run, orders))
+
+        return self._loop.run(together())
+
+    def resume(self, order: str) -> str:
+        return self._loop.run(self._run(order))
+
+    async def _run(self, order: str) -> str:
+        try:
+            return (await self._agent.run(run_id=order, journal=self._journal, prompt=order)).output
+        except (ApprovalRequiredError, SideEffectRetryBlockedError):
+            return "asks a person"
+
+    def recorded(self, order: str) -> list[str]:
+        return [entry.content or "" for entry in self._journal.timeline(order) if entry.kind == "tool"]
+
+    def pragma(self, name: str) -> object:
+        # No public method runs SQL on the connection that writes.
+        return self._journal._store.write(lambda db: db.one(f"PRAGMA {name}"))[0]
+
+    def close(self) -> None:
+        self._loop.close()
+        self._journal.close()

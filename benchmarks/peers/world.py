@@ -1,0 +1,95 @@
+"""The model and the tool that every system is given, and what a system must offer in return."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+ANSWER = "done"
+PATIENCE = 600
+"""Seconds that a peer may wait for its database, so that contention slows it and never fails it."""
+
+
+class NotDoneError(Exception):
+    """A system did not do the work, so its figure would mean nothing."""
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise NotDoneError(f"{what}: expected {wanted!r:.200}, found {found!r:.200}")
+
+
+def receipt(order: str, n: int) -> str:
+    return f"{order}/{n}/".ljust(1024, "x")
+
+
+@dataclass
+class World:
+    steps: int = 1
+    mishap: str | None = None
+    """`die-in-model` (after the last step), `die-in-tool`, `repeat` or `timeout`."""
+    ledger: str | None = None
+    """A file for charges that must be counted after a kill."""
+    charges: list[tuple[str, int]] = field(default_factory=list)
+    first_call_at: float | None = None
+
+    def plan(self, order: str, step: int) -> dict[str, Any] | None:
+        """The arguments of the next charge, or None when it is time to answer."""
+        self.first_call_at = self.first_call_at or time.monotonic()
+        if step < self.steps:
+            return {"order": order, "n": 0 if self.mishap == "repeat" else step}
+        if self.mishap == "die-in-model":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return None
+
+    def charge(self, order: str, n: int) -> str:
+        self.charges.append((order, n))
+        if self.ledger:
+            with open(self.ledger, "a") as ledger:
+                print(order, n, file=ledger)
+        if self.mishap == "die-in-tool":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.mishap == "timeout" and len(self.charges) == 1:
+            raise TimeoutError("The charge was posted, and no response came.")
+        return receipt(order, n)
+
+    def reply(self, order: str, step: int) -> dict[str, Any]:
+        """`plan` as a message, for the peers."""
+        if args := self.plan(order, step):
+            call = {"id": f"call_{step}", "name": "charge", "args": args}
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
+        return {"role": "assistant", "content": ANSWER}
+
+    def observe(self, call: dict[str, Any]) -> dict[str, Any]:
+        """`charge` as a message, for the peers."""
+        return {"role": "tool", "tool_call_id": call["id"], "content": self.charge(**call["args"])}
+
+
+class System(Protocol):
+    """An open journal with an agent on it. A run's id is also its prompt and its order."""
+
+    def __init__(self, path: str, variant: str, world: World) -> None: ...
+
+    def run(self, orders: list[str]) -> list[str]:
+        """Run them all at once, and return their answers."""
+
+    def resume(self, order: str) -> str: ...
+
+    def recorded(self, order: str) -> list[str]:
+        """The tool's results, read from the journal."""
+
+    def pragma(self, name: str) -> object:
+        """As the connection that writes reports it."""
+
+    def close(self) -> None: ...
+
+
+def in_threads(run: Callable[[str], str], orders: list[str]) -> list[str]:
+    if len(orders) == 1:
+        return [run(orders[0])]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(orders)) as pool:
+        return list(pool.map(run, orders))
