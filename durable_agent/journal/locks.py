@@ -42,16 +42,17 @@ class Locks:
                 os.mkdir(self._folder, mode | (mode & 0o444) >> 2)
             self._write_fd = self._open(os.path.join(self._folder, "write"))
         # A blocking flock has no deadline, and the holder may be frozen.
-        wait, give_up_at = 0.00005, None
+        began = None
         while not _try_lock(self._write_fd, fcntl.LOCK_EX):
-            give_up_at = give_up_at or time.monotonic() + WRITE_PATIENCE
-            if time.monotonic() > give_up_at:
+            began = began or time.monotonic()
+            waited = time.monotonic() - began
+            if waited > WRITE_PATIENCE:
                 raise JournalError(
                     f"Another process has been writing to {self._journal_path} for {WRITE_PATIENCE:.0f} s; it may be "
                     "frozen. Let it continue or end it, then try again."
                 )
-            time.sleep(wait)
-            wait = min(wait * 1.5, 0.005)
+            # A small part of the wait so far, so that the lock seldom stands idle between two holders.
+            time.sleep(min(max(waited / 16, 0.0002), 0.005))
         if self._own_fd is None:
             try:
                 self._announce()

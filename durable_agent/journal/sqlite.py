@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -39,25 +39,27 @@ class SQLite(Backend):
     def is_alive(self, db: Db, owner: str) -> bool:
         return self._locks.is_alive(owner)
 
-    @contextmanager
-    def writing(self) -> Iterator[Db]:
-        with self.alone() as db:
-            try:
-                db.cursor.execute("BEGIN IMMEDIATE")
-                yield db
-                db.cursor.execute("COMMIT")
-            except BaseException:
-                db.cursor.connection.rollback()
-                raise
+    def writing(self) -> AbstractContextManager[Db]:
+        return self._turn(transaction=True)
+
+    def alone(self) -> AbstractContextManager[Db]:
+        return self._turn(transaction=False)
 
     @contextmanager
-    def alone(self) -> Iterator[Db]:
+    def _turn(self, *, transaction: bool) -> Iterator[Db]:
         with self._writer_turn:
             self._check_place()
             db = self._writer or self._connect_writer()
             self._locks.acquire()
             try:
+                if transaction:
+                    db.cursor.execute("BEGIN IMMEDIATE")
                 yield db
+                if transaction:
+                    db.cursor.execute("COMMIT")
+            except BaseException:
+                db.cursor.connection.rollback()
+                raise
             finally:
                 self._locks.release()
 
@@ -203,19 +205,25 @@ class SQLite(Backend):
         if not os.path.exists(self.location):
             raise JournalError(f"There is no journal at {self.location}. Check the path.")
         versions.require_current(self._revision(), self.location)
-        self._file = files.identify(self.location)
-        self._reader = Db(self)
-        self._reader.run("PRAGMA query_only = ON")
+        assert self._reader
         return self._reader
 
     def _revision(self) -> str | None:
+        """A current journal's connection stays open for reading. Closing the last one would copy the whole log."""
         files.check_kind(self.location)
-        db = Db(self)
-        try:
-            db.run("BEGIN")
-            return self._revision_in(db)
-        finally:
-            db.close()
+        with self._reader_turn:
+            db, revision = self._reader or Db(self), None
+            try:
+                db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
+                revision = self._revision_in(db)
+            finally:
+                db.cursor.connection.rollback()
+                self._reader = db if revision == formats.REVISIONS[-1] else None
+                if self._reader:
+                    self._file = self._file or files.identify(self.location)
+                else:
+                    db.close()
+        return revision
 
     def _revision_in(self, db: Db) -> str | None:
         tables = {name for (name,) in db.all("SELECT name FROM sqlite_master WHERE type = 'table'")}

@@ -61,6 +61,8 @@ class Writer:
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """True asks for a commit, False for a last one."""
         self._ringing: asyncio.AbstractEventLoop | None = None
+        self._alone = False
+        """The last commit had one job, so there is probably nobody to wait for."""
         self._waking: dict[asyncio.AbstractEventLoop, deque[_Answer]] = {}
         self._owed: list[Job] = []
         self.trouble: BaseException | None = None
@@ -70,7 +72,7 @@ class Writer:
 
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
-        if not isinstance(job.waiter, asyncio.Future):
+        if (self._alone and len(self._jobs) == 1) or not isinstance(job.waiter, asyncio.Future):
             self._bell.put(True)
         elif (loop := job.waiter.get_loop()) is not self._ringing:
             # Once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
@@ -109,6 +111,7 @@ class Writer:
         while self._jobs:
             jobs.append(self._jobs.popleft())
         if jobs:
+            self._alone = len(jobs) == 1
             self._commit(jobs)
             self._answer(jobs)
         return all(rings) if rings else self.owes or not self._on_idle()
@@ -156,6 +159,8 @@ class Writer:
         """Runs in the loop. Answers join the end of those that it is still handing out."""
         if loop in self._waking:
             self._waking[loop] += answers
+        elif len(answers) <= _WAKE_AT_ONCE:
+            _settle(answers)
         else:
             self._waking[loop] = deque(answers)
             self._wake_some(loop)
