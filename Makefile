@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo service test chaos bench lint test-live test-install
+.PHONY: demo service test chaos bench bench-wide lint test-live test-install
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,6 +28,10 @@ chaos: .venv/.group-test
 # Beside LangGraph and DBOS, in a few minutes. The method and the options: make bench ARGS=--help
 bench: .venv/.group-bench
 	@$(BIN)/python -m benchmarks.peers $(ARGS)
+
+# Every way of using the engine, small and large. Some of it: make bench-wide ARGS="sdk postgres"
+bench-wide: .venv/.group-bench
+	@$(BIN)/python -m benchmarks.wide $(ARGS)
 
 lint: .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""Every way of using the engine, timed small and large."""
