@@ -11,6 +11,7 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import closing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -51,9 +52,16 @@ def block_on(body: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine from blocking code. Ctrl-C cancels it, and is raised once it has ended."""
     if asyncio._get_running_loop():
         return block_on_another_thread(body)
+    results: list[T] = []
+
+    async def keep_result() -> None:
+        # The task must not return it: restoring the Ctrl-C handler formats the task, with all that it returned.
+        results.append(await body)
+
     # With a factory, the runner leaves the thread's current event loop as it was.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(body)
+    with closing(body), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(keep_result())
+    return results.pop()
 
 
 def block_on_another_thread(body: Coroutine[Any, Any, T]) -> T:
