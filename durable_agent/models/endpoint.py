@@ -5,6 +5,8 @@ which closes with the loop; a model owns nothing that needs closing.
 """
 
 import asyncio
+import functools
+import importlib
 import os
 import re
 from collections.abc import AsyncGenerator, Iterable
@@ -108,6 +110,16 @@ def _checked_key(key: object, field: str) -> str:
     return key.strip()
 
 
+@functools.lru_cache(maxsize=1)
+def _trust(*environment: str | None) -> Any:
+    """The HTTP library's default TLS context. Loading certificates would cost each blocking call more than its run."""
+    from openai import DefaultAsyncHttpxClient
+
+    # The SDK's versions are built on different libraries, which trust different stores.
+    client = next(base for base in DefaultAsyncHttpxClient.__mro__ if base.__name__ == "AsyncClient")
+    return importlib.import_module(client.__module__.partition(".")[0]).create_ssl_context()
+
+
 class _Pool:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.clients: WeakKeyDictionary[Endpoint, AsyncOpenAI] = WeakKeyDictionary()
@@ -123,7 +135,9 @@ class _Pool:
             from openai import DefaultAsyncHttpxClient
 
             # Models with different keys share the pool, so it must remember no cookies.
-            self._http = DefaultAsyncHttpxClient(cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])))
+            cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+            trust = _trust(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+            self._http = DefaultAsyncHttpxClient(cookies=cookies, verify=trust)
         return self._http
 
     async def _until_shutdown(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:

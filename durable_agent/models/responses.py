@@ -102,10 +102,12 @@ def _check_finished(answer: dict[str, Any]) -> None:
 
 
 def _text(content: Any, kind: str = "text") -> str:
+    if not content:
+        return ""
     if isinstance(content, str):
         return content if kind == "text" else ""
     kinds = ("text", "output_text") if kind == "text" else (kind,)
-    return "".join(part[kind] for part in content or () if part.get("type") in kinds)
+    return "".join(part[kind] for part in content if part.get("type") in kinds)
 
 
 def _native(output: list[dict[str, Any]], messages: int, origin: str) -> dict[str, Any] | None:
