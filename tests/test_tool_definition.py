@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 from world import Listener, asked, categories, run
 
 from durable_agent import InvalidInputError, PermanentError, Retry, ToolCall, ToolContext, tool
@@ -71,6 +71,29 @@ def test_schema_comes_from_the_signature_and_docstring_and_hides_the_context(jou
     assert (list(properties), spec["parameters"]["required"]) == (["order_id", "kind"], ["order_id"])
     assert (properties["order_id"]["type"], properties["order_id"]["description"]) == ("string", "The order to refund.")
     assert properties["kind"]["enum"] == ["full", "part"]
+
+
+def test_closures_that_differ_only_slightly_keep_their_own_schemas():
+    def schema(kind, default):
+        def ship(speed: kind = default):
+            pass
+
+        return repr(tool(ship).schema["parameters"]["properties"]["speed"])
+
+    forms = [(Any, 1), (Any, True), (Any, 1.0), (Any, [1]), (int | str, 1), (str | int, 1), (Literal[1], 1)]
+    schemas = [schema(*form) for form in forms]
+    assert len(set(schemas)) == len(forms)
+    assert [schema(*form) for form in forms] == schemas
+
+
+def test_types_of_one_name_are_not_mistaken_for_each_other():
+    def fields(name):
+        def ship(to: create_model("Address", **{name: (str, ...)})):
+            pass
+
+        return list(tool(ship).schema["parameters"]["$defs"]["Address"]["properties"])
+
+    assert [fields("city"), fields("street")] == [["city"], ["street"]]
 
 
 def test_name_and_description_can_be_given(journal):

@@ -157,7 +157,8 @@ class Tool(Generic[P, R]):
         name = getattr(target, "__name__", None) if options.name is None else options.name
         is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
         require(is_name, "A tool's name", "1 to 64 letters, digits, _ or - (set it with name=)", name)
-        forms = (target, inspect.unwrap(target), type(target).__call__)
+        inner = inspect.unwrap(target)
+        forms = (target,) if inner is target and inspect.isfunction(target) else (target, inner, type(target).__call__)
         if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
             raise InvalidInputError(f"Tool {name!r} is a generator, so calling it would run nothing. Return a list.")
 
@@ -245,6 +246,8 @@ def tool(function: Any = None, /, **options: Any) -> Any:
 
 
 def options_of(options: Mapping[str, Any]) -> Options:
+    if not options:
+        return _DEFAULTS
     if unknown := options.keys() - ToolKeywords.__annotations__.keys():
         known = ", ".join(option.name for option in fields(Options))
         raise InvalidInputError(f"tool() has no option {min(unknown)!r}. Its options are: {known}.")
@@ -281,3 +284,7 @@ def _is_meanings(errors: object) -> bool:
         and issubclass(meaning, PermanentError | TransientError)
         for kind, meaning in errors.items()
     )
+
+
+_DEFAULTS = Options()
+"""Checked once, since plain functions become tools anew with every run."""

@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Annotated, Any, NotRequired, Protocol
+from typing import Annotated, Any, NamedTuple, NotRequired, Protocol
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -22,6 +22,8 @@ from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.keys import canonical_fields
 
 _Parameter = inspect.Parameter
+_Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any]]
+_PLAIN = (type(None), bool, int, float, str)
 
 
 class Parameters(Protocol):
@@ -44,6 +46,21 @@ class Parameters(Protocol):
 _known: weakref.WeakKeyDictionary[Any, dict[bool, Parameters]] = weakref.WeakKeyDictionary()
 
 
+class _Field(NamedTuple):
+    name: str
+    annotation: Any
+    note: str | None
+    default: Any
+
+    def for_pydantic(self) -> Any:
+        annotation = Annotated[self.annotation, Field(description=self.note)] if self.note else self.annotation
+        if self.default is _Parameter.empty:
+            return annotation
+        field = self.default if isinstance(self.default, FieldInfo) else Field(default=self.default)
+        annotation = Annotated[annotation, field]
+        return annotation if field.is_required() else NotRequired[annotation]
+
+
 class _Signature:
     """Holds no reference to the function, so that the cache of these lets functions go."""
 
@@ -53,7 +70,7 @@ class _Signature:
         self._contexts: list[str] = []
         self._positional: list[str] = []
         self._defaults: dict[str, Any] = {}
-        fields: dict[str, Any] = {}
+        fields: list[_Field] = []
         for parameter in _open_parameters(function, name):
             if parameter.kind is _Parameter.POSITIONAL_ONLY:
                 self._positional.append(parameter.name)
@@ -61,20 +78,14 @@ class _Signature:
             if _is_context(annotation):
                 self._contexts.append(parameter.name)
                 continue
-            if note := notes.get(parameter.name):
-                annotation = Annotated[annotation, Field(description=note)]
-            if parameter.default is not _Parameter.empty:
-                given = parameter.default
-                field = given if isinstance(given, FieldInfo) else Field(default=given)
-                self._defaults[parameter.name] = field.default
-                annotation = Annotated[annotation, field]
-                annotation = annotation if field.is_required() else NotRequired[annotation]
-            fields[parameter.name] = annotation
-        self.names: tuple[str, ...] = tuple(fields)
-        self._adapter, self.schema = _compile(fields, name)
+            if (given := parameter.default) is not _Parameter.empty:
+                self._defaults[parameter.name] = given.default if isinstance(given, FieldInfo) else given
+            fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), given))
+        self.names: tuple[str, ...] = tuple(field.name for field in fields)
+        self._adapter, self.schema = _compiled(tuple(fields), name)
         # An alias makes the model's name for a parameter differ from the function's.
         aliased = len(fields) == len(self.schema["properties"])
-        self._sent_as = dict(zip(fields, self.schema["properties"], strict=True)) if aliased else {}
+        self._sent_as = dict(zip(self.names, self.schema["properties"], strict=True)) if aliased else {}
 
     def validate(self, arguments: str) -> dict[str, Any]:
         if may_be_rounded(arguments):
@@ -152,7 +163,23 @@ def _is_context(annotation: Any) -> bool:
     return origin is ToolContext or any(map(_is_context, typing.get_args(annotation)))
 
 
-def _compile(fields: dict[str, Any], name: str) -> tuple[TypeAdapter[dict[str, Any]], dict[str, Any]]:
+def _compiled(fields: tuple[_Field, ...], name: str) -> _Compiled:
+    """A closure or a partial is a new function for every run, but its fields are the same."""
+    try:
+        hash(fields)
+        is_plain = all(field.default is _Parameter.empty or type(field.default) in _PLAIN for field in fields)
+    except TypeError:
+        is_plain = False
+    return _remembered(fields, name, repr(fields)) if is_plain else _remembered.__wrapped__(fields, name, "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered(fields: tuple[_Field, ...], name: str, spelling: str) -> _Compiled:
+    """`spelling` tells apart what is equal but validates differently: 1 and True, or a union in another order."""
+    return _compile({field.name: field.for_pydantic() for field in fields}, name)
+
+
+def _compile(fields: dict[str, Any], name: str) -> _Compiled:
     # A TypedDict, unlike a model, reserves no names.
     arguments = typing.cast(Any, TypedDict)("Arguments", fields)
     # An argument that the tool would ignore, such as dry_run, could make the model believe something untrue.
@@ -175,6 +202,7 @@ def _compile(fields: dict[str, Any], name: str) -> tuple[TypeAdapter[dict[str, A
     return adapter, schema
 
 
+@functools.lru_cache(maxsize=1024)
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     if "\n" not in text:
         return text, {}
