@@ -19,9 +19,14 @@ _KEY = "no-key"
 
 def ours(client: Any, api: str, stream: bool, journal: Journal) -> Run:
     async def run(steps: int) -> str:
-        model = (OpenAIChat if api == "chat" else OpenAIResponses)(str(steps), client=client, stream=stream)
+        model = (OpenAIChat if api == "chat" else OpenAIResponses)(str(steps), client=client)
         agent = Agent(model=model, tools=[charge], limits=Limits(None))
-        return (await agent.run(run_id=f"run-{steps}", journal=journal, prompt="Go.")).output
+        keywords: Any = {"run_id": f"run-{steps}", "journal": journal, "prompt": "Go."}
+        if not stream:
+            return (await agent.run(**keywords)).output
+        async for event in agent.stream(**keywords):
+            last: Any = event
+        return last.output
 
     return run
 
