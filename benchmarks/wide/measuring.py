@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-_MOST_ROUNDS = 5
+_MOST_ROUNDS = 3
 _ENOUGH_SECONDS = 0.5
 
 
