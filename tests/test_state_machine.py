@@ -303,6 +303,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def outcomes_are_true_and_final(self):
+        new = []
         for run in self.journal.runs():
             for entry in self.journal.timeline(run.run_id):
                 told = (entry.category, entry.content)
@@ -310,14 +311,23 @@ class Machine(RuleBasedStateMachine):
                     assert self.outcomes[run.run_id, entry.seq] == told
                 elif entry.category and entry.tool in self.options:
                     self.outcomes[run.run_id, entry.seq] = told
-                    self.check_outcome(run, entry)
+                    new.append((run, entry))
             assert run.status != "running"
             assert run.status != "completed" or not self.journal.pending(run.run_id)
+        for run, entry in new:
+            self.check_outcome(run, entry)
+
+    def missed_its_deadline(self, ref):
+        category, content = self.outcomes.get(ref, (None, None))
+        return category == "unknown" and "deadline" in content
 
     def check_outcome(self, run, entry):
-        if entry.category == "ok" and entry.content.endswith("has not arrived yet."):
+        if entry.category == "ok" and (
+            entry.content.endswith("has not arrived yet.") or self.missed_its_deadline(entry.duplicate_of)
+        ):
+            assert "receipt" not in entry.content
             assert self.work_of(entry.tool, run, **entry.args) in {effect.work for effect in self.ledger.effects}
-        elif entry.category == "unknown" and "deadline" in entry.content:
+        elif self.missed_its_deadline((run.run_id, entry.seq)):
             self.out_of_sight[self.work_of(entry.tool, run, **entry.args)] += 1
         elif entry.category == "ok":
             [effect] = [effect for effect in self.ledger.effects if entry.content.endswith(effect.receipt)]
@@ -514,6 +524,21 @@ def test_result_reaches_the_waiting_call_when_another_run_resent_it(blank):
     finally:
         machine.teardown()
     assert machine.results["run-0"].calls[0].result == "receipt-0"
+
+
+def test_duplicate_of_a_call_that_missed_its_deadline_is_done_and_has_no_result(blank):
+    machine = Machine(blank)
+    try:
+        machine.define_tools(IDENTITIES[:2], False, Deploy(), [Turn(mishaps=["waits a while"])], (1, 2))
+        machine.deploy_later(Deploy(), hours=12)
+    finally:
+        machine.teardown()
+    assert machine.missed_its_deadline(("run-0~clerk.3", 3))
+    assert machine.outcomes["run-0~clerk.4~clerk.3", 3] == (
+        "ok",
+        "This was already done earlier, so it was not run again.",
+    )
+    assert len(machine.ledger.effects) == 1
 
 
 @pytest.mark.timeout(120 + 5 * EXAMPLES)
