@@ -16,7 +16,7 @@ from durable_agent.engine.threads import block_on
 from durable_agent.events import Event
 from durable_agent.keywords import RunKeywords, spec_of, tools_by_name
 from durable_agent.launch import launch
-from durable_agent.models.named import model_named
+from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model
 from durable_agent.records import Output, RunResult
 from durable_agent.tools.definition import Tool, takes
@@ -50,7 +50,7 @@ class Agent(Generic[Output]):
         else:
             require(takes(self.instructions, 1), "instructions", "a string or fn(ctx)", self.instructions)
         require(isinstance(self.limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", self.limits)
-        model = model_named(self.model) if isinstance(self.model, str) else self.model
+        model = NamedModel(self.model) if isinstance(self.model, str) else self.model
         output = output_type_of(str if self.output_type is None else self.output_type)
         definition = Definition(model, tools_by_name(self.tools), self.instructions, output, self.limits)
         object.__setattr__(self, "tools", tuple(self.tools))
@@ -92,6 +92,11 @@ class Agent(Generic[Output]):
         spec = spec_of(keywords, self.name, self._definition)
         result: RunResult[Output] = await launch(spec, self._definition, keywords, streams)
         return result
+
+
+def definition_of(agent: Agent[Any]) -> Definition:
+    """For the workers, which execute an agent's runs without `run`."""
+    return agent._definition
 
 
 async def run_durable(

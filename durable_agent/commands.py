@@ -11,6 +11,9 @@ from durable_agent.records import DECISIONS, Question, Wait
 Step = tuple[str, str]
 """What a command is for, and the command."""
 
+ANY_APP = "MODULE:AGENT"
+"""Stands for `--app` where it is not known: the journal has an agent's name, but not where its code is."""
+
 CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
 
 

@@ -1,4 +1,4 @@
-"""The values that the engine and the journal hand to their callers."""
+"""The values that the engine and the journal hand to their callers. Import them from here to annotate with them."""
 
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -6,6 +6,8 @@ from decimal import Decimal
 from typing import Any, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
+
+from durable_agent import clock
 
 Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", "unknown-tool", "not-run", "unknown"]
 Reason = Literal["unknown-outcome", "approval", "repeat"]
@@ -143,6 +145,11 @@ class RunInfo:
     kind: Kind = "agent"
     """A run of kind "tool" was started by `run_tool`."""
     parent_run_id: str | None = None
+
+    @property
+    def is_due(self) -> bool:
+        """It can go on now, without anybody's answer."""
+        return bool(self.due_at and self.due_at <= clock.now())
 
 
 @dataclass(frozen=True, slots=True)

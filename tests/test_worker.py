@@ -25,7 +25,7 @@ from durable_agent import (
     Worker,
     tool,
 )
-from durable_agent.journal import feed, schedule
+from durable_agent.journal import announcing, feed, schedule
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
 
@@ -203,8 +203,8 @@ async def test_worker_outlives_an_unexpected_error_in_its_polling(journal, monke
 
         return query
 
-    for name in ("due", "unannounced"):
-        monkeypatch.setattr(schedule, name, failing_once(getattr(schedule, name)))
+    for module, name in ((schedule, "due"), (announcing, "unannounced")):
+        monkeypatch.setattr(module, name, failing_once(getattr(module, name)))
     pages = []
     async with Worker(journal, [shop(Gateway().refund_tool(needs_approval=True))], on_pause=pages.append) as worker:
         await worker.start(run_id="run", prompt="Help.")

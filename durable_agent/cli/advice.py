@@ -2,7 +2,7 @@
 
 import os
 
-from durable_agent import Journal, RunInfo, clock, commands
+from durable_agent import Journal, commands
 from durable_agent.cli.output import say, tell
 
 APP_VARIABLE = "DURABLE_AGENT_APP"
@@ -13,18 +13,13 @@ def command(journal: Journal, *words: object, run_id: str | None = None) -> str:
 
 
 def with_app(journal: Journal, *words: object, run_id: str | None = None, app: str | None = None) -> str:
-    """The journal knows an agent's name, but not where its code is."""
-    return command(journal, *words, "--app", app or os.environ.get(APP_VARIABLE) or "MODULE:AGENT", run_id=run_id)
+    return command(journal, *words, "--app", app or os.environ.get(APP_VARIABLE) or commands.ANY_APP, run_id=run_id)
 
 
 def suggest(purpose: str, line: str, *, indent: int = 0, err: bool = False) -> None:
     """The command has a line to itself, unfolded."""
     tell(purpose, indent=indent, err=err)
     say(" " * (indent + 2) + line, err=err)
-
-
-def is_due(run: RunInfo) -> bool:
-    return bool(run.due_at and run.due_at <= clock.now())
 
 
 def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
@@ -34,10 +29,11 @@ def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
         return
     if run.run_id != run_id:
         tell(f"It goes on as part of run {run.run_id!r}.")
-    if run.status == "paused" and not is_due(run) and journal.pending(run.run_id, limit=1):
+    is_stuck = run.status == "paused" and not run.is_due
+    if is_stuck and journal.pending(run.run_id, limit=1):
         suggest("The run waits for an answer:", command(journal, "pending", run_id=run.run_id))
         return
-    waits = journal.waits(run.run_id) if run.status == "paused" and not is_due(run) else []
+    waits = journal.waits(run.run_id) if is_stuck else []
     for wait in waits:
         where = f" in run {wait.run_id!r}" * (wait.run_id != run_id)
         tell(f"{wait.tool}{where} waits {commands.awaited(wait)}.", bold=True)

@@ -12,13 +12,14 @@ import click
 
 from durable_agent import InvalidInputError, RunConflictError
 from durable_agent.cli.advice import APP_VARIABLE
+from durable_agent.commands import ANY_APP
 
 if TYPE_CHECKING:
     from durable_agent import Agent
 
 app_option = click.option(
     "--app",
-    metavar="MODULE:AGENT",
+    metavar=ANY_APP,
     envvar=APP_VARIABLE,
     show_envvar=True,
     required=True,
@@ -32,9 +33,9 @@ def load(option: str, reference: str) -> object:
     from durable_agent import Agent
 
     module_name, _, name = reference.partition(":")
-    if reference == "MODULE:AGENT":
+    if reference == ANY_APP:
         raise InvalidInputError(
-            f"Put your own agent in the place of MODULE:AGENT, as in shop.support:agent. With {APP_VARIABLE} set, "
+            f"Put your own agent in the place of {ANY_APP}, as in shop.support:agent. With {APP_VARIABLE} set, "
             "printed commands name it."
         )
     if not all(part.isidentifier() for part in name.split(".")) or not module_name or "/" in module_name:

@@ -1,6 +1,5 @@
 """Options and kinds of value that commands share."""
 
-import json
 import os
 import pwd
 import sys
@@ -15,7 +14,7 @@ import click
 
 from durable_agent import DurableAgentError, InvalidInputError, Journal, JournalError, RunNotFoundError
 from durable_agent.cli.output import say
-from durable_agent.text import to_json
+from durable_agent.text import from_json, to_json
 
 Tenant = str | EllipsisType
 
@@ -109,14 +108,12 @@ def tenant_words(tenant: Tenant) -> list[str]:
 
 def parse_json(option: str, text: str) -> Any:
     try:
-        value = json.loads(text)
-        to_json(value)  # The parser takes NaN and 1e999, which JSON cannot hold.
-    except (ValueError, RecursionError) as error:
+        return from_json(text)
+    except ValueError as error:
         raise InvalidInputError(
             f"{option} must be JSON here, and {text!r} is not: {error}. "
             f"""Put double quotes inside the shell's single ones, as in '{{"id": "RF-1"}}' or '"[draft] RF-1"'."""
         ) from error
-    return value
 
 
 def parse_result(text: str) -> Any:

@@ -66,10 +66,6 @@ def fold(text: str, margin: int) -> list[str]:
     return [part for line in lines for part in chop_cells(line, room)]
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def print_facts(facts: Mapping[str, str | None], indent: int = 0) -> None:
     margin = indent + 9
     for name, value in facts.items():

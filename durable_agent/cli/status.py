@@ -7,15 +7,15 @@ from typing import Literal, get_args
 import click
 
 from durable_agent import Journal, RunInfo, commands
-from durable_agent.cli.advice import command, is_due, suggest, with_app
+from durable_agent.cli.advice import command, suggest, with_app
 from durable_agent.cli.exits import NEEDS_A_PERSON
 from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words
-from durable_agent.cli.output import plural, print_json, say, state, tell, width
+from durable_agent.cli.output import print_json, say, state, tell, width
 from durable_agent.cli.questions import ASKS
 from durable_agent.cli.timeline import call_text
 from durable_agent.cli.times import ago
 from durable_agent.records import InFlight, Overview, Status
-from durable_agent.text import shorten
+from durable_agent.text import plural, shorten
 
 _SHOWN = 3
 _LONGEST_TEXT = 100
@@ -55,10 +55,10 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
         run
         for name in stopped
         for run in (journal.runs(status=name, kind="tool", limit=None, tenant=tenant) if counts[name] else [])
-        if name != "paused" or is_due(run)
+        if name != "paused" or run.is_due
     ]
     given_up = [run for run in failed if not run.due_at]
-    answered = list(filter(is_due, paused))
+    answered = [run for run in paused if run.is_due]
     nameless = [run for run in answered if run.agent is None]
     parked = _parked(journal, tenant) if counts["paused"] else []
     found = _concerns(journal, overview, crashed, given_up, nameless, calls, tenant)
@@ -97,7 +97,7 @@ def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
     return [
         Item(run_id, f"{wait.tool} waits {commands.awaited(wait)}", command(journal, "show", run_id=run_id))
         for run_id, wait in reversed(first.items())
-        if run_id in paused and run_id not in asking and not is_due(paused[run_id])
+        if run_id in paused and run_id not in asking and not paused[run_id].is_due
     ]
 
 
@@ -127,7 +127,6 @@ def _concerns(
     executing = [effect for effect in overview.in_flight if effect.state != "doubt"]
     overdue = [effect for effect in executing if effect.alive and effect.state == "overdue"]
     orphaned = [effect for effect in executing if not effect.alive]
-    crashes = len(crashed)
     return [
         Concern(
             "questions",
@@ -160,8 +159,8 @@ def _concerns(
         ),
         Concern(
             "crashed",
-            crashes,
-            f"{plural(crashes, 'crashed run')}: safe to resume",
+            len(crashed),
+            f"{plural(len(crashed), 'crashed run')}: safe to resume",
             [
                 item(run.run_id, f"{_whose(run)}last active {ago(run.updated_at)}", resume(run.run_id))
                 for run in crashed[:_SHOWN]

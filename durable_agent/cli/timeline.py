@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import click
 
-from durable_agent import TimelineEntry, Usage
-from durable_agent.cli.output import fold, paint, plural, state
+from durable_agent import Usage
+from durable_agent.cli.output import fold, paint, state
 from durable_agent.cli.times import duration
-from durable_agent.records import Note
-from durable_agent.text import shorten, to_json
+from durable_agent.records import Note, TimelineEntry
+from durable_agent.text import plural, shorten, to_json
 
 _LONGEST_TEXT = 200
 _MARGIN = len("9999  00:00:00  empty-result  ")
@@ -45,21 +45,19 @@ def rows_of(entries: Sequence[TimelineEntry], notes: Sequence[Note], *, full: bo
 class Timeline:
     """Draws rows as they are given, so a live run looks like a finished one."""
 
-    def __init__(self, indent: int = 0) -> None:
-        self._indent = indent
+    def __init__(self) -> None:
         self._day: date | None = None
 
     def draw(self, rows: Iterable[Row]) -> None:
-        if lines := [" " * self._indent + line for row in rows for line in self._lines(row)]:
+        if lines := [line for row in rows for line in self._lines(row)]:
             click.echo("\n".join(line.rstrip(" ") for line in lines))
 
     def _lines(self, row: Row) -> Iterable[str]:
         if row.at and (self._day is None or row.at.date() > self._day):
             self._day = row.at.date()
             yield paint(f" SEQ  {self._day} (UTC)", dim=True)
-        margin = self._indent + _MARGIN
-        body = [part for line in row.lines for part in fold(line, margin)]
-        body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
+        body = [part for line in row.lines for part in fold(line, _MARGIN)]
+        body += [paint(part, dim=True) for part in fold(row.measures, _MARGIN) if part]
         first, *rest = body or [""]
         time = f"{row.at:%H:%M:%S}" if row.at else ""
         label = state(row.label) + " " * (12 - len(row.label))

@@ -7,12 +7,14 @@ from typing import TypeVar
 
 import click
 
-from durable_agent import InvalidInputError, Journal, Release, Removal, clock
+from durable_agent import InvalidInputError, Journal, clock
 from durable_agent.cli.exits import NotConfirmedError
 from durable_agent.cli.options import Tenant, can_ask, journal_option, json_option, run_argument, tenant_option, user
-from durable_agent.cli.output import as_json_text, plural, print_json, say, tell
+from durable_agent.cli.output import as_json_text, print_json, say, tell
 from durable_agent.cli.timeline import call_text
 from durable_agent.cli.times import moment, parse_moment
+from durable_agent.records import Release, Removal
+from durable_agent.text import plural
 
 Plan = TypeVar("Plan", Removal, Release)
 

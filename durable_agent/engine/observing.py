@@ -83,7 +83,7 @@ def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
 
 
 def ended(setting: Setting, call: Entry) -> None:
-    if call.data and (original := transcript.outcome_of(call).duplicate_of):
+    if original := transcript.duplicate_of(call.data):
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
         log.info(words, call.tool, setting.lease.run_id, original.seq, original.run_id)
         _tell(lambda observer: observer.duplicate(setting, call, original))

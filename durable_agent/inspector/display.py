@@ -11,7 +11,7 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from durable_agent import clock
-from durable_agent.text import printable, shorten
+from durable_agent.text import plural, printable, shorten
 
 _NOT_PLAIN = re.compile("[^\n -~]+")
 # Unicode counts these as printable, yet they draw nothing: joiners, fillers, selectors and the blank Braille cell.
@@ -71,14 +71,10 @@ def utc(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
-def count(number: int, noun: str = "") -> str:
-    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".rstrip()
-
-
 def dollars(cost: Decimal) -> str:
     return f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}"
 
 
 FILTERS: dict[str, Callable[..., object]] = {
     function.__name__: function for function in (exact, as_json, inline, span, ago, utc, dollars, shorten)
-} | {"counted": count}
+} | {"counted": plural}

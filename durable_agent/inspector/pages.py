@@ -58,8 +58,7 @@ def run(visit: Visit) -> Response:
     tree = journal.tree(run_id, tenant=tenant)
     root = tree[0].run
     # Once a run is due, at least one of its waits is over, and the journal does not say which.
-    is_due = root.due_at and root.due_at <= clock.now()
-    waits = journal.waits(root.run_id, tenant=tenant) if root.status == "paused" and not is_due else []
+    waits = journal.waits(root.run_id, tenant=tenant) if root.status == "paused" and not root.is_due else []
     over = info.status in ("completed", "cancelled") and not asked and all(e.status != "in-flight" for e in entries)
     again: dict[str, Any] = {"id": run_id, "from": start, "answered": visit.number("answered")}
     return visit.page(
@@ -80,7 +79,7 @@ def run(visit: Visit) -> Response:
         asked_above=root.run_id != run_id and bool(journal.pending(root.run_id, limit=1, tenant=tenant)),
         waits=[(wait, _delivery(visit, wait)) for wait in waits],
         output=entries[-1] if entries and info.status == "completed" else None,
-        resume=_command(visit, "resume", "--app", "MODULE:AGENT", ids=[root.run_id]),
+        resume=_command(visit, "resume", "--app", commands.ANY_APP, ids=[root.run_id]),
         live=None if over else link(visit.request, "/run", **again),
         **questions.answered(visit),
     )

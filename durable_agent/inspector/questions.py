@@ -1,13 +1,12 @@
 """The inbox, a question's evidence, and its answer."""
 
-import json
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
 from durable_agent import DecisionError, InvalidInputError
 from durable_agent.inspector.visit import Visit, link
-from durable_agent.text import to_json
+from durable_agent.text import from_json
 
 PAGE = 20
 
@@ -72,8 +71,6 @@ def _result(form: dict[str, str]) -> Any:
     if "json" not in form:
         return text
     try:
-        value = json.loads(text)
-        to_json(value)  # The parser takes NaN, which JSON cannot hold.
-    except (ValueError, RecursionError) as error:
+        return from_json(text)
+    except ValueError as error:
         raise InvalidInputError(f"The result is not JSON: {error}. Correct it, or untick the box.") from error
-    return value

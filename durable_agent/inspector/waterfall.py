@@ -7,8 +7,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from durable_agent import TimelineEntry
-from durable_agent.records import Note
+from durable_agent.records import Note, TimelineEntry
 
 Kind = Literal["model", "tool", "failed", "backoff", "doubt", "wait", "crash", "mark"]
 _WORKING = ("model", "tool", "failed", "backoff", "doubt")

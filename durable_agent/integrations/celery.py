@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from pydantic_core import to_jsonable_python
@@ -14,8 +13,8 @@ try:
 except ImportError as error:
     raise ImportError("Celery tasks need Celery: pip install 'durable-agent[celery]'") from error
 
-from durable_agent.agent import Agent
-from durable_agent.engine.ownership import RUN_RETRY, Standing, execute
+from durable_agent.agent import Agent, definition_of
+from durable_agent.engine.ownership import RUN_RETRY, execute
 from durable_agent.engine.prompts import Prompt
 from durable_agent.engine.session import Session
 from durable_agent.engine.threads import block_on_another_thread
@@ -36,10 +35,10 @@ from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.store import Store
 from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.records import Message, RunInfo, Status
-from durable_agent.tools.definition import takes
 from durable_agent.tools.options import require
 from durable_agent.tools.retry import Retry
-from durable_agent.worker.deps import open_deps
+from durable_agent.worker.provisions import Provisions
+from durable_agent.worker.reader import Reader
 
 __all__ = ["AgentTask", "Outcome", "agent_task"]
 
@@ -73,8 +72,7 @@ class AgentTask(_Task):
 
     _agent: Agent[Any]
     _journal: Journal | Location
-    _deps: Callable[[RunInfo], Any] | None
-    _run_retry: Retry
+    _provisions: Provisions
 
     def start(
         self,
@@ -97,7 +95,7 @@ class AgentTask(_Task):
 
     def _spec(self, run_id: str, **keywords: Any) -> RunSpec:
         given = cast(RunKeywords, {"run_id": run_id, "journal": self._journal, **keywords})
-        return spec_of(given, self._agent.name, self._agent._definition)
+        return spec_of(given, self._agent.name, definition_of(self._agent))
 
     def _deliver(self, spec: RunSpec) -> Outcome:
         store = hold(self._journal)
@@ -118,7 +116,9 @@ class AgentTask(_Task):
             except (RunBusyError, RunPausedError):
                 pass
             except SoftTimeLimitExceeded:
-                store.write(schedule.fail_interrupted, spec.run_id, "It passed its soft time limit.", self._run_retry)
+                store.write(
+                    schedule.fail_interrupted, spec.run_id, "It passed its soft time limit.", self._provisions.retry
+                )
             except (JournalError, RunCancelledError):
                 raise
             except Exception as error:
@@ -135,8 +135,8 @@ class AgentTask(_Task):
 
     async def _execute(self, store: Store, spec: RunSpec) -> Any:
         session = Session(store)
-        standing = Standing(partial(open_deps, store, self._deps, spec.run_id), busy_timeout=0, retry=self._run_retry)
-        return (await session.host(execute(session, spec, self._agent._definition, standing))).output
+        standing = self._provisions.standing(Reader(store), spec.run_id)
+        return (await session.host(execute(session, spec, definition_of(self._agent), standing))).output
 
 
 def agent_task(
@@ -157,8 +157,7 @@ def agent_task(
     """
     require(isinstance(app, Celery), "app", "a Celery app", app)
     require(isinstance(agent, Agent) and agent.name, "agent", "an Agent with a name", agent)
-    require(deps is None or takes(deps, 1), "deps", "fn(run), such as lambda run: clients", deps)
-    require(isinstance(retry, Retry), "retry", "a Retry", retry)
+    provisions = Provisions(deps, retry)
     for option in options.keys() & _FIXED:
         raise InvalidInputError(f"agent_task sets {option} itself. Leave it out; retry= says how runs are retried.")
     options.setdefault("name", f"durable_agent.{agent.name}")
@@ -180,7 +179,7 @@ def agent_task(
             raise task.retry(exc=error, countdown=min(2**task.request.retries, _MAX_JOURNAL_DELAY)) from error
 
     where = journal if isinstance(journal, Journal) else locate(journal)
-    settings = {"_agent": agent, "_journal": where, "_deps": deps and staticmethod(deps), "_run_retry": retry}
+    settings = {"_agent": agent, "_journal": where, "_provisions": provisions}
     sweep_for(app, options["name"], str(agent.name), where)
     return cast(AgentTask, cast(Any, app).task(run, base=AgentTask, bind=True, shared=False, **settings, **options))
 

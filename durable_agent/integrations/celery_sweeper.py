@@ -10,7 +10,7 @@ from typing import Any
 from celery import bootsteps
 
 from durable_agent.errors import InvalidInputError
-from durable_agent.journal import rows, schedule
+from durable_agent.journal import schedule
 from durable_agent.journal.api import Journal, hold
 from durable_agent.journal.locations import Location
 from durable_agent.journal.store import Store
@@ -89,10 +89,8 @@ class _Sweeper(bootsteps.StartStopStep):
         self._connection.ensure_connection(max_retries=0)
 
     def _sweep(self, store: Store) -> None:
-        if crashed := store.read(schedule.crashed, [self.agent]):
-            store.write(schedule.requeue, crashed)
-        for key in store.read(schedule.watched_attempts):
-            store.write(rows.current_work, key)
+        if found := store.read(schedule.orphans, [self.agent]):
+            store.write(schedule.adopt, found)
         due, now = store.read(schedule.due, [self.agent], _WINDOW), time.monotonic()
         self._waiting = {run.run_id: self._waiting.get(run.run_id) or _Waiting(now) for run in due}
         if not due:

@@ -17,7 +17,7 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunCancelledError, RunPausedError
 from durable_agent.journal.calls import Step
 from durable_agent.journal.runs import Claim, RunSpec
-from durable_agent.models.named import _Named
+from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.remote import RemoteModel
 from durable_agent.records import CallRef, Message
@@ -204,7 +204,7 @@ def _outcome(result: Any) -> str:
 def _model(model: Model | None) -> _Attributes:
     if model is None:
         return {}
-    model = model._chosen() if isinstance(model, _Named) else model
+    model = model.chosen() if isinstance(model, NamedModel) else model
     if isinstance(model, RemoteModel):
         return {"gen_ai.provider.name": "openai", "gen_ai.request.model": model.name}
     return {"gen_ai.provider.name": type(model).__name__}

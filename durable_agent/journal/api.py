@@ -304,6 +304,11 @@ class Journal:
         self._finalizer = weakref.finalize(self, self._held.release)
 
 
+def store_of(journal: Journal) -> Store:
+    """For the engine's own use, while the journal is open."""
+    return journal._store
+
+
 def hold(journal: Journal | Location) -> Store:
     """The store behind whatever was passed as `journal=`, held for the caller to release."""
     return journal._store.hold() if isinstance(journal, Journal) else Store.open(locate(journal))

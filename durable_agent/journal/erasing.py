@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from durable_agent import policy, transcript
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
-from durable_agent.journal import cancelling, family, pruning, queries, rows
+from durable_agent.journal import cancelling, family, pruning, queries, questions, rows
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.pruning import Group
 from durable_agent.journal.queries import Tenant
@@ -16,7 +16,6 @@ from durable_agent.records import CallRef, Removal
 from durable_agent.text import storable, to_json
 
 _COPIES_PER_BATCH = 500
-_OPERATORS_WORD = " The operator says: "
 
 
 class Target(NamedTuple):
@@ -164,7 +163,7 @@ def _twins(db: Db, run_ids: set[str]) -> list[_Cleaned]:
     cleaned = []
     for ref in (CallRef(run_id, seq) for run_id, seq, key in sharing if key in keys and run_id not in run_ids):
         twin = rows.load_call(db, ref)
-        observation, said, _ = (twin.content or "").partition(_OPERATORS_WORD)
+        observation, said, _ = (twin.content or "").partition(f" {questions.OPERATOR_SAYS}")
         if said and twin.category in ("not-run", "unknown"):
             cleaned.append(_Cleaned(*ref, observation, twin.data))
         sql = "SELECT seq, data FROM entries WHERE run_id = :run_id AND kind = 'attempt-failed'"

@@ -22,16 +22,13 @@ _ENTRIES = f"""SELECT e.run_id, e.seq, e.kind, e.tool, e.args, {formats.ENTRY_ST
 
 def root(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
     info = queries.run(db, run_id, tenant)
-    while info.parent_run_id:
-        info = queries.run(db, info.parent_run_id, ...)
-    return info
+    return queries.run(db, family.root(db, run_id), ...) if info.parent_run_id else info
 
 
 def tree(db: Db, run_id: str, tenant: Tenant) -> list[Branch]:
     top = root(db, run_id, tenant).run_id
     found = db.all(f"SELECT {queries.RUN} FROM runs WHERE run_id IN ({family.TREE}) ORDER BY id", run_id=top)
-    live = listing.alive(db, {row[6] for row in found if row[1] == "running"})
-    members = [queries.run_info(row, row[6] in live) for row in found]
+    members = listing.infos(db, found)
     used = {member.run_id: Usage(cost=Decimal(0)) for member in members}
     sql = f"""SELECT run_id, input_tokens, output_tokens, cached_tokens, cost FROM entries
         WHERE run_id IN ({family.TREE}) AND kind = 'model'"""

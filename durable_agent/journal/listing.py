@@ -43,6 +43,11 @@ def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunI
         f"SELECT {queries.RUN} FROM runs WHERE {where} ORDER BY id DESC {queries.at_most(limit)}",
         **{name: value for _, params in conditions for name, value in params.items()},
     )
+    return infos(db, found, live)
+
+
+def infos(db: Db, found: list[Any], live: set[str] | None = None) -> list[RunInfo]:
+    """Of rows of `queries.RUN`. Each owner is asked about once, unless the `live` ones are known."""
     if live is None:
         live = alive(db, {row[6] for row in found if row[1] == "running"})
     return [queries.run_info(row, row[6] in live) for row in found]

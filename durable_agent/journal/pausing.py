@@ -56,7 +56,7 @@ def _has_news(db: Db, ref: CallRef, call: Stuck) -> bool:
     child = queries.run(db, str(rows.load_call(db, ref).child), ...)
     for question in queries.pending(db, child.run_id, ...):
         questions.wait_on(db, ref, question.id)
-    return child.status != "paused" or bool(child.due_at and child.due_at <= clock.now())
+    return child.status != "paused" or child.is_due
 
 
 def _wait_on_nested(db: Db, ref: CallRef, nested: RunPausedError) -> str | None:

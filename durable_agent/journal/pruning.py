@@ -53,7 +53,7 @@ def is_active(db: Db, run_id: str) -> bool:
     return any(owner and db.backend.is_alive(db, owner) for (owner,) in owners)
 
 
-def needed_calls(db: Db, run_id: str) -> set[int]:
+def _needed_calls(db: Db, run_id: str) -> set[int]:
     """The calls that hold the arguments of a doubt, or that stand for work which another run may ask for."""
     found = db.all(
         """SELECT e.seq FROM entries e JOIN work w ON w.key = e.work WHERE e.run_id = :run_id AND (
@@ -69,11 +69,11 @@ def needed_calls(db: Db, run_id: str) -> set[int]:
 def measure(db: Db, run_id: str) -> Removal:
     """What reducing the run to a tombstone would do."""
     (entries,) = db.one(f"SELECT count(*) FROM entries e WHERE run_id = :run_id AND {rows.IS_MESSAGE}", run_id=run_id)
-    return Removal(runs=1, entries=entries, calls_kept=len(needed_calls(db, run_id)))
+    return Removal(runs=1, entries=entries, calls_kept=len(_needed_calls(db, run_id)))
 
 
 def reduce_to_tombstone(db: Db, run_id: str, how: Literal["pruned", "erased"]) -> None:
-    needed = ", ".join(f"{seq:d}" for seq in {0, *needed_calls(db, run_id)})
+    needed = ", ".join(f"{seq:d}" for seq in {0, *_needed_calls(db, run_id)})
     closed = "FROM questions WHERE run_id = :run_id AND decision IS NOT NULL"
     for sql in (
         # The tombstone refuses the run's id, so nothing can ask for work of its own window again.

@@ -12,6 +12,8 @@ from durable_agent.records import DECISIONS, CallRef, Decision, Question
 from durable_agent.text import storable
 from durable_agent.transcript import Result
 
+OPERATOR_SAYS = "The operator says: "
+
 
 class Answer(NamedTuple):
     decision: Decision
@@ -122,7 +124,7 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
     )
     if answer.message:
         for ref in ended:
-            rows.leave_word(db, ref, f"The operator says: {answer.message}")
+            rows.leave_word(db, ref, OPERATOR_SAYS + answer.message)
     if outcome := _outcome(answer):
         for ref in ended:
             rows.end_call(db, ref, outcome)

@@ -52,7 +52,7 @@ def _held_key(db: Db, ref: CallRef) -> tuple[CallRef, str, Work]:
     if not db.one("SELECT 1 FROM entries WHERE run_id = :run_id AND seq = :seq AND kind = 'tool'", **ref._asdict()):
         raise DecisionError(f"{what} does not exist. Take the seq of a tool call from the run's timeline.")
     call = rows.load_call(db, ref)
-    if call.category and (original := transcript.outcome_of(call).duplicate_of):
+    if original := transcript.duplicate_of(call.data):
         return _held_key(db, original)
     work = rows.load_work(db, call.work or "")
     if work.unsettled or work.state == "retry":

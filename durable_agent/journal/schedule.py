@@ -8,9 +8,8 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from durable_agent import clock
-from durable_agent.journal import family, queries, rows
+from durable_agent.journal import family, rows
 from durable_agent.journal.db import Db
-from durable_agent.records import Question
 from durable_agent.tools.retry import Retry
 
 MAX_CRASHES = 5
@@ -24,9 +23,18 @@ class Due(NamedTuple):
     """How often in a row a process has died while the run made no progress."""
 
 
+class Orphans(NamedTuple):
+    """What dead processes have left behind."""
+
+    run_ids: list[str]
+    """Running runs that no live process holds, and that are not due yet."""
+    keys: list[str]
+    """Work that was still executing when a run paused on it."""
+
+
 def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, run_id: str | None = None) -> list[Due]:
     """Longest due first. A thread's runs take their turns in the order in which they were started."""
-    among, names = _among(agents)
+    among, names = among_agents(agents)
     found = db.all(
         f"""SELECT r.run_id, r.agent, r.tenant, r.crashes FROM runs r
         WHERE r.due_at <= :now AND r.agent IN {among} AND r.kind = 'agent' AND NOT EXISTS (
@@ -44,9 +52,28 @@ def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, r
     return list(map(Due._make, found))
 
 
-def crashed(db: Db, agents: Sequence[str]) -> list[str]:
-    """Running runs that no live process holds, and that are not due yet."""
-    among, names = _among(agents)
+def orphans(db: Db, agents: Sequence[str]) -> Orphans | None:
+    """A read, so that a worker with nothing to do writes nothing."""
+    found = Orphans(_crashed(db, agents), _vanished(db))
+    return found if any(found) else None
+
+
+def adopt(db: Db, found: Orphans) -> None:
+    requeue(db, found.run_ids)
+    for key in found.keys:
+        rows.current_work(db, key)  # It records the doubt, and wakes the runs that wait on it.
+
+
+def _vanished(db: Db) -> list[str]:
+    found = db.all(
+        """SELECT w.key FROM questions q JOIN work w ON w.key = q.work
+        WHERE q.decision IS NULL AND q.reason = 'unknown-outcome' AND w.state IN ('executing', 'overdue')"""
+    )
+    return [key for (key,) in found if rows.has_vanished(db, rows.load_work(db, key))]
+
+
+def _crashed(db: Db, agents: Sequence[str]) -> list[str]:
+    among, names = among_agents(agents)
     where = f"status = 'running' AND due_at IS NULL AND kind = 'agent' AND agent IN {among}"
     owners = [owner for (owner,) in db.all(f"SELECT DISTINCT coalesce(owner, '') FROM runs WHERE {where}", **names)]
     return [
@@ -104,55 +131,6 @@ def make_due(db: Db, run_id: str, at: str) -> None:
     db.run("UPDATE runs SET due_at = :at WHERE run_id = :run_id", run_id=run_id, at=at)
 
 
-def watched_attempts(db: Db) -> list[str]:
-    """Work that was still executing when a run paused on it, and whose process has since gone."""
-    found = db.all(
-        """SELECT w.key FROM questions q JOIN work w ON w.key = q.work
-        WHERE q.decision IS NULL AND q.reason = 'unknown-outcome' AND w.state IN ('executing', 'overdue')"""
-    )
-    return [key for (key,) in found if rows.has_vanished(db, rows.load_work(db, key))]
-
-
-def unannounced(db: Db, agents: Sequence[str]) -> list[Question]:
-    """Open questions that nobody has been told about, and that no live process is telling anybody about."""
-    among, names = _among(agents)
-    found = db.all(
-        f"""SELECT q.id, q.announcer, (SELECT owner FROM runs WHERE run_id = q.run_id AND status = 'cancelled')
-        FROM questions q WHERE q.decision IS NULL AND q.announced = 0 AND EXISTS (
-            SELECT 1 FROM waiters w JOIN runs r ON r.run_id = w.run_id
-            JOIN runs root ON root.run_id = coalesce(r.root_run_id, r.run_id)
-            WHERE w.question_id = q.id AND root.agent IN {among} AND r.status <> 'running') ORDER BY q.id""",
-        **names,
-    )
-    # While a cancelled run's owner lives, its effect in flight is about to answer the question.
-    return [
-        queries.question(db, number, ...)[0]
-        for number, announcer, owner in found
-        if _is_free(db, announcer) and _is_free(db, owner)
-    ]
-
-
-def take_announcement(db: Db, asked: Sequence[Question]) -> list[Question]:
-    """Those of the questions that this process is now to announce."""
-    taken = []
-    for question in asked:
-        sql = "SELECT announcer FROM questions WHERE id = :id AND decision IS NULL AND announced = 0"
-        if (row := db.one(sql, id=question.id)) and _is_free(db, row[0]):
-            db.run("UPDATE questions SET announcer = :me WHERE id = :id", id=question.id, me=db.backend.owner)
-            taken.append(question)
-    return taken
-
-
-def end_announcement(db: Db, asked: Sequence[Question], succeeded: bool) -> None:
-    for question in asked:
-        sql = "UPDATE questions SET announcer = NULL, announced = :done WHERE id = :id"
-        db.run(sql, id=question.id, done=int(succeeded))
-
-
-def _is_free(db: Db, holder: str | None) -> bool:
-    return not (holder and db.backend.is_alive(db, holder))
-
-
 def _count_setback(db: Db, run_id: str, kind: str) -> int:
     """How many of this kind there have now been since the run's last reply or outcome."""
     (progress,) = db.one(
@@ -168,6 +146,6 @@ def _count_setback(db: Db, run_id: str, kind: str) -> int:
     return int(count)
 
 
-def _among(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
+def among_agents(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
     names = {f"agent_{n}": agent for n, agent in enumerate(agents)}
     return f"({', '.join(f':{name}' for name in names)})", names

@@ -4,7 +4,7 @@ import logging
 import time
 
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
-from durable_agent.models.named import model_named
+from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.tools.options import is_number, require
 
@@ -22,7 +22,7 @@ class FallbackModel:
             is_model = isinstance(model, str | Model) and not isinstance(model, type)
             require(is_model, "Each argument of FallbackModel", "a model's name or a Model", model)
         require(is_number(cooldown), "cooldown", "0 or more seconds", cooldown)
-        self.models = tuple(model_named(model) if isinstance(model, str) else model for model in (first, *others))
+        self.models = tuple(NamedModel(model) if isinstance(model, str) else model for model in (first, *others))
         self.cooldown = cooldown
         self._down_until = [0.0] * len(self.models)
 

@@ -7,21 +7,18 @@ from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.responses import OpenAIResponses
 
 
-def model_named(name: str) -> Model:
-    """The model of that name: through Chat Completions at `OPENAI_BASE_URL`, or else through Responses at OpenAI."""
-    return _Named(name)
+class NamedModel:
+    """The model of a name: through Chat Completions at `OPENAI_BASE_URL`, or else through Responses at OpenAI."""
 
-
-class _Named:
     def __init__(self, name: str) -> None:
         self._chat, self._responses = OpenAIChat(name), OpenAIResponses(name)
 
     def __repr__(self) -> str:
-        return repr(self._chosen())
+        return repr(self.chosen())
 
     async def complete(self, request: ModelRequest) -> Reply:
-        return await self._chosen().complete(request)
+        return await self.chosen().complete(request)
 
-    def _chosen(self) -> Model:
+    def chosen(self) -> Model:
         # As late as the address is read: agents are often defined before a .env file is loaded.
         return self._chat if os.getenv("OPENAI_BASE_URL") else self._responses

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
-from durable_agent import clock, errors
-from durable_agent.agent import Agent
+from durable_agent import errors
+from durable_agent.agent import Agent, definition_of
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.ownership import RUN_RETRY, recorded_result
 from durable_agent.engine.prompts import Prompt
@@ -16,7 +16,7 @@ from durable_agent.engine.session import outlast
 from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
 from durable_agent.events import Event
 from durable_agent.journal import feed, queries, rows, runs
-from durable_agent.journal.api import Journal, check_following
+from durable_agent.journal.api import Journal, check_following, store_of
 from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
@@ -28,6 +28,7 @@ from durable_agent.tools.options import is_count, is_number, require
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import Dispatcher
 from durable_agent.worker.paging import Pager
+from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
 
@@ -89,15 +90,13 @@ class Worker:
             require(isinstance(agent, Agent) and agent.name, "Each of agents", "an Agent with a name", agent)
         self._agents = {str(agent.name): agent for agent in agents}
         require(len(self._agents) == len(agents), "agents", "of different names", [agent.name for agent in agents])
-        require(deps is None or takes(deps, 1), "deps", "fn(run), such as lambda run: clients", deps)
         require(is_count(concurrency), "concurrency", "1 or more", concurrency)
         require(on_pause is None or takes(on_pause, 1), "on_pause", "fn(paused)", on_pause)
-        require(isinstance(retry, Retry), "retry", "a Retry", retry)
         require(is_number(grace), "grace", "0 or more seconds", grace)
         self._given = journal if isinstance(journal, Journal) else locate(journal)
         self._on_pause, self._grace = on_pause, grace
         self._dispatch = partial(
-            Dispatcher, agents=self._agents, deps=deps, concurrency=concurrency, retry=retry, stream=stream
+            Dispatcher, agents=self._agents, provisions=Provisions(deps, retry), concurrency=concurrency, stream=stream
         )
         self._open: _Parts | None = None
 
@@ -106,11 +105,11 @@ class Worker:
         given = self._given
         journal = given if isinstance(given, Journal) else await call_hook(Journal, None, given)
         try:
-            await call_hook(journal._store.write, None, lambda db: None)  # It migrates, and fails now or never.
+            await call_hook(store_of(journal).write, None, lambda db: None)  # It migrates, and fails now or never.
         except BaseException:
             await self._close(journal)
             raise
-        store, signals = journal._store, Signals()
+        store, signals = store_of(journal), Signals()
         dispatcher, read = self._dispatch(store, signals=signals), Reader(store)
         pager = Pager(store, list(self._agents), self._on_pause) if self._on_pause else None
         duties = [signals.watch(read, dispatcher.active), dispatcher.serve(), *([pager.serve()] if pager else [])]
@@ -149,10 +148,10 @@ class Worker:
         chosen = self._agent(agent.name or "" if isinstance(agent, Agent) else agent)
         for name in keywords.keys() & {"journal", "deps", "on_event", "busy_timeout"}:
             raise InvalidInputError(f"start takes no {name}: the run may be executed by another process.")
-        spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, chosen._definition)
+        spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, definition_of(chosen))
         # Once queued, the write happens even if the caller is cancelled, and the next poll finds the run.
         committed = asyncio.get_running_loop().create_future()
-        journal._store.submit(Job(runs.submit, (spec,), committed))
+        store_of(journal).submit(Job(runs.submit, (spec,), committed))
         await committed
         dispatcher.wake()
         return RunHandle(spec.run_id, spec.tenant, self)
@@ -175,7 +174,7 @@ class Worker:
                     raise _as_error(info)
                 agent = self._agent(info.agent or "")
                 if completed:
-                    return recorded_result(run_id, agent._definition, completed)
+                    return recorded_result(run_id, definition_of(agent), completed)
                 if last:
                     raise RunBusyError(
                         f"The worker shut down before run {run_id!r} ended. The next worker continues it: ask there."
@@ -247,7 +246,7 @@ class Worker:
     @contextmanager
     def _holding(self) -> Iterator[None]:
         """A waiter takes its last look after the worker has stopped."""
-        store = self.journal._store.hold()
+        store = store_of(self.journal).hold()
         try:
             yield
         finally:
@@ -282,8 +281,7 @@ class Worker:
 def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], runs.Claim | None]:
     info = queries.run(db, run_id, tenant)
     # A run that is due has news, and one that only a tool has parked needs nobody.
-    is_due = info.due_at and info.due_at <= clock.now()
-    pending = queries.pending(db, run_id, tenant) if info.status == "paused" and not is_due else []
+    pending = queries.pending(db, run_id, tenant) if info.status == "paused" and not info.is_due else []
     return info, pending, runs.completed(db, run_id) if info.status == "completed" else None
 
 

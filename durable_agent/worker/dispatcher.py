@@ -3,26 +3,23 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from durable_agent.agent import Agent
+from durable_agent.agent import Agent, definition_of
 from durable_agent.engine.listener import Listener
-from durable_agent.engine.ownership import Standing, execute
+from durable_agent.engine.ownership import execute
 from durable_agent.engine.session import Session, caught
 from durable_agent.errors import DurableAgentError, JournalError, RunBusyError, RunCancelledError, RunPausedError
 from durable_agent.events import Event, TextDelta, TextDiscarded
-from durable_agent.journal import rows, schedule
+from durable_agent.journal import schedule
 from durable_agent.journal.db import Db
 from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.schedule import MAX_CRASHES, Due
 from durable_agent.journal.store import Store
-from durable_agent.records import RunInfo
-from durable_agent.tools.retry import Retry
-from durable_agent.worker.deps import open_deps
+from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
 
@@ -48,14 +45,13 @@ class Dispatcher:
         self,
         store: Store,
         agents: Mapping[str, Agent[Any]],
-        deps: Callable[[RunInfo], Any] | None,
+        provisions: Provisions,
         concurrency: int,
-        retry: Retry,
         signals: Signals,
         stream: bool,
     ) -> None:
         self._store, self._agents, self._names = store, agents, list(agents)
-        self._deps, self._concurrency, self._retry = deps, concurrency, retry
+        self._provisions, self._concurrency = provisions, concurrency
         self._signals, self._stream = signals, stream
         self._read = Reader(store)
         self.active: dict[str, _Active] = {}
@@ -104,16 +100,11 @@ class Dispatcher:
             await asyncio.wait([run.task for run in self.active.values()], timeout=seconds)
 
     async def _find_crashes(self) -> None:
-        crashed, vanished = await self._read(
-            lambda db: (schedule.crashed(db, self._names), schedule.watched_attempts(db))
-        )
-        session = Session(self._store)
-        if crashed:
-            await session.write(schedule.requeue, crashed)
-        for key in vanished:
-            await session.write(rows.current_work, key)
-        if session.interrupted:
-            raise asyncio.CancelledError
+        if found := await self._read(schedule.orphans, self._names):
+            session = Session(self._store)
+            await session.write(schedule.adopt, found)
+            if session.interrupted:
+                raise asyncio.CancelledError
 
     async def _take_due(self) -> None:
         room = min(self._concurrency - len(self.active), _BATCH)
@@ -151,10 +142,9 @@ class Dispatcher:
             self._signals.changed(event.run_id, followers_only=True)
 
     async def _execute(self, session: Session, run: Due) -> None:
-        definition = self._agents[run.agent]._definition
+        definition = definition_of(self._agents[run.agent])
         spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", definition.thread_tool, only_if_due=True)
-        deps = partial(open_deps, self._store, self._deps, run.run_id, self._read)
-        standing = Standing(deps, busy_timeout=0, retry=self._retry)
+        standing = self._provisions.standing(self._read, run.run_id)
         try:
             ending = await caught(session.host(execute(session, spec, definition, standing)))
         finally:

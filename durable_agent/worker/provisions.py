@@ -1,0 +1,42 @@
+"""What a `Worker` or a Celery task brings to a run whose caller is not there."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.ownership import Standing
+from durable_agent.journal import queries
+from durable_agent.records import RunInfo
+from durable_agent.tools.definition import takes
+from durable_agent.tools.options import require
+from durable_agent.tools.retry import Retry
+from durable_agent.worker.reader import Reader
+
+
+@dataclass(frozen=True, slots=True)
+class Provisions:
+    deps: Callable[[RunInfo], Any] | None
+    retry: Retry
+
+    def __post_init__(self) -> None:
+        require(self.deps is None or takes(self.deps, 1), "deps", "fn(run), such as lambda run: clients", self.deps)
+        require(isinstance(self.retry, Retry), "retry", "a Retry", self.retry)
+
+    def standing(self, read: Reader, run_id: str) -> Standing:
+        """It never waits for a busy run: whoever has that one will see it through."""
+        return Standing(partial(self._open_deps, read, run_id), busy_timeout=0, retry=self.retry)
+
+    @asynccontextmanager
+    async def _open_deps(self, read: Reader, run_id: str) -> AsyncIterator[Any]:
+        deps: Any = await call_hook(self.deps, None, await read(queries.run, run_id, ...)) if self.deps else None
+        async with AsyncExitStack() as stack:
+            # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
+            if inspect.isasyncgen(getattr(deps, "gen", None)):
+                deps = await stack.enter_async_context(deps)
+            elif inspect.isgenerator(getattr(deps, "gen", None)):
+                deps = stack.enter_context(deps)
+            yield deps
