@@ -1,59 +1,83 @@
-PYTHON ?= python3
-BIN := .venv/bin
+# Another interpreter gets an environment of its own: make test PYTHON=python3.13
+ifeq ($(origin PYTHON),undefined)
+PYTHON := python3
+VENV ?= .venv
+else
+VENV ?= .venv-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
+endif
+BIN := $(VENV)/bin
+LOWEST ?= $(VENV)-lowest
 
-.PHONY: demo service test chaos bench bench-wide lint test-live test-install
+# A file stays in one process, so that its servers start once. tests/conftest.py orders the files.
+PARALLEL := -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo service test chaos bench bench-wide lint test-live test-lowest test-install
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
 # A real model: make demo ARGS="--model gpt-5"
-demo: .venv/.package
+demo: $(VENV)/.package
 	@$(BIN)/python examples/refund.py $(ARGS)
 
 # A support chat on loopback. See examples/service/README.md.
-service: .venv/.group-service
+service: $(VENV)/.group-service
 	@PYTHONPATH=examples exec $(BIN)/python -m service $(ARGS)
 
-test: .venv/.group-test
-	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+test: $(VENV)/.group-test
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# With the oldest versions that pyproject.toml allows. The frameworks need newer versions of our dependencies
+# than we do, so their tests get a second environment.
+FRAMEWORK_TESTS := test_guards.py or test_mcp.py or test_service.py or mcp.md
+test-lowest: $(VENV)/.group-uv
+	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore tests/%,$(filter %.py,$(FRAMEWORK_TESTS))))
+	$(call lowest,frameworks,test,$(FRAMEWORK_TESTS))
+
+# name, dependency group, which tests, more options
+define lowest
+$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)/$1
+$(BIN)/uv pip install --quiet --python $(LOWEST)/$1 --resolution lowest-direct --editable '.[inspector,otel]' --group $2
+$(LOWEST)/$1/bin/pytest $(PARALLEL) -k '$3' $4 $(ARGS)
+endef
 
 # Against the real model at OPENAI_BASE_URL. See docs/models.md.
-test-live: .venv/.group-test
+test-live: $(VENV)/.group-test
 	$(BIN)/pytest tests/live/live_refund.py -v -s $(ARGS)
 
 # A few minutes. On PostgreSQL: make chaos ARGS=--postgres. More options: make chaos ARGS=--help
-chaos: .venv/.group-test
+chaos: $(VENV)/.group-test
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 # Beside LangGraph and DBOS, in a few minutes. The method and the options: make bench ARGS=--help
-bench: .venv/.group-bench
+bench: $(VENV)/.group-bench
 	@$(BIN)/python -m benchmarks.peers $(ARGS)
 
 # Every way of using the engine, small and large. Some of it: make bench-wide ARGS="sdk postgres"
-bench-wide: .venv/.group-bench
+bench-wide: $(VENV)/.group-bench
 	@$(BIN)/python -m benchmarks.wide $(ARGS)
 
-lint: .venv/.group-test .venv/.group-lint
+lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # Needs git and a package index. The git URL installs the last commit, not the working tree.
-test-install: .venv/.group-build
+test-install: $(VENV)/.group-build
 	$(BIN)/python .ci/check_install.py
 
 # pip reads dependency groups from 25.1 on.
-.venv/.pip:
+$(VENV)/.pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	@touch $@
 
-.venv/.package: pyproject.toml .venv/.pip
+$(VENV)/.package: pyproject.toml $(VENV)/.pip
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.group-%: .venv/.package
+$(VENV)/.group-%: $(VENV)/.package
 	$(BIN)/python -m pip install --quiet --group $*
 	@touch $@

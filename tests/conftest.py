@@ -1,6 +1,9 @@
+import gc
 import itertools
+import os
 import shutil
 
+import freezegun
 import pytest
 import servers
 from world import needs
@@ -8,6 +11,26 @@ from world import needs
 from durable_agent import Journal
 
 _schemas = itertools.count()
+
+# Long files start first, so that no core is left alone with one at the end. Those that fork the most lead, while
+# their process is still small.
+FIRST = "crash_kit state_machine processes celery chaos mcp examples service inspector worker_processes guards"
+
+# freezegun searches every module for clocks to replace, and these have thousands that no test needs frozen.
+freezegun.configure(
+    extend_ignore_list=[
+        "agents",
+        "celery",
+        "hypothesis",
+        "kombu",
+        "lang",
+        "mcp",
+        "openai",
+        "opentelemetry",
+        "playwright",
+        "pydantic_ai",
+    ]
+)
 
 
 @pytest.fixture
@@ -56,3 +79,26 @@ def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
         marked = metafunc.definition.get_closest_marker("only_on")
         metafunc.parametrize("database", marked.args if marked else ["sqlite", "postgres"])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for another process."""
+    return (os.cpu_count() or 1) + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries are never garbage, and each search through them would stall a test."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {f"test_{name}.py": rank for rank, name in enumerate(FIRST.split())}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
