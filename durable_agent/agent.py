@@ -7,6 +7,7 @@ from typing import Any, Generic, Unpack
 
 from typing_extensions import TypeForm
 
+from durable_agent.checks import MAX_TEXT_CHARS, check_id, check_size, require
 from durable_agent.engine import delegation
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.output import output_type_of
@@ -20,7 +21,6 @@ from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model
 from durable_agent.records import Output, RunResult
 from durable_agent.tools.definition import Tool, takes
-from durable_agent.tools.options import MAX_TEXT_CHARS, check_id, check_size, require
 
 _TEXT: Any = str
 _DEFAULT_LIMITS = Limits()

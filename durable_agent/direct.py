@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from durable_agent.checks import require
 from durable_agent.engine import direct
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.output import output_type_of
@@ -18,7 +19,6 @@ from durable_agent.launch import launch
 from durable_agent.records import ToolOutcome
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
-from durable_agent.tools.options import require
 from durable_agent.tools.parameters import complaint
 
 _UNLIMITED = Limits(max_steps=None)

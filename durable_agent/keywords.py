@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
 
+from durable_agent.checks import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
 from durable_agent.engine.prompts import Prompt, prompt_entry
 from durable_agent.engine.setting import Definition
 from durable_agent.errors import InvalidInputError
@@ -14,7 +15,6 @@ from durable_agent.journal.runs import RunSpec, check_thread
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool, takes, tool
-from durable_agent.tools.options import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
 from durable_agent.tools.parameters import is_unbound_method
 from durable_agent.transcript import Entry
 

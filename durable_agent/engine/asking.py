@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from durable_agent import clock
+from durable_agent.checks import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS, check_size, require
 from durable_agent.engine.history import History, undoing
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.observing import Watch
@@ -18,7 +19,6 @@ from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
 from durable_agent.records import Message, Usage
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
-from durable_agent.tools.options import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS, check_size, require
 from durable_agent.transcript import Entry
 
 _ID_CHARACTERS = string.ascii_letters + string.digits

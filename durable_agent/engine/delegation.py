@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from durable_agent import transcript
+from durable_agent.checks import MAX_ID_BYTES
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.prompts import prompt_entry
 from durable_agent.engine.setting import Definition, Setting
@@ -14,7 +15,6 @@ from durable_agent.journal.runs import Parent, RunSpec
 from durable_agent.records import RunResult
 from durable_agent.text import to_json
 from durable_agent.tools.definition import Delegation, Tool, tool
-from durable_agent.tools.options import MAX_ID_BYTES
 from durable_agent.tools.results import encode
 from durable_agent.transcript import Entry, Outcome
 

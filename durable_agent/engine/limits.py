@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from decimal import Decimal
 
+from durable_agent.checks import is_count, is_number, require
 from durable_agent.errors import LimitExceededError
 from durable_agent.records import Usage
-from durable_agent.tools.options import is_count, is_number, require
 from durable_agent.tools.results import excerpt
 
 

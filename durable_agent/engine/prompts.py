@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from durable_agent.checks import MAX_TEXT_CHARS, check_size, require
 from durable_agent.errors import InvalidInputError
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
-from durable_agent.tools.options import MAX_TEXT_CHARS, check_size, require
 from durable_agent.transcript import Entry
 
 MAX_ATTACHED_BYTES = 50_000_000

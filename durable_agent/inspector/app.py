@@ -15,10 +15,10 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from durable_agent import DecisionError, InvalidInputError, Journal, JournalError, RunNotFoundError
+from durable_agent.checks import require
 from durable_agent.inspector import pages, questions
 from durable_agent.inspector.access import HEADERS, Authorize, check_origin, identify
 from durable_agent.inspector.visit import Visit, render
-from durable_agent.tools.options import require
 
 _MAX_FORM_BYTES = 1_000_000
 _TITLES = {400: "That cannot be used", 403: "Not allowed", 404: "Not found", 503: "The journal is unavailable"}

@@ -14,6 +14,7 @@ except ImportError as error:
     raise ImportError("Celery tasks need Celery: pip install 'durable-agent[celery]'") from error
 
 from durable_agent.agent import Agent, definition_of
+from durable_agent.checks import require
 from durable_agent.engine.ownership import RUN_RETRY, execute
 from durable_agent.engine.prompts import Prompt
 from durable_agent.engine.session import Session
@@ -35,7 +36,6 @@ from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.store import Store
 from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.records import Message, RunInfo, Status
-from durable_agent.tools.options import require
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Required, TypedDict, cast
 
 from pydantic import ValidationError
 
+from durable_agent.checks import check_id, require
 from durable_agent.direct import run_tool
 from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
@@ -20,7 +21,6 @@ from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options_of, takes
 from durable_agent.tools.failures import classify
 from durable_agent.tools.keys import work_key
-from durable_agent.tools.options import check_id, require
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.waits import WaitFor, WaitUntil
 

@@ -23,13 +23,13 @@ try:
 except ImportError as error:
     raise ImportError("MCP tools need the MCP SDK: pip install 'durable-agent[mcp]'") from error
 
+from durable_agent.checks import MAX_TEXT_CHARS, is_number, require
 from durable_agent.errors import InvalidInputError, NotAppliedError, PermanentError, TransientError
 from durable_agent.integrations.mcp_connection import Connection, Transport, list_tools, submit
 from durable_agent.integrations.mcp_results import text_of, value_of
 from durable_agent.text import shorten
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import EFFECTS_ONLY, Tool, ToolKeywords
-from durable_agent.tools.options import MAX_TEXT_CHARS, is_number, require
 
 __all__ = ["IDEMPOTENCY_KEY", "MCPClient", "MCPToolError"]
 

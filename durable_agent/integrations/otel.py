@@ -11,6 +11,7 @@ except ImportError as error:
     raise ImportError("Telemetry needs OpenTelemetry: pip install 'durable-agent[otel]'") from error
 
 from durable_agent import transcript
+from durable_agent.checks import require
 from durable_agent.engine import observing
 from durable_agent.engine.observing import End
 from durable_agent.engine.setting import Setting
@@ -23,7 +24,6 @@ from durable_agent.models.remote import RemoteModel
 from durable_agent.records import CallRef, Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.context import Done, NotDone
-from durable_agent.tools.options import require
 from durable_agent.transcript import Entry
 
 __all__ = ["instrument", "uninstrument"]

@@ -10,6 +10,7 @@ from types import EllipsisType
 from typing import Any, Self, get_args
 
 from durable_agent import clock, transcript
+from durable_agent.checks import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.errors import JournalError
 from durable_agent.events import Event
 from durable_agent.journal import (
@@ -50,7 +51,6 @@ from durable_agent.records import (
     Wait,
 )
 from durable_agent.text import storable
-from durable_agent.tools.options import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.tools.results import encode
 
 

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, get_args
 
 from durable_agent import clock
+from durable_agent.checks import require
 from durable_agent.journal import labels, queries
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import Kind, RunInfo, Status
-from durable_agent.tools.options import require
 
 _SEARCH_CHARS = 1000
 _CANDIDATES = 40

@@ -4,10 +4,10 @@ import os
 import re
 from typing import TYPE_CHECKING, TypeAlias, Union
 
+from durable_agent.checks import require
 from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.db import Backend
 from durable_agent.journal.sqlite import SQLite
-from durable_agent.tools.options import require
 
 if TYPE_CHECKING:
     from sqlalchemy import URL

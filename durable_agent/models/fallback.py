@@ -3,10 +3,10 @@
 import logging
 import time
 
+from durable_agent.checks import is_number, require
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
 from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
-from durable_agent.tools.options import is_number, require
 
 log = logging.getLogger(__name__)
 

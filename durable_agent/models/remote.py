@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from durable_agent.checks import is_number, require
 from durable_agent.errors import InvalidInputError
 from durable_agent.models import faults, streams
 from durable_agent.models.endpoint import Endpoint, provider_of, redact
@@ -14,7 +15,6 @@ from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
 from durable_agent.models.usage import usage_of
 from durable_agent.text import printable, shorten, to_json
 from durable_agent.tools import retry as retrying
-from durable_agent.tools.options import is_number, require
 from durable_agent.tools.retry import Retry
 
 if TYPE_CHECKING:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from durable_agent.checks import is_count
 from durable_agent.errors import InvalidInputError, ModelError
 from durable_agent.models import faults
 from durable_agent.models.protocol import ModelRequest, Reply
 from durable_agent.models.remote import RemoteModel, call_of, short_id
 from durable_agent.models.streams import Assembly, Say
 from durable_agent.records import Message
-from durable_agent.tools.options import is_count
 
 _LONGEST_ID = 64
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.done")

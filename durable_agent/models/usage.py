@@ -8,8 +8,8 @@ import anyio
 import anyio.to_thread
 
 from durable_agent import clock
+from durable_agent.checks import is_count, is_number
 from durable_agent.records import Usage
-from durable_agent.tools.options import is_count, is_number
 
 
 async def usage_of(answer: dict[str, Any], url: str, name: str) -> Usage | None:

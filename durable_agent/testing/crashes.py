@@ -15,12 +15,12 @@ from typing import Any, get_args
 import anyio
 
 from durable_agent import Agent, InvalidInputError, Journal, Question
+from durable_agent.checks import is_number, require
 from durable_agent.engine.threads import block_on
 from durable_agent.records import DECISIONS, Decision, Wait
 from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
 from durable_agent.testing.scripted import ScriptedModel
 from durable_agent.testing.victim import Victim, describe
-from durable_agent.tools.options import is_number, require
 
 _MOST_ANSWERS_TO_A_CALL = 10
 _IN_MEMORY = (

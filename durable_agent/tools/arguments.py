@@ -3,8 +3,8 @@
 import json
 from typing import Any, NoReturn
 
+from durable_agent.checks import MAX_DEPTH, MAX_JSON_CHARS, is_too_deep
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.tools.options import MAX_DEPTH, MAX_JSON_CHARS, is_too_deep
 
 _TOO_DEEP = f"The arguments are nested more than {MAX_DEPTH} levels deep. Send a flatter value."
 

@@ -23,12 +23,12 @@ from typing import (
     overload,
 )
 
+from durable_agent.checks import is_number, require
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
 from durable_agent.records import Window
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
-from durable_agent.tools.options import is_number, require
 from durable_agent.tools.parameters import Parameters, parameters_of
 from durable_agent.tools.retry import Retry
 from durable_agent.transcript import Outcome

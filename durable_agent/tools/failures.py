@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from durable_agent import clock
+from durable_agent.checks import is_number
 from durable_agent.errors import NotAppliedError, PermanentError, TransientError
 from durable_agent.policy import Failure
-from durable_agent.tools.options import is_number
 
 Meanings = Mapping[type[BaseException], type[PermanentError | TransientError]]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from durable_agent.checks import MAX_TEXT_CHARS
 from durable_agent.text import storable
-from durable_agent.tools.options import MAX_TEXT_CHARS
 from durable_agent.transcript import Result
 
 

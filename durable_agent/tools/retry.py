@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from durable_agent.tools.options import is_count, is_number, require
+from durable_agent.checks import is_count, is_number, require
 
 _LONGEST_RETRY_AFTER = 300.0
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from durable_agent import clock, transcript
+from durable_agent.checks import check_id, is_number, require
 from durable_agent.errors import InvalidInputError
-from durable_agent.tools.options import check_id, is_number, require
 from durable_agent.tools.results import encode
 from durable_agent.transcript import Outcome, Parking, Result
 

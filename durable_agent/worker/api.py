@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, cast, overload
 
 from durable_agent import errors
 from durable_agent.agent import Agent, definition_of
+from durable_agent.checks import is_count, is_number, require
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.ownership import RUN_RETRY, recorded_result
 from durable_agent.engine.prompts import Prompt
@@ -24,7 +25,6 @@ from durable_agent.journal.writer import Job
 from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
 from durable_agent.tools.definition import takes
-from durable_agent.tools.options import is_count, is_number, require
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import Dispatcher
 from durable_agent.worker.paging import Pager

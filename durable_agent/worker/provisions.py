@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from durable_agent.checks import require
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.ownership import Standing
 from durable_agent.journal import queries
 from durable_agent.records import RunInfo
 from durable_agent.tools.definition import takes
-from durable_agent.tools.options import require
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.reader import Reader
 
