@@ -1,16 +1,12 @@
 """Real processes for tests, forked from a server that has done the imports."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from world import PATIENCE
-
-context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["durable_agent", "durable_agent.testing", "pytest"])
+from world import PATIENCE, context
 
 
 def _report(pipe, function, args):

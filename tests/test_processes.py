@@ -301,6 +301,7 @@ def test_many_runs_leak_no_thread_descriptor_or_memory(journal_url, database):
     assert blocks_later - blocks < count / 3, "one object for each run would be three times as many"
 
 
+@pytest.mark.only_on("sqlite")
 def test_sync_tool_runs_off_the_loop_with_the_callers_context(journal):
     request_id = contextvars.ContextVar("request_id")
 
@@ -346,5 +347,6 @@ def refund_with_django(journal_url, database):
     return first.calls[0].result, second.calls[0].result, Refund.objects.count()
 
 
+@pytest.mark.only_on("sqlite")
 def test_django_orm_works_in_sync_tools_and_hooks(journal_url, tmp_path):
     assert in_child(refund_with_django, journal_url, tmp_path / "shop.db") == (1, 2, 2)

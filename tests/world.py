@@ -1,10 +1,9 @@
 """The outside world of the behaviour tests: a payment gateway, processes that die, and calls held in flight."""
 
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +29,21 @@ PATIENCE = 30
 
 REFUND = call("refund", order_id="A", amount=80)
 BY_ORDER = {"idempotency_key": "order_id", "idempotency_window": "cross-run"}
+
+context = multiprocessing.get_context("forkserver")
+# Imported once, and not by each of hundreds of children.
+context.set_forkserver_preload(
+    [
+        "alembic.command",
+        "anyio._backends._asyncio",
+        "durable_agent.journal.postgres",
+        "durable_agent.testing",
+        "durable_agent.worker",
+        "freezegun",
+        "pytest",
+        "sqlalchemy.dialects.postgresql",
+    ]
+)
 
 
 class Gateway:
@@ -186,8 +200,9 @@ def die():
 
 def crash(function, *args):
     """Call a module's function with string arguments in a new process, which must end by `die`."""
-    program = f"import sys, {function.__module__} as module; module.{function.__name__}(*sys.argv[1:])"
-    child = subprocess.run(
-        [sys.executable, "-c", program, *map(str, args)], cwd=Path(__file__).parent, capture_output=True, text=True
-    )
-    assert child.returncode == -signal.SIGKILL, child.stderr
+    child = context.Process(target=function, args=[str(arg) for arg in args])
+    child.start()
+    child.join(2 * PATIENCE)
+    ending = child.exitcode
+    child.kill()
+    assert ending == -signal.SIGKILL
