@@ -1,16 +1,21 @@
 """The manual's code and SQL run, and print what the manual says."""
 
+import ast
+import dataclasses
+import importlib.util
+import inspect
 import os
 import re
 import sqlite3
 import subprocess
 import sys
+import tomllib
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from durable_agent import SideEffectRetryBlockedError, run_durable_sync
+from durable_agent import SideEffectRetryBlockedError, records, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block that needs a provider or a server says so in a comment above it, and is only compiled.
 PYTHON = re.compile(r"(<!-- not run.*?-->\n+)?```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 SQL = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/journal.md").read_text(), re.DOTALL)
+API = (ROOT / "docs/api.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -70,3 +76,53 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
+def rows_under(heading):
+    """The cells of each row in a section of the API reference, without the tables' heads."""
+    level = heading.count("#")
+    section = re.split(f"\n#{{1,{level}}} ", API.partition(f"\n{heading}\n")[2])[0]
+    return [line[1:-1].split("|") for line in section.splitlines() if line.startswith(("| `", "| ["))]
+
+
+def quoted(cell):
+    return re.findall(r"`(.*?)`", cell)
+
+
+@pytest.mark.parametrize("name", ["durable_agent", "durable_agent.testing"])
+def test_reference_has_every_public_name_with_its_arguments(name):
+    module = importlib.import_module(name)
+    entries = [entry.partition("(") for row in rows_under(f"## `{name}`") for entry in quoted(row[0])]
+    assert sorted(public for public, _, _ in entries) == sorted(module.__all__)
+    for public, called, arguments in entries:
+        if called:
+            parameters = inspect.signature(getattr(module, public)).parameters.values()
+            actual = [each.name + "=" * (each.default is not each.empty) for each in parameters]
+            assert re.findall(r"\w+=?", arguments) == actual, public
+
+
+def test_reference_has_every_field_of_a_record():
+    rows = rows_under("### Records") + rows_under("## `durable_agent.records`")
+    assert rows
+    for name, _, fields in rows:
+        record = getattr(records, *quoted(name))
+        stored = getattr(record, "_fields", None) or [field.name for field in dataclasses.fields(record)]
+        computed = [key for key, value in vars(record).items() if isinstance(value, property)]
+        assert set(quoted(fields)) == {*stored, *computed}, name
+
+
+def test_reference_has_every_extra_with_its_names():
+    rows = rows_under("## Extras")
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert sorted(quoted(row[0])[0] for row in rows) == sorted(extras)
+    for _, modules, names in rows:
+        for module in quoted(modules):
+            # Read, not imported: the frameworks take seconds to load.
+            source = Path(importlib.util.find_spec(module).origin).read_text()
+            public = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1])
+            assert sorted(quoted(names)) == sorted(public)
