@@ -250,6 +250,8 @@ gc.collect()
 
 def test_one_model_serves_many_loops_threads_and_a_fork_and_leaks_nothing():
     with Provider(says("Hi")) as provider:
-        command = [sys.executable, "-W", "error::ResourceWarning", "-c", MANY_LOOPS, provider.url]
+        # From 3.12 on, Python warns of any fork beside a thread.
+        warnings = ["-W", "error::ResourceWarning", "-W", "ignore:This process:DeprecationWarning"]
+        command = [sys.executable, *warnings, "-c", MANY_LOOPS, provider.url]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr, len(provider.requests)) == (0, "", 17)

@@ -120,10 +120,21 @@ async def main() -> None:
     reveal_type(Agent(model="m", output_type=A | None).run_sync(run_id="r", journal="j"))
 """
 
+# A user sees no errors from inside an installed package. The big libraries take long to read and play no part here.
+AS_A_USER = """
+[mypy]
+strict = True
+follow_imports = silent
+cache_dir = /dev/null
+[mypy-alembic.*,genai_prices.*,openai.*,opentelemetry.*,psycopg.*,rich.*,sqlalchemy.*]
+follow_imports = skip
+"""
+
 
 def test_mypy_infers_the_output_type(tmp_path):
     (tmp_path / "typed_use.py").write_text(TYPED)
-    command = [sys.executable, "-m", "mypy", tmp_path / "typed_use.py"]
+    (tmp_path / "mypy.ini").write_text(AS_A_USER)
+    command = [sys.executable, "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "typed_use.py"]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = re.findall(r'RunResult\[(.*)\]"', re.sub(r"\w+\.", "", done.stdout))
