@@ -61,10 +61,15 @@ class Postgres:
         assert done.returncode == 0, done.stderr
 
 
+def _memory():
+    """A folder in memory, if there is a roomy one. Making and deleting each test's tables on a disk takes long."""
+    return "/dev/shm" if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4e9 else None
+
+
 @contextmanager
 def postgres(*, durable=True):
     """Only a server that is never crashed may do without being durable."""
-    with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
+    with tempfile.TemporaryDirectory(prefix="postgres-", dir=None if durable else _memory()) as folder:
         server = Postgres(folder, free_port(), durable)
         server.create()
         server.start()
