@@ -6,6 +6,7 @@ import shutil
 import freezegun
 import pytest
 import servers
+from hypothesis.internal.conjecture import providers
 from world import needs
 
 from durable_agent import Journal
@@ -15,6 +16,10 @@ _schemas = itertools.count()
 # Long files start first, so that no core is left alone with one at the end. Those that fork the most lead, while
 # their process is still small.
 FIRST = "crash_kit state_machine processes celery chaos mcp examples service inspector worker_processes guards"
+
+# Hypothesis mixes in constants from whichever modules are loaded, so that a fixed seed would give other examples in
+# each process and after each edit. It has no setting for that.
+providers._get_local_constants = providers.Constants
 
 # freezegun searches every module for clocks to replace, and these have thousands that no test needs frozen.
 freezegun.configure(
