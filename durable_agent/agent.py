@@ -86,7 +86,16 @@ class Agent(Generic[Output]):
     def as_tool(self, description: str | None = None) -> Tool[[str], Any]:
         """This agent as a tool of another, under its name, with one parameter: `prompt`."""
         require(self.name, "The name of a sub-agent", "given, as in Agent(name=...)", self.name)
-        return delegation.tool_of(str(self.name), description, self._definition)
+        made = delegation.tool_of(str(self.name), description, self._definition)
+        made.recipe = self.as_tool, (description,)
+        return made
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_definition"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     async def _run(self, keywords: RunKeywords, streams: bool = False) -> RunResult[Output]:
         spec = spec_of(keywords, self.name, self._definition)

@@ -5,11 +5,12 @@ import inspect
 import logging
 import time
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from durable_agent import transcript
 from durable_agent.engine import ancestry
-from durable_agent.engine.invoke import Invocation, call_hook
+from durable_agent.engine.invoke import Invocation, call_hook, to_the_end
 from durable_agent.engine.observing import Watch
 from durable_agent.engine.planning import Call
 from durable_agent.engine.setting import Setting
@@ -47,7 +48,8 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
 
     context = setting.context(step.call.attempts, work.provider_key if work else "", work.call if work else None)
-    invocation = Invocation(tool.parameters.bind(tool.function, values, context), tool.is_async, tool.rules.timeout)
+    body = partial(to_the_end, tool.parameters.bind(tool.function, values, context))
+    invocation = Invocation(body, tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure
     try:

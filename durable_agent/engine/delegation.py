@@ -10,7 +10,7 @@ from durable_agent.checks import MAX_ID_BYTES
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.prompts import prompt_entry
 from durable_agent.engine.setting import Definition, Setting
-from durable_agent.errors import InvalidInputError, RunCancelledError
+from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
 from durable_agent.journal.runs import Parent, RunSpec
 from durable_agent.records import RunResult
 from durable_agent.text import to_json
@@ -31,8 +31,10 @@ def tool_of(name: str, description: str | None, definition: Definition) -> Tool[
     return made
 
 
-async def _run_child(name: str, definition: Definition, parent: Setting, call: Entry, prompt: str) -> Outcome:
-    run_id, root = call.child or _child_id(parent.lease.run_id, name, call.seq), parent.root_run_id
+async def _run_child(
+    name: str, definition: Definition, parent: Setting, call: Entry, prompt: str, taken: int = 0
+) -> Outcome:
+    run_id, root = call.child or _child_id(parent.lease.run_id, name, call.seq, taken), parent.root_run_id
     if not prompt.strip():
         return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
     spec = RunSpec(
@@ -50,14 +52,20 @@ async def _run_child(name: str, definition: Definition, parent: Setting, call: E
     try:
         with parent.session.child() as session:
             result: RunResult[Any] = await session.host(execute(session, spec, definition, standing))
+    except RunConflictError:
+        if call.child or session.claimed:
+            raise
+        # Anybody may have given that id to a run of their own, also another tenant.
+        return await _run_child(name, definition, parent, call, prompt, taken + 1)
     except RunCancelledError:
         said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
         return transcript.reported("unknown", said)._replace(data=data)
     return transcript.returned(encode(result.output), data=data)
 
 
-def _child_id(parent: str, name: str, seq: int) -> str:
-    run_id = f"{parent}~{name}.{seq}"
+def _child_id(parent: str, name: str, seq: int, taken: int) -> str:
+    suffix = f"~{name}.{seq}" + (f".{taken}" if taken else "")
+    run_id = parent + suffix
     if len(run_id.encode()) > MAX_ID_BYTES:
-        return f"{hashlib.sha256(parent.encode()).hexdigest()}~{name}.{seq}"
+        return hashlib.sha256(parent.encode()).hexdigest() + suffix
     return run_id

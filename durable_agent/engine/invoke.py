@@ -2,11 +2,12 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 import anyio
@@ -46,6 +47,37 @@ class Invocation:
         await finished.wait()
         self.thread = None
         return thread.result()
+
+
+def to_the_end(function: Callable[[], Any]) -> Any:
+    """Call a tool. One that returns a generator has yet to do its work, and may yet fail at it."""
+    return _drained(function())
+
+
+def _drained(value: Any) -> Any:
+    if inspect.isawaitable(value):
+        return _Awaited(value)
+    if isinstance(value, AsyncGeneratorType):
+        return _items(value)
+    return list(value) if isinstance(value, GeneratorType | map | filter) else value
+
+
+class _Awaited:
+    """Not a coroutine, which could not close the one inside it if it was never started."""
+
+    def __init__(self, awaitable: Any) -> None:
+        self._awaitable = awaitable
+        self.close = getattr(awaitable, "close", lambda: None)
+
+    def __await__(self) -> Any:
+        return self._result().__await__()
+
+    async def _result(self) -> Any:
+        return _drained(await self._awaitable)
+
+
+async def _items(source: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in source]
 
 
 async def call_hook(hook: Callable[..., Any], timeout: timedelta | None, *args: Any) -> Any:

@@ -9,6 +9,7 @@ import contextvars
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import closing
@@ -20,6 +21,12 @@ _Inbox = queue.SimpleQueue[Callable[[], None]]
 _IDLE_SECONDS = 2.0
 _idle: dict[_Inbox, bool] = {}
 os.register_at_fork(after_in_child=_idle.clear)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Keeps the real clock. Under a test's frozen one, no backoff or deadline would ever end."""
+
+    time = staticmethod(time.monotonic)
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -59,7 +66,7 @@ def block_on(body: Coroutine[Any, Any, T]) -> T:
         results.append(await body)
 
     # With a factory, the runner leaves the thread's current event loop as it was.
-    with closing(body), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+    with closing(body), asyncio.Runner(loop_factory=_Loop) as runner:
         runner.run(keep_result())
     return results.pop()
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from durable_agent import Model, Tool, clock
 from durable_agent.engine import ownership
+from durable_agent.engine.invoke import to_the_end
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Setting
 from durable_agent.journal.writer import Job, Writer
@@ -95,7 +96,7 @@ def _watched(function: Callable[..., Any], name: str, cross: Cross, returned: Ca
     def watched(*args: Any, **kwargs: Any) -> Any:
         cross(f"before {name}")
         try:
-            value = function(*args, **kwargs)
+            value = to_the_end(partial(function, *args, **kwargs))
         except BaseException:
             cross(f"after {name}")
             raise

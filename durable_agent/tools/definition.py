@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -150,6 +151,8 @@ class Tool(Generic[P, R]):
     """A function with its options and schema. Calling it calls the function, with no guard."""
 
     delegation: Delegation | None = None
+    recipe: tuple[Any, ...]
+    """The call that makes it again in another process."""
 
     def __init__(self, function: Callable[P, R], options: Options, schema: Mapping[str, Any] | None = None) -> None:
         require(callable(function) and not isinstance(function, type), "A tool", "a function or a method", function)
@@ -158,13 +161,19 @@ class Tool(Generic[P, R]):
         is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
         require(is_name, "A tool's name", "1 to 64 letters, digits, _ or - (set it with name=)", name)
         inner = inspect.unwrap(target)
+        if inner := _tool_inside(function):
+            raise InvalidInputError(
+                f"{name!r} wraps the tool {inner.name!r}, whose guards would be lost. "
+                "Put @tool above every other decorator, or wrap the tool's .function and give its options again."
+            )
         forms = (target,) if inner is target and inspect.isfunction(target) else (target, inner, type(target).__call__)
         if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
             raise InvalidInputError(f"Tool {name!r} is a generator, so calling it would run nothing. Return a list.")
 
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.name = str(name)
+        self.recipe = Tool, (function, options, schema)
+        self.name: str = str(name)
         self.options = options
         self.rules = options.rules()
         self.is_async = is_async(function)
@@ -218,7 +227,21 @@ class Tool(Generic[P, R]):
             return self
         bound = copy.copy(self)
         bound.function = self.function.__get__(instance, owner)
+        bound.recipe = Tool.__get__, (self, instance, owner)
         return bound
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function has lost its name to the tool, so the tool is pickled by that name."""
+        name: str = getattr(self, "__qualname__", "")
+        found: object = functools.reduce(
+            lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(self.__module__)
+        )
+        return name if found is self else self.recipe
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
@@ -252,6 +275,14 @@ def options_of(options: Mapping[str, Any]) -> Options:
         known = ", ".join(option.name for option in fields(Options))
         raise InvalidInputError(f"tool() has no option {min(unknown)!r}. Its options are: {known}.")
     return Options(**options)
+
+
+def _tool_inside(function: object) -> Tool[..., Any] | None:
+    while True:
+        function = inspect.unwrap(function, stop=lambda layer: isinstance(layer, Tool))  # type: ignore[arg-type]
+        if not isinstance(function, functools.partial):
+            return function if isinstance(function, Tool) else None
+        function = function.func
 
 
 def is_async(function: Callable[..., Any]) -> bool:
