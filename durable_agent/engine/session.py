@@ -6,9 +6,9 @@ instead, and that takes effect only inside `interruptible()`. So nothing is cut 
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import anyio
 
@@ -130,12 +130,16 @@ class Session:
         with self.interruptible():
             await anyio.sleep(seconds)
 
-    async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
-        """Returns when the transition is on disk. An `owed` one outlives a failure: see `Job`."""
-        listener = self.listener
-        if not listener or listener.after is None:
-            return cast(T, await self._commit(transition, args, owed))
-        after = listener.after
+    def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> Awaitable[T]:
+        """Done when the transition is on disk. An `owed` one outlives a failure: see `Job`."""
+        if self.listener and self.listener.after is not None:
+            return self._commit_with_events(self.listener, transition, args, owed)
+        return self._commit(transition, args, owed)
+
+    async def _commit_with_events(
+        self, listener: Listener, transition: Callable[..., T], args: tuple[Any, ...], owed: bool
+    ) -> T:
+        after = listener.after or 0
 
         @functools.wraps(transition)
         def with_events(db: Db, *args: Any) -> tuple[T, list[Event]]:
@@ -143,7 +147,7 @@ class Session:
 
         result, events = await self._commit(with_events, args, owed)
         listener.journaled(events)
-        return cast(T, result)
+        return result
 
     def answered(self, output: Any) -> None:
         if self.listener:
@@ -155,7 +159,7 @@ class Session:
             self.listener.after = 0
             self.listener.journaled(await self._commit(feed.since, (self.listener.run_id, 0, True), False))
 
-    async def _commit(self, transition: Callable[..., Any], args: tuple[Any, ...], owed: bool) -> Any:
+    async def _commit(self, transition: Callable[..., T], args: tuple[Any, ...], owed: bool) -> T:
         commit = _Commit()
         self.store.submit(Job(transition, args, commit, owed))
         try:
@@ -163,7 +167,8 @@ class Session:
         except asyncio.CancelledError:
             # The loop is shutting down. The cancellation arrives only now that the commit is done.
             self.interrupt()
-        return commit.result()
+        result: T = commit.result()
+        return result
 
 
 async def outlast(task: asyncio.Task[Any]) -> None:

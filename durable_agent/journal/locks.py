@@ -78,7 +78,7 @@ class Locks:
 
     def are_gone(self) -> bool:
         """Without its file, this process looks dead to the others."""
-        return self._own_fd is not None and not os.path.exists(self._own_path)
+        return self._own_fd is not None and not os.access(self._own_path, os.F_OK, effective_ids=True)
 
     def close(self, *, inherited: bool = False) -> None:
         """A forked child shares its parent's locks, and must not keep them alive."""

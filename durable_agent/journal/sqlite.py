@@ -82,10 +82,11 @@ class SQLite(Backend):
         if self._file is None:
             return False
         companions = self._companions
-        moved = any(files.identify(path) != file for path, file in companions.items())
-        # Another thread may have disconnected meanwhile, which removes them.
-        moved = moved and companions is self._companions
-        return moved or self._file != files.identify(self.location) or self._locks.are_gone()
+        for path, file in companions.items():
+            # Another thread may have disconnected meanwhile, which removes them.
+            if files.identify(path) != file and companions is self._companions:
+                return True
+        return self._file != files.identify(self.location) or self._locks.are_gone()
 
     def rest(self) -> None:
         # While a connection is open, the latest commits are in the -wal file alone. A copy of the journal would

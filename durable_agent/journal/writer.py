@@ -102,9 +102,10 @@ class Writer:
         self._backend.close()
 
     def _serve_once(self) -> bool:
-        rings = []
-        with suppress(queue.Empty):
-            rings.append(self._bell.get(timeout=_RETRY_SECONDS if self._owed else _IDLE_SECONDS))
+        try:
+            rings = [self._bell.get(timeout=_RETRY_SECONDS if self._owed else _IDLE_SECONDS)]
+        except queue.Empty:
+            rings = []
         while not self._bell.empty():
             rings.append(self._bell.get())
         jobs, self._owed = self._owed, []
@@ -135,12 +136,12 @@ class Writer:
 
     def _answer(self, jobs: list[Job]) -> None:
         by_loop = defaultdict(list)
-        self.trouble = next((job.error for job in jobs if job.owed and isinstance(job.error, JournalError)), None)
         for job in jobs:
             if isinstance(job.error, UnsettledCommit):
                 job.error = UnsettledCommit(str(job.error), job.result)
             if job.owed and isinstance(job.error, JournalError):
                 self._owed.append(job)
+                self.trouble = job.error
                 job.failing_since = job.failing_since or time.monotonic()
                 if time.monotonic() - job.failing_since < _OWED_PATIENCE and not self._backend.is_gone():
                     continue
@@ -151,6 +152,8 @@ class Writer:
                 _settle([(waiter, job.result, job.error)])
             elif waiter:
                 by_loop[waiter.get_loop()].append((waiter, job.result, job.error))
+        if not self._owed:
+            self.trouble = None
         for loop, answers in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._wake, loop, answers)

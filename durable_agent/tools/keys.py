@@ -1,6 +1,7 @@
 """When two calls are the same work: a canonical form of their arguments, and its hash."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 import unicodedata
@@ -19,8 +20,13 @@ from durable_agent.records import Window
 
 def work_key(tenant: str | None, window: Window, within: str | None, tool: str, identity: str) -> str:
     """Journals hold these and providers have seen them, so the form can never change."""
-    parts = "".join("-" if part is None else _sized("s", part) for part in (tenant, window, within, tool, identity))
+    parts = _scope(tenant, window, within, tool) + _sized("s", identity)
     return hashlib.sha256(parts.encode(errors="surrogatepass")).hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def _scope(*parts: str | None) -> str:
+    return "".join("-" if part is None else _sized("s", part) for part in parts)
 
 
 def canonical(value: Any, sent: Any = None) -> str:
@@ -65,7 +71,7 @@ def canonical_fields(given: Mapping[str, Any], defaults: Mapping[str, Any], sent
     fields = {}
     for name, value in given.items():
         form = canonical(value, _part(sent, name))
-        if not _is_default(form, defaults.get(name, PydanticUndefined)):
+        if name not in defaults or not _is_default(form, defaults[name]):
             fields[canonical(name)] = form
     return _object(fields)
 

@@ -59,7 +59,7 @@ def outcome_of(value: Any) -> Outcome:
 def _plain_result(value: Any) -> Result:
     met: list[object] = []
     result = encode(value, met.append)
-    if any(isinstance(part, WaitFor | WaitUntil) for part in met):
+    if met and any(isinstance(part, WaitFor | WaitUntil) for part in met):
         raise InvalidInputError("A WaitFor or WaitUntil must be returned by itself, not inside another value.")
     return result
 
