@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 import pytest
+import world
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import ExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -217,7 +218,7 @@ def test_broken_telemetry_puts_no_effect_in_doubt(journal, telemetry, caplog, wh
         instrument(meter_provider=meters)
     [outcome] = run(paying(works), journal).calls
     assert (outcome.category, outcome.attempts) == ("ok", 1)
-    assert "Telemetry failed" in caplog.text
+    assert "Telemetry failed in run '" in caplog.text
 
 
 def test_log_names_run_and_tool_without_content_or_forged_lines(journal, caplog):
@@ -242,6 +243,21 @@ def test_log_names_run_and_tool_without_content_or_forged_lines(journal, caplog)
 def test_warning_about_a_wrong_answer_of_recover_names_the_run(journal, caplog):
     blocked(journal, [Gateway().refund_tool(after=[TimeoutError()], recover=lambda args, ctx: True)], REFUND)
     assert "recover of 'refund' in run 'run' returned a bool" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"needs_approval": lambda args, ctx: 1 / 0},
+        {"idempotency_key": lambda args: 1 / 0, "idempotency_window": "run"},
+        {"is_empty": lambda result: 1 / 0, "side_effect": False},
+    ],
+)
+def test_warning_about_a_failed_hook_names_the_run(journal, caplog, options):
+    with suppress(RunPausedError):
+        world.run(journal, [Gateway().refund_tool(**options)], REFUND)
+    [warning] = [record.getMessage() for record in caplog.records if record.exc_info]
+    assert "'refund' in run 'run'" in warning
 
 
 def test_opentelemetry_is_imported_only_on_request_and_its_absence_names_the_extra():

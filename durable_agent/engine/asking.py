@@ -71,7 +71,10 @@ class Asker:
         request = ModelRequest(messages, self._schemas, step, session.listener, session.streams)
         assert model
         try:
-            with Watch(lambda observer: observer.chat(self._setting, request)) as watch, session.interruptible():
+            with (
+                Watch(self._setting, lambda observer: observer.chat(self._setting, request)) as watch,
+                session.interruptible(),
+            ):
                 reply = watch.result = await model.complete(request)
                 _check(reply, model)
         except BaseException as error:

@@ -53,13 +53,13 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure
     try:
-        with Watch(lambda observer: observer.attempt(setting, step)) as watch:
+        with Watch(setting, lambda observer: observer.attempt(setting, step)) as watch:
             if work:
                 with ancestry.holding(session.store, work.key):
                     verdict = outcome_of(await invocation.run())
             else:
                 with session.interruptible():
-                    verdict = await _read(tool, await invocation.run())
+                    verdict = await _read(setting, tool, await invocation.run())
             watch.result = verdict
     except BaseException as error:
         stop = _stops_the_run(error, session.interrupted)
@@ -90,7 +90,7 @@ def _is_own(setting: Setting, step: Step) -> bool:
     return not step.work or step.work.call == (setting.lease.run_id, step.call.seq)
 
 
-async def _read(tool: Tool[..., Any], value: Any) -> Outcome:
+async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
     outcome = outcome_of(value)
     if not outcome.format:
         return outcome
@@ -99,7 +99,8 @@ async def _read(tool: Tool[..., Any], value: Any) -> Outcome:
         hook = tool.options.is_empty
         empty = bool(await call_hook(hook, tool.rules.timeout, value)) if hook else is_nothing(result)
     except Exception:
-        log.warning("is_empty of %s failed, so the result is passed on", tool.name, exc_info=True)
+        words = "is_empty of %r in run %r failed, so the result is passed on"
+        log.warning(words, tool.name, setting.lease.run_id, exc_info=True)
         empty = is_nothing(result)
     return transcript.found_nothing(result) if empty else outcome
 

@@ -72,7 +72,7 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
     answer: Any = None
     try:
         with (
-            observing.Watch(lambda observer: observer.recover(setting, step)) as watch,
+            observing.Watch(setting, lambda observer: observer.recover(setting, step)) as watch,
             setting.session.interruptible(),
         ):
             answer = watch.result = await call_hook(tool.options.recover, tool.rules.timeout, values, context)

@@ -36,22 +36,22 @@ observer: Observer | None = None
 class Watch:
     """Encloses an operation for the observer. The body sets `result`."""
 
-    def __init__(self, begin: Callable[[Observer], End]) -> None:
+    def __init__(self, setting: Setting, begin: Callable[[Observer], End]) -> None:
         self.result: Any = None
-        self._end: End | None = _tell(begin)
+        self._run_id = setting.lease.run_id
+        self._end: End | None = _tell(self._run_id, begin)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._end:
-            _safely(self._end, self.result if error is None else error)
+            _safely(self._run_id, self._end, self.result if error is None else error)
 
 
 class RunWatch(Watch):
     def __init__(self, agent: str | None, setting: Setting, claim: Claim) -> None:
-        super().__init__(lambda observer: observer.run(agent, setting, claim))
-        self._run_id = setting.lease.run_id
+        super().__init__(setting, lambda observer: observer.run(agent, setting, claim))
         log.info("Run %r %s", self._run_id, "is resumed" if setting.lease.epoch > 1 else "starts")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -69,7 +69,7 @@ class RunWatch(Watch):
 
 def replayed(spec: RunSpec) -> None:
     log.debug("Run %r is replayed", spec.run_id)
-    _tell(lambda observer: observer.replayed(spec))
+    _tell(spec.run_id, lambda observer: observer.replayed(spec))
 
 
 def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
@@ -79,24 +79,24 @@ def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
     if work and (asks or work.state == "doubt") and work.attempt not in doubted:
         doubted.add(work.attempt)
         log.warning("An attempt of %r in run %r may or may not have happened", step.call.tool, setting.lease.run_id)
-        _tell(lambda observer: observer.doubt(setting, step))
+        _tell(setting.lease.run_id, lambda observer: observer.doubt(setting, step))
 
 
 def ended(setting: Setting, call: Entry) -> None:
     if original := transcript.duplicate_of(call.data):
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
         log.info(words, call.tool, setting.lease.run_id, original.seq, original.run_id)
-        _tell(lambda observer: observer.duplicate(setting, call, original))
+        _tell(setting.lease.run_id, lambda observer: observer.duplicate(setting, call, original))
 
 
-def _tell(news: Callable[[Observer], End | None]) -> End | None:
-    return _safely(news, observer) if observer else None
+def _tell(run_id: str, news: Callable[[Observer], End | None]) -> End | None:
+    return _safely(run_id, news, observer) if observer else None
 
 
-def _safely(function: Callable[[Any], End | None], argument: Any) -> End | None:
+def _safely(run_id: str, function: Callable[[Any], End | None], argument: Any) -> End | None:
     # An exporter's fault just after an effect would otherwise put that effect in doubt.
     try:
         return function(argument)
     except Exception:
-        log.warning("Telemetry failed, and the run goes on", exc_info=True)
+        log.warning("Telemetry failed in run %r, which goes on", run_id, exc_info=True)
         return None

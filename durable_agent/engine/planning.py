@@ -61,7 +61,7 @@ async def plan(setting: Setting, entry: Entry) -> Call:
         if not tool:
             known = ", ".join(setting.definition.tools) or "none"
             raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
-        values = _validate(tool, entry)
+        values = _validate(setting, tool, entry)
         work = await _name_work(setting, tool, entry, values) if tool.options.side_effect else None
     except _Defect as defect:
         state.defect = defect.failure
@@ -72,7 +72,7 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     return Call(tool, Plan(rules, state, *work) if work else Plan(rules, state), 0, entry.args, unused)
 
 
-def _validate(tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
+def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
     if problem := entry.unreadable:
         raise _Defect("malformed", problem)
     try:
@@ -80,7 +80,7 @@ def _validate(tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
     except ValidationError as error:
         raise _Defect("malformed", f"Invalid arguments: {complaint(error)}.") from None
     except Exception as error:
-        log.warning("A validator of %s failed", tool.name, exc_info=True)
+        log.warning("A validator of %r in run %r failed", tool.name, setting.lease.run_id, exc_info=True)
         raise _Defect("malformed", f"The arguments could not be validated: {type(error).__name__}.") from None
 
 
@@ -105,7 +105,7 @@ async def _name_work(
     except _Defect:
         raise
     except Exception as error:
-        log.warning("The idempotency key of %s could not be computed", tool.name, exc_info=True)
+        log.warning("The key of %r in run %r could not be computed", tool.name, setting.lease.run_id, exc_info=True)
         raise _Defect("permanent", f"The call's key could not be computed: {classify(error, {}).message}.") from None
 
     asks_in_thread = tool.rules.on_repeat == "ask" and setting.thread_id
@@ -123,5 +123,6 @@ async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) 
             values, context = tool.parameters.validate(entry.args), setting.context(entry.attempts + 1, "")
             return bool(await call_hook(hook, tool.rules.timeout, values, context))
     except Exception:
-        log.warning("needs_approval of %s failed, so a person is asked", tool.name, exc_info=True)
+        words = "needs_approval of %r in run %r failed, so a person is asked"
+        log.warning(words, tool.name, setting.lease.run_id, exc_info=True)
         return True
