@@ -1,6 +1,6 @@
 """A Pydantic AI agent is killed just after it charges a card, first without the guard and then with it.
 
-Needs `pip install 'durable-agent[pydantic-ai]'`. The model is scripted, so no key is needed.
+Needs `pip install '.[pydantic-ai]'` in a clone. The model is scripted, so no key is needed.
 """
 
 import asyncio

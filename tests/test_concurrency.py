@@ -118,6 +118,13 @@ def test_cancel_records_the_effect_in_flight_and_starts_no_other(journal):
     assert [entry.content for entry in journal.timeline("run") if entry.category == "ok"] == ["RF-1"]
 
 
+def test_model_is_not_asked_again_after_a_cancel_during_an_effect(journal):
+    model = Listener([REFUND, "done"])
+    with pytest.raises(RunCancelledError):
+        run(journal, [Gateway().refund_tool(after=[lambda: journal.cancel("run")])], model=model)
+    assert (len(model.requests), journal.timeline("run")[-1].content) == (1, "RF-1")
+
+
 def test_cancel_while_the_model_thinks_runs_none_of_its_calls(journal):
     gateway = Gateway()
     with pytest.raises(RunCancelledError):

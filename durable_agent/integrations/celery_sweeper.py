@@ -71,7 +71,7 @@ class _Sweeper(bootsteps.StartStopStep):
                     if not store:
                         store = hold(self.journal)
                     if failing or not self._connection:
-                        store.write(lambda db: None)  # Reading never creates or migrates a journal.
+                        store.prepare()  # Reading never creates or migrates a journal.
                         self._reconnect()
                     self._sweep(store)
                     failing = False

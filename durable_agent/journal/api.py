@@ -69,8 +69,10 @@ class Journal:
         try:
             with journal_errors(self._held.backend):
                 blank = self._held.backend.revision() is None
-            if blank:
-                (self._held.write if create else self._held.read)(lambda db: None)
+            if blank and create:
+                self._held.prepare()
+            elif blank:
+                self._held.read(lambda db: None)  # It raises, and says what is missing.
         except BaseException:
             self.close()
             raise
@@ -271,7 +273,7 @@ class Journal:
         with journal_errors(store.backend):
             found = store.backend.revision()
         if found != current:
-            store.write(lambda db: None)
+            store.prepare()
         return found or current, current
 
     def close(self) -> None:

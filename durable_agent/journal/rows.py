@@ -94,9 +94,12 @@ def load_call(db: Db, ref: CallRef) -> Entry:
 
 
 def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> Outcome | None:
-    """Give a call its outcome, unless it has one. It needs no lease: whoever learns the truth records it."""
+    """Give a call its outcome, unless it has one. It needs no lease: whoever learns the truth records it.
+
+    Returns the outcome if the run may go on from it. Otherwise its owner asks again, and learns why not.
+    """
     row = db.one(
-        """SELECT e.content, r.last_seq FROM entries e JOIN runs r ON r.run_id = e.run_id
+        """SELECT e.content, r.last_seq, r.status FROM entries e JOIN runs r ON r.run_id = e.run_id
         WHERE e.run_id = :run_id AND e.seq = :seq AND e.category IS NULL""",
         run_id=ref.run_id,
         seq=ref.seq,
@@ -121,7 +124,7 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
         duration_ms=duration_ms,
         end_seq=_take_seq(db, ref.run_id, row[1] + 1),
     )
-    return outcome
+    return None if row[2] == "cancelled" else outcome
 
 
 def _park(db: Db, ref: CallRef, parking: Parking) -> None:

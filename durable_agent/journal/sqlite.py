@@ -22,6 +22,10 @@ class SQLite(Backend):
     driver_errors = (sqlite3.Error, OSError)
 
     def __init__(self, path: str) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise JournalError(
+                f"A journal needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}. Upgrade it."
+            )
         self.location = path
         self._locks = Locks(path)
         self._file: tuple[int, int] | None = None

@@ -91,6 +91,10 @@ class Store:
         with journal_errors(self.backend), self.backend.reading() as db:
             return query(db, *args, **kwargs)
 
+    def prepare(self) -> None:
+        """Create or migrate the journal now, which otherwise the first write does. Blocks."""
+        self.write(lambda db: None)
+
     def owe(self, transition: Callable[..., Any], *args: Any) -> None:
         """Record something that has happened, without waiting."""
         self.submit(Job(transition, args, None, owed=True))

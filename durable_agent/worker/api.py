@@ -105,7 +105,7 @@ class Worker:
         given = self._given
         journal = given if isinstance(given, Journal) else await call_hook(Journal, None, given)
         try:
-            await call_hook(store_of(journal).write, None, lambda db: None)  # It migrates, and fails now or never.
+            await call_hook(store_of(journal).prepare, None)
         except BaseException:
             await self._close(journal)
             raise
