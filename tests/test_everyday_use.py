@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from freezegun import freeze_time
@@ -101,3 +102,17 @@ def test_run_that_has_taken_a_sub_agents_id_does_not_stop_its_root(journal):
     clerk = Agent(name="clerk", model=ScriptedModel([REFUND, "Paid."]), tools=[gateway.refund_tool()])
     assert run(journal, [clerk.as_tool()], call("clerk", prompt="Pay."), tenant="ours").calls[0].result == "Paid."
     assert gateway.total == 80
+
+
+@pytest.mark.only_on("sqlite")
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_returned_future_that_fails_is_a_doubt_and_not_a_success(journal, kind):
+    with ThreadPoolExecutor(1) as pool:
+
+        def blocking():
+            return pool.submit(lambda: 1 / 0)
+
+        async def awaiting():
+            return blocking()
+
+        blocked(journal, [tool(blocking if kind == "sync" else awaiting, name="send")], call("send"))

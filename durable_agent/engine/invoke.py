@@ -50,13 +50,15 @@ class Invocation:
 
 
 def to_the_end(function: Callable[[], Any]) -> Any:
-    """Call a tool. One that returns a generator has yet to do its work, and may yet fail at it."""
+    """Call a tool. One that returns a generator or a future has yet to do its work, and may yet fail at it."""
     return _drained(function())
 
 
 def _drained(value: Any) -> Any:
     if inspect.isawaitable(value):
         return _Awaited(value)
+    if isinstance(value, Future):
+        return _Awaited(asyncio.wrap_future(value)) if asyncio._get_running_loop() else _drained(value.result())
     if isinstance(value, AsyncGeneratorType):
         return _items(value)
     return list(value) if isinstance(value, GeneratorType | map | filter) else value
