@@ -22,6 +22,7 @@ FIRST = "crash_kit state_machine processes celery chaos mcp examples service ins
 providers._get_local_constants = providers.Constants
 
 # freezegun searches every module for clocks to replace, and these have thousands that no test needs frozen.
+# psycopg would take the jump in time for a connection's timeout.
 freezegun.configure(
     extend_ignore_list=[
         "agents",
@@ -33,6 +34,7 @@ freezegun.configure(
         "openai",
         "opentelemetry",
         "playwright",
+        "psycopg",
         "pydantic_ai",
     ]
 )

@@ -5,16 +5,18 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import anyio
 import pytest
-from world import PATIENCE, QUICK, REFUND, Gate, Gateway, Listener
+from world import PATIENCE, QUICK, REFUND, Gate, Gateway, Listener, eventually, run
 
 from durable_agent import (
     Agent,
     ApprovalRequiredError,
     DurableAgentError,
     InvalidInputError,
+    Journal,
     ModelError,
     RunBusyError,
     RunCancelledError,
@@ -26,8 +28,10 @@ from durable_agent import (
     tool,
 )
 from durable_agent.journal import announcing, feed, schedule
+from durable_agent.journal.api import store_of
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
+from durable_agent.worker.reader import Reader
 
 pytestmark = pytest.mark.anyio
 on_sqlite = pytest.mark.only_on("sqlite")
@@ -381,3 +385,25 @@ async def test_many_waiters_take_few_threads(journal, monkeypatch):
         before = threading.active_count()
         await soon(asyncio.gather(*(collect(worker.events("run")) for _ in range(100))))
     assert max(threads) < before + 10
+
+
+@pytest.mark.only_on("sqlite")
+def test_read_that_outlives_its_loop_keeps_the_journal_open_and_then_lets_it_close(journal_url):
+    gate, answers = Gate(), []
+
+    def slow(db):
+        gate()
+        answers.append(db.one("SELECT count(*) FROM runs"))
+
+    async def leave_early(read):
+        reads = asyncio.gather(read(slow), read(slow), return_exceptions=True)
+        await asyncio.to_thread(gate.wait_until_reached)
+        reads.cancel()
+
+    with Journal(journal_url) as journal:
+        run(journal)
+        store = store_of(journal)
+        asyncio.run(leave_early(Reader(store)))
+        assert store._holders == 2
+        gate.open()
+    eventually(lambda: len(answers) == 2 and not Path(f"{journal_url}-wal").exists())

@@ -3,10 +3,12 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
-from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.threads import in_thread
 from durable_agent.journal.store import Store
 
 T = TypeVar("T")
@@ -30,18 +32,24 @@ class Reader:
         return cast(T, await answer)
 
     async def _serve(self, held: Store) -> None:
+        reading: Future[list[Any]] | None = None
         try:
             while self._queue:
                 batch = [self._queue.popleft() for _ in range(min(len(self._queue), _BATCH))]
                 try:
-                    results = await call_hook(self._read, None, batch)
+                    reading = in_thread(partial(self._read, batch))
+                    results = await asyncio.wrap_future(reading)
                 except RuntimeError as error:  # No thread could be started.
                     results = [error] * len(batch)
                 for (answer, _, _), result in zip(batch, results, strict=True):
                     with suppress(asyncio.InvalidStateError):  # Its caller was cancelled.
                         (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
         finally:
-            held.release()
+            # A thread that read on after the journal had closed would open a connection that nobody closes.
+            if reading:
+                reading.add_done_callback(lambda _: held.release())
+            else:
+                held.release()
 
     def _read(self, batch: list[_Read]) -> list[Any]:
         results = []
