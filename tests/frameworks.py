@@ -75,7 +75,9 @@ def langchain_agent(tool, args, middleware, **settings):
     from langchain_core.outputs import ChatGeneration, ChatResult
 
     class Fake(BaseChatModel):
-        _llm_type = "fake"
+        @property
+        def _llm_type(self):
+            return "fake"
 
         def bind_tools(self, *_, **__):
             return self
