@@ -13,9 +13,10 @@ class Budget:
         self._run_id, self._limits = run_id, limits
         # Those above have already read from the journal what this run spent before.
         self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
-        self._steps = claim.below.steps + sum(entry.kind == "model" for entry in claim.entries)
-        self._calls = claim.below.calls + sum(entry.is_begun for entry in claim.entries)
-        self.usage = claim.below.usage + transcript.total_usage(claim.entries)
+        replies = [entry for entry in claim.entries if entry.kind == "model"]
+        self._steps = claim.below.steps + len(replies)
+        self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
+        self.usage = claim.below.usage + transcript.total_usage(replies)
 
     def take_step(self) -> None:
         """Before the model is asked, so that sub-agents at work together cannot each take the last step."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -27,7 +28,8 @@ class Invocation:
         self.thread: Future[Any] | None = None
 
     async def run(self) -> Any:
-        with anyio.move_on_after(self._timeout or None):
+        deadline = asyncio.get_running_loop().time() + self._timeout if self._timeout else math.inf
+        with anyio.CancelScope(deadline=deadline):
             value = self._function() if self._on_loop else await self._run_in_thread()
             while inspect.isawaitable(value):
                 value = await value

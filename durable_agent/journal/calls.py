@@ -52,7 +52,7 @@ def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tup
         "UPDATE runs SET reply_seq = :seq, last_seq = :last, tools = :tools, updated_at = :now WHERE run_id = :run_id",
         run_id=run_id,
         seq=seq,
-        last=seq + len(turn.calls),
+        last=seq + len(turn.calls) + bool(turn.calls),
         tools=labels.with_tools(tools, turn.calls),
         now=db.stamp,
     )

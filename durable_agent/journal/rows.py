@@ -99,7 +99,7 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
     Returns the outcome if the run may go on from it. Otherwise its owner asks again, and learns why not.
     """
     row = db.one(
-        """SELECT e.content, r.last_seq, r.status FROM entries e JOIN runs r ON r.run_id = e.run_id
+        """SELECT e.content, r.status, r.reply_seq, r.last_seq FROM entries e JOIN runs r ON r.run_id = e.run_id
         WHERE e.run_id = :run_id AND e.seq = :seq AND e.category IS NULL""",
         run_id=ref.run_id,
         seq=ref.seq,
@@ -109,8 +109,12 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
     if outcome.parking:
         _park(db, ref, outcome.parking)
         return None
-    if word := row[0]:
+    word, status, reply_seq, last_seq = row
+    if word:
         outcome = outcome.with_word(word)
+    # A reply keeps one position free after its calls. An only call ends there if nothing has come between,
+    # which spares the commit a page.
+    is_free = (reply_seq, last_seq) == (ref.seq - 1, ref.seq + 1)
     db.run(
         """UPDATE entries SET category = :category, content = :content, format = :format, result_at = :result_at,
             data = :data, duration_ms = :duration_ms, end_seq = :end_seq WHERE run_id = :run_id AND seq = :seq""",
@@ -122,9 +126,9 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
         result_at=outcome.result_at,
         data=outcome.data,
         duration_ms=duration_ms,
-        end_seq=_take_seq(db, ref.run_id, row[1] + 1),
+        end_seq=last_seq if is_free else _take_seq(db, ref.run_id, last_seq + 1),
     )
-    return None if row[2] == "cancelled" else outcome
+    return None if status == "cancelled" else outcome
 
 
 def _park(db: Db, ref: CallRef, parking: Parking) -> None:

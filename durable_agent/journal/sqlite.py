@@ -16,6 +16,8 @@ from durable_agent.journal.locks import WRITE_PATIENCE, Locks
 
 NEW_JOURNAL = Path(__file__).with_name("new_journal.sql")
 """What `schema.create` says to SQLite. `python -m durable_agent.journal.schema` writes it."""
+# Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 400"
 
 
 class SQLite(Backend):
@@ -141,7 +143,7 @@ class SQLite(Backend):
             check_same_thread=False,
         )
         try:
-            connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+            connection.executescript(_SETTINGS)
         except BaseException:
             connection.close()
             raise
