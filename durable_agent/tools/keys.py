@@ -24,7 +24,7 @@ def work_key(tenant: str | None, window: Window, within: str | None, tool: str, 
     return hashlib.sha256(parts.encode(errors="surrogatepass")).hexdigest()
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _scope(*parts: str | None) -> str:
     return "".join("-" if part is None else _sized("s", part) for part in parts)
 
