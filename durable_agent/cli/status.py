@@ -48,17 +48,11 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     overview = journal.overview(tenant=tenant)
     counts = {name: overview.counts.get(name, 0) for name in get_args(Status)}
     stopped: tuple[Status, ...] = ("crashed", "failed", "paused")
-    crashed, failed, paused = (
-        journal.runs(status=name, kind="agent", limit=None, tenant=tenant) if counts[name] else [] for name in stopped
-    )
-    calls = [
-        run
-        for name in stopped
-        for run in (journal.runs(status=name, kind="tool", limit=None, tenant=tenant) if counts[name] else [])
-        if name != "paused" or run.is_due
-    ]
+    # Of the many paused runs, only those that could go on matter here.
+    stuck = [journal.runs(status=name, due=name == "paused", limit=None, tenant=tenant) for name in stopped]
+    crashed, failed, answered = ([run for run in runs if run.kind == "agent"] for runs in stuck)
+    calls = [run for runs in stuck for run in runs if run.kind == "tool"]
     given_up = [run for run in failed if not run.due_at]
-    answered = [run for run in paused if run.is_due]
     nameless = [run for run in answered if run.agent is None]
     parked = _parked(journal, tenant) if counts["paused"] else []
     found = _concerns(journal, overview, crashed, given_up, nameless, calls, tenant)

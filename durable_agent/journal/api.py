@@ -87,6 +87,7 @@ class Journal:
         *,
         status: Status | None = None,
         kind: Kind | None = None,
+        due: bool = False,
         agent: str | None = None,
         thread_id: str | None = None,
         tool: str | None = None,
@@ -100,7 +101,7 @@ class Journal:
         """The newest runs first. For the next page, give the last one's id as `before`."""
         _check_limit(limit)
         _check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
-        wanted = listing.Filter(status, agent, thread_id, tool, since, until, search, before, kind)
+        wanted = listing.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
         return self._store.read(listing.runs, wanted, tenant, limit)
 
     def similar_ids(self, run_id: str, *, tenant: Tenant = ...) -> list[str]:

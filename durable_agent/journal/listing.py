@@ -30,6 +30,7 @@ class Filter(NamedTuple):
     search: str | None
     before: str | None
     kind: Kind | None
+    due: bool
 
 
 def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunInfo]:
@@ -101,6 +102,8 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[_Condition]:
                 f"created_at {sign} :{name}",
                 {name: clock.stamp(min(max(moment, _EARLIEST), _LATEST).astimezone(UTC))},
             )
+    if wanted.due:
+        yield "id IN (SELECT id FROM runs WHERE due_at <= :now)", {"now": clock.stamp()}
     if wanted.tool is not None:
         # SQLite's LIKE would ignore case, and the two databases share no other test for a part.
         yield "replace(tools, :tool, '') <> tools", {"tool": labels.tool_mark(wanted.tool)}
