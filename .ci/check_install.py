@@ -64,7 +64,8 @@ def check(requirement: str, home: Path) -> None:
     expect("The answer", cli("resume", "pay-1", "--app", "app:agent"), "Paid.")
     expect("The ledger", (home / "ledger").read_text(), "5\n")
     expect("The runs", [found["status"] for found in json.loads(cli("runs", "--json"))], ["completed"])
-    expect("The timeline shows the call", 'pay {"amount":5} -> paid' in cli("show", "pay-1"), True)
+    timeline = " ".join(cli("show", "pay-1").split())
+    expect("The timeline shows the call", 'pay {"amount":5} -> paid' in timeline, True)
     print(f"ok: {requirement}")
 
 
