@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -181,15 +182,20 @@ MISHAPS = {
     "folder deleted": lambda path: shutil.rmtree(path.parent),
     "locks deleted": lambda path: shutil.rmtree(f"{path}-locks"),
     "wal deleted": lambda path: os.unlink(f"{path}-wal"),
+    "wal replaced": lambda path: os.replace(shutil.copy(f"{path}-wal", f"{path}-copy"), f"{path}-wal"),
+    "folder moved": lambda path: path.parent.rename(f"{path.parent}-moved"),
     "shm deleted": lambda path: os.unlink(f"{path}-shm"),
 }
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_next_effect_is_refused_when_the_journal_is_taken_from_a_running_process(path, mishap):
+@pytest.mark.parametrize("quiet_for", [0, 0.1])
+def test_next_effect_is_refused_when_the_journal_is_taken_from_a_running_process(path, mishap, quiet_for):
     gateway = Gateway()
 
     def script(request):
+        if request.step == 0:
+            time.sleep(quiet_for)  # The files of a folder that has been quiet are checked in another way.
         if request.step == 1:
             MISHAPS[mishap](path)
         return call("refund", order_id=str(request.step), amount=1)

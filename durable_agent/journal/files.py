@@ -2,21 +2,60 @@
 
 import os
 import stat
+import time
 from contextlib import suppress
 
 from durable_agent.errors import JournalError
+
+Identity = tuple[int, int] | None
+
+_SECOND_NS = 10**9
+_TICK_NS = 20 * 10**6
+"""Twice the longest tick of the clock that a kernel stamps files with."""
 
 
 def companions(path: str) -> tuple[str, str]:
     return path + "-wal", path + "-shm"
 
 
-def identify(path: str) -> tuple[int, int] | None:
+def identify(path: str) -> Identity:
     try:
         found = os.stat(path)
     except FileNotFoundError:
         return None
     return found.st_dev, found.st_ino
+
+
+class OpenFiles:
+    """The journal, with the -wal and -shm files that a connection has open.
+
+    They are looked at only when their folder has changed: on Linux, a stat of the log slows the next write to it.
+    """
+
+    def __init__(self, path: str, journal: Identity) -> None:
+        self._folder = os.path.dirname(path)
+        self._files = {path: journal} | {companion: identify(companion) for companion in companions(path)}
+        self._seen: tuple[int, int] | None = None
+
+    def are_gone(self) -> bool:
+        version = _version_of(self._folder)
+        if version and version == self._seen:
+            return False
+        if any(identify(path) != file for path, file in self._files.items()):
+            return True
+        self._seen = version
+        return False
+
+
+def _version_of(folder: str) -> tuple[int, int] | None:
+    """It changes with any name in the folder. None if a change right now might get the same stamp as the last."""
+    now = time.time_ns()
+    try:
+        found = os.stat(folder)
+    except FileNotFoundError:
+        return None
+    has_fine_stamps = found.st_ctime_ns % _SECOND_NS
+    return (found.st_ino, found.st_ctime_ns) if has_fine_stamps and now - found.st_ctime_ns > _TICK_NS else None
 
 
 def create(path: str) -> None:

@@ -30,9 +30,8 @@ class SQLite(Backend):
             )
         self.location = path
         self._locks = Locks(path)
-        self._file: tuple[int, int] | None = None
-        self._companions: dict[str, tuple[int, int] | None] = {}
-        """The -wal and -shm files that the writing connection has open."""
+        self._file: files.Identity = None
+        self._open: files.OpenFiles | None = None
         self._writer: Db | None = None
         self._reader: Db | None = None
         self._writer_turn = threading.Lock()
@@ -87,12 +86,12 @@ class SQLite(Backend):
     def is_gone(self) -> bool:
         if self._file is None:
             return False
-        companions = self._companions
-        for path, file in companions.items():
-            # Another thread may have disconnected meanwhile, which removes them.
-            if files.identify(path) != file and companions is self._companions:
-                return True
-        return self._file != files.identify(self.location) or self._locks.are_gone()
+        opened = self._open
+        if opened and not opened.are_gone():
+            return self._locks.are_gone()
+        # Another thread may have disconnected meanwhile, which removes the -wal and -shm.
+        lost_files = opened is not None and opened is self._open
+        return lost_files or self._file != files.identify(self.location) or self._locks.are_gone()
 
     def rest(self) -> None:
         # While a connection is open, the latest commits are in the -wal file alone. A copy of the journal would
@@ -152,7 +151,7 @@ class SQLite(Backend):
     def _connect_writer(self) -> Db:
         files.check_writable(self.location)
         db = self._reopen_writer() or self._open_writer()
-        self._companions = {path: files.identify(path) for path in files.companions(self.location)}
+        self._open = files.OpenFiles(self.location, self._file)
         return db
 
     def _reopen_writer(self) -> Db | None:
@@ -245,7 +244,7 @@ class SQLite(Backend):
             )
 
     def _disconnect(self) -> None:
-        self._companions = {}
+        self._open = None
         for db in (self._reader, self._writer):
             if db:
                 db.close()
