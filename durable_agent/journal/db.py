@@ -41,7 +41,10 @@ class Db:
     def set_time(self) -> None:
         """Everything in one transaction happens at one moment."""
         self.now = clock.now()
-        self.stamp = clock.stamp(self.now)
+
+    @property
+    def stamp(self) -> str:
+        return clock.stamp(self.now)
 
     def run(self, sql: str, /, **params: Any) -> int:
         """The number of rows changed."""

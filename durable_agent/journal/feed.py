@@ -45,7 +45,7 @@ def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[event
         run_id=run_id,
         after=after,
     )
-    entries = [(Entry._make(row[2:]), row[0], row[1]) for row in found]
+    entries = [(rows.as_entry(row[2:]), row[0], row[1]) for row in found]
     # An answer and the run's completion share a commit, so they are neighbours.
     answer = next((entry.seq - 1 for entry, _, _ in entries if entry.kind == "completed"), None)
     made = [event for placed in entries for event in _events(db, run_id, *placed, answer, replayed)]

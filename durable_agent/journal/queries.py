@@ -48,7 +48,7 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
     )
     return [
         entry if entry.category or entry.kind != "tool" else transcript.left_open(entry, _may_have_happened(db, entry))
-        for entry in map(Entry._make, found)
+        for entry in map(rows.as_entry, found)
     ]
 
 

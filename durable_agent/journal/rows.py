@@ -1,6 +1,8 @@
 """Reading and writing single rows. Transitions are made of these."""
 
+from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from durable_agent import clock, policy
@@ -13,6 +15,8 @@ from durable_agent.text import storable, to_json
 from durable_agent.transcript import WAITING, Entry, Outcome, Parking
 
 ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
+as_entry: Callable[[Sequence[Any]], Entry] = partial(tuple.__new__, Entry)
+"""From the columns of `ENTRY`. It is `Entry._make` without a Python call for each row of a long history."""
 IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction')"
 
 
@@ -85,12 +89,12 @@ def insert(db: Db, run_id: str, entry: Entry, now: str) -> None:
 
 def load_entries(db: Db, run_id: str) -> list[Entry]:
     sql = f"SELECT {ENTRY} FROM entries e WHERE e.run_id = :run_id AND {IS_MESSAGE} ORDER BY e.seq"
-    return list(map(Entry._make, db.all(sql, run_id=run_id)))
+    return list(map(as_entry, db.all(sql, run_id=run_id)))
 
 
 def load_call(db: Db, ref: CallRef) -> Entry:
     sql = f"SELECT {ENTRY} FROM entries e WHERE e.run_id = :run_id AND e.seq = :seq"
-    return Entry._make(db.one(sql, run_id=ref.run_id, seq=ref.seq))
+    return as_entry(db.one(sql, run_id=ref.run_id, seq=ref.seq))
 
 
 def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> Outcome | None:
