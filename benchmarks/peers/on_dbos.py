@@ -32,16 +32,8 @@ class System:
     def __init__(self, path: str, variant: str, world: World) -> None:
         self._is_tuned = variant == "best"
         self._entered = threading.Event()
-        config: DBOSConfig = {
-            "name": "bench",
-            "application_version": "1",
-            "system_database_url": f"sqlite:///{path}",
-            "enable_otlp": False,
-            "log_level": "ERROR",
-        }
-        if self._is_tuned:
-            config["system_database_engine"] = _tuned_engine(path)
-        dbos = DBOS(config=config)
+        config: DBOSConfig = {"name": "bench", "application_version": "1", "enable_otlp": False, "log_level": "ERROR"}
+        dbos = DBOS(config=config | self.database(path))
 
         @DBOS.step(name="model")
         def model(messages: list[Any]) -> dict[str, Any]:
@@ -62,6 +54,10 @@ class System:
         self._agent = agent
         DBOS.launch()
         self._engine = dbos._sys_db.engine
+
+    def database(self, path: str) -> DBOSConfig:
+        url: DBOSConfig = {"system_database_url": f"sqlite:///{path}"}
+        return url | {"system_database_engine": _tuned_engine(path)} if self._is_tuned else url
 
     def run(self, orders: list[str]) -> list[str]:
         return in_threads(self._run, orders)

@@ -3,10 +3,10 @@
 import asyncio
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
-from benchmarks.peers.world import ANSWER, World, in_threads, receipt
+from benchmarks.peers.world import ANSWER, World, receipt
 from benchmarks.wide import calling, upkeep
 from benchmarks.wide.measuring import Case, Trial, expect
 from benchmarks.wide.workload import charge, charging, opened
@@ -38,35 +38,20 @@ def many_runs(trial: Trial) -> None:
 
 
 def _on_dbos(trial: Trial, runs: int, steps: int) -> None:
-    from dbos import DBOS, SetWorkflowID
+    from benchmarks.peers import on_dbos
+
+    class OnPostgres(on_dbos.System):
+        def database(self, path: str) -> Any:
+            return {"system_database_url": path, "dbos_system_schema": _new_schema()}
 
     world, orders = World(steps), [f"order-{n}" for n in range(runs)]
-    place: Any = {"system_database_url": trial.url, "dbos_system_schema": _new_schema()}
-    DBOS(config={"name": "bench", "application_version": "1", "enable_otlp": False, "log_level": "ERROR", **place})
-    model = DBOS.step(name="model")(lambda order, step: world.reply(order, step))
-    tool = DBOS.step(name="tool")(lambda call: world.observe(call))
-
-    @DBOS.workflow(name="agent")
-    def agent(order: str) -> str:
-        messages = [{"role": "user", "content": order}]
-        while "tool_calls" in (reply := model(order, len(messages) // 2)):
-            messages += [reply, tool(reply["tool_calls"][0])]
-        return reply["content"]
-
-    def run(order: str) -> str:
-        with SetWorkflowID(order):
-            return agent(order)
-
-    DBOS.launch()
-    try:
-        run("first")
+    with closing(OnPostgres(trial.url, "default", world)) as system:
+        system.run(["first"])
         world.charges.clear()
         with trial.timed(runs * steps):
-            expect(in_threads(run, orders), [ANSWER] * runs)
+            expect(system.run(orders), [ANSWER] * runs)
         expect(sorted(world.charges), sorted((order, n) for order in orders for n in range(steps)))
-        expect(DBOS.list_workflow_steps(orders[-1])[-2]["output"]["content"], receipt(orders[-1], steps - 1))
-    finally:
-        DBOS.destroy(destroy_registry=True)
+        expect(system.recorded(orders[-1]), [receipt(orders[-1], n) for n in range(steps)])
 
 
 def one_dbos_run(trial: Trial) -> None:
