@@ -1,5 +1,7 @@
 """Connections drop, servers crash and owners are elsewhere. No effect is doubled, and none is lost."""
 
+import os
+import signal
 import socket
 import time
 from datetime import UTC, datetime
@@ -98,6 +100,27 @@ def test_effect_of_a_live_process_on_this_machine_is_waited_for(postgres, postgr
             assert second.result() == ("RF-1", [])
     assert isinstance(first.exception(), JournalError)
     assert len(gateway.ledger) == 1
+
+
+def test_process_that_freezes_during_its_turn_does_not_stop_the_others_for_good(postgres_url, tmp_path):
+    frozen, gateway = tmp_path / "frozen", Gateway()
+    with Child(freeze_before_committing_an_intent, postgres_url, frozen):
+        eventually(frozen.exists)
+        result = run(postgres_url, [gateway.refund_tool()], REFUND)
+    assert (categories(result), len(gateway.ledger)) == (["ok"], 1)
+
+
+def freeze_before_committing_an_intent(url, frozen):
+    from durable_agent.journal import postgres, rows
+
+    def save_and_freeze(*args):
+        save_work(*args)
+        frozen.touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    postgres.WRITE_PATIENCE = 2
+    save_work, rows.save_work = rows.save_work, save_and_freeze
+    run(url, [Gateway().refund_tool()], REFUND)
 
 
 def resume_without_effect(url):

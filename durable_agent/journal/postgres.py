@@ -215,6 +215,7 @@ class Postgres(Backend):
         self._owner = owner = f"{new_owner_name()}.{processes.birthmark()}"
         with self._opening() as db:
             # A process that freezes in the middle of its turn would otherwise stop every other for good.
+            # This rules out pipeline mode, in which the server does not count a session as idle.
             db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
             if self._revision(db) != formats.REVISIONS[-1]:
                 self._migrate(db)
