@@ -46,6 +46,7 @@ guarded = tool(needs_approval=lambda args, ctx: args["amount"] > 99)(pay)
 agent = Agent(name="payer", model=ScriptedModel(script), tools=[guarded])
 other = Agent(name="other", model=ScriptedModel(["Hello."]))
 down = Agent(name="payer", model=ScriptedModel([ModelError("The model is down.")] * 2), tools=[pay])
+nameless = Agent(model=ScriptedModel(["Hello."] * 2))
 bank = "the-bank"
 team = [other, agent]
 '''
@@ -496,3 +497,17 @@ def test_answered_run_needs_a_person_only_if_no_worker_could_take_it(cli, pause,
     assert "1 run for a worker to take" in cli("status").stdout
     cli("resolve", asked(journal, [Gateway().refund_tool(needs_approval=True)], REFUND).id, "approve")
     assert "durable-agent resume run " in cli("status", code=3).stdout
+
+
+@sqlite_only
+@pytest.mark.parametrize("command", ["resume pay-1", f"run {NEEDS_APPROVAL} --id pay-1"])
+@pytest.mark.parametrize(("app", "named"), [("nameless", "one without a name"), ("other", "'other'")])
+def test_named_run_goes_only_to_the_agent_of_its_name(cli, pause, ledger, command, app, named):
+    cli("resolve", pause(NEEDS_APPROVAL), "approve")
+
+    refusal = cli(*command.split(), "--app", f"shop:{app}", code=5).stderr
+
+    assert "'payer'" in refusal
+    assert named in refusal
+    assert cli(*command.split(), "--app", "shop:agent").stdout == "Heard: paid\n"
+    assert len(ledger()) == 1

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from durable_agent import InvalidInputError, RunConflictError
+from durable_agent import InvalidInputError, RunConflictError, RunInfo
 from durable_agent.cli.advice import APP_VARIABLE
 from durable_agent.commands import ANY_APP
 
@@ -89,6 +89,16 @@ def agent_named(agents: "list[Agent[Any]]", name: str | None) -> "Agent[Any]":
             return agent
     wanted = "without a name" if name is None else f"named {name!r}"
     raise RunConflictError(f"--app has no agent {wanted}; it has {names_of(agents)}.")
+
+
+def agent_for(agents: "list[Agent[Any]]", run: RunInfo) -> "Agent[Any]":
+    """Another agent may lack the run's tools, and would answer even an approved call with `unknown-tool`."""
+    if run.agent is not None and all(agent.name != run.agent for agent in agents):
+        raise RunConflictError(
+            f"Run {run.run_id!r} belongs to the agent {run.agent!r}, so it was left alone. "
+            f"Give --app that agent; it has {names_of(agents)}."
+        )
+    return agents[0] if len(agents) == 1 else agent_named(agents, run.agent)
 
 
 def names_of(agents: "list[Agent[Any]]") -> str:

@@ -4,7 +4,7 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +17,7 @@ from durable_agent import (
     RunCancelledError,
     RunConflictError,
     RunInfo,
+    RunNotFoundError,
     RunPausedError,
     RunWaitingError,
     clock,
@@ -24,7 +25,7 @@ from durable_agent import (
     events,
 )
 from durable_agent.cli.advice import command, suggest, suggest_next, with_app
-from durable_agent.cli.apps import agent_named, app_option, deps_option, load_agents, load_deps, names_of
+from durable_agent.cli.apps import agent_for, agent_named, app_option, deps_option, load_agents, load_deps, names_of
 from durable_agent.cli.exits import describe, exit_code
 from durable_agent.cli.options import (
     Tenant,
@@ -99,6 +100,8 @@ def run(
         if run_id is None:
             run_id = f"run-{clock.now():%Y%m%d}-{secrets.token_hex(6)}"
             say(f"Run {run_id}", err=True)
+        with suppress(RunNotFoundError):  # A known id makes this a resume.
+            agent = agent_for([agent], journal.run(run_id, tenant=tenant))
         _execute(agent, journal, run_id, quiet, as_json, keywords)
 
 
@@ -151,8 +154,7 @@ def resume(
     if info.kind == "sub-agent":
         line = with_app(journal, "resume", run_id=journal.root(run_id).run_id, app=app)
         raise RunConflictError(f"Run {run_id!r} is a sub-agent's. Resume its root, which runs it:\n  {line}")
-    agents = load_agents(app)
-    agent = agents[0] if len(agents) == 1 else agent_named(agents, info.agent)
+    agent = agent_for(load_agents(app), info)
     keywords = {"thread_id": info.thread_id, "tenant": info.tenant, "deps": load_deps(deps)}
     _execute(agent, journal, run_id, quiet, as_json, keywords)
 
