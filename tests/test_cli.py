@@ -511,3 +511,10 @@ def test_named_run_goes_only_to_the_agent_of_its_name(cli, pause, ledger, comman
     assert named in refusal
     assert cli(*command.split(), "--app", "shop:agent").stdout == "Heard: paid\n"
     assert len(ledger()) == 1
+
+
+@sqlite_only
+@pytest.mark.parametrize("command", ["status", "runs", "pending", "resume --all --app shop:agent"])
+def test_mistyped_tenant_gets_no_all_clear(cli, pause, command):
+    pause(NEEDS_APPROVAL, tenant="acme")
+    assert cli(*command.split(), "--tenant", "acm").stdout == "Tenant 'acm' has no runs. Check the name.\n"

@@ -37,6 +37,7 @@ from durable_agent.cli.options import (
     run_argument,
     tenant_option,
     tenant_words,
+    unknown_tenant,
 )
 from durable_agent.cli.output import one_line, print_json, say, state, tell
 from durable_agent.cli.questions import print_question
@@ -144,7 +145,8 @@ def resume(
         else:
             calls = journal.runs(status=status or "crashed", kind="tool", limit=1, tenant=tenant)
             unless = ", except calls of run_tool, which only your program can make again" * bool(calls)
-            say(", ".join(f"{n:,} {word}" for word, n in counts.items()) or f"No run is {status or 'crashed'}{unless}.")
+            summary = ", ".join(f"{n:,} {word}" for word, n in counts.items())
+            say(summary or unknown_tenant(journal, tenant) or f"No run is {status or 'crashed'}{unless}.")
             if calls or counts.keys() - {"completed"}:
                 suggest("See what is left:", command(journal, "status", *tenant_words(tenant)))
         click.get_current_context().exit(min((exit_code(error) for *_, error in ended if error), default=0))

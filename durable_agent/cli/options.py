@@ -106,6 +106,13 @@ def tenant_words(tenant: Tenant) -> list[str]:
     return [] if tenant is ... else ["--tenant", tenant]
 
 
+def unknown_tenant(journal: Journal, tenant: Tenant) -> str | None:
+    """What to say instead of "nothing found", which a mistyped name would turn into an all-clear."""
+    if tenant is ... or journal.runs(limit=1, tenant=tenant):
+        return None
+    return f"Tenant {tenant!r} has no runs. Check the name."
+
+
 def parse_json(option: str, text: str) -> Any:
     try:
         return from_json(text)

@@ -16,6 +16,7 @@ from durable_agent.cli.options import (
     run_argument,
     tenant_option,
     tenant_words,
+    unknown_tenant,
     user,
 )
 from durable_agent.cli.output import print_facts, print_json, say, tell
@@ -46,7 +47,7 @@ def pending(journal: Journal, run_id: str | None, limit: int, after: int | None,
     if as_json:
         print_json(found[:limit])
     elif not found:
-        say("No question is waiting.")
+        say(unknown_tenant(journal, tenant) or "No question is waiting.")
     else:
         for question in found[:limit]:
             print_question(journal, question)

@@ -9,7 +9,15 @@ import click
 
 from durable_agent import InvalidInputError, Journal, RunInfo, Usage
 from durable_agent.cli.advice import command, suggest, suggest_next
-from durable_agent.cli.options import Tenant, journal_option, json_option, run_argument, tenant_option, tenant_words
+from durable_agent.cli.options import (
+    Tenant,
+    journal_option,
+    json_option,
+    run_argument,
+    tenant_option,
+    tenant_words,
+    unknown_tenant,
+)
 from durable_agent.cli.output import as_json_text, print_facts, print_json, print_table, say, width
 from durable_agent.cli.questions import print_question
 from durable_agent.cli.timeline import Row, Timeline, cost_text, rows_of, tokens_text
@@ -83,7 +91,7 @@ def runs(
     elif listed:
         _print_runs(listed)
     else:
-        say("No run matches." if words or before else "The journal has no runs.")
+        say(unknown_tenant(journal, tenant) or ("No run matches." if words or before else "The journal has no runs."))
     if len(found) > limit:
         page = ["--limit", limit, "--before", listed[-1].run_id, *["--json"] * as_json]
         suggest("The next page:", command(journal, "runs", *words, *page), err=True)

@@ -9,7 +9,7 @@ import click
 from durable_agent import Journal, RunInfo, commands
 from durable_agent.cli.advice import command, suggest, with_app
 from durable_agent.cli.exits import NEEDS_A_PERSON
-from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words
+from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words, unknown_tenant
 from durable_agent.cli.output import print_json, say, state, tell, width
 from durable_agent.cli.questions import ASKS
 from durable_agent.cli.timeline import call_text
@@ -66,6 +66,8 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     if as_json:
         summary = {"needs_a_person": bool(concerns), "counts": counts, "concerns": concerns, "healthy": healthy}
         print_json({**summary, "parked": parked})
+    elif not concerns and (warning := unknown_tenant(journal, tenant)):
+        say(warning)
     else:
         _print_counts(counts)
         for concern in concerns:
