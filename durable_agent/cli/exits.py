@@ -81,6 +81,14 @@ class Commands(click.Group):
         except click.UsageError as error:
             _fail(ctx, error)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(click.Context(command, ctx, name, resilient_parsing=True), rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -91,6 +99,14 @@ class Commands(click.Group):
             raise
         except (Exception, KeyboardInterrupt) as error:
             _fail(ctx, error)
+
+
+def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
+    """Click would keep an option's last value, and drop the others without a word."""
+    _, _, given = ctx.command.make_parser(ctx).parse_args(args.copy())
+    for option in given:
+        if isinstance(option, click.Option) and not option.is_flag and given.count(option) > 1:
+            raise click.UsageError(f"{option.opts[0]} was given more than once. It takes one value.", ctx)
 
 
 def _fail(ctx: click.Context, error: BaseException) -> NoReturn:

@@ -58,7 +58,7 @@ def pending(journal: Journal, run_id: str | None, limit: int, after: int | None,
 
 
 @click.command()
-@click.argument("question_id", metavar="ID", type=_ID)
+@click.argument("typed_id", metavar="ID")
 @click.argument(
     "decision", metavar="[DECISION]", required=False, type=click.Choice(get_args(Decision), case_sensitive=False)
 )
@@ -70,7 +70,7 @@ def pending(journal: Journal, run_id: str | None, limit: int, after: int | None,
 @journal_option
 def resolve(
     journal: Journal,
-    question_id: int,
+    typed_id: str,
     decision: Decision | None,
     result: str | None,
     message: str | None,
@@ -90,6 +90,7 @@ def resolve(
       approve  run it
       deny     go on without it
     """
+    question_id = _question_id(journal, typed_id, tenant)
     value = None if result is None else parse_result(result)
     if decision is None:
         evidence = journal.evidence(question_id, tenant=tenant)
@@ -117,6 +118,15 @@ def resolve(
         suggest("The run has another question:", command(journal, "resolve", others[0].id))
     else:
         suggest_next(journal, question.run_id)
+
+
+def _question_id(journal: Journal, typed: str, tenant: Tenant) -> int:
+    if not typed.strip().isdecimal():
+        line = command(journal, "pending", *tenant_words(tenant), run_id=typed)
+        raise InvalidInputError(
+            f"ID must be a question's number; got {typed!r}. If that is a run, this lists its questions:\n  {line}"
+        )
+    return int(_ID.convert(typed, None, click.get_current_context()))
 
 
 def print_question(journal: Journal, question: Question) -> None:
