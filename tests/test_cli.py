@@ -521,3 +521,23 @@ def test_named_run_goes_only_to_the_agent_of_its_name(cli, pause, ledger, comman
 def test_mistyped_tenant_gets_no_all_clear(cli, pause, command):
     pause(NEEDS_APPROVAL, tenant="acme")
     assert cli(*command.split(), "--tenant", "acm").stdout == "Tenant 'acm' has no runs. Check the name.\n"
+
+
+@sqlite_only
+@pytest.mark.parametrize("command", [f"run {WAITS} --id pay-1", "resume pay-1", "resume --all"])
+def test_sigterm_lets_the_effect_in_flight_finish_even_if_repeated(cli, journal, ledger, tmp_path, command):
+    if command.startswith("resume"):
+        crash("pay-1", WAITS, DIE="1")
+    with process(*command.split(), "--app", "shop:agent") as child:
+        eventually(ledger)
+        child.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            child.wait(0.2)
+        child.terminate()
+        (tmp_path / "go").touch()
+        assert child.wait(PATIENCE) == 143
+
+    assert [entry.category for entry in journal.timeline("pay-1") if entry.tool] == ["ok"]
+    assert journal.run("pay-1").status == "crashed"
+    assert cli("resume", "pay-1", "--app", "shop:agent").stdout == "Heard: paid\n"
+    assert len(ledger()) == 1

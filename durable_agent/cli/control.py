@@ -41,6 +41,7 @@ from durable_agent.cli.options import (
 )
 from durable_agent.cli.output import one_line, print_json, say, state, tell
 from durable_agent.cli.questions import print_question
+from durable_agent.cli.stopping import run_stoppably
 from durable_agent.console import ConsolePrinter
 from durable_agent.records import Status
 
@@ -192,7 +193,7 @@ def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as
 
     try:
         with redirect_stdout(sys.stderr):  # What a tool prints is no part of the answer.
-            result = agent.run_sync(run_id=run_id, journal=journal, on_event=None if quiet else trace, **keywords)
+            result = run_stoppably(agent, run_id=run_id, journal=journal, on_event=None if quiet else trace, **keywords)
     except RunPausedError as paused:
         if as_json or not (paused.pending or journal.waits(run_id)):
             raise
@@ -233,7 +234,8 @@ def _resume_each(
         word, error = "completed", None
         try:
             with nullcontext() if hidden else bar, redirect_stdout(sys.stderr):
-                agent_named(agents, info.agent).run_sync(
+                run_stoppably(
+                    agent_named(agents, info.agent),
                     run_id=info.run_id,
                     journal=journal,
                     thread_id=info.thread_id,

@@ -30,6 +30,10 @@ class NotConfirmedError(DurableAgentError):
         self.plan = plan
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM ends a command as Ctrl-C does, but with its own exit code."""
+
+
 NEEDS_A_PERSON = 3
 _CLOSED_PIPE = 141
 
@@ -42,6 +46,7 @@ _EXITS: list[tuple[int, str, tuple[type[BaseException], ...]]] = [
     (6, "another process is executing the run", (RunBusyError,)),
     (7, "the journal cannot be opened, read or written", (JournalError,)),
     (8, "not confirmed, so nothing was changed", (NotConfirmedError,)),
+    (143, "stopped by SIGTERM", (Terminated,)),
     (130, "interrupted", (KeyboardInterrupt, click.Abort)),
     (1, "the run failed; resume continues it", (Exception,)),
 ]
