@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from provider import Provider, fails, says
 from world import REFUND, Gate, Gateway, Listener, asked, blocked, held_at, run
 
-from durable_agent import DecisionError, ModelError, RunBusyError, RunNotFoundError
+from durable_agent import DecisionError, Limits, ModelError, OpenAIChat, RunBusyError, RunNotFoundError
 from durable_agent.testing import call
 
 
@@ -87,3 +88,39 @@ def test_tenant_confines_every_journal_method(journal):
     journal.resolve(ours.id, "approve", tenant="acme")
     assert journal.pending() == [theirs]
     assert {info.run_id for info in journal.runs()} == {"acme", "globex"}
+
+
+BAD_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/heic;base64,AA=="}}
+
+
+def takes_no_images(request):
+    return fails(400, "Invalid image") if "image_url" in str(request.body) else says("done")
+
+
+@pytest.mark.parametrize(
+    ("history", "prompt", "heard"),
+    [
+        ("Earlier.", ["Look.", BAD_IMAGE], ["Earlier.", "Look.\n[attachment]"]),
+        ([BAD_IMAGE], "Look.", [[{"type": "text", "text": "[attachment]"}], "Look."]),
+    ],
+)
+def test_attachment_that_the_provider_rejects_does_not_lock_the_chat(journal, history, prompt, heard):
+    with Provider(takes_no_images) as provider:
+        chat = {"model": OpenAIChat("m", base_url=provider.url), "thread_id": "chat"}
+        with pytest.raises(ModelError, match="Invalid image"):
+            run(journal, prompt=prompt, history=[{"role": "user", "content": history}], **chat)
+        for run_id in ("second", "third"):
+            run(journal, run_id=run_id, **chat)
+    sent = [message["content"] for message in provider.requests[-1].body["messages"]]
+    assert sent == [*heard, "Help.", "done", "Help."]
+
+
+def test_attachment_joins_the_chat_once_its_run_has_a_reply_even_after_a_compaction(journal):
+    history = [{"role": "user", "content": "Earlier. " * 3000}]
+    settings = {"thread_id": "chat", "history": history, "limits": Limits(max_context_tokens=3000)}
+    with pytest.raises(ModelError):
+        run(journal, [], ModelError("down"), prompt=[BAD_IMAGE], **settings)
+    digest, *said = next_turn(journal).heard("user")
+    assert ("left out" in digest, said) == (True, ["[attachment]", "And now?"])
+    run(journal, prompt=[BAD_IMAGE], **settings)
+    assert next_turn(journal, "last").heard("user") == [digest, [BAD_IMAGE], "And now?", "And now?"]
