@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletionMessage
+from provider import Provider, says
 from world import REFUND, Gateway, Listener, run
 
-from durable_agent import Attachment, ImageUrl, InvalidInputError, Limits, ModelError, RunConflictError
+from durable_agent import Attachment, ImageUrl, InvalidInputError, Limits, ModelError, OpenAIChat, RunConflictError
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
 HISTORY = [
@@ -39,6 +40,19 @@ def test_attachments_reach_the_model_on_a_resume_that_no_longer_has_the_files(jo
 def test_text_formats_are_sent_as_text(journal, kind):
     [part] = run(journal, prompt=[Attachment(b"x", kind, "f")]).messages[0]["content"]
     assert part == {"type": "text", "text": "File f:\nx"}
+
+
+@pytest.mark.only_on("sqlite")
+def test_source_and_configuration_files_are_sent_as_text(journal, tmp_path):
+    names = ["a.sql", "a.TOML", "a.sh", "a.ts", "a.rs", "a.go", "a.jsonl", "a.ini", "a.ipynb", "Dockerfile"]
+    for name in names:
+        (tmp_path / name).write_text("x")
+    kinds = ["application/sql", "application/toml", "application/x-sh", "application/x-ndjson"]
+    prompt = [*(tmp_path / name for name in names), *(Attachment(b"x", kind) for kind in kinds)]
+    with Provider(says("done")) as provider:
+        run(journal, prompt=prompt, model=OpenAIChat("m", base_url=provider.url))
+    [sent] = provider.requests[0].body["messages"]
+    assert sent["content"] == [{"type": "text", "text": f"File {name}:\nx"} for name in names + kinds]
 
 
 def test_another_image_is_another_prompt(journal):

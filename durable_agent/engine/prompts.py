@@ -4,6 +4,7 @@ import base64
 import json
 import mimetypes
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,9 +40,12 @@ class Attachment:
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
         path = Path(path).expanduser()
-        media_type = media_type or mimetypes.guess_type(path.name)[0] or _NEWER_TYPES.get(path.suffix.lower())
+        media_type = media_type or _TYPES.get((path.suffix or path.name).lower()) or mimetypes.guess_type(path.name)[0]
         if not media_type:
-            raise InvalidInputError(f"The name {path.name!r} does not tell its type. Pass media_type to from_path.")
+            raise InvalidInputError(
+                f"The name {path.name!r} does not tell its type. "
+                'Pass media_type to Attachment.from_path, such as "text/plain".'
+            )
         try:
             _check_attached(path.stat().st_size)
             return cls(path.read_bytes(), media_type, path.name)
@@ -63,14 +67,24 @@ class ImageUrl:
 Part = str | Attachment | ImageUrl | os.PathLike[str] | Mapping[str, Any]
 Prompt = str | Sequence[Part]
 
-# Python 3.11 knows these only where the system does.
-_NEWER_TYPES = {
+_PLAIN_TEXT = """
+    .bash .bat .c .cc .cfg .cjs .clj .conf .cpp .cs .dart .diff .ex .exs .go .gql .gradle .graphql .h .hcl .hpp .hs
+    .ini .ipynb .java .js .json5 .jsonc .jsonl .jsx .kt .kts .less .log .lua .mdx .mjs .ndjson .patch .php .pl
+    .properties .proto .ps1 .pyi .r .rb .rs .rst .scala .scss .sh .sql .srt .svelte .swift .tex .tf .toml .ts .tsx
+    .vue .zsh dockerfile makefile
+"""
+# Python leaves these to the system, which may not know them, or may take TypeScript for video.
+_TYPES = {
+    **dict.fromkeys(_PLAIN_TEXT.split(), "text/plain"),
     ".webp": "image/webp",
     ".md": "text/markdown",
     ".yaml": "application/yaml",
     ".yml": "application/yaml",
-    ".log": "text/plain",
 }
+_TEXT_TYPE = re.compile(
+    r"text/.*|.*[/+](x-)?(json|xml|yaml)|message/rfc822"
+    r"|application/(x-)?(graphql|httpd-php|javascript|jsonl|latex|ndjson|ruby|sh|shellscript|sql|tex|toml|typescript)"
+)
 
 
 def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> Entry | None:
@@ -108,7 +122,7 @@ def _part(part: Part) -> dict[str, Any]:
     if isinstance(part, os.PathLike):
         part = Attachment.from_path(part)
     require(isinstance(part, Attachment), "Each part of prompt", "text, a Path, an Attachment or an ImageUrl", part)
-    if part.media_type.startswith("text/") or part.media_type.endswith(("/json", "+json", "/xml", "+xml", "yaml")):
+    if _TEXT_TYPE.fullmatch(part.media_type):
         # Providers take few file types besides PDF, and every model reads text.
         try:
             return _part(f"File {part.name or part.media_type}:\n{part.data.decode('utf-8-sig')}")
