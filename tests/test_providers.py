@@ -293,6 +293,12 @@ def test_responses_request_has_that_apis_forms(run):
     assert body == {"model": "m", "store": False, "include": ["reasoning.encrypted_content"], **settings}
 
 
+@pytest.mark.parametrize("reasoning", ["low", ["low"], {"effort": "high"}])
+def test_reasoning_that_is_no_dict_or_names_another_effort_is_refused(reasoning):
+    with pytest.raises(InvalidInputError, match="reasoning_effort"):
+        OpenAIResponses("m", reasoning=reasoning, reasoning_effort="low")
+
+
 def test_azure_client_streams_responses(run):
     with Provider(RESPONSES_STREAM.reply("Done")) as provider:
         client = AsyncAzureOpenAI(azure_endpoint=provider.url.removesuffix("/v1"), api_key="k", api_version="v9")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from durable_agent.checks import is_count
+from durable_agent.checks import is_count, require
 from durable_agent.errors import InvalidInputError, ModelError
 from durable_agent.models import faults
 from durable_agent.models.protocol import ModelRequest, Reply
@@ -28,8 +28,12 @@ class OpenAIResponses(RemoteModel):
         for name in ("max_completion_tokens", "max_tokens"):
             if name in settings and settings.setdefault("max_output_tokens", settings[name]) != settings.pop(name):
                 raise InvalidInputError(f"{name} and max_output_tokens are one setting here: give only one.")
-        if "reasoning_effort" in settings:
-            settings["reasoning"] = {"effort": settings.pop("reasoning_effort"), **settings.get("reasoning", {})}
+        reasoning = settings.get("reasoning") or {}
+        require(isinstance(reasoning, dict), "reasoning", "a dict (for a level, pass only reasoning_effort)", reasoning)
+        if (effort := settings.pop("reasoning_effort", None)) is not None:
+            if reasoning.get("effort", effort) != effort:
+                raise InvalidInputError('reasoning_effort and reasoning["effort"] are one setting: give only one.')
+            settings["reasoning"] = {"effort": effort, **reasoning}
         return {"store": False} | settings
 
     def _wishes(self, streamed: bool) -> dict[str, Any]:
