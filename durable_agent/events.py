@@ -90,7 +90,7 @@ class RunPaused(Event):
 class RunCompleted(Event):
     type = "completed"
     output: Any
-    """Of the agent's `output_type` for the run's caller, and the answer's text for anyone else."""
+    """Of the agent's `output_type` for the run's caller and for a `Worker` with that agent. Otherwise text."""
 
 
 @dataclass(frozen=True, kw_only=True)

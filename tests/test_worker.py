@@ -407,3 +407,15 @@ def test_read_that_outlives_its_loop_keeps_the_journal_open_and_then_lets_it_clo
         assert store._holders == 2
         gate.open()
     eventually(lambda: len(answers) == 2 and not Path(f"{journal_url}-wal").exists())
+
+
+@pytest.mark.parametrize(
+    ("name", "output_type", "output"), [("shop", list[int], [1]), ("shop", int, "[1]"), ("other", list[int], "[1]")]
+)
+@on_sqlite
+async def test_followed_answer_is_typed_if_the_worker_has_its_agent_and_it_fits(journal, name, output_type, output):
+    model = ScriptedModel(["[1]"])
+    await Agent(name="shop", model=model, output_type=list[int]).run(run_id="run", journal=journal, prompt="Help.")
+    async with Worker(journal, [Agent(name=name, model=model, output_type=output_type)]) as worker:
+        assert (await soon(collect(worker.events("run"))))[-1].output == output
+    assert list(journal.events("run"))[-1].output == "[1]"

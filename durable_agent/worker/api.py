@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
@@ -11,11 +11,12 @@ from durable_agent import errors
 from durable_agent.agent import Agent, definition_of
 from durable_agent.checks import is_count, is_number, require
 from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.ownership import RUN_RETRY, recorded_result
 from durable_agent.engine.prompts import Prompt
 from durable_agent.engine.session import outlast
 from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
-from durable_agent.events import Event
+from durable_agent.events import Event, RunCompleted
 from durable_agent.journal import feed, queries, rows, runs
 from durable_agent.journal.api import Journal, check_following, store_of
 from durable_agent.journal.db import Db
@@ -182,7 +183,7 @@ class Worker:
                 await inbox.wait()
 
     async def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> AsyncGenerator[Event, None]:
-        """`Journal.events`, and with `stream` also the text of replies that this process is receiving."""
+        """`Journal.events` with a typed answer, and with `stream` the text that this process is receiving."""
         check_following(run_id, after, tenant)
         parts, replayed = self._running, True
         with parts.signals.subscribed(run_id, follows=True) as inbox, self._holding():
@@ -194,7 +195,7 @@ class Worker:
                         for text in inbox.text_between(after, event.seq or after):
                             yield text
                         after = event.seq or after
-                        yield event
+                        yield await self._typed(event, parts.read) if isinstance(event, RunCompleted) else event
                     if over or last:
                         return
                 for text in inbox.text_between(after, after + 1):
@@ -257,6 +258,13 @@ class Worker:
             return next(iter(self._agents.values()))
         require(name in self._agents, "agent", f"one of this worker's: {', '.join(self._agents)}", name)
         return self._agents[str(name)]
+
+    async def _typed(self, event: RunCompleted, read: Reader) -> RunCompleted:
+        info = await read(queries.run, event.run_id, ...)
+        if agent := self._agents.get(info.agent or ""):
+            with suppress(InvalidAnswer):  # The type has changed since, and a follower still needs the end.
+                return replace(event, output=definition_of(agent).output.read(event.output or ""))
+        return event
 
     async def _stop(self) -> None:
         journal, dispatcher, pager, signals, _, tasks = self._running
