@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -17,6 +18,7 @@ from durable_agent import (
     DurableAgentError,
     InvalidInputError,
     Journal,
+    Limits,
     ModelError,
     RunBusyError,
     RunCancelledError,
@@ -419,3 +421,25 @@ async def test_followed_answer_is_typed_if_the_worker_has_its_agent_and_it_fits(
     async with Worker(journal, [Agent(name=name, model=model, output_type=output_type)]) as worker:
         assert (await soon(collect(worker.events("run"))))[-1].output == output
     assert list(journal.events("run"))[-1].output == "[1]"
+
+
+@on_sqlite
+async def test_start_refuses_settings_that_the_run_would_not_get(journal):
+    agent = shop(script=["done"])
+    async with Worker(journal, [agent]) as worker:
+        with pytest.raises(InvalidInputError, match=r"'shop' differs .* in: instructions, limits\."):
+            await finish(worker, agent=replace(agent, instructions="Be brief.", limits=Limits(max_steps=1)))
+        with pytest.raises(InvalidInputError, match=r"are: run_id, prompt, history, thread_id, tenant, metadata\."):
+            await finish(worker, limits=Limits(max_steps=1))
+        assert journal.runs() == []
+        assert (await finish(worker, agent=replace(agent))).output == "done"
+
+
+@on_sqlite
+async def test_agent_without_a_name_is_told_how_to_get_one(journal):
+    nameless, advice = replace(shop(), name=None), r"Give the agent a name: Agent\(name=\.\.\.\)"
+    with pytest.raises(InvalidInputError, match=advice):
+        Worker(journal, [nameless])
+    async with Worker(journal, [shop()]) as worker:
+        with pytest.raises(InvalidInputError, match=advice):
+            await finish(worker, agent=nameless)

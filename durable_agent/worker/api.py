@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
@@ -32,6 +32,8 @@ from durable_agent.worker.paging import Pager
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
+
+_START_KEYWORDS = ("run_id", "prompt", "history", "thread_id", "tenant", "metadata")
 
 
 class _Parts(NamedTuple):
@@ -88,8 +90,8 @@ class Worker:
     ) -> None:
         require(isinstance(agents, list | tuple) and agents, "agents", "a list of one or more Agents", agents)
         for agent in agents:
-            require(isinstance(agent, Agent) and agent.name, "Each of agents", "an Agent with a name", agent)
-        self._agents = {str(agent.name): agent for agent in agents}
+            require(isinstance(agent, Agent), "Each of agents", "an Agent", agent)
+        self._agents = {_name_of(agent): agent for agent in agents}
         require(len(self._agents) == len(agents), "agents", "of different names", [agent.name for agent in agents])
         require(is_count(concurrency), "concurrency", "1 or more", concurrency)
         require(on_pause is None or takes(on_pause, 1), "on_pause", "fn(paused)", on_pause)
@@ -146,9 +148,14 @@ class Worker:
     async def start(self, agent: Agent[Any] | str | None = None, **keywords: Any) -> RunHandle[Any]:
         """Journal a run and return. The same call again starts nothing new, but gives a failed run another try."""
         journal, dispatcher, *_ = self._running
-        chosen = self._agent(agent.name or "" if isinstance(agent, Agent) else agent)
+        chosen = self._registered(agent) if isinstance(agent, Agent) else self._agent(agent)
         for name in keywords.keys() & {"journal", "deps", "on_event", "busy_timeout"}:
             raise InvalidInputError(f"start takes no {name}: the run may be executed by another process.")
+        if unknown := keywords.keys() - _START_KEYWORDS:
+            raise InvalidInputError(
+                f"start has no keyword {min(unknown)!r}. Besides agent, they are: {', '.join(_START_KEYWORDS)}. "
+                "Other settings belong to the Agent or the Worker."
+            )
         spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, definition_of(chosen))
         # Once queued, the write happens even if the caller is cancelled, and the next poll finds the run.
         committed = asyncio.get_running_loop().create_future()
@@ -259,6 +266,17 @@ class Worker:
         require(name in self._agents, "agent", f"one of this worker's: {', '.join(self._agents)}", name)
         return self._agents[str(name)]
 
+    def _registered(self, given: Agent[Any]) -> Agent[Any]:
+        """Only the name is journaled, so other settings would never reach whoever executes the run."""
+        own = self._agent(_name_of(given))
+        settings = [setting.name for setting in fields(Agent) if setting.compare]
+        if differing := [name for name in settings if getattr(given, name) != getattr(own, name)]:
+            raise InvalidInputError(
+                f"This agent {own.name!r} differs from the worker's in: {', '.join(differing)}. Nothing was started. "
+                "Pass the worker's agent or its name, or give the Worker this one too, under another name."
+            )
+        return own
+
     async def _typed(self, event: RunCompleted, read: Reader) -> RunCompleted:
         info = await read(queries.run, event.run_id, ...)
         if agent := self._agents.get(info.agent or ""):
@@ -284,6 +302,14 @@ class Worker:
     async def _close(self, journal: Journal) -> None:
         if journal is not self._given:
             await call_hook(journal.close, None)
+
+
+def _name_of(agent: Agent[Any]) -> str:
+    if agent.name is None:
+        raise InvalidInputError(
+            "A Worker finds its runs by their agent's name. Give the agent a name: Agent(name=...)."
+        )
+    return agent.name
 
 
 def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], runs.Claim | None]:
