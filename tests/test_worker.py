@@ -443,3 +443,25 @@ async def test_agent_without_a_name_is_told_how_to_get_one(journal):
     async with Worker(journal, [shop()]) as worker:
         with pytest.raises(InvalidInputError, match=advice):
             await finish(worker, agent=nameless)
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+@on_sqlite
+async def test_generator_of_deps_is_entered_and_closed(journal, kind):
+    log = []
+
+    def sync_deps(run):
+        yield run.tenant
+        log.append("close")
+
+    async def async_deps(run):
+        yield run.tenant
+        log.append("close")
+
+    def whose(ctx: ToolContext) -> None:
+        log.append(ctx.deps)
+
+    deps = sync_deps if kind == "sync" else async_deps
+    async with Worker(journal, [shop(whose, script=[call("whose"), "done"])], deps=deps) as worker:
+        await finish(worker, tenant="acme")
+    assert log == ["acme", "close"]

@@ -69,7 +69,7 @@ class Worker:
     Use it as an async context manager for an app's lifespan. Any number of workers may share a journal.
 
     Args:
-        deps: `fn(run)` gives the `deps` for each run or resume. An `@asynccontextmanager` is entered around it.
+        deps: `fn(run)` gives the `deps` for each run or resume. A generator that yields them is entered around it.
         on_pause: `fn(paused)` gets a `RunPausedError` for new questions, and is called again if it fails.
         retry: For runs that failed for a passing reason. Progress renews the attempts.
         grace: Seconds for effects in flight to finish at shutdown.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,7 +32,8 @@ class Provisions:
 
     @asynccontextmanager
     async def _open_deps(self, read: Reader, run_id: str) -> AsyncIterator[Any]:
-        deps: Any = await call_hook(self.deps, None, await read(queries.run, run_id, ...)) if self.deps else None
+        given = await call_hook(self.deps, None, await read(queries.run, run_id, ...)) if self.deps else None
+        deps = _decorated(given)
         async with AsyncExitStack() as stack:
             # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
             if inspect.isasyncgen(getattr(deps, "gen", None)):
@@ -40,3 +41,10 @@ class Provisions:
             elif inspect.isgenerator(getattr(deps, "gen", None)):
                 deps = stack.enter_context(deps)
             yield deps
+
+
+def _decorated(deps: Any) -> Any:
+    """A bare generator, as FastAPI's dependencies are written, stands for its context manager."""
+    if inspect.isasyncgen(deps):
+        return asynccontextmanager(lambda: deps)()
+    return contextmanager(lambda: deps)() if inspect.isgenerator(deps) else deps
