@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from urllib.parse import parse_qs
 
 import pytest
 from openai import AsyncAzureOpenAI
@@ -307,12 +308,38 @@ def test_azure_client_streams_responses(run):
     assert (sent.path, sent.headers["api-key"], sent.body["model"]) == ("/openai/responses?api-version=v9", "k", "prod")
 
 
+@pytest.mark.parametrize("status", [200, 401])
+def test_credentials_from_anywhere_in_an_echoed_request_reach_neither_error_nor_journal(api, run, journal, status):
+    def echo(request):
+        error = fails(status, f"{request.path} {parse_qs(request.path)} {request.headers}")
+        return streams(error.body) if api.stream and status == 200 else error
+
+    with Provider(echo) as provider, pytest.raises(ModelError) as error:
+        client = AsyncAzureOpenAI(
+            azure_endpoint=provider.url,
+            api_version="2025-04-01-preview",
+            azure_ad_token_provider=lambda: "hush-entra",
+            default_query={"code": "a/b+c hush=="},
+            default_headers={"Cookie": "id=hush-cookie", "X-Gateway": "hush-gateway"},
+        )
+        kind = OpenAIChat if api.chat else OpenAIResponses
+        run(model=kind("m", client=client, stream=api.stream, extra_query={"key": "hush"}))
+    for told in (str(error.value), journal.run("r").error):
+        assert "hush" not in told
+        assert "Bearer [redacted]" in told and "api-version=2025-04-01-preview" in told
+
+
 @pytest.mark.parametrize(("api", "field"), [(CHAT_STREAM, "stream_options"), (RESPONSES, "include")])
 def test_field_that_we_added_is_dropped_once_the_provider_rejects_it(api, run, field):
     rejection = Response({"error": {"message": "Not supported with this model.", "param": field}}, 400)
     with Provider(rejection, api.reply(calls=FIVE), api.reply("Done")) as provider:
         assert run(model=api.model(provider)).output == "Done"
     assert [field in request.body for request in provider.requests] == [True, False, False]
+
+
+def test_body_that_is_garbled_on_its_way_is_asked_for_again(api, run):
+    with Provider(Response(b"no gzip", headers={"Content-Encoding": "gzip"}), api.reply("Done")) as provider:
+        assert run(model=api.model(provider)).output == "Done"
 
 
 def test_rate_limit_and_the_models_own_slip_are_retried(api, run, waits):

@@ -7,11 +7,12 @@ which closes with the loop; a model owns nothing that needs closing.
 import asyncio
 import functools
 import importlib
+import json
 import os
 import re
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, quote_plus, urlsplit
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 _OPENAI = "https://api.openai.com/v1"
 _NO_KEY = "no-api-key"  # The SDK insists on a key even where the server wants none.
+_SECRET_NAME = re.compile("auth|key|token|secret|password", re.IGNORECASE)
+_PUBLIC_NAME = re.compile("(accept|content-|x-stainless-).*|api-version|connection|host|user-agent")
 
 
 class Endpoint:
@@ -77,19 +80,29 @@ def provider_of(client: "AsyncOpenAI") -> str:
     return url.netloc.rpartition("@")[2] + url.path.rstrip("/")
 
 
-def redact(text: str, client: "AsyncOpenAI", headers: dict[str, Any]) -> str:
-    """Remove the credentials that a provider or proxy may have quoted."""
-    sent: Iterable[tuple[str, Any]] = [*client.default_headers.items(), *headers.items()]
+def redact(text: str, client: "AsyncOpenAI", request: Any) -> str:
+    """Remove the credentials that a provider or proxy may have quoted.
+
+    `request` is the HTTP library's, or None if none was made. Only it has a token that was fetched for the occasion.
+    """
     secrets = [client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)]
-    secrets += [
-        value.split()[-1]
-        for name, value in sent
-        if isinstance(value, str) and value.strip() and re.search("auth|key|token|secret", name, re.IGNORECASE)
-    ]
-    for secret in sorted((secret.strip() for secret in secrets if secret and secret.strip()), key=len, reverse=True):
+    sent = [*request.headers.multi_items(), *request.url.params.multi_items()] if request else []
+    for name, value in sent:
+        # A gateway may call its credential anything.
+        if _SECRET_NAME.search(name) or (len(value) >= 8 and not _PUBLIC_NAME.fullmatch(name)):
+            secrets += [value.split(maxsplit=1)[-1]] if "authorization" in name and value.strip() else [value]
+    spellings = {spelling for secret in secrets if secret and secret.strip() for spelling in _spellings(secret.strip())}
+    for secret in sorted(spellings, key=len, reverse=True):
         # A stand-in such as "x" must not eat letters out of words.
-        text = re.sub(re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b", "[redacted]", text)
+        pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        text = re.sub(pattern, "[redacted]", text)
     return re.sub(r"\bsk-[\w*-]{8,}", "[redacted]", text)
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    """As it is, in a URL, and in JSON."""
+    in_json = json.dumps(secret)[1:-1]
+    return secret, quote(secret), quote(secret, safe=""), quote_plus(secret), in_json, in_json.replace("/", r"\/")
 
 
 def _checked_url(text: str, field: str) -> str:

@@ -21,6 +21,8 @@ _REJECTIONS = {
     "invalid_prompt",
     "invalid_image",
 }
+# Raised while a body is read, where the SDK does not turn them into its connection error.
+_GARBLED = {"DecodingError", "SSLError"}
 _FILTERS = {"content_filter", "content_policy_violation"}
 _OVERFLOWS = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
 # Most servers have no code for it.
@@ -62,6 +64,8 @@ class Fault(Exception):
         self.what, self.detail, self.remedy = what, detail, remedy
         self.transient, self.retry_after, self.kind = transient, retry_after, kind
         self._objection = objection
+        self.request: Any = None
+        """The HTTP library's, if one was made."""
 
     def objects_to(self, field: str) -> bool:
         """Whether the provider found the request invalid and named this field of it."""
@@ -119,7 +123,7 @@ def raised(error: Exception) -> Fault:
         f"failed with {failure.message}",
         _words(body) if body else str(error.__cause__ or "") or str(error),
         remedy=_REMEDIES.get(status, ""),
-        transient=_may_pass(body, failure.category == "transient"),
+        transient=_may_pass(body, failure.category == "transient" or type(error).__name__ in _GARBLED),
         retry_after=failure.retry_after,
         objection=str(body) if status in (400, 422) else "",
     )

@@ -89,7 +89,7 @@ class RemoteModel(ABC):
                 unwelcome = {name for name in wishes if name not in body and fault.objects_to(name)}
                 self._unwelcome |= unwelcome
                 kind, transient = fault.kind, fault.transient or bool(unwelcome)
-                detail = shorten(redact(fault.detail, client, self._options.get("headers", {})), 1000).rstrip(". ")
+                detail = shorten(redact(fault.detail, client, fault.request), 1000).rstrip(". ")
                 story = f"Model {self.name!r} at {provider} {fault.what}" + (f": {detail}." if detail else ".")
                 story = printable(f"{story} {fault.remedy}".rstrip())
                 if fault.transient and fault.retry_after:
@@ -102,6 +102,8 @@ class RemoteModel(ABC):
             await retrying.back_off(delay)
 
     async def _attempt(self, client: "AsyncOpenAI", body: dict[str, Any], origin: str, request: ModelRequest) -> Reply:
+        from openai import APIError, AsyncStream
+
         said = False
 
         def say(text: str) -> None:
@@ -110,31 +112,30 @@ class RemoteModel(ABC):
                 said = True
                 request.sink.text(text)
 
+        sent = None
         try:
-            answer = await self._fetch(client, body, say)
-        except faults.Fault:
-            raise
+            # create() would walk the whole history to transform it, and build models of the reply.
+            # Only as a stream does the SDK hand over the response itself, and with it the request that was sent.
+            async with await client.post(
+                self._path, cast_to=object, body=body, options=self._options, stream=True, stream_cls=AsyncStream[Any]
+            ) as stream:
+                sent = stream.response.request
+                if "stream" in body:
+                    answer = await streams.read(stream.response, self._assembly(say))
+                else:
+                    answer = streams.decode(await stream.response.aread())
+            with faults.shape_of(answer):
+                if answer.get("error") or answer.get("object") == "error":
+                    raise faults.reported(answer.get("error") or answer)
+                reply = self._read(answer, origin)
         except Exception as error:
-            raise faults.raised(error) from error
-        with faults.shape_of(answer):
-            if answer.get("error") or answer.get("object") == "error":
-                raise faults.reported(answer.get("error") or answer)
-            reply = self._read(answer, origin)
+            fault = error if isinstance(error, faults.Fault) else faults.raised(error)
+            fault.request = error.request if isinstance(error, APIError) else sent
+            raise fault from None
         if "stream" in body and not said:  # The server answered all at once.
             say(reply.text or "")
         url = f"{client.base_url.scheme}://{provider_of(client)}"
         return replace(reply, usage=await usage_of(answer, url, self.name))
-
-    async def _fetch(self, client: "AsyncOpenAI", body: dict[str, Any], say: streams.Say) -> Any:
-        from openai import AsyncStream
-
-        # create() would walk the whole history to transform it, and build models of the reply.
-        if "stream" not in body:
-            return streams.decode(await client.post(self._path, cast_to=bytes, body=body, options=self._options))
-        async with await client.post(
-            self._path, cast_to=object, body=body, options=self._options, stream=True, stream_cls=AsyncStream[object]
-        ) as stream:
-            return await streams.read(stream.response, self._assembly(say))
 
     def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The user's settings as this API has them."""
