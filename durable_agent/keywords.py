@@ -1,5 +1,6 @@
 """What a caller says about a run, checked before anything is written."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
@@ -66,6 +67,15 @@ def tools_by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[...
     return tools
 
 
+def check_callback(name: str, shape: str, callback: object) -> None:
+    """Calling a class or a generator function only makes an object, which nobody would ever use."""
+    if isinstance(callback, type):
+        raise InvalidInputError(f"{name} must be {shape}, not a class. Pass an instance: {callback.__name__}().")
+    require(takes(callback, 1), name, shape, callback)
+    is_lazy = inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback)
+    require(not is_lazy, name, f"{shape}, without yield", callback)
+
+
 def _refuse_unknown(keywords: Mapping[str, object], known: type) -> None:
     if unknown := keywords.keys() - known.__annotations__.keys():
         names = ", ".join(known.__annotations__)
@@ -82,7 +92,8 @@ def _spec(keywords: CallKeywords, prompt: Entry | None, agent: str | None, defin
     busy_timeout, on_event = keywords.get("busy_timeout"), keywords.get("on_event")
     is_timeout = busy_timeout is None or is_number(busy_timeout)
     require(is_timeout, "busy_timeout", "0 or more seconds, or None to wait for ever", busy_timeout)
-    require(on_event is None or takes(on_event, 1), "on_event", "fn(event)", on_event)
+    if on_event is not None:
+        check_callback("on_event", "fn(event)", on_event)
 
     spec = RunSpec(
         keywords["run_id"],

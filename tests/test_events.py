@@ -196,7 +196,7 @@ def test_program_that_ends_in_mid_stream_does_not_wait_for_the_model(journal):
     assert run(journal).output == "done"
 
 
-@pytest.mark.parametrize("callback", [5, lambda: None])
+@pytest.mark.parametrize("callback", [5, lambda: None, ConsolePrinter, lambda event: (yield)])
 def test_callback_of_the_wrong_shape_is_refused(journal, callback):
     with pytest.raises(InvalidInputError, match="on_event"):
         run(journal, on_event=callback)

@@ -15,6 +15,7 @@ from world import PATIENCE, QUICK, REFUND, Gate, Gateway, Listener, eventually, 
 from durable_agent import (
     Agent,
     ApprovalRequiredError,
+    ConsolePrinter,
     DurableAgentError,
     InvalidInputError,
     Journal,
@@ -465,3 +466,9 @@ async def test_generator_of_deps_is_entered_and_closed(journal, kind):
     async with Worker(journal, [shop(whose, script=[call("whose"), "done"])], deps=deps) as worker:
         await finish(worker, tenant="acme")
     assert log == ["acme", "close"]
+
+
+@on_sqlite
+def test_class_given_as_on_pause_is_refused(journal):
+    with pytest.raises(InvalidInputError, match=r"on_pause .* ConsolePrinter\(\)"):
+        Worker(journal, [shop()], on_pause=ConsolePrinter)

@@ -23,9 +23,8 @@ from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.queries import Tenant
 from durable_agent.journal.writer import Job
-from durable_agent.keywords import RunKeywords, spec_of
+from durable_agent.keywords import RunKeywords, check_callback, spec_of
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
-from durable_agent.tools.definition import takes
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import Dispatcher
 from durable_agent.worker.paging import Pager
@@ -94,7 +93,8 @@ class Worker:
         self._agents = {_name_of(agent): agent for agent in agents}
         require(len(self._agents) == len(agents), "agents", "of different names", [agent.name for agent in agents])
         require(is_count(concurrency), "concurrency", "1 or more", concurrency)
-        require(on_pause is None or takes(on_pause, 1), "on_pause", "fn(paused)", on_pause)
+        if on_pause is not None:
+            check_callback("on_pause", "fn(paused)", on_pause)
         require(is_number(grace), "grace", "0 or more seconds", grace)
         self._given = journal if isinstance(journal, Journal) else locate(journal)
         self._on_pause, self._grace = on_pause, grace
