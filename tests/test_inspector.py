@@ -251,3 +251,11 @@ def test_waterfall_draws_attempts_and_backoff_and_tools_counts_duplicates(journa
     bars = [re.findall(r'<rect class="bar-(?!mark)(\w+)', client.get(f"run?id={id}").text) for id in ("run", "stopped")]
     assert bars == [["model", "failed", "backoff", "tool", "model", "model"], ["model", "doubt"]]
     assert "<b>1</b> <span>duplicates prevented" in client.get("tools").text
+
+
+@sqlite
+@pytest.mark.parametrize(("variable", "app"), [("shop:agent", "shop:agent"), ("", "MODULE:AGENT")])
+def test_resume_command_names_the_app_of_the_environment(journal, monkeypatch, variable, app):
+    monkeypatch.setenv("DURABLE_AGENT_APP", variable)
+    journal.resolve(approval(journal).id, "approve")
+    assert f"durable-agent resume run --app {app} " in mounted(journal).get("run?id=run").text

@@ -1,11 +1,8 @@
 """The commands that are printed for a person to paste."""
 
-import os
-
 from durable_agent import Journal, commands
 from durable_agent.cli.output import say, tell
-
-APP_VARIABLE = "DURABLE_AGENT_APP"
+from durable_agent.worker.app import app_words
 
 
 def command(journal: Journal, *words: object, run_id: str | None = None) -> str:
@@ -13,7 +10,7 @@ def command(journal: Journal, *words: object, run_id: str | None = None) -> str:
 
 
 def with_app(journal: Journal, *words: object, run_id: str | None = None, app: str | None = None) -> str:
-    return command(journal, *words, "--app", app or os.environ.get(APP_VARIABLE) or commands.ANY_APP, run_id=run_id)
+    return command(journal, *words, *app_words(app), run_id=run_id)
 
 
 def suggest(purpose: str, line: str, *, indent: int = 0, err: bool = False) -> None:

@@ -12,6 +12,7 @@ from durable_agent.inspector import questions, waterfall
 from durable_agent.inspector.visit import Visit, link
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import Kind, Status, Wait
+from durable_agent.worker.app import app_words
 
 _RUNS = 50
 _TURNS = 10
@@ -79,7 +80,7 @@ def run(visit: Visit) -> Response:
         asked_above=root.run_id != run_id and bool(journal.pending(root.run_id, limit=1, tenant=tenant)),
         waits=[(wait, _delivery(visit, wait)) for wait in waits],
         output=entries[-1] if entries and info.status == "completed" else None,
-        resume=_command(visit, "resume", "--app", commands.ANY_APP, ids=[root.run_id]),
+        resume=_command(visit, "resume", *app_words(), ids=[root.run_id]),
         live=None if over else link(visit.request, "/run", **again),
         **questions.answered(visit),
     )
