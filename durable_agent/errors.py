@@ -38,9 +38,11 @@ class ToolTimeout(TransientError):
 class ModelError(DurableAgentError):
     """The model gave no usable reply. Calling again continues the run, and may help if it is `transient`."""
 
-    def __init__(self, message: str = "", transient: bool = False) -> None:
+    def __init__(self, message: str = "", transient: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.transient = transient
+        self.retry_after = retry_after
+        """The seconds that the provider asked to be left alone for."""
 
 
 class ContextOverflowError(ModelError):

@@ -80,8 +80,10 @@ class Asker:
         except BaseException as error:
             if session.listener:
                 session.listener.discard()
-            if isinstance(error, TransientError | PermanentError):
-                raise ModelError(f"The model failed: {error}", isinstance(error, TransientError)) from error
+            if isinstance(error, TransientError):
+                raise ModelError(f"The model failed: {error}", True, error.retry_after) from error
+            if isinstance(error, PermanentError):
+                raise ModelError(f"The model failed: {error}") from error
             raise
         return reply
 

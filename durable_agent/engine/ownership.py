@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
+from durable_agent.checks import is_number
 from durable_agent.engine import ancestry, observing
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.direct import call_once
@@ -140,11 +141,13 @@ async def _release(session: Session, lease: Lease, error: BaseException, left: b
     # The messages of foreign exceptions may carry credentials, and the journal is read by many.
     why = type(error).__name__ + (f": {error}" if isinstance(error, DurableAgentError) else "")
     failed = None if left else why
+    asked = error.retry_after if isinstance(error, ModelError | TransientError) else None
+    wait = asked if asked and is_number(asked) else 0
     if isinstance(error, JournalError | GeneratorExit):
         if isinstance(error, UnsettledCommit):
             session.store.owe(attempts.withdraw_if_committed, lease, list(_steps_in(error.result)))
-        session.store.owe(runs.release, lease, failed, retry)
+        session.store.owe(runs.release, lease, failed, retry, wait)
         if failed and session.listener:
             session.listener.put(RunFailed(run_id=lease.run_id, error=failed))
     else:
-        await session.write(runs.release, lease, failed, retry, owed=True)
+        await session.write(runs.release, lease, failed, retry, wait, owed=True)

@@ -205,13 +205,13 @@ def append(db: Db, lease: Lease, entry: Entry) -> Entry:
     return placed
 
 
-def release(db: Db, lease: Lease, error: str | None, retry: Retry | None) -> None:
+def release(db: Db, lease: Lease, error: str | None, retry: Retry | None, retry_after: float = 0) -> None:
     """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it."""
     row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
     if row and row[0] == "running":
         let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
         if retry and error:
-            schedule.retry_later(db, lease.run_id, retry)
+            schedule.retry_later(db, lease.run_id, retry, retry_after)
         elif retry:
             schedule.make_due(db, lease.run_id, clock.stamp())
     elif row and row[0] == "cancelled":

@@ -13,6 +13,8 @@ from durable_agent.journal.db import Db
 from durable_agent.tools.retry import Retry
 
 MAX_CRASHES = 5
+# Long enough for a daily quota, and a wrong header cannot shelve a run for good.
+_LONGEST_RETRY_AFTER = 24 * 3600
 
 
 class Due(NamedTuple):
@@ -107,7 +109,7 @@ def requeue(db: Db, run_ids: Sequence[str]) -> None:
         rows.note(db, run_id, "failed", error=error)
 
 
-def retry_later(db: Db, run_id: str, retry: Retry) -> None:
+def retry_later(db: Db, run_id: str, retry: Retry, retry_after: float = 0) -> None:
     """After a failure that may pass. When the attempts are used up, the run waits for a person."""
     if not db.one("SELECT agent FROM runs WHERE run_id = :run_id", run_id=run_id)[0]:
         return  # No worker can take it, so its followers would wait for ever.
@@ -115,6 +117,7 @@ def retry_later(db: Db, run_id: str, retry: Retry) -> None:
     if delay is None:
         db.run("UPDATE runs SET failures = 0 WHERE run_id = :run_id", run_id=run_id)
     else:
+        delay = max(delay, min(retry_after, _LONGEST_RETRY_AFTER))
         make_due(db, run_id, clock.stamp(clock.now() + timedelta(seconds=delay)))
 
 

@@ -30,7 +30,7 @@ class FallbackModel:
         return f"FallbackModel({', '.join(map(repr, self.models))})"
 
     async def complete(self, request: ModelRequest) -> Reply:
-        stories, transient, now = [], False, time.monotonic()
+        stories, waits, now = [], [], time.monotonic()
         for n in sorted(range(len(self.models)), key=lambda n: self._down_until[n] > now):
             try:
                 return await self.models[n].complete(request)
@@ -40,8 +40,10 @@ class FallbackModel:
                 stories.append(str(error))
                 log.warning("%r failed: %s", self.models[n], error)
                 if error.transient if isinstance(error, ModelError) else isinstance(error, TransientError):
-                    transient = True
+                    waits.append(getattr(error, "retry_after", None) or 0)
                     self._down_until[n] = time.monotonic() + self.cooldown
             if request.sink:
                 request.sink.discard()
-        raise ModelError("Every model failed." + "".join(f"\n  {story}" for story in stories), transient)
+        told = "Every model failed." + "".join(f"\n  {story}" for story in stories)
+        # One model that is back is enough.
+        raise ModelError(told, bool(waits), min(waits, default=0) or None)

@@ -92,12 +92,12 @@ class RemoteModel(ABC):
                 detail = shorten(redact(fault.detail, client, fault.request), 1000).rstrip(". ")
                 story = f"Model {self.name!r} at {provider} {fault.what}" + (f": {detail}." if detail else ".")
                 story = printable(f"{story} {fault.remedy}".rstrip())
-                if fault.transient and fault.retry_after:
-                    story += f" It asks for a wait of {fault.retry_after:.0f} s."
+                if wait := fault.retry_after if fault.transient else None:
+                    story += f" It asks for a wait of {wait:.0f} s."
                 delay = self.retry.delay(attempt, fault.retry_after) if transient else None
             # Outside the handler, so that the SDK's exception, which is not redacted, is in no traceback.
             if delay is None:
-                raise kind(story + (f" Gave up after {attempt} attempts." if attempt > 1 else ""), transient)
+                raise kind(story + (f" Gave up after {attempt} attempts." if attempt > 1 else ""), transient, wait)
             log.info("%s Trying again in %.1f s.", story, delay)
             await retrying.back_off(delay)
 
