@@ -126,7 +126,7 @@ def _question_id(journal: Journal, typed: str, tenant: Tenant) -> int:
         raise InvalidInputError(
             f"ID must be a question's number; got {typed!r}. If that is a run, this lists its questions:\n  {line}"
         )
-    return int(_ID.convert(typed, None, click.get_current_context()))
+    return _ID.convert(int(typed), None, click.get_current_context())
 
 
 def print_question(journal: Journal, question: Question) -> None:
