@@ -10,11 +10,14 @@ from openai import AsyncAzureOpenAI
 from provider import Provider, Response, call_item, chunk, fails, message_item, responds, says, streams, tool_call
 
 from durable_agent import (
+    Agent,
     Attachment,
     ContextOverflowError,
     FallbackModel,
     ImageUrl,
     InvalidInputError,
+    LimitExceededError,
+    Limits,
     ModelError,
     ModelRefusedError,
     OpenAIChat,
@@ -22,6 +25,7 @@ from durable_agent import (
     run_durable_sync,
     tool,
 )
+from durable_agent.testing import ScriptedModel, call
 from durable_agent.tools import retry
 
 pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the providers' wire formats.
@@ -436,3 +440,28 @@ def test_local_server_that_borrows_a_name_has_no_price(run):
     with Provider(says("Hi", usage={"prompt_tokens": 9, "completion_tokens": 2})) as provider:
         used = run(model=OpenAIChat("gpt-4o", base_url=provider.url)).usage
     assert (used.total_tokens, used.cost) == (11, None)
+
+
+@pytest.mark.parametrize("usage", [None, {"total_tokens": 0}, {"completion_tokens": 2}])
+def test_token_limit_holds_across_resumes_when_the_provider_does_not_count(api, run, usage):
+    run = partial(run, prompt=["word " * 800, Attachment(bytes(100_000), "image/png")])  # About 2,000 tokens.
+    with Provider(*[api.reply(calls=FIVE, usage=usage)] * 3, api.reply("Done")) as provider:
+        model = api.model(provider)
+        with pytest.raises(LimitExceededError, match="max_steps"):
+            run(model=model, limits=Limits(max_steps=1))
+        for _ in range(2):
+            with pytest.raises(LimitExceededError, match=r"max_tokens=5000.*estimate"):
+                run(model=model, limits=Limits(max_tokens=5000))
+            assert len(provider.requests) == 3
+        assert run(model=model, limits=Limits(max_tokens=7000)).usage.input_tokens == 0
+
+
+@pytest.mark.only_on("sqlite", "postgres")
+def test_uncounted_tokens_of_a_sub_agent_count_against_the_root_across_resumes(run):
+    with Provider(says("word " * 800)) as provider:
+        clerk = Agent(name="clerk", model=CHAT.model(provider))
+        boss = ScriptedModel(lambda _: call("clerk", prompt="Write."))
+        for _ in range(2):
+            with pytest.raises(LimitExceededError, match="'r' reached max_tokens"):
+                run(model=boss, tools=[clerk.as_tool()], limits=Limits(max_tokens=1500))
+            assert len(provider.requests) == 2

@@ -16,13 +16,13 @@ from durable_agent.journal import runs
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.runs import Claim
 from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
+from durable_agent.models.sizes import CHARS_PER_TOKEN
 from durable_agent.records import Message, Usage
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.transcript import Entry
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
-_CHARS_PER_TOKEN = 4.0
 _NEARLY_FULL = 0.9
 _NO_USAGE = Usage()
 
@@ -36,7 +36,7 @@ class Asker:
         self._system: list[Message] | None = None
         self._budget = definition.limits.max_context_tokens
         self._fixed_chars = 0
-        self._chars_per_token = _CHARS_PER_TOKEN
+        self._chars_per_token = CHARS_PER_TOKEN
 
     async def ask(self, step: int) -> Turn:
         if self._system is None:
@@ -63,6 +63,8 @@ class Asker:
                 ) from None
         if self._budget and reply.usage and reply.usage.input_tokens:
             self._calibrate(self._history.chars(), reply.usage.input_tokens)
+        if reply.estimated_tokens:
+            self._setting.budget.add_estimate(reply.estimated_tokens)
         duration_ms = round((time.perf_counter() - began) * 1000)
         return Turn(_reply_entry(reply), _call_entries(reply.calls), asked_at, duration_ms)
 
@@ -100,7 +102,7 @@ class Asker:
         return [{"role": "system", "content": storable(text)}] if text else []
 
     def _calibrate(self, history_chars: int, tokens: int) -> None:
-        self._chars_per_token = min(max((self._fixed_chars + history_chars) / tokens, 1), _CHARS_PER_TOKEN)
+        self._chars_per_token = min(max((self._fixed_chars + history_chars) / tokens, 1), CHARS_PER_TOKEN)
 
     async def _stay_within(self, budget: int) -> None:
         """Down to half at once, so that the provider's cache of the history's start is seldom lost."""
@@ -141,12 +143,17 @@ def _reply_entry(reply: Reply) -> Entry:
         0,
         "model",
         storable(reply.text) if reply.text else None if reply.calls else "",
-        storable(to_json({"native": reply.native})) if reply.native else None,
+        _reply_data(reply) if reply.native or reply.estimated_tokens else None,
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
         cached_tokens=usage.cached_tokens,
         cost=None if usage.cost is None else format(usage.cost, "f"),
     )
+
+
+def _reply_data(reply: Reply) -> str:
+    data = {"native": reply.native, "estimated_tokens": reply.estimated_tokens}
+    return storable(to_json({name: value for name, value in data.items() if value}))
 
 
 def _call_entries(asked: Sequence[ToolCall]) -> list[Entry]:

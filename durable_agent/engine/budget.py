@@ -17,17 +17,22 @@ class Budget:
         self._steps = claim.below.steps + len(replies)
         self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
         self.usage = claim.below.usage + transcript.total_usage(replies)
+        self._estimated_tokens = claim.estimated_tokens
 
     def take_step(self) -> None:
         """Before the model is asked, so that sub-agents at work together cannot each take the last step."""
         for budget in self._line:
-            budget._limits.check_before_reply(budget._run_id, budget._steps, budget.usage)
+            budget._limits.check_before_reply(budget._run_id, budget._steps, budget.usage, budget._estimated_tokens)
         for budget in self._line:
             budget._steps += 1
 
     def add(self, usage: Usage) -> None:
         for budget in self._line:
             budget.usage += usage
+
+    def add_estimate(self, tokens: int) -> None:
+        for budget in self._line:
+            budget._estimated_tokens += tokens
 
     def take_calls(self, wanted: int) -> int:
         """As many as the limits allow."""

@@ -12,13 +12,12 @@ from typing import NamedTuple
 from durable_agent import transcript
 from durable_agent.engine import digest
 from durable_agent.engine.limits import Limits
+from durable_agent.models.sizes import chars_of
 from durable_agent.records import Message
 from durable_agent.text import to_json
 from durable_agent.tools.results import excerpt
 from durable_agent.transcript import Entry
 
-_ATTACHMENT_CHARS = 4000
-_OVERHEAD_CHARS = 16
 _LEAST_RESULT_CHARS = 200
 
 
@@ -49,7 +48,7 @@ class History:
 
     def chars(self) -> int:
         messages = self.messages()
-        self._chars += sum(map(_size, messages[self._measured :]))
+        self._chars += sum(map(chars_of, messages[self._measured :]))
         self._measured = len(messages)
         return self._chars
 
@@ -58,13 +57,13 @@ class History:
         """The part of `chars` that no compaction can take away."""
         entries = [*self._earlier, self._entries[0]]
         messages = transcript.messages_of(entries)
-        return sum(_size(messages[n]) for n in _pinned(entries, messages))
+        return sum(chars_of(messages[n]) for n in _pinned(entries, messages))
 
     def last_request(self) -> tuple[int, int] | None:
         """The characters of history that the last recorded reply was asked with, and the tokens that it counted."""
         everything = [*self._earlier, *self._entries]
         at = next((n for n in reversed(range(len(everything))) if everything[n].input_tokens), None)
-        return None if at is None else (sum(map(_size, self._view(everything[:at]))), everything[at].input_tokens)
+        return None if at is None else (sum(map(chars_of, self._view(everything[:at]))), everything[at].input_tokens)
 
     def compaction(self, chars: int) -> Entry | None:
         """An entry that brings all that is not pinned down to about `chars`, or None if it cannot get much shorter."""
@@ -72,8 +71,8 @@ class History:
         messages = transcript.messages_of(everything, self._limits.abridge)
         loose = self.chars() - self.pinned_chars
         pinned = _pinned(everything, messages)
-        cut = _choose([0 if n in pinned else _size(message) for n, message in enumerate(messages)], messages, chars)
-        if sum(map(_size, self._compacted(everything, cut))) - self.pinned_chars >= 0.9 * loose:
+        cut = _choose([0 if n in pinned else chars_of(message) for n, message in enumerate(messages)], messages, chars)
+        if sum(map(chars_of, self._compacted(everything, cut))) - self.pinned_chars >= 0.9 * loose:
             return None
         return Entry(0, "compaction", data=to_json(cut._asdict()))
 
@@ -135,13 +134,3 @@ def _choose(sizes: list[int], messages: list[Message], chars: int) -> _Cut:
             break
         keep = keep if is_result else count
     return _Cut(keep, result_chars, chars - room)
-
-
-def _size(message: Message) -> int:
-    content = message["content"] or ""
-    if not isinstance(content, str):
-        size = sum(len(part["text"]) if "text" in part else _ATTACHMENT_CHARS for part in content)
-    else:
-        size = len(content)
-    calls = (call["function"] for call in message.get("tool_calls") or ())
-    return size + _OVERHEAD_CHARS + sum(len(call["name"]) + len(call["arguments"]) + _OVERHEAD_CHARS for call in calls)

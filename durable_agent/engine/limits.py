@@ -16,6 +16,7 @@ class Limits:
     max_steps: int | None = 50
     max_tool_calls: int | None = None
     max_tokens: int | None = None
+    """Input and output. What a provider does not count is estimated from characters."""
     max_cost: Decimal | float | None = None
     """In US dollars. A run whose cost is not known stops too, since the limit cannot be kept."""
     max_context_tokens: int | None = None
@@ -34,9 +35,11 @@ class Limits:
                     value is None or is_count(value, least), f"Limits.{field.name}", f"{least} or more, or None", value
                 )
 
-    def check_before_reply(self, run_id: str, steps: int, used: Usage) -> None:
+    def check_before_reply(self, run_id: str, steps: int, used: Usage, estimated_tokens: int) -> None:
         self.check(run_id, "max_steps", steps + 1)
-        self.check(run_id, "max_tokens", used.total_tokens + 1)
+        if self.max_tokens is not None and used.total_tokens + estimated_tokens >= self.max_tokens:
+            note = f", with an estimate of {estimated_tokens:,} for tokens that the provider did not count"
+            raise self._reached(run_id, "max_tokens", note if estimated_tokens else "")
         if self.max_cost is None:
             return
         if used.cost is None:
@@ -52,9 +55,9 @@ class Limits:
         if limit is not None and needed > limit:
             raise self._reached(run_id, name)
 
-    def _reached(self, run_id: str, name: str) -> LimitExceededError:
+    def _reached(self, run_id: str, name: str, note: str = "") -> LimitExceededError:
         return LimitExceededError(
-            f"Run {run_id!r} reached {name}={getattr(self, name)}. Call again with a higher limit to continue."
+            f"Run {run_id!r} reached {name}={getattr(self, name)}{note}. Call again with a higher limit to continue."
         )
 
     def abridge(self, observation: str) -> str:

@@ -74,6 +74,14 @@ def _without_attachments(prompt: Entry) -> Entry:
     return prompt._replace(data=to_json({"history": history}))
 
 
+def estimated_tokens(db: Db, run_id: str) -> int:
+    """Of a run and its sub-agents."""
+    sql = f"""SELECT data FROM entries
+        WHERE run_id IN ({family.TREE}) AND kind = 'model' AND data LIKE :mention"""
+    found = db.all(sql, run_id=run_id, mention='%"estimated_tokens"%')
+    return sum(json.loads(data).get("estimated_tokens", 0) for (data,) in found)
+
+
 def pending(db: Db, run_id: str | None, tenant: Tenant, limit: int | None = None, after: int = 0) -> list[Question]:
     """A run's questions include those about other runs' calls that it waits on."""
     where, params = of_tenant(tenant), bind_tenant(tenant)

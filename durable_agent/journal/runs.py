@@ -57,6 +57,8 @@ class Claim(NamedTuple):
     earlier: Sequence[Entry] = ()
     below: Spent = Spent()
     """By its sub-agents."""
+    estimated_tokens: int = 0
+    """What the providers of the run and its sub-agents did not count."""
 
 
 class Busy(NamedTuple):
@@ -272,7 +274,9 @@ def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Ent
     in_chat = spec.thread_id and spec.kind == "agent"
     earlier = queries.thread_entries(db, spec.tenant, str(spec.thread_id), before=position) if in_chat else ()
     below = _below(db, spec.run_id, entries)
-    return Claim(Lease(spec.run_id, epoch), entries, spec.thread_id, json.loads(spec.metadata), earlier, below)
+    estimated = queries.estimated_tokens(db, spec.run_id) if len(entries) > 1 else 0
+    lease = Lease(spec.run_id, epoch)
+    return Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
 
 
 def _below(db: Db, run_id: str, entries: list[Entry]) -> Spent:

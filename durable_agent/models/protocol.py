@@ -48,6 +48,8 @@ class Reply:
     usage: Usage | None = None
     native: dict[str, Any] | None = None
     """JSON that the provider wants back, such as reasoning. It returns as `.native` of this reply's message."""
+    estimated_tokens: int = 0
+    """Tokens that `usage` lacks, because the provider did not count them. Only `Limits.max_tokens` reads it."""
 
 
 @runtime_checkable

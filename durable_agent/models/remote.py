@@ -12,7 +12,9 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.models import faults, streams
 from durable_agent.models.endpoint import Endpoint, provider_of, redact
 from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
+from durable_agent.models.sizes import uncounted_tokens
 from durable_agent.models.usage import usage_of
+from durable_agent.records import Usage
 from durable_agent.text import printable, shorten, to_json
 from durable_agent.tools import retry as retrying
 from durable_agent.tools.retry import Retry
@@ -135,7 +137,8 @@ class RemoteModel(ABC):
         if "stream" in body and not said:  # The server answered all at once.
             say(reply.text or "")
         url = f"{client.base_url.scheme}://{provider_of(client)}"
-        return replace(reply, usage=await usage_of(answer, url, self.name))
+        usage = await usage_of(answer, url, self.name)
+        return replace(reply, usage=usage, estimated_tokens=uncounted_tokens(request, reply, usage or Usage()))
 
     def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The user's settings as this API has them."""
