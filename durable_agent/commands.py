@@ -3,6 +3,7 @@
 Each gets a line to itself, without a comment, which an interactive zsh would take for arguments.
 """
 
+import os
 import shlex
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from durable_agent.records import DECISIONS, Question, Wait
 Step = tuple[str, str]
 """What a command is for, and the command."""
 
+APP_VARIABLE = "DURABLE_AGENT_APP"
 ANY_APP = "MODULE:AGENT"
 """Stands for `--app` where it is not known: the journal has an agent's name, but not where its code is."""
 
@@ -23,6 +25,10 @@ def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:
     quoted = list(map(_quote, ids))
     rest = [*options, "--", *quoted] if any(word.startswith("-") for word in ids) else [*quoted, *options]
     return " ".join(["durable-agent", name, *rest])
+
+
+def app_words(app: str | None = None) -> list[str]:
+    return ["--app", app or os.environ.get(APP_VARIABLE) or ANY_APP]
 
 
 def answers(question: Question, journal_flag: str) -> list[Step]:

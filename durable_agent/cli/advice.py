@@ -2,7 +2,7 @@
 
 from durable_agent import Journal, commands
 from durable_agent.cli.output import say, tell
-from durable_agent.worker.app import app_words
+from durable_agent.commands import app_words
 
 
 def command(journal: Journal, *words: object, run_id: str | None = None) -> str:

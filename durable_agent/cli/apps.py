@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from durable_agent import InvalidInputError, RunConflictError, RunInfo
-from durable_agent.commands import ANY_APP
-from durable_agent.worker.app import APP_VARIABLE
+from durable_agent.commands import ANY_APP, APP_VARIABLE
 
 if TYPE_CHECKING:
     from durable_agent import Agent

@@ -8,11 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from durable_agent import clock, commands
+from durable_agent.commands import app_words
 from durable_agent.inspector import questions, waterfall
 from durable_agent.inspector.visit import Visit, link
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import Kind, Status, Wait
-from durable_agent.worker.app import app_words
 
 _RUNS = 50
 _TURNS = 10
