@@ -274,7 +274,7 @@ def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Ent
     in_chat = spec.thread_id and spec.kind == "agent"
     earlier = queries.thread_entries(db, spec.tenant, str(spec.thread_id), before=position) if in_chat else ()
     below = _below(db, spec.run_id, entries)
-    estimated = queries.estimated_tokens(db, spec.run_id) if len(entries) > 1 else 0
+    estimated = queries.estimated_tokens(db, spec.run_id) if any(entry.data for entry in entries[1:]) else 0
     lease = Lease(spec.run_id, epoch)
     return Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
 
