@@ -1,7 +1,7 @@
 """A tool's failure is something that the model reads, not a crash."""
 
 import logging
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import anyio
 import pytest
@@ -199,3 +199,28 @@ def test_errors_option_says_what_a_librarys_exceptions_mean(journal):
     refused, unmapped = (entry for entry in journal.timeline("run") if entry.kind == "tool")
     assert (refused.category, refused.attempts, unmapped.status) == ("permanent", 2, "in-doubt")
     assert "hunter2" not in refused.content
+
+
+class OddHeaders(Exception):
+    headers = MappingProxyType({"Retry-After": ["5"]})
+
+
+class Unprintable(TransientError):
+    def __str__(self):
+        return 402
+
+
+@pytest.mark.parametrize("error", [OddHeaders(), Unprintable("")], ids=["headers", "text"])
+def test_exception_that_cannot_be_read_is_still_recorded(journal, error):
+    gateway = Gateway()
+    journal.resolve(blocked(journal, [gateway.refund_tool(after=[error])], REFUND).id, "done")
+    assert (categories(run(journal, [gateway.refund_tool()], REFUND)), gateway.total) == (["ok"], 80)
+
+
+@pytest.mark.parametrize(("other", "category"), [(TimeoutError(), "transient"), (KeyError(), "permanent")])
+def test_task_group_fails_for_a_passing_reason_if_all_its_tasks_did(journal, other, category):
+    @tool(side_effect=False, retry=QUICK)
+    def lookup():
+        raise ExceptionGroup("tasks", [ConnectionError(), other])
+
+    assert categories(run(journal, [lookup], LOOKUP)) == [category]

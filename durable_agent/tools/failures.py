@@ -17,11 +17,11 @@ _NETWORK_WORDS = ("Connect", "Disconnected", "Timeout", "NetworkError", "RemoteP
 def classify(error: BaseException, meanings: Meanings) -> Failure:
     """Read an exception. `meanings` is a tool's `errors` option; the nearest base class wins."""
     status = _http_status(error)
+    # The messages of other exceptions carry URLs and credentials.
+    message = type(error).__name__ + (f" (HTTP {status})" if status else "")
     if isinstance(error, PermanentError | TransientError):
-        message = str(error) or type(error).__name__
-    else:
-        # The messages of other exceptions carry URLs and credentials.
-        message = type(error).__name__ + (f" (HTTP {status})" if status else "")
+        with suppress(Exception):
+            message = str(error) or message
 
     for base in type(error).__mro__:
         meaning = meanings.get(base, base)
@@ -30,9 +30,15 @@ def classify(error: BaseException, meanings: Meanings) -> Failure:
             harmless = issubclass(meaning, PermanentError | NotAppliedError)
             break
     else:
-        transient = status in (408, 429) or status >= 500 if status else _is_network_error(error)
+        if isinstance(error, BaseExceptionGroup):  # From a task group, some of whose other tasks may have finished.
+            transient = all(classify(inner, meanings).category == "transient" for inner in error.exceptions)
+        else:
+            transient = status in (408, 429) or status >= 500 if status else _is_network_error(error)
         harmless = False
-    return Failure("transient" if transient else "permanent", message, harmless, _retry_after(error))
+    retry_after = None
+    with suppress(Exception):  # Whatever a foreign exception holds, the attempt must be recorded.
+        retry_after = _retry_after(error)
+    return Failure("transient" if transient else "permanent", message, harmless, retry_after)
 
 
 def _is_network_error(error: BaseException) -> bool:
@@ -57,8 +63,7 @@ def _retry_after(error: BaseException) -> float | None:
         except ValueError:
             from email.utils import parsedate_to_datetime
 
-            with suppress(ValueError, TypeError):
-                seconds = (parsedate_to_datetime(header) - clock.now()).total_seconds()
+            seconds = (parsedate_to_datetime(header) - clock.now()).total_seconds()
     return seconds if isinstance(seconds, int | float) and is_number(seconds) else None
 
 
