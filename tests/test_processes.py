@@ -344,9 +344,18 @@ def refund_with_django(journal_url, database):
     model = ScriptedModel([call("refund", order_id="A"), "done"])
     first = asyncio.run(run_durable(journal=journal_url, run_id="async", prompt="Go.", model=model, tools=[refund]))
     second = run(journal_url, [refund], model=model)
-    return first.calls[0].result, second.calls[0].result, Refund.objects.count()
+
+    def look_up():
+        return {"refunds": Refund.objects.values("id")}
+
+    found = run(journal_url, [look_up], call("look_up"), run_id="lazy").calls[0].result
+    return first.calls[0].result, second.calls[0].result, found
 
 
 @pytest.mark.only_on("sqlite")
 def test_django_orm_works_in_sync_tools_and_hooks(journal_url, tmp_path):
-    assert in_child(refund_with_django, journal_url, tmp_path / "shop.db") == (1, 2, 2)
+    assert in_child(refund_with_django, journal_url, tmp_path / "shop.db") == (
+        1,
+        2,
+        {"refunds": [{"id": 1}, {"id": 2}]},
+    )

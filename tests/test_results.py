@@ -1,13 +1,15 @@
 """Whatever a side effect returns, it happened."""
 
+import itertools
 import json
+import sqlite3
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
-from world import QUICK, categories, run
+from world import QUICK, blocked, categories, run
 
 from durable_agent import tool
 from durable_agent.testing import call
@@ -118,3 +120,40 @@ def test_returned_awaitable_is_awaited(journal):
 
     result = run(journal, [send, send_async], call("send"), call("send_async"))
     assert ([outcome.result for outcome in result.calls], effects) == (["sent", "sent"], [1, 1])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda sends: zip("abc", sends, strict=True), lambda sends: {"results": [sends]}, itertools.chain],
+    ids=["zip", "nested", "itertools"],
+)
+def test_lazy_result_that_fails_half_way_is_in_doubt(journal, wrap):
+    sent = []
+
+    def send_one(n):
+        if sent:
+            raise ConnectionError
+        sent.append(n)
+
+    def send():
+        return wrap(map(send_one, range(3)))
+
+    blocked(journal, [send], call("send"))
+    assert sent == [0]
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_returned_cursor_gives_its_rows_and_is_no_failure_if_it_cannot(journal, closes):
+    connections = []
+
+    def query():
+        connections.append(db := sqlite3.connect(":memory:", check_same_thread=False))
+        db.row_factory = sqlite3.Row
+        cursor = db.execute("SELECT 1 AS id")
+        if closes:
+            db.close()
+        return cursor
+
+    [outcome] = run(journal, [query], call("query")).calls
+    connections[0].close()
+    assert (outcome.category, outcome.result == [{"id": 1}]) == ("ok", not closes)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType
 from typing import Any
 
 import anyio
@@ -16,6 +16,7 @@ import anyio
 from durable_agent.engine.threads import in_thread
 from durable_agent.errors import ToolTimeout
 from durable_agent.tools.definition import is_async
+from durable_agent.tools.results import loaded
 
 
 class Invocation:
@@ -63,7 +64,7 @@ def _drained(value: Any) -> Any:
         return _Awaited(asyncio.wrap_future(value)) if asyncio._get_running_loop() else _drained(value.result())
     if isinstance(value, AsyncGeneratorType):
         return _items(value)
-    return list(value) if isinstance(value, GeneratorType | map | filter) else value
+    return loaded(value)
 
 
 class _Awaited:

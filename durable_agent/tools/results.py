@@ -1,16 +1,50 @@
-"""A tool's return value as text. It never fails: by now the effect has happened and must be recorded."""
+"""A tool's return value as text. Encoding never fails: by now the effect has happened and must be recorded."""
 
 import json
-from collections.abc import Callable
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from io import IOBase
 from typing import Any
 
 from pydantic_core import to_json
 
-from durable_agent.checks import MAX_TEXT_CHARS
+from durable_agent.checks import MAX_DEPTH, MAX_TEXT_CHARS
 from durable_agent.text import storable
 from durable_agent.transcript import Result
+
+_FINISHED = frozenset((str, int, float, bool, type(None)))
+
+
+def loaded(value: Any) -> Any:
+    """The value with its lazy parts read, which must happen in the tool's own thread and within its deadline.
+
+    It raises what they raise: a generator or a `map` is the rest of the tool's work.
+    """
+    return value if type(value) in _FINISHED else _loaded(value, MAX_DEPTH, set())
+
+
+def _loaded(value: Any, depth: int, above: set[int]) -> Any:
+    kind = type(value)
+    if kind in (dict, list, tuple) and depth and id(value) not in above:
+        above.add(own := id(value))
+        value = value.copy() if kind is dict else value  # Another thread may be adding to it.
+        items = value.values() if kind is dict else value
+        parts = [item if type(item) in _FINISHED else _loaded(item, depth - 1, above) for item in items]
+        above.remove(own)
+        return dict(zip(value, parts, strict=True)) if kind is dict else kind(parts)
+    if isinstance(value, Iterator) and kind.__module__ in ("builtins", "itertools"):
+        return _loaded(list(value), depth, above)
+    if (isinstance(value, Iterator) and not isinstance(value, IOBase)) or _is_query_set(kind):
+        with suppress(Exception):  # A cursor may be closed or have no rows to give, and its work is done all the same.
+            return list(value)
+    return value
+
+
+def _is_query_set(kind: type) -> bool:
+    """By name, since Django may not be installed."""
+    return any(base.__name__ == "QuerySet" for base in kind.__mro__)
 
 
 def encode(value: Any, on_object: Callable[[object], object] = id) -> Result:
@@ -56,4 +90,6 @@ def _reads_back(text: str) -> bool:
 def _plain(on_object: Callable[[object], object], value: Any) -> Any:
     """Database rows know their columns. Other objects' attributes may be credentials, so they stay unread."""
     on_object(value)
+    if isinstance(value, Mapping | sqlite3.Row):
+        return dict(value)
     return value._asdict() if hasattr(value, "_asdict") else str(value)
