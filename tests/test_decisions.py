@@ -8,6 +8,7 @@ from world import BY_ORDER, REFUND, Gateway, Listener, asked, blocked, categorie
 
 import durable_agent
 from durable_agent import Agent, DecisionError, DurableAgentError, SideEffectRetryBlockedError, TransientError
+from durable_agent.testing import call
 
 EXPORTS = [getattr(durable_agent, name) for name in durable_agent.__all__]
 ERRORS = [export for export in EXPORTS if isinstance(export, type) and issubclass(export, BaseException)]
@@ -128,3 +129,16 @@ def test_decision_that_does_not_fit_leaves_the_question_open(journal):
         journal.resolve(doubt.id, "retry", result="RF-1")
     assert journal.pending() == [doubt, approval]
     assert journal.pending("other") == [approval]
+
+
+@pytest.mark.parametrize("cancelled", ["before", "after"])
+def test_retry_of_a_cancelled_run_is_not_sent_by_the_next_one(journal, cancelled):
+    gateway = Gateway()
+    question = blocked(journal, [gateway.refund_tool(before=[TimeoutError()], **BY_ORDER)], REFUND)
+    steps = [lambda: journal.cancel("run"), lambda: journal.resolve(question.id, "retry")]
+    for step in steps if cancelled == "before" else reversed(steps):
+        step()
+    other = [gateway.refund_tool(needs_approval=True, **BY_ORDER)], call("refund", order_id="A", amount=8)
+    journal.resolve(asked(journal, *other, run_id="other").id, "approve")
+    assert run(journal, *other, run_id="other").calls[0].duplicate_of is None
+    assert gateway.total == 8

@@ -1,6 +1,6 @@
 """Ending a run and its sub-agents for good, without losing a doubt."""
 
-from durable_agent import clock
+from durable_agent import clock, policy
 from durable_agent.errors import RunConflictError
 from durable_agent.journal import family, queries, questions, rows
 from durable_agent.journal.db import Db
@@ -43,6 +43,9 @@ def ask_about_doubts(db: Db, run_id: str) -> None:
     sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
     for seq, key, attempts in db.all(sql, run_id=run_id):
         work = rows.current_work(db, key)
+        if work.state == "retry" and work.call == (run_id, seq):
+            # Otherwise the next call for this work would send the cancelled run's arguments, with no approval.
+            rows.save_work(db, policy.cleared(work))
         # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
         if work.unsettled and attempts:
             asking = AskHuman("unknown-outcome", work.why or "its last attempt was still running")

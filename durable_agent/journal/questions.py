@@ -101,7 +101,9 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
                 f"Question {question_id} cannot be answered yet: an attempt is still running in {work.owner}. "
                 "Wait for it to end, or end that process."
             )
-        rows.save_work(db, policy.decided(work, answer.decision))
+        # A cancelled run's call is never sent again, so its work is left to whoever asks for it next.
+        is_void = answer.decision == "retry" and queries.run(db, question.run_id, ...).status == "cancelled"
+        rows.save_work(db, policy.cleared(work) if is_void else policy.decided(work, answer.decision))
         if answer.decision in ("skip", "abandon"):
             ended += _twins(db, question_id, key, about)
     elif answer.decision == "approve":
