@@ -22,11 +22,13 @@ from durable_agent import (
     Limits,
     ModelError,
     Reply,
+    Retry,
     RunCancelledError,
     RunConflictError,
     ToolContext,
     Usage,
     Worker,
+    run_tool_sync,
     tool,
 )
 from durable_agent.journal import feed
@@ -385,3 +387,24 @@ def test_example_pays_each_employee_once_across_a_kill(tmp_path):
     assert "killed by SIGKILL" in output
     assert output.count("parent: payroll-june") == 2
     assert output.endswith("Bank: E-1 $3000, E-2 $3200, E-3 $2800\n")
+
+
+def test_call_that_is_always_new_work_runs_after_resending_a_cancelled_childs(journal):
+    gateway = Gateway(honours_keys=True)
+    refund = gateway.refund_tool(after=[TimeoutError()], idempotency="call", retry_safe=True, retry=Retry(attempts=1))
+    clerk = Agent(name="clerk", model=Listener([REFUND, "Paid."]), tools=[refund])
+    settings = [clerk.as_tool()], call("clerk", prompt="First."), call("clerk", prompt="Second.")
+    journal.cancel(blocked(journal, *settings).run_id)
+    run(journal, *settings)
+    assert gateway.total == 160
+
+
+def test_doubt_of_a_run_that_a_childs_tool_started_in_another_journal_reaches_the_caller(journal, tmp_path):
+    refund = Gateway().refund_tool(after=[TimeoutError()])
+
+    @tool(side_effect=False)
+    def settle():
+        run_tool_sync(refund, {"order_id": "A", "amount": 80}, run_id="inner", journal=tmp_path / "other.db")
+
+    clerk = Agent(name="clerk", model=Listener([call("settle"), "Paid."]), tools=[settle])
+    assert blocked(journal, [clerk.as_tool()], call("clerk", prompt="Pay.")).run_id == "inner"

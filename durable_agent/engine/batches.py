@@ -102,5 +102,6 @@ class Batches:
         if stop := await self._session.write(pausing.pause, self._lease, blocked):
             self._session.released = True
             # A run that a tool started by hand may be in another journal, which only its own error can name.
-            foreign = (call.nested for call in blocked if call.nested and not call.delegated)
+            unnamed = not (stop.pending or stop.waits)
+            foreign = (call.nested for call in blocked if call.nested and (unnamed or not call.delegated))
             raise next(foreign, None) or paused_by(stop.pending, self._session.store.flag, stop.waits)

@@ -41,8 +41,7 @@ def record(db: Db, lease: Lease, step: Step, ending: Ending) -> Entry | None:
         if sender == ref:
             return _end(db, ref, step, verdict, ending)
         rows.end_call(db, sender, verdict)
-        questions.close(db, ref, "closed")
-        return _end(db, ref, step, transcript.duplicate(step.call, rows.load_call(db, sender), sender), ending)
+        return None  # The policy says what becomes of the twin, as for any call that finds its work done.
 
     work = rows.load_work(db, step.work.key)
     if work.attempt != step.work.attempt or not (work.unsettled or work.state == "retry"):
