@@ -80,7 +80,7 @@ def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, BaseModel):
-        return dict(iter(value))
+        return dict(BaseModel.__iter__(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, list | tuple):

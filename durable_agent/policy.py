@@ -59,6 +59,8 @@ class Work(NamedTuple):
     """When the last attempt that may have happened ended."""
     owner: str | None = None
     why: str | None = None
+    defaults: str | None = None
+    """A trace of the defaults that an unsettled attempt was given."""
     lost: bool = False
     """Its owner is out of touch, and may have died or may still be executing it. Never stored."""
 
@@ -247,7 +249,7 @@ def _provider_remembers(rules: Rules, work: Work, now: datetime) -> bool:
 # What each event does to the work
 
 
-def started(work: Work, rules: Rules, call: CallRef, owner: str, now: datetime) -> Work:
+def started(work: Work, rules: Rules, call: CallRef, owner: str, now: datetime, defaults: str | None = None) -> Work:
     """The intent to send the arguments of `call`."""
     doubted = work.state == "doubt"
     first_at = work.first_at or now
@@ -266,6 +268,7 @@ def started(work: Work, rules: Rules, call: CallRef, owner: str, now: datetime) 
         ended_at=work.ended_at,
         owner=owner,
         why=work.why,
+        defaults=work.defaults if doubted else defaults,
     )
 
 
@@ -293,7 +296,7 @@ def vanished(work: Work, now: datetime) -> Work:
 
 def cleared(work: Work) -> Work:
     """It is now certain that nothing happened."""
-    return work._replace(state="free", doubted=False, owner=None, why=None)
+    return work._replace(state="free", doubted=False, owner=None, why=None, defaults=None)
 
 
 def decided(work: Work, decision: Decision) -> Work:

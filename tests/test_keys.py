@@ -1,20 +1,58 @@
 """What counts as the same work, and the key that the provider sees."""
 
+import dataclasses
+from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any, Literal
+from uuid import UUID, uuid4
 
+import pydantic
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, RootModel
+from pydantic.alias_generators import to_camel
 from world import BY_ORDER, REFUND, Gateway, Listener, categories, run
 
-from durable_agent import PermanentError, ToolCall, ToolContext, tool
+from durable_agent import JournalError, PermanentError, ToolCall, ToolContext, tool
 from durable_agent.testing import call
 
 
 class Line(BaseModel):
     price: Decimal
     quantity: int = 1
+
+
+class Batch(RootModel[list[Line]]):
+    def __iter__(self):
+        return iter(self.root)
+
+
+class Shipping(BaseModel):
+    express: bool = False
+
+
+class Order(BaseModel):
+    shipping: Shipping = Field(default_factory=Shipping)
+
+
+@pydantic.dataclasses.dataclass(config={"alias_generator": to_camel})
+class Cart:
+    line_items: list[str] = dataclasses.field(default_factory=list)
+    cart_id: UUID = dataclasses.field(default_factory=uuid4)
+
+
+class Freeze(BaseModel):
+    action: Literal["freeze", "suspend"] = "freeze"
+
+
+@dataclasses.dataclass
+class Close:
+    action: Literal["close", "delete"] = "close"
+
+
+class ObjectId:
+    def __init__(self, text):
+        self.text = text
 
 
 def keys_used(journal, annotation, spellings, **options):
@@ -41,6 +79,11 @@ SAME = {
     "float": (float, values("80", "80.0")),
     "default": (int, ['{"a":1}', '{"a":1,"b":2}']),
     "nested default": (Line, values('{"price":80}', '{"quantity":1,"price":"80.00"}')),
+    "annotated default": (Annotated[int, Field(default=1)], ["{}", '{"a":1}']),
+    "model as a default": (Order, values("{}", '{"shipping":{"express":false}}')),
+    "default of a union": (Annotated[Freeze | Close, Field(default=Freeze())], ["{}", '{"a":{"action":"freeze"}}']),
+    "generated default": (Cart, values("{}", "{}", '{"lineItems":[]}')),
+    "custom type": (Annotated[str, AfterValidator(ObjectId)], values('"x"', '"x"')),
     "unicode": (str, values('"caf\\u00e9"', '"cafe\\u0301"')),
     "set": (set[int], values("[0,8,16]", "[16,8,0]")),
 }
@@ -50,6 +93,13 @@ DIFFERENT = {
     "list order": (list[int], values("[1,2]", "[2,1]")),
     "long decimals": (Decimal, values(f'"1.{"0" * 40}1"', f'"1.{"0" * 40}2"')),
     "large integers": (int, values(2**53, 2**53 + 1)),
+    "model with __iter__": (Batch, values('[{"price":1}]', '[{"price":2}]')),
+    "alias": (Cart, values('{"lineItems":["book"]}', '{"lineItems":["tv"]}', "{}")),
+    "alias of a generated default": (Cart, values(*(f'{{"cartId":"{UUID(int=n)}"}}' for n in (1, 2)))),
+    "second alias": (Annotated[str, Field(validation_alias=AliasChoices("a", "to"))], ['{"to":"x"}', '{"to":"y"}']),
+    "members of a union": (Freeze | Close, values('{"action":"freeze"}', '{"action":"close"}')),
+    "custom type": (Annotated[str, AfterValidator(ObjectId)], values('"x"', '"y"')),
+    "iterable": (Iterable[str], values('["x"]', '["y"]')),
     "case": (str, values('"a"', '"A"')),
 }
 
@@ -63,6 +113,35 @@ def test_spellings_of_one_value_are_one_piece_of_work(journal, annotation, spell
 @pytest.mark.parametrize(("annotation", "spellings"), DIFFERENT.values(), ids=DIFFERENT)
 def test_different_values_are_different_work(journal, annotation, spellings):
     assert len(set(keys_used(journal, annotation, spellings))) == len(spellings)
+
+
+@pytest.mark.parametrize("case", ["model with __iter__", "alias", "members of a union", "custom type", "iterable"])
+def test_different_values_of_a_key_parameter_are_different_work(journal, case):
+    annotation, spellings = DIFFERENT[case]
+    keys = keys_used(journal, annotation, spellings, idempotency_key="a", idempotency_window="run")
+    assert len(set(keys)) == len(spellings)
+
+
+def test_empty_list_that_a_factory_makes_can_be_spelled_out(journal):
+    assert len(keys_used(journal, Annotated[list[str], Field(default_factory=list)], ["{}", '{"a":[]}'])) == 1
+
+
+def test_naming_the_work_leaves_an_iterable_argument_whole(journal):
+    sent = []
+
+    def notify(recipients: Iterable[str]):
+        sent.extend(recipients)
+
+    run(journal, [notify], call("notify", recipients=["ann", "bob"]))
+    assert sent == ["ann", "bob"]
+
+
+def test_journal_failure_in_a_key_function_stops_the_run(journal):
+    def key(args):
+        raise JournalError("The disk is full.")
+
+    with pytest.raises(JournalError, match="disk is full"):
+        run(journal, [Gateway().refund_tool(idempotency_key=key, idempotency_window="run")], REFUND)
 
 
 async def both(args):

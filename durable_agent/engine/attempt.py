@@ -32,7 +32,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk."""
     session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
     assert step.subject
-    values = call.values_of(step.subject)
+    values = call.values_of(step.subject, work)
     if values is None or not tool or session.interrupted or (work and work.owner != session.store.backend.owner):
         await session.write(attempts.withdraw, setting.lease, step, owed=True)
         state.cannot_redo = values is None

@@ -64,7 +64,7 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
 async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
     tool, work, subject = call.tool, step.work, step.subject
     assert tool and tool.options.recover and work and subject
-    values = call.values_of(subject)
+    values = call.values_of(subject, work)
     if values is None:
         call.plan.state.cannot_redo = True
         return

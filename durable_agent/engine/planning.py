@@ -1,6 +1,9 @@
 """Before a call is attempted: find its tool, validate it, name its work, and see whether it needs approval."""
 
+import copy
+import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +11,12 @@ from pydantic import ValidationError
 
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.setting import Setting
-from durable_agent.errors import InvalidInputError
+from durable_agent.errors import InvalidInputError, JournalError, RunPausedError
 from durable_agent.journal.calls import Plan
-from durable_agent.policy import CallState, Failure, Rules
+from durable_agent.policy import CallState, Failure, Rules, Work
 from durable_agent.records import Category, Window
 from durable_agent.text import shorten
-from durable_agent.tools import keys
+from durable_agent.tools import defaults, keys
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.parameters import complaint
@@ -32,15 +35,31 @@ class Call:
     unused: dict[str, Any] | None = None
     """Its own validated arguments, as long as no user code has seen them."""
 
-    def values_of(self, subject: Entry) -> dict[str, Any] | None:
-        """Validated afresh, so that no attempt or hook sees what another did to its arguments."""
-        values, self.unused = self.unused, None
-        if values is not None and subject.args == self.args:
-            return values
+    def values_of(self, subject: Entry, work: Work | None) -> dict[str, Any] | None:
+        """None if they are no longer valid, or cannot be made as the attempt in doubt had them."""
+        if not self.tool or subject.unreadable:
+            return None
         try:
-            return self.tool.parameters.validate(subject.args) if self.tool and not subject.unreadable else None
+            values = self._fresh(self.tool, subject.args)
         except Exception:
             return None
+        earlier = work.defaults if work and work.doubted else None
+        if earlier and not defaults.agree(earlier, defaults.trace(values, self.tool.parameters.shape)):
+            log.warning("A default of %r is not what the attempt in doubt had, so a person is asked", self.tool.name)
+            return None
+        return values
+
+    def _fresh(self, tool: Tool[..., Any], args: str) -> dict[str, Any]:
+        """No attempt or hook may see what another did to its arguments."""
+        if self.unused is None or args != self.args:
+            return tool.parameters.validate(args)
+        shape = tool.parameters.shape
+        if shape.generates and (tool.rules.can_recover or tool.rules.safe_for):
+            with suppress(Exception):
+                # Validating again would generate other defaults. A constant one may be a sentinel, and stays itself.
+                return copy.deepcopy(self.unused, {id(constant): constant for constant in shape.constants})
+        values, self.unused = self.unused, None
+        return values
 
 
 class _Defect(Exception):
@@ -68,8 +87,9 @@ async def plan(setting: Setting, entry: Entry) -> Call:
         return Call(tool, Plan(rules, state))
     if tool.options.needs_approval and not entry.approved:
         state.needs_approval = await _needs_approval(setting, tool, entry)
-    unused = None if callable(tool.options.idempotency_key) else values
-    return Call(tool, Plan(rules, state, *work) if work else Plan(rules, state), 0, entry.args, unused)
+    if not work:
+        return Call(tool, Plan(rules, state), 0, entry.args, values)
+    return Call(tool, Plan(rules, state, *work, defaults.trace(values, tool.parameters.shape)), 0, entry.args, values)
 
 
 def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
@@ -87,22 +107,19 @@ def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str,
 async def _name_work(
     setting: Setting, tool: Tool[..., Any], entry: Entry, values: dict[str, Any]
 ) -> tuple[str, Window]:
-    named = tool.options.idempotency_key
+    named, parameters = tool.options.idempotency_key, tool.parameters
     try:
         if named is None:
-            identity = tool.parameters.identity(values, entry.args)
+            identity = parameters.identity(values, entry.args)
+        elif callable(named):
+            with setting.session.interruptible():
+                key = await call_hook(named, tool.rules.timeout, parameters.validate(entry.args))
+            _check_key(key, "The key of this call")
+            identity = "key" + keys.canonical(key if isinstance(key, list | tuple) else [key], shape=parameters.shape)
         else:
-            if callable(named):
-                with setting.session.interruptible():
-                    key = await call_hook(named, tool.rules.timeout, values)
-            else:
-                key = values[named] if isinstance(named, str) else [values[name] for name in named]
-            if keys.is_blank(key):
-                what = " and ".join(tool.key_names) or "The key of this call"
-                raise _Defect("malformed", f"{what} must not be empty: it says which work this is.")
-            # One name, a tuple of it, and a function that returns it all name the same work.
-            identity = "key" + keys.canonical(key if isinstance(key, list | tuple) else [key])
-    except _Defect:
+            _check_key([values[name] for name in tool.key_names], " and ".join(tool.key_names))
+            identity = "key" + keys.of_named(values, tool.key_names, json.loads(entry.args), parameters.shape)
+    except (_Defect, JournalError, RunPausedError):
         raise
     except Exception as error:
         log.warning("The key of %r in run %r could not be computed", tool.name, setting.lease.run_id, exc_info=True)
@@ -112,6 +129,11 @@ async def _name_work(
     scope = tool.options.idempotency_window or ("thread" if asks_in_thread else "run")
     within = {"run": setting.root_run_id, "thread": setting.thread_id, "cross-run": None}[scope]
     return keys.work_key(setting.tenant, scope, within, tool.name, identity), scope
+
+
+def _check_key(key: Any, what: str) -> None:
+    if keys.is_blank(key):
+        raise _Defect("malformed", f"{what} must not be empty: it says which work this is.")
 
 
 async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) -> bool:

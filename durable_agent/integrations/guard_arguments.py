@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from durable_agent.tools.context import ToolContext
-from durable_agent.tools.keys import canonical_fields
+from durable_agent.tools.keys import of_arguments
+from durable_agent.tools.shapes import PLAIN
 
 Json = dict[str, Any]
 Validator = Callable[[str], Mapping[str, Any]]
@@ -21,6 +22,7 @@ class ForeignParameters:
     """A schema alone cannot tell that "80.00" and 80 are one Decimal, and so one piece of work."""
 
     description = ""
+    shape = PLAIN
 
     def __init__(self, schema: Mapping[str, Any], validator: Validator) -> None:
         self.schema = dict(schema)
@@ -47,7 +49,7 @@ class ForeignParameters:
                 defaults[name] = self.validate(json.dumps({key: sent[key] for key in sent if key != name}))[name]
             except ValueError:  # It is required.
                 continue
-        return canonical_fields(given, defaults, sent)
+        return of_arguments(given, defaults, sent)
 
     def bind(self, function: Callable[..., Any], values: Json, context: ToolContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)

@@ -129,6 +129,7 @@ CREATE TABLE work (
 	ended_at TEXT,
 	owner TEXT,
 	why TEXT,
+	defaults TEXT,
 	PRIMARY KEY ("key")
 )
  WITHOUT ROWID;

@@ -162,13 +162,13 @@ def leave_word(db: Db, ref: CallRef, word: str) -> None:
 
 def load_work(db: Db, key: str) -> Work:
     row = db.one(
-        """SELECT state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why,
+        """SELECT state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, defaults,
             first_at, safe_until, deadline, ended_at FROM work WHERE key = :key""",
         key=key,
     )
     if not row:
         return Work(key)
-    state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, *stamps = row
+    state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, defaults, *stamps = row
     call, done_by = run_id and CallRef(run_id, seq), done_run_id and CallRef(done_run_id, done_seq)
     first_at, safe_until, deadline, ended_at = [stamp and datetime.fromisoformat(stamp) for stamp in stamps]
     return Work(
@@ -185,6 +185,7 @@ def load_work(db: Db, key: str) -> Work:
         ended_at,
         owner,
         why,
+        defaults,
     )
 
 
@@ -225,12 +226,13 @@ def wake_waiters(db: Db, about: CallRef) -> None:
 
 
 _CREATE = """INSERT INTO work (key, scope, state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted,
-        first_at, safe_until, deadline, ended_at, owner, why)
+        first_at, safe_until, deadline, ended_at, owner, why, defaults)
     VALUES (:key, :scope, :state, :generation, :attempt, :run_id, :seq, :done_run_id, :done_seq, :doubted,
-        :first_at, :safe_until, :deadline, :ended_at, :owner, :why)"""
+        :first_at, :safe_until, :deadline, :ended_at, :owner, :why, :defaults)"""
 _UPDATE = """UPDATE work SET state = :state, generation = :generation, attempt = :attempt, run_id = :run_id, seq = :seq,
         done_run_id = :done_run_id, done_seq = :done_seq, doubted = :doubted, first_at = :first_at,
-        safe_until = :safe_until, deadline = :deadline, ended_at = :ended_at, owner = :owner, why = :why
+        safe_until = :safe_until, deadline = :deadline, ended_at = :ended_at, owner = :owner, why = :why,
+        defaults = :defaults
     WHERE key = :key"""
 _CONCLUDE = f"{_UPDATE} AND attempt = :attempt AND state <> 'free' AND state <> 'done' AND state <> 'abandoned'"
 
@@ -269,4 +271,5 @@ def _write_work(db: Db, sql: str, work: Work, scope: Window | None) -> int:
         ended_at=work.ended_at and clock.stamp(work.ended_at),
         owner=work.owner,
         why=work.why and storable(work.why),
+        defaults=work.defaults,
     )

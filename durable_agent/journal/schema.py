@@ -125,6 +125,7 @@ work = Table(
     _text("ended_at"),
     _text("owner"),
     _text("why"),
+    _text("defaults"),
     sqlite_with_rowid=False,
 )
 

@@ -23,6 +23,7 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.keys import canonical
+from durable_agent.tools.shapes import PLAIN
 
 _OPENERS = {"additionalProperties", "unevaluatedProperties", "patternProperties", "dependentSchemas", "dependencies"}
 _COMBINERS = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if"}
@@ -65,7 +66,7 @@ class SchemaParameters:
         extend: Any = validators.extend
         keywords = {"multipleOf": _multiple_of, "pattern": _pattern}
         self._validator = extend(dialect, keywords)(checked, registry=Registry())
-        self._key_names = key_names
+        self._key_names, self.shape = key_names, PLAIN
         self.description = str(self.schema.get("description", ""))
         parts = self._parts(self.schema, self._resolver, {})
         self.names = tuple(dict.fromkeys(name for part, _ in parts for name in part.get("properties", ())))

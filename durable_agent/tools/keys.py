@@ -6,16 +6,19 @@ import hashlib
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import MISSING
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel
-from pydantic_core import PydanticUndefined, to_jsonable_python
+from pydantic import BaseModel, RootModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from durable_agent.records import Window
+from durable_agent.tools.shapes import ABSENT, PLAIN, Shape, default_of
 
 
 def work_key(tenant: str | None, window: Window, within: str | None, tool: str, identity: str) -> str:
@@ -29,8 +32,8 @@ def _scope(*parts: str | None) -> str:
     return "".join("-" if part is None else _sized("s", part) for part in parts)
 
 
-def canonical(value: Any, sent: Any = None) -> str:
-    """Text that is equal for two values exactly when they mean the same.
+def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
+    """Text that is equal for two values exactly when they mean the same. A `ValueError` if there is none.
 
     `sent` is the JSON that `value` was validated from: a dataclass does not remember which fields were given.
     """
@@ -43,37 +46,39 @@ def canonical(value: Any, sent: Any = None) -> str:
     if isinstance(value, int | float | Decimal):
         return _sized("n", _number(value))
     if isinstance(value, Mapping):
-        return _object({canonical(key): canonical(item, _part(sent, key)) for key, item in value.items()})
+        return _object({canonical(key): canonical(item, shape.part(sent, key), shape) for key, item in value.items()})
     if isinstance(value, list | tuple | deque):
-        return _sized("l", "".join(canonical(item, _part(sent, n)) for n, item in enumerate(value)))
+        return _list(canonical(item, shape.part(sent, n), shape) for n, item in enumerate(value))
     if isinstance(value, Set):
-        return _sized("l", "".join(sorted({canonical(item) for item in value})))
+        return _list(sorted({canonical(item, ABSENT, shape) for item in value}))
     if isinstance(value, bytes | bytearray):
         return _sized("b", value.hex())
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return canonical(value.astimezone(UTC).isoformat())
+    if isinstance(value, RootModel):
+        return _named(value, shape) + canonical(value.root, sent, shape)
     if isinstance(value, BaseModel):
-        defaults = {name: field.default for name, field in type(value).model_fields.items()}
-        defaults |= {name: _empty_default(field.default_factory) for name, field in _factories(value)}
-        tags = {name for name, field in type(value).model_fields.items() if _is_tag(field.annotation)}
-        given = {name: item for name, item in value if name in value.model_fields_set or name in tags}
-        return canonical_fields(given, defaults | dict.fromkeys(tags, PydanticUndefined), sent)
+        return _model(value, sent, shape)
     if dataclasses.is_dataclass(value):
-        return _dataclass(value, sent)
+        return _dataclass(value, sent, shape)
     if hasattr(value, "get_secret_value"):
         # Every secret serialises to the same stars, which would make different work look alike.
         return canonical(value.get_secret_value())
+    if isinstance(value, Iterator):
+        raise ValueError("Reading an iterator would leave it empty for the tool.")
     return canonical(to_jsonable_python(value))
 
 
-def canonical_fields(given: Mapping[str, Any], defaults: Mapping[str, Any], sent: Any) -> str:
-    """Fields that equal their default are left out, so spelling one out, or adding one, changes no key."""
-    fields = {}
-    for name, value in given.items():
-        form = canonical(value, _part(sent, name))
-        if name not in defaults or not _is_default(form, defaults[name]):
-            fields[canonical(name)] = form
-    return _object(fields)
+def of_arguments(given: Mapping[str, Any], defaults: Mapping[str, Any], sent: Any, shape: Shape = PLAIN) -> str:
+    forms = {name: _argument(value, shape.part(sent, name), shape) for name, value in given.items()}
+    return _fields(forms, defaults, shape)
+
+
+def of_named(values: Mapping[str, Any], names: Sequence[str], sent: Any, shape: Shape) -> str:
+    """One name, a tuple of it, and a function that returns it all name the same work."""
+    if len(names) == 1 and isinstance(values[names[0]], list | tuple):
+        return _argument(values[names[0]], shape.part(sent, names[0]), shape)
+    return _list(_argument(values[name], shape.part(sent, name), shape) for name in names)
 
 
 def is_blank(key: Any) -> bool:
@@ -85,11 +90,27 @@ def is_blank(key: Any) -> bool:
     return key is None or (isinstance(key, str | bytes) and not key.strip())
 
 
-def _is_default(form: str, default: Any) -> bool:
-    if default is PydanticUndefined:
-        return False
+def _argument(value: Any, sent: Any, shape: Shape) -> str:
     try:
-        return form == canonical(default)
+        return canonical(value, sent, shape)
+    except ValueError:
+        if sent is ABSENT:
+            raise
+        return canonical(sent)  # A validator has made an object of it, which only its JSON can stand for.
+
+
+def _fields(forms: Mapping[str, str], defaults: Mapping[str, Any], shape: Shape) -> str:
+    """Fields that equal their default are left out, so spelling one out, or adding one, changes no key."""
+    fields = {}
+    for name, form in forms.items():
+        if (default := defaults.get(name, ABSENT)) is ABSENT or not _is_default(form, default, shape):
+            fields[canonical(name)] = form
+    return _object(fields)
+
+
+def _is_default(form: str, default: Any, shape: Shape) -> bool:
+    try:
+        return form == canonical(default, ABSENT, shape)
     except ValueError:  # A sentinel object, which no JSON can spell out.
         return False
 
@@ -101,25 +122,39 @@ def _is_tag(annotation: Any) -> bool:
     return get_origin(annotation) is Literal and len(get_args(annotation)) == 1
 
 
-def _factories(model: BaseModel) -> list[tuple[str, Any]]:
-    return [(name, field) for name, field in type(model).model_fields.items() if field.default_factory]
+def _model(value: BaseModel, sent: Any, shape: Shape) -> str:
+    fields = type(value).model_fields
+    tags = {name for name, field in fields.items() if _is_tag(field.annotation)}
+    # A model may have an __iter__ of its own.
+    given = {name: item for name, item in BaseModel.__iter__(value) if name in value.model_fields_set or name in tags}
+    defaults = {name: default_of(field.default, field.default_factory) for name, field in fields.items()}
+    return _record(value, given, defaults, tags, sent, shape)
 
 
-def _empty_default(factory: Any) -> Any:
-    """Other factories, such as `uuid4`, give no value to compare with."""
-    return factory() if factory in (list, dict, set, tuple, frozenset) else PydanticUndefined
-
-
-def _dataclass(value: Any, sent: Any) -> str:
-    given, defaults = {}, {}
+def _dataclass(value: Any, sent: Any, shape: Shape) -> str:
+    given, defaults, tags = {}, {}, set()
     for field in dataclasses.fields(value):
-        has_factory = field.default_factory is not dataclasses.MISSING
-        if has_factory and isinstance(sent, dict) and field.name not in sent:
-            continue
-        given[field.name] = getattr(value, field.name)
-        has_default = field.default is not dataclasses.MISSING and not _is_tag(field.type)
-        defaults[field.name] = field.default if has_default else _empty_default(field.default_factory)
-    return canonical_fields(given, defaults, sent)
+        source: Any = field.default if isinstance(field.default, FieldInfo) else field
+        default, factory = (ABSENT if part is MISSING else part for part in (source.default, source.default_factory))
+        defaults[field.name] = default_of(default, factory)
+        is_generated = callable(factory) and defaults[field.name] is ABSENT
+        if not (is_generated and isinstance(sent, dict) and shape.part(sent, field.name) is ABSENT):
+            given[field.name] = getattr(value, field.name)
+        if _is_tag(field.type):
+            tags.add(field.name)
+    return _record(value, given, defaults, tags, sent, shape)
+
+
+def _record(
+    value: Any, given: dict[str, Any], defaults: dict[str, Any], tags: Set[str], sent: Any, shape: Shape
+) -> str:
+    forms = {name: canonical(item, shape.part(sent, name), shape) for name, item in given.items()}
+    return ("" if tags else _named(value, shape)) + _fields(forms, defaults | dict.fromkeys(tags, ABSENT), shape)
+
+
+def _named(value: Any, shape: Shape) -> str:
+    """Two members of a union may have the same fields left, once those that equal their defaults are out."""
+    return _sized("c", type(value).__name__) if type(value) in shape.rivals else ""
 
 
 def _number(value: int | float | Decimal) -> str:
@@ -132,10 +167,8 @@ def _number(value: int | float | Decimal) -> str:
     return f"{'-' * sign}{significant}e{exponent + len(digits) - len(significant)}" if significant else "0"
 
 
-def _part(sent: Any, at: Any) -> Any:
-    if isinstance(sent, dict):
-        return sent.get(at)
-    return sent[at] if isinstance(sent, list) and isinstance(at, int) and 0 <= at < len(sent) else None
+def _list(forms: Iterable[str]) -> str:
+    return _sized("l", "".join(forms))
 
 
 def _object(fields: dict[str, str]) -> str:

@@ -19,10 +19,11 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
-from durable_agent.tools.keys import canonical_fields
+from durable_agent.tools.keys import of_arguments
+from durable_agent.tools.shapes import ABSENT, Shape
 
 _Parameter = inspect.Parameter
-_Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any]]
+_Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any], Shape]
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -32,6 +33,7 @@ class Parameters(Protocol):
     description: str
     names: tuple[str, ...]
     schema: dict[str, Any]
+    shape: Shape
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """Fresh values from JSON text, or a `ValidationError`."""
@@ -69,7 +71,6 @@ class _Signature:
         self.description, notes = _read_docstring(inspect.getdoc(target) or "")
         self._contexts: list[str] = []
         self._positional: list[str] = []
-        self._defaults: dict[str, Any] = {}
         fields: list[_Field] = []
         for parameter in _open_parameters(function, name):
             if parameter.kind is _Parameter.POSITIONAL_ONLY:
@@ -78,14 +79,9 @@ class _Signature:
             if _is_context(annotation):
                 self._contexts.append(parameter.name)
                 continue
-            if (given := parameter.default) is not _Parameter.empty:
-                self._defaults[parameter.name] = given.default if isinstance(given, FieldInfo) else given
-            fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), given))
+            fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), parameter.default))
         self.names: tuple[str, ...] = tuple(field.name for field in fields)
-        self._adapter, self.schema = _compiled(tuple(fields), name)
-        # An alias makes the model's name for a parameter differ from the function's.
-        aliased = len(fields) == len(self.schema["properties"])
-        self._sent_as = dict(zip(self.names, self.schema["properties"], strict=True)) if aliased else {}
+        self._adapter, self.schema, self.shape = _compiled(tuple(fields), name)
 
     def validate(self, arguments: str) -> dict[str, Any]:
         if may_be_rounded(arguments):
@@ -95,8 +91,8 @@ class _Signature:
 
     def identity(self, values: dict[str, Any], arguments: str) -> str:
         sent = json.loads(arguments)
-        given = {name: value for name, value in values.items() if self._sent_as.get(name, name) in sent}
-        return canonical_fields(given, self._defaults, sent)
+        given = {name: value for name, value in values.items() if self.shape.part(sent, name) is not ABSENT}
+        return of_arguments(given, self.shape.defaults, sent, self.shape)
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
         keywords = values | dict.fromkeys(self._contexts, context)
@@ -199,7 +195,7 @@ def _compile(fields: dict[str, Any], name: str) -> _Compiled:
         ) from None
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)
-    return adapter, schema
+    return adapter, schema, Shape(adapter.core_schema)
 
 
 @functools.lru_cache(maxsize=1024)
