@@ -1,6 +1,5 @@
 """Connections drop, servers crash and owners are elsewhere. No effect is doubled, and none is lost."""
 
-import os
 import signal
 import socket
 import time
@@ -116,7 +115,7 @@ def freeze_before_committing_an_intent(url, frozen):
     def save_and_freeze(*args):
         save_work(*args)
         frozen.touch()
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it would let this thread run on for a moment.
 
     postgres.WRITE_PATIENCE = 2
     save_work, rows.save_work = rows.save_work, save_and_freeze
