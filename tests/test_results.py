@@ -1,8 +1,8 @@
 """Whatever a side effect returns, it happened."""
 
-import itertools
 import json
 import sqlite3
+from collections import OrderedDict
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -35,6 +35,20 @@ class Receipt:
     at: datetime
 
 
+class Sends:
+    def __init__(self, sends):
+        self.sends = sends
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.sends)
+
+
+PEERS = [[] for _ in range(8)]
+for peer in PEERS:
+    peer += PEERS
 CYCLE = {}
 CYCLE["self"] = CYCLE
 AWKWARD = {
@@ -44,6 +58,7 @@ AWKWARD = {
     "datetime": datetime(2026, 1, 2, tzinfo=UTC),
     "orm row": Row(id=1),
     "cycle": CYCLE,
+    "many cycles": PEERS,
     "nul": "a\x00b",
     "nested nul": {"a\x00": ["\x00"]},
     "lone surrogate": "a\ud800b",
@@ -124,8 +139,13 @@ def test_returned_awaitable_is_awaited(journal):
 
 @pytest.mark.parametrize(
     "wrap",
-    [lambda sends: zip("abc", sends, strict=True), lambda sends: {"results": [sends]}, itertools.chain],
-    ids=["zip", "nested", "itertools"],
+    [
+        lambda sends: zip("abc", sends, strict=True),
+        lambda sends: {"results": [sends]},
+        lambda sends: OrderedDict(results=Receipt(sends, None)),
+        Sends,
+    ],
+    ids=["zip", "nested", "in other containers", "iterator class"],
 )
 def test_lazy_result_that_fails_half_way_is_in_doubt(journal, wrap):
     sent = []

@@ -1,5 +1,6 @@
 """A tool's return value as text. Encoding never fails: by now the effect has happened and must be recorded."""
 
+import dataclasses
 import json
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
@@ -22,23 +23,37 @@ def loaded(value: Any) -> Any:
 
     It raises what they raise: a generator or a `map` is the rest of the tool's work.
     """
-    return value if type(value) in _FINISHED else _loaded(value, MAX_DEPTH, set())
+    return value if type(value) in _FINISHED else _loaded(value, MAX_DEPTH, {})
 
 
-def _loaded(value: Any, depth: int, above: set[int]) -> Any:
-    kind = type(value)
-    if kind in (dict, list, tuple) and depth and id(value) not in above:
-        above.add(own := id(value))
-        value = value.copy() if kind is dict else value  # Another thread may be adding to it.
-        items = value.values() if kind is dict else value
-        parts = [item if type(item) in _FINISHED else _loaded(item, depth - 1, above) for item in items]
-        above.remove(own)
-        return dict(zip(value, parts, strict=True)) if kind is dict else kind(parts)
-    if isinstance(value, Iterator) and kind.__module__ in ("builtins", "itertools"):
-        return _loaded(list(value), depth, above)
-    if (isinstance(value, Iterator) and not isinstance(value, IOBase)) or _is_query_set(kind):
+def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
+    if not depth or id(value) in seen:
+        return value
+    seen[id(value)] = value  # Kept, so that no other value gets its id.
+    if (parts := _parts(value)) is None:
+        return _read(value, depth, seen)
+    read = {name: _loaded(part, depth - 1, seen) for name, part in parts.items() if type(part) not in _FINISHED}
+    if all(part is parts[name] for name, part in read.items()):
+        return value
+    return list((parts | read).values()) if isinstance(value, list | tuple) else parts | read
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, dict):
+        return dict.copy(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def _read(value: Any, depth: int, seen: dict[int, Any]) -> Any:
+    if (isinstance(value, Iterator) and hasattr(value, "fetchall")) or _is_query_set(type(value)):
         with suppress(Exception):  # A cursor may be closed or have no rows to give, and its work is done all the same.
             return list(value)
+    elif isinstance(value, Iterator) and not isinstance(value, IOBase):
+        return _loaded(list(value), depth, seen)
     return value
 
 
