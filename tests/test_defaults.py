@@ -1,38 +1,42 @@
 """`recover` and retries get the defaults that the attempt in doubt had, or a person is asked."""
 
+from contextlib import nullcontext
+from typing import Annotated, NamedTuple
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, PrivateAttr
 from world import QUICK, blocked, run
 
-from durable_agent import Done, NotDone, tool
+from durable_agent import Done, NotAppliedError, NotDone, SideEffectRetryBlockedError, ToolContext, tool
 from durable_agent.testing import call
 
 SEND = call("send", transfers=[{"amount": 80}])
 NOT_GIVEN = object()
 
 
-class Transfer(BaseModel):
+class Transfer(BaseModel, frozen=True):
     amount: int
     reference: UUID = Field(default_factory=uuid4)
 
 
 class Bank:
-    """Its first confirmation is lost."""
-
     def __init__(self):
         self.references = []
 
     def find(self, args, ctx):
         return Done("found") if args["transfers"][0].reference in self.references else NotDone()
 
-    def tool(self, **options):
+    def tool(self, mutates=False, lost=(1,), **options):
+        """`lost` says which attempts get no confirmation."""
+
         @tool(settle=0, retry=QUICK, **options)
         def send(transfers: list[Transfer], memo: str = NOT_GIVEN):
             assert memo is NOT_GIVEN
-            self.references.append(transfers.pop().reference)
-            if len(self.references) == 1:
+            self.references.append(transfers[0].reference)
+            if mutates:
+                transfers.clear()
+            if len(self.references) in lost:
                 raise TimeoutError
             return "sent"
 
@@ -59,6 +63,71 @@ def test_person_is_asked_once_the_generated_value_is_lost(journal):
     assert len(bank.references) == 1
     journal.resolve(question.id, "retry")
     assert run(journal, [bank.tool(recover=bank.find)], SEND).calls[0].result == "sent"
+
+
+def test_person_is_asked_if_the_attempt_has_changed_the_generated_value(journal):
+    bank = Bank()
+    blocked(journal, [bank.tool(mutates=True, recover=bank.find)], SEND)
+    assert len(bank.references) == 1
+
+
+def test_recover_is_asked_about_the_last_of_several_generated_values(journal):
+    bank = Bank()
+
+    @tool(recover=bank.find, settle=0, retry=QUICK)
+    def send(transfers: list[Transfer], ctx: ToolContext):
+        if ctx.attempt == 1:
+            raise NotAppliedError
+        bank.references.append(transfers[0].reference)
+        raise TimeoutError
+
+    [outcome] = run(journal, [send], SEND).calls
+    assert (outcome.result, outcome.attempts, len(bank.references)) == ("found", 2, 1)
+
+
+def test_twin_that_carries_out_a_retry_leaves_a_trace_too(journal):
+    bank, keyed = Bank(), {"lost": (1, 2), "idempotency": "args", "idempotency_window": "cross-run"}
+    journal.resolve(blocked(journal, [bank.tool(**keyed)], SEND).id, "retry")
+    twin = call("send", transfers=[{"amount": "80"}])
+    blocked(journal, [bank.tool(**keyed)], twin, run_id="twin")
+    blocked(journal, [bank.tool(recover=bank.find, **keyed)], twin, run_id="twin")
+    assert len(bank.references) == 2
+
+
+class Private(BaseModel):
+    amount: int
+    _reference: UUID = PrivateAttr(default_factory=uuid4)
+
+
+class Pair(NamedTuple):
+    amount: int
+    reference: Annotated[UUID, Field(default_factory=uuid4)]
+
+
+class Plain(BaseModel, frozen=True):
+    amount: int
+    tags: frozenset[str] = frozenset("abc")
+
+
+@pytest.mark.parametrize("kind", [set[Transfer], list[Private], list[Pair], set[Plain]])
+def test_generated_value_is_noticed_wherever_it_is(journal, kind):
+    def send(transfers: kind):
+        raise TimeoutError
+
+    blocked(journal, [send], SEND)
+    with nullcontext() if kind == set[Plain] else pytest.raises(SideEffectRetryBlockedError):
+        run(journal, [tool(send, recover=lambda args, ctx: Done())], SEND)
+
+
+def test_tool_gets_the_very_object_that_a_validator_looked_up(journal):
+    accounts = {"ann": {"balance": 100}}
+
+    @tool(retry_safe=True)
+    def debit(account: Annotated[str, AfterValidator(lambda name: accounts[name])], transfer: Transfer):
+        account["balance"] -= transfer.amount
+
+    run(journal, [debit], call("debit", account="ann", transfer={"amount": 10}))
+    assert accounts == {"ann": {"balance": 90}}
 
 
 @pytest.mark.parametrize("now", ["eu", "us"])

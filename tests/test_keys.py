@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterable
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID, uuid4
 
 import pydantic
 import pytest
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, RootModel
 from pydantic.alias_generators import to_camel
+from typing_extensions import TypedDict
 from world import BY_ORDER, REFUND, Gateway, Listener, categories, run
 
 from durable_agent import JournalError, PermanentError, ToolCall, ToolContext, tool
@@ -50,6 +51,36 @@ class Close:
     action: Literal["close", "delete"] = "close"
 
 
+class Versioned(BaseModel):
+    version: Literal[1] = 1
+
+
+class Capture(Versioned):
+    final: bool = True
+
+
+class Void(Versioned):
+    notify: bool = True
+
+
+class Buy(NamedTuple):
+    buy: str
+
+
+class Sell(NamedTuple):
+    sell: str
+
+
+@dataclasses.dataclass
+class Login:
+    pin: dataclasses.InitVar[str]
+
+
+class Stamped(TypedDict):
+    n: int
+    id: Annotated[UUID, Field(default_factory=uuid4)]
+
+
 class ObjectId:
     def __init__(self, text):
         self.text = text
@@ -82,6 +113,9 @@ SAME = {
     "annotated default": (Annotated[int, Field(default=1)], ["{}", '{"a":1}']),
     "model as a default": (Order, values("{}", '{"shipping":{"express":false}}')),
     "default of a union": (Annotated[Freeze | Close, Field(default=Freeze())], ["{}", '{"a":{"action":"freeze"}}']),
+    "generated in a TypedDict": (list[Stamped], values(*['[{"n":1}]'] * 2)),
+    "generated under a converted key": (dict[int, Cart], values(*['{"1":{"lineItems":["tv"]}}'] * 2)),
+    "last moment": (datetime, values(*['"9999-12-31T23:59:59-05:00"'] * 2)),
     "generated default": (Cart, values("{}", "{}", '{"lineItems":[]}')),
     "custom type": (Annotated[str, AfterValidator(ObjectId)], values('"x"', '"x"')),
     "unicode": (str, values('"caf\\u00e9"', '"cafe\\u0301"')),
@@ -97,6 +131,9 @@ DIFFERENT = {
     "alias": (Cart, values('{"lineItems":["book"]}', '{"lineItems":["tv"]}', "{}")),
     "alias of a generated default": (Cart, values(*(f'{{"cartId":"{UUID(int=n)}"}}' for n in (1, 2)))),
     "second alias": (Annotated[str, Field(validation_alias=AliasChoices("a", "to"))], ['{"to":"x"}', '{"to":"y"}']),
+    "members with one tag": (Capture | Void, values('{"final":true}', '{"notify":true}')),
+    "named tuples": (Buy | Sell, values('{"buy":"X"}', '{"sell":"X"}')),
+    "value that is not kept": (Login, values('{"pin":"1"}', '{"pin":"2"}')),
     "members of a union": (Freeze | Close, values('{"action":"freeze"}', '{"action":"close"}')),
     "custom type": (Annotated[str, AfterValidator(ObjectId)], values('"x"', '"y"')),
     "iterable": (Iterable[str], values('["x"]', '["y"]')),

@@ -33,6 +33,10 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
     assert step.subject
     values = call.values_of(step.subject, work)
+    if work and values is not None and not work.doubted and work.defaults != call.plan.defaults:
+        call.unused = values  # The next intent will have their trace.
+        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        return None
     if values is None or not tool or session.interrupted or (work and work.owner != session.store.backend.owner):
         await session.write(attempts.withdraw, setting.lease, step, owed=True)
         state.cannot_redo = values is None

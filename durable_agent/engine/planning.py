@@ -1,10 +1,8 @@
 """Before a call is attempted: find its tool, validate it, name its work, and see whether it needs approval."""
 
-import copy
 import json
 import logging
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -33,32 +31,29 @@ class Call:
     """In this resume."""
     args: str = ""
     unused: dict[str, Any] | None = None
-    """Its own validated arguments, as long as no user code has seen them."""
+    """The validated `args`, as long as no user code has seen them. `plan.defaults` is their trace."""
+    used: dict[str, Any] = field(default_factory=dict)
 
     def values_of(self, subject: Entry, work: Work | None) -> dict[str, Any] | None:
-        """None if they are no longer valid, or cannot be made as the attempt in doubt had them."""
+        """None if they are no longer valid, or cannot be made as the attempt in doubt had them.
+
+        They are validated afresh, so that no attempt or hook sees what another did to its arguments.
+        """
         if not self.tool or subject.unreadable:
             return None
-        try:
-            values = self._fresh(self.tool, subject.args)
-        except Exception:
-            return None
-        earlier = work.defaults if work and work.doubted else None
-        if earlier and not defaults.agree(earlier, defaults.trace(values, self.tool.parameters.shape)):
-            log.warning("A default of %r is not what the attempt in doubt had, so a person is asked", self.tool.name)
-            return None
-        return values
-
-    def _fresh(self, tool: Tool[..., Any], args: str) -> dict[str, Any]:
-        """No attempt or hook may see what another did to its arguments."""
-        if self.unused is None or args != self.args:
-            return tool.parameters.validate(args)
-        shape = tool.parameters.shape
-        if shape.generates and (tool.rules.can_recover or tool.rules.safe_for):
-            with suppress(Exception):
-                # Validating again would generate other defaults. A constant one may be a sentinel, and stays itself.
-                return copy.deepcopy(self.unused, {id(constant): constant for constant in shape.constants})
         values, self.unused = self.unused, None
+        if values is None or subject.args != self.args:
+            parameters = self.tool.parameters
+            try:
+                values, self.args = parameters.validate(subject.args), subject.args
+            except Exception:
+                return None
+            self.plan = self.plan._replace(defaults=defaults.trace(values, self.args, parameters.shape))
+        if work and work.doubted and work.defaults:
+            values = defaults.as_traced(values, self.used, work.defaults)
+        if values is None:
+            log.warning("A default of %r is not what the attempt in doubt had, so a person is asked", self.tool.name)
+        self.used = values or {}
         return values
 
 
@@ -89,7 +84,8 @@ async def plan(setting: Setting, entry: Entry) -> Call:
         state.needs_approval = await _needs_approval(setting, tool, entry)
     if not work:
         return Call(tool, Plan(rules, state), 0, entry.args, values)
-    return Call(tool, Plan(rules, state, *work, defaults.trace(values, tool.parameters.shape)), 0, entry.args, values)
+    trace = defaults.trace(values, entry.args, tool.parameters.shape)
+    return Call(tool, Plan(rules, state, *work, trace), 0, entry.args, values)
 
 
 def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
@@ -109,6 +105,8 @@ async def _name_work(
 ) -> tuple[str, Window]:
     named, parameters = tool.options.idempotency_key, tool.parameters
     try:
+        if parameters.shape.generates:
+            values = keys.steady(values, parameters.validate(entry.args), json.loads(entry.args), parameters.shape)
         if named is None:
             identity = parameters.identity(values, entry.args)
         elif callable(named):

@@ -189,8 +189,7 @@ def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attemp
     if work:
         sender = work.call if action.redo and work.call else ref
         subject = call if sender == ref else rows.load_call(db, sender)
-        defaults = plan.defaults if sender == ref else None
-        intent = policy.started(work, plan.rules, sender, db.backend.owner, db.now, defaults)
+        intent = policy.started(work, plan.rules, sender, db.backend.owner, db.now, plan.defaults)
         rows.save_work(db, intent, None if work.attempt else plan.scope)
     return Step(
         call._replace(attempts=call.attempts + 1, work=work.key if work else None), action, intent, work, subject

@@ -7,52 +7,71 @@ stored, since a default may be a credential.
 
 import dataclasses
 import hashlib
+import json
 import re
+import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from pydantic import BaseModel
 
-from durable_agent.tools.keys import canonical
-from durable_agent.tools.shapes import Shape
+from durable_agent.text import to_json
+from durable_agent.tools.shapes import ABSENT, Shape
+
+Values = dict[str, Any]
 
 
-def trace(values: Mapping[str, Any], shape: Shape) -> str | None:
-    if not shape.optional:
+def trace(values: Values, arguments: str, shape: Shape) -> str | None:
+    """A hash of each argument that is a default, or may have one inside it."""
+    if not (shape.optional or shape.nested):
         return None
-    return " ".join(f"{_digest(path)}:{_digest(form)}" for path, form in _optional_fields(values, "", shape))
+    sent = json.loads(arguments)
+    names = [name for name in values if name in shape.nested or shape.part(sent, name) is ABSENT]
+    return to_json({name: _digest(values[name]) for name in names}) if names else None
 
 
-def agree(earlier: str, later: str | None) -> bool:
-    """A field that only one of them has, such as a new parameter, does not count."""
-    then, now = (dict(field.split(":") for field in text.split()) for text in (earlier, later or ""))
-    return all(then[path] == now[path] for path in then.keys() & now.keys())
+def as_traced(values: Values, last: Values, earlier: str) -> Values | None:
+    """Where a value has come out differently, the `last` one stands in, unless that has been changed too."""
+    for name, digest in json.loads(earlier).items():
+        if name in values and _digest(values[name]) != digest:
+            if name not in last or _digest(last[name]) != digest:
+                return None
+            values[name] = last[name]
+    return values
 
 
-def _optional_fields(value: Any, path: str, shape: Shape) -> Iterator[tuple[str, str]]:
-    for name, part in _parts(value):
-        if name in shape.optional:
-            yield f"{path}/{name}", _form(part)
-        yield from _optional_fields(part, f"{path}/{name}", shape)
-
-
-def _form(value: Any) -> str:
+def _digest(value: Any) -> str:
     try:
-        return canonical(value)
-    except ValueError:
-        return re.sub(r" at 0x\w+", "", repr(value))  # A sentinel has another address in each process.
+        return hashlib.blake2s(_form(value).encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    except Exception:
+        return secrets.token_hex(8)  # What cannot be read agrees with nothing.
 
 
-def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+def _form(value: Any, above: frozenset[int] = frozenset()) -> str:
+    """All of a value, in the same text in every process. A key's form leaves the defaults out."""
+    if (parts := _parts(value)) is None:
+        return _text(value)
+    if id(value) in above:
+        return "..."
+    inside = above | {id(value)}
+    forms = [f"{name}={_form(part, inside)}" for name, part in parts]
+    return f"{type(value).__qualname__}({','.join(sorted(forms))})"
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, BaseModel):
-        return BaseModel.__iter__(value)
+        return [*BaseModel.__iter__(value), *(value.__pydantic_private__ or {}).items()]
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping):
-        return value.items()
-    return enumerate(value) if isinstance(value, list | tuple | deque) else ()
+        return list(value.items())
+    if isinstance(value, Set):
+        return [(None, item) for item in value]
+    return list(enumerate(value)) if isinstance(value, list | tuple | deque) else None
 
 
-def _digest(text: str) -> str:
-    return hashlib.blake2s(text.encode(errors="surrogatepass"), digest_size=4).hexdigest()
+def _text(value: Any) -> str:
+    plain = value.get_secret_value() if hasattr(value, "get_secret_value") else value
+    # An object has another address in each process.
+    return repr(plain) if isinstance(plain, str) else re.sub(r" at 0x\w+", "", repr(plain))

@@ -48,7 +48,8 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
     if isinstance(value, Mapping):
         return _object({canonical(key): canonical(item, shape.part(sent, key), shape) for key, item in value.items()})
     if isinstance(value, list | tuple | deque):
-        return _list(canonical(item, shape.part(sent, n), shape) for n, item in enumerate(value))
+        items = (canonical(item, shape.part(sent, n), shape) for n, item in enumerate(value))
+        return _named(value, shape) + _list(items)
     if isinstance(value, Set):
         return _list(sorted({canonical(item, ABSENT, shape) for item in value}))
     if isinstance(value, bytes | bytearray):
@@ -59,13 +60,13 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         return _named(value, shape) + canonical(value.root, sent, shape)
     if isinstance(value, BaseModel):
         return _model(value, sent, shape)
+    if isinstance(value, Iterator) or type(value) in shape.opaque:
+        raise ValueError("Not all of it can be read, or not without leaving it empty for the tool.")
     if dataclasses.is_dataclass(value):
         return _dataclass(value, sent, shape)
     if hasattr(value, "get_secret_value"):
         # Every secret serialises to the same stars, which would make different work look alike.
         return canonical(value.get_secret_value())
-    if isinstance(value, Iterator):
-        raise ValueError("Reading an iterator would leave it empty for the tool.")
     return canonical(to_jsonable_python(value))
 
 
@@ -81,6 +82,15 @@ def of_named(values: Mapping[str, Any], names: Sequence[str], sent: Any, shape: 
     return _list(_argument(values[name], shape.part(sent, name), shape) for name in names)
 
 
+def steady(values: Mapping[str, Any], again: Mapping[str, Any], sent: Any, shape: Shape) -> dict[str, Any]:
+    """`again` is a second validation. Where its form differs, something was generated, and only the JSON counts."""
+    kept = dict(values)
+    for name, value in values.items():
+        if (part := shape.part(sent, name)) is not ABSENT:
+            kept[name] = value if _argument(value, part, shape) == _argument(again[name], part, shape) else part
+    return kept
+
+
 def is_blank(key: Any) -> bool:
     """A key with a blank part would be shared by unrelated calls."""
     if isinstance(key, Mapping):
@@ -93,7 +103,7 @@ def is_blank(key: Any) -> bool:
 def _argument(value: Any, sent: Any, shape: Shape) -> str:
     try:
         return canonical(value, sent, shape)
-    except ValueError:
+    except Exception:
         if sent is ABSENT:
             raise
         return canonical(sent)  # A validator has made an object of it, which only its JSON can stand for.
@@ -111,7 +121,7 @@ def _fields(forms: Mapping[str, str], defaults: Mapping[str, Any], shape: Shape)
 def _is_default(form: str, default: Any, shape: Shape) -> bool:
     try:
         return form == canonical(default, ABSENT, shape)
-    except ValueError:  # A sentinel object, which no JSON can spell out.
+    except Exception:  # A sentinel object, which no JSON can spell out.
         return False
 
 
@@ -149,12 +159,12 @@ def _record(
     value: Any, given: dict[str, Any], defaults: dict[str, Any], tags: Set[str], sent: Any, shape: Shape
 ) -> str:
     forms = {name: canonical(item, shape.part(sent, name), shape) for name, item in given.items()}
-    return ("" if tags else _named(value, shape)) + _fields(forms, defaults | dict.fromkeys(tags, ABSENT), shape)
+    return _named(value, shape) + _fields(forms, defaults | dict.fromkeys(tags, ABSENT), shape)
 
 
 def _named(value: Any, shape: Shape) -> str:
     """Two members of a union may have the same fields left, once those that equal their defaults are out."""
-    return _sized("c", type(value).__name__) if type(value) in shape.rivals else ""
+    return _sized("c", type(value).__qualname__) if type(value) in shape.rivals else ""
 
 
 def _number(value: int | float | Decimal) -> str:

@@ -10,6 +10,8 @@ from pydantic_core import PydanticUndefined
 
 ABSENT: Any = PydanticUndefined
 _Node = dict[str, Any]
+_CLASSES = ("model", "dataclass", "named-tuple", "call")
+"""A NamedTuple is a "call" to older versions of pydantic."""
 
 
 class Shape:
@@ -23,16 +25,21 @@ class Shape:
         for name, field in fields:
             self._aliases.setdefault(name, []).extend(_paths(field.get("validation_alias")))
 
-        fillers = [node for node in nodes if node["type"] == "default"]
-        self.optional = {name for name, field in fields if field["schema"]["type"] == "default"}
-        """The names of the fields, at any depth, that have a default."""
-        self.constants = [node["default"] for node in fillers if "default" in node]
-        self.generates = any(_default(node) is ABSENT for node in fillers)
+        self.generates = any(_default(node) is ABSENT for node in nodes if node["type"] == "default")
         """Some default, such as a fresh UUID, may differ from one validation to the next."""
-        parameters = _fields(next((node for node in nodes if node["type"] == "typed-dict"), {}))
-        self.defaults = {name: _default(field["schema"]) for name, field in parameters}
-        self.rivals = {member for node in nodes if len(members := self._members(node)) > 1 for member in members}
-        """Classes that share a union, so that their fields alone do not say which was meant."""
+        parameters = dict(_fields(next((node for node in nodes if node["type"] == "typed-dict"), {})))
+        self.defaults = {name: _default(field["schema"]) for name, field in parameters.items()}
+        self.optional = {name for name, field in parameters.items() if field["schema"]["type"] == "default"}
+        self.nested = {name for name, field in parameters.items() if _has_fields(field)}
+        """The parameters that have fields inside, which may have defaults of their own."""
+        self.rivals = {member for node in nodes if "choices" in node for member in self._rivals(node["choices"])}
+        """Classes that share a union, with no tag to tell them apart."""
+        self.opaque = {
+            node["cls"]
+            for node in nodes
+            if node["type"] == "dataclass" and any(field.get("init_only") for field in _own_fields(node).values())
+        }
+        """Dataclasses that take a value which they do not keep."""
 
     def part(self, sent: Any, name: Any) -> Any:
         """The JSON that a field or an item was validated from, or `ABSENT`."""
@@ -43,15 +50,15 @@ class Shape:
             return sent.get(name, ABSENT)
         return sent[name] if isinstance(sent, list) and isinstance(name, int) and 0 <= name < len(sent) else ABSENT
 
-    def _members(self, union: _Node) -> set[type]:
-        choices = union.get("choices", ())
-        classes = (self._first_class(choice) for choice in (choices.values() if isinstance(choices, dict) else choices))
-        return set(filter(None, classes))
+    def _rivals(self, choices: Any) -> list[type]:
+        found = map(self._first_class, choices.values() if isinstance(choices, dict) else choices)
+        tags = {node.get("cls") or node["function"]: _tags(node) for node in found if node}
+        every = list(tags.values())
+        return [member for member, own in tags.items() if len(every) > 1 and (not own or every.count(own) > 1)]
 
-    def _first_class(self, schema: Any) -> type | None:
+    def _first_class(self, schema: Any) -> _Node | None:
         resolved = (self._definitions.get(node.get("schema_ref"), node) for node in _nodes(schema))
-        inner = (node for outer in resolved for node in _nodes(outer))
-        return next((node["cls"] for node in inner if node["type"] in ("model", "dataclass")), None)
+        return next((node for outer in resolved for node in _nodes(outer) if node["type"] in _CLASSES), None)
 
 
 def default_of(constant: Any, factory: Any) -> Any:
@@ -84,6 +91,21 @@ def _fields(node: _Node) -> list[tuple[str, _Node]]:
     if node.get("type") == "dataclass-args":
         return [(field["name"], field) for field in node["fields"]]
     return list(node["fields"].items()) if node.get("type") in ("typed-dict", "model-fields") else []
+
+
+def _own_fields(cls: _Node) -> dict[str, _Node]:
+    return dict(next(filter(None, map(_fields, _nodes(cls))), []))
+
+
+def _has_fields(schema: Any) -> bool:
+    return any(node["type"] in (*_CLASSES, "typed-dict", "definition-ref") for node in _nodes(schema))
+
+
+def _tags(cls: _Node) -> dict[str, Any]:
+    """Its fields that have one possible value."""
+    kinds = {name: field["schema"] for name, field in _own_fields(cls).items()}
+    kinds = {name: kind["schema"] if kind["type"] == "default" else kind for name, kind in kinds.items()}
+    return {name: kind["expected"] for name, kind in kinds.items() if len(kind.get("expected", ())) == 1}
 
 
 def _paths(alias: str | list[Any] | None) -> list[list[Any]]:
