@@ -1,6 +1,7 @@
 """The guards, inside the real frameworks."""
 
 import asyncio
+import dataclasses
 import os
 import pickle
 import re
@@ -17,7 +18,7 @@ from typing import Annotated
 
 import frameworks
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 from world import BY_ORDER, QUICK, Gateway, die
 
 from durable_agent import (
@@ -36,6 +37,10 @@ ARGS = {"order_id": "A", "amount": 80}
 AGENTS = [frameworks.pydantic_ai, frameworks.openai_agents, frameworks.langchain, frameworks.langchain_async]
 every_agent = pytest.mark.parametrize("agent", AGENTS)
 every_way_in = pytest.mark.parametrize("agent", [*AGENTS, frameworks.tool_node])
+
+
+OrderId = Annotated[str, Field(validation_alias=AliasChoices("order_id", "orderId"))]
+Note = Annotated[str, Field(validation_alias=AliasChoices("note", "memo"))]
 
 
 def charging(gateway, *after):
@@ -315,6 +320,64 @@ def test_a_langgraph_state_that_shows_no_turn_needs_a_work_id(journal):
     with pytest.raises(InvalidInputError, match=r"user's messages.*work_id"):
         frameworks.tool_node(charging(gateway), ARGS, {"journal": journal})
     assert gateway.total == 0
+
+
+def heard_through_langchain(tool, args, journal):
+    from durable_agent.integrations.langchain import GuardMiddleware
+
+    agent = frameworks.langchain_agent(tool, args, [GuardMiddleware(journal=journal, work_id="ticket-1")])
+    return agent.invoke({"messages": ["Help."]})["messages"][-1].content
+
+
+@pytest.mark.parametrize("way", ["model", "dataclass", "parameters", "langchain"])
+def test_an_alias_or_a_wrapper_neither_joins_different_calls_nor_splits_equal_ones(way, journal):
+    from langchain_core.tools import StructuredTool
+
+    gateway = Gateway()
+
+    class Model(BaseModel):
+        order_id: OrderId
+        note: Note = ""
+        reference: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    @dataclasses.dataclass
+    class Plain:
+        order_id: OrderId
+        note: Note = ""
+
+    kind = Model if way == "model" else Plain
+
+    def whole(order: kind) -> str:
+        return gateway.post(order.order_id, 1, "")
+
+    def parts(order_id: OrderId, note: Note = "") -> str:
+        return gateway.post(order_id, 1, "")
+
+    def heard(**args):
+        if way == "langchain":
+            tool = StructuredTool(name="charge", func=lambda **_: parts("A"), args_schema=Model)
+            return heard_through_langchain(tool, args, journal)
+        function = parts if way == "parameters" else whole
+        return frameworks.pydantic_ai(function, args, {"journal": journal, "work_id": "ticket-1"})
+
+    assert [heard(orderId="A"), heard(orderId="B"), heard(order_id="A", memo="gift")] == ["RF-1", "RF-2", "RF-3"]
+    assert [heard(order_id="A"), heard(order_id="B", memo=""), heard(orderId="A", note="gift")] == [
+        "RF-1",
+        "RF-2",
+        "RF-3",
+    ]
+    if way in ("model", "dataclass"):
+        assert [heard(order={"order_id": each, "note": ""}) for each in "ACD"] == ["RF-1", "RF-4", "RF-5"]
+
+
+def test_the_name_of_a_free_keyword_tells_calls_apart(journal):
+    gateway = Gateway()
+
+    def charge(**orders: dict[str, int]) -> str:
+        return gateway.post("A", 1, "")
+
+    heard = [frameworks.pydantic_ai(charge, {name: {"amount": 1}}, guard(journal)) for name in "ABA"]
+    assert heard == ["RF-1", "RF-2", "RF-1"]
 
 
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):

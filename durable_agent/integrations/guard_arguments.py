@@ -2,8 +2,12 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.keys import of_arguments
@@ -12,6 +16,16 @@ from durable_agent.tools.shapes import PLAIN
 Json = dict[str, Any]
 Validator = Callable[[str], Mapping[str, Any]]
 """From JSON text to the values that the tool would get. It raises a `ValueError` for arguments that do not fit."""
+
+
+class ModelFields(dict[str, Any]):
+    """The values of a pydantic model, which remembers the fields that were given, under whatever name."""
+
+    def __init__(self, model: Any, hidden: Collection[str] = ()) -> None:
+        is_v2 = isinstance(model, BaseModel)
+        # A model may have an __iter__ of its own.
+        super().__init__(pair for pair in (BaseModel.__iter__(model) if is_v2 else model) if pair[0] not in hidden)
+        self.given: set[str] = self.keys() & (model.model_fields_set if is_v2 else model.__fields_set__)
 
 
 class _Values(dict[str, Any]):
@@ -40,17 +54,52 @@ class ForeignParameters:
         return values
 
     def identity(self, values: Json, arguments: str) -> str:
-        """Only what was sent counts: a default may be a fresh UUID, and an unknown argument never reaches the tool."""
+        """The validated fields that were given, by field name. A default may be a fresh UUID, so none counts."""
         sent = json.loads(arguments)
-        given = {name: values[name] for name in sent if name in values}
-        defaults = {}
-        for name in given.keys() & self.names:
-            try:
-                defaults[name] = self.validate(json.dumps({key: sent[key] for key in sent if key != name}))[name]
-            except ValueError:  # It is required.
-                continue
-        return of_arguments(given, defaults, sent)
+        given, forms = self._read(sent)
+        for name, value in list(sent.items()):
+            if name in self.names and name not in self._defaults and value:
+                continue  # It is required, or its default is generated and may match only today.
+            rest = {key: sent[key] for key in sent if key != name}
+            with suppress(Exception):  # It is required, and a validator may say so with any error.
+                fewer, same = self._read(rest)
+                if same == forms:  # A default that is spelled out, or an argument that never reaches the tool.
+                    given, sent = fewer, rest
+        return of_arguments(given, {}, sent)
+
+    def _read(self, sent: Json) -> tuple[Json, dict[str, str | None]]:
+        """The fields that were given, and the forms of all."""
+        fields, again = (self._validator(json.dumps(sent)) for _ in range(2))
+        given = self._given(fields, sent)
+        values = {**self._defaults, **fields}
+        for name in fields:
+            if (form := _form(name, fields, sent)) is None or form != _form(name, again, sent):
+                # Something in it is generated or opaque, so the JSON that it may have come from stands for it.
+                source = sent.get(name, {key: sent[key] for key in sent if key not in fields})
+                values[name] = source if name in given else None
+        return {name: values[name] for name in given}, {name: _form(name, values, sent) for name in values}
+
+    def _given(self, fields: Mapping[str, Any], sent: Json) -> set[str]:
+        if isinstance(fields, ModelFields):
+            return fields.given
+        # Nothing says which field an alias has filled, so each one counts that it may have.
+        has_alias = not sent.keys() <= fields.keys()
+        return {
+            name
+            for name, value in fields.items()
+            if name in sent or name not in self.names or (has_alias and not self._is_default(name, value))
+        }
+
+    def _is_default(self, name: str, value: Any) -> bool:
+        return name in self._defaults and self._defaults[name] == to_jsonable_python(value, fallback=repr)
 
     def bind(self, function: Callable[..., Any], values: Json, context: ToolContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)
         return functools.partial(function, json.loads(values.text), context)
+
+
+def _form(name: str, values: Mapping[str, Any], sent: Json) -> str | None:
+    try:
+        return of_arguments({name: values[name]}, {}, sent)
+    except Exception:  # An object that a validator has made.
+        return None

@@ -18,7 +18,7 @@ except ImportError as error:
 
 from durable_agent.engine.threads import block_on
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
-from durable_agent.integrations.guard_arguments import Json, Validator
+from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
 from durable_agent.integrations.langchain_turns import thread_of, turn_of
 from durable_agent.tools.json_schema import SchemaParameters
 
@@ -88,14 +88,12 @@ def _parameters(tool: BaseTool) -> tuple[Json, Validator]:
         return visible, SchemaParameters(visible, tool.name, ()).validate
     schema = {"properties": tool.args}
     if not issubclass(visible, BaseModel):
-        return schema, lambda text: dict(visible.parse_raw(text))
+        return schema, lambda text: ModelFields(visible.parse_raw(text))
     # The visible model is a copy that has lost the validators and the config of the full one.
     full: Any = tool.get_input_schema()
     injected: Json = dict.fromkeys(full.model_fields.keys() - visible.model_fields.keys(), (Any, None))
     model = create_model(full.__name__, __base__=full, **injected) if injected else full
-    return schema, lambda text: {
-        name: value for name, value in model.model_validate(json.loads(text)) if name not in injected
-    }
+    return schema, lambda text: ModelFields(model.model_validate(json.loads(text)), injected)
 
 
 def _record(answer: Any, call_id: str | None) -> Any:

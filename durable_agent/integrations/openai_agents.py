@@ -16,7 +16,7 @@ except ImportError as error:
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
-from durable_agent.integrations.guard_arguments import Json, Validator
+from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
 from durable_agent.tools.json_schema import SchemaParameters
 
 __all__ = ["guard_tools", "guarded_call"]
@@ -69,4 +69,4 @@ def _validator(tool: FunctionTool) -> Validator:
     if function is None:
         return SchemaParameters(tool.params_json_schema, tool.name, ()).validate
     schema = function_schema(function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False)
-    return lambda text: dict(schema.params_pydantic_model(**json.loads(text)))
+    return lambda text: ModelFields(schema.params_pydantic_model(**json.loads(text)))

@@ -1,6 +1,7 @@
 """The guarantee for the tools of a Pydantic AI agent."""
 
 import json
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Unpack
@@ -18,7 +19,8 @@ except ImportError as error:
 
 from durable_agent.errors import NotAppliedError, ToolTimeout
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, guarded_call
-from durable_agent.integrations.guard_arguments import Json
+from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
+from durable_agent.tools.arguments import read_arguments
 
 __all__ = ["GuardCapability", "guarded_call"]
 
@@ -78,7 +80,8 @@ class _GuardedToolset(WrapperToolset[Any]):
                     raise ToolTimeout("The attempt timed out.") from retry
                 raise
 
-        call = ForeignCall(name, schema, _asked.get().args, ctx, lambda text: _by_name(validate(text), schema), invoke)
+        sent = _unwrapped(_asked.get().args, schema, validate)
+        call = ForeignCall(name, schema, sent, ctx, lambda text: _by_name(validate(text), schema, text), invoke)
         call.record = lambda value: value.return_value if isinstance(value, ToolReturn) else value
         call.signals = (ApprovalRequired, CallDeferred, ModelRetry, ToolFailed)
         call.defaults = {"errors": {ApprovalRequired: NotAppliedError}}
@@ -88,12 +91,25 @@ class _GuardedToolset(WrapperToolset[Any]):
         return reply.value
 
 
-def _by_name(values: Json, schema: Json) -> Json:
+def _unwrapped(args: Any, schema: Json, validate: Validator) -> Any:
+    """The fields of a tool's only parameter are also accepted inside an object with that parameter's name."""
+    sent = json.loads(read_arguments(args)[0])
+    if len(sent) == 1 and sent.keys().isdisjoint(schema.get("properties", ())):
+        [inner] = sent.values()
+        with suppress(Exception):
+            if isinstance(inner, dict) and validate(json.dumps(inner)).keys() == sent.keys():
+                return inner
+    return args
+
+
+def _by_name(values: Json, schema: Json, sent: str) -> Json:
     """The model sees the fields of a tool's only parameter as the arguments."""
-    if len(values) == 1 and values.keys().isdisjoint(schema.get("properties", ())):
+    if len(values) == 1 and values.keys().isdisjoint({*schema.get("properties", ()), *json.loads(sent)}):
         [only] = values.values()
-        if isinstance(only, BaseModel | dict):
-            return dict(only)
+        if isinstance(only, BaseModel):
+            return ModelFields(only)
+        if isinstance(only, dict):
+            return only
         if is_dataclass(only):
             return {name: getattr(only, name) for name in only.__dataclass_fields__}
     return values
