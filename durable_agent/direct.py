@@ -30,11 +30,17 @@ async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords
     A failure that is certain is an outcome, so look at `usable`. After a `transient` one, calling again tries again.
     A doubt raises `SideEffectRetryBlockedError`.
     """
+    return await launch_call(tool, args, keywords)
+
+
+async def launch_call(
+    tool: Callable[..., Any], args: Mapping[str, Any], keywords: CallKeywords, may_be_dropped: bool = False
+) -> ToolOutcome:
     tools = tools_by_name([tool])
     (made,) = tools.values()
     definition = Definition(None, tools, None, output_type_of(str), _UNLIMITED)
     spec = call_spec(keywords, direct.prompt_for(made.name, *_arguments(made, args)), definition)
-    outcome: ToolOutcome = await launch(spec, definition, keywords)
+    outcome: ToolOutcome = await launch(spec, definition, keywords, may_be_dropped=may_be_dropped)
     return outcome
 
 

@@ -13,11 +13,13 @@ from durable_agent.journal.runs import RunSpec
 from durable_agent.keywords import CallKeywords
 
 
-async def launch(spec: RunSpec, definition: Definition, keywords: CallKeywords, streams: bool = False) -> Any:
+async def launch(
+    spec: RunSpec, definition: Definition, keywords: CallKeywords, streams: bool = False, may_be_dropped: bool = False
+) -> Any:
     on_event = keywords.get("on_event")
     listener = None if on_event is None else Listener(spec.run_id, on_event)
     standing = Standing(partial(nullcontext, keywords.get("deps")), keywords.get("busy_timeout", BUSY_TIMEOUT))
-    session = Session(hold(keywords["journal"]), listener, streams)
+    session = Session(hold(keywords["journal"]), listener, streams, may_be_dropped)
     try:
         return await session.host(execute(session, spec, definition, standing))
     finally:

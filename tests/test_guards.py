@@ -380,6 +380,24 @@ def test_the_name_of_a_free_keyword_tells_calls_apart(journal):
     assert heard == ["RF-1", "RF-2", "RF-1"]
 
 
+@pytest.mark.parametrize("agent", [frameworks.pydantic_ai, frameworks.openai_agents, frameworks.langchain_async])
+def test_a_pause_does_not_cut_off_a_parallel_effect(agent, journal):
+    gateway, started = Gateway(), asyncio.Event()
+
+    async def charge(order_id: str, amount: Decimal) -> str:
+        started.set()
+        await asyncio.sleep(1)
+        return gateway.post(order_id, amount, "")
+
+    async def large(args, ctx):
+        return args["amount"] > 50 and await started.wait()
+
+    calls = [ARGS | {"amount": 1}, ARGS]
+    question_of(agent, charge, calls, guard(journal, needs_approval=large), error=ApprovalRequiredError)
+    assert gateway.total == 1
+    assert agent(charge, calls[0], guard(journal)) == "RF-1"
+
+
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -30,9 +30,10 @@ class _Commit(asyncio.Future[Any]):
         return False
 
 
-class _Streamed(asyncio.Task[Any]):
-    """A program that breaks out of a stream and ends has its loop cancel every task, even in mid-effect.
+class _Droppable(asyncio.Task[Any]):
+    """A program that ends with a run still going has its loop cancel every task, even in mid-effect.
 
+    It has broken out of a stream, or its framework has not waited for one of several parallel calls.
     That is the only cancellation that comes while the loop stands still. It becomes an interruption.
     """
 
@@ -46,20 +47,21 @@ class _Streamed(asyncio.Task[Any]):
 
 
 class Session:
-    def __init__(self, store: Store, listener: Listener | None = None, streams: bool = False) -> None:
+    def __init__(
+        self, store: Store, listener: Listener | None = None, streams: bool = False, may_be_dropped: bool = False
+    ) -> None:
         self.store = store
         self.listener, self.streams = listener, streams
         self.claimed = self.released = self.interrupted = False
         self._task: asyncio.Task[Any] | None = None
         self._scopes: set[anyio.CancelScope] = set()
-        self._may_be_dropped = streams
+        self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
 
     @contextmanager
     def child(self) -> Iterator["Session"]:
         """For a sub-agent, which is cut off when this run is, and not otherwise."""
-        child = Session(self.store.hold())
-        child._may_be_dropped = self._may_be_dropped
+        child = Session(self.store.hold(), may_be_dropped=self._may_be_dropped)
         self._children.add(child)
         try:
             yield child
@@ -71,7 +73,7 @@ class Session:
         """Run `body`. If the caller is cancelled, let it reach a safe place first."""
         task: asyncio.Task[T | BaseException]
         if self._may_be_dropped:
-            task = self._task = _Streamed(self._see_out(body))
+            task = self._task = _Droppable(self._see_out(body))
             task.interrupt = self.interrupt
         else:
             task = self._task = asyncio.create_task(self._see_out(body))

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Required, TypedDict, cast
 from pydantic import ValidationError
 
 from durable_agent.checks import check_id, require
-from durable_agent.direct import run_tool
+from durable_agent.direct import launch_call
 from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
 from durable_agent.journal.api import Journal
 from durable_agent.journal.locations import Location
+from durable_agent.keywords import CallKeywords
 from durable_agent.records import ToolOutcome
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import ToolContext
@@ -119,15 +120,11 @@ class Guard:
         # A call that is planned again replays its run. In another turn it is another run, which meets the same work.
         request = identity + (self._turn(call.context) if self._turn else "")
         run_id = f"{attempts.tool.name}-{work_key(tenant, 'thread', work_id, call.tool, request)[:32]}"
-        outcome = await run_tool(
-            attempts.tool,
-            json.loads(text),
-            run_id=run_id,
-            journal=self._journal,
-            thread_id=work_id,
-            tenant=tenant,
-            deps=call.context,
+        keywords = CallKeywords(
+            run_id=run_id, journal=self._journal, thread_id=work_id, tenant=tenant, deps=call.context
         )
+        # A framework may raise one call's pause without waiting for the others, and the program may then end.
+        outcome = await launch_call(attempts.tool, json.loads(text), keywords, may_be_dropped=True)
         return attempts.reply(outcome)
 
 
