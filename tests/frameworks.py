@@ -38,8 +38,8 @@ def pydantic_ai(function, args, guard, **settings):
     return asyncio.run(agent.run("Help.")).output
 
 
-def openai_agents(function, args, guard, **settings):
-    from agents import Agent, Model, ModelResponse, RunConfig, Runner, Usage, function_tool
+def openai_agent(tool, args, guard):
+    from agents import Agent, Model, ModelResponse, Usage
     from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 
     from durable_agent.integrations.openai_agents import guard_tools
@@ -55,15 +55,19 @@ def openai_agents(function, args, guard, **settings):
                 )
                 return ModelResponse([item], Usage(), None)
             calls = [
-                ResponseFunctionToolCall(
-                    type="function_call", name=function.__name__, arguments=json.dumps(each), call_id=id
-                )
+                ResponseFunctionToolCall(type="function_call", name=tool.name, arguments=json.dumps(each), call_id=id)
                 for each, id in _calls(args)
             ]
             return ModelResponse(calls, Usage(), None)
 
-    tools = [function_tool(function, **settings)]
-    agent = Agent("shop", model=Fake(), tools=guard_tools(tools, **guard) if guard else tools)
+    return Agent("shop", model=Fake(), tools=guard_tools([tool], **guard) if guard else [tool])
+
+
+def openai_agents(function, args, guard, **settings):
+    from agents import FunctionTool, RunConfig, Runner, function_tool
+
+    tool = function if isinstance(function, FunctionTool) else function_tool(function, **settings)
+    agent = openai_agent(tool, args, guard)
     result = asyncio.run(Runner.run(agent, "Help.", run_config=RunConfig(tracing_disabled=True)))
     return result.interruptions or result.final_output
 

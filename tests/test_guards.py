@@ -398,6 +398,30 @@ def test_a_pause_does_not_cut_off_a_parallel_effect(agent, journal):
     assert agent(charge, calls[0], guard(journal)) == "RF-1"
 
 
+@pytest.mark.parametrize("as_read", [True, False])
+def test_a_block_inside_an_agent_tool_reaches_the_caller(as_read, journal, tmp_path):
+    from agents import function_tool
+
+    def ask(inner_journal):
+        inner = frameworks.openai_agent(function_tool(charge), ARGS, guard(inner_journal))
+        tool = inner.as_tool("charge", "Bills.", **({} if as_read else {"failure_error_function": None}))
+        return frameworks.openai_agents(tool, {"input": "Go."}, guard(journal, side_effect=False) if as_read else None)
+
+    charge = charging(Gateway(), ConnectionError())
+    journal.resolve(question_of(ask, journal).id, "done", result="found by hand")
+    assert ask(journal) == "found by hand"
+    (tmp_path / "broken.db").write_text("This is not a database." * 100)
+    with pytest.raises(JournalError):
+        ask(tmp_path / "broken.db")
+
+
+@pytest.mark.parametrize("settings", [{}, {"failure_error_function": lambda context, error: "Try later."}])
+def test_other_failures_of_a_read_reach_the_model_as_without_the_guard(settings, journal):
+    charge = charging(Gateway(), OSError(), OSError())
+    bare = frameworks.openai_agents(charge, ARGS, None, **settings)
+    assert frameworks.openai_agents(charge, ARGS, guard(journal, side_effect=False), **settings) == bare
+
+
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -8,13 +8,13 @@ from typing import Any, Unpack
 try:
     from agents import AgentsException, FunctionTool, Tool
     from agents.function_schema import function_schema
-    from agents.tool import set_function_tool_failure_error_function
+    from agents.tool import maybe_invoke_function_tool_failure_error_function, set_function_tool_failure_error_function
     from agents.tool_context import ToolContext
     from agents.util._approvals import evaluate_function_tool_approval
 except ImportError as error:
     raise ImportError("This guard needs the OpenAI Agents SDK: pip install 'durable-agent[openai-agents]'") from error
 
-from durable_agent.errors import InvalidInputError
+from durable_agent.errors import InvalidInputError, JournalError, RunPausedError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
 from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
 from durable_agent.tools.json_schema import SchemaParameters
@@ -28,8 +28,23 @@ def guard_tools(tools: Sequence[Tool], **keywords: Unpack[GuardKeywords]) -> lis
     names = [getattr(tool, "qualified_name", None) or getattr(tool, "name", repr(tool)) for tool in tools]
     guard.check_names(names)
     return [
-        _guarded(guard, tool, name) if guard.covers(name) else tool for name, tool in zip(names, tools, strict=True)
+        _guarded(guard, tool, name) if guard.covers(name) else _read(tool)
+        for name, tool in zip(names, tools, strict=True)
     ]
+
+
+def _read(tool: Tool) -> Tool:
+    """A read may hold guarded calls, as an agent does. The SDK would show their pause to the model as a failure."""
+    if not isinstance(tool, FunctionTool):
+        return tool
+
+    async def on_failure(context: Any, error: Exception) -> str | None:
+        if isinstance(error, RunPausedError | JournalError):
+            with escaping_as(AgentsException):
+                raise error
+        return await maybe_invoke_function_tool_failure_error_function(function_tool=tool, context=context, error=error)
+
+    return set_function_tool_failure_error_function(copy.copy(tool), on_failure)
 
 
 def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
