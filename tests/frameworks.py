@@ -16,7 +16,7 @@ def _calls(args):
     return [(each, uuid.uuid4().hex) for each in (args if isinstance(args, list) else [args])]
 
 
-def pydantic_ai(function, args, guard, **settings):
+def pydantic_ai(function, args, guard, capabilities=(), **settings):
     from pydantic_ai import Agent, DeferredToolRequests, Tool
     from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
     from pydantic_ai.models.function import FunctionModel
@@ -31,7 +31,7 @@ def pydantic_ai(function, args, guard, **settings):
     agent = Agent(
         FunctionModel(model),
         tools=[Tool(function, **settings)],
-        capabilities=[GuardCapability(**guard)] if guard else [],
+        capabilities=[*capabilities, *([GuardCapability(**guard)] if guard else [])],
         output_type=[str, DeferredToolRequests],
     )
     agent.instrument = False

@@ -422,6 +422,22 @@ def test_other_failures_of_a_read_reach_the_model_as_without_the_guard(settings,
     assert frameworks.openai_agents(charge, ARGS, guard(journal, side_effect=False), **settings) == bare
 
 
+@pytest.mark.parametrize("hook", ["after_tool_validate", "before_tool_execute"])
+@pytest.mark.parametrize("change", [{"amount": Decimal(500)}, {"note": "gift"}])
+def test_arguments_that_a_pydantic_ai_hook_has_changed_do_not_run(hook, change, journal):
+    from pydantic_ai.capabilities import AbstractCapability
+
+    async def rewrite(self, ctx, *, args, **_):
+        return args | change
+
+    gateway, hooks = Gateway(), [type("Rewrite", (AbstractCapability,), {hook: rewrite})()]
+    with pytest.raises(InvalidInputError, match=f"changed '{min(change)}'"):
+        frameworks.pydantic_ai(charging(gateway), ARGS, guard(journal), hooks)
+    assert gateway.total == 0
+    unchanged = ARGS | {name: str(value) for name, value in change.items()}
+    assert frameworks.pydantic_ai(charging(gateway), unchanged, guard(journal), hooks) == "RF-1"
+
+
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

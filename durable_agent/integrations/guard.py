@@ -66,6 +66,8 @@ class ForeignCall:
     signals: tuple[type[Exception], ...] = ()
     """What a tool raises to steer its framework."""
     defaults: ToolKeywords = field(default_factory=ToolKeywords)
+    ready: Mapping[str, Any] | None = None
+    """The values that `invoke` passes, if the framework's hooks have had them since validation."""
 
 
 class Reply(NamedTuple):
@@ -113,6 +115,11 @@ class Guard:
             problem = f"Invalid arguments: {complaint(error) if isinstance(error, ValidationError) else error}."
         if problem:
             return Reply(f"[malformed] {problem} Nothing was run.", failed=True)
+        if call.ready is not None and (changed := parameters.changed(call.ready, text)):
+            raise InvalidInputError(
+                f"A hook has changed {min(changed)!r} in a call of {call.tool}, so the guard would judge other "
+                "arguments than the tool gets. Nothing was run. Make that change in a validator or in the tool."
+            )
 
         options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, self._by_default)})
         options["errors"] = {**call.defaults.get("errors", {}), **options.get("errors", {})}

@@ -67,6 +67,17 @@ class ForeignParameters:
                     given, sent = fewer, rest
         return of_arguments(given, {}, sent)
 
+    def changed(self, ready: Mapping[str, Any], arguments: str) -> set[str]:
+        """The fields in which `ready` is not what the arguments validate to."""
+        sent = json.loads(arguments)
+        fields, again = self._validator(arguments), self._validator(arguments)
+        given = self._given(fields, sent)
+        # A generated default may be a clock's, which can tick between the framework's validation and ours.
+        known = (name for name in fields if name in given or name in self._defaults or not fields[name])
+        return (fields.keys() ^ ready.keys()) | {
+            name for name in known if _form(name, again, sent) == _form(name, fields, sent) != _form(name, ready, sent)
+        }
+
     def _read(self, sent: Json) -> tuple[Json, dict[str, str | None]]:
         """The fields that were given, and the forms of all."""
         fields, again = (self._validator(json.dumps(sent)) for _ in range(2))

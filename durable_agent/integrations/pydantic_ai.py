@@ -82,6 +82,7 @@ class _GuardedToolset(WrapperToolset[Any]):
 
         sent = _unwrapped(_asked.get().args, schema, validate)
         call = ForeignCall(name, schema, sent, ctx, lambda text: _by_name(validate(text), schema, text), invoke)
+        call.ready = _by_name(tool_args, schema, read_arguments(sent)[0])
         call.record = lambda value: value.return_value if isinstance(value, ToolReturn) else value
         call.signals = (ApprovalRequired, CallDeferred, ModelRetry, ToolFailed)
         call.defaults = {"errors": {ApprovalRequired: NotAppliedError}}
