@@ -12,6 +12,7 @@ import sys
 import traceback
 import uuid
 import warnings
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +29,7 @@ from durable_agent import (
     JournalError,
     NotAppliedError,
     PermanentError,
+    RunConflictError,
     SideEffectRetryBlockedError,
 )
 from durable_agent.integrations.guard import guarded_call
@@ -436,6 +438,37 @@ def test_arguments_that_a_pydantic_ai_hook_has_changed_do_not_run(hook, change, 
     assert gateway.total == 0
     unchanged = ARGS | {name: str(value) for name, value in change.items()}
     assert frameworks.pydantic_ai(charging(gateway), unchanged, guard(journal), hooks) == "RF-1"
+
+
+@every_agent
+def test_released_work_is_done_once_more_whichever_call_asks(agent, journal, journal_url):
+    charge, other = charging(Gateway()), ARGS | {"amount": 5}
+
+    def heard(args):
+        return agent(charge, args, guard(journal_url, **BY_ORDER))
+
+    def release_the_latest():
+        run_id = journal.runs()[0].run_id
+        journal.release(run_id, journal.timeline(run_id)[-1].seq)
+
+    assert heard(ARGS) == "RF-1"
+    release_the_latest()
+    assert [heard(ARGS), heard(ARGS)] == ["RF-2", "RF-2"]
+    assert "already done" in heard(other)
+    release_the_latest()
+    assert [heard(other), heard(other)] == ["RF-3", "RF-3"]
+    assert "already done" in heard(ARGS)
+
+
+@every_way_in
+@pytest.mark.parametrize("how", ["pruned", "erased"])
+def test_a_call_whose_record_is_gone_is_refused_in_terms_of_the_work_id(agent, how, journal):
+    gateway = Gateway()
+    agent(charging(gateway), ARGS, guard(journal))
+    journal.prune(timedelta(0)) if how == "pruned" else journal.erase(thread_id="ticket-1")
+    with pytest.raises(RunConflictError, match=f"work_id 'ticket-1'.*{how}.*a new work_id"):
+        agent(charging(gateway), ARGS, guard(journal))
+    assert gateway.total == 80
 
 
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):

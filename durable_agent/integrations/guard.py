@@ -1,17 +1,19 @@
 """What the guards for other frameworks share: each of their tool calls becomes a `run_tool` run."""
 
+import asyncio
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Required, TypedDict, cast
+from typing import Any, NamedTuple, Required, TypedDict, TypeVar, cast
 
 from pydantic import ValidationError
 
 from durable_agent.checks import check_id, require
 from durable_agent.direct import launch_call
-from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError
+from durable_agent.engine.threads import in_thread
+from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError, RunConflictError
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
 from durable_agent.journal.api import Journal
 from durable_agent.journal.locations import Location
@@ -27,6 +29,7 @@ from durable_agent.tools.waits import WaitFor, WaitUntil
 
 __all__ = ["guarded_call"]
 
+T = TypeVar("T")
 _current: ContextVar[ToolContext] = ContextVar("guarded_call")
 # Longer than any `Retry` waits, so the engine makes no further attempt.
 _NOT_SOON = 1e18
@@ -130,9 +133,42 @@ class Guard:
         keywords = CallKeywords(
             run_id=run_id, journal=self._journal, thread_id=work_id, tenant=tenant, deps=call.context
         )
-        # A framework may raise one call's pause without waiting for the others, and the program may then end.
-        outcome = await launch_call(attempts.tool, json.loads(text), keywords, may_be_dropped=True)
-        return attempts.reply(outcome)
+        again = 0
+        while True:
+            outcome = await self._launch(attempts.tool, json.loads(text), keywords)
+            if attempts.returned or not await self._was_released(outcome, keywords):
+                return attempts.reply(outcome)
+            # That run replays for ever. Its successor meets the same key, which decides whether the tool executes.
+            again += 1
+            keywords["run_id"] = f"{run_id}-{again}"
+
+    async def _launch(self, tool: Tool[..., Any], args: Json, keywords: CallKeywords) -> ToolOutcome:
+        try:
+            # A framework may raise one call's pause without waiting for the others, and the program may then end.
+            return await launch_call(tool, args, keywords, may_be_dropped=True)
+        except RunConflictError:
+            run = await self._look_up(lambda journal: journal.run(keywords["run_id"]))
+            if not run.removed:
+                raise
+            raise RunConflictError(
+                f"This call of {tool.name} was made before under work_id {run.thread_id!r}, and its record has been "
+                f"{run.removed}, so it is neither replayed nor run again. If it is new work, give it a new work_id."
+            ) from None
+
+    async def _was_released(self, outcome: ToolOutcome, keywords: CallKeywords) -> bool:
+        releases = await self._look_up(lambda journal: journal.releases(tenant=keywords["tenant"]))
+        return any(
+            each.run_id == keywords["run_id"] or (each.run_id, each.seq) == outcome.duplicate_of for each in releases
+        )
+
+    async def _look_up(self, read: Callable[[Journal], T]) -> T:
+        def opened() -> T:
+            with (
+                nullcontext(self._journal) if isinstance(self._journal, Journal) else Journal(self._journal) as journal
+            ):
+                return read(journal)
+
+        return await asyncio.wrap_future(in_thread(opened))
 
 
 def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords:
@@ -160,7 +196,7 @@ class _Attempts:
 
     def __init__(self, call: ForeignCall, parameters: ForeignParameters, identity: str, options: ToolKeywords) -> None:
         self._call, self._parameters, self._identity = call, parameters, identity
-        self._returned: Reply | None = None
+        self.returned: Reply | None = None
         self._signal: Exception | None = None
         names = {"properties": dict.fromkeys(parameters.names, True)}
         attempt = self._attempt_async if is_async(call.invoke) else self._attempt
@@ -197,7 +233,7 @@ class _Attempts:
     def _keep(self, value: Any) -> Any:
         recorded = self._call.record(value)
         if not isinstance(value, WaitFor | WaitUntil):
-            self._returned = Reply(value, fresh=True)
+            self.returned = Reply(value, fresh=True)
         return recorded
 
     def reply(self, outcome: ToolOutcome) -> Reply:
@@ -207,7 +243,7 @@ class _Attempts:
             return Reply(outcome.observation, failed=True)
         if outcome.duplicate_of and self.tool.options.idempotency_key:
             return Reply(outcome.observation)  # It says which arguments ran, and they may not be these.
-        return self._returned or Reply(outcome.observation if outcome.result is None else outcome.result)
+        return self.returned or Reply(outcome.observation if outcome.result is None else outcome.result)
 
 
 @contextmanager
