@@ -471,6 +471,25 @@ def test_a_call_whose_record_is_gone_is_refused_in_terms_of_the_work_id(agent, h
     assert gateway.total == 80
 
 
+def test_langchain_tools_without_a_schema_are_guarded(journal):
+    from langchain_core.runnables import RunnableConfig
+    from langchain_core.tools import BaseTool, Tool
+
+    gateway = Gateway()
+
+    class Charge(BaseTool):
+        def _run(self, order_id: str, config: RunnableConfig, **more):
+            return gateway.post(order_id, 1, "")
+
+    single = Tool(name="single", func=lambda order_id: gateway.post(order_id, 1, ""), description="A tool.")
+    calls = [{"__arg1": "A"}, {"__arg1": "B"}, {"tool_input": "A"}]
+    assert [heard_through_langchain(single, args, journal) for args in calls] == ["RF-1", "RF-2", "RF-1"]
+    assert "[malformed]" in heard_through_langchain(single, {"a": "A", "b": "B"}, journal)
+    subclass = Charge(name="charge", description="A tool.")
+    calls = [{"order_id": "A", "amount": amount} for amount in (1, 2, 1)]
+    assert [heard_through_langchain(subclass, args, journal) for args in calls] == ["RF-3", "RF-4", "RF-3"]
+
+
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -9,7 +9,8 @@ from pydantic import BaseModel, create_model
 try:
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
-    from langchain_core.tools import BaseTool
+    from langchain_core.runnables import RunnableConfig
+    from langchain_core.tools import BaseTool, Tool
     from langgraph.errors import GraphBubbleUp
     from langgraph.prebuilt.tool_node import ToolCallRequest
     from langgraph.types import Command, Send
@@ -83,6 +84,8 @@ def _with_args(request: ToolCallRequest, args: Json | None) -> ToolCallRequest:
 
 def _parameters(tool: BaseTool) -> tuple[Json, Validator]:
     """Without the injected arguments, which the model does not send."""
+    if isinstance(tool, Tool) and tool.args_schema is None:
+        return {"properties": tool.args}, _single_input
     visible: Any = tool.tool_call_schema
     if isinstance(visible, dict):
         return visible, SchemaParameters(visible, tool.name, ()).validate
@@ -91,9 +94,25 @@ def _parameters(tool: BaseTool) -> tuple[Json, Validator]:
         return schema, lambda text: ModelFields(visible.parse_raw(text))
     # The visible model is a copy that has lost the validators and the config of the full one.
     full: Any = tool.get_input_schema()
-    injected: Json = dict.fromkeys(full.model_fields.keys() - visible.model_fields.keys(), (Any, None))
-    model = create_model(full.__name__, __base__=full, **injected) if injected else full
+    injected: Json = {
+        name: (Any, None)
+        for name, field in full.model_fields.items()
+        if name not in visible.model_fields or field.annotation is RunnableConfig
+    }
+    # A tool with no schema gets whatever was sent.
+    config: Json = {"extra": "allow"} if tool.args_schema is None else {}
+    model = (
+        create_model(full.__name__, __base__=full, __cls_kwargs__=config, **injected) if injected or config else full
+    )
     return schema, lambda text: ModelFields(model.model_validate(json.loads(text)), injected)
+
+
+def _single_input(text: str) -> Json:
+    """The tool takes it under any name, and models are shown `__arg1` or `tool_input`."""
+    values = list(json.loads(text).values())
+    if len(values) != 1:
+        raise ValueError("the tool takes exactly one")
+    return {"tool_input": values[0]}
 
 
 def _record(answer: Any, call_id: str | None) -> Any:
