@@ -43,11 +43,11 @@ class Shape:
 
     def part(self, sent: Any, name: Any) -> Any:
         """The JSON that a field or an item was validated from, or `ABSENT`."""
+        if isinstance(sent, dict) and name in sent:
+            return sent[name]
         for path in self._aliases.get(name, ()):
             with suppress(LookupError, TypeError):
                 return reduce(getitem, path, sent)
-        if isinstance(sent, dict):
-            return sent.get(name, ABSENT)
         return sent[name] if isinstance(sent, list) and isinstance(name, int) and 0 <= name < len(sent) else ABSENT
 
     def _rivals(self, choices: Any) -> list[type]:
