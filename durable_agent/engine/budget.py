@@ -14,6 +14,8 @@ class Budget:
         # Those above have already read from the journal what this run spent before.
         self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
         replies = [entry for entry in claim.entries if entry.kind == "model"]
+        self.earlier_replies = len(replies)
+        """The run's own, before this resume."""
         self._steps = claim.below.steps + len(replies)
         self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
         self.usage = claim.below.usage + transcript.total_usage(replies)

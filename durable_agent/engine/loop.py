@@ -27,7 +27,7 @@ class Loop:
 
     async def run(self) -> RunResult[Any]:
         budget, batches = self._setting.budget, Batches(self._setting, self._entries)
-        step = sum(entry.kind == "model" for entry in self._entries)
+        step = budget.earlier_replies
         await batches.resume()
         while True:
             budget.take_step()

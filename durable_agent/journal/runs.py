@@ -273,8 +273,8 @@ def _gist(prompt: Entry | None) -> tuple[object, ...] | None:
 def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Entry]) -> Claim:
     in_chat = spec.thread_id and spec.kind == "agent"
     earlier = queries.thread_entries(db, spec.tenant, str(spec.thread_id), before=position) if in_chat else ()
-    below = _below(db, spec.run_id, entries)
-    estimated = queries.estimated_tokens(db, spec.run_id) if any(entry.data for entry in entries[1:]) else 0
+    marked = [entry for entry in entries[1:] if entry.data]
+    below, estimated = _below(db, spec.run_id, marked), queries.estimated_tokens(db, spec.run_id) if marked else 0
     lease = Lease(spec.run_id, epoch)
     return Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
 

@@ -17,7 +17,7 @@ from durable_agent.journal.locks import WRITE_PATIENCE, Locks
 NEW_JOURNAL = Path(__file__).with_name("new_journal.sql")
 """What `schema.create` says to SQLite. `python -m durable_agent.journal.schema` writes it."""
 # Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
-_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 400"
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
 
 
 class SQLite(Backend):
