@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from types import AsyncGeneratorType
 from typing import Any
 
@@ -17,6 +17,12 @@ from durable_agent.engine.threads import in_thread
 from durable_agent.errors import ToolTimeout
 from durable_agent.tools.definition import is_async
 from durable_agent.tools.results import loaded
+
+
+@cache
+def scope_type() -> type[anyio.CancelScope]:
+    """`anyio.CancelScope` looks up its backend each time, and a step needs two scopes. Ours is always asyncio."""
+    return type(anyio.CancelScope())
 
 
 class Invocation:
@@ -30,7 +36,7 @@ class Invocation:
 
     async def run(self) -> Any:
         deadline = asyncio.get_running_loop().time() + self._timeout if self._timeout else math.inf
-        with anyio.CancelScope(deadline=deadline):
+        with scope_type()(deadline=deadline):
             value = self._function() if self._on_loop else await self._run_in_thread()
             while inspect.isawaitable(value):
                 value = await value

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.invoke import call_hook, scope_type
 from durable_agent.engine.listener import Listener
 from durable_agent.events import Event
 from durable_agent.journal import feed
@@ -44,6 +44,19 @@ class _Droppable(asyncio.Task[Any]):
             return super().cancel(msg)
         self.get_loop().call_soon(self.interrupt)
         return True
+
+
+class _Interruptible:
+    def __init__(self, scopes: set[anyio.CancelScope]) -> None:
+        self._scopes, self._scope = scopes, scope_type()()
+
+    def __enter__(self) -> None:
+        self._scopes.add(self._scope.__enter__())
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._scopes.discard(self._scope)
+        if self._scope.__exit__(*exc_info):
+            raise asyncio.CancelledError
 
 
 class Session:
@@ -116,17 +129,10 @@ class Session:
         if self._task:
             self._task.cancel()
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        if not self.interrupted:
-            with anyio.CancelScope() as scope:
-                self._scopes.add(scope)
-                try:
-                    yield
-                    return
-                finally:
-                    self._scopes.discard(scope)
-        raise asyncio.CancelledError
+    def interruptible(self) -> _Interruptible:
+        if self.interrupted:
+            raise asyncio.CancelledError
+        return _Interruptible(self._scopes)
 
     async def sleep(self, seconds: float) -> None:
         with self.interruptible():

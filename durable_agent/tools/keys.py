@@ -114,8 +114,11 @@ def _fields(forms: Mapping[str, str], defaults: Mapping[str, Any], shape: Shape)
     fields = {}
     for name, form in forms.items():
         if (default := defaults.get(name, ABSENT)) is ABSENT or not _is_default(form, default, shape):
-            fields[canonical(name)] = form
+            fields[_name(name)] = form
     return _object(fields)
+
+
+_name = functools.lru_cache(maxsize=1024)(canonical)
 
 
 def _is_default(form: str, default: Any, shape: Shape) -> bool:
