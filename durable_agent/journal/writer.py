@@ -78,11 +78,14 @@ class Writer:
             # Once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
             # smaller batch, and fight the loop for the GIL at every statement.
             self._ringing = loop
-            loop.call_soon(self._ring)
+            loop.call_soon(self._ring, loop)
 
-    def _ring(self) -> None:
-        self._ringing = None
-        self._bell.put(True)
+    def _ring(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop in self._waking:  # Those that shared the last commit are to share the next.
+            loop.call_soon(self._ring, loop)
+        else:
+            self._ringing = None
+            self._bell.put(True)
 
     def stop(self) -> None:
         """Commit what is queued, then close the journal."""
@@ -169,9 +172,8 @@ class Writer:
             self._wake_some(loop)
 
     def _wake_some(self, loop: asyncio.AbstractEventLoop) -> None:
-        answers = self._waking[loop]
-        _settle([answers.popleft() for _ in range(min(len(answers), _WAKE_AT_ONCE))])
-        if answers:
+        if answers := self._waking[loop]:
+            _settle([answers.popleft() for _ in range(min(len(answers), _WAKE_AT_ONCE))])
             loop.call_soon(self._wake_some, loop)
         else:
             del self._waking[loop]
