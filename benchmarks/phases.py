@@ -1,0 +1,54 @@
+"""Where the time of one run's step goes: python -m benchmarks.phases
+
+The clock is read at each hand-over. A profiler would slow the Python, and could not see a thread wake up.
+"""
+
+import time
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+from benchmarks.peers.on_engine import System
+from benchmarks.peers.processes import new_journal
+from benchmarks.peers.world import ANSWER, World, expect
+from durable_agent.journal import attempts, calls
+from durable_agent.journal.writer import Writer
+
+STEPS, RUNS = 1000, 5
+ENGINE, HAND_OVER, BEGIN, SQL, COMMIT = "engine", "hand-overs", "checks and begin", "transitions", "commits"
+marks: list[tuple[str, float]] = []
+
+
+def mark(owner: Any, name: str, during: str, after: str) -> None:
+    function = getattr(owner, name)
+
+    def marked(*args: Any) -> Any:
+        marks.append((during, time.perf_counter()))
+        result = function(*args)
+        marks.append((after, time.perf_counter()))
+        return result
+
+    setattr(owner, name, marked)
+
+
+def one_run() -> Counter[str]:
+    with new_journal() as path:
+        system = System(path, "async", World(STEPS))
+        marks.clear()
+        expect("answers", system.run(["order"]), [ANSWER])
+        spent: Counter[str] = Counter()
+        for (phase, began), (_, ended) in pairwise(marks):
+            spent[phase] += ended - began
+        system.close()
+    return spent
+
+
+if __name__ == "__main__":
+    mark(Writer, "submit", HAND_OVER, HAND_OVER)
+    mark(Writer, "_commit", BEGIN, HAND_OVER)
+    mark(calls, "record_reply", SQL, COMMIT)
+    mark(attempts, "record", SQL, COMMIT)
+    mark(Writer, "_wake", HAND_OVER, ENGINE)
+    one_run()
+    for phase, seconds in sum((one_run() for _ in range(RUNS)), Counter()).most_common():
+        print(f"{seconds * 1e6 / STEPS / RUNS:5.0f} µs  {phase}")
