@@ -15,6 +15,7 @@ import pytest
 import redis_server
 import servers
 from celery import Celery
+from celery.result import AsyncResult
 from celery_shop import lines
 from redis import Redis
 from world import PATIENCE, eventually, needs
@@ -22,6 +23,9 @@ from world import PATIENCE, eventually, needs
 from durable_agent import Agent, InvalidInputError, Journal, ModelError, RunConflictError
 from durable_agent.integrations.celery import agent_task
 from durable_agent.testing import ScriptedModel
+
+# It talks to Redis whenever the collector runs: after the server has stopped, or inside the client's own lock.
+del AsyncResult.__del__
 
 
 class Shop:

@@ -286,7 +286,7 @@ def freeze_inside_a_write(path, frozen):
     def trace(statement):
         if statement == "COMMIT" and armed:
             frozen.touch()
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)
 
     def connect(*args, real=sqlite3.connect, **options):
         connection = real(*args, **options)
