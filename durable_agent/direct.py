@@ -1,10 +1,9 @@
 """`run_tool`: the guarantee for one call, with no model."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Set
 from typing import Any, Unpack
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import to_json
 
 from durable_agent.checks import require
@@ -20,6 +19,7 @@ from durable_agent.records import ToolOutcome
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.parameters import complaint
+from durable_agent.tools.shapes import parts_of
 
 _UNLIMITED = Limits(max_steps=None)
 
@@ -72,9 +72,9 @@ def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
         raise InvalidInputError(f"{path} is a secret, and arguments are journaled as plain text. Pass it as deps.")
     if isinstance(given, Set):  # Its items have no places to compare, but may be secrets.
         given, got = list(given), None
-    if (parts := _parts(given)) is not None:
+    if (parts := parts_of(given)) is not None:
         typed = typed or (not isinstance(given, Mapping | list | tuple) and isinstance(got, type(given)))
-        arrived = _parts(got) or {}
+        arrived = parts_of(got) or {}
         for name, part in parts.items():
             _check_survives(f"{path}.{name}", part, arrived.get(name), typed and name in arrived)
     elif typed and given != got and _json(given) != _json(got):
@@ -82,16 +82,6 @@ def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
             f"{path} would reach the tool with another value, because its model does not read back its own JSON "
             "(look for exclude, a one-way alias or a converting validator). Nothing was run. Pass a dict instead."
         )
-
-
-def _parts(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, BaseModel):
-        return dict(BaseModel.__iter__(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else None
 
 
 def _json(value: Any) -> bytes:

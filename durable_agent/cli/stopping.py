@@ -1,6 +1,5 @@
 """Executing a run so that a supervisor's SIGTERM stops it as Ctrl-C does."""
 
-import asyncio
 import signal
 import threading
 from concurrent.futures import Future
@@ -14,21 +13,16 @@ if TYPE_CHECKING:
 
 def run_stoppably(agent: "Agent[Any]", **keywords: Any) -> "RunResult[Any]":
     """`agent.run_sync`. SIGTERM cancels it, so an effect in flight is journaled before `Terminated` is raised."""
-    from durable_agent.engine.threads import block_on
+    from durable_agent.engine.threads import block_on, until
 
     if threading.current_thread() is not threading.main_thread():  # No other may handle signals.
         return agent.run_sync(**keywords)
     stop: Future[None] = Future()
 
-    async def until_stopped() -> "RunResult[Any]":
-        task = asyncio.create_task(agent.run(**keywords))
-        asyncio.wrap_future(stop).add_done_callback(lambda _: task.cancel())
-        return await task
-
     # Not passed on as SIGINT, which a background job ignores, and whose repeat would cut the effect off.
     previous = signal.signal(signal.SIGTERM, lambda *_: stop.cancel())
     try:
-        return block_on(until_stopped())
+        return block_on(until(stop, agent.run(**keywords)))
     finally:
         signal.signal(signal.SIGTERM, previous)
         if stop.cancelled():

@@ -75,20 +75,22 @@ def block_on_another_thread(body: Coroutine[Any, Any, T]) -> T:
     """A thread that is running a loop already, as a notebook's is, cannot run another."""
     interrupt: Future[None] = Future()
 
-    async def until_interrupted() -> T:
-        task = asyncio.create_task(body)
-        asyncio.wrap_future(interrupt).add_done_callback(lambda _: task.cancel())
-        return await task
-
     running: Future[T] | None = None
     try:
-        running = in_thread(lambda: block_on(until_interrupted()))
+        running = in_thread(lambda: block_on(until(interrupt, body)))
         return running.result()
     finally:
         # Otherwise the run would go on to its next effect behind the back of whoever stopped it.
         if not (running and running.done()):
             interrupt.set_result(None)
             wait([running] if running else [])
+
+
+async def until(stop: Future[None], body: Coroutine[Any, Any, T]) -> T:
+    """Run `body`, and cancel it once another thread or a signal handler settles `stop`."""
+    task = asyncio.create_task(body)
+    asyncio.wrap_future(stop).add_done_callback(lambda _: task.cancel())
+    return await task
 
 
 def _serve(inbox: _Inbox) -> None:

@@ -5,19 +5,18 @@ deploy, `recover` would ask about something that was never sent, and find it not
 stored, since a default may be a credential.
 """
 
-import dataclasses
 import hashlib
 import json
 import re
 import secrets
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from typing import Any
 
 from pydantic import BaseModel
 
 from durable_agent.text import to_json
-from durable_agent.tools.shapes import ABSENT, Shape
+from durable_agent.tools.shapes import ABSENT, Shape, parts_of
 
 Values = dict[str, Any]
 
@@ -60,15 +59,11 @@ def _form(value: Any, above: frozenset[int] = frozenset()) -> str:
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, BaseModel):
-        return [*BaseModel.__iter__(value), *(value.__pydantic_private__ or {}).items()]
-    if dataclasses.is_dataclass(value):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    if isinstance(value, Mapping):
-        return list(value.items())
     if isinstance(value, Set):
         return [(None, item) for item in value]
-    return list(enumerate(value)) if isinstance(value, list | tuple | deque) else None
+    parts = parts_of(list(value) if isinstance(value, deque) else value)
+    private = (value.__pydantic_private__ or {}) if isinstance(value, BaseModel) else {}
+    return None if parts is None else [*parts.items(), *private.items()]
 
 
 def _text(value: Any) -> str:

@@ -1,11 +1,13 @@
 """What a tool's parameter types say that their values do not: aliases, defaults and the members of unions."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
 
 ABSENT: Any = PydanticUndefined
@@ -59,6 +61,17 @@ class Shape:
     def _first_class(self, schema: Any) -> _Node | None:
         resolved = (self._definitions.get(node.get("schema_ref"), node) for node in _nodes(schema))
         return next((node for outer in resolved for node in _nodes(outer) if node["type"] in _CLASSES), None)
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """The fields or items of a value, or None if it has none."""
+    if isinstance(value, BaseModel):
+        return dict(BaseModel.__iter__(value))  # A model may have an __iter__ of its own.
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
 
 
 def default_of(constant: Any, factory: Any) -> Any:
