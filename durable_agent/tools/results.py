@@ -13,7 +13,6 @@ from pydantic_core import to_json
 
 from durable_agent.checks import MAX_DEPTH, MAX_TEXT_CHARS
 from durable_agent.text import storable
-from durable_agent.tools.shapes import parts_of
 from durable_agent.transcript import Result
 
 _FINISHED = frozenset((str, int, float, bool, type(None)))
@@ -40,10 +39,14 @@ def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
+    """Not `shapes.parts_of`, which would make the commands that only read a journal import pydantic."""
     if isinstance(value, dict):
         return dict.copy(value)
-    is_plain = isinstance(value, list | tuple) or dataclasses.is_dataclass(type(value))
-    return dict(parts_of(value) or {}) if is_plain else None
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
 
 
 def _read(value: Any, depth: int, seen: dict[int, Any]) -> Any:
