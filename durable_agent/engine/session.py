@@ -16,18 +16,12 @@ from durable_agent.engine.invoke import call_hook, scope_type
 from durable_agent.engine.listener import Listener
 from durable_agent.events import Event
 from durable_agent.journal import feed
+from durable_agent.journal.commits import Commit
 from durable_agent.journal.db import Db
 from durable_agent.journal.store import Store
 from durable_agent.journal.writer import Job
 
 T = TypeVar("T")
-
-
-class _Commit(asyncio.Future[Any]):
-    """A queued write happens whatever becomes of the task, so the task must learn its result."""
-
-    def cancel(self, msg: Any = None) -> bool:
-        return False
 
 
 class _Droppable(asyncio.Task[Any]):
@@ -168,7 +162,7 @@ class Session:
             self.listener.journaled(await self._commit(feed.since, (self.listener.run_id, 0, True), False))
 
     async def _commit(self, transition: Callable[..., T], args: tuple[Any, ...], owed: bool) -> T:
-        commit = _Commit()
+        commit = Commit()
         self.store.submit(Job(transition, args, commit, owed))
         try:
             await commit

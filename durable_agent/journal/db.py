@@ -89,8 +89,8 @@ class Backend(ABC):
         return "alive" if self.is_alive(db, owner) else "dead"
 
     @abstractmethod
-    def writing(self) -> AbstractContextManager[Db]:
-        """A transaction that is on disk when the block ends. The first one creates or migrates the journal."""
+    def write(self, changes: Callable[[Db], None]) -> None:
+        """One transaction, which is on disk when this returns. The first one creates or migrates the journal."""
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Db]:

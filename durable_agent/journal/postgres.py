@@ -9,7 +9,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any
 
@@ -62,12 +62,11 @@ class Postgres(Backend):
     def fate(self, db: Db, owner: str) -> Fate:
         return "alive" if self.is_alive(db, owner) else _local_fate(owner)
 
-    @contextmanager
-    def writing(self) -> Iterator[Db]:
+    def write(self, changes: Callable[[Db], None]) -> None:
         with self._writer_turn:
             db = self._begin()
             try:
-                yield db
+                changes(db)
             except BaseException:
                 with suppress(psycopg.Error):
                     db.script("ROLLBACK")

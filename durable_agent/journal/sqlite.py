@@ -4,9 +4,10 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from durable_agent.errors import JournalError
@@ -44,24 +45,22 @@ class SQLite(Backend):
     def is_alive(self, db: Db, owner: str) -> bool:
         return self._locks.is_alive(owner)
 
-    def writing(self) -> AbstractContextManager[Db]:
-        return self._turn(transaction=True)
+    def write(self, changes: Callable[[Db], None]) -> None:
+        def transaction(db: Db) -> None:
+            db.cursor.execute("BEGIN IMMEDIATE")
+            changes(db)
+            db.cursor.execute("COMMIT")
 
-    def alone(self) -> AbstractContextManager[Db]:
-        return self._turn(transaction=False)
+        self._alone(transaction)
 
-    @contextmanager
-    def _turn(self, *, transaction: bool) -> Iterator[Db]:
+    def _alone(self, task: Callable[[Db], Any]) -> Any:
+        """Lend the writing connection, while no other process writes."""
         with self._writer_turn:
             self._check_place()
             db = self._writer or self._connect_writer()
             self._locks.acquire()
             try:
-                if transaction:
-                    db.cursor.execute("BEGIN IMMEDIATE")
-                yield db
-                if transaction:
-                    db.cursor.execute("COMMIT")
+                return task(db)
             except BaseException:
                 db.cursor.connection.rollback()
                 raise
@@ -106,10 +105,10 @@ class SQLite(Backend):
                 self._disconnect()
 
     def give_space_back(self) -> None:
-        sqlite_upkeep.give_space_back(self.alone)
+        sqlite_upkeep.give_space_back(self._alone)
 
     def wipe(self) -> None:
-        sqlite_upkeep.wipe(self.alone, self.location)
+        sqlite_upkeep.wipe(self._alone, self.location)
 
     def copy_into(self, copy: sqlite3.Connection) -> None:
         with self.reading() as db:

@@ -2,36 +2,33 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from typing import Any
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 
-Alone = Callable[[], AbstractContextManager[Db]]
-"""Gives the writing connection outside any transaction, while no other process writes."""
+Alone = Callable[[Callable[[Db], Any]], Any]
+"""Calls a function with the writing connection outside any transaction, while no other process writes."""
 
 _PAGES_PER_BATCH = 500
 _READER_PATIENCE = 3.0
 
 
 def give_space_back(alone: Alone) -> None:
-    with alone() as db:
-        (free,) = db.one("PRAGMA freelist_count")
+    (free,) = alone(lambda db: db.one("PRAGMA freelist_count"))
     for _ in range(0, free, _PAGES_PER_BATCH):
-        with alone() as db:
-            # The pragma frees one page a step, and only a script is stepped to its end.
-            db.cursor.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_BATCH})")
+        # The pragma frees one page a step, and only a script is stepped to its end.
+        alone(lambda db: db.cursor.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_BATCH})"))
         time.sleep(TURN_FOR_OTHERS)
     # Behind a reader, the file shrinks at a later checkpoint instead.
-    _empty_wal(alone)
+    alone(_empty_wal)
 
 
 def wipe(alone: Alone, location: str) -> None:
     """Only a rebuild also clears the stale copies in the unused parts of live pages."""
-    with alone() as db:
-        db.run("VACUUM")
+    alone(lambda db: db.run("VACUUM"))
     give_up_at = time.monotonic() + _READER_PATIENCE
-    while not _empty_wal(alone):
+    while not alone(_empty_wal):
         if time.monotonic() > give_up_at:
             raise JournalError(
                 f"Erasing is not finished: the content is gone from the tables, but a reader of {location} "
@@ -40,14 +37,13 @@ def wipe(alone: Alone, location: str) -> None:
         time.sleep(0.05)
 
 
-def _empty_wal(alone: Alone) -> bool:
-    with alone() as db:
-        # Waiting for a reader here would keep every run waiting too.
-        patience = _set_busy_timeout(db, 0)
-        try:
-            busy, _, _ = db.one("PRAGMA wal_checkpoint(TRUNCATE)")
-        finally:
-            _set_busy_timeout(db, patience)
+def _empty_wal(db: Db) -> bool:
+    # Waiting for a reader here would keep every run waiting too.
+    patience = _set_busy_timeout(db, 0)
+    try:
+        busy, _, _ = db.one("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        _set_busy_timeout(db, patience)
     return not busy
 
 

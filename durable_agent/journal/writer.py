@@ -5,25 +5,22 @@ import logging
 import queue
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.errors import DurableAgentError, JournalError
-from durable_agent.journal.db import Backend, UnsettledCommit
+from durable_agent.journal.commits import Answer, Commit, Waker
+from durable_agent.journal.db import Backend, Db, UnsettledCommit
 
 log = logging.getLogger(__name__)
-
-_Answer = tuple[Any, Any, BaseException | None]
 
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
-_WAKE_AT_ONCE = 10
-"""Tasks woken in one turn of a loop. Thousands share a commit, and would stall whatever else the loop serves."""
 
 
 @dataclass(slots=True)
@@ -32,7 +29,7 @@ class Job:
 
     transition: Callable[..., Any]
     args: tuple[Any, ...]
-    waiter: asyncio.Future[Any] | Future[Any] | None
+    waiter: Commit | Future[Any] | None
     owed: bool = False
     """It records what has already happened, so it is tried again for as long as the journal is open."""
     failing_since: float | None = None
@@ -45,10 +42,16 @@ def journal_errors(backend: Backend) -> Iterator[None]:
     try:
         yield
     except backend.driver_errors as error:
-        cause = getattr(error, "orig", error)  # SQLAlchemy's wrapper adds the statement and its values.
-        raise JournalError(
-            f"The journal {backend.location} cannot be used: {cause}. Fix that and call again; nothing is repeated."
-        ) from error
+        raise _unusable(backend, error) from error
+
+
+def _unusable(backend: Backend, error: Exception) -> JournalError:
+    cause = getattr(error, "orig", error)  # SQLAlchemy's wrapper adds the statement and its values.
+    unusable = JournalError(
+        f"The journal {backend.location} cannot be used: {cause}. Fix that and call again; nothing is repeated."
+    )
+    unusable.__cause__ = error
+    return unusable
 
 
 class Writer:
@@ -63,7 +66,7 @@ class Writer:
         self._ringing: asyncio.AbstractEventLoop | None = None
         self._alone = False
         """The last commit had one job, so there is probably nobody to wait for."""
-        self._waking: dict[asyncio.AbstractEventLoop, deque[_Answer]] = {}
+        self._waker = Waker()
         self._owed: list[Job] = []
         self.trouble: BaseException | None = None
         """Why the owed jobs could not be written, while there are any."""
@@ -72,7 +75,7 @@ class Writer:
 
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
-        if (self._alone and len(self._jobs) == 1) or not isinstance(job.waiter, asyncio.Future):
+        if (self._alone and len(self._jobs) == 1) or not isinstance(job.waiter, Commit):
             self._bell.put(True)
         elif (loop := job.waiter.get_loop()) is not self._ringing:
             # Once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
@@ -81,7 +84,7 @@ class Writer:
             loop.call_soon(self._ring, loop)
 
     def _ring(self, loop: asyncio.AbstractEventLoop) -> None:
-        if loop in self._waking:  # Those that shared the last commit are to share the next.
+        if loop in self._waker.waking:  # Those that shared the last commit are to share the next.
             loop.call_soon(self._ring, loop)
         else:
             self._ringing = None
@@ -122,68 +125,53 @@ class Writer:
 
     def _commit(self, jobs: list[Job]) -> None:
         began = False
+
+        def apply(db: Db) -> None:
+            nonlocal began
+            began = True
+            db.set_time()
+            for job in jobs:
+                job.result, job.error = job.transition(db, *job.args), None
+
         try:
-            with journal_errors(self._backend), self._backend.writing() as db:
-                began = True
-                db.set_time()
-                for job in jobs:
-                    job.result, job.error = job.transition(db, *job.args), None
+            self._backend.write(apply)
         except Exception as error:
             if began and len(jobs) > 1 and not isinstance(error, UnsettledCommit):
                 # Halving finds the one that fails, without the cost of a savepoint for every job.
                 self._commit(jobs[: len(jobs) // 2])
                 self._commit(jobs[len(jobs) // 2 :])
-            else:
-                for job in jobs:
-                    job.error = error
+                return
+            failure = _unusable(self._backend, error) if isinstance(error, self._backend.driver_errors) else error
+            for job in jobs:
+                job.error = UnsettledCommit(str(error), job.result) if isinstance(error, UnsettledCommit) else failure
 
     def _answer(self, jobs: list[Job]) -> None:
-        by_loop = defaultdict(list)
+        by_loop: dict[asyncio.AbstractEventLoop, list[Answer]] = {}
         for job in jobs:
-            if isinstance(job.error, UnsettledCommit):
-                job.error = UnsettledCommit(str(job.error), job.result)
-            if job.owed and isinstance(job.error, JournalError):
-                self._owed.append(job)
-                self.trouble = job.error
-                job.failing_since = job.failing_since or time.monotonic()
-                if time.monotonic() - job.failing_since < _OWED_PATIENCE and not self._backend.is_gone():
-                    continue
-            elif job.error and not job.waiter and not isinstance(job.error, DurableAgentError):
-                log.error("A journal write failed", exc_info=job.error)
+            if job.error and self._keeps_waiting(job):
+                continue
             waiter, job.waiter = job.waiter, None
-            if isinstance(waiter, Future):
-                _settle([(waiter, job.result, job.error)])
+            if isinstance(waiter, Commit):
+                by_loop.setdefault(waiter.get_loop(), []).append((waiter, job.result, job.error))
+            elif waiter and job.error:
+                waiter.set_exception(job.error)
             elif waiter:
-                by_loop[waiter.get_loop()].append((waiter, job.result, job.error))
+                waiter.set_result(job.result)
         if not self._owed:
             self.trouble = None
         for loop, answers in by_loop.items():
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._wake, loop, answers)
+            try:
+                loop.call_soon_threadsafe(self._waker.wake, loop, answers)
+            except RuntimeError:
+                continue  # The loop has closed.
 
-    def _wake(self, loop: asyncio.AbstractEventLoop, answers: list[_Answer]) -> None:
-        """Runs in the loop. Answers join the end of those that it is still handing out."""
-        if loop in self._waking:
-            self._waking[loop] += answers
-        elif len(answers) <= _WAKE_AT_ONCE:
-            _settle(answers)
-        else:
-            self._waking[loop] = deque(answers)
-            self._wake_some(loop)
-
-    def _wake_some(self, loop: asyncio.AbstractEventLoop) -> None:
-        if answers := self._waking[loop]:
-            _settle([answers.popleft() for _ in range(min(len(answers), _WAKE_AT_ONCE))])
-            loop.call_soon(self._wake_some, loop)
-        else:
-            del self._waking[loop]
-
-
-def _settle(answers: list[_Answer]) -> None:
-    for waiter, result, error in answers:
-        if waiter.done():
-            continue
-        if error:
-            waiter.set_exception(error)
-        else:
-            waiter.set_result(result)
+    def _keeps_waiting(self, job: Job) -> bool:
+        """Of a job that has failed. An owed one is kept for another try even once its waiter is told."""
+        if job.owed and isinstance(job.error, JournalError):
+            self._owed.append(job)
+            self.trouble = job.error
+            job.failing_since = job.failing_since or time.monotonic()
+            return time.monotonic() - job.failing_since < _OWED_PATIENCE and not self._backend.is_gone()
+        if not job.waiter and not isinstance(job.error, DurableAgentError):
+            log.error("A journal write failed", exc_info=job.error)
+        return False

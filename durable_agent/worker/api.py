@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -158,9 +159,10 @@ class Worker:
             )
         spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, definition_of(chosen))
         # Once queued, the write happens even if the caller is cancelled, and the next poll finds the run.
-        committed = asyncio.get_running_loop().create_future()
+        committed: Future[None] = Future()
+        committed.set_running_or_notify_cancel()
         store_of(journal).submit(Job(runs.submit, (spec,), committed))
-        await committed
+        await asyncio.wrap_future(committed)
         dispatcher.wake()
         return RunHandle(spec.run_id, spec.tenant, self)
 
