@@ -1,6 +1,8 @@
 """How the news of a commit reaches the tasks that wait for it."""
 
 import asyncio
+import os
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
@@ -9,11 +11,21 @@ from typing import Any
 _WAKE_AT_ONCE = 10
 """Tasks woken in one turn of a loop. Thousands share a commit, and would stall whatever else the loop serves."""
 
+News = tuple["Commit", Any, BaseException | None]
+
+_mailboxes: weakref.WeakValueDictionary[int, "Mailbox"] = weakref.WeakValueDictionary()
+
 
 class Commit(asyncio.Future[Any]):
     """What one task awaits for a queued write. The write happens whatever becomes of that task."""
 
-    _resume: tuple[Context, Callable[..., object]] | None = None
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        super().__init__(loop=loop)
+        if not (mailbox := _mailboxes.get(id(loop))):
+            mailbox = _mailboxes[id(loop)] = Mailbox(loop)
+        self.mailbox: Mailbox = mailbox
+        self._resume: tuple[Context, Callable[..., object]] | None = None
 
     def add_done_callback(self, fn: Callable[..., object], /, *, context: Context | None = None) -> None:
         self._resume = Context() if context is None else context, fn
@@ -33,29 +45,42 @@ class Commit(asyncio.Future[Any]):
             resume[0].run(resume[1], self)
 
 
-Answer = tuple[Commit, Any, BaseException | None]
+class Mailbox:
+    """Where writer threads leave one loop's news. It lasts until that loop is closed.
 
+    `call_soon_threadsafe` would do, but the loop empties its own pipe after the callback. By then the task has
+    queued its next write, and the two threads would pass the GIL to and fro.
+    """
 
-class Waker:
-    def __init__(self) -> None:
-        self.waking: dict[asyncio.AbstractEventLoop, deque[Answer]] = {}
-        """The answers that each loop has yet to hand out."""
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.busy = False
+        """Tasks are being woken, or were in this turn of the loop."""
+        self._news: deque[News] = deque()
+        self._bell, self._button = pipe = os.pipe()
+        for end in pipe:
+            # Not sooner than the last writer that knows it: the number might be another file's by then.
+            weakref.finalize(self, os.close, end).atexit = False
+        # The loop would otherwise keep the context variables of its first run alive.
+        Context().run(loop.add_reader, self._bell, self._open)
 
-    def wake(self, loop: asyncio.AbstractEventLoop, answers: list[Answer]) -> None:
-        """Runs in the loop. Answers join the end of those that it is still handing out."""
-        if loop in self.waking:
-            self.waking[loop] += answers
-        elif len(answers) == 1:
-            Commit.settle(*answers[0])
+    def post(self, news: list[News]) -> None:
+        self._news += news
+        os.write(self._button, b"!")
+
+    def _open(self) -> None:
+        os.read(self._bell, 256)
+        if self.busy:
+            return
+        if len(self._news) == 1:
+            Commit.settle(*self._news.popleft())
         else:
-            self.waking[loop] = deque(answers)
-            self._wake_some(loop)
+            self._wake_some()
 
-    def _wake_some(self, loop: asyncio.AbstractEventLoop) -> None:
-        if answers := self.waking[loop]:
-            loop.call_soon(self._wake_some, loop)  # First, in case a task below raises KeyboardInterrupt.
+    def _wake_some(self) -> None:
+        self.busy = bool(self._news)
+        if self.busy:
+            self.loop.call_soon(self._wake_some)  # First, in case a task raises KeyboardInterrupt.
             for _ in range(_WAKE_AT_ONCE):
-                if answers:
-                    Commit.settle(*answers.popleft())
-        else:
-            del self.waking[loop]
+                if self._news:
+                    Commit.settle(*self._news.popleft())

@@ -1,6 +1,5 @@
 """The thread that commits whatever is queued in one transaction, so that many runs share one sync."""
 
-import asyncio
 import logging
 import queue
 import threading
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.errors import DurableAgentError, JournalError
-from durable_agent.journal.commits import Answer, Commit, Waker
+from durable_agent.journal.commits import Commit, Mailbox, News
 from durable_agent.journal.db import Backend, Db, UnsettledCommit
 
 log = logging.getLogger(__name__)
@@ -63,10 +62,9 @@ class Writer:
         self._jobs: deque[Job] = deque()
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """True asks for a commit, False for a last one."""
-        self._ringing: asyncio.AbstractEventLoop | None = None
+        self._ringing: Mailbox | None = None
         self._alone = False
         """The last commit had one job, so there is probably nobody to wait for."""
-        self._waker = Waker()
         self._owed: list[Job] = []
         self.trouble: BaseException | None = None
         """Why the owed jobs could not be written, while there are any."""
@@ -77,15 +75,15 @@ class Writer:
         self._jobs.append(job)
         if (self._alone and len(self._jobs) == 1) or not isinstance(job.waiter, Commit):
             self._bell.put(True)
-        elif (loop := job.waiter.get_loop()) is not self._ringing:
+        elif (mailbox := job.waiter.mailbox) is not self._ringing:
             # Once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
             # smaller batch, and fight the loop for the GIL at every statement.
-            self._ringing = loop
-            loop.call_soon(self._ring, loop)
+            self._ringing = mailbox
+            mailbox.loop.call_soon(self._ring, mailbox)
 
-    def _ring(self, loop: asyncio.AbstractEventLoop) -> None:
-        if loop in self._waker.waking:  # Those that shared the last commit are to share the next.
-            loop.call_soon(self._ring, loop)
+    def _ring(self, mailbox: Mailbox) -> None:
+        if mailbox.busy:  # Those that shared the last commit are to share the next.
+            mailbox.loop.call_soon(self._ring, mailbox)
         else:
             self._ringing = None
             self._bell.put(True)
@@ -146,24 +144,21 @@ class Writer:
                 job.error = UnsettledCommit(str(error), job.result) if isinstance(error, UnsettledCommit) else failure
 
     def _answer(self, jobs: list[Job]) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[Answer]] = {}
+        mail: dict[Mailbox, list[News]] = {}
         for job in jobs:
             if job.error and self._keeps_waiting(job):
                 continue
             waiter, job.waiter = job.waiter, None
             if isinstance(waiter, Commit):
-                by_loop.setdefault(waiter.get_loop(), []).append((waiter, job.result, job.error))
+                mail.setdefault(waiter.mailbox, []).append((waiter, job.result, job.error))
             elif waiter and job.error:
                 waiter.set_exception(job.error)
             elif waiter:
                 waiter.set_result(job.result)
         if not self._owed:
             self.trouble = None
-        for loop, answers in by_loop.items():
-            try:
-                loop.call_soon_threadsafe(self._waker.wake, loop, answers)
-            except RuntimeError:
-                continue  # The loop has closed.
+        for mailbox, news in mail.items():
+            mailbox.post(news)
 
     def _keeps_waiting(self, job: Job) -> bool:
         """Of a job that has failed. An owed one is kept for another try even once its waiter is told."""
