@@ -1,9 +1,10 @@
 """Transitions that move a call forward: each asks the policy, and records what it decides."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import NamedTuple
 
-from durable_agent import policy, transcript
+from durable_agent import clock, policy, transcript
 from durable_agent.journal import labels, questions, rows, waits
 from durable_agent.journal.db import Db
 from durable_agent.journal.rows import Lease
@@ -40,7 +41,7 @@ class Turn(NamedTuple):
     reply: Entry | None
     """None when the program, not a model, asks for the call."""
     calls: Sequence[Entry]
-    asked_at: str
+    asked_at: float
     duration_ms: int
 
 
@@ -74,13 +75,11 @@ def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
     else:
         step = Step(call)
     starts = step.action is not None
-    db.run(
-        """INSERT INTO entries (run_id, seq, kind, tool, call_id, args, data, attempts, work, generation, start_seq,
-            started_at)
-        VALUES (:run_id, :seq, 'tool', :tool, :call_id, :args, :data, :attempts, :work, :generation, :start_seq,
-            :now)""",
+    db.insert(
+        "entries",
         run_id=run_id,
         seq=call.seq,
+        kind="tool",
         tool=call.tool,
         call_id=call.call_id,
         args=call.args,
@@ -89,26 +88,24 @@ def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
         work=step.call.work,
         generation=step.work and step.work.generation,
         start_seq=call.seq if starts else None,
-        now=db.stamp if starts else None,
+        started_at=db.stamp if starts else None,
     )
     return _advance(db, run_id, call, plan) if plan and not starts else step
 
 
 def _insert_reply(db: Db, lease: Lease, seq: int, reply: Entry, turn: Turn) -> None:
-    db.run(
-        """INSERT INTO entries (run_id, seq, kind, content, data, input_tokens, output_tokens, cached_tokens, cost,
-            started_at, duration_ms)
-        VALUES (:run_id, :seq, 'model', :content, :data, :input_tokens, :output_tokens, :cached_tokens, :cost,
-            :asked_at, :duration_ms)""",
+    db.insert(
+        "entries",
         run_id=lease.run_id,
         seq=seq,
+        kind="model",
         content=reply.content,
         data=reply.data,
         input_tokens=reply.input_tokens,
         output_tokens=reply.output_tokens,
         cached_tokens=reply.cached_tokens,
         cost=reply.cost,
-        asked_at=turn.asked_at,
+        started_at=clock.stamp(datetime.fromtimestamp(turn.asked_at, UTC)),
         duration_ms=turn.duration_ms,
     )
 

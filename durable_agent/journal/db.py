@@ -1,5 +1,6 @@
 """What a transition sees of the database, and what a database must provide."""
 
+import functools
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -36,6 +37,7 @@ class Db:
         self._connection = backend.connect()
         self.cursor: Any = self._connection.cursor()
         self.execute: Callable[[str, dict[str, Any]], Any] = self.cursor.execute
+        self.send = self.execute
         self.set_time()
 
     def set_time(self) -> None:
@@ -46,10 +48,18 @@ class Db:
     def stamp(self) -> str:
         return clock.stamp(self.now)
 
-    def run(self, sql: str, /, **params: Any) -> int:
-        """The number of rows changed."""
-        changed: int = self.execute(sql, params).rowcount
-        return changed
+    def run(self, sql: str, /, **params: Any) -> None:
+        """For a statement whose result is not needed. A later one may raise its failure."""
+        self.send(sql, params)
+
+    def changes(self, sql: str, /, **params: Any) -> bool:
+        """Whether the statement changed a row."""
+        return bool(self.execute(sql, params).rowcount)
+
+    def insert(self, table: str, /, **values: Any) -> None:
+        # For sqlite3, binding a NULL costs as much as a short statement.
+        given = {column: value for column, value in values.items() if value is not None}
+        self.send(_insert(table, *given), given)
 
     def all(self, sql: str, /, **params: Any) -> list[Any]:
         rows: list[Any] = self.execute(sql, params).fetchall()
@@ -63,6 +73,11 @@ class Db:
     def close(self) -> None:
         self.cursor.close()
         self._connection.close()
+
+
+@functools.lru_cache(maxsize=256)
+def _insert(table: str, *columns: str) -> str:
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})"
 
 
 class Backend(ABC):

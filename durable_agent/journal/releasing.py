@@ -20,16 +20,15 @@ def release(db: Db, named: CallRef, by: str | None, note: str | None, tenant: Te
         return record
     # As after a skip, the work is free and the provider must see a new key; besides, nobody has done it.
     rows.save_work(db, policy.decided(work._replace(done_by=None), "skip"))
-    db.run(
-        """INSERT INTO releases (run_id, seq, tenant, tool, idempotency_key, released_by, note, released_at)
-        VALUES (:run_id, :seq, :tenant, :tool, :key, :by, :note, :now)""",
+    db.insert(
+        "releases",
         **holder._asdict(),
         tenant=info.tenant,
         tool=tool,
-        key=work.provider_key,
-        by=by,
+        idempotency_key=work.provider_key,
+        released_by=by,
         note=note,
-        now=now,
+        released_at=now,
     )
     rows.note(db, holder.run_id, "released", call=holder.seq, by=by)
     return record

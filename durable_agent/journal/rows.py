@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from durable_agent import clock, policy
@@ -75,16 +75,8 @@ def note(db: Db, run_id: str, kind: str, **data: Any) -> None:
 
 def insert(db: Db, run_id: str, entry: Entry, now: str) -> None:
     """Add a prompt or a compaction."""
-    db.run(
-        """INSERT INTO entries (run_id, seq, kind, content, data, started_at)
-        VALUES (:run_id, :seq, :kind, :content, :data, :now)""",
-        run_id=run_id,
-        seq=entry.seq,
-        kind=entry.kind,
-        content=entry.content,
-        data=entry.data,
-        now=now,
-    )
+    seq, kind, content, data, *_ = entry
+    db.insert("entries", run_id=run_id, seq=seq, kind=kind, content=content, data=data, started_at=now)
 
 
 def load_entries(db: Db, run_id: str) -> list[Entry]:
@@ -160,12 +152,19 @@ def leave_word(db: Db, ref: CallRef, word: str) -> None:
     )
 
 
+_WORK_TEXTS = ("owner", "why", "defaults")
+_WORK_TIMES = ("first_at", "safe_until", "deadline", "ended_at")
+_WORK = (
+    *("state", "generation", "attempt", "run_id", "seq", "done_run_id", "done_seq", "doubted"),
+    *_WORK_TEXTS,
+    *_WORK_TIMES,
+)
+_LOAD_WORK = f"SELECT {', '.join(_WORK)} FROM work WHERE key = :key"
+_IS_CURRENT = "AND attempt = :attempt AND state <> 'free' AND state <> 'done' AND state <> 'abandoned'"
+
+
 def load_work(db: Db, key: str) -> Work:
-    row = db.one(
-        """SELECT state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, defaults,
-            first_at, safe_until, deadline, ended_at FROM work WHERE key = :key""",
-        key=key,
-    )
+    row = db.one(_LOAD_WORK, key=key)
     if not row:
         return Work(key)
     state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, defaults, *stamps = row
@@ -225,21 +224,13 @@ def wake_waiters(db: Db, about: CallRef) -> None:
     )
 
 
-_CREATE = """INSERT INTO work (key, scope, state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted,
-        first_at, safe_until, deadline, ended_at, owner, why, defaults)
-    VALUES (:key, :scope, :state, :generation, :attempt, :run_id, :seq, :done_run_id, :done_seq, :doubted,
-        :first_at, :safe_until, :deadline, :ended_at, :owner, :why, :defaults)"""
-_UPDATE = """UPDATE work SET state = :state, generation = :generation, attempt = :attempt, run_id = :run_id, seq = :seq,
-        done_run_id = :done_run_id, done_seq = :done_seq, doubted = :doubted, first_at = :first_at,
-        safe_until = :safe_until, deadline = :deadline, ended_at = :ended_at, owner = :owner, why = :why,
-        defaults = :defaults
-    WHERE key = :key"""
-_CONCLUDE = f"{_UPDATE} AND attempt = :attempt AND state <> 'free' AND state <> 'done' AND state <> 'abandoned'"
-
-
 def save_work(db: Db, work: Work, scope: Window | None = None) -> None:
     """`scope` is given with the first intent, which creates the row."""
-    _write_work(db, _CREATE if scope else _UPDATE, work, scope)
+    if scope:
+        db.insert("work", scope=scope, **_stored(work))
+    else:
+        stored = _stored(work)
+        db.run(_update_work(*stored), **stored)
 
 
 def conclude_work(db: Db, work: Work) -> bool:
@@ -247,29 +238,33 @@ def conclude_work(db: Db, work: Work) -> bool:
 
     A process that was wrongly taken for dead may come back with the truth, which is still worth having.
     """
-    return bool(_write_work(db, _CONCLUDE, work, None))
+    stored = _stored(work)
+    return db.changes(_update_work(*stored, condition=_IS_CURRENT), **stored)
 
 
-def _write_work(db: Db, sql: str, work: Work, scope: Window | None) -> int:
-    run_id, seq = work.call or (None, None)
-    done_run_id, done_seq = work.done_by or (None, None)
-    return db.run(
-        sql,
-        key=work.key,
-        scope=scope,
-        state=work.state,
-        generation=work.generation,
-        attempt=work.attempt,
-        run_id=run_id,
-        seq=seq,
-        done_run_id=done_run_id,
-        done_seq=done_seq,
-        doubted=int(work.doubted),
-        first_at=work.first_at and clock.stamp(work.first_at),
-        safe_until=work.safe_until and clock.stamp(work.safe_until),
-        deadline=work.deadline and clock.stamp(work.deadline),
-        ended_at=work.ended_at and clock.stamp(work.ended_at),
-        owner=work.owner,
-        why=work.why and storable(work.why),
-        defaults=work.defaults,
-    )
+def _stored(work: Work) -> dict[str, Any]:
+    """The columns that are not NULL."""
+    stored: dict[str, Any] = {
+        "key": work.key,
+        "state": work.state,
+        "generation": work.generation,
+        "attempt": work.attempt,
+        "doubted": int(work.doubted),
+    }
+    if work.call:
+        stored["run_id"], stored["seq"] = work.call
+    if work.done_by:
+        stored["done_run_id"], stored["done_seq"] = work.done_by
+    for column in _WORK_TIMES:
+        if moment := getattr(work, column):
+            stored[column] = clock.stamp(moment)
+    for column in _WORK_TEXTS:
+        if text := getattr(work, column):
+            stored[column] = storable(text)
+    return stored
+
+
+@cache
+def _update_work(*given: str, condition: str = "") -> str:
+    values = (f"{column} = {':' + column if column in given else 'NULL'}" for column in _WORK)
+    return f"UPDATE work SET {', '.join(values)} WHERE key = :key {condition}"

@@ -125,7 +125,7 @@ def fail_interrupted(db: Db, run_id: str, error: str, retry: Retry) -> None:
     """For an interruption that may come at the same place every time, and so must use up attempts."""
     sql = """UPDATE runs SET status = 'failed', error = :error, due_at = NULL
         WHERE run_id = :run_id AND status = 'running' AND owner IS NULL"""
-    if db.run(sql, run_id=run_id, error=error):
+    if db.changes(sql, run_id=run_id, error=error):
         rows.note(db, run_id, "failed", error=error)
         retry_later(db, run_id, retry)
 

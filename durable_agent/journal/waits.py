@@ -64,7 +64,7 @@ def deliver(db: Db, run_id: str, name: str, result: Result | None, tenant: Tenan
             f"Deliver it to run {below[0].run_id!r}, the tool's ctx.run_id."
         )
     text, format = result or (None, None)
-    is_first = db.run(
+    is_first = db.changes(
         """INSERT INTO deliveries (run_id, name, result, format, delivered_at)
         VALUES (:run_id, :name, :text, :format, :now) ON CONFLICT DO NOTHING""",
         run_id=run_id,
@@ -75,7 +75,7 @@ def deliver(db: Db, run_id: str, name: str, result: Result | None, tenant: Tenan
     )
     if is_first and are_open:
         family.wake(db, run_id)
-    return bool(is_first)
+    return is_first
 
 
 def open_waits(db: Db, run_id: str | None, tenant: Tenant) -> list[Wait]:
