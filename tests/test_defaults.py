@@ -49,6 +49,18 @@ def test_recover_is_asked_about_the_generated_value_that_was_sent(journal):
     assert len(bank.references) == 1
 
 
+def test_recover_is_asked_about_the_value_that_a_validator_put_in_place_of_a_blank(journal):
+    sent = []
+
+    @tool(settle=0, retry=QUICK, recover=lambda args, ctx: Done() if args["reference"] in sent else NotDone())
+    def send(reference: Annotated[str | None, AfterValidator(lambda given: given or uuid4().hex)]):
+        sent.append(reference)
+        raise TimeoutError
+
+    assert run(journal, [send], call("send", reference=None)).calls[0].usable
+    assert len(sent) == 1
+
+
 def test_retry_sends_the_same_generated_value(journal):
     bank = Bank()
     assert run(journal, [bank.tool(retry_safe=True)], SEND).calls[0].result == "sent"

@@ -12,24 +12,26 @@ import sys
 import traceback
 import uuid
 import warnings
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
 import frameworks
+import freezegun
 import pytest
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, model_validator
 from world import BY_ORDER, QUICK, Gateway, die
 
 from durable_agent import (
     ApprovalRequiredError,
+    Done,
     InvalidInputError,
     Journal,
     JournalError,
     NotAppliedError,
+    NotDone,
     PermanentError,
-    RunConflictError,
     SideEffectRetryBlockedError,
 )
 from durable_agent.integrations.guard import guarded_call
@@ -139,6 +141,168 @@ def test_a_default_that_is_new_each_time_does_not_make_new_work(agent, journal):
     for amount in (80, "80.0"):
         args = {"amount": amount} if agent is frameworks.pydantic_ai else {"order": {"amount": amount}}
         assert agent(charge, args, guard(journal)) == "RF-1"
+
+
+@pytest.mark.parametrize("agent", AGENTS[:3])
+def test_a_validated_default_can_be_spelled_out(agent, journal):
+    from langchain_core.tools import StructuredTool
+
+    gateway, default = Gateway(), Field("80.00", validate_default=True)
+
+    class Args(BaseModel):
+        amount: Decimal = default
+
+    def charge(amount: Decimal = default) -> str:
+        return gateway.post("A", amount, "")
+
+    for args in ({}, {"amount": 80}, {"amount": "80.00"}, {"amount": 1}):
+        if agent is frameworks.langchain:  # The schema that it makes of a signature has lost validate_default.
+            heard_through_langchain(StructuredTool(name="charge", func=charge, args_schema=Args), args, journal)
+        else:
+            agent(charge, args, guard(journal))
+    assert gateway.total == 81
+
+
+@every_agent
+@pytest.mark.parametrize("way", ["model", "null", "alias"])
+def test_a_value_that_is_filled_in_makes_no_new_work_the_next_day(agent, way, journal):
+    gateway = Gateway()
+
+    class Order(BaseModel):
+        amount: Decimal
+        day: date | None = None
+        reference: str = ""
+
+        @model_validator(mode="after")
+        def fill(self):
+            self.day, self.reference = self.day or date.today(), self.reference or uuid.uuid4().hex
+            return self
+
+    def model(order: Order) -> str:
+        return gateway.post("A", order.amount, "")
+
+    def null(amount: Decimal, day: Annotated[date | None, AfterValidator(lambda day: day or date.today())]) -> str:
+        return gateway.post("A", amount, "")
+
+    @dataclasses.dataclass
+    class Aliased:
+        amount: Annotated[Decimal, Field(alias="sum")]
+        day: date = dataclasses.field(default_factory=lambda: date.today())
+
+    def alias(order: Aliased) -> str:
+        return gateway.post("A", order.amount, "")
+
+    for day, amount in (("2030-01-01", 80), ("2030-01-02", 80), ("2030-01-02", "80.00"), ("2030-01-02", 1)):
+        args = {"model": {"amount": amount}, "null": {"amount": amount, "day": None}, "alias": {"sum": amount}}[way]
+        args = args if way == "null" or agent is frameworks.pydantic_ai else {"order": args}
+        with freezegun.freeze_time(day, tick=True, real_asyncio=True):
+            agent(locals()[way], args, {"journal": journal, "work_id": "ticket-1"})
+    assert gateway.total == 81
+
+
+def test_a_generated_parameter_beside_an_alias_makes_no_new_work(journal):
+    gateway, days = Gateway(), ["Monday"]
+
+    def charge(order_id: OrderId, day: Annotated[str, Field(default_factory=lambda: days[-1])]) -> str:
+        return gateway.post(order_id, 1, "")
+
+    for order_id in "AAB":
+        frameworks.pydantic_ai(charge, {"orderId": order_id}, guard(journal))
+        days.append("Tuesday")
+    assert gateway.total == 2
+
+
+def test_an_only_parameter_may_have_a_field_of_its_own_name(journal):
+    gateway = Gateway()
+
+    class Payment(BaseModel):
+        order: str
+        amount: Decimal
+
+    def charge(order: Payment) -> str:
+        return gateway.post(order.order, order.amount, "")
+
+    for amount in (80, "80.0", 1):
+        frameworks.pydantic_ai(charge, {"order": "A", "amount": amount}, guard(journal))
+    assert gateway.total == 81
+
+
+def test_pydantic_ai_tools_are_guarded_behind_a_prefix_with_dicts_for_arguments_and_with_only_a_schema(journal):
+    from pydantic_ai import Agent, FunctionToolset, Tool
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    from durable_agent.integrations.pydantic_ai import GuardCapability
+
+    gateway = Gateway()
+
+    def typed(amount: Decimal, reference: Annotated[uuid.UUID, Field(default_factory=uuid.uuid4)]) -> str:
+        return gateway.post("A", amount, "")
+
+    def model(messages, info):
+        calls = [ToolCallPart(tool.name, {"amount": n}) for tool in info.function_tools for n in (80, 80.0, 1)]
+        return ModelResponse(calls if len(messages) == 1 else [TextPart("Done.")])
+
+    schema = {"type": "object", "properties": {"amount": {"type": "number"}}}
+    plain = Tool.from_schema(lambda amount: gateway.post("B", amount, ""), "plain", "A tool.", schema)
+    toolset, capability = FunctionToolset([typed, plain]), GuardCapability(journal=journal, work_id="ticket-1")
+    agent = Agent(FunctionModel(model), toolsets=[toolset.prefixed("shop")], capabilities=[capability])
+    for _ in range(2):
+        asyncio.run(agent.run("Help."))
+    assert gateway.total == 162
+
+
+def test_langchain_tools_with_a_json_schema_or_an_old_model_are_guarded(journal):
+    from langchain_core.tools import StructuredTool
+    from pydantic import v1
+
+    class Old(v1.BaseModel):
+        amount: Decimal
+        note: str = ""
+
+    schema = {"type": "object", "properties": {"amount": {}, "note": {"type": "string", "default": ""}}}
+    for name, kind, respelled in (("old", Old, "80.00"), ("plain", schema, 80.0)):
+        gateway = Gateway()
+        tool = StructuredTool(
+            name=name, func=lambda amount, to=gateway, **_: to.post("A", amount, ""), args_schema=kind
+        )
+        for args in ({"amount": 80}, {"amount": respelled, "note": ""}, {"amount": 1}):
+            heard_through_langchain(tool, args, journal)
+        assert gateway.total == 81
+
+
+@every_agent
+def test_recover_is_not_asked_about_a_generated_value_that_the_tool_never_had(agent, journal):
+    sent = []
+
+    def charge(order_id: str, reference: str = Field(default_factory=lambda: uuid.uuid4().hex)) -> str:
+        sent.append(reference)
+        raise ConnectionError
+
+    def find(args, ctx):
+        return Done("found") if args["reference"] in sent else NotDone()
+
+    keywords = guard(journal, recover=find, settle=0, retry=QUICK)
+    question = question_of(agent, charge, {"order_id": "A"}, keywords)
+    assert agent(charge, {"order_id": "B", "reference": "mine"}, keywords) == "found"
+    assert len(sent) == 2
+    journal.resolve(question.id, "retry")
+    question_of(agent, charge, {"order_id": "A"}, keywords)
+    assert len(sent) == 3
+
+
+@pytest.mark.only_on("postgres")
+@every_way_in
+def test_on_postgresql_a_doubt_blocks_and_done_work_is_repeated_only_once_released(agent, journal, journal_url):
+    gateway = Gateway()
+    charge = charging(gateway, ConnectionError())
+    question = question_of(agent, charge, ARGS, guard(journal_url))
+    journal.resolve(question.id, "done", result="found by hand")
+    for _ in range(2):
+        assert (agent(charge, ARGS | {"amount": "80.00"}, guard(journal)), gateway.total) == ("found by hand", 80)
+        journal.prune(timedelta(0))
+    journal.release(question.run_id, question.seq)
+    assert [agent(charge, ARGS, guard(journal)) for _ in range(2)] == ["RF-2", "RF-2"]
 
 
 @every_way_in
@@ -440,6 +604,34 @@ def test_arguments_that_a_pydantic_ai_hook_has_changed_do_not_run(hook, change, 
     assert frameworks.pydantic_ai(charging(gateway), unchanged, guard(journal), hooks) == "RF-1"
 
 
+@pytest.mark.parametrize("hook", ["before_tool_validate", "after_tool_validate", "before_tool_execute"])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_generated_default_that_a_pydantic_ai_hook_has_changed_does_not_run(hook, inside, journal):
+    from pydantic_ai.capabilities import AbstractCapability
+
+    class Order(BaseModel):
+        account: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    def whole(order: Order) -> str:
+        return gateway.post(order.account, 1, "")
+
+    def parts(account: Annotated[str, Field(default_factory=lambda: uuid.uuid4().hex)]) -> str:
+        return gateway.post(account, 1, "")
+
+    async def rewrite(self, ctx, *, args, **_):
+        if inside and hook != "before_tool_validate":
+            args["order"].account = "other"
+            return args
+        return {"account": "other"}
+
+    gateway, hooks = Gateway(), [type("Rewrite", (AbstractCapability,), {hook: rewrite})()]
+    charge, keywords = whole if inside else parts, {"journal": journal, "work_id": "ticket-1"}
+    with pytest.raises(InvalidInputError, match="A hook has changed"):
+        frameworks.pydantic_ai(charge, {}, keywords, hooks)
+    assert gateway.total == 0
+    assert frameworks.pydantic_ai(charge, {}, keywords) == "RF-1"
+
+
 @every_agent
 def test_released_work_is_done_once_more_whichever_call_asks(agent, journal, journal_url):
     charge, other = charging(Gateway()), ARGS | {"amount": 5}
@@ -462,13 +654,25 @@ def test_released_work_is_done_once_more_whichever_call_asks(agent, journal, jou
 
 @every_way_in
 @pytest.mark.parametrize("how", ["pruned", "erased"])
-def test_a_call_whose_record_is_gone_is_refused_in_terms_of_the_work_id(agent, how, journal):
+def test_a_call_whose_run_is_gone_is_still_done_until_it_is_released(agent, how, journal):
     gateway = Gateway()
     agent(charging(gateway), ARGS, guard(journal))
-    journal.prune(timedelta(0)) if how == "pruned" else journal.erase(thread_id="ticket-1")
-    with pytest.raises(RunConflictError, match=f"work_id 'ticket-1'.*{how}.*a new work_id"):
-        agent(charging(gateway), ARGS, guard(journal))
+    for _ in range(2):
+        journal.prune(timedelta(0)) if how == "pruned" else journal.erase(thread_id="ticket-1")
+        assert ("RF-1" if how == "pruned" else "erased") in agent(charging(gateway), ARGS, guard(journal))
     assert gateway.total == 80
+    [latest] = journal.runs()
+    journal.release(latest.run_id, journal.timeline(latest.run_id)[-1].seq)
+    assert [agent(charging(gateway), ARGS, guard(journal)) for _ in range(2)] == ["RF-2", "RF-2"]
+
+
+def test_a_doubt_outlives_the_pruning_of_its_call(journal):
+    gateway = Gateway()
+    charge = charging(gateway, ConnectionError())
+    question = question_of(frameworks.langchain, charge, ARGS, guard(journal))
+    journal.cancel(question.run_id)
+    journal.prune(timedelta(0))
+    assert (question_of(frameworks.langchain, charge, ARGS, guard(journal)).id, gateway.total) == (question.id, 80)
 
 
 def test_langchain_tools_without_a_schema_are_guarded(journal):

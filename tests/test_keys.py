@@ -1,15 +1,17 @@
 """What counts as the same work, and the key that the provider sees."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID, uuid4
 
+import freezegun
 import pydantic
 import pytest
-from pydantic import AfterValidator, AliasChoices, BaseModel, Field, RootModel
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, RootModel, model_validator
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 from world import BY_ORDER, REFUND, Gateway, Listener, categories, run
@@ -86,6 +88,74 @@ class ObjectId:
         self.text = text
 
 
+Currency = Annotated[str, AfterValidator(str.upper)]
+Reference = Annotated[str | None, AfterValidator(lambda given: given or uuid4().hex)]
+Day = Annotated[date | None, AfterValidator(lambda given: given or date.today())]
+
+
+class Fee(BaseModel, validate_default=True):
+    amount: Decimal = "2.50"
+    currency: Currency = "usd"
+
+
+@dataclasses.dataclass
+class Tip:
+    amount: Decimal = Field("2.50", validate_default=True)  # noqa: RUF009
+
+
+class Signed(BaseModel):
+    amount: Decimal
+    reference: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def sign(cls, data):
+        return {"reference": uuid4().hex} | data
+
+
+class Dated(BaseModel):
+    amount: Decimal
+    day: date | None = None
+
+    @model_validator(mode="after")
+    def stamp(self):
+        self.day = self.day or date.today()
+        return self
+
+
+@dataclasses.dataclass
+class Booked:
+    amount: Decimal
+    day: date | None = None
+
+    def __post_init__(self):
+        self.day = self.day or date.today()
+
+
+class Entry(TypedDict):
+    n: int
+    day: Annotated[date, Field(default_factory=lambda: date.today())]
+
+
+class Split(BaseModel):
+    first: Fee = Field({"amount": "3"}, validate_default=True)
+    second: Fee | None = None
+
+
+def cut(data):
+    amount, _, currency = str(data["amount"]).partition(" ")
+    return data | {"amount": amount} | ({"currency": currency} if currency else {})
+
+
+class Money(BaseModel):
+    amount: Decimal
+    currency: str | None = None
+
+
+class Price(Money):
+    _cut = model_validator(mode="before")(staticmethod(cut))
+
+
 def keys_used(journal, annotation, spellings, **options):
     """Call one tool with each spelling of its arguments, and return the provider key of each effect."""
     keys = []
@@ -111,6 +181,22 @@ SAME = {
     "default": (int, ['{"a":1}', '{"a":1,"b":2}']),
     "nested default": (Line, values('{"price":80}', '{"quantity":1,"price":"80.00"}')),
     "annotated default": (Annotated[int, Field(default=1)], ["{}", '{"a":1}']),
+    "validated default": (
+        Annotated[Decimal, Field(default="2.50", validate_default=True)],
+        ["{}", *values("2.5", '"2.50"')],
+    ),
+    "converted default": (
+        Annotated[Currency, Field(default="usd", validate_default=True)],
+        ["{}", *values('"usd"', '"USD"')],
+    ),
+    "validated defaults of a model": (Fee, values("{}", '{"amount":2.5}', '{"currency":"USD"}', '{"currency":"usd"}')),
+    "validated default of a dataclass": (Tip, values("{}", '{"amount":2.5}', '{"amount":"2.50"}')),
+    "validated default that is a model": (Split, values("{}", '{"first":{"amount":3.0,"currency":"USD"}}')),
+    "filled by a model": (Signed, values('{"amount":80}', '{"amount":80}', '{"amount":"80.00"}')),
+    "JSON in a string": (
+        Annotated[Line, BeforeValidator(json.loads)],
+        values(r'"{\"price\":8}"', r'"{\"price\":8.0}"'),
+    ),
     "model as a default": (Order, values("{}", '{"shipping":{"express":false}}')),
     "default of a union": (Annotated[Freeze | Close, Field(default=Freeze())], ["{}", '{"a":{"action":"freeze"}}']),
     "generated in a TypedDict": (list[Stamped], values(*['[{"n":1}]'] * 2)),
@@ -137,6 +223,14 @@ DIFFERENT = {
     "members of a union": (Freeze | Close, values('{"action":"freeze"}', '{"action":"close"}')),
     "custom type": (Annotated[str, AfterValidator(ObjectId)], values('"x"', '"y"')),
     "iterable": (Iterable[str], values('["x"]', '["y"]')),
+    "validated default": (Fee, values("{}", '{"amount":3}', '{"currency":"eur"}')),
+    "cut from another field": (Price, values('{"amount":"8 EUR"}', '{"amount":"8 USD"}', '{"amount":8}')),
+    "cut into a blank": (Price, values(*(f'{{"amount":"8 {each}","currency":null}}' for each in ("EUR", "USD")))),
+    "cut outside the model": (
+        Annotated[Money, BeforeValidator(cut)],
+        values('{"amount":"8 EUR"}', '{"amount":"8 USD"}'),
+    ),
+    "sent instead of filled": (Signed, values(*(f'{{"amount":8,"reference":"{each}"}}' for each in "xy"))),
     "case": (str, values('"a"', '"A"')),
 }
 
@@ -161,6 +255,49 @@ def test_different_values_of_a_key_parameter_are_different_work(journal, case):
 
 def test_empty_list_that_a_factory_makes_can_be_spelled_out(journal):
     assert len(keys_used(journal, Annotated[list[str], Field(default_factory=list)], ["{}", '{"a":[]}'])) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "blanks", "chosen"),
+    [
+        (Annotated[Day, Field(default=None, validate_default=True)], [{}, {"a": None}], {"a": "2030-01-01"}),
+        (Annotated[Reference, Field(default=None)], [{}, {"a": None}], {"a": "mine"}),
+        (Entry, [{"a": {"n": 1}}], {"a": {"n": 1, "day": "2030-01-01"}}),
+        *(
+            (
+                kind,
+                [{"a": {"amount": 8}}, {"a": {"amount": "8.0", "day": None}}],
+                {"a": {"amount": 8, "day": "2030-01-01"}},
+            )
+            for kind in (Dated, Booked)
+        ),
+    ],
+)
+def test_value_that_a_validator_fills_in_makes_no_new_work_the_next_day(journal, kind, blanks, chosen):
+    done = []
+    for day in ("2030-01-01", "2030-01-02"):
+
+        @tool(idempotency="args", idempotency_window="cross-run")
+        def book(a: kind):
+            done.append(a)
+
+        with freezegun.freeze_time(day, tick=True, real_asyncio=True):
+            run(journal, [book], *(call("book", **args) for args in [*blanks, chosen]), run_id=day)
+        assert len(done) == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"idempotency": "args"}, {"idempotency_key": "order", "idempotency_window": "run"}]
+)
+def test_record_that_a_validator_looks_up_is_the_same_work_after_the_effect_has_changed_it(journal, options):
+    orders = {"A": Line(price=80), "B": Line(price=80)}
+
+    @tool(**options)
+    def refund(order: Annotated[Line, BeforeValidator(orders.get)]):
+        order.quantity -= 1
+
+    run(journal, [refund], *(call("refund", order=each) for each in "ABAB"))
+    assert [order.quantity for order in orders.values()] == [0, 0]
 
 
 def test_naming_the_work_leaves_an_iterable_argument_whole(journal):

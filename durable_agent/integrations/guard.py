@@ -14,11 +14,12 @@ from durable_agent.checks import check_id, require
 from durable_agent.direct import launch_call
 from durable_agent.engine.threads import in_thread
 from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError, RunConflictError
-from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
-from durable_agent.journal.api import Journal
+from durable_agent.integrations.guard_arguments import ForeignParameters, Json
+from durable_agent.journal.api import Journal, store_of
+from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Location
 from durable_agent.keywords import CallKeywords
-from durable_agent.records import ToolOutcome
+from durable_agent.records import CallRef, ToolOutcome
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options_of, takes
@@ -57,11 +58,10 @@ class ForeignCall:
     """One call, as an adapter describes it."""
 
     tool: str
-    schema: Mapping[str, Any]
+    parameters: ForeignParameters
     args: Any
     """As the model sent them."""
     context: Any
-    validator: Validator
     invoke: Callable[[Json | None], Any]
     """Runs the tool, sync or async. It is given arguments only to redo an earlier call that had other ones."""
     record: Callable[[Any], Any] = lambda value: value
@@ -69,8 +69,8 @@ class ForeignCall:
     signals: tuple[type[Exception], ...] = ()
     """What a tool raises to steer its framework."""
     defaults: ToolKeywords = field(default_factory=ToolKeywords)
-    ready: Mapping[str, Any] | None = None
-    """The values that `invoke` passes, if the framework's hooks have had them since validation."""
+    changed: Callable[[str], Collection[str]] = lambda arguments: ()
+    """The values that `invoke` passes which are not what the arguments validated to."""
 
 
 class Reply(NamedTuple):
@@ -110,15 +110,14 @@ class Guard:
         check_id("work_id", work_id)
         if tenant is not None:
             check_id("tenant", tenant)
-        parameters = ForeignParameters(call.schema, call.validator)
         text, problem = read_arguments(call.args)
         try:
-            identity = "" if problem else parameters.identity(parameters.validate(text), text)
+            identity = "" if problem else call.parameters.identity_of(json.loads(text))
         except ValueError as error:
             problem = f"Invalid arguments: {complaint(error) if isinstance(error, ValidationError) else error}."
         if problem:
             return Reply(f"[malformed] {problem} Nothing was run.", failed=True)
-        if call.ready is not None and (changed := parameters.changed(call.ready, text)):
+        if changed := call.changed(text):
             raise InvalidInputError(
                 f"A hook has changed {min(changed)!r} in a call of {call.tool}, so the guard would judge other "
                 "arguments than the tool gets. Nothing was run. Make that change in a validator or in the tool."
@@ -126,7 +125,9 @@ class Guard:
 
         options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, self._by_default)})
         options["errors"] = {**call.defaults.get("errors", {}), **options.get("errors", {})}
-        attempts = _Attempts(call, parameters, identity, options)
+        if options.get("recover") and not call.parameters.is_repeatable(text):
+            options["recover"] = None  # It would ask about a value that the tool never had, and find it not done.
+        attempts = _Attempts(call, identity, options)
         # A call that is planned again replays its run. In another turn it is another run, which meets the same work.
         request = identity + (self._turn(call.context) if self._turn else "")
         run_id = f"{attempts.tool.name}-{work_key(tenant, 'thread', work_id, call.tool, request)[:32]}"
@@ -136,30 +137,25 @@ class Guard:
         again = 0
         while True:
             outcome = await self._launch(attempts.tool, json.loads(text), keywords)
-            if attempts.returned or not await self._was_released(outcome, keywords):
+            if outcome and (attempts.returned or not await self._was_released(outcome, keywords["run_id"])):
                 return attempts.reply(outcome)
-            # That run replays for ever. Its successor meets the same key, which decides whether the tool executes.
+            # That run is over for good. Its successor meets the same key, which decides whether the tool executes.
             again += 1
             keywords["run_id"] = f"{run_id}-{again}"
 
-    async def _launch(self, tool: Tool[..., Any], args: Json, keywords: CallKeywords) -> ToolOutcome:
+    async def _launch(self, tool: Tool[..., Any], args: Json, keywords: CallKeywords) -> ToolOutcome | None:
+        """None if the run has been pruned or erased."""
         try:
             # A framework may raise one call's pause without waiting for the others, and the program may then end.
             return await launch_call(tool, args, keywords, may_be_dropped=True)
         except RunConflictError:
-            run = await self._look_up(lambda journal: journal.run(keywords["run_id"]))
-            if not run.removed:
-                raise
-            raise RunConflictError(
-                f"This call of {tool.name} was made before under work_id {run.thread_id!r}, and its record has been "
-                f"{run.removed}, so it is neither replayed nor run again. If it is new work, give it a new work_id."
-            ) from None
+            if await self._look_up(lambda journal: journal.run(keywords["run_id"]).removed):
+                return None
+            raise
 
-    async def _was_released(self, outcome: ToolOutcome, keywords: CallKeywords) -> bool:
-        releases = await self._look_up(lambda journal: journal.releases(tenant=keywords["tenant"]))
-        return any(
-            each.run_id == keywords["run_id"] or (each.run_id, each.seq) == outcome.duplicate_of for each in releases
-        )
+    async def _was_released(self, outcome: ToolOutcome, run_id: str) -> bool:
+        holder = outcome.duplicate_of or CallRef(run_id, outcome.seq)
+        return await self._look_up(lambda journal: store_of(journal).read(_is_released, holder))
 
     async def _look_up(self, read: Callable[[Journal], T]) -> T:
         def opened() -> T:
@@ -169,6 +165,10 @@ class Guard:
                 return read(journal)
 
         return await asyncio.wrap_future(in_thread(opened))
+
+
+def _is_released(db: Db, call: CallRef) -> bool:
+    return bool(db.one("SELECT 1 FROM releases WHERE run_id = :run_id AND seq = :seq", **call._asdict()))
 
 
 def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords:
@@ -194,15 +194,15 @@ def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords
 class _Attempts:
     """The framework's call as a tool, and what its attempts gave that the journal cannot hold."""
 
-    def __init__(self, call: ForeignCall, parameters: ForeignParameters, identity: str, options: ToolKeywords) -> None:
-        self._call, self._parameters, self._identity = call, parameters, identity
+    def __init__(self, call: ForeignCall, identity: str, options: ToolKeywords) -> None:
+        self._call, self._identity = call, identity
         self.returned: Reply | None = None
         self._signal: Exception | None = None
-        names = {"properties": dict.fromkeys(parameters.names, True)}
+        names = {"properties": dict.fromkeys(call.parameters.names, True)}
         attempt = self._attempt_async if is_async(call.invoke) else self._attempt
         # A dot joins a namespace to a name, and our names have none.
         self.tool = Tool.from_schema(attempt, names, **options | {"name": call.tool.replace(".", "--")})
-        self.tool.parameters = parameters
+        self.tool.parameters = call.parameters
 
     def _attempt(self, args: Json, context: ToolContext) -> Any:
         with self._inside(context):
@@ -213,8 +213,7 @@ class _Attempts:
             return self._keep(await self._call.invoke(self._if_other(args)))
 
     def _if_other(self, args: Json) -> Json | None:
-        text = json.dumps(args)
-        return None if self._parameters.identity(self._parameters.validate(text), text) == self._identity else args
+        return None if self._call.parameters.identity_of(args) == self._identity else args
 
     @contextmanager
     def _inside(self, context: ToolContext) -> Iterator[None]:

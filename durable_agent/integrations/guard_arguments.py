@@ -6,26 +6,13 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
-
+from durable_agent.tools import defaults, keys
 from durable_agent.tools.context import ToolContext
-from durable_agent.tools.keys import of_arguments
-from durable_agent.tools.shapes import PLAIN
+from durable_agent.tools.shapes import Shape, parts_of
 
 Json = dict[str, Any]
-Validator = Callable[[str], Mapping[str, Any]]
-"""From JSON text to the values that the tool would get. It raises a `ValueError` for arguments that do not fit."""
-
-
-class ModelFields(dict[str, Any]):
-    """The values of a pydantic model, which remembers the fields that were given, under whatever name."""
-
-    def __init__(self, model: Any, hidden: Collection[str] = ()) -> None:
-        is_v2 = isinstance(model, BaseModel)
-        # A model may have an __iter__ of its own.
-        super().__init__(pair for pair in (BaseModel.__iter__(model) if is_v2 else model) if pair[0] not in hidden)
-        self.given: set[str] = self.keys() & (model.model_fields_set if is_v2 else model.__fields_set__)
+Validator = Callable[[str], Any]
+"""From JSON text to the tool's values, as a mapping, a model or a dataclass. A `ValueError` if they do not fit."""
 
 
 class _Values(dict[str, Any]):
@@ -36,81 +23,58 @@ class ForeignParameters:
     """A schema alone cannot tell that "80.00" and 80 are one Decimal, and so one piece of work."""
 
     description = ""
-    shape = PLAIN
 
-    def __init__(self, schema: Mapping[str, Any], validator: Validator) -> None:
-        self.schema = dict(schema)
-        self._validator = validator
+    def __init__(
+        self, schema: Mapping[str, Any], validator: Validator, core_schema: Any = None, injected: Collection[str] = ()
+    ) -> None:
+        self.schema, self.shape = dict(schema), Shape(core_schema)
+        self._validator, self._injected = validator, injected
         fields = schema.get("properties", {})
         self.names = tuple(fields)
         # A tool that passes its arguments on to a server has a validator that fills in nothing.
         self._defaults = {name: f["default"] for name, f in fields.items() if isinstance(f, dict) and "default" in f}
+        self._identities: dict[str, str] = {}
 
     def validate(self, arguments: str) -> Json:
-        checked = self._validator(arguments)
+        fields = parts_of(self._validator(arguments)) or {}
+        checked = {name: value for name, value in fields.items() if name not in self._injected}
         declared = {name: value for name, value in json.loads(arguments).items() if name in self.names}
         values = _Values({**dict.fromkeys(self.names), **self._defaults, **declared, **checked})
         values.text = arguments
         return values
 
     def identity(self, values: Json, arguments: str) -> str:
-        """The validated fields that were given, by field name. A default may be a fresh UUID, so none counts."""
-        sent = json.loads(arguments)
-        given, forms = self._read(sent)
-        for name, value in list(sent.items()):
-            if name in self.names and name not in self._defaults and value:
-                continue  # It is required, or its default is generated and may match only today.
-            rest = {key: sent[key] for key in sent if key != name}
-            with suppress(Exception):  # It is required, and a validator may say so with any error.
-                fewer, same = self._read(rest)
-                if same == forms:  # A default that is spelled out, or an argument that never reaches the tool.
-                    given, sent = fewer, rest
-        return of_arguments(given, {}, sent)
+        return self.identity_of(json.loads(arguments))
 
-    def changed(self, ready: Mapping[str, Any], arguments: str) -> set[str]:
-        """The fields in which `ready` is not what the arguments validate to."""
-        sent = json.loads(arguments)
-        fields, again = self._validator(arguments), self._validator(arguments)
-        given = self._given(fields, sent)
-        # A generated default may be a clock's, which can tick between the framework's validation and ours.
-        known = (name for name in fields if name in given or name in self._defaults or not fields[name])
-        return (fields.keys() ^ ready.keys()) | {
-            name for name in known if _form(name, again, sent) == _form(name, fields, sent) != _form(name, ready, sent)
-        }
+    def identity_of(self, sent: Json) -> str:
+        """It is remembered, so that a call's run and its key rest on one answer."""
+        text = json.dumps(sent)
+        if text not in self._identities:
+            self._identities[text] = self._identity(self._validator(text), text, sent)
+        return self._identities[text]
 
-    def _read(self, sent: Json) -> tuple[Json, dict[str, str | None]]:
-        """The fields that were given, and the forms of all."""
-        fields, again = (self._validator(json.dumps(sent)) for _ in range(2))
-        given = self._given(fields, sent)
-        values = {**self._defaults, **fields}
-        for name in fields:
-            if (form := _form(name, fields, sent)) is None or form != _form(name, again, sent):
-                # Something in it is generated or opaque, so the JSON that it may have come from stands for it.
-                source = sent.get(name, {key: sent[key] for key in sent if key not in fields})
-                values[name] = source if name in given else None
-        return {name: values[name] for name in given}, {name: _form(name, values, sent) for name in values}
+    def is_repeatable(self, arguments: str) -> bool:
+        """If not, the framework's validation gives the tool other values than ours gives the hooks."""
+        first, second = (defaults.trace(self.validate(arguments), arguments, self.shape) for _ in range(2))
+        return first == second
 
-    def _given(self, fields: Mapping[str, Any], sent: Json) -> set[str]:
-        if isinstance(fields, ModelFields):
-            return fields.given
-        # Nothing says which field an alias has filled, so each one counts that it may have.
-        has_alias = not sent.keys() <= fields.keys()
-        return {
-            name
-            for name, value in fields.items()
-            if name in sent or name not in self.names or (has_alias and not self._is_default(name, value))
-        }
-
-    def _is_default(self, name: str, value: Any) -> bool:
-        return name in self._defaults and self._defaults[name] == to_jsonable_python(value, fallback=repr)
+    def _identity(self, whole: Any, text: str, sent: Json) -> str:
+        values = kept = parts_of(whole) or {}
+        if self.shape.generates or not self.shape.names:
+            kept = keys.steady(values, parts_of(self._validator(text)) or {}, sent, self.shape)
+        if isinstance(whole, Mapping) and self.shape.names:
+            return keys.of_arguments(kept, self.shape.defaults(), sent, self.shape)
+        if isinstance(whole, Mapping):
+            # With no types to ask, nothing says where a value that was not sent has come from.
+            is_plain = all(name in sent or value == self._defaults.get(name) for name, value in values.items())
+            return keys.of_arguments({**sent, **kept} if is_plain else sent, self._defaults, sent)
+        for name in values:
+            if kept[name] is not values[name]:
+                object.__setattr__(whole, name, kept[name])
+        with suppress(Exception):  # A validator has made an object that only the JSON can stand for.
+            return keys.canonical(whole, sent, self.shape)
+        return keys.canonical(sent)
 
     def bind(self, function: Callable[..., Any], values: Json, context: ToolContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)
         return functools.partial(function, json.loads(values.text), context)
-
-
-def _form(name: str, values: Mapping[str, Any], sent: Json) -> str | None:
-    try:
-        return of_arguments({name: values[name]}, {}, sent)
-    except Exception:  # An object that a validator has made.
-        return None

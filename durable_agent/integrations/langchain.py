@@ -19,7 +19,7 @@ except ImportError as error:
 
 from durable_agent.engine.threads import block_on
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
-from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
+from durable_agent.integrations.guard_arguments import ForeignParameters, Json
 from durable_agent.integrations.langchain_turns import thread_of, turn_of
 from durable_agent.tools.json_schema import SchemaParameters
 
@@ -67,8 +67,10 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         name, call_id = request.tool.name, request.tool_call["id"]
         # Any other exception is shown to the model under `handle_tool_errors=True`.
         with escaping_as(GraphBubbleUp):
-            schema, validator = _parameters(request.tool)
-            call = ForeignCall(name, schema, request.tool_call["args"], request.runtime, validator, invoke)
+            args = request.tool_call["args"]
+            if _takes_one_input(request.tool) and len(args) == 1:  # Models are shown `__arg1` or `tool_input`.
+                args = {"tool_input": next(iter(args.values()))}
+            call = ForeignCall(name, _parameters(request.tool), args, request.runtime, invoke)
             call.record, call.signals = lambda answer: _record(answer, call_id), (GraphBubbleUp,)
             reply = await self._guard.run(call)
         if reply.fresh or (isinstance(reply.value, dict) and _KIND in reply.value):
@@ -82,16 +84,20 @@ def _with_args(request: ToolCallRequest, args: Json | None) -> ToolCallRequest:
     return request if args is None else request.override(tool_call={**request.tool_call, "args": args})
 
 
-def _parameters(tool: BaseTool) -> tuple[Json, Validator]:
+def _takes_one_input(tool: BaseTool) -> bool:
+    return isinstance(tool, Tool) and tool.args_schema is None
+
+
+def _parameters(tool: BaseTool) -> ForeignParameters:
     """Without the injected arguments, which the model does not send."""
-    if isinstance(tool, Tool) and tool.args_schema is None:
-        return {"properties": tool.args}, _single_input
+    if _takes_one_input(tool):
+        return ForeignParameters({"properties": tool.args}, _single_input)
     visible: Any = tool.tool_call_schema
     if isinstance(visible, dict):
-        return visible, SchemaParameters(visible, tool.name, ()).validate
+        return ForeignParameters(visible, SchemaParameters(visible, tool.name, ()).validate)
     schema = {"properties": tool.args}
     if not issubclass(visible, BaseModel):
-        return schema, lambda text: ModelFields(visible.parse_raw(text))
+        return ForeignParameters(schema, lambda text: dict(visible.parse_raw(text)))
     # The visible model is a copy that has lost the validators and the config of the full one.
     full: Any = tool.get_input_schema()
     injected: Json = {
@@ -104,15 +110,18 @@ def _parameters(tool: BaseTool) -> tuple[Json, Validator]:
     model = (
         create_model(full.__name__, __base__=full, __cls_kwargs__=config, **injected) if injected or config else full
     )
-    return schema, lambda text: ModelFields(model.model_validate(json.loads(text)), injected)
+
+    def validate(text: str) -> Any:
+        return model.model_validate({name: value for name, value in json.loads(text).items() if name not in injected})
+
+    return ForeignParameters(schema, validate, model.__pydantic_core_schema__, injected)
 
 
 def _single_input(text: str) -> Json:
-    """The tool takes it under any name, and models are shown `__arg1` or `tool_input`."""
-    values = list(json.loads(text).values())
-    if len(values) != 1:
+    args: Json = json.loads(text)
+    if len(args) != 1:
         raise ValueError("the tool takes exactly one")
-    return {"tool_input": values[0]}
+    return args
 
 
 def _record(answer: Any, call_id: str | None) -> Any:

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Unpack
 
 try:
@@ -16,7 +17,7 @@ except ImportError as error:
 
 from durable_agent.errors import InvalidInputError, JournalError, RunPausedError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
-from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
+from durable_agent.integrations.guard_arguments import ForeignParameters, Json
 from durable_agent.tools.json_schema import SchemaParameters
 
 __all__ = ["guard_tools", "guarded_call"]
@@ -54,13 +55,13 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
         )
     # By default the SDK turns an exception into a string, which would be recorded as the result.
     inner = set_function_tool_failure_error_function(copy.copy(tool), None)
-    validator = _validator(tool)
+    parameters = _parameters(tool)
 
     async def on_invoke_tool(context: ToolContext[Any], arguments: str) -> Any:
         async def invoke(other: Json | None) -> Any:
             return await inner.on_invoke_tool(context, arguments if other is None else json.dumps(other))
 
-        call = ForeignCall(name, inner.params_json_schema, arguments, context, validator, invoke)
+        call = ForeignCall(name, parameters(), arguments, context, invoke)
         if inner.timeout_seconds is not None:
             call.defaults = {"timeout": inner.timeout_seconds}
         with escaping_as(AgentsException):
@@ -79,9 +80,11 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
     return guarded
 
 
-def _validator(tool: FunctionTool) -> Validator:
-    function = getattr(tool, "__wrapped__", None)
+def _parameters(tool: FunctionTool) -> Callable[[], ForeignParameters]:
+    """Each call makes its own, since they remember what they have read."""
+    schema, function = tool.params_json_schema, getattr(tool, "__wrapped__", None)
     if function is None:
-        return SchemaParameters(tool.params_json_schema, tool.name, ()).validate
-    schema = function_schema(function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False)
-    return lambda text: ModelFields(schema.params_pydantic_model(**json.loads(text)))
+        return partial(ForeignParameters, schema, SchemaParameters(schema, tool.name, ()).validate)
+    read = function_schema(function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False)
+    model = read.params_pydantic_model
+    return partial(ForeignParameters, schema, lambda text: model(**json.loads(text)), model.__pydantic_core_schema__)

@@ -3,10 +3,10 @@
 import json
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
-from pydantic import BaseModel
+from pydantic_core import SchemaValidator
 
 try:
     from pydantic_ai import RunContext
@@ -19,8 +19,10 @@ except ImportError as error:
 
 from durable_agent.errors import NotAppliedError, ToolTimeout
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, guarded_call
-from durable_agent.integrations.guard_arguments import Json, ModelFields, Validator
+from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
 from durable_agent.tools.arguments import read_arguments
+from durable_agent.tools.defaults import digest
+from durable_agent.tools.keys import canonical
 
 __all__ = ["GuardCapability", "guarded_call"]
 
@@ -51,6 +53,33 @@ class GuardCapability(AbstractCapability[Any]):
 
 
 @dataclass
+class _Witness:
+    """A tool's validator, which notes what it makes: a generated value cannot be made again to compare with."""
+
+    validator: Any
+    made: set[tuple[str, str, str]] = field(default_factory=set)
+
+    def validate_json(self, input: Any, **options: Any) -> Any:
+        return self._noted(_meaning(input), self.validator.validate_json(input, **options))
+
+    def validate_python(self, input: Any, **options: Any) -> Any:
+        return self._noted(_meaning(input), self.validator.validate_python(input, **options))
+
+    def _noted(self, meaning: str, values: Json) -> Json:
+        self.made.update((meaning, name, digest(value)) for name, value in values.items())
+        return values
+
+    def changed(self, ready: Json, fresh: Json, sent: Any) -> set[str]:
+        meaning = _meaning(sent)
+        self._noted(meaning, fresh)  # An object that a validator looks up may since have been changed by another call.
+        return (fresh.keys() ^ ready.keys()) | {n for n in ready if (meaning, n, digest(ready[n])) not in self.made}
+
+
+def _meaning(sent: Any) -> str:
+    return canonical(json.loads(read_arguments(sent)[0]))
+
+
+@dataclass
 class _GuardedToolset(WrapperToolset[Any]):
     guard: Guard
 
@@ -61,15 +90,17 @@ class _GuardedToolset(WrapperToolset[Any]):
         fixed = [leaf for leaf in leaves if isinstance(leaf, FunctionToolset)]
         if len(fixed) == len(leaves):  # Any other kind may have more tools later.
             self.guard.check_names({*tools, *(name for leaf in fixed for name in leaf.tools)})
-        return tools
+        return {name: _witnessed(tool) if self.guard.covers(name) else tool for name, tool in tools.items()}
 
     async def call_tool(self, name: str, tool_args: Json, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
         if not self.guard.covers(name):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        schema = tool.tool_def.parameters_json_schema
+        witness = tool.args_validator if isinstance(tool.args_validator, _Witness) else _Witness(tool.args_validator)
+        tool = replace(tool, args_validator=witness.validator)
+        schema, core = tool.tool_def.parameters_json_schema, _core_schema(witness.validator)
 
         def validate(text: str) -> Any:
-            return tool.args_validator.validate_json(text, context=ctx.validation_context)
+            return witness.validator.validate_json(text, context=ctx.validation_context)
 
         async def invoke(other: Json | None) -> Any:
             args = tool_args if other is None else validate(json.dumps(other))
@@ -80,9 +111,10 @@ class _GuardedToolset(WrapperToolset[Any]):
                     raise ToolTimeout("The attempt timed out.") from retry
                 raise
 
-        sent = _unwrapped(_asked.get().args, schema, validate)
-        call = ForeignCall(name, schema, sent, ctx, lambda text: _by_name(validate(text), schema, text), invoke)
-        call.ready = _by_name(tool_args, schema, read_arguments(sent)[0])
+        asked = _asked.get().args
+        parameters = ForeignParameters(schema, lambda text: _as_shown(validate(text), core), core)
+        call = ForeignCall(name, parameters, _unwrapped(asked, schema, validate), ctx, invoke)
+        call.changed = lambda text: witness.changed(tool_args, validate(text), asked)
         call.record = lambda value: value.return_value if isinstance(value, ToolReturn) else value
         call.signals = (ApprovalRequired, CallDeferred, ModelRetry, ToolFailed)
         call.defaults = {"errors": {ApprovalRequired: NotAppliedError}}
@@ -90,6 +122,19 @@ class _GuardedToolset(WrapperToolset[Any]):
         if reply.failed:
             raise ToolFailed(reply.value)
         return reply.value
+
+
+def _witnessed(tool: ToolsetTool[Any]) -> ToolsetTool[Any]:
+    """A validator that accepts anything generates nothing, and the framework knows an MCP tool by it."""
+    core = _core_schema(tool.args_validator)
+    return tool if core and core["type"] == "any" else replace(tool, args_validator=_Witness(tool.args_validator))
+
+
+def _core_schema(validator: Any) -> Any:
+    """None for a validator of the user's own. The framework may wrap pydantic's, and so does a plugin like Logfire."""
+    for wrapper in ("validator", "_schema_validator"):
+        validator = getattr(validator, wrapper, validator)
+    return validator.__reduce__()[1][0] if isinstance(validator, SchemaValidator) else None
 
 
 def _unwrapped(args: Any, schema: Json, validate: Validator) -> Any:
@@ -103,14 +148,7 @@ def _unwrapped(args: Any, schema: Json, validate: Validator) -> Any:
     return args
 
 
-def _by_name(values: Json, schema: Json, sent: str) -> Json:
-    """The model sees the fields of a tool's only parameter as the arguments."""
-    if len(values) == 1 and values.keys().isdisjoint({*schema.get("properties", ()), *json.loads(sent)}):
-        [only] = values.values()
-        if isinstance(only, BaseModel):
-            return ModelFields(only)
-        if isinstance(only, dict):
-            return only
-        if is_dataclass(only):
-            return {name: getattr(only, name) for name in only.__dataclass_fields__}
-    return values
+def _as_shown(values: Json, core: Any) -> Any:
+    """The model sees the fields of a tool's only parameter as the arguments, and a wrapper puts them under its name."""
+    outer = core["schema"] if core and core["type"] == "definitions" else core
+    return next(iter(values.values())) if outer and outer["type"] == "function-wrap" and len(values) == 1 else values

@@ -16,31 +16,31 @@ from typing import Any
 from pydantic import BaseModel
 
 from durable_agent.text import to_json
-from durable_agent.tools.shapes import ABSENT, Shape, parts_of
+from durable_agent.tools.shapes import Shape, is_left_open, parts_of
 
 Values = dict[str, Any]
 
 
 def trace(values: Values, arguments: str, shape: Shape) -> str | None:
-    """A hash of each argument that is a default, or may have one inside it."""
-    if not (shape.optional or shape.nested):
+    """A hash of each argument that is a default or a validator's filling, or may have one inside it."""
+    if not (shape.optional or shape.nested or shape.generates):
         return None
     sent = json.loads(arguments)
-    names = [name for name in values if name in shape.nested or shape.part(sent, name) is ABSENT]
-    return to_json({name: _digest(values[name]) for name in names}) if names else None
+    names = [name for name in values if name in shape.nested or is_left_open(shape.part(sent, name))]
+    return to_json({name: digest(values[name]) for name in names}) if names else None
 
 
 def as_traced(values: Values, last: Values, earlier: str) -> Values | None:
     """Where a value has come out differently, the `last` one stands in, unless that has been changed too."""
-    for name, digest in json.loads(earlier).items():
-        if name in values and _digest(values[name]) != digest:
-            if name not in last or _digest(last[name]) != digest:
+    for name, traced in json.loads(earlier).items():
+        if name in values and digest(values[name]) != traced:
+            if name not in last or digest(last[name]) != traced:
                 return None
             values[name] = last[name]
     return values
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     try:
         return hashlib.blake2s(_form(value).encode(errors="surrogatepass"), digest_size=8).hexdigest()
     except Exception:

@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import MISSING
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel, RootModel, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from durable_agent.records import Window
-from durable_agent.tools.shapes import ABSENT, PLAIN, Shape, default_of
+from durable_agent.tools.shapes import ABSENT, PLAIN, Shape, default_of, is_left_open, parts_of
 
 
 def work_key(tenant: str | None, window: Window, within: str | None, tool: str, identity: str) -> str:
@@ -45,8 +47,15 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         return f"{value};"
     if isinstance(value, int | float | Decimal):
         return _sized("n", _number(value))
+    if isinstance(value, RootModel):
+        return _named(value, shape) + canonical(value.root, sent, shape)
+    if _is_looked_up(value, sent):
+        raise ValueError("It may be another record once the effect has changed it.")
     if isinstance(value, Mapping):
-        return _object({canonical(key): canonical(item, shape.part(sent, key), shape) for key, item in value.items()})
+        parts = {key: shape.part(sent, key) for key in value}
+        if shape.generated_keys and isinstance(sent, dict):
+            parts = {key: part for key, part in parts.items() if part is not ABSENT or key not in shape.generated_keys}
+        return _object({canonical(key): canonical(value[key], part, shape) for key, part in parts.items()})
     if isinstance(value, list | tuple | deque):
         items = (canonical(item, shape.part(sent, n), shape) for n, item in enumerate(value))
         return _named(value, shape) + _list(items)
@@ -56,8 +65,6 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         return _sized("b", value.hex())
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return canonical(value.astimezone(UTC).isoformat())
-    if isinstance(value, RootModel):
-        return _named(value, shape) + canonical(value.root, sent, shape)
     if isinstance(value, BaseModel):
         return _model(value, sent, shape)
     if isinstance(value, Iterator) or type(value) in shape.opaque:
@@ -70,8 +77,14 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
     return canonical(to_jsonable_python(value))
 
 
-def of_arguments(given: Mapping[str, Any], defaults: Mapping[str, Any], sent: Any, shape: Shape = PLAIN) -> str:
-    forms = {name: _argument(value, shape.part(sent, name), shape) for name, value in given.items()}
+def of_arguments(values: Mapping[str, Any], defaults: Mapping[str, Any], sent: Any, shape: Shape = PLAIN) -> str:
+    """An argument that was left out plays no part, and neither does what a validator puts in place of a blank."""
+    forms = {}
+    for name, value in values.items():
+        if (part := shape.part(sent, name)) is not ABSENT:
+            forms[name] = _argument(value, part, shape)
+            if not part and _is_filled(value, part, defaults.get(name, ABSENT), shape):
+                forms[name] = canonical(part)
     return _fields(forms, defaults, shape)
 
 
@@ -128,6 +141,18 @@ def _is_default(form: str, default: Any, shape: Shape) -> bool:
         return False
 
 
+def _is_filled(value: Any, sent: Any, default: Any, shape: Shape) -> bool:
+    """It is neither what was sent nor the default, so code has put it there."""
+    is_new = sent is ABSENT or (is_left_open(sent) and value)
+    return bool(is_new) and (default is ABSENT or not _is_default(_argument(value, sent, shape), default, shape))
+
+
+def _is_looked_up(value: Any, sent: Any) -> bool:
+    """A record that a validator has made of an id, and not of the record's JSON in a string."""
+    is_id = isinstance(sent, int) or (isinstance(sent, str) and sent.lstrip()[:1] not in "{")
+    return is_id and (isinstance(value, Mapping | BaseModel) or dataclasses.is_dataclass(value))
+
+
 def _is_tag(annotation: Any) -> bool:
     """A field with one possible value says which member of a union this is, so it counts even as a default."""
     if isinstance(annotation, str):  # A dataclass keeps postponed annotations as text.
@@ -161,8 +186,46 @@ def _dataclass(value: Any, sent: Any, shape: Shape) -> str:
 def _record(
     value: Any, given: dict[str, Any], defaults: dict[str, Any], tags: Set[str], sent: Any, shape: Shape
 ) -> str:
-    forms = {name: canonical(item, shape.part(sent, name), shape) for name, item in given.items()}
-    return _named(value, shape) + _fields(forms, defaults | dict.fromkeys(tags, ABSENT), shape)
+    defaults = defaults | shape.defaults(type(value)) | dict.fromkeys(tags, ABSENT)
+    parts = {name: shape.part(sent, name) for name in given}
+    # The JSON of one field cannot stand for it if a validator may have worked another, unknown one into it.
+    is_known = isinstance(sent, dict) and len(sent) <= sum(part is not ABSENT for part in parts.values())
+    forms = {name: (_argument if is_known else canonical)(given[name], part, shape) for name, part in parts.items()}
+    if isinstance(sent, dict):
+        filled = {n for n in given.keys() - tags if _is_filled(given[n], parts[n], defaults.get(n, ABSENT), shape)}
+        for name in filled and _made_up(type(value), filled, forms, defaults, sent, shape):
+            del forms[name]
+            if parts[name] is not ABSENT:
+                forms[name] = canonical(parts[name])
+    return _named(value, shape) + _fields(forms, defaults, shape)
+
+
+def _made_up(
+    kind: type, filled: set[str], forms: dict[str, str], defaults: dict[str, Any], sent: Any, shape: Shape
+) -> set[str]:
+    """Those of the `filled` fields that the class also fills from the other fields alone, as with today's date.
+
+    Any other holds something that was sent, like a currency that a validator has cut from "80 EUR".
+    """
+
+    def forms_of(record: Any) -> dict[str, str]:
+        return {name: _argument(getattr(record, name), shape.part(sent, name), shape) for name in forms}
+
+    with suppress(Exception):  # It cannot be made apart from its surroundings, so every field counts.
+        adapter, text = _adapter(kind), json.dumps(sent)
+        fresh = adapter.validate_json(text)  # A validator may change what it is given, so not the tool's own values.
+        before, values = forms_of(fresh), parts_of(fresh) or {}
+        parts = {name: part for name in forms if (part := shape.part(sent, name)) is not ABSENT}
+        rest = {name: part if name in filled else values[name] for name, part in parts.items()}
+        alone = forms_of(adapter.validate_python(rest, strict=False, by_alias=False, by_name=True))
+        after = forms_of(adapter.validate_json(text))  # A clock that ticks in between shows here.
+        if all(before[name] == forms[name] for name in forms.keys() - filled):
+            own = {name for name in filled if not _is_default(alone[name], defaults.get(name, ABSENT), shape)}
+            return {name for name in own if before[name] == alone[name] or before[name] != after[name]}
+    return set()
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = functools.lru_cache(maxsize=256)(TypeAdapter)
 
 
 def _named(value: Any, shape: Shape) -> str:

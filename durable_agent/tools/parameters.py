@@ -20,7 +20,7 @@ from durable_agent.text import shorten
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.keys import of_arguments
-from durable_agent.tools.shapes import ABSENT, Shape
+from durable_agent.tools.shapes import Shape
 
 _Parameter = inspect.Parameter
 _Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any], Shape]
@@ -90,9 +90,7 @@ class _Signature:
         return self._adapter.validate_json(arguments)
 
     def identity(self, values: dict[str, Any], arguments: str) -> str:
-        sent = json.loads(arguments)
-        given = {name: value for name, value in values.items() if self.shape.part(sent, name) is not ABSENT}
-        return of_arguments(given, self.shape.defaults, sent, self.shape)
+        return of_arguments(values, self.shape.defaults(), json.loads(arguments), self.shape)
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
         keywords = values | dict.fromkeys(self._contexts, context)

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import date
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import PydanticUndefined
+from pydantic_core import PydanticUndefined, SchemaValidator, core_schema
 
 ABSENT: Any = PydanticUndefined
 _Node = dict[str, Any]
@@ -27,13 +28,22 @@ class Shape:
         for name, field in fields:
             self._aliases.setdefault(name, []).extend(_paths(field.get("validation_alias")))
 
-        self.generates = any(_default(node) is ABSENT for node in nodes if node["type"] == "default")
-        """Some default, such as a fresh UUID, may differ from one validation to the next."""
-        parameters = dict(_fields(next((node for node in nodes if node["type"] == "typed-dict"), {})))
-        self.defaults = {name: _default(field["schema"]) for name, field in parameters.items()}
+        self.generates = any(map(_generates, nodes))
+        """Some value, such as a fresh UUID from a default or a validator, may differ between validations."""
+        self._shared = schema.get("definitions", []) if schema else []
+        records = [node for node in map(self._resolved, nodes) if node["type"] in ("typed-dict", "model", "dataclass")]
+        self._records = {node.get("cls"): node for node in records} | {None: records[0] if records else {}}
+        self._defaults: dict[type | None, dict[str, Any]] = {}
+        parameters = _own_fields(self._records[None])
+        self.names = parameters.keys()
         self.optional = {name for name, field in parameters.items() if field["schema"]["type"] == "default"}
         self.nested = {name for name, field in parameters.items() if _has_fields(field)}
         """The parameters that have fields inside, which may have defaults of their own."""
+        inner = [field for node in records[1:] if node["type"] == "typed-dict" for field in _fields(node)]
+        self.generated_keys = {
+            n for n, field in inner if field["schema"]["type"] == "default" and _generates(field["schema"])
+        }
+        """The keys that a nested TypedDict may generate. Its values are plain dicts, which do not show it."""
         self.rivals = {member for node in nodes if "choices" in node for member in self._rivals(node["choices"])}
         """Classes that share a union, with no tag to tell them apart."""
         self.opaque = {
@@ -52,6 +62,31 @@ class Shape:
                 return reduce(getitem, path, sent)
         return sent[name] if isinstance(sent, list) and isinstance(name, int) and 0 <= name < len(sent) else ABSENT
 
+    def defaults(self, record: type | None = None) -> dict[str, Any]:
+        """The constant defaults of the parameters, or of a model or a dataclass, as the tool gets them."""
+        if not (node := self._records.get(record)):
+            return {}
+        if record not in self._defaults:  # Not at definition, where a validator may lack what it looks up.
+            config = node.get("config", {})
+            found = {name: self._constant(name, field["schema"], config) for name, field in _own_fields(node).items()}
+            self._defaults[record] = {name: default for name, default in found.items() if default is not ABSENT}
+        return self._defaults[record]
+
+    def _constant(self, name: str, node: Any, config: Any) -> Any:
+        default = _default(node)
+        if default is ABSENT or not node.get("validate_default", config.get("validate_default")):
+            return default
+        alone = core_schema.typed_dict_schema({name: core_schema.typed_dict_field(node)}, total=False, config=config)
+        with suppress(Exception):  # A validator may need the other fields.
+            made = SchemaValidator(core_schema.definitions_schema(alone, self._shared)).validate_python({})[name]
+            # What a function makes of None, or turns into a date, may be something else tomorrow.
+            is_suspect = (is_left_open(default) and made) or isinstance(made, date)
+            return default if is_suspect and any(map(_generates, _nodes(node))) else made
+        return default
+
+    def _resolved(self, node: _Node) -> _Node:
+        return self._definitions.get(node.get("schema_ref"), node)
+
     def _rivals(self, choices: Any) -> list[type]:
         found = map(self._first_class, choices.values() if isinstance(choices, dict) else choices)
         tags = {node.get("cls") or node["function"]: _tags(node) for node in found if node}
@@ -59,7 +94,7 @@ class Shape:
         return [member for member, own in tags.items() if len(every) > 1 and (not own or every.count(own) > 1)]
 
     def _first_class(self, schema: Any) -> _Node | None:
-        resolved = (self._definitions.get(node.get("schema_ref"), node) for node in _nodes(schema))
+        resolved = map(self._resolved, _nodes(schema))
         return next((node for outer in resolved for node in _nodes(outer) if node["type"] in _CLASSES), None)
 
 
@@ -74,6 +109,11 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
+def is_left_open(sent: Any) -> bool:
+    """Under a strict schema a model cannot leave a field out, so it sends a blank."""
+    return sent is ABSENT or sent is None or (isinstance(sent, str) and not sent)
+
+
 def default_of(constant: Any, factory: Any) -> Any:
     """`ABSENT` if it may differ from one time to the next. Of a function, such as `date.today`, nobody can tell."""
     if isinstance(factory, type):
@@ -85,6 +125,12 @@ def default_of(constant: Any, factory: Any) -> Any:
 
 def _default(node: _Node) -> Any:
     return default_of(node.get("default", ABSENT), node.get("default_factory"))
+
+
+def _generates(node: _Node) -> bool:
+    if node["type"] == "default":
+        return _default(node) is ABSENT
+    return bool(node["type"].startswith("function-") or node.get("post_init") or node.get("custom_init"))
 
 
 def _nodes(schema: Any) -> Iterator[_Node]:
