@@ -24,7 +24,8 @@ class _Link(socketserver.BaseRequestHandler):
                     proxy.cuts += 1
                     if arrives:
                         server.sendall(data)
-                        server.recv(1 << 16)
+                        while (answer := server.recv(1 << 16)) and b"COMMIT\0" not in answer:
+                            pass
                     return
                 (server if source is client else client).sendall(data)
 

@@ -16,8 +16,8 @@ from durable_agent.engine.threads import in_thread
 from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError, RunConflictError
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
 from durable_agent.journal.api import Journal, store_of
-from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Location
+from durable_agent.journal.releasing import is_released
 from durable_agent.keywords import CallKeywords
 from durable_agent.records import CallRef, ToolOutcome
 from durable_agent.tools.arguments import read_arguments
@@ -155,7 +155,7 @@ class Guard:
 
     async def _was_released(self, outcome: ToolOutcome, run_id: str) -> bool:
         holder = outcome.duplicate_of or CallRef(run_id, outcome.seq)
-        return await self._look_up(lambda journal: store_of(journal).read(_is_released, holder))
+        return await self._look_up(lambda journal: store_of(journal).read(is_released, holder))
 
     async def _look_up(self, read: Callable[[Journal], T]) -> T:
         def opened() -> T:
@@ -165,10 +165,6 @@ class Guard:
                 return read(journal)
 
         return await asyncio.wrap_future(in_thread(opened))
-
-
-def _is_released(db: Db, call: CallRef) -> bool:
-    return bool(db.one("SELECT 1 FROM releases WHERE run_id = :run_id AND seq = :seq", **call._asdict()))
 
 
 def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords:

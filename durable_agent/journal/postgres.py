@@ -14,7 +14,6 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
-import psycopg.sql
 from sqlalchemy import URL, create_engine
 from sqlalchemy.exc import DBAPIError
 
@@ -22,6 +21,7 @@ from durable_agent.errors import JournalError
 from durable_agent.journal import formats, postgres_sessions, processes, schema, versions
 from durable_agent.journal.db import Backend, Db, UnsettledCommit
 from durable_agent.journal.locks import WRITE_PATIENCE, new_owner_name
+from durable_agent.journal.postgres_pipeline import Refused
 from durable_agent.journal.postgres_sessions import Session
 from durable_agent.journal.processes import Fate
 
@@ -67,11 +67,11 @@ class Postgres(Backend):
             db = self._begin()
             try:
                 changes(db)
+                self._commit(db)
             except BaseException:
                 with suppress(psycopg.Error):
-                    db.script("ROLLBACK")
+                    _roll_back(db)
                 raise
-            self._commit(db)
 
     @contextmanager
     def _own_session(self) -> Iterator[Db]:
@@ -141,7 +141,7 @@ class Postgres(Backend):
         with self._writer_turn, self._reader_turn:
             if self._writer:
                 with suppress(psycopg.Error):
-                    self._writer.run("DELETE FROM writers WHERE owner = :owner", owner=self._owner)
+                    self._writer.changes("DELETE FROM writers WHERE owner = :owner", owner=self._owner)
             self._drop_writer()
             self._drop_reader()
 
@@ -159,30 +159,34 @@ class Postgres(Backend):
         if self._writer:
             try:
                 return self._take_turn(self._writer)
+            except Refused:
+                _roll_back(self._writer)
+                raise
             except psycopg.Error:
-                if not self._writer.cursor.connection.closed:
-                    self._writer.script("ROLLBACK")
-                    raise
                 self._drop_writer()
         self._writer = self._open_writer()
         return self._take_turn(self._writer)
 
     def _take_turn(self, db: Session) -> Session:
-        cursor = db.script(f"BEGIN; SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")
-        cursor.nextset()
-        if cursor.fetchone()[0] != db.server_pid:
+        db.run("BEGIN")
+        if db.one(f"SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")[0] != db.server_pid:
             self._drop_writer()
             raise postgres_sessions.shared_sessions(self)
         return db
 
     def _commit(self, db: Session) -> None:
         self._commits += 1
-        owner, number = psycopg.sql.quote(self._owner), self._commits
+        number = self._commits
+        db.run(
+            """UPDATE writers SET commits = :number, since = now()
+            WHERE owner = :owner AND pg_current_xact_id_if_assigned() IS NOT NULL""",
+            owner=self._owner,
+            number=number,
+        )
         try:
-            db.script(
-                f"""UPDATE writers SET commits = {number}, since = now()
-                WHERE owner = {owner} AND pg_current_xact_id_if_assigned() IS NOT NULL; COMMIT"""
-            )
+            db.execute("COMMIT", {})
+        except Refused:
+            raise  # It was rolled back. The session holds other runs, and is sound.
         except psycopg.Error:
             self._drop_writer()
             if not self._has_committed(self._owner, number):
@@ -195,7 +199,7 @@ class Postgres(Backend):
             try:
                 db = self._begin()
                 found = db.one("SELECT commits FROM writers WHERE owner = :owner", owner=owner)
-                db.script("ROLLBACK")
+                _roll_back(db)
                 return bool(found and found[0] == number)
             except (psycopg.Error, DBAPIError, JournalError) as error:
                 self._drop_writer()
@@ -214,7 +218,6 @@ class Postgres(Backend):
         self._owner = owner = f"{new_owner_name()}.{processes.birthmark()}"
         with self._opening() as db:
             # A process that freezes in the middle of its turn would otherwise stop every other for good.
-            # This rules out pipeline mode, in which the server does not count a session as idle.
             db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
             if self._revision(db) != formats.REVISIONS[-1]:
                 self._migrate(db)
@@ -225,6 +228,7 @@ class Postgres(Backend):
             for (other,) in db.all(f"SELECT owner FROM writers WHERE {old}"):
                 if not self.is_alive(db, other):
                     db.run(f"DELETE FROM writers WHERE owner = :owner AND {old}", owner=other)
+            db.start_pipeline()
         return db
 
     def _migrate(self, db: Session) -> None:
@@ -249,6 +253,10 @@ class Postgres(Backend):
     def _revision(self, db: Db) -> str | None:
         found = db.all("SELECT tablename FROM pg_tables WHERE schemaname = :name", name=self._schema)
         return versions.revision_of(db, {name for (name,) in found}, self.location)
+
+
+def _roll_back(db: Session) -> None:
+    db.execute("ROLLBACK", {})
 
 
 def _lock_key(hex_digits: str) -> int:

@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
-from sqlalchemy import URL, Engine, NullPool, create_engine, text
-from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy import URL, Engine, NullPool, create_engine
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE
+from durable_agent.journal.postgres_pipeline import Pipeline, numbered
 
 _OLDEST_SERVER = 14
 # Each side notices within about half a minute that the other's machine is gone.
@@ -45,18 +45,18 @@ def engine_for(url: URL) -> Engine:
     )
 
 
-@functools.lru_cache(maxsize=512)
-def _for_psycopg(sql: str) -> str:
-    return str(text(sql).compile(dialect=PGDialect_psycopg(paramstyle="pyformat")))  # type: ignore[no-untyped-call]
-
-
 class Session(Db):
     server_pid = 0
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        cursor = self.cursor
-        self.execute = lambda sql, params: cursor.execute(_for_psycopg(sql), params)
+        cursor = psycopg.RawCursor(self.cursor.connection)
+        self.execute = self.send = lambda sql, params: cursor.execute(*numbered(sql, params))
+
+    def start_pipeline(self) -> None:
+        """From now on `run` and `insert` do not wait for the server, and `script` cannot be used."""
+        pipeline = Pipeline(self.cursor.connection)
+        self.execute, self.send = pipeline.execute, pipeline.send
 
     def script(self, sql: str) -> Any:
         """Several statements in one round trip. Returns the cursor, at the first one's result."""

@@ -34,6 +34,10 @@ def release(db: Db, named: CallRef, by: str | None, note: str | None, tenant: Te
     return record
 
 
+def is_released(db: Db, call: CallRef) -> bool:
+    return bool(db.one("SELECT 1 FROM releases WHERE run_id = :run_id AND seq = :seq", **call._asdict()))
+
+
 def releases(db: Db, tenant: Tenant) -> list[Release]:
     found = db.all(
         f"""SELECT run_id, seq, tenant, tool, idempotency_key, released_by, note, released_at
