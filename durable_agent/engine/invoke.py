@@ -16,7 +16,7 @@ import anyio
 from durable_agent.engine.threads import in_thread
 from durable_agent.errors import ToolTimeout
 from durable_agent.tools.definition import is_async
-from durable_agent.tools.results import loaded
+from durable_agent.tools.results import FINISHED, loaded
 
 
 @cache
@@ -38,7 +38,7 @@ class Invocation:
         deadline = asyncio.get_running_loop().time() + self._timeout if self._timeout else math.inf
         with scope_type()(deadline=deadline):
             value = self._function() if self._on_loop else await self._run_in_thread()
-            while inspect.isawaitable(value):
+            while type(value) not in FINISHED and inspect.isawaitable(value):
                 value = await value
             return value
         raise ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")
@@ -64,6 +64,8 @@ def to_the_end(function: Callable[[], Any]) -> Any:
 
 
 def _drained(value: Any) -> Any:
+    if type(value) in FINISHED:
+        return value
     if inspect.isawaitable(value):
         return _Awaited(value)
     if isinstance(value, Future):

@@ -16,7 +16,7 @@ from durable_agent.engine.invoke import call_hook, scope_type
 from durable_agent.engine.listener import Listener
 from durable_agent.events import Event
 from durable_agent.journal import feed
-from durable_agent.journal.commits import Commit
+from durable_agent.journal.commits import Commit, Mailbox
 from durable_agent.journal.db import Db
 from durable_agent.journal.store import Store
 from durable_agent.journal.writer import Job
@@ -64,6 +64,10 @@ class Session:
         self._scopes: set[anyio.CancelScope] = set()
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
+
+    @functools.cached_property
+    def _mailbox(self) -> Mailbox:
+        return Mailbox.of_running_loop()
 
     @contextmanager
     def child(self) -> Iterator["Session"]:
@@ -162,7 +166,7 @@ class Session:
             self.listener.journaled(await self._commit(feed.since, (self.listener.run_id, 0, True), False))
 
     async def _commit(self, transition: Callable[..., T], args: tuple[Any, ...], owed: bool) -> T:
-        commit = Commit()
+        commit = Commit(self._mailbox)
         self.store.submit(Job(transition, args, commit, owed))
         try:
             await commit

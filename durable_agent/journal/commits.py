@@ -19,12 +19,9 @@ _mailboxes: weakref.WeakValueDictionary[int, "Mailbox"] = weakref.WeakValueDicti
 class Commit(asyncio.Future[Any]):
     """What one task awaits for a queued write. The write happens whatever becomes of that task."""
 
-    def __init__(self) -> None:
-        loop = asyncio.get_running_loop()
-        super().__init__(loop=loop)
-        if not (mailbox := _mailboxes.get(id(loop))):
-            mailbox = _mailboxes[id(loop)] = Mailbox(loop)
-        self.mailbox: Mailbox = mailbox
+    def __init__(self, mailbox: "Mailbox") -> None:
+        super().__init__(loop=mailbox.loop)
+        self.mailbox = mailbox
         self._resume: tuple[Context, Callable[..., object]] | None = None
 
     def add_done_callback(self, fn: Callable[..., object], /, *, context: Context | None = None) -> None:
@@ -63,6 +60,11 @@ class Mailbox:
             weakref.finalize(self, os.close, end).atexit = False
         # The loop would otherwise keep the context variables of its first run alive.
         Context().run(loop.add_reader, self._bell, self._open)
+
+    @classmethod
+    def of_running_loop(cls) -> "Mailbox":
+        loop = asyncio.get_running_loop()
+        return _mailboxes.get(id(loop)) or _mailboxes.setdefault(id(loop), cls(loop))
 
     def post(self, news: list[News]) -> None:
         self._news += news

@@ -15,7 +15,7 @@ from durable_agent.checks import MAX_DEPTH, MAX_TEXT_CHARS
 from durable_agent.text import storable
 from durable_agent.transcript import Result
 
-_FINISHED = frozenset((str, int, float, bool, type(None)))
+FINISHED = frozenset((str, int, float, bool, type(None)))
 
 
 def loaded(value: Any) -> Any:
@@ -23,7 +23,7 @@ def loaded(value: Any) -> Any:
 
     It raises what they raise: a generator or a `map` is the rest of the tool's work.
     """
-    return value if type(value) in _FINISHED else _loaded(value, MAX_DEPTH, {})
+    return value if type(value) in FINISHED else _loaded(value, MAX_DEPTH, {})
 
 
 def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
@@ -32,7 +32,7 @@ def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
     seen[id(value)] = value  # Kept, so that no other value gets its id.
     if (parts := _parts(value)) is None:
         return _read(value, depth, seen)
-    read = {name: _loaded(part, depth - 1, seen) for name, part in parts.items() if type(part) not in _FINISHED}
+    read = {name: _loaded(part, depth - 1, seen) for name, part in parts.items() if type(part) not in FINISHED}
     if all(part is parts[name] for name, part in read.items()):
         return value
     return list((parts | read).values()) if isinstance(value, list | tuple) else parts | read
