@@ -24,6 +24,7 @@ from durable_agent import (
     DecisionError,
     Done,
     Journal,
+    ModelError,
     NotDone,
     OpenAIChat,
     Retry,
@@ -299,6 +300,24 @@ def test_many_runs_leak_no_thread_descriptor_or_memory(journal_url, database):
         (descriptors, blocks), (descriptors_later, blocks_later) = child.result(patience=110)
     assert descriptors_later == descriptors
     assert blocks_later - blocks < count / 3, "one object for each run would be three times as many"
+
+
+def descriptors_while_errors_are_kept(path):
+    gc.disable()
+    agent, kept, counts = Agent(model=ScriptedModel([ModelError])), [], []
+    with Journal(path) as journal:
+        for n in range(20):
+            with pytest.raises(ModelError) as raised:
+                agent.run_sync(journal=journal, run_id=f"run-{n}", prompt="Pay.")
+            kept.append(raised.value)
+            counts.append(len(os.listdir("/dev/fd")))
+    return counts
+
+
+def test_error_that_is_kept_holds_no_descriptor(tmp_path):
+    with Child(descriptors_while_errors_are_kept, tmp_path / "runs.db") as child:
+        counts = child.result()
+    assert min(counts[10:]) <= max(counts[:3])
 
 
 @pytest.mark.only_on("sqlite")

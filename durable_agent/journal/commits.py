@@ -42,8 +42,17 @@ class Commit(asyncio.Future[Any]):
             resume[0].run(resume[1], self)
 
 
+class _Pipe:
+    """Closed when nobody holds it. Any sooner, a writer might write to another file that has got its number."""
+
+    def __init__(self) -> None:
+        self.bell, self.button = ends = os.pipe()
+        for end in ends:
+            weakref.finalize(self, os.close, end).atexit = False
+
+
 class Mailbox:
-    """Where writer threads leave one loop's news. It lasts until that loop is closed.
+    """Where writer threads leave one loop's news.
 
     `call_soon_threadsafe` would do, but the loop empties its own pipe after the callback. By then the task has
     queued its next write, and the two threads would pass the GIL to and fro.
@@ -54,12 +63,11 @@ class Mailbox:
         self.busy = False
         """Tasks are being woken, or were in this turn of the loop."""
         self._news: deque[News] = deque()
-        self._bell, self._button = pipe = os.pipe()
-        for end in pipe:
-            # Not sooner than the last writer that knows it: the number might be another file's by then.
-            weakref.finalize(self, os.close, end).atexit = False
+        pipe = _Pipe()
+        # Only the loop holds it, since an exception that somebody keeps may hold this mailbox.
+        self._pipe = weakref.ref(pipe)
         # The loop would otherwise keep the context variables of its first run alive.
-        Context().run(loop.add_reader, self._bell, self._open)
+        Context().run(loop.add_reader, pipe.bell, self._open, pipe)
 
     @classmethod
     def of_running_loop(cls) -> "Mailbox":
@@ -67,11 +75,12 @@ class Mailbox:
         return _mailboxes.get(id(loop)) or _mailboxes.setdefault(id(loop), cls(loop))
 
     def post(self, news: list[News]) -> None:
-        self._news += news
-        os.write(self._button, b"!")
+        if pipe := self._pipe():
+            self._news += news
+            os.write(pipe.button, b"!")
 
-    def _open(self) -> None:
-        os.read(self._bell, 256)
+    def _open(self, pipe: _Pipe) -> None:
+        os.read(pipe.bell, 256)
         if self.busy:
             return
         if len(self._news) == 1:
