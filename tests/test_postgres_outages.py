@@ -15,7 +15,7 @@ from proxy import proxy_to
 from world import BY_ORDER, REFUND, Gate, Gateway, blocked, categories, die, eventually, held_at, needs, run
 
 from durable_agent import DecisionError, Journal, JournalError, NotDone, RunBusyError
-from durable_agent.testing import ScriptedModel
+from durable_agent.testing import ScriptedModel, call
 
 
 def sql(postgres, statement):
@@ -62,6 +62,20 @@ def test_decision_that_was_committed_without_acknowledgement_succeeds(postgres, 
         proxy.cut_next_commit(arrives=True, stays_down=False)
         far.resolve(question.id, "done")
         assert (proxy.cuts, far.pending()) == (1, [])
+
+
+def test_statement_that_the_server_refuses_fails_only_its_own_run(postgres, postgres_url):
+    """Nobody waits for that statement's answer, so the failure shows only at the commit."""
+    gateway, gate, schema = Gateway(), Gate(), postgres_url.rpartition("=")[2]
+    refused = call("refund", order_id="B", amount=5)
+    with Journal(postgres_url) as journal:
+        with psycopg.connect(postgres.url, autocommit=True) as admin:
+            admin.execute(f"ALTER TABLE {schema}.entries ADD CONSTRAINT picky CHECK (run_id = 'run' OR kind <> 'tool')")
+        with held_at(gate, journal, [gateway.refund_tool(before=[gate])], REFUND) as neighbour:
+            with pytest.raises(JournalError, match="picky"):
+                run(journal, [gateway.refund_tool()], refused, run_id="other")
+            gate.open()
+        assert (categories(neighbour.result()), len(gateway.ledger), journal.pending()) == (["ok"], 1, [])
 
 
 @pytest.fixture(scope="module")
