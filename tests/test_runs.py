@@ -3,7 +3,7 @@
 import dataclasses
 
 import pytest
-from world import REFUND, Gateway, Listener, categories, run
+from world import REFUND, Gateway, Listener, blocked, categories, run
 
 from durable_agent import (
     Agent,
@@ -18,6 +18,7 @@ from durable_agent import (
     Usage,
     run_durable,
     run_durable_sync,
+    tool,
 )
 from durable_agent.testing import call
 
@@ -147,6 +148,34 @@ def test_limit_counts_across_resumes_and_a_higher_one_continues_the_run(journal,
         assert (gateway.total, journal.run("run").status) == (2, "failed")
     assert categories(run(journal, [gateway.refund_tool()], *script)) == ["ok"] * 4
     assert gateway.total == 4
+
+
+@pytest.mark.parametrize("caller", ["effect", "read", "sub-agent"])
+def test_resume_that_forgets_deps_calls_nothing_and_leaves_no_doubt(journal, caller):
+    sent = []
+
+    @tool(side_effect=caller != "read")
+    def send(ctx: ToolContext):
+        ctx.deps.append("sent")
+        return "ok"
+
+    clerk = Agent(name="clerk", model=Listener([call("send"), "done"]), tools=[send])
+    tools, reply = ([clerk.as_tool()], call("clerk", prompt="Go.")) if caller == "sub-agent" else ([send], call("send"))
+    with pytest.raises(ModelError):
+        run(journal, tools, ModelError("down"), deps=sent)
+    for _ in range(2):
+        with pytest.raises(InvalidInputError, match=r"had deps and now has none.*--deps"):
+            run(journal, tools, reply)
+    assert journal.pending() == []
+
+    [outcome] = run(journal, tools, reply, deps=sent).calls
+    assert (outcome.category, outcome.attempts, sent) == ("ok", 1, ["sent"])
+    assert run(journal, tools, reply).output == "done"
+
+
+def test_resume_without_deps_still_meets_its_question(journal):
+    tools = [Gateway().refund_tool(after=[TimeoutError()])]
+    assert blocked(journal, tools, REFUND, deps="the bank") == blocked(journal, tools, REFUND)
 
 
 def test_one_reply_cannot_pass_the_limit_on_tool_calls(journal):

@@ -93,8 +93,9 @@ async def test_only_a_passing_failure_is_retried_and_only_so_often(journal, tran
         if failures < tries:
             assert (await finish(worker)).output == "done"
         else:
-            with pytest.raises(ModelError, match="down"):
+            with pytest.raises(ModelError, match="down") as raised:
                 await finish(worker)
+            assert raised.value.transient == transient
             assert (await soon(collect(worker.events("run"))))[-1].type == "failed"
     assert len(model.requests) == tries
 

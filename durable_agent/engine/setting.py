@@ -43,6 +43,7 @@ class Setting:
     tenant: str | None
     metadata: dict[str, Any]
     deps: Any
+    lacks_deps: bool
     budget: Budget
     root_run_id: str
     """Whose "run" window this run shares."""

@@ -23,6 +23,7 @@ class ForeignParameters:
     """A schema alone cannot tell that "80.00" and 80 are one Decimal, and so one piece of work."""
 
     description = ""
+    takes_context = False
 
     def __init__(
         self, schema: Mapping[str, Any], validator: Validator, core_schema: Any = None, injected: Collection[str] = ()

@@ -72,10 +72,12 @@ def _events(
             sql = """SELECT content FROM entries WHERE run_id = :run_id AND kind IN ('model', 'tool')
                 ORDER BY seq DESC LIMIT 1"""
             yield events.RunCompleted(**at, output=db.one(sql, run_id=run_id)[0])
+        case "failed":
+            yield events.RunFailed(**at, error=json.loads(entry.data or "")["error"])
         case kind if kind in _NOTES:
             yield _NOTES[kind](**at, **json.loads(entry.data or "{}"))
 
 
 _NOTES: dict[str, type[events.Event]] = {
-    kind.type: kind for kind in (events.AttemptFailed, events.RunPaused, events.RunFailed, events.RunCancelled)
+    kind.type: kind for kind in (events.AttemptFailed, events.RunPaused, events.RunCancelled)
 }

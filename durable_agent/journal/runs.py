@@ -41,6 +41,7 @@ class RunSpec(NamedTuple):
     parent: Parent | None = None
     direct: bool = False
     """One call, with no model."""
+    has_deps: bool = False
 
     @property
     def kind(self) -> str:
@@ -59,6 +60,8 @@ class Claim(NamedTuple):
     """By its sub-agents."""
     estimated_tokens: int = 0
     """What the providers of the run and its sub-agents did not count."""
+    lacks_deps: bool = False
+    """An earlier caller gave the run deps, and this one has none."""
 
 
 class Busy(NamedTuple):
@@ -81,6 +84,7 @@ class _Row(NamedTuple):
     due_at: str | None
     kind: str
     parent_run_id: str | None
+    had_deps: int
 
 
 _ROW = ", ".join(_Row._fields)
@@ -104,17 +108,19 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
     if busy := _thread_holder(db, spec, row.thread_id):
         return busy
     db.run(
-        """UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL, due_at = NULL
-        WHERE run_id = :run_id""",
+        """UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL, due_at = NULL,
+            had_deps = :had_deps WHERE run_id = :run_id""",
         run_id=spec.run_id,
         owner=db.backend.owner,
+        had_deps=int(row.had_deps or spec.has_deps),
     )
     if row.epoch:
         db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=spec.run_id)
         after = row.status if row.status != "running" else "queued" if row.due_at else "crashed"
         rows.note(db, spec.run_id, "resumed", owner=db.backend.owner, after=after)
     spec = spec._replace(thread_id=row.thread_id, metadata=row.metadata)
-    return _claimed(db, spec, row.epoch + 1, row.id, rows.load_entries(db, spec.run_id))
+    claimed = _claimed(db, spec, row.epoch + 1, row.id, rows.load_entries(db, spec.run_id))
+    return claimed._replace(lacks_deps=bool(row.had_deps and not spec.has_deps))
 
 
 def completed(db: Db, run_id: str) -> Claim:
@@ -211,7 +217,8 @@ def release(db: Db, lease: Lease, error: str | None, retry: Retry | None, retry_
     """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it."""
     row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
     if row and row[0] == "running":
-        let_go(db, lease.run_id, "failed" if error else "running", error and storable(error))
+        passing = {"transient": True} if error and retry else {}
+        let_go(db, lease.run_id, "failed" if error else "running", error and storable(error), **passing)
         if retry and error:
             schedule.retry_later(db, lease.run_id, retry, retry_after)
         elif retry:
@@ -232,9 +239,9 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
-            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id)
+            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id, had_deps)
         VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key,
-            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root)
+            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root, :had_deps)
         RETURNING id""",
         run_id=spec.run_id,
         agent=spec.agent,
@@ -245,6 +252,7 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         kind=spec.kind,
         parent=spec.parent and spec.parent.lease.run_id,
         root=spec.parent and spec.parent.root_run_id,
+        had_deps=int(spec.has_deps),
         epoch=1 if owner else 0,
         due_at=None if owner else now,
         now=now,

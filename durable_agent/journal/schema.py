@@ -55,6 +55,7 @@ runs = Table(
     _text("root_run_id"),
     _count("epoch"),
     _count("last_seq"),
+    _count("had_deps"),  # Some caller gave it deps, which its tools presumably need.
     _text("due_at"),  # From when a worker should continue it.
     _count("crashes"),  # This and the next: in a row, since the run had `progress` replies and outcomes.
     _count("failures"),

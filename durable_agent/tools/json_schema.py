@@ -38,6 +38,8 @@ class _Values(dict[str, Any]):
 
 
 class SchemaParameters:
+    takes_context = False
+
     def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
         try:
             # Providers refuse a schema that lacks either keyword.

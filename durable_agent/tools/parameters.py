@@ -34,6 +34,8 @@ class Parameters(Protocol):
     names: tuple[str, ...]
     schema: dict[str, Any]
     shape: Shape
+    takes_context: bool
+    """The user's function gets a `ToolContext`."""
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """Fresh values from JSON text, or a `ValidationError`."""
@@ -80,6 +82,7 @@ class _Signature:
                 self._contexts.append(parameter.name)
                 continue
             fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), parameter.default))
+        self.takes_context = bool(self._contexts)
         self.names: tuple[str, ...] = tuple(field.name for field in fields)
         self._adapter, self.schema, self.shape = _compiled(tuple(fields), name)
 

@@ -18,7 +18,7 @@ from durable_agent.engine.prompts import Prompt
 from durable_agent.engine.session import outlast
 from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
 from durable_agent.events import Event, RunCompleted
-from durable_agent.journal import feed, queries, rows, runs
+from durable_agent.journal import feed, inspecting, queries, rows, runs
 from durable_agent.journal.api import Journal, check_following, store_of
 from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Location, locate
@@ -181,7 +181,7 @@ class Worker:
                 if pending:
                     raise errors.paused_by(pending, parts.journal.flag)
                 if info.status == "failed" and not info.due_at:
-                    raise _as_error(info)
+                    raise await parts.read(_failure, info)
                 agent = self._agent(info.agent or "")
                 if completed:
                     return recorded_result(run_id, definition_of(agent), completed)
@@ -321,10 +321,13 @@ def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Questi
     return info, pending, runs.completed(db, run_id) if info.status == "completed" else None
 
 
-def _as_error(info: RunInfo) -> DurableAgentError:
+def _failure(db: Db, info: RunInfo) -> DurableAgentError:
     """The error that failed the run, which may have been raised in another process."""
     name, _, message = (info.error or "").partition(": ")
     kind = getattr(errors, name, None)
+    if kind is errors.ModelError:
+        failures = [note for note in inspecting.notes(db, info.run_id, ...) if note.kind == "failed"]
+        return errors.ModelError(message, any(note.data.get("transient") for note in failures[-1:]))
     if isinstance(kind, type) and issubclass(kind, DurableAgentError):
         return kind(message)
     return DurableAgentError(f"Run {info.run_id!r} failed: {info.error}")

@@ -113,6 +113,7 @@ def upgrade() -> None:
         sa.Column("root_run_id", sa.Text(), nullable=True),
         sa.Column("epoch", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("last_seq", sa.Integer(), server_default=sa.text("0"), nullable=False),
+        sa.Column("had_deps", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("due_at", sa.Text(), nullable=True),
         sa.Column("crashes", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("failures", sa.Integer(), server_default=sa.text("0"), nullable=False),
