@@ -12,6 +12,7 @@ from benchmarks.peers.on_engine import System
 from benchmarks.peers.processes import new_journal
 from benchmarks.peers.world import ANSWER, World, expect
 from durable_agent.journal import attempts, calls
+from durable_agent.journal.commits import Commit
 from durable_agent.journal.writer import Writer
 
 STEPS, RUNS = 1000, 5
@@ -48,7 +49,7 @@ if __name__ == "__main__":
     mark(Writer, "_commit", BEGIN, HAND_OVER)
     mark(calls, "record_reply", SQL, COMMIT)
     mark(attempts, "record", SQL, COMMIT)
-    mark(Writer, "_wake", HAND_OVER, ENGINE)
+    mark(Commit, "set_result", HAND_OVER, ENGINE)
     one_run()
     for phase, seconds in sum((one_run() for _ in range(RUNS)), Counter()).most_common():
         print(f"{seconds * 1e6 / STEPS / RUNS:5.0f} µs  {phase}")
