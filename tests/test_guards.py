@@ -192,12 +192,35 @@ def test_a_value_that_is_filled_in_makes_no_new_work_the_next_day(agent, way, jo
     def alias(order: Aliased) -> str:
         return gateway.post("A", order.amount, "")
 
-    for day, amount in (("2030-01-01", 80), ("2030-01-02", 80), ("2030-01-02", "80.00"), ("2030-01-02", 1)):
+    respelled = "80.00" if way == "alias" else 80.0  # What a validator has filled in counts as its JSON.
+    for day, amount in (("2030-01-01", 80), ("2030-01-02", 80), ("2030-01-02", respelled), ("2030-01-02", 1)):
         args = {"model": {"amount": amount}, "null": {"amount": amount, "day": None}, "alias": {"sum": amount}}[way]
         args = args if way == "null" or agent is frameworks.pydantic_ai else {"order": args}
         with freezegun.freeze_time(day, tick=True, real_asyncio=True):
             agent(locals()[way], args, {"journal": journal, "work_id": "ticket-1"})
     assert gateway.total == 81
+
+
+@every_agent
+def test_a_reference_that_a_validator_generates_makes_no_new_work(agent, journal):
+    gateway = Gateway()
+
+    class Mail(BaseModel):
+        to: str
+        reference: str = ""
+
+        @model_validator(mode="after")
+        def fill(self):
+            self.reference = self.reference or uuid.uuid4().hex
+            return self
+
+    def send(mail: Mail) -> str:
+        return gateway.post(mail.to, 1, "")
+
+    for to in "aab":
+        args = {"to": to} if agent is frameworks.pydantic_ai else {"mail": {"to": to}}
+        agent(send, args, {"journal": journal, "work_id": "ticket-1"})
+    assert gateway.total == 2
 
 
 def test_a_generated_parameter_beside_an_alias_makes_no_new_work(journal):
@@ -259,6 +282,7 @@ def test_langchain_tools_with_a_json_schema_or_an_old_model_are_guarded(journal)
     class Old(v1.BaseModel):
         amount: Decimal
         note: str = ""
+        tags: list[str] = v1.Field(default_factory=list)
 
     schema = {"type": "object", "properties": {"amount": {}, "note": {"type": "string", "default": ""}}}
     for name, kind, respelled in (("old", Old, "80.00"), ("plain", schema, 80.0)):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterable
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID, uuid4
@@ -156,6 +156,36 @@ class Price(Money):
     _cut = model_validator(mode="before")(staticmethod(cut))
 
 
+class Charge(Money):
+    @model_validator(mode="after")
+    def fill(self):
+        self.currency = self.currency or "USD"
+        return self
+
+
+ByCurrency = Annotated[list[Charge], AfterValidator(lambda given: sorted(given, key=lambda each: each.currency))]
+EUROS = '{"amount":8,"currency":"EUR"}'
+
+
+class Parcel(BaseModel):
+    value: int
+    insured: bool | None = Field(None, validate_default=True)
+
+    @pydantic.field_validator("insured")
+    @classmethod
+    def by_value(cls, given, info):
+        return info.data.get("value", 0) > 100 if given is None else given
+
+
+class Reminder(BaseModel):
+    at: datetime
+
+    @model_validator(mode="before")
+    @classmethod
+    def later(cls, data):
+        return {"at": datetime.now() + timedelta(minutes=data["delay"])}
+
+
 def keys_used(journal, annotation, spellings, **options):
     """Call one tool with each spelling of its arguments, and return the provider key of each effect."""
     keys = []
@@ -192,7 +222,12 @@ SAME = {
     "validated defaults of a model": (Fee, values("{}", '{"amount":2.5}', '{"currency":"USD"}', '{"currency":"usd"}')),
     "validated default of a dataclass": (Tip, values("{}", '{"amount":2.5}', '{"amount":"2.50"}')),
     "validated default that is a model": (Split, values("{}", '{"first":{"amount":3.0,"currency":"USD"}}')),
-    "filled by a model": (Signed, values('{"amount":80}', '{"amount":80}', '{"amount":"80.00"}')),
+    "filled by a model": (Signed, values('{"amount":80}', '{"amount":80}', '{"amount":80.00}')),
+    "filled with a constant": (
+        Charge,
+        values('{"amount":8}', *(f'{{"amount":"8.0","currency":{each}}}' for each in ("null", '""', '"USD"'))),
+    ),
+    "sorted by a validator": (ByCurrency, values(f'[{{"amount":8}},{EUROS}]', f'[{EUROS},{{"amount":8}}]')),
     "JSON in a string": (
         Annotated[Line, BeforeValidator(json.loads)],
         values(r'"{\"price\":8}"', r'"{\"price\":8.0}"'),
@@ -230,6 +265,16 @@ DIFFERENT = {
         Annotated[Money, BeforeValidator(cut)],
         values('{"amount":"8 EUR"}', '{"amount":"8 USD"}'),
     ),
+    "default that depends on another field": (Parcel, values('{"value":500}', '{"value":500,"insured":false}')),
+    "renamed outside the model": (
+        Annotated[Charge, BeforeValidator(lambda data: {"amount": data["amount"], "currency": data["ccy"]})],
+        values('{"amount":8,"ccy":"EUR"}', '{"amount":8,"ccy":"GBP"}'),
+    ),
+    "sorted by a validator": (
+        ByCurrency,
+        values(*(f'[{{"amount":8}},{each}]' for each in (EUROS, EUROS.replace("EUR", "GBP")))),
+    ),
+    "worked into a time": (Reminder, values('{"delay":30}', '{"delay":600}')),
     "sent instead of filled": (Signed, values(*(f'{{"amount":8,"reference":"{each}"}}' for each in "xy"))),
     "case": (str, values('"a"', '"A"')),
 }
@@ -264,12 +309,9 @@ def test_empty_list_that_a_factory_makes_can_be_spelled_out(journal):
         (Annotated[Reference, Field(default=None)], [{}, {"a": None}], {"a": "mine"}),
         (Entry, [{"a": {"n": 1}}], {"a": {"n": 1, "day": "2030-01-01"}}),
         *(
-            (
-                kind,
-                [{"a": {"amount": 8}}, {"a": {"amount": "8.0", "day": None}}],
-                {"a": {"amount": 8, "day": "2030-01-01"}},
-            )
+            (kind, [{"a": {"amount": 8} | blank}], {"a": {"amount": 8, "day": "2030-01-01"}})
             for kind in (Dated, Booked)
+            for blank in ({}, {"day": None})
         ),
     ],
 )
@@ -284,6 +326,19 @@ def test_value_that_a_validator_fills_in_makes_no_new_work_the_next_day(journal,
         with freezegun.freeze_time(day, tick=True, real_asyncio=True):
             run(journal, [book], *(call("book", **args) for args in [*blanks, chosen]), run_id=day)
         assert len(done) == 2
+
+
+def test_date_that_is_filled_in_names_each_days_work_if_it_is_the_key(journal):
+    done = []
+
+    @tool(idempotency_key="day", idempotency_window="cross-run")
+    def report(day: Day):
+        done.append(day.day)
+
+    for day in ("2030-01-01", "2030-01-02"):
+        with freezegun.freeze_time(day, tick=True, real_asyncio=True):
+            run(journal, [report], call("report", day=None), call("report", day=day), run_id=day)
+    assert done == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,9 @@ class ForeignParameters:
         return first == second
 
     def _identity(self, whole: Any, text: str, sent: Json) -> str:
-        values = kept = parts_of(whole) or {}
-        if self.shape.generates or not self.shape.names:
-            kept = keys.steady(values, parts_of(self._validator(text)) or {}, sent, self.shape)
+        again = self._validator(text) if self.shape.generates or not self.shape.names else whole
+        values = parts_of(whole) or {}
+        kept = values if again is whole else keys.steady(values, parts_of(again) or {}, sent, self.shape)
         if isinstance(whole, Mapping) and self.shape.names:
             return keys.of_arguments(kept, self.shape.defaults(), sent, self.shape)
         if isinstance(whole, Mapping):
@@ -72,8 +72,10 @@ class ForeignParameters:
         for name in values:
             if kept[name] is not values[name]:
                 object.__setattr__(whole, name, kept[name])
+                object.__setattr__(again, name, kept[name])
         with suppress(Exception):  # A validator has made an object that only the JSON can stand for.
-            return keys.canonical(whole, sent, self.shape)
+            if (form := keys.canonical(whole, sent, self.shape)) == keys.canonical(again, sent, self.shape):
+                return form
         return keys.canonical(sent)
 
     def bind(self, function: Callable[..., Any], values: Json, context: ToolContext) -> Callable[[], Any]:

@@ -97,7 +97,13 @@ def _parameters(tool: BaseTool) -> ForeignParameters:
         return ForeignParameters(visible, SchemaParameters(visible, tool.name, ()).validate)
     schema = {"properties": tool.args}
     if not issubclass(visible, BaseModel):
-        return ForeignParameters(schema, lambda text: dict(visible.parse_raw(text)))
+        # The schema of a pydantic 1 model does not show the empty list that a factory makes.
+        made = {
+            name: {"default": field.default_factory()}
+            for name, field in visible.__fields__.items()
+            if field.default_factory in (list, dict)
+        }
+        return ForeignParameters({"properties": tool.args | made}, lambda text: dict(visible.parse_raw(text)))
     # The visible model is a copy that has lost the validators and the config of the full one.
     full: Any = tool.get_input_schema()
     injected: Json = {

@@ -3,24 +3,22 @@
 import dataclasses
 import functools
 import hashlib
-import json
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import MISSING
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic import BaseModel, RootModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from durable_agent.records import Window
-from durable_agent.tools.shapes import ABSENT, PLAIN, Shape, default_of, is_left_open, parts_of
+from durable_agent.tools.shapes import ABSENT, PLAIN, Shape, default_of, is_left_open
 
 
 def work_key(tenant: str | None, window: Window, within: str | None, tool: str, identity: str) -> str:
@@ -51,6 +49,8 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         return _named(value, shape) + canonical(value.root, sent, shape)
     if _is_looked_up(value, sent):
         raise ValueError("It may be another record once the effect has changed it.")
+    if isinstance(value, date | time) and sent in (None, ""):
+        raise ValueError("A validator has filled it in, perhaps from the clock.")
     if isinstance(value, Mapping):
         parts = {key: shape.part(sent, key) for key in value}
         if shape.generated_keys and isinstance(sent, dict):
@@ -78,21 +78,18 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
 
 
 def of_arguments(values: Mapping[str, Any], defaults: Mapping[str, Any], sent: Any, shape: Shape = PLAIN) -> str:
-    """An argument that was left out plays no part, and neither does what a validator puts in place of a blank."""
-    forms = {}
-    for name, value in values.items():
-        if (part := shape.part(sent, name)) is not ABSENT:
-            forms[name] = _argument(value, part, shape)
-            if not part and _is_filled(value, part, defaults.get(name, ABSENT), shape):
-                forms[name] = canonical(part)
+    """An argument that was left out plays no part."""
+    parts = {name: shape.part(sent, name) for name in values}
+    forms = {name: _argument(values[name], part, shape) for name, part in parts.items() if part is not ABSENT}
     return _fields(forms, defaults, shape)
 
 
 def of_named(values: Mapping[str, Any], names: Sequence[str], sent: Any, shape: Shape) -> str:
     """One name, a tuple of it, and a function that returns it all name the same work."""
-    if len(names) == 1 and isinstance(values[names[0]], list | tuple):
-        return _argument(values[names[0]], shape.part(sent, names[0]), shape)
-    return _list(_argument(values[name], shape.part(sent, name), shape) for name in names)
+    # A date that is filled in for a blank counts here: the blank would name every day's work.
+    parts = {name: ABSENT if is_left_open(part := shape.part(sent, name)) else part for name in names}
+    forms = [_argument(values[name], parts[name], shape) for name in names]
+    return forms[0] if len(names) == 1 and isinstance(values[names[0]], list | tuple) else _list(forms)
 
 
 def steady(values: Mapping[str, Any], again: Mapping[str, Any], sent: Any, shape: Shape) -> dict[str, Any]:
@@ -141,12 +138,6 @@ def _is_default(form: str, default: Any, shape: Shape) -> bool:
         return False
 
 
-def _is_filled(value: Any, sent: Any, default: Any, shape: Shape) -> bool:
-    """It is neither what was sent nor the default, so code has put it there."""
-    is_new = sent is ABSENT or (is_left_open(sent) and value)
-    return bool(is_new) and (default is ABSENT or not _is_default(_argument(value, sent, shape), default, shape))
-
-
 def _is_looked_up(value: Any, sent: Any) -> bool:
     """A record that a validator has made of an id, and not of the record's JSON in a string."""
     is_id = isinstance(sent, int) or (isinstance(sent, str) and sent.lstrip()[:1] not in "{")
@@ -187,45 +178,12 @@ def _record(
     value: Any, given: dict[str, Any], defaults: dict[str, Any], tags: Set[str], sent: Any, shape: Shape
 ) -> str:
     defaults = defaults | shape.defaults(type(value)) | dict.fromkeys(tags, ABSENT)
-    parts = {name: shape.part(sent, name) for name in given}
-    # The JSON of one field cannot stand for it if a validator may have worked another, unknown one into it.
-    is_known = isinstance(sent, dict) and len(sent) <= sum(part is not ABSENT for part in parts.values())
-    forms = {name: (_argument if is_known else canonical)(given[name], part, shape) for name, part in parts.items()}
-    if isinstance(sent, dict):
-        filled = {n for n in given.keys() - tags if _is_filled(given[n], parts[n], defaults.get(n, ABSENT), shape)}
-        for name in filled and _made_up(type(value), filled, forms, defaults, sent, shape):
-            del forms[name]
-            if parts[name] is not ABSENT:
-                forms[name] = canonical(parts[name])
+    forms = {}
+    for name, item in given.items():
+        part = shape.part(sent, name)
+        is_filled = part is ABSENT and isinstance(sent, dict) and isinstance(item, date | time)
+        forms[name] = canonical(item, None if is_filled and item != defaults.get(name) else part, shape)
     return _named(value, shape) + _fields(forms, defaults, shape)
-
-
-def _made_up(
-    kind: type, filled: set[str], forms: dict[str, str], defaults: dict[str, Any], sent: Any, shape: Shape
-) -> set[str]:
-    """Those of the `filled` fields that the class also fills from the other fields alone, as with today's date.
-
-    Any other holds something that was sent, like a currency that a validator has cut from "80 EUR".
-    """
-
-    def forms_of(record: Any) -> dict[str, str]:
-        return {name: _argument(getattr(record, name), shape.part(sent, name), shape) for name in forms}
-
-    with suppress(Exception):  # It cannot be made apart from its surroundings, so every field counts.
-        adapter, text = _adapter(kind), json.dumps(sent)
-        fresh = adapter.validate_json(text)  # A validator may change what it is given, so not the tool's own values.
-        before, values = forms_of(fresh), parts_of(fresh) or {}
-        parts = {name: part for name in forms if (part := shape.part(sent, name)) is not ABSENT}
-        rest = {name: part if name in filled else values[name] for name, part in parts.items()}
-        alone = forms_of(adapter.validate_python(rest, strict=False, by_alias=False, by_name=True))
-        after = forms_of(adapter.validate_json(text))  # A clock that ticks in between shows here.
-        if all(before[name] == forms[name] for name in forms.keys() - filled):
-            own = {name for name in filled if not _is_default(alone[name], defaults.get(name, ABSENT), shape)}
-            return {name for name in own if before[name] == alone[name] or before[name] != after[name]}
-    return set()
-
-
-_adapter: Callable[[type], TypeAdapter[Any]] = functools.lru_cache(maxsize=256)(TypeAdapter)
 
 
 def _named(value: Any, shape: Shape) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import date
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -79,9 +78,9 @@ class Shape:
         alone = core_schema.typed_dict_schema({name: core_schema.typed_dict_field(node)}, total=False, config=config)
         with suppress(Exception):  # A validator may need the other fields.
             made = SchemaValidator(core_schema.definitions_schema(alone, self._shared)).validate_python({})[name]
-            # What a function makes of None, or turns into a date, may be something else tomorrow.
-            is_suspect = (is_left_open(default) and made) or isinstance(made, date)
-            return default if is_suspect and any(map(_generates, _nodes(node))) else made
+            # A function may make something else of it tomorrow, or beside other fields.
+            is_respelled = str(made).casefold() == str(default).casefold()
+            return made if is_respelled or not any(map(_generates, _nodes(node))) else default
         return default
 
     def _resolved(self, node: _Node) -> _Node:
