@@ -1,9 +1,11 @@
 """From a checked request to an executing run."""
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from durable_agent.engine.listener import Listener
-from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, at_hand, execute
+from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition
 from durable_agent.journal.api import hold
@@ -16,7 +18,7 @@ async def launch(
 ) -> Any:
     on_event = keywords.get("on_event")
     listener = None if on_event is None else Listener(spec.run_id, on_event)
-    standing = Standing(at_hand(keywords.get("deps")), keywords.get("busy_timeout", BUSY_TIMEOUT))
+    standing = Standing(partial(nullcontext, keywords.get("deps")), keywords.get("busy_timeout", BUSY_TIMEOUT))
     session = Session(hold(keywords["journal"]), listener, streams, may_be_dropped)
     try:
         return await session.host(execute(session, spec, definition, standing))

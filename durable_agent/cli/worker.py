@@ -58,8 +58,7 @@ def worker(
     package.addHandler(handler)
     package.setLevel(package.level or logging.INFO)
     with open_or_create(location) as journal, redirect_stdout(sys.stderr):
-        give = None if shared is None else lambda run: shared
-        made = Worker(journal, agents, deps=give, concurrency=concurrency, on_pause=pager, grace=grace)
+        made = Worker(journal, agents, deps=lambda run: shared, concurrency=concurrency, on_pause=pager, grace=grace)
         asyncio.run(_serve(made, names_of(agents), grace))
 
 

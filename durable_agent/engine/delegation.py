@@ -1,12 +1,13 @@
 """Sub-agents: a tool whose work is a run of its own."""
 
 import hashlib
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
 from durable_agent import transcript
 from durable_agent.checks import MAX_ID_BYTES
-from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, at_hand, execute
+from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.prompts import prompt_entry
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
@@ -47,7 +48,7 @@ async def _run_child(
         parent=Parent(parent.lease, call.seq, root),
     )
     data = to_json({"child": run_id})
-    standing = Standing(at_hand(parent.deps), BUSY_TIMEOUT, above=parent.budget)
+    standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, above=parent.budget)
     try:
         with parent.session.child() as session:
             result: RunResult[Any] = await session.host(execute(session, spec, definition, standing))

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
@@ -39,7 +39,7 @@ RUN_RETRY = Retry(attempts=10, initial=2, max_delay=300)
 class Standing(NamedTuple):
     """What a caller brings to a run, besides the agent."""
 
-    open_deps: Callable[[], AbstractAsyncContextManager[Any]] | None
+    open_deps: Callable[[], AbstractAsyncContextManager[Any]]
     busy_timeout: float | None
     retry: Retry = RUN_RETRY
     """How a worker is to retry the run, should it fail for a passing reason."""
@@ -47,14 +47,9 @@ class Standing(NamedTuple):
     """The budget of the run whose sub-agent this is."""
 
 
-def at_hand(deps: Any) -> Callable[[], AbstractAsyncContextManager[Any]] | None:
-    """`Standing.open_deps` for deps that need no opening."""
-    return None if deps is None else lambda: nullcontext(deps)
-
-
 async def execute(session: Session, spec: RunSpec, definition: Definition, standing: Standing) -> Any:
     """Returns a `RunResult`, or a `ToolOutcome` for a run of one call."""
-    claim = await _claim(session, spec._replace(has_deps=bool(standing.open_deps)), standing.busy_timeout)
+    claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
     if not claim.lease:
         return await _replay(session, spec, definition, claim)
@@ -64,9 +59,9 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
         await session.replay_events()
         budget = Budget(spec.run_id, definition.limits, claim, standing.above)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
-        async with (standing.open_deps or nullcontext)() as deps:
+        async with standing.open_deps() as deps:
             about = claim.thread_id, spec.tenant, claim.metadata
-            setting = Setting(session, claim.lease, definition, *about, deps, claim.lacks_deps, budget, root)
+            setting = Setting(session, claim.lease, definition, *about, deps, budget, root)
             with ancestry.holding(session.store, spec.run_id), observing.RunWatch(spec.agent, setting, claim):
                 return await (call_once(setting, claim.entries) if spec.direct else Loop(setting, claim).run())
     except BaseException as error:

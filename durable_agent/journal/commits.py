@@ -47,6 +47,7 @@ class _Pipe:
 
     def __init__(self) -> None:
         self.bell, self.button = ends = os.pipe()
+        os.set_blocking(self.bell, False)
         for end in ends:
             weakref.finalize(self, os.close, end).atexit = False
 
@@ -80,10 +81,17 @@ class Mailbox:
             os.write(pipe.button, b"!")
 
     def _open(self, pipe: _Pipe) -> None:
-        os.read(pipe.bell, 256)
+        try:
+            os.read(pipe.bell, 256)
+        except BlockingIOError:  # A loop that SystemExit has cut short calls twice for one ring.
+            return
         if self.busy:
             return
-        if len(self._news) == 1:
+        if getattr(self.loop, "_nest_patched", False):
+            # Under nest_asyncio a task may run the loop again, which cannot enter this callback a second time.
+            self.busy = True
+            self.loop.call_soon(self._wake_some)
+        elif len(self._news) == 1:
             Commit.settle(*self._news.popleft())
         else:
             self._wake_some()

@@ -28,20 +28,19 @@ class Provisions:
 
     def standing(self, read: Reader, run_id: str) -> Standing:
         """It never waits for a busy run: whoever has that one will see it through."""
-        open_deps = partial(_open_deps, self.deps, read, run_id) if self.deps else None
-        return Standing(open_deps, busy_timeout=0, retry=self.retry)
+        return Standing(partial(self._open_deps, read, run_id), busy_timeout=0, retry=self.retry)
 
-
-@asynccontextmanager
-async def _open_deps(make: Callable[[RunInfo], Any], read: Reader, run_id: str) -> AsyncIterator[Any]:
-    deps = _decorated(await call_hook(make, None, await read(queries.run, run_id, ...)))
-    async with AsyncExitStack() as stack:
-        # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
-        if inspect.isasyncgen(getattr(deps, "gen", None)):
-            deps = await stack.enter_async_context(deps)
-        elif inspect.isgenerator(getattr(deps, "gen", None)):
-            deps = stack.enter_context(deps)
-        yield deps
+    @asynccontextmanager
+    async def _open_deps(self, read: Reader, run_id: str) -> AsyncIterator[Any]:
+        given = await call_hook(self.deps, None, await read(queries.run, run_id, ...)) if self.deps else None
+        deps = _decorated(given)
+        async with AsyncExitStack() as stack:
+            # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.
+            if inspect.isasyncgen(getattr(deps, "gen", None)):
+                deps = await stack.enter_async_context(deps)
+            elif inspect.isgenerator(getattr(deps, "gen", None)):
+                deps = stack.enter_context(deps)
+            yield deps
 
 
 def _decorated(deps: Any) -> Any:
