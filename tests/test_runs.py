@@ -7,6 +7,7 @@ from world import REFUND, Gateway, Listener, blocked, categories, run
 
 from durable_agent import (
     Agent,
+    Done,
     InvalidInputError,
     LimitExceededError,
     Limits,
@@ -14,6 +15,7 @@ from durable_agent import (
     Reply,
     RunConflictError,
     RunNotFoundError,
+    SideEffectRetryBlockedError,
     ToolContext,
     Usage,
     run_durable,
@@ -171,6 +173,25 @@ def test_resume_that_forgets_deps_calls_nothing_and_leaves_no_doubt(journal, cal
     [outcome] = run(journal, tools, reply, deps=sent).calls
     assert (outcome.category, outcome.attempts, sent) == ("ok", 1, ["sent"])
     assert run(journal, tools, reply).output == "done"
+
+
+@pytest.mark.parametrize("hook", ["recover", "needs_approval", "instructions"])
+def test_resume_that_forgets_deps_asks_no_hook(journal, hook):
+    gateway, seen = Gateway(), []
+
+    def look(*args):
+        seen.append(args[-1].deps)
+        return {"recover": Done("RF-1"), "needs_approval": False, "instructions": "Be brief."}[hook]
+
+    first = gateway.refund_tool(after=[TimeoutError()] * (hook == "recover"))
+    with pytest.raises((ModelError, SideEffectRetryBlockedError)):
+        run(journal, [first], REFUND if hook == "recover" else ModelError("down"), deps="the bank")
+    settings = {hook: look} if hook == "instructions" else {}
+    tools = [gateway.refund_tool(**{} if settings else {hook: look})]
+    with pytest.raises(InvalidInputError, match=f"had deps.*{hook}"):
+        run(journal, tools, REFUND, **settings)
+    assert categories(run(journal, tools, REFUND, deps="the bank", **settings)) == ["ok"]
+    assert (seen, len(gateway.ledger)) == (["the bank"], 1)
 
 
 def test_resume_without_deps_still_meets_its_question(journal):

@@ -101,6 +101,20 @@ async def test_only_a_passing_failure_is_retried_and_only_so_often(journal, tran
 
 
 @on_sqlite
+async def test_deps_count_as_forgotten_by_what_the_function_gives(journal):
+    gateway = Gateway()
+    model = Listener(lambda request: ModelError("down") if len(model.requests) < 3 else [REFUND, "done"][request.step])
+    agent = Agent(name="shop", model=model, tools=[gateway.refund_tool()])
+    given = iter([None, "the bank", None, "the bank"])
+    async with Worker(journal, [agent], deps=lambda run: next(given)) as worker:
+        for failure, words in [(ModelError, "down"), (ModelError, "down"), (InvalidInputError, "had deps")]:
+            with pytest.raises(failure, match=words):
+                await finish(worker)
+        assert (await finish(worker)).output == "done"
+    assert len(gateway.ledger) == 1
+
+
+@on_sqlite
 async def test_failure_that_no_worker_can_retry_ends_the_events(journal):
     with pytest.raises(ModelError):
         await Agent(model=ScriptedModel([ModelError("down", True)])).run(run_id="run", journal=journal, prompt="Hi.")

@@ -91,6 +91,7 @@ class Asker:
     async def _instructions(self) -> list[Message]:
         given = self._definition.instructions
         if callable(given):
+            self._setting.require_deps("its instructions function")
             with self._setting.session.interruptible():
                 given = await call_hook(given, None, self._setting.context(0, ""))
             require(isinstance(given, str | None), "What the instructions function returns", "a string", given)

@@ -44,13 +44,13 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
         return None
 
-    if setting.lacks_deps and (tool.delegation or tool.parameters.takes_context):
-        # The tool would fail on None: an effect would be in doubt, and the model misled about a read for good.
+    try:
+        if tool.delegation or tool.parameters.takes_context:
+            setting.require_deps(tool.name)
+    except InvalidInputError:
         await session.write(attempts.withdraw, setting.lease, step, owed=True)
-        raise InvalidInputError(
-            f"Run {setting.lease.run_id!r} had deps and now has none, so {tool.name} was not called. Resume it with "
-            "deps, or --deps on the command line. If its tools no longer use them, any object will do."
-        )
+        raise
+
     if tool.delegation:
         # Whatever stops the sub-agent stops this run too: told that it failed, the model would start another.
         began = time.perf_counter()

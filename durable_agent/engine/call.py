@@ -68,6 +68,7 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
     if values is None:
         call.plan.state.cannot_redo = True
         return
+    setting.require_deps(f"recover of {tool.name}")
     asked_at, context = clock.now(), setting.context(subject.attempts, work.provider_key, work.call)
     answer: Any = None
     try:

@@ -60,8 +60,10 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
         budget = Budget(spec.run_id, definition.limits, claim, standing.above)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
+            if deps is not None and not claim.had_deps and spec.kind == "agent":
+                session.store.owe(runs.note_deps, spec.run_id)
             about = claim.thread_id, spec.tenant, claim.metadata
-            setting = Setting(session, claim.lease, definition, *about, deps, budget, root)
+            setting = Setting(session, claim.lease, definition, *about, deps, claim.had_deps, budget, root)
             with ancestry.holding(session.store, spec.run_id), observing.RunWatch(spec.agent, setting, claim):
                 return await (call_once(setting, claim.entries) if spec.direct else Loop(setting, claim).run())
     except BaseException as error:

@@ -138,6 +138,7 @@ async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) 
     hook = tool.options.needs_approval
     if isinstance(hook, bool):
         return hook
+    setting.require_deps(f"needs_approval of {tool.name}")
     try:
         with setting.session.interruptible():
             values, context = tool.parameters.validate(entry.args), setting.context(entry.attempts + 1, "")

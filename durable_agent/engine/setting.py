@@ -8,6 +8,7 @@ from durable_agent.engine.budget import Budget
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.output import OutputType
 from durable_agent.engine.session import Session
+from durable_agent.errors import InvalidInputError
 from durable_agent.journal.rows import Lease
 from durable_agent.models.protocol import Model
 from durable_agent.records import CallRef
@@ -43,7 +44,8 @@ class Setting:
     tenant: str | None
     metadata: dict[str, Any]
     deps: Any
-    lacks_deps: bool
+    had_deps: bool
+    """An earlier caller gave the run deps."""
     budget: Budget
     root_run_id: str
     """Whose "run" window this run shares."""
@@ -52,6 +54,14 @@ class Setting:
         """`sender` is the call whose arguments are sent. A wait parks its run, so a result must be addressed there."""
         run_id = sender.run_id if sender else self.lease.run_id
         return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, idempotency_key, self.deps)
+
+    def require_deps(self, user: str) -> None:
+        """Given None instead, a tool would be in doubt, and `recover` might find no trace of what was done."""
+        if self.had_deps and self.deps is None:
+            raise InvalidInputError(
+                f"Run {self.lease.run_id!r} had deps and now has none, so {user} was not called. Resume it with "
+                "deps, or --deps on the command line. If nothing uses them any more, any object will do."
+            )
 
     def is_read(self, call: Entry) -> bool:
         tool = self.definition.tools.get(call.tool)

@@ -41,7 +41,6 @@ class RunSpec(NamedTuple):
     parent: Parent | None = None
     direct: bool = False
     """One call, with no model."""
-    has_deps: bool = False
 
     @property
     def kind(self) -> str:
@@ -60,8 +59,7 @@ class Claim(NamedTuple):
     """By its sub-agents."""
     estimated_tokens: int = 0
     """What the providers of the run and its sub-agents did not count."""
-    lacks_deps: bool = False
-    """An earlier caller gave the run deps, and this one has none."""
+    had_deps: bool = False
 
 
 class Busy(NamedTuple):
@@ -108,11 +106,10 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
     if busy := _thread_holder(db, spec, row.thread_id):
         return busy
     db.run(
-        """UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL, due_at = NULL,
-            had_deps = :had_deps WHERE run_id = :run_id""",
+        """UPDATE runs SET status = 'running', owner = :owner, epoch = epoch + 1, error = NULL, due_at = NULL
+        WHERE run_id = :run_id""",
         run_id=spec.run_id,
         owner=db.backend.owner,
-        had_deps=int(row.had_deps or spec.has_deps),
     )
     if row.epoch:
         db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=spec.run_id)
@@ -120,12 +117,16 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
         rows.note(db, spec.run_id, "resumed", owner=db.backend.owner, after=after)
     spec = spec._replace(thread_id=row.thread_id, metadata=row.metadata)
     claimed = _claimed(db, spec, row.epoch + 1, row.id, rows.load_entries(db, spec.run_id))
-    return claimed._replace(lacks_deps=bool(row.had_deps and not spec.has_deps))
+    return claimed._replace(had_deps=bool(row.had_deps))
 
 
 def completed(db: Db, run_id: str) -> Claim:
     entries = rows.load_entries(db, run_id)
     return Claim(None, entries, below=_below(db, run_id, entries))
+
+
+def note_deps(db: Db, run_id: str) -> None:
+    db.run("UPDATE runs SET had_deps = 1 WHERE run_id = :run_id", run_id=run_id)
 
 
 def submit(db: Db, spec: RunSpec) -> None:
@@ -239,9 +240,9 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
-            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id, had_deps)
+            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id)
         VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key,
-            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root, :had_deps)
+            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root)
         RETURNING id""",
         run_id=spec.run_id,
         agent=spec.agent,
@@ -252,7 +253,6 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         kind=spec.kind,
         parent=spec.parent and spec.parent.lease.run_id,
         root=spec.parent and spec.parent.root_run_id,
-        had_deps=int(spec.has_deps),
         epoch=1 if owner else 0,
         due_at=None if owner else now,
         now=now,
