@@ -181,13 +181,14 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
     messages: list[Message] = []
     reply: Message = {}
     for entry in entries:
-        if entry.kind == "tool":
-            function = {"name": entry.tool, "arguments": entry.args}
-            reply.setdefault("tool_calls", []).append({"id": entry.call_id, "type": "function", "function": function})
-            messages.append({"role": "tool", "tool_call_id": entry.call_id, "content": abridge(entry.content or "")})
-        elif entry.kind == "model":
-            reply = {"role": "assistant", "content": entry.content}
-            if entry.data and (native := json.loads(entry.data).get("native")):
+        _, kind, content, data, tool, call_id, args = entry[:7]
+        if kind == "tool":
+            asked = {"id": call_id, "type": "function", "function": {"name": tool, "arguments": args}}
+            reply.setdefault("tool_calls", []).append(asked)
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": abridge(content or "")})
+        elif kind == "model":
+            reply = {"role": "assistant", "content": content}
+            if data and (native := json.loads(data).get("native")):
                 reply = AssistantMessage(reply)
                 reply.native = native
             messages.append(reply)

@@ -19,6 +19,9 @@ NEW_JOURNAL = Path(__file__).with_name("new_journal.sql")
 """What `schema.create` says to SQLite. `python -m durable_agent.journal.schema` writes it."""
 # Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
+# A resume reads each page once, and a page of fresh memory costs more than reading it again. Changed pages may
+# outgrow the cache, so that a large commit does not write them twice.
+_WRITER_SETTINGS = "PRAGMA cache_size = 100; PRAGMA cache_spill = 2000"
 
 
 class SQLite(Backend):
@@ -151,6 +154,7 @@ class SQLite(Backend):
         files.check_writable(self.location)
         db = self._reopen_writer() or self._open_writer()
         self._open = files.OpenFiles(self.location, self._file)
+        db.cursor.executescript(_WRITER_SETTINGS)
         return db
 
     def _reopen_writer(self) -> Db | None:
