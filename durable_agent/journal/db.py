@@ -3,7 +3,7 @@
 import functools
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -64,6 +64,10 @@ class Db:
     def all(self, sql: str, /, **params: Any) -> list[Any]:
         rows: list[Any] = self.execute(sql, params).fetchall()
         return rows
+
+    def each(self, sql: str, /, **params: Any) -> Iterator[Any]:
+        """`all` without the list. Use it up before the next statement."""
+        return iter(self.execute(sql, params))
 
     def one(self, sql: str, /, **params: Any) -> Any:
         """The first row, or None."""

@@ -6,6 +6,7 @@ and until it gets one the server does not count a session as idle: a frozen writ
 
 import functools
 import select
+from collections.abc import Iterator
 from typing import Any
 
 import psycopg
@@ -31,6 +32,9 @@ class _Answer:
     def __init__(self, result: PGresult, transformer: psycopg.abc.Transformer) -> None:
         self.rowcount = result.command_tuples
         self._result, self._transformer = result, transformer
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchall())
 
     def fetchall(self) -> list[Any]:
         self._transformer.set_pgresult(self._result)

@@ -81,7 +81,7 @@ def insert(db: Db, run_id: str, entry: Entry, now: str) -> None:
 
 def load_entries(db: Db, run_id: str) -> list[Entry]:
     sql = f"SELECT {ENTRY} FROM entries e WHERE e.run_id = :run_id AND {IS_MESSAGE} ORDER BY e.seq"
-    return list(map(as_entry, db.all(sql, run_id=run_id)))
+    return list(map(as_entry, db.each(sql, run_id=run_id)))
 
 
 def load_call(db: Db, ref: CallRef) -> Entry:
