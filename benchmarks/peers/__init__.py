@@ -12,8 +12,9 @@ expected journal mode: WAL for all but DBOS's default, which is a rollback journ
 
 The samples. Each configuration has its own processes, which all warm up with the same runs. A round takes one
 sample from each configuration in turn, on a new journal, and each round starts with a different one. A figure is the
-median of its rounds. The peers' defaults are slow, and one writes gigabytes, so they get fewer rounds; the output
-gives each count. A ratio sets this engine against the best figure of any peer, and above 1 this engine leads.
+median of its rounds. The peers' defaults are slow, and one writes gigabytes, so they get fewer rounds, except in
+`resume`; the output gives each count. A ratio sets this engine against the best figure of any peer, and above 1 this
+engine leads.
 Journals are made in the temporary directory, so point TMPDIR at the disk that you want measured.
 
     short      the median of ten runs of 20 steps, one after another

@@ -61,7 +61,9 @@ def main(
         contestants = {name: stack.enter_context(Contestant(CONFIGS[name])) for name in counts}
         try:
             for name in timed:
-                summaries[name] = _interleaved(WORKLOADS[name], contestants, counts)
+                # LangGraph's default resumes about as fast as its best, so one lucky round would set the ratio.
+                its_counts = dict.fromkeys(counts, rounds) if name == "resume" else counts
+                summaries[name] = _interleaved(WORKLOADS[name], contestants, its_counts)
                 report.print_workload(summaries[name])
             report.print_ratios(summaries)
             if "safety" in chosen:
