@@ -3,7 +3,7 @@
 import functools
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -65,9 +65,10 @@ class Db:
         rows: list[Any] = self.execute(sql, params).fetchall()
         return rows
 
-    def each(self, sql: str, /, **params: Any) -> Iterator[Any]:
+    def each(self, sql: str, /, **params: Any) -> Iterable[Any]:
         """`all` without the list. Use it up before the next statement."""
-        return iter(self.execute(sql, params))
+        rows: Iterable[Any] = self.execute(sql, params)
+        return rows
 
     def one(self, sql: str, /, **params: Any) -> Any:
         """The first row, or None."""
