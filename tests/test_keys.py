@@ -246,6 +246,7 @@ DIFFERENT = {
     "dates": (date, values('"2026-01-02"', '"2026-02-01"')),
     "types": (Any, values("1", '"1"', "true", "[1]", "null", '"null"')),
     "list order": (list[int], values("[1,2]", "[2,1]")),
+    "keys that normalise alike": (dict[str, int], values(*(f'{{"\u00e9":{n},"e\u0301":0}}' for n in (1, 2)))),
     "long decimals": (Decimal, values(f'"1.{"0" * 40}1"', f'"1.{"0" * 40}2"')),
     "large integers": (int, values(2**53, 2**53 + 1)),
     "model with __iter__": (Batch, values('[{"price":1}]', '[{"price":2}]')),

@@ -6,11 +6,12 @@ import hashlib
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import MISSING
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, RootModel
@@ -37,14 +38,13 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
 
     `sent` is the JSON that `value` was validated from: a dataclass does not remember which fields were given.
     """
+    if form_of := _SCALARS.get(type(value)):
+        return form_of(value)
     if isinstance(value, Enum):
         return canonical(value.value)
-    if isinstance(value, str):
-        return _sized("s", unicodedata.normalize("NFC", value))
-    if value is None or isinstance(value, bool):
-        return f"{value};"
-    if isinstance(value, int | float | Decimal):
-        return _sized("n", _number(value))
+    for kind, form_of in _SCALARS.items():
+        if isinstance(value, kind):
+            return form_of(value)
     if isinstance(value, RootModel):
         return _named(value, shape) + canonical(value.root, sent, shape)
     if _is_looked_up(value, sent):
@@ -55,7 +55,7 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         parts = {key: shape.part(sent, key) for key in value}
         if shape.generated_keys and isinstance(sent, dict):
             parts = {key: part for key, part in parts.items() if part is not ABSENT or key not in shape.generated_keys}
-        return _object({canonical(key): canonical(value[key], part, shape) for key, part in parts.items()})
+        return _object(canonical(key) + canonical(value[key], part, shape) for key, part in parts.items())
     if isinstance(value, list | tuple | deque):
         items = (canonical(item, shape.part(sent, n), shape) for n, item in enumerate(value))
         return _named(value, shape) + _list(items)
@@ -79,8 +79,10 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
 
 def of_arguments(values: Mapping[str, Any], defaults: Mapping[str, Any], sent: Any, shape: Shape = PLAIN) -> str:
     """An argument that was left out plays no part."""
-    parts = {name: shape.part(sent, name) for name in values}
-    forms = {name: _argument(values[name], part, shape) for name, part in parts.items() if part is not ABSENT}
+    forms = {}
+    for name, value in values.items():
+        if (part := shape.part(sent, name)) is not ABSENT:
+            forms[name] = _argument(value, part, shape)
     return _fields(forms, defaults, shape)
 
 
@@ -121,10 +123,10 @@ def _argument(value: Any, sent: Any, shape: Shape) -> str:
 
 def _fields(forms: Mapping[str, str], defaults: Mapping[str, Any], shape: Shape) -> str:
     """Fields that equal their default are left out, so spelling one out, or adding one, changes no key."""
-    fields = {}
+    fields = []
     for name, form in forms.items():
         if (default := defaults.get(name, ABSENT)) is ABSENT or not _is_default(form, default, shape):
-            fields[_name(name)] = form
+            fields.append(_name(name) + form)
     return _object(fields)
 
 
@@ -191,22 +193,37 @@ def _named(value: Any, shape: Shape) -> str:
     return _sized("c", type(value).__qualname__) if type(value) in shape.rivals else ""
 
 
+def _text(value: str) -> str:
+    return _sized("s", unicodedata.normalize("NFC", value))
+
+
 def _number(value: int | float | Decimal) -> str:
-    number = Decimal(float.__repr__(value)) if isinstance(value, float) else Decimal(value)
-    sign, digits, exponent = number.as_tuple()
-    if not isinstance(exponent, int):
-        return str(number)
+    if type(value) is int:
+        digits, exponent = str(value), 0
+    else:
+        number = Decimal(float.__repr__(value)) if isinstance(value, float) else Decimal(value)
+        sign, numerals, power = number.as_tuple()
+        if not isinstance(power, int):
+            return _sized("n", str(number))
+        digits, exponent = "-" * sign + "".join(map(str, numerals)), power
     # Decimal.normalize() would round to the context's precision.
-    significant = "".join(map(str, digits)).rstrip("0")
-    return f"{'-' * sign}{significant}e{exponent + len(digits) - len(significant)}" if significant else "0"
+    significant = digits.rstrip("0")
+    return _sized("n", f"{significant}e{exponent + len(digits) - len(significant)}" if value else "0")
+
+
+_SCALARS: dict[type, Callable[[Any], str]] = {
+    str: _text,
+    **dict.fromkeys((bool, NoneType), "{};".format),
+    **dict.fromkeys((int, float, Decimal), _number),
+}
 
 
 def _list(forms: Iterable[str]) -> str:
     return _sized("l", "".join(forms))
 
 
-def _object(fields: dict[str, str]) -> str:
-    return _sized("o", "".join([name + form for name, form in sorted(fields.items())]))
+def _object(fields: Iterable[str]) -> str:
+    return _sized("o", "".join(sorted(fields)))
 
 
 def _sized(tag: str, text: str) -> str:
