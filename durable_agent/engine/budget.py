@@ -6,6 +6,7 @@ from durable_agent import transcript
 from durable_agent.engine.limits import Limits
 from durable_agent.journal.runs import Claim
 from durable_agent.records import Usage
+from durable_agent.transcript import Entry
 
 
 class Budget:
@@ -18,19 +19,28 @@ class Budget:
         """The run's own, before this resume."""
         self._steps = claim.below.steps + len(replies)
         self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.category or entry.attempts)
-        self.usage = claim.below.usage + transcript.total_usage(replies)
+        self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.estimated_tokens
+
+    def usage(self) -> Usage:
+        """Summed on demand, since most runs have no limit on it."""
+        self._usage += transcript.total_usage(self._uncounted)
+        self._uncounted = []
+        return self._usage
 
     def take_step(self) -> None:
         """Before the model is asked, so that sub-agents at work together cannot each take the last step."""
         for budget in self._line:
-            budget._limits.check_before_reply(budget._run_id, budget._steps, budget.usage, budget._estimated_tokens)
+            limits = budget._limits
+            limits.check(budget._run_id, "max_steps", budget._steps + 1)
+            if limits.max_tokens or limits.max_cost:
+                limits.check_spending(budget._run_id, budget.usage(), budget._estimated_tokens)
         for budget in self._line:
             budget._steps += 1
 
-    def add(self, usage: Usage) -> None:
+    def add(self, reply: Entry) -> None:
         for budget in self._line:
-            budget.usage += usage
+            budget._uncounted.append(reply)
 
     def add_estimate(self, tokens: int) -> None:
         for budget in self._line:

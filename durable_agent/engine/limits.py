@@ -35,8 +35,7 @@ class Limits:
                     value is None or is_count(value, least), f"Limits.{field.name}", f"{least} or more, or None", value
                 )
 
-    def check_before_reply(self, run_id: str, steps: int, used: Usage, estimated_tokens: int) -> None:
-        self.check(run_id, "max_steps", steps + 1)
+    def check_spending(self, run_id: str, used: Usage, estimated_tokens: int) -> None:
         if self.max_tokens is not None and used.total_tokens + estimated_tokens >= self.max_tokens:
             note = f", with an estimate of {estimated_tokens:,} for tokens that the provider did not count"
             raise self._reached(run_id, "max_tokens", note if estimated_tokens else "")

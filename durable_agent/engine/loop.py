@@ -34,7 +34,7 @@ class Loop:
             turn = await self._asker.ask(step)
             assert turn.reply
             step += 1
-            budget.add(turn.reply.usage)
+            budget.add(turn.reply)
             if turn.calls:
                 await batches.run(turn)
             elif result := await self._take_answer(turn, turn.reply.content or ""):
@@ -58,4 +58,4 @@ class Loop:
         self._session.answered(output)
         self._entries += await self._session.write(runs.complete, self._lease, turn)
         self._session.released = True
-        return transcript.result_of(self._lease.run_id, self._entries, output, self._setting.budget.usage)
+        return transcript.result_of(self._lease.run_id, self._entries, output, self._setting.budget.usage())
