@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from durable_agent.records import CallRef, Category, Message, RunResult, ToolOutcome, Usage
@@ -93,9 +94,17 @@ class Entry(NamedTuple):
     def is_begun(self) -> bool:
         return bool(self.category or self.attempts)
 
+    # Not `_replace`, which takes three times as long, while other processes wait to write.
+    def attempted(self, work: str | None) -> "Entry":
+        return as_entry((*self[:10], self.attempts + 1, work, *self[12:]))
+
     def ended(self, outcome: Outcome) -> "Entry":
         category, content, format, result_at, data, _ = outcome
-        return self._replace(category=category, content=content, format=format, result_at=result_at, data=data)
+        return as_entry((*self[:2], content, data, *self[4:7], category, format, result_at, *self[10:]))
+
+
+as_entry: Callable[[Iterable[Any]], Entry] = partial(tuple.__new__, Entry)
+"""From all of its fields. It is `Entry._make` without a Python call for each row of a long history."""
 
 
 class AssistantMessage(dict[str, Any]):

@@ -5,6 +5,7 @@ import string
 import time
 from collections.abc import Sequence
 
+from durable_agent import clock
 from durable_agent.checks import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS, check_size, require
 from durable_agent.engine.history import History, undoing
 from durable_agent.engine.invoke import call_hook
@@ -46,7 +47,7 @@ class Asker:
             await self._stay_within(self._budget)
         compactions = 0
         while True:
-            asked_at, began = time.time(), time.perf_counter()
+            asked_at, began = clock.stamp(), time.perf_counter()
             try:
                 reply = await self._complete([*self._system, *self._history.messages()], step)
                 break

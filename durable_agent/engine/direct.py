@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import time
 
-from durable_agent import transcript
+from durable_agent import clock, transcript
 from durable_agent.engine.batches import Batches
 from durable_agent.engine.setting import Setting
 from durable_agent.journal import runs
@@ -25,7 +24,7 @@ async def call_once(setting: Setting, entries: list[Entry]) -> ToolOutcome:
     # After a transient failure nothing has happened, so calling again asks for the work again.
     if entries[-1].kind == "prompt" or entries[-1].category == "transient":
         asked = json.loads(entries[0].data or "")
-        await batches.run(Turn(None, [Entry(0, "tool", tool=asked["tool"], args=asked["args"])], time.time(), 0))
+        await batches.run(Turn(None, [Entry(0, "tool", tool=asked["tool"], args=asked["args"])], clock.stamp(), 0))
     else:
         await batches.resume()
     outcome = transcript.outcome_of(entries[-1])

@@ -1,16 +1,15 @@
 """Transitions that move a call forward: each asks the policy, and records what it decides."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import NamedTuple
 
-from durable_agent import clock, policy, transcript
+from durable_agent import policy, transcript
 from durable_agent.journal import labels, questions, rows, waits
 from durable_agent.journal.db import Db
 from durable_agent.journal.rows import Lease
 from durable_agent.policy import CallState, Rules, Work
 from durable_agent.records import CallRef, Window
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, as_entry
 
 
 class Plan(NamedTuple):
@@ -41,7 +40,7 @@ class Turn(NamedTuple):
     reply: Entry | None
     """None when the program, not a model, asks for the call."""
     calls: Sequence[Entry]
-    asked_at: float
+    asked_at: str
     duration_ms: int
 
 
@@ -59,55 +58,40 @@ def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tup
         now=db.stamp,
     )
     if reply:
-        _insert_reply(db, lease, seq, reply, turn)
+        reply = as_entry((seq, *reply[1:]))
+        _insert_reply(db, run_id, reply, turn)
     steps = []
     for n, asked in enumerate(turn.calls):
-        call = Entry(seq + 1 + n, *asked[1:])
+        call = as_entry((seq + 1 + n, *asked[1:]))
         steps.append(_place(db, run_id, call, first[n] if n < len(first) else None))
-    return [Entry(seq, *reply[1:])] if reply else [], steps
+    return [reply] if reply else [], steps
 
 
 def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
     """Insert a call. One that starts at once, as most do, is inserted as started."""
     action, work = _decide(db, call, plan) if plan else (None, None)
-    if plan and isinstance(action, policy.Attempt):
-        step = _intend(db, CallRef(run_id, call.seq), call, plan, action, work)
-    else:
-        step = Step(call)
-    starts = step.action is not None
-    db.insert(
-        "entries",
-        run_id=run_id,
-        seq=call.seq,
-        kind="tool",
-        tool=call.tool,
-        call_id=call.call_id,
-        args=call.args,
-        data=call.data,
-        attempts=step.call.attempts,
-        work=step.call.work,
-        generation=step.work and step.work.generation,
-        start_seq=call.seq if starts else None,
-        started_at=db.stamp if starts else None,
-    )
-    return _advance(db, run_id, call, plan) if plan and not starts else step
+    seq = call.seq
+    row = {"run_id": run_id, "seq": seq, "kind": "tool", "tool": call.tool, "call_id": call.call_id, "args": call.args}
+    if call.data:
+        row["data"] = call.data
+    if not (plan and isinstance(action, policy.Attempt)):
+        db.insert("entries", row)
+        return _advance(db, run_id, call, plan) if plan else Step(call)
+    step = _intend(db, CallRef(run_id, seq), call, plan, action, work)
+    row["attempts"], row["start_seq"], row["started_at"] = step.call.attempts, seq, db.stamp
+    if step.work:
+        row["work"], row["generation"] = step.work.key, step.work.generation
+    db.insert("entries", row)
+    return step
 
 
-def _insert_reply(db: Db, lease: Lease, seq: int, reply: Entry, turn: Turn) -> None:
-    db.insert(
-        "entries",
-        run_id=lease.run_id,
-        seq=seq,
-        kind="model",
-        content=reply.content,
-        data=reply.data,
-        input_tokens=reply.input_tokens,
-        output_tokens=reply.output_tokens,
-        cached_tokens=reply.cached_tokens,
-        cost=reply.cost,
-        started_at=clock.stamp(datetime.fromtimestamp(turn.asked_at, UTC)),
-        duration_ms=turn.duration_ms,
-    )
+def _insert_reply(db: Db, run_id: str, reply: Entry, turn: Turn) -> None:
+    row = {"run_id": run_id, "seq": reply.seq, "kind": "model", "started_at": turn.asked_at}
+    row["duration_ms"] = turn.duration_ms
+    for column in ("content", "data", "cost", "input_tokens", "output_tokens", "cached_tokens"):
+        if (value := getattr(reply, column)) or value == "":
+            row[column] = value
+    db.insert("entries", row)
 
 
 def advance(db: Db, lease: Lease, seq: int, plan: Plan) -> Step:
@@ -188,9 +172,7 @@ def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attemp
         subject = call if sender == ref else rows.load_call(db, sender)
         intent = policy.started(work, plan.rules, sender, db.backend.owner, db.now, plan.defaults)
         rows.save_work(db, intent, None if work.attempt else plan.scope)
-    return Step(
-        call._replace(attempts=call.attempts + 1, work=work.key if work else None), action, intent, work, subject
-    )
+    return Step(call.attempted(work.key if work else None), action, intent, work, subject)
 
 
 def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:

@@ -1,10 +1,12 @@
 """What a transition sees of the database, and what a database must provide."""
 
 import functools
+import re
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import Any
 
 from durable_agent import clock
@@ -13,6 +15,8 @@ from durable_agent.journal.processes import Fate
 
 TURN_FOR_OTHERS = 0.006
 """A pause between batches of upkeep: longer than a process that waits to write sleeps between its tries."""
+_NAME = re.compile(r"(?<![:\w]):(\w+)")
+Values = Sequence[Any]
 
 
 class UnsettledCommit(JournalError):
@@ -32,42 +36,42 @@ class Db:
     They go straight to the driver's cursor: SQLAlchemy's result objects cost more than the statements do.
     """
 
+    _numbered = False
+    """The driver takes `$1`, not `?`."""
+
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
         self._connection = backend.connect()
         self.cursor: Any = self._connection.cursor()
-        self.execute: Callable[[str, dict[str, Any]], Any] = self.cursor.execute
-        self.send = self.execute
+        self._execute: Callable[[str, Values], Any] = self.cursor.execute
+        self._send = self._execute
         self.set_time()
 
     def set_time(self) -> None:
         """Everything in one transaction happens at one moment."""
         self.now = clock.now()
-
-    @property
-    def stamp(self) -> str:
-        return clock.stamp(self.now)
+        self.stamp = clock.stamp(self.now)
 
     def run(self, sql: str, /, **params: Any) -> None:
         """For a statement whose result is not needed. A later one may raise its failure."""
-        self.send(sql, params)
+        statement, values_of = _positional(sql, self._numbered)
+        self._send(statement, values_of(params))
+
+    def insert(self, table: str, row: dict[str, Any]) -> None:
+        """Where speed counts, leave out what is NULL: sqlite3 takes as long to bind one as to run a short statement."""
+        self._send(_insert(table, self._numbered, *row), tuple(row.values()))
+
+    def execute(self, sql: str, params: dict[str, Any]) -> Any:
+        """Returns a cursor. Use it up before the next statement."""
+        statement, values_of = _positional(sql, self._numbered)
+        return self._execute(statement, values_of(params))
 
     def changes(self, sql: str, /, **params: Any) -> bool:
         """Whether the statement changed a row."""
         return bool(self.execute(sql, params).rowcount)
 
-    def insert(self, table: str, /, **values: Any) -> None:
-        # For sqlite3, binding a NULL costs as much as a short statement.
-        given = {column: value for column, value in values.items() if value is not None}
-        self.send(_insert(table, *given), given)
-
     def all(self, sql: str, /, **params: Any) -> list[Any]:
         rows: list[Any] = self.execute(sql, params).fetchall()
-        return rows
-
-    def each(self, sql: str, /, **params: Any) -> Iterable[Any]:
-        """`all` without the list. Use it up before the next statement."""
-        rows: Iterable[Any] = self.execute(sql, params)
         return rows
 
     def one(self, sql: str, /, **params: Any) -> Any:
@@ -80,9 +84,17 @@ class Db:
         self._connection.close()
 
 
+@functools.lru_cache(maxsize=512)
+def _positional(sql: str, numbered: bool) -> tuple[str, Callable[[dict[str, Any]], Values]]:
+    """psycopg's fast path has no names, and sqlite3 lets go of the GIL to look up each one."""
+    names = list(dict.fromkeys(_NAME.findall(sql))) if numbered else _NAME.findall(sql)
+    statement = _NAME.sub(lambda name: f"${names.index(name[1]) + 1}" if numbered else "?", sql)
+    return statement, itemgetter(*names) if len(names) > 1 else lambda params: [params[name] for name in names]
+
+
 @functools.lru_cache(maxsize=256)
-def _insert(table: str, *columns: str) -> str:
-    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})"
+def _insert(table: str, numbered: bool, *columns: str) -> str:
+    return _positional(f"INSERT INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})", numbered)[0]
 
 
 class Backend(ABC):

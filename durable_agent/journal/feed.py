@@ -8,7 +8,7 @@ from durable_agent import events, transcript
 from durable_agent.journal import queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, as_entry
 
 POLL_SECONDS = 0.2
 
@@ -45,7 +45,7 @@ def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[event
         run_id=run_id,
         after=after,
     )
-    entries = [(rows.as_entry(row[2:]), row[0], row[1]) for row in found]
+    entries = [(as_entry(row[2:]), row[0], row[1]) for row in found]
     # An answer and the run's completion share a commit, so they are neighbours.
     answer = next((entry.seq - 1 for entry, _, _ in entries if entry.kind == "completed"), None)
     made = [event for placed in entries for event in _events(db, run_id, *placed, answer, replayed)]

@@ -1,5 +1,6 @@
 """What a run's row says about its content, so that listing and searching never read its entries."""
 
+import functools
 from collections.abc import Iterable
 
 from durable_agent.text import shorten, storable, to_json
@@ -29,6 +30,7 @@ def with_tools(known: str | None, calls: Iterable[Entry]) -> str:
     return known
 
 
+@functools.lru_cache(maxsize=1024)
 def tool_mark(name: str) -> str:
     """JSON has no line feed, so one mark is never part of another."""
     return "\n" + to_json(name[:_TOOL_CHARS])

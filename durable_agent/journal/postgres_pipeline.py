@@ -4,7 +4,6 @@ This is libpq's pipeline mode with a Sync message after every statement. psycopg
 and until it gets one the server does not count a session as idle: a frozen writer would keep its turn for ever.
 """
 
-import functools
 import select
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +13,8 @@ import psycopg.abc
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ConnStatus, ExecStatus
 from psycopg.pq.abc import PGresult
-from sqlalchemy import text
-from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+
+from durable_agent.journal.db import Values
 
 _MOST_PREPARED = 200
 _MOST_UNREAD = 500
@@ -50,21 +49,20 @@ class Pipeline:
         self._unread = 0
         self._wire.enter_pipeline_mode()
 
-    def execute(self, sql: str, params: dict[str, Any]) -> _Answer:
-        self.send(sql, params)
+    def execute(self, sql: str, values: Values) -> _Answer:
+        self.send(sql, values)
         return self._read()
 
-    def send(self, named: str, params: dict[str, Any]) -> None:
+    def send(self, sql: str, values: Values) -> None:
         """A failure is raised by whichever call reads the answers."""
         if self._unread >= _MOST_UNREAD:
             self._read()
-        sql, values = numbered(named, params)
         dumped = self._transformer.dump_sequence(values, [PyFormat.TEXT] * len(values))
         types = self._transformer.types
         if values and (name := self._prepared.get((sql, types)) or self._prepare(sql, types)):
             self._wire.send_query_prepared(name, dumped)
         else:
-            self._wire.send_query_params(sql, dumped, types)
+            self._wire.send_query_params(sql.encode(), dumped, types)
         self._sync()
 
     def _read(self) -> _Answer:
@@ -91,11 +89,11 @@ class Pipeline:
         elif self._wire.status == ConnStatus.BAD:
             raise psycopg.OperationalError("the connection is lost")
 
-    def _prepare(self, sql: bytes, types: tuple[int, ...] | None) -> bytes | None:
+    def _prepare(self, sql: str, types: tuple[int, ...] | None) -> bytes | None:
         if len(self._prepared) >= _MOST_PREPARED:
             return None
         name = b"durable_agent_%d" % len(self._prepared)
-        self._wire.send_prepare(name, sql, types)
+        self._wire.send_prepare(name, sql.encode(), types)
         self._sync()
         self._read()
         self._prepared[sql, types] = name
@@ -112,15 +110,3 @@ class Pipeline:
         poll.register(self._wire.socket, events)
         poll.poll()
         self._wire.consume_input()
-
-
-def numbered(sql: str, params: dict[str, Any]) -> tuple[bytes, list[Any]]:
-    """The statement with `$1` for `:name`, and the values in that order."""
-    statement, names = _compiled(sql)
-    return statement, [params[name] for name in names]
-
-
-@functools.lru_cache(maxsize=512)
-def _compiled(sql: str) -> tuple[bytes, list[str]]:
-    compiled = text(sql).compile(dialect=PGDialect_psycopg(paramstyle="numeric_dollar"))  # type: ignore[no-untyped-call]
-    return str(compiled).encode(), compiled.positiontup or []

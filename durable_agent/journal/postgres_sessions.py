@@ -11,7 +11,7 @@ from sqlalchemy import URL, Engine, NullPool, create_engine
 from durable_agent.errors import JournalError
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE
-from durable_agent.journal.postgres_pipeline import Pipeline, numbered
+from durable_agent.journal.postgres_pipeline import Pipeline
 
 _OLDEST_SERVER = 14
 # Each side notices within about half a minute that the other's machine is gone.
@@ -47,16 +47,17 @@ def engine_for(url: URL) -> Engine:
 
 class Session(Db):
     server_pid = 0
+    _numbered = True
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        cursor = psycopg.RawCursor(self.cursor.connection)
-        self.execute = self.send = lambda sql, params: cursor.execute(*numbered(sql, params))
+        raw: Any = psycopg.RawCursor(self.cursor.connection)
+        self._execute = self._send = raw.execute
 
     def start_pipeline(self) -> None:
         """From now on `run` and `insert` do not wait for the server, and `script` cannot be used."""
         pipeline = Pipeline(self.cursor.connection)
-        self.execute, self.send = pipeline.execute, pipeline.send
+        self._execute, self._send = pipeline.execute, pipeline.send
 
     def script(self, sql: str) -> Any:
         """Several statements in one round trip. Returns the cursor, at the first one's result."""

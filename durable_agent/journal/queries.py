@@ -11,7 +11,7 @@ from durable_agent.journal import family, rows
 from durable_agent.journal.db import Db
 from durable_agent.records import Question, RunInfo
 from durable_agent.text import to_json
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, as_entry
 
 Tenant = str | EllipsisType | None
 """`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
@@ -48,7 +48,7 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
     )
     entries = [
         entry if entry.category or entry.kind != "tool" else transcript.left_open(entry, _may_have_happened(db, entry))
-        for entry in map(rows.as_entry, found)
+        for entry in map(as_entry, found)
     ]
     for at, entry in enumerate(entries):
         if entry.data and entry.kind == "prompt" and not _has_reply(entries, at):

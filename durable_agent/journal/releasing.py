@@ -20,16 +20,8 @@ def release(db: Db, named: CallRef, by: str | None, note: str | None, tenant: Te
         return record
     # As after a skip, the work is free and the provider must see a new key; besides, nobody has done it.
     rows.save_work(db, policy.decided(work._replace(done_by=None), "skip"))
-    db.insert(
-        "releases",
-        **holder._asdict(),
-        tenant=info.tenant,
-        tool=tool,
-        idempotency_key=work.provider_key,
-        released_by=by,
-        note=note,
-        released_at=now,
-    )
+    key = {"tenant": info.tenant, "tool": tool, "idempotency_key": work.provider_key}
+    db.insert("releases", holder._asdict() | key | {"released_by": by, "note": note, "released_at": now})
     rows.note(db, holder.run_id, "released", call=holder.seq, by=by)
     return record
 

@@ -1,8 +1,7 @@
 """Reading and writing single rows. Transitions are made of these."""
 
-from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 from durable_agent import clock, policy
@@ -12,11 +11,9 @@ from durable_agent.journal.processes import Fate
 from durable_agent.policy import Work
 from durable_agent.records import CallRef, Window
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import WAITING, Entry, Outcome, Parking
+from durable_agent.transcript import WAITING, Entry, Outcome, Parking, as_entry
 
 ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
-as_entry: Callable[[Sequence[Any]], Entry] = partial(tuple.__new__, Entry)
-"""From the columns of `ENTRY`. It is `Entry._make` without a Python call for each row of a long history."""
 IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction')"
 
 
@@ -75,13 +72,13 @@ def note(db: Db, run_id: str, kind: str, **data: Any) -> None:
 
 def insert(db: Db, run_id: str, entry: Entry, now: str) -> None:
     """Add a prompt or a compaction."""
-    seq, kind, content, data, *_ = entry
-    db.insert("entries", run_id=run_id, seq=seq, kind=kind, content=content, data=data, started_at=now)
+    row = {"run_id": run_id, "seq": entry.seq, "kind": entry.kind, "started_at": now}
+    db.insert("entries", row | {"content": entry.content, "data": entry.data})
 
 
 def load_entries(db: Db, run_id: str) -> list[Entry]:
     sql = f"SELECT {ENTRY} FROM entries e WHERE e.run_id = :run_id AND {IS_MESSAGE} ORDER BY e.seq"
-    return list(map(as_entry, db.each(sql, run_id=run_id)))
+    return list(map(as_entry, db.execute(sql, {"run_id": run_id})))
 
 
 def load_call(db: Db, ref: CallRef) -> Entry:
@@ -113,14 +110,15 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
     is_free = (reply_seq, last_seq) == (ref.seq - 1, ref.seq + 1)
     db.run(
         """UPDATE entries SET category = :category, content = :content, format = :format, result_at = :result_at,
-            data = :data, duration_ms = :duration_ms, end_seq = :end_seq WHERE run_id = :run_id AND seq = :seq""",
+            data = nullif(:data, ''), duration_ms = :duration_ms, end_seq = :end_seq
+        WHERE run_id = :run_id AND seq = :seq""",
         run_id=ref.run_id,
         seq=ref.seq,
         category=outcome.category,
         content=outcome.content,
         format=outcome.format,
         result_at=outcome.result_at,
-        data=outcome.data,
+        data=outcome.data or "",  # sqlite3 is slow to bind a None.
         duration_ms=duration_ms,
         end_seq=last_seq if is_free else _take_seq(db, ref.run_id, last_seq + 1),
     )
@@ -226,10 +224,11 @@ def wake_waiters(db: Db, about: CallRef) -> None:
 
 def save_work(db: Db, work: Work, scope: Window | None = None) -> None:
     """`scope` is given with the first intent, which creates the row."""
+    stored = _stored(work)
     if scope:
-        db.insert("work", scope=scope, **_stored(work))
+        stored["scope"] = scope
+        db.insert("work", stored)
     else:
-        stored = _stored(work)
         db.run(_update_work(*stored), **stored)
 
 
