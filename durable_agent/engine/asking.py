@@ -94,7 +94,7 @@ class Asker:
         if callable(given):
             self._setting.require_deps("its instructions function")
             with self._setting.session.interruptible():
-                given = await call_hook(given, None, self._setting.context(0, ""))
+                given = await call_hook(given, None, self._setting.context(0))
             require(isinstance(given, str | None), "What the instructions function returns", "a string", given)
             check_size("instructions", given, MAX_TEXT_CHARS)
         text = "\n\n".join(filter(None, (given, self._definition.output.instructions)))

@@ -58,7 +58,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             outcome = await tool.delegation.run(setting, step.call, **values)
         return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
 
-    context = setting.context(step.call.attempts, work.provider_key if work else "", work.call if work else None)
+    context = partial(setting.context, step.call.attempts, work)
     body = partial(to_the_end, tool.parameters.bind(tool.function, values, context))
     invocation = Invocation(body, tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None

@@ -36,11 +36,15 @@ class Batches:
         """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
         setting = self._setting
         count = setting.budget.take_calls(self._together(turn.calls, 0))
-        planned = [await plan(setting, call) for call in turn.calls[:count]]
-        reply, steps = await self._session.write(calls.record_reply, self._lease, turn, [call.plan for call in planned])
+        planned, plans = [], []
+        for entry in turn.calls[:count]:
+            planned.append(call := await plan(setting, entry))
+            plans.append(call.plan)
+        reply, steps = await self._session.write(calls.record_reply, self._lease, turn, plans)
         self._entries += reply
         first = len(self._entries)
-        self._entries += [step.call for step in steps]
+        for step in steps:
+            self._entries.append(step.call)
         self._counted = set(range(first, first + count))
         await self._finish(first, list(zip(planned, steps, strict=False)))
 

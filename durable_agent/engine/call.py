@@ -69,7 +69,7 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
         call.plan.state.cannot_redo = True
         return
     setting.require_deps(f"recover of {tool.name}")
-    asked_at, context = clock.now(), setting.context(subject.attempts, work.provider_key, work.call)
+    asked_at, context = clock.now(), setting.context(subject.attempts, work)
     answer: Any = None
     try:
         with (

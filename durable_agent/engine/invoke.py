@@ -38,7 +38,7 @@ class Invocation:
         deadline = asyncio.get_running_loop().time() + self._timeout if self._timeout else math.inf
         with scope_type()(deadline=deadline):
             value = self._function() if self._on_loop else await self._run_in_thread()
-            while type(value) not in FINISHED and inspect.isawaitable(value):
+            while type(value) is _Awaited or (type(value) not in FINISHED and inspect.isawaitable(value)):
                 value = await value
             return value
         raise ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")

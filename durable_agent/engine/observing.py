@@ -39,7 +39,7 @@ class Watch:
     def __init__(self, setting: Setting, begin: Callable[[Observer], End]) -> None:
         self.result: Any = None
         self._run_id = setting.lease.run_id
-        self._end: End | None = _tell(self._run_id, begin)
+        self._end = _safely(self._run_id, begin, observer) if observer else None
 
     def __enter__(self) -> Self:
         return self
@@ -83,14 +83,15 @@ def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
 
 
 def ended(setting: Setting, call: Entry) -> None:
-    if original := transcript.duplicate_of(call.data):
+    if call.data and (original := transcript.duplicate_of(call.data)):
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
         log.info(words, call.tool, setting.lease.run_id, original.seq, original.run_id)
         _tell(setting.lease.run_id, lambda observer: observer.duplicate(setting, call, original))
 
 
-def _tell(run_id: str, news: Callable[[Observer], End | None]) -> End | None:
-    return _safely(run_id, news, observer) if observer else None
+def _tell(run_id: str, news: Callable[[Observer], None]) -> None:
+    if observer:
+        _safely(run_id, news, observer)
 
 
 def _safely(run_id: str, function: Callable[[Any], End | None], argument: Any) -> End | None:

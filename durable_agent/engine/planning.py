@@ -141,7 +141,7 @@ async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) 
     setting.require_deps(f"needs_approval of {tool.name}")
     try:
         with setting.session.interruptible():
-            values, context = tool.parameters.validate(entry.args), setting.context(entry.attempts + 1, "")
+            values, context = tool.parameters.validate(entry.args), setting.context(entry.attempts + 1)
             return bool(await call_hook(hook, tool.rules.timeout, values, context))
     except Exception:
         words = "needs_approval of %r in run %r failed, so a person is asked"

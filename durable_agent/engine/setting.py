@@ -11,7 +11,7 @@ from durable_agent.engine.session import Session
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.rows import Lease
 from durable_agent.models.protocol import Model
-from durable_agent.records import CallRef
+from durable_agent.policy import Work
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.transcript import Entry
@@ -50,10 +50,11 @@ class Setting:
     root_run_id: str
     """Whose "run" window this run shares."""
 
-    def context(self, attempt: int, idempotency_key: str, sender: CallRef | None = None) -> ToolContext:
-        """`sender` is the call whose arguments are sent. A wait parks its run, so a result must be addressed there."""
-        run_id = sender.run_id if sender else self.lease.run_id
-        return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, idempotency_key, self.deps)
+    def context(self, attempt: int, work: Work | None = None) -> ToolContext:
+        # A wait parks the run whose arguments are sent, so a result must be addressed there.
+        run_id = work.call.run_id if work and work.call else self.lease.run_id
+        key = work.provider_key if work else ""
+        return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, key, self.deps)
 
     def require_deps(self, user: str) -> None:
         """Given None instead, a tool would be in doubt, and `recover` might find no trace of what was done."""

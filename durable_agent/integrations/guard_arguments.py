@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from durable_agent.tools import defaults, keys
-from durable_agent.tools.context import ToolContext
+from durable_agent.tools.context import MakeContext
 from durable_agent.tools.shapes import Shape, parts_of
 
 Json = dict[str, Any]
@@ -78,6 +78,6 @@ class ForeignParameters:
                 return form
         return keys.canonical(sent)
 
-    def bind(self, function: Callable[..., Any], values: Json, context: ToolContext) -> Callable[[], Any]:
+    def bind(self, function: Callable[..., Any], values: Json, context: MakeContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)
-        return functools.partial(function, json.loads(values.text), context)
+        return functools.partial(function, json.loads(values.text), context())

@@ -26,7 +26,8 @@ def read_arguments(sent: Any) -> tuple[str, str | None]:
         text = sent if isinstance(sent, str) else to_json(sent)
         if len(text) > MAX_JSON_CHARS:
             return "{}", f"The arguments have {len(text):,} characters, and the limit is {MAX_JSON_CHARS:,}. Send less."
-        value = _decode(text.strip() or "null")
+        may_be_deep = len(text) > 2 * MAX_DEPTH
+        value = sent if isinstance(sent, dict) and not may_be_deep else _decode(text.strip() or "null")
         if isinstance(value, str):  # Some providers encode twice.
             text = value
             value = _decode(text.strip() or "null")
@@ -38,7 +39,7 @@ def read_arguments(sent: Any) -> tuple[str, str | None]:
         return "{}", None
     if not isinstance(value, dict):
         return "{}", _quote("The arguments must be a JSON object", sent)
-    if len(text) > 2 * MAX_DEPTH and is_too_deep(value):
+    if may_be_deep and is_too_deep(value):
         return "{}", _TOO_DEEP
     return storable(text), None
 

@@ -1,5 +1,6 @@
 """What a tool is told about its call, and what `recover` answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -22,6 +23,9 @@ class ToolContext(Generic[Deps]):
     idempotency_key: str
     """Pass it to the provider. Empty for reads and in `needs_approval`, where no work is claimed."""
     deps: Deps = field(repr=False)
+
+
+MakeContext = Callable[[], ToolContext]
 
 
 @dataclass(frozen=True, slots=True)

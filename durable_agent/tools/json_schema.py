@@ -21,7 +21,7 @@ from referencing.jsonschema import DRAFT202012
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.tools.context import ToolContext
+from durable_agent.tools.context import MakeContext
 from durable_agent.tools.keys import canonical
 from durable_agent.tools.shapes import PLAIN
 
@@ -85,9 +85,9 @@ class SchemaParameters:
     def identity(self, values: dict[str, Any], arguments: str) -> str:
         return canonical(self._without_defaults(json.loads(arguments), [(self.schema, self._resolver)]))
 
-    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)
-        return functools.partial(function, values.sent, context)
+        return functools.partial(function, values.sent, context())
 
     def _parts(self, schema: Any, resolver: Any, value: Any) -> Iterator[_Part]:
         """The schema, and those that it applies to this value through references and unions."""

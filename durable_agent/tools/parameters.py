@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import re
 import typing
 import warnings
@@ -13,11 +12,12 @@ from typing import Annotated, Any, NamedTuple, NotRequired, Protocol
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
-from durable_agent.tools.context import ToolContext
+from durable_agent.tools.context import MakeContext, ToolContext
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.keys import of_arguments
 from durable_agent.tools.shapes import Shape
@@ -43,7 +43,7 @@ class Parameters(Protocol):
     def identity(self, values: dict[str, Any], arguments: str) -> str:
         """The canonical form of what the model asked for. A default that it left out plays no part."""
 
-    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         """The call of the function with what `validate` returned."""
 
 
@@ -85,18 +85,21 @@ class _Signature:
         self.takes_context = bool(self._contexts)
         self.names: tuple[str, ...] = tuple(field.name for field in fields)
         self._adapter, self.schema, self.shape = _compiled(tuple(fields), name)
+        self._validate_json: Callable[[str], dict[str, Any]] = self._adapter.validator.validate_json
 
     def validate(self, arguments: str) -> dict[str, Any]:
         if may_be_rounded(arguments):
             values = self._adapter.dump_python(self._adapter.validate_json(arguments), warnings=False)
             arguments = quote_rounded(arguments, values)
-        return self._adapter.validate_json(arguments)
+        return self._validate_json(arguments)
 
     def identity(self, values: dict[str, Any], arguments: str) -> str:
-        return of_arguments(values, self.shape.defaults(), json.loads(arguments), self.shape)
+        return of_arguments(values, self.shape.defaults(), from_json(arguments), self.shape)
 
-    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
-        keywords = values | dict.fromkeys(self._contexts, context)
+    def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
+        if not (self._contexts or self._positional):
+            return functools.partial(function, **values)
+        keywords = values | dict.fromkeys(self._contexts, context())
         return functools.partial(function, *[keywords.pop(name) for name in self._positional], **keywords)
 
 
