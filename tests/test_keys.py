@@ -299,8 +299,28 @@ def test_different_values_of_a_key_parameter_are_different_work(journal, case):
     assert len(set(keys)) == len(spellings)
 
 
-def test_empty_list_that_a_factory_makes_can_be_spelled_out(journal):
-    assert len(keys_used(journal, Annotated[list[str], Field(default_factory=list)], ["{}", '{"a":[]}'])) == 1
+@pytest.mark.parametrize(("factory", "text"), [(list, "[]"), (lambda: ["ops"], '["ops"]')])
+def test_list_that_a_factory_always_makes_can_be_spelled_out(journal, factory, text):
+    kind = Annotated[list[str], Field(default_factory=factory)]
+    assert len(keys_used(journal, kind, ["{}", *values(text)])) == 1
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [lambda: date.today(), lambda on=date.today: on(), (lambda on: lambda: on())(date.today)],
+    ids=["global", "parameter", "closure"],
+)
+def test_date_that_is_sent_on_the_day_when_it_is_the_default_is_the_same_work_later(journal, factory):
+    done = []
+    for day in ("2030-01-01", "2030-01-02"):
+
+        @tool(idempotency="args", idempotency_window="cross-run")
+        def book(a: Annotated[date, Field(default_factory=factory)]):
+            done.append(a)
+
+        with freezegun.freeze_time(day, tick=True, real_asyncio=True):
+            run(journal, [book], call("book", a="2030-01-01"), run_id=day)
+    assert done == [date(2030, 1, 1)]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
+from types import CodeType, FunctionType
 from typing import Any
 
 from pydantic import BaseModel
@@ -114,12 +115,21 @@ def is_left_open(sent: Any) -> bool:
 
 
 def default_of(constant: Any, factory: Any) -> Any:
-    """`ABSENT` if it may differ from one time to the next. Of a function, such as `date.today`, nobody can tell."""
-    if isinstance(factory, type):
+    """`ABSENT` if it may differ from one time to the next, as with `date.today`, whose two results would agree."""
+    if isinstance(factory, type) or _is_literal(factory):
         with suppress(Exception):
             if (made := factory()) == factory():
                 return made
     return constant
+
+
+def _is_literal(factory: Any) -> bool:
+    """Such as `lambda: ["ops"]`, which reads nothing outside itself."""
+    if not isinstance(factory, FunctionType):
+        return False
+    code = factory.__code__
+    has_inner_code = any(isinstance(constant, CodeType) for constant in code.co_consts)
+    return not (code.co_names or code.co_freevars or code.co_varnames or has_inner_code)
 
 
 def _default(node: _Node) -> Any:
