@@ -2,12 +2,14 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import Barrier
 
 import pytest
 from world import PATIENCE, REFUND, Gate, Gateway, Listener, asked, blocked, categories, eventually, held_at, run
 
 from durable_agent import (
+    Agent,
     ApprovalRequiredError,
     JournalError,
     RunBusyError,
@@ -16,7 +18,7 @@ from durable_agent import (
     run_durable,
     tool,
 )
-from durable_agent.testing import call
+from durable_agent.testing import ScriptedModel, call
 
 OTHER = call("refund", order_id="B", amount=5)
 
@@ -197,3 +199,26 @@ def test_journal_failure_in_a_tool_stops_the_run_and_is_not_shown_to_the_model(j
     with pytest.raises(JournalError):
         run(journal, [delegate], model=model)
     assert len(model.requests) == 1
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("swallows", [False, True])
+async def test_cancelled_task_cuts_off_a_later_model_call_and_leaves_the_run_resumable(journal, swallows):
+    gateway, thinking = Gateway(), asyncio.Event()
+
+    async def script(request):
+        if request.step and not thinking.is_set():
+            thinking.set()
+            with suppress(*[asyncio.CancelledError] * swallows):
+                await asyncio.Event().wait()
+        return [REFUND, OTHER, "done"][request.step]
+
+    agent = Agent(model=ScriptedModel(script), tools=[gateway.refund_tool()])
+    task = asyncio.create_task(agent.run(run_id="run", journal=journal, prompt="Help."))
+    await thinking.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert (journal.run("run").status, len(gateway.ledger)) == ("crashed", 1)
+    assert categories(await agent.run(run_id="run", journal=journal)) == ["ok", "ok"]
+    assert len(gateway.ledger) == 2

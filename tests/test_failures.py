@@ -224,3 +224,11 @@ def test_task_group_fails_for_a_passing_reason_if_all_its_tasks_did(journal, oth
         raise ExceptionGroup("tasks", [ConnectionError(), other])
 
     assert categories(run(journal, [lookup], LOOKUP)) == [category]
+
+
+def test_read_that_leaves_a_task_group_open_does_not_crash_the_run(journal):
+    @tool(side_effect=False)
+    async def lookup():
+        await anyio.create_task_group().__aenter__()
+
+    assert categories(run(journal, [lookup], LOOKUP)) == ["permanent"]

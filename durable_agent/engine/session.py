@@ -40,16 +40,28 @@ class _Droppable(asyncio.Task[Any]):
         return True
 
 
-class _Interruptible:
-    def __init__(self, scopes: set[anyio.CancelScope]) -> None:
-        self._scopes, self._scope = scopes, scope_type()()
+class Interruptible:
+    """A block that `Session.interrupt` cuts off. With `again`, its cancel scope stays entered for the next block."""
+
+    def __init__(self, session: "Session", again: bool = False) -> None:
+        self._session, self._again = session, again
+        self._scope: anyio.CancelScope | None = None
 
     def __enter__(self) -> None:
-        self._scopes.add(self._scope.__enter__())
+        if self._session.interrupted:
+            raise asyncio.CancelledError
+        self._scope = self._scope or scope_type()().__enter__()
+        self._session.scopes.add(self._scope)
 
     def __exit__(self, *exc_info: Any) -> None:
-        self._scopes.discard(self._scope)
-        if self._scope.__exit__(*exc_info):
+        assert self._scope
+        self._session.scopes.discard(self._scope)
+        if self._session.interrupted or not self._again:
+            self.close(*exc_info)
+
+    def close(self, *exc_info: Any) -> None:
+        scope, self._scope = self._scope, None
+        if scope and scope.__exit__(*exc_info):
             raise asyncio.CancelledError
 
 
@@ -61,7 +73,7 @@ class Session:
         self.listener, self.streams = listener, streams
         self.claimed = self.released = self.interrupted = False
         self._task: asyncio.Task[Any] | None = None
-        self._scopes: set[anyio.CancelScope] = set()
+        self.scopes: set[anyio.CancelScope] = set()
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
 
@@ -116,7 +128,7 @@ class Session:
 
     def interrupt(self) -> None:
         self.interrupted = True
-        for scope in self._scopes:
+        for scope in self.scopes:
             scope.cancel()
 
     def abort(self) -> None:
@@ -127,10 +139,19 @@ class Session:
         if self._task:
             self._task.cancel()
 
-    def interruptible(self) -> _Interruptible:
-        if self.interrupted:
-            raise asyncio.CancelledError
-        return _Interruptible(self._scopes)
+    def interruptible(self) -> Interruptible:
+        return Interruptible(self)
+
+    @contextmanager
+    def often_interruptible(self) -> Iterator[Interruptible]:
+        """For a block that this task enters at every step: a new scope would cost a twentieth of the step."""
+        block = Interruptible(self, again=True)
+        try:
+            yield block
+        finally:
+            # anyio refuses if a tool has left a scope of its own open, or if the task is being collected.
+            with suppress(RuntimeError):
+                block.close(None, None, None)
 
     async def sleep(self, seconds: float) -> None:
         with self.interruptible():
