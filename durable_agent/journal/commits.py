@@ -5,11 +5,13 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
 _WAKE_AT_ONCE = 10
 """Tasks woken in one turn of a loop. Thousands share a commit, and would stall whatever else the loop serves."""
+_LONGEST_HOLD = 0.05
 
 News = tuple["Commit", Any, BaseException | None]
 
@@ -79,6 +81,18 @@ class Mailbox:
         if pipe := self._pipe():
             self._news += news
             os.write(pipe.button, b"!")
+
+    def hold(self, news: list[News]) -> Callable[[], None]:
+        """Returns what posts the news. The loop soon calls that itself, since the writer may have to wait."""
+        unposted = [news]
+
+        def post() -> None:
+            with suppress(IndexError):
+                self.post(unposted.pop())
+
+        with suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(self.loop.call_later, _LONGEST_HOLD, post)
+        return post
 
     def _open(self, pipe: _Pipe) -> None:
         try:

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
+_CROWD = 32
+"""So many jobs from one loop keep it busy for longer than a quick disk takes to sync."""
 
 
 @dataclass(slots=True)
@@ -54,7 +56,11 @@ def _unusable(backend: Backend, error: Exception) -> JournalError:
 
 
 class Writer:
-    """`on_idle` is called when nothing has been queued for a while. The thread ends if it returns True."""
+    """`on_idle` is called when nothing has been queued for a while. The thread ends if it returns True.
+
+    Transitions and tasks both need the GIL, and a sync does not. So a crowd is committed in two halves, and each half
+    hears of its commit when the other's sync begins.
+    """
 
     def __init__(self, backend: Backend, on_idle: Callable[[], bool]) -> None:
         self._backend = backend
@@ -65,6 +71,9 @@ class Writer:
         self._ringing: Mailbox | None = None
         self._alone = False
         """The last commit had one job, so there is probably nobody to wait for."""
+        self._syncs_quickly = True
+        """The last commit spent less time on the lock and the disk than on its transitions."""
+        self._held: list[Callable[[], None]] = []
         self._owed: list[Job] = []
         self.trouble: BaseException | None = None
         """Why the owed jobs could not be written, while there are any."""
@@ -113,7 +122,11 @@ class Writer:
         while not self._bell.empty():
             rings.append(self._bell.get())
         jobs, self._owed = self._owed, []
-        while self._jobs:
+        count = len(self._jobs)
+        if count >= 2 * _CROWD and self._syncs_quickly and not self._held and all(rings):
+            count //= 2
+            self._bell.put(True)
+        for _ in range(count):
             jobs.append(self._jobs.popleft())
         if jobs:
             self._alone = len(jobs) == 1
@@ -122,17 +135,20 @@ class Writer:
         return all(rings) if rings else self.owes or not self._on_idle()
 
     def _commit(self, jobs: list[Job]) -> None:
-        began = False
+        asked, began, applied = time.perf_counter(), 0.0, 0.0
 
         def apply(db: Db) -> None:
-            nonlocal began
-            began = True
+            nonlocal began, applied
+            began = time.perf_counter()
             db.set_time()
             for job in jobs:
                 job.result, job.error = job.transition(db, *job.args), None
+            applied = time.perf_counter()
+            self._post_held()
 
         try:
             self._backend.write(apply)
+            self._syncs_quickly = time.perf_counter() - asked < 2 * (applied - began)
         except Exception as error:
             if began and len(jobs) > 1 and not isinstance(error, UnsettledCommit):
                 # Halving finds the one that fails, without the cost of a savepoint for every job.
@@ -144,6 +160,7 @@ class Writer:
                 job.error = UnsettledCommit(str(error), job.result) if isinstance(error, UnsettledCommit) else failure
 
     def _answer(self, jobs: list[Job]) -> None:
+        self._post_held()
         mail: dict[Mailbox, list[News]] = {}
         for job in jobs:
             if job.error and self._keeps_waiting(job):
@@ -158,7 +175,14 @@ class Writer:
         if not self._owed:
             self.trouble = None
         for mailbox, news in mail.items():
-            mailbox.post(news)
+            if len(news) >= _CROWD and len(self._jobs) >= _CROWD // 2:
+                self._held.append(mailbox.hold(news))
+            else:
+                mailbox.post(news)
+
+    def _post_held(self) -> None:
+        while self._held:
+            self._held.pop()()
 
     def _keeps_waiting(self, job: Job) -> bool:
         """Of a job that has failed. An owed one is kept for another try even once its waiter is told."""
