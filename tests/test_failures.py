@@ -1,6 +1,8 @@
 """A tool's failure is something that the model reads, not a crash."""
 
+import asyncio
 import logging
+from contextlib import suppress
 from types import MappingProxyType, SimpleNamespace
 
 import anyio
@@ -232,3 +234,29 @@ def test_read_that_leaves_a_task_group_open_does_not_crash_the_run(journal):
         await anyio.create_task_group().__aenter__()
 
     assert categories(run(journal, [lookup], LOOKUP)) == ["permanent"]
+
+
+def test_deadline_holds_after_an_earlier_tool_has_swallowed_a_cancellation(journal):
+    async def own_timeout():
+        asyncio.current_task().cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+
+    @tool(timeout=0.05)
+    async def hang():
+        await asyncio.Event().wait()
+
+    question = blocked(journal, [own_timeout, hang], call("own_timeout"), call("hang"))
+    assert question.tool == "hang"
+
+
+def test_deadline_of_a_finished_effect_does_not_cut_off_what_follows(journal):
+    @tool(timeout=0.2)
+    async def quick():
+        return "sent"
+
+    @tool(timeout=None)
+    async def slow():
+        await asyncio.sleep(0.3)
+
+    assert categories(run(journal, [quick, slow], call("quick"), call("slow"))) == ["ok", "ok"]

@@ -10,7 +10,6 @@ from durable_agent.checks import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHA
 from durable_agent.engine.history import History, undoing
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.observing import Watch
-from durable_agent.engine.session import Interruptible
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ContextOverflowError, ModelError, PermanentError, TransientError
 from durable_agent.journal import runs
@@ -29,10 +28,9 @@ _NO_USAGE = Usage()
 
 
 class Asker:
-    def __init__(self, setting: Setting, claim: Claim, interruptible: Interruptible) -> None:
+    def __init__(self, setting: Setting, claim: Claim) -> None:
         definition = setting.definition
         self._setting, self._definition, self._entries = setting, definition, claim.entries
-        self._interruptible = interruptible
         self._history = History(claim.earlier, claim.entries, definition.limits)
         self._schemas = [tool.schema for tool in definition.tools.values()]
         self._system: list[Message] | None = None
@@ -77,7 +75,7 @@ class Asker:
         try:
             with (
                 Watch(self._setting, lambda observer: observer.chat(self._setting, request)) as watch,
-                self._interruptible,
+                session.interruptible(session.scope),
             ):
                 reply = watch.result = await model.complete(request)
                 _check(reply, model)

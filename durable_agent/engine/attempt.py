@@ -67,7 +67,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         with Watch(setting, lambda observer: observer.attempt(setting, step)) as watch:
             if work:
                 with ancestry.holding(session.store, work.key):
-                    verdict = outcome_of(await invocation.run())
+                    verdict = outcome_of(await invocation.run(session.scope))
             else:
                 with session.interruptible():
                     verdict = await _read(setting, tool, await invocation.run())

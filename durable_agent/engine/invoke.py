@@ -2,27 +2,19 @@
 
 import asyncio
 import inspect
-import math
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from types import AsyncGeneratorType
 from typing import Any
 
-import anyio
-
+from durable_agent.engine.scopes import KeptScope, new_scope
 from durable_agent.engine.threads import in_thread
 from durable_agent.errors import ToolTimeout
 from durable_agent.tools.definition import is_async
 from durable_agent.tools.results import FINISHED, loaded
-
-
-@cache
-def scope_type() -> type[anyio.CancelScope]:
-    """`anyio.CancelScope` looks up its backend each time, and a step needs two scopes. Ours is always asyncio."""
-    return type(anyio.CancelScope())
 
 
 class Invocation:
@@ -34,9 +26,10 @@ class Invocation:
         self._timeout = timeout and timeout.total_seconds()
         self.thread: Future[Any] | None = None
 
-    async def run(self) -> Any:
-        deadline = asyncio.get_running_loop().time() + self._timeout if self._timeout else math.inf
-        with scope_type()(deadline=deadline):
+    async def run(self, kept: KeptScope | None = None) -> Any:
+        with kept or new_scope() as scope:
+            if self._timeout:
+                scope.deadline = asyncio.get_running_loop().time() + self._timeout
             value = self._function() if self._on_loop else await self._run_in_thread()
             while type(value) is _Awaited or (type(value) not in FINISHED and inspect.isawaitable(value)):
                 value = await value

@@ -21,25 +21,24 @@ _ANSWER_ATTEMPTS = 3
 class Loop:
     def __init__(self, setting: Setting, claim: Claim) -> None:
         self._setting, self._session, self._lease = setting, setting.session, setting.lease
-        self._claim, self._entries = claim, claim.entries
+        self._asker = Asker(setting, claim)
+        self._entries = claim.entries
         self._invalid_answers = 0
 
     async def run(self) -> RunResult[Any]:
         budget, batches = self._setting.budget, Batches(self._setting, self._entries)
         step = budget.earlier_replies
         await batches.resume()
-        with self._session.often_interruptible() as interruptible:
-            asker = Asker(self._setting, self._claim, interruptible)
-            while True:
-                budget.take_step()
-                turn = await asker.ask(step)
-                assert turn.reply
-                step += 1
-                budget.add(turn.reply)
-                if turn.calls:
-                    await batches.run(turn)
-                elif result := await self._take_answer(turn, turn.reply.content or ""):
-                    return result
+        while True:
+            budget.take_step()
+            turn = await self._asker.ask(step)
+            assert turn.reply
+            step += 1
+            budget.add(turn.reply)
+            if turn.calls:
+                await batches.run(turn)
+            elif result := await self._take_answer(turn, turn.reply.content or ""):
+                return result
 
     async def _take_answer(self, turn: Turn, text: str) -> RunResult[Any] | None:
         try:

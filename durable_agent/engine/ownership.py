@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, closing
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
@@ -64,7 +64,11 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
                 session.store.owe(runs.note_deps, spec.run_id)
             about = claim.thread_id, spec.tenant, claim.metadata
             setting = Setting(session, claim.lease, definition, *about, deps, claim.had_deps, budget, root)
-            with ancestry.holding(session.store, spec.run_id), observing.RunWatch(spec.agent, setting, claim):
+            with (
+                ancestry.holding(session.store, spec.run_id),
+                observing.RunWatch(spec.agent, setting, claim),
+                closing(session.scope),
+            ):
                 return await (call_once(setting, claim.entries) if spec.direct else Loop(setting, claim).run())
     except BaseException as error:
         if not session.released:

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import anyio
 
-from durable_agent.engine.invoke import call_hook, scope_type
+from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.listener import Listener
+from durable_agent.engine.scopes import Interruptible, KeptScope, new_scope
 from durable_agent.events import Event
 from durable_agent.journal import feed
 from durable_agent.journal.commits import Commit, Mailbox
@@ -40,31 +41,6 @@ class _Droppable(asyncio.Task[Any]):
         return True
 
 
-class Interruptible:
-    """A block that `Session.interrupt` cuts off. With `again`, its cancel scope stays entered for the next block."""
-
-    def __init__(self, session: "Session", again: bool = False) -> None:
-        self._session, self._again = session, again
-        self._scope: anyio.CancelScope | None = None
-
-    def __enter__(self) -> None:
-        if self._session.interrupted:
-            raise asyncio.CancelledError
-        self._scope = self._scope or scope_type()().__enter__()
-        self._session.scopes.add(self._scope)
-
-    def __exit__(self, *exc_info: Any) -> None:
-        assert self._scope
-        self._session.scopes.discard(self._scope)
-        if self._session.interrupted or not self._again:
-            self.close(*exc_info)
-
-    def close(self, *exc_info: Any) -> None:
-        scope, self._scope = self._scope, None
-        if scope and scope.__exit__(*exc_info):
-            raise asyncio.CancelledError
-
-
 class Session:
     def __init__(
         self, store: Store, listener: Listener | None = None, streams: bool = False, may_be_dropped: bool = False
@@ -72,8 +48,10 @@ class Session:
         self.store = store
         self.listener, self.streams = listener, streams
         self.claimed = self.released = self.interrupted = False
+        self.scope = KeptScope()
+        """For model calls and side effects, which the run's own task makes one at a time."""
         self._task: asyncio.Task[Any] | None = None
-        self.scopes: set[anyio.CancelScope] = set()
+        self._scopes: set[anyio.CancelScope] = set()
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
 
@@ -128,7 +106,7 @@ class Session:
 
     def interrupt(self) -> None:
         self.interrupted = True
-        for scope in self.scopes:
+        for scope in self._scopes:
             scope.cancel()
 
     def abort(self) -> None:
@@ -139,19 +117,10 @@ class Session:
         if self._task:
             self._task.cancel()
 
-    def interruptible(self) -> Interruptible:
-        return Interruptible(self)
-
-    @contextmanager
-    def often_interruptible(self) -> Iterator[Interruptible]:
-        """For a block that this task enters at every step: a new scope would cost a twentieth of the step."""
-        block = Interruptible(self, again=True)
-        try:
-            yield block
-        finally:
-            # anyio refuses if a tool has left a scope of its own open, or if the task is being collected.
-            with suppress(RuntimeError):
-                block.close(None, None, None)
+    def interruptible(self, kept: KeptScope | None = None) -> Interruptible:
+        if self.interrupted:
+            raise asyncio.CancelledError
+        return Interruptible(kept or new_scope(), self._scopes)
 
     async def sleep(self, seconds: float) -> None:
         with self.interruptible():
