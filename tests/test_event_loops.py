@@ -1,8 +1,10 @@
-"""Event loops that are cut short or run inside themselves. Each is in its own process, since a fault is a hang."""
+"""Event loops that are crowded, cut short or run inside themselves. A fault in the last two would hang its process."""
 
 import asyncio
+import sqlite3
 import sys
 import time
+from contextlib import closing
 
 import nest_asyncio
 import pytest
@@ -43,3 +45,33 @@ def run_inside_a_tool(path):
 
 def test_tool_may_run_the_loop_again_under_nest_asyncio(tmp_path):
     assert in_child(run_inside_a_tool, tmp_path / "runs.db") == "inner"
+
+
+@pytest.mark.anyio
+async def test_crowd_goes_on_from_what_is_committed_while_another_writer_holds_the_journal(tmp_path):
+    path, begun, locked = tmp_path / "runs.db", set(), asyncio.Event()
+
+    def script(request):
+        begun.add((request.messages[0]["content"], request.step, "model"))
+        return call("charge", order=request.messages[0]["content"], step=request.step) if request.step < 6 else "done"
+
+    async def charge(order: str, step: int):
+        begun.add((order, step, "tool"))
+        # By now a part of the crowd has queued its writes, and another part waits for the news of its commit.
+        if sum(done[1:] == (3, "tool") for done in begun) == 60 and not locked.is_set():
+            other.execute("BEGIN IMMEDIATE")
+            locked.set()
+
+    def has_gone_on():
+        calls = other.execute("SELECT run_id, json_extract(args, '$.step'), category FROM timeline WHERE kind = 'tool'")
+        return {(order, step + 1, "model") if ended else (order, step, "tool") for order, step, ended in calls} <= begun
+
+    agent = Agent(model=ScriptedModel(script), tools=[charge])
+    with Journal(path) as journal, closing(sqlite3.connect(path, check_same_thread=False)) as other:
+        runs = asyncio.gather(*(agent.run(journal=journal, run_id=str(n), prompt=str(n)) for n in range(200)))
+        await locked.wait()
+        try:
+            await asyncio.to_thread(eventually, has_gone_on)
+        finally:
+            other.rollback()
+        assert [len(result.calls) for result in await runs] == [6] * 200
