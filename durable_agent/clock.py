@@ -1,7 +1,7 @@
 """Wall-clock time, and the form in which the journal stores it."""
 
 import functools
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 
 def now() -> datetime:
@@ -10,10 +10,18 @@ def now() -> datetime:
 
 def stamp(moment: datetime | None = None) -> str:
     """ISO 8601 in UTC, of fixed width, so that stamps sort as text."""
-    return _format(moment or now())
+    return _remembered(moment) if moment else _format(now())
+
+
+def _format(moment: datetime) -> str:
+    """`isoformat` would take a twenty-fifth of a step's time."""
+    return f"{_second(moment.toordinal(), moment.hour, moment.minute, moment.second)}.{moment.microsecond // 1000:03}Z"
+
+
+_remembered = functools.lru_cache(maxsize=16)(_format)
+"""The transitions of one commit share their time, and mostly their deadlines."""
 
 
 @functools.lru_cache(maxsize=16)
-def _format(moment: datetime) -> str:
-    """The transitions of one commit share their time, and mostly their deadlines."""
-    return moment.isoformat(timespec="milliseconds")[:-6] + "Z"
+def _second(day: int, hour: int, minute: int, second: int) -> str:
+    return f"{date.fromordinal(day)}T{hour:02}:{minute:02}:{second:02}"

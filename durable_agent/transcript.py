@@ -211,16 +211,8 @@ def outcome_of(call: Entry) -> ToolOutcome:
     assert call.category
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
-    return ToolOutcome(
-        seq=call.seq,
-        tool=call.tool,
-        args=arguments_of(call.args),
-        category=call.category,
-        result=value,
-        observation=call.content or "",
-        attempts=call.attempts,
-        duplicate_of=duplicate_of(call.data),
-    )
+    args, original = arguments_of(call.args), duplicate_of(call.data)
+    return ToolOutcome(call.seq, call.tool, args, call.category, value, call.content or "", call.attempts, original)
 
 
 def result_of(run_id: str, entries: list[Entry], output: Any, usage: Usage) -> RunResult[Any]:
