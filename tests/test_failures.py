@@ -236,6 +236,16 @@ def test_read_that_leaves_a_task_group_open_does_not_crash_the_run(journal):
     assert categories(run(journal, [lookup], LOOKUP)) == ["permanent"]
 
 
+def test_effect_that_leaves_a_cancel_scope_open_stops_the_run_before_it_can_cut_off_another(journal):
+    gateway = Gateway()
+
+    async def leave_open():
+        anyio.CancelScope(deadline=anyio.current_time() + 30).__enter__()
+
+    assert blocked(journal, [leave_open, gateway.refund_tool()], call("leave_open"), REFUND).tool == "leave_open"
+    assert not gateway.ledger
+
+
 def test_deadline_holds_after_an_earlier_tool_has_swallowed_a_cancellation(journal):
     async def own_timeout():
         asyncio.current_task().cancel()

@@ -27,8 +27,9 @@ class KeptScope:
         self._task: asyncio.Task[Any] | None = None
 
     def __enter__(self) -> anyio.CancelScope:
-        if self._task and self._task.cancelling():
-            self.close()  # anyio would take a cancellation that a tool has swallowed for a new one.
+        # anyio would take a cancellation that a tool has swallowed for a new one.
+        if self._task and (self._task.cancelling() or self._holds_another()):
+            self.close()
         if not self._scope:
             self._task, self._scope = asyncio.current_task(), new_scope().__enter__()
         return self._scope
@@ -36,8 +37,9 @@ class KeptScope:
     def __exit__(self, *exc_info: Any) -> bool:
         scope = self._scope
         assert scope
-        if scope.cancel_called:
-            self._scope = None
+        # A block that leaves a scope of its own open must fail now, before that scope cuts off a later effect.
+        if scope.cancel_called or self._holds_another():
+            self._scope = self._task = None
             return bool(scope.__exit__(*exc_info))
         if scope.deadline != math.inf:
             scope.deadline = math.inf
@@ -46,9 +48,13 @@ class KeptScope:
     def close(self) -> None:
         scope, self._scope, self._task = self._scope, None, None
         if scope:
-            # anyio refuses if a tool has left a scope of its own open, or if the task is being collected.
+            # anyio refuses if a read has left a scope of its own open, or if the task is being collected.
             with suppress(RuntimeError):
                 scope.__exit__(None, None, None)
+
+    def _holds_another(self) -> bool:
+        """anyio has no public way to ask. Should the name go, every block gets a new scope."""
+        return bool(getattr(self._scope, "_child_scopes", True))
 
 
 class Interruptible:
