@@ -94,7 +94,7 @@ class Entry(NamedTuple):
     def is_begun(self) -> bool:
         return bool(self.category or self.attempts)
 
-    # Not `_replace`, which takes three times as long, while other processes wait to write.
+    # These two go by the order of the fields: `_replace` is slower, and other processes wait while they run.
     def attempted(self, work: str | None) -> "Entry":
         return as_entry((*self[:10], self.attempts + 1, work, *self[12:]))
 

@@ -89,7 +89,7 @@ def _insert_reply(db: Db, run_id: str, reply: Entry, turn: Turn) -> None:
     row = {"run_id": run_id, "seq": reply.seq, "kind": "model", "started_at": turn.asked_at}
     row["duration_ms"] = turn.duration_ms
     for column in ("content", "data", "cost", "input_tokens", "output_tokens", "cached_tokens"):
-        if (value := getattr(reply, column)) or value == "":
+        if (value := getattr(reply, column)) not in (None, 0):  # Those are the columns' defaults.
             row[column] = value
     db.insert("entries", row)
 

@@ -37,7 +37,7 @@ class Db:
     """
 
     _numbered = False
-    """The driver takes `$1`, not `?`."""
+    """Whether the driver marks a parameter as `$1` instead of `?`."""
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend

@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
-_CROWD = 32
-"""So many jobs from one loop keep it busy for longer than a quick disk takes to sync."""
+_CROWD = 64
+"""Half as many tasks keep a loop busy for longer than a quick disk takes to sync."""
 
 
 @dataclass(slots=True)
@@ -122,8 +122,9 @@ class Writer:
         while not self._bell.empty():
             rings.append(self._bell.get())
         jobs, self._owed = self._owed, []
-        count = len(self._jobs)
-        if count >= 2 * _CROWD and self._syncs_quickly and not self._held and all(rings):
+        count, is_last = len(self._jobs), not all(rings)
+        is_whole_crowd = count >= _CROWD and not self._held
+        if is_whole_crowd and self._syncs_quickly and not is_last:
             count //= 2
             self._bell.put(True)
         for _ in range(count):
@@ -132,7 +133,7 @@ class Writer:
             self._alone = len(jobs) == 1
             self._commit(jobs)
             self._answer(jobs)
-        return all(rings) if rings else self.owes or not self._on_idle()
+        return not is_last if rings else self.owes or not self._on_idle()
 
     def _commit(self, jobs: list[Job]) -> None:
         asked, began, applied = time.perf_counter(), 0.0, 0.0
@@ -175,7 +176,8 @@ class Writer:
         if not self._owed:
             self.trouble = None
         for mailbox, news in mail.items():
-            if len(news) >= _CROWD and len(self._jobs) >= _CROWD // 2:
+            # The other half may not have queued all of its writes yet.
+            if len(news) >= _CROWD // 2 and len(self._jobs) >= _CROWD // 4:
                 self._held.append(mailbox.hold(news))
             else:
                 mailbox.post(news)
