@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Annotated
 
 import frameworks
-import freezegun
 import pytest
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, model_validator
 from world import BY_ORDER, QUICK, Gateway, die
@@ -175,29 +174,29 @@ def test_a_value_that_is_filled_in_makes_no_new_work_the_next_day(agent, way, jo
 
         @model_validator(mode="after")
         def fill(self):
-            self.day, self.reference = self.day or date.today(), self.reference or uuid.uuid4().hex
+            self.day, self.reference = self.day or today, self.reference or uuid.uuid4().hex
             return self
 
     def model(order: Order) -> str:
         return gateway.post("A", order.amount, "")
 
-    def null(amount: Decimal, day: Annotated[date | None, AfterValidator(lambda day: day or date.today())]) -> str:
+    def null(amount: Decimal, day: Annotated[date | None, AfterValidator(lambda day: day or today)]) -> str:
         return gateway.post("A", amount, "")
 
     @dataclasses.dataclass
     class Aliased:
         amount: Annotated[Decimal, Field(alias="sum")]
-        day: date = dataclasses.field(default_factory=lambda: date.today())
+        day: date = dataclasses.field(default_factory=lambda: today)
 
     def alias(order: Aliased) -> str:
         return gateway.post("A", order.amount, "")
 
     respelled = "80.00" if way == "alias" else 80.0  # What a validator has filled in counts as its JSON.
-    for day, amount in (("2030-01-01", 80), ("2030-01-02", 80), ("2030-01-02", respelled), ("2030-01-02", 1)):
+    for day, amount in ((1, 80), (2, 80), (2, respelled), (2, 1)):
+        today = date(2030, 1, day)  # Older versions of pydantic know no `date` under a frozen clock.
         args = {"model": {"amount": amount}, "null": {"amount": amount, "day": None}, "alias": {"sum": amount}}[way]
         args = args if way == "null" or agent is frameworks.pydantic_ai else {"order": args}
-        with freezegun.freeze_time(day, tick=True, real_asyncio=True):
-            agent(locals()[way], args, {"journal": journal, "work_id": "ticket-1"})
+        agent(locals()[way], args, {"journal": journal, "work_id": "ticket-1"})
     assert gateway.total == 81
 
 
