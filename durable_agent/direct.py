@@ -18,8 +18,8 @@ from durable_agent.launch import launch
 from durable_agent.records import ToolOutcome
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
+from durable_agent.tools.fields import parts_of
 from durable_agent.tools.parameters import complaint
-from durable_agent.tools.shapes import parts_of
 
 _UNLIMITED = Limits(max_steps=None)
 

@@ -13,7 +13,7 @@ import pydantic
 import pytest
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, RootModel, model_validator
 from pydantic.alias_generators import to_camel
-from typing_extensions import TypedDict
+from typing_extensions import TypeAliasType, TypedDict
 from world import BY_ORDER, REFUND, Gateway, Listener, categories, run
 
 from durable_agent import JournalError, PermanentError, ToolCall, ToolContext, tool
@@ -186,6 +186,45 @@ class Reminder(BaseModel):
         return {"at": datetime.now() + timedelta(minutes=data["delay"])}
 
 
+def action(name, tag):
+    return dataclasses.make_dataclass(name, [("kind", tag(Literal[name]), dataclasses.field(default=name))])
+
+
+def described(tag):
+    return Annotated[tag, Field(description="What to do.")]
+
+
+def aliased(tag):
+    return TypeAliasType("Kind", tag)
+
+
+class Action(BaseModel):
+    kind: str
+
+
+def pick(data):
+    return pydantic.create_model(data["kind"], __base__=Action, kind=(str, data["kind"]))(**data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Period:
+    n: int = 1
+    day: date = dataclasses.field(default_factory=lambda: date.today())
+
+
+@dataclasses.dataclass
+class Term:
+    day: date | None = None
+
+    def __post_init__(self):
+        self.day = self.day or date.today()
+
+
+@dataclasses.dataclass
+class Invoice:
+    period: Period = dataclasses.field(default_factory=Period)
+
+
 def keys_used(journal, annotation, spellings, **options):
     """Call one tool with each spelling of its arguments, and return the provider key of each effect."""
     keys = []
@@ -277,6 +316,14 @@ DIFFERENT = {
     ),
     "worked into a time": (Reminder, values('{"delay":30}', '{"delay":600}')),
     "sent instead of filled": (Signed, values(*(f'{{"amount":8,"reference":"{each}"}}' for each in "xy"))),
+    **{
+        f"{tag.__name__} tag": (action("stop", tag) | action("go", tag), values('{"kind":"stop"}', '{"kind":"go"}'))
+        for tag in (described, aliased)
+    },
+    "class that a validator picks": (
+        Annotated[Action, BeforeValidator(pick)],
+        values('{"kind":"stop"}', '{"kind":"go"}'),
+    ),
     "case": (str, values('"a"', '"A"')),
 }
 
@@ -329,6 +376,14 @@ def test_date_that_is_sent_on_the_day_when_it_is_the_default_is_the_same_work_la
         (Annotated[Day, Field(default=None, validate_default=True)], [{}, {"a": None}], {"a": "2030-01-01"}),
         (Annotated[Reference, Field(default=None)], [{}, {"a": None}], {"a": "mine"}),
         (Entry, [{"a": {"n": 1}}], {"a": {"n": 1, "day": "2030-01-01"}}),
+        (Invoice, [{"a": {}}], {"a": {"period": {"day": "2030-01-01"}}}),
+        (dict[int, Period], [{"a": {"7": {}}}], {"a": {"7": {"day": "2030-01-01"}}}),
+        (set[Period], [{"a": [{}]}], {"a": [{"day": "2030-01-01"}]}),
+        (pydantic.Json[Period], [{"a": "{}"}], {"a": '{"day":"2030-01-01"}'}),
+        *(
+            (Annotated[kind, Field(default_factory=kind)], [{}], {"a": {"day": "2030-01-01"}})
+            for kind in (Period, Term)
+        ),
         *(
             (kind, [{"a": {"amount": 8} | blank}], {"a": {"amount": 8, "day": "2030-01-01"}})
             for kind in (Dated, Booked)
@@ -347,6 +402,20 @@ def test_value_that_a_validator_fills_in_makes_no_new_work_the_next_day(journal,
         with freezegun.freeze_time(day, tick=True, real_asyncio=True):
             run(journal, [book], *(call("book", **args) for args in [*blanks, chosen]), run_id=day)
         assert len(done) == 2
+
+
+@pytest.mark.parametrize(("kind", "text"), [(Period, "{}"), (list[Period], "[{}]")])
+def test_argument_that_a_key_function_returns_counts_without_what_was_generated(journal, kind, text):
+    done = []
+
+    @tool(idempotency_key=lambda args: args["a"], idempotency_window="cross-run")
+    def book(a: kind):
+        done.append(a)
+
+    for day in ("2030-01-01", "2030-01-02"):
+        with freezegun.freeze_time(day, tick=True, real_asyncio=True):
+            run(journal, [book], ToolCall("book", *values(text)), run_id=day)
+    assert len(done) == 1
 
 
 def test_date_that_is_filled_in_names_each_days_work_if_it_is_the_key(journal):

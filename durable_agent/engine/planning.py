@@ -110,10 +110,11 @@ async def _name_work(
         if named is None:
             identity = parameters.identity(values, entry.args)
         elif callable(named):
+            given = parameters.validate(entry.args)
             with setting.session.interruptible():
-                key = await call_hook(named, tool.rules.timeout, parameters.validate(entry.args))
+                key = await call_hook(named, tool.rules.timeout, given)
             _check_key(key, "The key of this call")
-            identity = "key" + keys.canonical(key if isinstance(key, list | tuple) else [key], shape=parameters.shape)
+            identity = "key" + keys.of_returned(key, given, json.loads(entry.args), parameters.shape)
         else:
             _check_key([values[name] for name in tool.key_names], " and ".join(tool.key_names))
             identity = "key" + keys.of_named(values, tool.key_names, json.loads(entry.args), parameters.shape)

@@ -8,7 +8,8 @@ from typing import Any
 
 from durable_agent.tools import defaults, keys
 from durable_agent.tools.context import MakeContext
-from durable_agent.tools.shapes import Shape, parts_of
+from durable_agent.tools.fields import parts_of
+from durable_agent.tools.shapes import Shape
 
 Json = dict[str, Any]
 Validator = Callable[[str], Any]

@@ -16,7 +16,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from durable_agent.text import to_json
-from durable_agent.tools.shapes import Shape, is_left_open, parts_of
+from durable_agent.tools.fields import parts_of
+from durable_agent.tools.shapes import Shape, is_left_open
 
 Values = dict[str, Any]
 

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import MISSING
+from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -15,11 +15,11 @@ from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, RootModel
-from pydantic.fields import FieldInfo
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_jsonable_python
 
 from durable_agent.records import Window
-from durable_agent.tools.shapes import ABSENT, PLAIN, Shape, default_of, is_left_open
+from durable_agent.tools.fields import ABSENT, dataclass_defaults, default_of, generated_fields
+from durable_agent.tools.shapes import PLAIN, Shape, is_left_open
 
 
 def work_key(tenant: str | None, window: Window, within: str | None, tool: str, identity: str) -> str:
@@ -51,8 +51,11 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         raise ValueError("It may be another record once the effect has changed it.")
     if isinstance(value, date | time) and sent in (None, ""):
         raise ValueError("A validator has filled it in, perhaps from the clock.")
+    if isinstance(sent, str):
+        with suppress(ValueError):
+            sent = from_json(sent) if sent.lstrip()[:1] in "{[" else sent
     if isinstance(value, Mapping):
-        parts = {key: shape.part(sent, key) for key in value}
+        parts = {key: shape.part(sent, key if isinstance(key, str) else str(to_jsonable_python(key))) for key in value}
         if shape.generated_keys and isinstance(sent, dict):
             parts = {key: part for key, part in parts.items() if part is not ABSENT or key not in shape.generated_keys}
         return _object(canonical(key) + canonical(value[key], part, shape) for key, part in parts.items())
@@ -60,6 +63,8 @@ def canonical(value: Any, sent: Any = ABSENT, shape: Shape = PLAIN) -> str:
         items = (canonical(item, shape.part(sent, n), shape) for n, item in enumerate(value))
         return _named(value, shape) + _list(items)
     if isinstance(value, Set):
+        if sent is not ABSENT and any(map(generated_fields, map(type, value))):
+            raise ValueError("Nobody can tell which of its items was made of which JSON.")
         return _list(sorted({canonical(item, ABSENT, shape) for item in value}))
     if isinstance(value, bytes | bytearray):
         return _sized("b", value.hex())
@@ -92,6 +97,17 @@ def of_named(values: Mapping[str, Any], names: Sequence[str], sent: Any, shape: 
     parts = {name: ABSENT if is_left_open(part := shape.part(sent, name)) else part for name in names}
     forms = [_argument(values[name], parts[name], shape) for name in names]
     return forms[0] if len(names) == 1 and isinstance(values[names[0]], list | tuple) else _list(forms)
+
+
+def of_returned(key: Any, values: Mapping[str, Any], sent: Any, shape: Shape) -> str:
+    """A key function was given `values`. One of them that it returns counts as it does in `of_named`."""
+    sources = {
+        id(value): part for name, value in values.items() if type(part := shape.part(sent, name)) in (dict, list)
+    }
+    if isinstance(key, list | tuple) and id(key) in sources:
+        return _argument(key, sources[id(key)], shape)
+    parts = key if isinstance(key, list | tuple) else [key]
+    return _named(parts, shape) + _list(_argument(part, sources.get(id(part), ABSENT), shape) for part in parts)
 
 
 def steady(values: Mapping[str, Any], again: Mapping[str, Any], sent: Any, shape: Shape) -> dict[str, Any]:
@@ -155,7 +171,7 @@ def _is_tag(annotation: Any) -> bool:
 
 def _model(value: BaseModel, sent: Any, shape: Shape) -> str:
     fields = type(value).model_fields
-    tags = {name for name, field in fields.items() if _is_tag(field.annotation)}
+    tags = {name for name, field in fields.items() if _is_tag(field.annotation)} | shape.tags(type(value))
     # A model may have an __iter__ of its own.
     given = {name: item for name, item in BaseModel.__iter__(value) if name in value.model_fields_set or name in tags}
     defaults = {name: default_of(field.default, field.default_factory) for name, field in fields.items()}
@@ -163,17 +179,12 @@ def _model(value: BaseModel, sent: Any, shape: Shape) -> str:
 
 
 def _dataclass(value: Any, sent: Any, shape: Shape) -> str:
-    given, defaults, tags = {}, {}, set()
-    for field in dataclasses.fields(value):
-        source: Any = field.default if isinstance(field.default, FieldInfo) else field
-        default, factory = (ABSENT if part is MISSING else part for part in (source.default, source.default_factory))
-        defaults[field.name] = default_of(default, factory)
-        is_generated = callable(factory) and defaults[field.name] is ABSENT
-        if not (is_generated and isinstance(sent, dict) and shape.part(sent, field.name) is ABSENT):
-            given[field.name] = getattr(value, field.name)
-        if _is_tag(field.type):
-            tags.add(field.name)
-    return _record(value, given, defaults, tags, sent, shape)
+    kind: type = type(value)
+    fields = dataclasses.fields(value)
+    tags = {field.name for field in fields if _is_tag(field.type)} | shape.tags(kind)
+    unsent = [name for name in generated_fields(kind) if type(sent) is dict and shape.part(sent, name) is ABSENT]
+    given = {field.name: getattr(value, field.name) for field in fields if field.name not in unsent}
+    return _record(value, given, dataclass_defaults(kind), tags, sent, shape)
 
 
 def _record(
@@ -185,12 +196,13 @@ def _record(
         part = shape.part(sent, name)
         is_filled = part is ABSENT and isinstance(sent, dict) and isinstance(item, date | time)
         forms[name] = canonical(item, None if is_filled and item != defaults.get(name) else part, shape)
-    return _named(value, shape) + _fields(forms, defaults, shape)
+    is_picked = sent is not ABSENT and shape.is_made_by_validator(type(value))
+    return _named(value, shape, is_picked) + _fields(forms, defaults, shape)
 
 
-def _named(value: Any, shape: Shape) -> str:
-    """Two members of a union may have the same fields left, once those that equal their defaults are out."""
-    return _sized("c", type(value).__qualname__) if type(value) in shape.rivals else ""
+def _named(value: Any, shape: Shape, is_picked: bool = False) -> str:
+    """Two classes that a union or a validator picks from may have the same fields left, once defaults are out."""
+    return _sized("c", type(value).__qualname__) if is_picked or type(value) in shape.rivals else ""
 
 
 def _text(value: str) -> str:
@@ -208,12 +220,12 @@ def _number(value: int | float | Decimal) -> str:
         digits, exponent = "-" * sign + "".join(map(str, numerals)), power
     # Decimal.normalize() would round to the context's precision.
     significant = digits.rstrip("0")
-    return _sized("n", f"{significant}e{exponent + len(digits) - len(significant)}" if value else "0")
+    return _sized("n", "0" if value == 0 else f"{significant}e{exponent + len(digits) - len(significant)}")
 
 
 _SCALARS: dict[type, Callable[[Any], str]] = {
     str: _text,
-    **dict.fromkeys((bool, NoneType), "{};".format),
+    **dict.fromkeys((bool, NoneType), lambda value: f"{value};"),
     **dict.fromkeys((int, float, Decimal), _number),
 }
 

@@ -39,7 +39,7 @@ def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
-    """Not `shapes.parts_of`, which would make the commands that only read a journal import pydantic."""
+    """Not `fields.parts_of`, which would make the commands that only read a journal import pydantic."""
     if isinstance(value, dict):
         return dict.copy(value)
     if isinstance(value, list | tuple):

@@ -1,17 +1,15 @@
 """What a tool's parameter types say that their values do not: aliases, defaults and the members of unions."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
-from types import CodeType, FunctionType
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import PydanticUndefined, SchemaValidator, core_schema
+from pydantic_core import SchemaValidator, core_schema
 
-ABSENT: Any = PydanticUndefined
+from durable_agent.tools.fields import ABSENT, default_of
+
 _Node = dict[str, Any]
 _CLASSES = ("model", "dataclass", "named-tuple", "call")
 """A NamedTuple is a "call" to older versions of pydantic."""
@@ -72,6 +70,13 @@ class Shape:
             self._defaults[record] = {name: default for name, default in found.items() if default is not ABSENT}
         return self._defaults[record]
 
+    def tags(self, record: type) -> set[str]:
+        """The fields of a model or a dataclass that have one possible value, however they are annotated."""
+        return set(_tags(self._records.get(record, {})))
+
+    def is_made_by_validator(self, record: type) -> bool:
+        return self.generates and record not in self._records
+
     def _constant(self, name: str, node: Any, config: Any) -> Any:
         default = _default(node)
         if default is ABSENT or not node.get("validate_default", config.get("validate_default")):
@@ -98,38 +103,9 @@ class Shape:
         return next((node for outer in resolved for node in _nodes(outer) if node["type"] in _CLASSES), None)
 
 
-def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """The fields or items of a value, or None if it has none."""
-    if isinstance(value, BaseModel):
-        return dict(BaseModel.__iter__(value))  # A model may have an __iter__ of its own.
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else None
-
-
 def is_left_open(sent: Any) -> bool:
     """Under a strict schema a model cannot leave a field out, so it sends a blank."""
     return sent is ABSENT or sent is None or (isinstance(sent, str) and not sent)
-
-
-def default_of(constant: Any, factory: Any) -> Any:
-    """`ABSENT` if it may differ from one time to the next, as with `date.today`, whose two results would agree."""
-    if isinstance(factory, type) or _is_literal(factory):
-        with suppress(Exception):
-            if (made := factory()) == factory():
-                return made
-    return constant
-
-
-def _is_literal(factory: Any) -> bool:
-    """Such as `lambda: ["ops"]`, which reads nothing outside itself."""
-    if not isinstance(factory, FunctionType):
-        return False
-    code = factory.__code__
-    has_inner_code = any(isinstance(constant, CodeType) for constant in code.co_consts)
-    return not (code.co_names or code.co_freevars or code.co_varnames or has_inner_code)
 
 
 def _default(node: _Node) -> Any:
