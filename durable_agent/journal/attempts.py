@@ -101,7 +101,10 @@ def record_recovery(db: Db, doubted: Work, outcome: Outcome) -> None:
 
 
 def _succeed(db: Db, work: Work, by: str) -> bool:
-    succeeded = rows.conclude_work(db, policy.succeeded(work))
+    done = policy.succeeded(work)
+    if rows.conclude_work(db, done, unless_asked=True):  # The usual case takes one statement.
+        return True
+    succeeded = rows.conclude_work(db, done)
     if succeeded and work.call:
         questions.close(db, work.call, "done", by)
     return succeeded

@@ -159,6 +159,8 @@ _WORK = (
 )
 _LOAD_WORK = f"SELECT {', '.join(_WORK)} FROM work WHERE key = :key"
 _IS_CURRENT = "AND attempt = :attempt AND state <> 'free' AND state <> 'done' AND state <> 'abandoned'"
+_IS_UNASKED = f"""{_IS_CURRENT} AND NOT EXISTS (
+    SELECT 1 FROM questions q WHERE q.run_id = work.run_id AND q.seq = work.seq AND q.decision IS NULL)"""
 
 
 def load_work(db: Db, key: str) -> Work:
@@ -232,13 +234,13 @@ def save_work(db: Db, work: Work, scope: Window | None = None) -> None:
         db.run(_update_work(*stored), **stored)
 
 
-def conclude_work(db: Db, work: Work) -> bool:
+def conclude_work(db: Db, work: Work, unless_asked: bool = False) -> bool:
     """Save what became of an attempt, unless a later one or a final decision has overtaken it.
 
     A process that was wrongly taken for dead may come back with the truth, which is still worth having.
     """
     stored = _stored(work)
-    return db.changes(_update_work(*stored, condition=_IS_CURRENT), **stored)
+    return db.changes(_update_work(*stored, condition=_IS_UNASKED if unless_asked else _IS_CURRENT), **stored)
 
 
 def _stored(work: Work) -> dict[str, Any]:
