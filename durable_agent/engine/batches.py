@@ -30,7 +30,7 @@ class Batches:
         while self._entries[first - 1].kind == "tool":
             first -= 1
         self._counted = {n for n in range(first, len(self._entries)) if self._entries[n].is_begun}
-        await self._finish(first, ())
+        await self._finish(first)
 
     async def run(self, turn: Turn) -> None:
         """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
@@ -46,7 +46,10 @@ class Batches:
         for step in steps:
             self._entries.append(step.call)
         self._counted = set(range(first, first + count))
-        await self._finish(first, list(zip(planned, steps, strict=False)))
+        if blocked := await self._run_batch(first, planned, steps):
+            await self._pause(first, blocked)
+        if blocked or count < len(steps):
+            await self._finish(first)
 
     def _together(self, entries: Sequence[Entry], at: int) -> int:
         end = at + 1
@@ -55,17 +58,13 @@ class Batches:
                 end += 1
         return end - at
 
-    async def _finish(self, at: int, batch: Sequence[tuple[Call, Step | None]]) -> None:
-        entries = self._entries
-        while at < len(entries):
-            if not batch:
-                if entries[at].category:
-                    at += 1
-                    continue
-                batch = [(await plan(self._setting, entry), None) for entry in self._admit(at)]
-            blocked = await self._run_batch(at, batch)
-            batch = ()
-            if blocked:
+    async def _finish(self, at: int) -> None:
+        while at < len(self._entries):
+            if self._entries[at].category:
+                at += 1
+                continue
+            planned = [await plan(self._setting, entry) for entry in self._admit(at)]
+            if blocked := await self._run_batch(at, planned, [None] * len(planned)):
                 await self._pause(at, blocked)
 
     def _admit(self, at: int) -> list[Entry]:
@@ -80,10 +79,10 @@ class Batches:
             budget.check_calls()
         return admitted
 
-    async def _run_batch(self, at: int, batch: Sequence[tuple[Call, Step | None]]) -> list[Stuck]:
-        lives = [
-            see_through(self._setting, call, self._entries[n].seq, step) for n, (call, step) in enumerate(batch, at)
-        ]
+    async def _run_batch(self, at: int, planned: list[Call], steps: Sequence[Step | None]) -> list[Stuck]:
+        lives = []
+        for n, call in enumerate(planned):
+            lives.append(see_through(self._setting, call, self._entries[at + n].seq, steps[n]))
         # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
         ends = [await lives[0]] if len(lives) == 1 else await asyncio.gather(*map(caught, lives))
         blocked = []

@@ -71,9 +71,13 @@ def _drained(value: Any) -> Any:
 class _Awaited:
     """Not a coroutine, which could not close the one inside it if it was never started."""
 
+    __slots__ = ("_awaitable",)
+
     def __init__(self, awaitable: Any) -> None:
         self._awaitable = awaitable
-        self.close = getattr(awaitable, "close", lambda: None)
+
+    def close(self) -> None:
+        getattr(self._awaitable, "close", lambda: None)()
 
     def __await__(self) -> Any:
         return self._result().__await__()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
-_WAKE_AT_ONCE = 10
+_WAKE_AT_ONCE = 20
 """Tasks woken in one turn of a loop. Thousands share a commit, and would stall whatever else the loop serves."""
 _LONGEST_HOLD = 0.05
 """Seconds that news may wait for the writer's next sync. That is enough for the transitions of hundreds of runs."""

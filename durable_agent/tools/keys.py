@@ -25,7 +25,7 @@ from durable_agent.tools.shapes import PLAIN, Shape, is_left_open
 def work_key(tenant: str | None, window: Window, within: str | None, tool: str, identity: str) -> str:
     """Journals hold these and providers have seen them, so the form can never change."""
     parts = _scope(tenant, window, within, tool) + _sized("s", identity)
-    return hashlib.sha256(parts.encode(errors="surrogatepass")).hexdigest()
+    return hashlib.sha256(parts.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 @functools.lru_cache(maxsize=256)
