@@ -68,18 +68,24 @@ class Mailbox:
         """Tasks are being woken, or were in this turn of the loop."""
         self._news: deque[News] = deque()
         pipe = _Pipe()
-        # Only the loop holds it, since an exception that somebody keeps may hold this mailbox.
-        self._pipe = weakref.ref(pipe)
+        self._pipe: _Pipe | None = pipe
         # The loop would otherwise keep the context variables of its first run alive.
-        Context().run(loop.add_reader, pipe.bell, self._open, pipe)
+        Context().run(loop.add_reader, pipe.bell, self._open, pipe.bell)
 
     @classmethod
     def of_running_loop(cls) -> "Mailbox":
         loop = asyncio.get_running_loop()
-        return _mailboxes.get(id(loop)) or _mailboxes.setdefault(id(loop), cls(loop))
+        if mailbox := _mailboxes.get(id(loop)):
+            return mailbox
+        # An exception that somebody keeps may hold the mailbox of a closed loop, and would hold its descriptors.
+        for reference in _mailboxes.valuerefs():
+            if (old := reference()) and old.loop.is_closed():
+                old._pipe = None
+                _mailboxes.pop(id(old.loop), None)
+        return _mailboxes.setdefault(id(loop), cls(loop))
 
     def post(self, news: list[News]) -> None:
-        if pipe := self._pipe():
+        if pipe := self._pipe:
             self._news += news
             os.write(pipe.button, b"!")
 
@@ -95,9 +101,9 @@ class Mailbox:
             self.loop.call_soon_threadsafe(self.loop.call_later, _LONGEST_HOLD, post)
         return post
 
-    def _open(self, pipe: _Pipe) -> None:
+    def _open(self, bell: int) -> None:
         try:
-            os.read(pipe.bell, 256)
+            os.read(bell, 256)
         except BlockingIOError:  # A loop that SystemExit has cut short calls twice for one ring.
             return
         if self.busy:
