@@ -18,7 +18,7 @@ class Budget:
         self.earlier_replies = len(replies)
         """The run's own, before this resume."""
         self._steps = claim.below.steps + len(replies)
-        self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.category or entry.attempts)
+        self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
         self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.estimated_tokens
 

@@ -89,7 +89,7 @@ class _Signature:
 
     def validate(self, arguments: str) -> dict[str, Any]:
         if may_be_rounded(arguments):
-            values = self._adapter.dump_python(self._adapter.validate_json(arguments), warnings=False)
+            values = self._adapter.dump_python(self._validate_json(arguments), warnings=False)
             arguments = quote_rounded(arguments, values)
         return self._validate_json(arguments)
 

@@ -31,6 +31,7 @@ class Shape:
         self._shared = schema.get("definitions", []) if schema else []
         records = [node for node in map(self._resolved, nodes) if node["type"] in ("typed-dict", "model", "dataclass")]
         self._records = {node.get("cls"): node for node in records} | {None: records[0] if records else {}}
+        self._tags = {record: set(_tags(node)) for record, node in self._records.items() if record}
         self._defaults: dict[type | None, dict[str, Any]] = {}
         parameters = _own_fields(self._records[None])
         self.names = parameters.keys()
@@ -72,7 +73,7 @@ class Shape:
 
     def tags(self, record: type) -> set[str]:
         """The fields of a model or a dataclass that have one possible value, however they are annotated."""
-        return set(_tags(self._records.get(record, {})))
+        return self._tags.get(record, set())
 
     def is_made_by_validator(self, record: type) -> bool:
         return self.generates and record not in self._records
