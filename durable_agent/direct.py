@@ -1,6 +1,6 @@
 """`run_tool`: the guarantee for one call, with no model."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, Unpack
 
 from pydantic import ValidationError
@@ -16,10 +16,12 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.keywords import CallKeywords, call_spec, tools_by_name
 from durable_agent.launch import launch
 from durable_agent.records import ToolOutcome
+from durable_agent.tools import identity, released_keys
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
-from durable_agent.tools.fields import parts_of
 from durable_agent.tools.parameters import complaint
+from durable_agent.tools.reading import parts_of
+from durable_agent.transcript import Unseen
 
 _UNLIMITED = Limits(max_steps=None)
 
@@ -34,12 +36,20 @@ async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords
 
 
 async def launch_call(
-    tool: Callable[..., Any], args: Mapping[str, Any], keywords: CallKeywords, may_be_dropped: bool = False
+    tool: Callable[..., Any],
+    args: Mapping[str, Any],
+    keywords: CallKeywords,
+    may_be_dropped: bool = False,
+    unseen: Sequence[Unseen] = (),
 ) -> ToolOutcome:
+    """A guard says which earlier calls its framework's model has not seen finish."""
     tools = tools_by_name([tool])
     (made,) = tools.values()
     definition = Definition(None, tools, None, output_type_of(str), _UNLIMITED)
-    spec = call_spec(keywords, direct.prompt_for(made.name, *_arguments(made, args)), definition)
+    text, arguments = _arguments(made, args)
+    spec = call_spec(keywords, direct.prompt_for(made.name, text, identity.meaning(made.name, arguments)), definition)
+    released = released_keys.meanings(made.name, arguments.received, arguments.sent, made.parameters.defaults)
+    spec = spec._replace(unseen=unseen, released_meanings=released)
     outcome: ToolOutcome = await launch(spec, definition, keywords, may_be_dropped=may_be_dropped)
     return outcome
 
@@ -49,8 +59,8 @@ def run_tool_sync(tool: Callable[..., Any], args: Mapping[str, Any], **keywords:
     return block_on(run_tool(tool, args, **keywords))
 
 
-def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, str]:
-    """Their JSON, from which every attempt gets its values, and their canonical form."""
+def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, identity.Arguments]:
+    """Their JSON, from which every attempt gets its values, and what they mean."""
     require(isinstance(args, Mapping), "args", "a dict of the tool's arguments", args)
     try:
         text, problem = read_arguments(_json(dict(args)).decode())
@@ -63,7 +73,7 @@ def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, str]
     if problem:
         raise InvalidInputError(f"args do not fit {tool.name}: {problem.rstrip('.')}. Nothing was run.")
     _check_survives("args", args, values, typed=False)
-    return text, tool.parameters.identity(values, text)
+    return text, identity.read(tool.parameters, text, values)
 
 
 def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:

@@ -15,6 +15,10 @@ class InvalidInputError(DurableAgentError, ValueError, TypeError):
     """An option or argument is wrong. Nothing was written."""
 
 
+class CodeChangedError(InvalidInputError):
+    """This version of the agent cannot continue the run. The run stays resumable by one that can."""
+
+
 class PermanentError(DurableAgentError):
     """Raise it in a tool: the request was refused and nothing happened. The model reads the message."""
 

@@ -103,6 +103,7 @@ def _spec(keywords: CallKeywords, prompt: Entry | None, agent: str | None, defin
         tenant,
         _metadata(keywords.get("metadata")),
         definition.thread_tool,
+        has_deps=keywords.get("deps") is not None,
     )
     if prompt:
         check_thread(spec)

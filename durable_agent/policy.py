@@ -1,16 +1,45 @@
-"""The rules for one call: (the tool's options, the call, its work, the time) -> what happens next.
+"""The rules for a side effect: its states, what each event does to them, and what a call does next.
 
-Nothing here does I/O. The journal evaluates these rules inside the transaction that acts on them, so no
-other process can come between a decision and its record.
+A *call* is a model's request to run a tool. Its *effect* is the change in the outside world that it asks for, which
+the journal keeps as one `Work`. Calls that ask for the same effect share it, whichever run they are in, and
+`repeats.py` says which calls those are. An *attempt* is one execution of the tool.
+
+No database can commit together with a bank, so the engine writes down its *intent* before each attempt, and the
+outcome after it. Whatever comes between the two leaves the effect in *doubt*: it may or may not have happened. The
+whole guarantee is that a doubt is never guessed at. Only the attempt itself, the provider or a person can end one.
+
+    FREE        It has not happened, as far as the last attempt goes, and may be attempted.
+    EXECUTING   The intent is on disk, and a process is making the attempt.
+    OVERDUE     The attempt was seen running after its deadline. A thread cannot be stopped, so it may act at any time.
+    DOUBT       The attempt is over, and nobody knows whether it had its effect.
+    RETRY       A person has said that it did not happen, and that the same call is to be sent once more.
+    DONE        It happened.
+    ABANDONED   A person has said that nobody will ever know. It is never attempted again by mistake.
+
+`TRANSITIONS` lists every event that can meet every state, and `after` raises on any other pair. An attempt's news can
+come late, as when its process was wrongly taken for dead. Late news still counts while the effect is unsettled. Once
+the effect is settled, or a newer attempt has begun, the news is ignored.
+
+Nothing here does I/O. The journal evaluates these rules inside the transaction that acts on them, so no other
+process can come between a decision and its record.
 """
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from durable_agent.records import CallRef, Category, Decision, Reason
 
 _ASK_AGAIN_SECONDS = 2.0
+
+State = Literal["free", "executing", "overdue", "doubt", "retry", "done", "abandoned"]
+FREE: Final = "free"
+EXECUTING: Final = "executing"
+OVERDUE: Final = "overdue"
+DOUBT: Final = "doubt"
+RETRY: Final = "retry"
+DONE: Final = "done"
+ABANDONED: Final = "abandoned"
 
 # What is known
 
@@ -18,11 +47,13 @@ _ASK_AGAIN_SECONDS = 2.0
 class Rules(NamedTuple):
     """The options that bear on a call, as its tool is deployed now."""
 
-    on_repeat: Literal["reuse", "ask", "run"] = "ask"
+    on_repeat: Literal["reuse", "reuse-in-run", "ask", "run"] = "ask"
+    """What a call does when its effect is done already. With "reuse-in-run", one in another run asks."""
     safe_for: timedelta | None = None
     can_recover: bool = False
     settle: timedelta = timedelta(0)
     timeout: timedelta | None = None
+    is_keyed: bool = False
 
 
 class Failure(NamedTuple):
@@ -38,10 +69,10 @@ class Failure(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One piece of work in the outside world, shared by every call that asks for it."""
+    """One effect in the outside world, shared by every call that asks for it."""
 
     key: str
-    state: Literal["free", "executing", "overdue", "doubt", "retry", "done", "abandoned"] = "free"
+    state: State = FREE
     generation: int = 0
     """Moves on when the provider must see a new key."""
     attempt: int = 0
@@ -63,6 +94,8 @@ class Work(NamedTuple):
     """A trace of the defaults that an unsettled attempt was given."""
     lost: bool = False
     """Its owner is out of touch, and may have died or may still be executing it. Never stored."""
+    is_asked_about: bool = False
+    """A question about its doubt is open. Never stored."""
 
     @property
     def provider_key(self) -> str:
@@ -70,24 +103,254 @@ class Work(NamedTuple):
 
     @property
     def in_flight(self) -> bool:
-        return self.state in ("executing", "overdue")
+        return self.state in (EXECUTING, OVERDUE)
 
     @property
     def ends_by(self) -> datetime | None:
-        """When an attempt in flight can be taken to have ended. For one seen to pass its deadline, never."""
-        return self.deadline if self.state == "executing" else None
+        """The deadline of the attempt in flight, or None if it was seen running after that and so may still act."""
+        return self.deadline if self.state == EXECUTING else None
 
     @property
     def unsettled(self) -> bool:
-        return self.in_flight or self.state == "doubt"
+        return self.in_flight or self.state == DOUBT
+
+    @property
+    def holder(self) -> CallRef | None:
+        """The call through which the effect has happened or may yet happen, if there is one."""
+        return self.done_by if self.state in (FREE, DONE) else self.call
+
+
+# The events. Those with an `attempt` are news of that one attempt.
+
+
+class Started(NamedTuple):
+    """The intent to send the arguments of `call`."""
+
+    rules: Rules
+    call: CallRef
+    owner: str
+    defaults: str | None = None
+
+
+class Withdrawn(NamedTuple):
+    """The attempt was never begun, so the effect is as it was `before` the intent."""
+
+    attempt: int
+    before: Work
+
+
+class Succeeded(NamedTuple):
+    """The tool has returned, or `recover` has found the effect at the provider."""
+
+    attempt: int
+
+
+class Unsent(NamedTuple):
+    """The request never reached the provider."""
+
+    attempt: int
+
+
+class Refused(NamedTuple):
+    """The provider has refused the request."""
+
+    attempt: int
+
+
+class ResendFailed(NamedTuple):
+    """An attempt to settle a doubt has changed nothing, which says nothing about the attempt in doubt."""
+
+    attempt: int
+
+
+class Failed(NamedTuple):
+    """The attempt has ended in a way that does not tell whether it had its effect."""
+
+    attempt: int
+    message: str
+
+
+class PassedDeadline(NamedTuple):
+    """The attempt was seen running after its deadline, or after its caller had left."""
+
+    attempt: int
+
+
+class CallDropped(NamedTuple):
+    """This call will not be sent again as it was: its run is cancelled or erased, or its defaults have changed."""
+
+    call: CallRef
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessDied:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class NotFound:
+    """`recover` has found no trace of the effect, after the time that a request may need to arrive."""
+
+
+@dataclass(frozen=True, slots=True)
+class AnsweredDone:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class AnsweredRetry:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class AnsweredSkip:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class AnsweredAbandon:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """An operator lets the effect be done again."""
+
+
+News = Withdrawn | Succeeded | Unsent | Refused | ResendFailed | Failed | PassedDeadline
+Answered = AnsweredDone | AnsweredRetry | AnsweredSkip | AnsweredAbandon
+Event = Started | News | Answered | CallDropped | ProcessDied | NotFound | Released
+
+ANSWERS: dict[Decision, Answered] = {
+    "done": AnsweredDone(),
+    "retry": AnsweredRetry(),
+    "skip": AnsweredSkip(),
+    "abandon": AnsweredAbandon(),
+}
+
+IGNORED: Final = "ignored"
+AS_BEFORE: Final = "as before"
+_IN_FLIGHT: tuple[State, ...] = (EXECUTING, OVERDUE)
+_UNSETTLED: tuple[State, ...] = (*_IN_FLIGHT, DOUBT)
+_SETTLED: tuple[State, ...] = (FREE, DONE, ABANDONED)
+_Target = State | Literal["ignored", "as before"]
+
+_TABLE: list[tuple[type[Event], tuple[State, ...], _Target]] = [
+    # A settled effect is attempted again only on purpose, and one in doubt only under a key that the provider knows.
+    (Started, (*_SETTLED, DOUBT, RETRY), EXECUTING),
+    (Withdrawn, _UNSETTLED, AS_BEFORE),
+    (Withdrawn, (*_SETTLED, RETRY), IGNORED),
+    # What the attempt itself reports is the truth, even after a person has ordered a retry.
+    (Succeeded, (*_UNSETTLED, RETRY), DONE),
+    (Unsent, (*_UNSETTLED, RETRY), FREE),
+    (Refused, (*_UNSETTLED, RETRY), FREE),
+    (ResendFailed, (*_UNSETTLED, RETRY), DOUBT),
+    (Failed, (*_UNSETTLED, RETRY), DOUBT),
+    (Succeeded, _SETTLED, IGNORED),
+    (Unsent, _SETTLED, IGNORED),
+    (Refused, _SETTLED, IGNORED),
+    (ResendFailed, _SETTLED, IGNORED),
+    (Failed, _SETTLED, IGNORED),
+    # What others find out about the attempt.
+    (PassedDeadline, (EXECUTING,), OVERDUE),
+    (PassedDeadline, (OVERDUE, DOUBT, RETRY, *_SETTLED), IGNORED),
+    (ProcessDied, _IN_FLIGHT, DOUBT),
+    (NotFound, (DOUBT,), FREE),
+    # What people decide. `can_answer` says when they may answer for an attempt in flight.
+    (AnsweredDone, _UNSETTLED, DONE),
+    (AnsweredRetry, _UNSETTLED, RETRY),
+    (AnsweredSkip, _UNSETTLED, FREE),
+    (AnsweredAbandon, _UNSETTLED, ABANDONED),
+    (Released, _SETTLED, FREE),
+    # A retry that nobody wants must not be left for the next call to send, which nobody has approved.
+    (CallDropped, (RETRY,), FREE),
+    (CallDropped, (*_UNSETTLED, *_SETTLED), IGNORED),
+]
+TRANSITIONS: dict[tuple[State, type[Event]], _Target] = {
+    (state, event): target for event, states, target in _TABLE for state in states
+}
+
+
+class IllegalTransition(AssertionError):
+    """A bug in the engine. The transaction that meets it is rolled back."""
+
+
+def after(work: Work, event: Event, now: datetime) -> Work:
+    """The effect after an event. It is the very same object if the event is ignored."""
+    if (state := TRANSITIONS.get((work.state, type(event)))) is None:
+        raise IllegalTransition(f"{type(event).__name__} cannot happen to an effect that is {work.state}.")
+    is_stale = getattr(event, "attempt", work.attempt) != work.attempt
+    if state == IGNORED or is_stale or (isinstance(event, CallDropped) and event.call != work.call):
+        return work
+    if state == AS_BEFORE:
+        assert isinstance(event, Withdrawn)
+        return event.before._replace(attempt=work.attempt)
+    match event:
+        case Started():
+            return _intent(work, event, now)
+        case Succeeded() | AnsweredDone():
+            return Work(work.key, state, work.generation, work.attempt, work.call, done_by=work.call)
+        case AnsweredAbandon():
+            return Work(work.key, state, work.generation, work.attempt, work.call, work.done_by)
+        case Refused() | AnsweredSkip() | Released():
+            # Providers replay a stored answer, so a new try needs a new key.
+            done_by = None if isinstance(event, Released) else work.done_by
+            return Work(work.key, state, work.generation + 1, work.attempt, work.call, done_by)
+        case Failed(message=message):
+            why = f"its last attempt ended with: {message.rstrip('.')}"
+            return work._replace(state=state, doubted=True, ended_at=now, owner=None, why=why)
+        case ProcessDied():
+            why, ended_at = "its process died before the result was recorded", min(work.ends_by or now, now)
+            return work._replace(state=state, doubted=True, ended_at=ended_at, owner=None, why=why)
+        case ResendFailed():
+            return work._replace(state=state, doubted=True, owner=None)
+        case PassedDeadline():
+            return work._replace(state=state)
+    # It is now certain that nothing happened. Unless some attempt reached the provider, the key's span has not begun.
+    first_at = None if isinstance(event, Unsent) and not work.ended_at else work.first_at
+    return work._replace(state=state, first_at=first_at, doubted=False, owner=None, why=None, defaults=None)
+
+
+def failure_of(intent: Work, failure: Failure) -> News:
+    """The event that a failed attempt stands for. `intent` is the effect as that attempt started it."""
+    if not failure.harmless:
+        return Failed(intent.attempt, failure.message)
+    if intent.doubted:
+        return ResendFailed(intent.attempt)
+    return Refused(intent.attempt) if failure.refused else Unsent(intent.attempt)
+
+
+def _intent(work: Work, event: Started, now: datetime) -> Work:
+    rules, doubted, first_at = event.rules, work.state == DOUBT, work.first_at or now
+    safe_until = first_at + rules.safe_for if rules.safe_for else None
+    return Work(
+        key=work.key,
+        state=EXECUTING,
+        generation=work.generation + (work.state in (DONE, ABANDONED)),
+        attempt=work.attempt + 1,
+        call=event.call,
+        done_by=work.done_by,
+        doubted=doubted,
+        first_at=first_at,
+        safe_until=work.safe_until if doubted else safe_until,
+        deadline=now + rules.timeout if rules.timeout else None,
+        ended_at=work.ended_at,
+        owner=event.owner,
+        why=work.why,
+        defaults=work.defaults if doubted else event.defaults,
+    )
+
+
+# What a call does next
 
 
 class Inquiry(NamedTuple):
     """An answer from `recover` other than `Done`."""
 
     attempt: int
-    at: datetime
     not_done: bool
+    too_early_by: float
+    """The seconds of `settle` that were left when it was asked."""
 
 
 @dataclass(slots=True)
@@ -101,13 +364,28 @@ class CallState:
     """The tool is gone, or no longer takes the arguments of the attempt in doubt."""
     failure: Failure | None = None
     failure_was_own: bool = True
-    """False when the failed attempt carried a twin's arguments."""
+    """False when the failed attempt carried the arguments of another call for the same effect."""
     attempts_left: bool = True
     backoff: float = 0.0
     inquiry: Inquiry | None = None
 
 
-# What can happen next
+class Facts(NamedTuple):
+    """What the journal says about a call, besides the state of its effect."""
+
+    approved: Reason | None = None
+    """It is "repeat" if the person knew that the very same effect was done or on its way."""
+    is_asked: bool = False
+    """A question about whether it may run is open."""
+    was_answered: bool = False
+    """A person has said that it is to run."""
+    defaults_changed: bool = False
+    """The defaults that were shown to a person, or that an attempt had, now come out differently."""
+    done_in_this_run: bool = False
+    may_repeat: bool = False
+    """It may repeat an earlier call without certainly doing so."""
+    restored: bool = False
+    """Its run has come from a backup, and may have gone further than the journal knows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,9 +415,20 @@ class ClearDoubt:
 
 
 @dataclass(frozen=True, slots=True)
-class AskHuman:
-    reason: Reason
+class AskAboutDoubt:
     detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class AskPermission:
+    reason: Literal["approval", "repeat"]
+    is_same: bool = False
+    """The very same effect is done already."""
+
+
+@dataclass(frozen=True, slots=True)
+class WaitForAnswer:
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,39 +443,52 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
+class Strand:
+    """Stop the run, because this code cannot make a call that a person has said is to run."""
+
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
 class Park:
     pass
 
 
-Action = Park | Attempt | BackOff | WaitForTwin | AskProvider | ClearDoubt | AskHuman | Reuse | Report
+Asking = AskAboutDoubt | AskPermission | WaitForAnswer
+Action = Park | Attempt | BackOff | WaitForTwin | AskProvider | ClearDoubt | Asking | Reuse | Report | Strand
 
-ABANDONED = Report("unknown", "Nobody can tell whether this happened. It will not be tried again.")
+GIVEN_UP = Report("unknown", "Nobody can tell whether this happened. It will not be tried again.")
 
 
-def decide(rules: Rules, call: CallState, approved: Reason | None, work: Work | None, now: datetime) -> Action:
+def decide(rules: Rules, call: CallState, facts: Facts, work: Work | None, now: datetime) -> Action:
     """The next action for a call that has no outcome yet. A read has no `work`."""
+    if facts.is_asked:
+        return WaitForAnswer()  # The question binds, whatever the code now says.
     if work:
         if work.in_flight:
             return _while_in_flight(rules, work, now)
-        if work.state == "doubt":
+        if work.state == DOUBT:
             return _after_doubt(rules, call, work, now)
-        if work.state == "retry" and not call.cannot_redo:
+        if work.state == RETRY and not (call.cannot_redo or facts.defaults_changed or facts.restored):
             return Attempt(redo=True)
-        if work.state == "abandoned" and rules.on_repeat != "run":
-            return ABANDONED
-        if work.done_by and rules.on_repeat == "reuse":
+        if work.state == ABANDONED and rules.on_repeat != "run":
+            return GIVEN_UP
+        reuses = rules.on_repeat == "reuse" or (rules.on_repeat == "reuse-in-run" and facts.done_in_this_run)
+        if work.done_by and reuses:
             return Reuse(work.done_by)
     if call.defect:
-        return Report(call.defect.category, call.defect.message)
+        return Strand(call.defect.message) if facts.was_answered else Report(call.defect.category, call.defect.message)
     if call.failure and call.failure_was_own:
-        # Work that gets here is not in doubt, so only a refusal stands in the way of another attempt.
+        # An effect that gets here is not in doubt, so only a refusal stands in the way of another attempt.
         final = call.failure.refused if work else call.failure.category != "transient"
         if final or not call.attempts_left:
             return Report(call.failure.category, call.failure.message)
-    if work and work.done_by and rules.on_repeat == "ask" and approved != "repeat":
-        return AskHuman("repeat", f"it repeats call {work.done_by.seq} of run {work.done_by.run_id!r}, which is done")
-    if call.needs_approval and not approved:
-        return AskHuman("approval", "it needs approval")
+    approved = None if facts.defaults_changed else facts.approved
+    is_same = bool(work and work.done_by) and rules.on_repeat != "run" and approved != "repeat"
+    if is_same or facts.may_repeat or facts.restored:
+        return AskPermission("repeat", is_same)
+    if facts.defaults_changed or (call.needs_approval and not approved):
+        return AskPermission("approval")
     return BackOff(call.backoff) if call.backoff else Attempt()
 
 
@@ -214,12 +516,18 @@ def can_answer(work: Work, decision: Decision) -> bool:
     return not work.in_flight
 
 
+def time_to_settle(rules: Rules, work: Work, now: datetime) -> float:
+    """The seconds for which the request of the attempt in doubt may still be on its way."""
+    passed = max(now - (work.ended_at or now), timedelta(0))
+    return max((rules.settle - passed).total_seconds(), 0.0)
+
+
 def _while_in_flight(rules: Rules, work: Work, now: datetime) -> Action:
     if work.lost and not (work.ends_by and (rules.can_recover or rules.safe_for)):
         # Waiting for the deadline would end in the same question.
-        return AskHuman("unknown-outcome", "its process lost touch with the journal, and may have died")
-    if work.state == "overdue" or (work.deadline and now > work.deadline):
-        return AskHuman("unknown-outcome", "its last attempt passed its deadline and is still running")
+        return AskAboutDoubt("its process lost touch with the journal, and may have died")
+    if work.state == OVERDUE or (work.deadline and now > work.deadline):
+        return AskAboutDoubt("its last attempt passed its deadline and is still running")
     return WaitForTwin()
 
 
@@ -229,14 +537,12 @@ def _after_doubt(rules: Rules, call: CallState, work: Work, now: datetime) -> Ac
             return AskProvider()
         if call.inquiry.not_done:
             # The request may still be on its way, so only an answer sought after that time is final.
-            settled_at = (work.ended_at or now) + rules.settle
-            if call.inquiry.at >= settled_at:
-                return ClearDoubt()
-            return AskProvider(after=min(max((settled_at - now).total_seconds(), 0.0), _ASK_AGAIN_SECONDS))
+            early = call.inquiry.too_early_by
+            return AskProvider(after=min(early, _ASK_AGAIN_SECONDS)) if early > 0 else ClearDoubt()
     refused = call.failure and call.failure.refused
     if _provider_remembers(rules, work, now) and call.attempts_left and not refused and not call.cannot_redo:
         return BackOff(call.backoff) if call.backoff else Attempt(redo=True)
-    return AskHuman("unknown-outcome", work.why or "its outcome was not recorded")
+    return AskAboutDoubt(work.why or "its outcome was not recorded")
 
 
 def _provider_remembers(rules: Rules, work: Work, now: datetime) -> bool:
@@ -244,74 +550,3 @@ def _provider_remembers(rules: Rules, work: Work, now: datetime) -> bool:
     if not (rules.safe_for and work.safe_until and work.first_at):
         return False
     return now < min(work.safe_until, work.first_at + rules.safe_for)
-
-
-# What each event does to the work
-
-
-def started(work: Work, rules: Rules, call: CallRef, owner: str, now: datetime, defaults: str | None = None) -> Work:
-    """The intent to send the arguments of `call`."""
-    doubted = work.state == "doubt"
-    first_at = work.first_at or now
-    safe_until = first_at + rules.safe_for if rules.safe_for else None
-    return Work(
-        key=work.key,
-        state="executing",
-        generation=work.generation + (work.state in ("done", "abandoned")),
-        attempt=work.attempt + 1,
-        call=call,
-        done_by=work.done_by,
-        doubted=doubted,
-        first_at=first_at,
-        safe_until=work.safe_until if doubted else safe_until,
-        deadline=now + rules.timeout if rules.timeout else None,
-        ended_at=work.ended_at,
-        owner=owner,
-        why=work.why,
-        defaults=work.defaults if doubted else defaults,
-    )
-
-
-def succeeded(work: Work) -> Work:
-    return Work(work.key, "done", work.generation, work.attempt, work.call, done_by=work.call)
-
-
-def failed(work: Work, failure: Failure, now: datetime) -> Work:
-    if not failure.harmless:
-        return _in_doubt(work, now, f"its last attempt ended with: {failure.message.rstrip('.')}")
-    if work.doubted:
-        # What became of this attempt says nothing about the earlier one.
-        return work._replace(state="doubt", owner=None)
-    if failure.refused:
-        # Providers replay a stored refusal, so a new try needs a new key.
-        return _with_new_key(work)
-    # Unless an earlier attempt reached the provider, the key's span has not begun.
-    return cleared(work if work.ended_at else work._replace(first_at=None))
-
-
-def vanished(work: Work, now: datetime) -> Work:
-    """The process that held the intent was found dead."""
-    return _in_doubt(work, min(work.ends_by or now, now), "its process died before the result was recorded")
-
-
-def cleared(work: Work) -> Work:
-    """It is now certain that nothing happened."""
-    return work._replace(state="free", doubted=False, owner=None, why=None, defaults=None)
-
-
-def decided(work: Work, decision: Decision) -> Work:
-    if decision == "done":
-        return succeeded(work)
-    if decision == "retry":
-        return cleared(work)._replace(state="retry")
-    if decision == "skip":
-        return _with_new_key(work)
-    return Work(work.key, "abandoned", work.generation, work.attempt, work.call, work.done_by)
-
-
-def _in_doubt(work: Work, ended_at: datetime, why: str) -> Work:
-    return work._replace(state="doubt", doubted=True, ended_at=ended_at, owner=None, why=why)
-
-
-def _with_new_key(work: Work) -> Work:
-    return Work(work.key, "free", work.generation + 1, work.attempt, work.call, work.done_by)

@@ -13,7 +13,11 @@ from durable_agent.text import storable, to_json
 ERASED = '{"erased":true}'
 """The `data` of a call that is kept for its key, without its arguments and result."""
 DONE_AND_ERASED = "This was already done earlier, so it was not run again. Its arguments and result have been erased."
-
+DONE_ELSEWHERE = (
+    "This was already done earlier, outside this conversation, so it was not run again. "
+    "Its arguments and result are not shown here."
+)
+RunFate = Literal["cancelled", "asked", "unfinished"]
 
 WAITING = '{"waiting":true}'
 """The `data` of a call that has parked its run."""
@@ -49,6 +53,20 @@ class Outcome(NamedTuple):
             return self._replace(content=f"{self.content} {word}")
         head = f"{self.content[: self.result_at]}{word}\n"
         return self._replace(content=head + self.content[self.result_at :], result_at=len(head))
+
+
+class Unseen(NamedTuple):
+    """An earlier call that the model has not seen finish, and so may be asking for again in other words."""
+
+    run_id: str
+    seq: int
+    tool: str
+    why: Literal["open", "abandoned", "hidden"]
+    """After an "open" call, any call of the tool asks. After the other two, only a reworded one does."""
+
+    @property
+    def ref(self) -> CallRef:
+        return CallRef(self.run_id, self.seq)
 
 
 class Entry(NamedTuple):
@@ -89,6 +107,14 @@ class Entry(NamedTuple):
     def child(self) -> str | None:
         """The run of the sub-agent that this call has started."""
         return json.loads(self.data).get("child") if self.data and self.kind == "tool" else None
+
+    @property
+    def unseen(self) -> list[Unseen]:
+        """The earlier calls that the model had not seen finish when it asked for this open call."""
+        return [Unseen(*earlier) for earlier in json.loads(self.data).get("unseen", ())] if self.data else []
+
+    def with_data(self, **more: Any) -> "Entry":
+        return self._replace(data=storable(to_json(json.loads(self.data or "{}") | more)))
 
     @property
     def is_begun(self) -> bool:
@@ -159,16 +185,19 @@ def reported(category: Category, message: str) -> Outcome:
     return Outcome(category, storable(f"[{category}] {message}"))
 
 
-def duplicate(call: Entry, original: Entry, ref: CallRef) -> Outcome:
-    data = to_json({"duplicate_of": ref})
+def duplicate(call: Entry, original: Entry | None, ref: CallRef, did_as_asked: bool) -> Outcome:
+    """There is no `original` to show if it may be another customer's."""
+    told = partial(returned, category="ok" if did_as_asked else "not-run", data=to_json({"duplicate_of": ref}))
+    if not original:
+        return told(None, DONE_ELSEWHERE)
     if original.data == ERASED:
-        return returned(None, DONE_AND_ERASED, data=data)
+        return told(None, DONE_AND_ERASED)
     same = arguments_of(call.args) == arguments_of(original.args)
     ran_with = "" if same else f" The arguments that ran were {original.args}."
     preface = f"This was already done earlier, so it was not run again.{ran_with}"
     if original.data == WAITING:
-        return returned(None, f"{preface} Its result has not arrived yet.", data=data)
-    return returned(original.result, preface + " Result: " * bool(original.result), data=data)
+        return told(None, f"{preface} Its result has not arrived yet.")
+    return told(original.result, preface + " Result: " * bool(original.result))
 
 
 def duplicate_of(data: str | None) -> CallRef | None:
@@ -176,13 +205,18 @@ def duplicate_of(data: str | None) -> CallRef | None:
     return CallRef(*original) if original else None
 
 
-def left_open(call: Entry, may_have_happened: bool) -> Entry:
+def left_open(call: Entry, may_have_happened: bool, fate: RunFate) -> Entry:
     """How later runs of a thread see a call that its own run never finished."""
     if call.data == WAITING:
         return call.ended(reported("unknown", "This was carried out, but its result has not arrived yet."))
     if may_have_happened or call.child:
         return call.ended(reported("unknown", "This may or may not have happened; it has not been confirmed yet."))
-    return call.ended(reported("not-run", "The run stopped before this call was completed."))
+    if fate == "cancelled":
+        return call.ended(reported("not-run", "The run was cancelled before this call ran, and it never will."))
+    waits = "It waits for a person's answer" if fate == "asked" else "It waits for its run to continue"
+    return call.ended(
+        reported("not-run", f"This has not run yet. {waits}, and may still run. Do not ask for it again.")
+    )
 
 
 def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -> list[Message]:

@@ -32,7 +32,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk."""
     session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
     assert step.subject
-    values = call.values_of(step.subject, work)
+    values = call.values_of(step)
     if work and values is not None and not work.doubted and work.defaults != call.plan.defaults:
         call.unused = values  # The next intent will have their trace.
         await session.write(attempts.withdraw, setting.lease, step, owed=True)

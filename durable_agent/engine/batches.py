@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from durable_agent.engine import observing
 from durable_agent.engine.call import see_through
-from durable_agent.engine.planning import Call, plan
+from durable_agent.engine.planning import Call, plan, with_unseen
 from durable_agent.engine.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
-from durable_agent.journal import calls, pausing
+from durable_agent.journal import calls, pausing, precedents
 from durable_agent.journal.calls import Step, Turn
 from durable_agent.journal.pausing import Stuck
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, Unseen
 
 
 class Batches:
@@ -35,6 +35,8 @@ class Batches:
     async def run(self, turn: Turn) -> None:
         """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
         setting = self._setting
+        if setting.unseen:
+            turn = turn._replace(calls=[with_unseen(setting, call) for call in turn.calls])
         count = setting.budget.take_calls(self._together(turn.calls, 0))
         planned, plans = [], []
         for entry in turn.calls[:count]:
@@ -90,6 +92,8 @@ class Batches:
             if isinstance(end, Entry):
                 self._entries[n] = end
                 observing.ended(self._setting, end)
+                if precedents.is_abandoned(end):
+                    self._setting.unseen.append(Unseen(self._lease.run_id, end.seq, end.tool, "abandoned"))
             elif isinstance(end, Stuck):
                 blocked.append(end)
             else:

@@ -56,7 +56,9 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
                 await _ask_provider(setting, call, step)
             case policy.Park():
                 return Stuck(seq, parked=True)
-            case policy.AskHuman():
+            case policy.AskPermission() | policy.WaitForAnswer():
+                return Stuck(seq)
+            case policy.AskAboutDoubt():
                 return Stuck(seq, executing=step.work.key if step.work and step.work.in_flight else None)
         step = None
 
@@ -64,12 +66,16 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
 async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
     tool, work, subject = call.tool, step.work, step.subject
     assert tool and tool.options.recover and work and subject
-    values = call.values_of(subject, work)
+    values = call.values_of(step)
     if values is None:
         call.plan.state.cannot_redo = True
         return
     setting.require_deps(f"recover of {tool.name}")
-    asked_at, context = clock.now(), setting.context(subject.attempts, work)
+    # The wall clock is read once for each doubt, so that a jump of it cannot cut the wait short.
+    asked_at = asyncio.get_running_loop().time()
+    left = policy.time_to_settle(tool.rules, work, clock.now())
+    too_early_by = call.settles_at.setdefault(work.attempt, asked_at + left) - asked_at
+    context = setting.context(subject.attempts, work)
     answer: Any = None
     try:
         with (
@@ -83,7 +89,7 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
         if not isinstance(answer, Done | NotDone):
             words = "recover of %r in run %r returned a %s, not Done(...) or NotDone()"
             log.warning(words, tool.name, context.run_id, type(answer).__name__)
-    call.plan.state.inquiry = policy.Inquiry(work.attempt, asked_at, not_done=isinstance(answer, NotDone))
+    call.plan.state.inquiry = policy.Inquiry(work.attempt, isinstance(answer, NotDone), too_early_by)
     if isinstance(answer, Done):
         confirmed = transcript.returned(None, "The provider confirmed that this was done.")
         outcome = confirmed if answer.result is None else waits.outcome_of(answer.result)

@@ -45,7 +45,8 @@ async def _run_child(
         parent.tenant,
         to_json(parent.metadata),
         definition.thread_tool,
-        parent=Parent(parent.lease, call.seq, root),
+        parent=Parent(parent.lease, call.seq, root, str(call.with_data(child=run_id).data)),
+        unseen=call.unseen,
     )
     data = to_json({"child": run_id})
     standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, above=parent.budget)

@@ -1,6 +1,5 @@
 """A run with no model: one call, asked for by the program."""
 
-import hashlib
 import json
 
 from durable_agent import clock, transcript
@@ -13,9 +12,8 @@ from durable_agent.text import storable, to_json
 from durable_agent.transcript import Entry
 
 
-def prompt_for(tool: str, arguments: str, identity: str) -> Entry:
+def prompt_for(tool: str, arguments: str, meaning: str) -> Entry:
     """It stands where a prompt would, so that the run's id is refused for any other call."""
-    meaning = hashlib.sha256(f"{tool} {identity}".encode(errors="surrogatepass")).hexdigest()
     return Entry(1, "prompt", f"Call {tool}", storable(to_json({"tool": tool, "args": arguments, "meaning": meaning})))
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import signal
+import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,9 +14,13 @@ from typing import Any
 
 from durable_agent.engine.scopes import KeptScope, new_scope
 from durable_agent.engine.threads import in_thread
-from durable_agent.errors import ToolTimeout
+from durable_agent.errors import NotAppliedError, ToolTimeout
 from durable_agent.tools.definition import is_async
 from durable_agent.tools.results import FINISHED, loaded
+
+
+class Exited(Exception):
+    """A user's function has tried to end the process, as argparse does. That is a failure like any other."""
 
 
 class Invocation:
@@ -30,9 +36,14 @@ class Invocation:
         with kept or new_scope() as scope:
             if self._timeout:
                 scope.deadline = asyncio.get_running_loop().time() + self._timeout
-            value = self._function() if self._on_loop else await self._run_in_thread()
-            while type(value) is _Awaited or (type(value) not in FINISHED and inspect.isawaitable(value)):
-                value = await value
+            try:
+                value = self._function() if self._on_loop else await self._run_in_thread()
+                while type(value) is _Awaited or (type(value) not in FINISHED and inspect.isawaitable(value)):
+                    value = await value
+            except SystemExit as error:
+                if _is_from_a_signal(error):
+                    raise
+                raise Exited(f"It called sys.exit({error.code!r}).") from error
             return value
         raise ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")
 
@@ -44,11 +55,21 @@ class Invocation:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(finished.set)
 
-        thread = self.thread = in_thread(self._function)
+        try:
+            thread = self.thread = in_thread(self._function)
+        except RuntimeError as error:
+            raise NotAppliedError("No thread could be started for it.") from error
         thread.add_done_callback(wake)
         await finished.wait()
         self.thread = None
         return thread.result()
+
+
+def _is_from_a_signal(error: SystemExit) -> bool:
+    """A server ends itself from a signal handler, which interrupts whatever async tool is running."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def to_the_end(function: Callable[[], Any]) -> Any:

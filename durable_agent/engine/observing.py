@@ -75,7 +75,7 @@ def replayed(spec: RunSpec) -> None:
 def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
     """`doubted` holds the attempts that this call has reported: one doubt can take many steps to settle."""
     work = step.before or step.work
-    asks = isinstance(step.action, policy.AskHuman) and step.action.reason == "unknown-outcome"
+    asks = isinstance(step.action, policy.AskAboutDoubt)
     if work and (asks or work.state == "doubt") and work.attempt not in doubted:
         doubted.add(work.attempt)
         log.warning("An attempt of %r in run %r may or may not have happened", step.call.tool, setting.lease.run_id)

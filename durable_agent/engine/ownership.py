@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from durable_agent import transcript
 from durable_agent.checks import is_number
-from durable_agent.engine import ancestry, observing
+from durable_agent.engine import ancestry, imported, observing
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.direct import call_once
 from durable_agent.engine.loop import Loop
@@ -16,6 +16,7 @@ from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import (
+    CodeChangedError,
     DurableAgentError,
     InvalidInputError,
     JournalError,
@@ -60,10 +61,11 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
         budget = Budget(spec.run_id, definition.limits, claim, standing.above)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
-            if deps is not None and not claim.had_deps and spec.kind == "agent":
+            if deps is not None and not claim.had_deps and not spec.parent:
                 session.store.owe(runs.note_deps, spec.run_id)
             about = claim.thread_id, spec.tenant, claim.metadata
-            setting = Setting(session, claim.lease, definition, *about, deps, claim.had_deps, budget, root)
+            past = list(claim.unseen), imported.calls_of(claim), claim.restored
+            setting = Setting(session, claim.lease, definition, *about, deps, claim.had_deps, budget, root, *past)
             with (
                 ancestry.holding(session.store, spec.run_id),
                 observing.RunWatch(spec.agent, setting, claim),
@@ -156,4 +158,4 @@ async def _release(session: Session, lease: Lease, error: BaseException, left: b
         if failed and session.listener:
             session.listener.put(RunFailed(run_id=lease.run_id, error=failed))
     else:
-        await session.write(runs.release, lease, failed, retry, wait, owed=True)
+        await session.write(runs.release, lease, failed, retry, wait, isinstance(error, CodeChangedError), owed=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from durable_agent.engine.budget import Budget
+from durable_agent.engine.imported import ImportedCall
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.output import OutputType
 from durable_agent.engine.session import Session
@@ -14,7 +15,8 @@ from durable_agent.models.protocol import Model
 from durable_agent.policy import Work
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
-from durable_agent.transcript import Entry
+from durable_agent.tools.identity import Place
+from durable_agent.transcript import Entry, Unseen
 
 Instructions = str | Callable[[ToolContext], str | Awaitable[str | None] | None] | None
 
@@ -49,6 +51,14 @@ class Setting:
     budget: Budget
     root_run_id: str
     """Whose "run" window this run shares."""
+    unseen: list[Unseen]
+    """The earlier calls that the model is not shown as finished."""
+    imported: Mapping[str, list[ImportedCall]]
+    restored: bool
+
+    @property
+    def place(self) -> Place:
+        return Place(self.tenant, self.thread_id, self.root_run_id)
 
     def context(self, attempt: int, work: Work | None = None) -> ToolContext:
         # A wait parks the run whose arguments are sent, so a result must be addressed there.

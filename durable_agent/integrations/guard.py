@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Required, TypedDict, TypeVar, cast
 
 from pydantic import ValidationError
 
+from durable_agent import forms
 from durable_agent.checks import check_id, require
 from durable_agent.direct import launch_call
 from durable_agent.engine.threads import in_thread
@@ -24,7 +25,6 @@ from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options_of, takes
 from durable_agent.tools.failures import classify
-from durable_agent.tools.keys import work_key
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.waits import WaitFor, WaitUntil
 
@@ -130,7 +130,7 @@ class Guard:
         attempts = _Attempts(call, identity, options)
         # A call that is planned again replays its run. In another turn it is another run, which meets the same work.
         request = identity + (self._turn(call.context) if self._turn else "")
-        run_id = f"{attempts.tool.name}-{work_key(tenant, 'thread', work_id, call.tool, request)[:32]}"
+        run_id = f"{attempts.tool.name}-{forms.key(forms.scope(tenant, 'thread', work_id, call.tool), request)[:32]}"
         keywords = CallKeywords(
             run_id=run_id, journal=self._journal, thread_id=work_id, tenant=tenant, deps=call.context
         )

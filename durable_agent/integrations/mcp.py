@@ -165,7 +165,9 @@ class MCPClient:
                 options.setdefault("retry_safe", True)
         if options.get("side_effect") is False and isinstance(errors := options.get("errors", {}), Mapping):
             options["errors"] = {MCPToolError: PermanentError, **errors}
-        return Tool.from_schema(call, listed.input_schema, **options)
+        made = Tool.from_schema(call, listed.input_schema, **options)
+        made.parameters.takes_context = False  # It needs no deps, so a resume may leave them out.
+        return made
 
     async def _call(self, name: str, args: dict[str, Any], key: str) -> Any:
         async def request(session: ClientSession) -> Any:

@@ -17,12 +17,12 @@ try:
 except ImportError as error:
     raise ImportError("This guard needs Pydantic AI: pip install 'durable-agent[pydantic-ai]'") from error
 
+from durable_agent import forms
 from durable_agent.errors import NotAppliedError, ToolTimeout
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, guarded_call
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.defaults import digest
-from durable_agent.tools.keys import canonical
 
 __all__ = ["GuardCapability", "guarded_call"]
 
@@ -76,7 +76,7 @@ class _Witness:
 
 
 def _meaning(sent: Any) -> str:
-    return canonical(json.loads(read_arguments(sent)[0]))
+    return forms.exact(json.loads(read_arguments(sent)[0]))
 
 
 @dataclass

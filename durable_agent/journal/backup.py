@@ -25,6 +25,8 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
             with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
                 backend.copy_into(copy)
                 copy.executescript("PRAGMA journal_mode = DELETE")
+                # Whatever these runs do from now on, the copy will not know of it.
+                copy.execute("UPDATE runs SET restored = 1 WHERE status IN ('running', 'paused', 'failed')")
                 if tenant is not ...:
                     _keep_only(copy, tenant)
             _sync(draft)

@@ -1,25 +1,53 @@
 """Transitions that move a call forward: each asks the policy, and records what it decides."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import policy, transcript
-from durable_agent.journal import labels, questions, rows, waits
+from durable_agent.errors import CodeChangedError
+from durable_agent.journal import effects, family, labels, permissions, precedents, questions, rows, waits
 from durable_agent.journal.db import Db
+from durable_agent.journal.permissions import Grounds
+from durable_agent.journal.precedents import Precedent
 from durable_agent.journal.rows import Lease
-from durable_agent.policy import CallState, Rules, Work
-from durable_agent.records import CallRef, Window
-from durable_agent.transcript import Entry, as_entry
+from durable_agent.policy import CallState, Facts, Rules, Work
+from durable_agent.records import CallRef
+from durable_agent.repeats import Identity, Json
+from durable_agent.text import storable, to_json
+from durable_agent.transcript import Entry, Unseen, as_entry
 
 
 class Plan(NamedTuple):
-    """What the engine knows about a call. A read has no `key`."""
+    """What the engine knows about a call. A read has no `identity`."""
 
     rules: Rules
     state: CallState
-    key: str | None = None
-    scope: Window = "run"
+    identity: Identity | None = None
+    constants: Json | None = None
+    """The constant defaults that the call gets, unless its arguments are not valid."""
     defaults: str | None = None
+    """A trace of all the defaults that it gets."""
+    unseen: Sequence[Unseen] = ()
+    imported: str | None = None
+    """The arguments of a call in the imported history that this one resembles."""
+    restored: bool = False
+    """Its run was marked as restored when it was taken."""
+
+
+class _Past(NamedTuple):
+    """What has been recorded about an open call, besides its entry."""
+
+    defaults: Json
+    question: int | None = None
+    """The open question about whether it may run."""
+    was_answered: bool = False
+
+
+class _Decided(NamedTuple):
+    action: policy.Action
+    work: Work | None
+    grounds: Grounds | None
 
 
 class Step(NamedTuple):
@@ -32,6 +60,8 @@ class Step(NamedTuple):
     """The work before this step's intent, to which withdrawing returns it."""
     subject: Entry | None = None
     """The call whose arguments an attempt or `recover` must use."""
+    subject_defaults: Json | None = None
+    """The constant defaults that the subject had, if it is another call."""
 
 
 class Turn(NamedTuple):
@@ -69,18 +99,20 @@ def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tup
 
 def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
     """Insert a call. One that starts at once, as most do, is inserted as started."""
-    action, work = _decide(db, call, plan) if plan else (None, None)
-    seq = call.seq
+    seq, ref = call.seq, CallRef(run_id, call.seq)
+    action, work, _ = _decide(db, ref, call, plan, _Past({})) if plan else (None, None, None)
     row = {"run_id": run_id, "seq": seq, "kind": "tool", "tool": call.tool, "call_id": call.call_id, "args": call.args}
     if call.data:
         row["data"] = call.data
     if not (plan and isinstance(action, policy.Attempt)):
         db.insert("entries", row)
         return _advance(db, run_id, call, plan) if plan else Step(call)
-    step = _intend(db, CallRef(run_id, seq), call, plan, action, work)
+    step = _intend(db, ref, call, plan, action, work)
     row["attempts"], row["start_seq"], row["started_at"] = step.call.attempts, seq, db.stamp
     if step.work:
         row["work"], row["generation"] = step.work.key, step.work.generation
+    if plan.constants:
+        row["defaults"] = _encoded(plan.constants)
     db.insert("entries", row)
     return step
 
@@ -106,21 +138,63 @@ def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> N
     for seq, plan in open_calls:
         ref = CallRef(lease.run_id, seq)
         call = rows.load_call(db, ref)
-        action, work = _decide(db, call, plan)
-        key = work and work.key
-        # What a twin will be asked depends on what becomes of the call before it.
-        waits_for_twin = key and key in earlier and plan.rules.on_repeat != "run"
-        earlier.add(key)
-        if call.category or not isinstance(action, policy.AskHuman):
+        if call.category:
             continue
-        if action.reason == "repeat" or (action.reason == "approval" and not waits_for_twin):
-            questions.ask(db, ref, action, work)
+        past = _past(db, ref)
+        decided = _decide(db, ref, call, plan, past)
+        action, identity = decided.action, plan.identity
+        # Don't ask about a duplicate yet: if the first call succeeds, it needs no approval, or another question.
+        likeness = identity and identity.values_marks[0]
+        follows_twin = likeness and likeness in earlier and plan.rules.on_repeat != "run"
+        earlier.add(likeness)
+        is_due = isinstance(action, policy.AskPermission) and (action.is_same or not follows_twin)
+        if is_due or isinstance(action, policy.WaitForAnswer):
+            _ask(db, ref, call, decided, past)
 
 
-def _decide(db: Db, call: Entry, plan: Plan) -> tuple[policy.Action, Work | None]:
-    # A call stays with the work that it first met, whatever a deploy has since made of its tool.
-    work = rows.current_work(db, key) if (key := call.work or plan.key) else None
-    return policy.decide(plan.rules, plan.state, call.approved, work, db.now), work
+def _past(db: Db, ref: CallRef) -> _Past:
+    defaults, question, was_answered = db.one(
+        """SELECT defaults,
+            (SELECT id FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL
+                AND reason <> 'unknown-outcome'),
+            EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IN ('approve', 'retry'))
+        FROM entries WHERE run_id = :run_id AND seq = :seq""",
+        run_id=ref.run_id,
+        seq=ref.seq,
+    )
+    return _Past(json.loads(defaults) if defaults else {}, question, bool(was_answered))
+
+
+def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Decided:
+    rules, identity, constants = plan.rules, plan.identity, plan.constants
+    work: Work | None
+    found: list[Precedent] = []
+    if identity:
+        work, found = precedents.find(db, call, rules, identity)
+        known = {earlier.ref for earlier in found}
+        unseen = (earlier for earlier in plan.unseen if earlier.ref not in known and earlier.ref != work.done_by)
+        found += precedents.among_unseen(db, call, identity, unseen) if plan.unseen else ()
+    else:
+        work = effects.current(db, call.work) if call.work else None
+    done_by = work and work.done_by
+    imported = None if call.approved == "repeat" else plan.imported
+    facts = Facts(
+        approved=call.approved,
+        is_asked=past.question is not None,
+        was_answered=past.was_answered,
+        defaults_changed=bool(past.defaults and constants is not None and precedents.changed(past.defaults, constants)),
+        done_in_this_run=bool(done_by and family.root(db, done_by.run_id) == family.root(db, ref.run_id)),
+        may_repeat=bool(found) or imported is not None,
+        restored=bool(identity and plan.restored and family.is_restored(db, ref.run_id)),
+    )
+    action = policy.decide(rules, plan.state, facts, work, db.now)
+    if not isinstance(action, policy.AskPermission):
+        return _Decided(action, work, None)
+    if action.is_same and done_by:
+        found.insert(0, Precedent(done_by, "same", precedents.LIKENESS_APPROVED))
+    needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
+    grounds = Grounds(found, imported, facts.restored, needs_approval, past.defaults, constants or {})
+    return _Decided(action, work, grounds)
 
 
 def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
@@ -132,47 +206,83 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
         return _end(db, ref, call, outcome) if outcome else Step(call, policy.Park())
     if call.child and not call.work:
         return Step(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
-    action, work = _decide(db, call, plan)
+    past = _past(db, ref)
+    action, work, _ = decided = _decide(db, ref, call, plan, past)
 
     if isinstance(action, policy.ClearDoubt):
         assert work and work.call
-        rows.save_work(db, policy.cleared(work))
+        effects.apply(db, work, policy.NotFound())
         rows.note(db, work.call.run_id, "recovered", call=work.call.seq, happened=False)
-        questions.close(db, work.call, "closed")
         return _advance(db, run_id, call, plan)
     if isinstance(action, policy.Attempt):
-        if not (work and work.state == "doubt"):
-            questions.close(db, ref, "closed")
+        if plan.constants and plan.constants != past.defaults and not action.redo:
+            _record_defaults(db, ref, plan.constants)
         return _mark_started(db, ref, _intend(db, ref, call, plan, action, work))
     if isinstance(action, policy.Reuse):
-        return _end(db, ref, call, transcript.duplicate(call, rows.load_call(db, action.original), action.original))
+        assert work
+        return _end(db, ref, call, precedents.duplicate(db, ref, call, plan.identity, work))
     if isinstance(action, policy.Report):
-        if work and work.state == "retry" and work.call == ref:
-            rows.save_work(db, policy.cleared(work))
+        if work:
+            effects.apply(db, work, policy.CallDropped(ref))
         return _end(db, ref, call, transcript.reported(action.category, action.message))
+    if isinstance(action, policy.Strand):
+        raise CodeChangedError(
+            f"A person has said that call {call.seq} of run {run_id!r} ({call.tool}) is to run, but this code cannot "
+            f"make it. {action.problem} Resume the run with code that has the tool as it was, or cancel it."
+        )
 
-    if work and work.unsettled and not call.work:
+    if work and work.unsettled and call.work != work.key and not isinstance(action, policy.WaitForAnswer):
         call = call._replace(work=work.key)
         db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
-    if isinstance(action, policy.AskHuman):
-        if work and work.state == "executing" and not work.lost:
-            # Seen alive past its deadline, as a frozen process is, it may send its request at any time yet.
-            rows.save_work(db, work._replace(state="overdue"))
-        questions.ask(db, ref, action, work)
+    if isinstance(action, policy.Asking):
+        _ask(db, ref, call, decided, past)
     asks_provider = isinstance(action, policy.AskProvider)
     return Step(
         call, action, work, subject=rows.load_call(db, work.call) if asks_provider and work and work.call else None
     )
 
 
+def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> None:
+    action, work, grounds = decided
+    if isinstance(action, policy.AskAboutDoubt):
+        assert work
+        if not work.lost:
+            # A process that is seen alive past its deadline, as a frozen one is, may send its request at any time.
+            effects.apply(db, work, policy.PassedDeadline(work.attempt))
+        questions.ask_about_doubt(db, ref, work, action.detail)
+    elif isinstance(action, policy.AskPermission):
+        assert grounds
+        if precedents.changed(past.defaults, grounds.defaults):
+            # What was approved, or was to be retried, is not what would now run.
+            db.run("UPDATE entries SET approved = NULL WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
+        if work:
+            effects.apply(db, work, policy.CallDropped(ref))
+        _record_defaults(db, ref, grounds.defaults)
+        said = permissions.detail(db, call, grounds), permissions.covered(db, call, grounds)
+        questions.ask(db, ref, action.reason, *said)
+    elif past.question is not None:
+        questions.wait_on(db, ref, past.question)
+
+
+def _record_defaults(db: Db, ref: CallRef, constants: Json) -> None:
+    sql = "UPDATE entries SET defaults = :defaults WHERE run_id = :run_id AND seq = :seq"
+    db.run(sql, defaults=_encoded(constants), **ref._asdict())
+
+
+def _encoded(constants: Json) -> str:
+    return storable(to_json(constants))
+
+
 def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, work: Work | None) -> Step:
-    subject, intent = call, None
-    if work:
-        sender = work.call if action.redo and work.call else ref
-        subject = call if sender == ref else rows.load_call(db, sender)
-        intent = policy.started(work, plan.rules, sender, db.backend.owner, db.now, plan.defaults)
-        rows.save_work(db, intent, None if work.attempt else plan.scope)
-    return Step(call.attempted(work.key if work else None), action, intent, work, subject)
+    if not work:
+        return Step(call.attempted(None), action, subject=call)
+    sender = work.call if action.redo and work.call else ref
+    started = policy.Started(plan.rules, sender, db.backend.owner, plan.defaults)
+    intent = effects.apply(db, work, started, None if action.redo else plan.identity)
+    step = Step(call.attempted(work.key), action, intent, work, call)
+    if sender == ref:
+        return step
+    return step._replace(subject=rows.load_call(db, sender), subject_defaults=rows.load_defaults(db, sender))
 
 
 def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:
@@ -191,5 +301,5 @@ def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:
 
 
 def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Step:
-    questions.close(db, ref, "closed")
+    rows.close_question(db, ref)
     return Step(call.ended(rows.end_call(db, ref, outcome) or outcome))

@@ -2,10 +2,9 @@
 
 from durable_agent import clock, policy
 from durable_agent.errors import RunConflictError
-from durable_agent.journal import family, queries, questions, rows
+from durable_agent.journal import effects, family, queries, questions, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
-from durable_agent.policy import AskHuman
 from durable_agent.records import CallRef
 
 
@@ -26,7 +25,7 @@ def _cancel(db: Db, run_id: str, status: str) -> None:
     if status == "cancelled":
         ask_about_doubts(db, run_id)  # Its owner may have died since.
         return
-    db.run("UPDATE runs SET status = 'cancelled', due_at = NULL WHERE run_id = :run_id", run_id=run_id)
+    db.run("UPDATE runs SET status = 'cancelled', due_at = NULL, stranded = 0 WHERE run_id = :run_id", run_id=run_id)
     db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
     db.run(
         """UPDATE questions SET decision = 'closed', decided_at = :now
@@ -42,11 +41,8 @@ def ask_about_doubts(db: Db, run_id: str) -> None:
     """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
     sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
     for seq, key, attempts in db.all(sql, run_id=run_id):
-        work = rows.current_work(db, key)
-        if work.state == "retry" and work.call == (run_id, seq):
-            # Otherwise the next call for this work would send the cancelled run's arguments, with no approval.
-            rows.save_work(db, policy.cleared(work))
+        ref = CallRef(run_id, seq)
+        work = effects.apply(db, effects.current(db, key), policy.CallDropped(ref))
         # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
         if work.unsettled and attempts:
-            asking = AskHuman("unknown-outcome", work.why or "its last attempt was still running")
-            questions.ask(db, CallRef(run_id, seq), asking, work)
+            questions.ask_about_doubt(db, ref, work, work.why or "its last attempt was still running")

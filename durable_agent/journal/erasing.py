@@ -4,9 +4,9 @@ import json
 import time
 from typing import NamedTuple
 
-from durable_agent import policy, transcript
+from durable_agent import transcript
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
-from durable_agent.journal import cancelling, family, pruning, queries, questions, rows
+from durable_agent.journal import cancelling, family, permissions, pruning, queries, questions, rows
 from durable_agent.journal.db import TURN_FOR_OTHERS, Db
 from durable_agent.journal.pruning import Group
 from durable_agent.journal.queries import Tenant
@@ -115,14 +115,9 @@ def _erase_batch(db: Db, batch: list[Group]) -> dict[str, Removal]:
         if measured.cancelled:
             cancelling.cancel(db, run_id, ...)
         pruning.reduce_to_tombstone(db, run_id, "erased")
-        sql = """SELECT w.key FROM entries e JOIN work w ON w.key = e.work
-            WHERE e.run_id = :run_id AND w.run_id = :run_id AND w.state = 'retry'"""
-        for (key,) in db.all(sql, run_id=run_id):
-            # It is known not to have happened, and the arguments that a retry would send are about to go.
-            rows.save_work(db, policy.cleared(rows.load_work(db, key)))
         db.run(
-            """UPDATE entries SET args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = :mark
-            WHERE run_id = :run_id""",
+            """UPDATE entries SET args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = :mark,
+                defaults = NULL WHERE run_id = :run_id""",
             run_id=run_id,
             mark=transcript.ERASED,
         )
@@ -134,7 +129,21 @@ def _erase_copies(store: Store, run_ids: set[str]) -> Removal:
     copies = store.read(_find_copies, run_ids)
     for at in range(0, len(copies), _COPIES_PER_BATCH):
         store.write(_overwrite, copies[at : at + _COPIES_PER_BATCH])
+    if quoting := store.read(_quoting_questions, run_ids):
+        store.write(_reword, quoting)
     return Removal(copies=len(copies))
+
+
+def _quoting_questions(db: Db, run_ids: set[str]) -> list[int]:
+    """A question about a repeat quotes the earlier call."""
+    sql = "SELECT id, covers FROM questions WHERE reason = 'repeat' AND detail <> :clean"
+    found = db.all(sql, clean=permissions.ERASED_DETAIL)
+    return [n for n, covers in found if any(ref.run_id in run_ids for ref in permissions.earlier_calls(covers))]
+
+
+def _reword(db: Db, question_ids: list[int]) -> None:
+    for number in question_ids:
+        db.run("UPDATE questions SET detail = :clean WHERE id = :id", id=number, clean=permissions.ERASED_DETAIL)
 
 
 def _find_copies(db: Db, run_ids: set[str]) -> list[_Cleaned]:
@@ -144,9 +153,11 @@ def _find_copies(db: Db, run_ids: set[str]) -> list[_Cleaned]:
 
 def _duplicates(db: Db, run_ids: set[str]) -> list[_Cleaned]:
     found = db.all(
-        "SELECT run_id, seq, data FROM entries WHERE kind = 'tool' AND data LIKE :start AND content <> :clean",
+        "SELECT run_id, seq, data FROM entries WHERE kind = 'tool' AND data LIKE :start AND content <> :clean "
+        "AND content <> :withheld",
         start='{"duplicate_of":%',
         clean=transcript.DONE_AND_ERASED,
+        withheld=transcript.DONE_ELSEWHERE,
     )
     return [
         _Cleaned(run_id, seq, transcript.DONE_AND_ERASED, data)

@@ -28,6 +28,10 @@ def root(db: Db, run_id: str) -> str:
     return str(found)
 
 
+def is_restored(db: Db, run_id: str) -> bool:
+    return bool(db.one("SELECT restored FROM runs WHERE run_id = :run_id", run_id=root(db, run_id))[0])
+
+
 def spent_below(db: Db, run_id: str) -> Spent:
     found = db.all(
         f"""SELECT kind, input_tokens, output_tokens, cached_tokens, cost FROM entries
@@ -41,6 +45,6 @@ def spent_below(db: Db, run_id: str) -> Spent:
 def wake(db: Db, run_id: str | None) -> None:
     """There is news for a run. Workers continue only roots, so every paused run above it becomes due too."""
     while run_id:
-        sql = "UPDATE runs SET due_at = :now WHERE run_id = :run_id AND status = 'paused'"
+        sql = "UPDATE runs SET due_at = :now, due_at_once = 1 WHERE run_id = :run_id AND status = 'paused'"
         db.run(sql, run_id=run_id, now=clock.stamp())
         (run_id,) = db.one("SELECT parent_run_id FROM runs WHERE run_id = :run_id", run_id=run_id)

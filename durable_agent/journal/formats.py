@@ -1,6 +1,6 @@
 """What reading needs of the schema. It stands apart so that reading a file does not import SQLAlchemy."""
 
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 """Every migration, oldest first, so that opening a current journal does not have to import Alembic."""
 VERSION_TABLE = "journal_version"
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from durable_agent import policy, transcript
-from durable_agent.journal import family, formats, listing, queries, rows
+from durable_agent.journal import effects, family, formats, listing, permissions, queries
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.records import Branch, CallRef, Evidence, Note, Question, RunInfo, TimelineEntry, Usage
@@ -97,8 +97,8 @@ def _sat_out(db: Db, run_id: str, found: list[Note], at: int) -> bool:
 
 def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
     question, key, decision, decided_by = queries.question(db, question_id, tenant)
-    (decided_at,) = db.one("SELECT decided_at FROM questions WHERE id = :id", id=question_id)
-    work = rows.load_work(db, key) if key else None
+    decided_at, covers = db.one("SELECT decided_at, covers FROM questions WHERE id = :id", id=question_id)
+    work = effects.load(db, key) if key else None
     failures = _notes(db, question.run_id, "kind = 'attempt-failed'")
     waiting = db.all(
         f"""SELECT run_id FROM runs WHERE run_id IN (SELECT run_id FROM waiters WHERE question_id = :id)
@@ -113,22 +113,20 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
         decided_at and datetime.fromisoformat(decided_at),
         _call(db, CallRef(question.run_id, question.seq)),
         [note for note in failures if note.data["call"] == question.seq],
-        _repeated(db, question, decision, work) if work and question.reason == "repeat" else None,
+        _repeated(db, covers),
         bool(work and not decision and question.reason == "unknown-outcome" and _is_executing(db, work)),
         [] if decision else [run_id for (run_id,) in waiting],
     )
 
 
-def _repeated(db: Db, question: Question, decision: str | None, work: policy.Work) -> TimelineEntry | None:
-    """Work knows only the last call that did it, which after an answer may be this one or a later one."""
-    if not work.done_by or work.done_by == (question.run_id, question.seq):
-        return None
-    call = _call(db, work.done_by)
-    return None if decision and call.started_at and call.started_at > question.asked_at else call
+def _repeated(db: Db, covers: str | None) -> TimelineEntry | None:
+    """The first of the earlier calls that a question is about, unless it has been pruned."""
+    found = (db.one(f"{_ENTRIES} AND e.seq = :seq", **ref._asdict()) for ref in permissions.earlier_calls(covers))
+    return next((_entry(row) for row in found if row), None)
 
 
 def _is_executing(db: Db, work: policy.Work) -> bool:
-    if not (work.in_flight and work.owner) or rows.has_vanished(db, work):
+    if not (work.in_flight and work.owner) or effects.has_vanished(db, work):
         return False
     return not policy.can_answer(work._replace(lost=db.backend.fate(db, work.owner) == "lost"), "retry")
 

@@ -31,6 +31,8 @@ CREATE TABLE entries (
 	args TEXT,
 	data TEXT,
 	content TEXT,
+	defaults TEXT,
+	waived INTEGER DEFAULT 0 NOT NULL,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
@@ -52,7 +54,8 @@ CREATE TABLE questions (
 	decided_by TEXT,
 	decided_at TEXT,
 	announced INTEGER DEFAULT 0 NOT NULL,
-	announcer TEXT
+	announcer TEXT,
+	covers TEXT
 );
 CREATE TABLE releases (
 	id INTEGER NOT NULL,
@@ -95,6 +98,10 @@ CREATE TABLE runs (
 	tools TEXT,
 	title TEXT,
 	search TEXT,
+	due_at_once INTEGER DEFAULT 0 NOT NULL,
+	has_unknown INTEGER DEFAULT 0 NOT NULL,
+	restored INTEGER DEFAULT 0 NOT NULL,
+	stranded INTEGER DEFAULT 0 NOT NULL,
 	PRIMARY KEY (id)
 );
 CREATE TABLE waiters (
@@ -131,6 +138,9 @@ CREATE TABLE work (
 	owner TEXT,
 	why TEXT,
 	defaults TEXT,
+	mark BIGINT,
+	values_mark BIGINT,
+	traits TEXT,
 	PRIMARY KEY ("key")
 )
  WITHOUT ROWID;
@@ -149,7 +159,12 @@ CREATE INDEX runs_by_parent ON runs (parent_run_id) WHERE parent_run_id IS NOT N
 CREATE UNIQUE INDEX runs_by_run_id ON runs (run_id);
 CREATE INDEX runs_by_status ON runs (status, id, tenant, removed);
 CREATE INDEX runs_by_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL;
+CREATE INDEX runs_due_at_once ON runs (due_at) WHERE due_at_once = 1 AND due_at IS NOT NULL;
+CREATE INDEX runs_open_in_thread ON runs (thread_key) WHERE thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1);
+CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;
 CREATE INDEX waiters_by_question ON waiters (question_id);
+CREATE INDEX work_by_mark ON work (mark);
+CREATE INDEX work_by_values_mark ON work (values_mark) WHERE values_mark IS NOT NULL;
 CREATE VIEW in_flight AS
         SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
             w.owner, e.started_at, w.state, w.deadline, r.tenant
@@ -190,4 +205,4 @@ CREATE VIEW waiting AS
         JOIN waits w ON w.run_id = r.run_id
         JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
         WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL;
-INSERT INTO journal_version VALUES ('0001');
+INSERT INTO journal_version VALUES ('0002');

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from durable_agent import clock
 from durable_agent.errors import RunPausedError
-from durable_agent.journal import queries, questions, rows, runs, schedule, waits
+from durable_agent.journal import effects, queries, questions, rows, runs, schedule, waits
 from durable_agent.journal.db import Db
 from durable_agent.journal.rows import Lease
 from durable_agent.records import CallRef, Question, Wait
@@ -38,7 +38,7 @@ def pause(db: Db, lease: Lease, stuck: Sequence[Stuck]) -> Stop | None:
             dues.append(_wait_on_nested(db, ref, call.nested))
         elif _has_news(db, ref, call):
             return None
-        elif call.executing and not rows.load_work(db, call.executing).in_flight:
+        elif call.executing and not effects.load(db, call.executing).in_flight:
             # It ended before there was a paused run to wake. Now `recover` or another attempt may settle it.
             dues.append(clock.stamp())
     stop = Stop(queries.pending(db, run_id, ...), waits.open_waits(db, run_id, ...))

@@ -7,7 +7,7 @@ from typing import Any
 
 from durable_agent import transcript
 from durable_agent.errors import DecisionError, RunNotFoundError
-from durable_agent.journal import family, rows
+from durable_agent.journal import family, precedents, rows
 from durable_agent.journal.db import Db
 from durable_agent.records import Question, RunInfo
 from durable_agent.text import to_json
@@ -40,18 +40,17 @@ def run(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
 def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**62) -> list[Entry]:
     """The runs of a thread as a history in which every call has ended."""
     found = db.all(
-        f"""SELECT {rows.ENTRY} FROM runs r JOIN entries e ON e.run_id = r.run_id
+        f"""SELECT {rows.ENTRY}, r.run_id FROM runs r JOIN entries e ON e.run_id = r.run_id
         WHERE r.thread_key = :key AND r.id < :before AND r.removed IS NULL AND r.kind = 'agent' AND {rows.IS_MESSAGE}
         ORDER BY r.id, e.seq""",
         key=thread_key(tenant, thread_id),
         before=before,
     )
-    entries = [
-        entry if entry.category or entry.kind != "tool" else transcript.left_open(entry, _may_have_happened(db, entry))
-        for entry in map(as_entry, found)
-    ]
+    entries = [as_entry(row[:-1]) for row in found]
     for at, entry in enumerate(entries):
-        if entry.data and entry.kind == "prompt" and not _has_reply(entries, at):
+        if entry.kind == "tool" and not entry.category:
+            entries[at] = _left_open(db, found[at][-1], entry)
+        elif entry.data and entry.kind == "prompt" and not _has_reply(entries, at):
             entries[at] = _without_attachments(entry)
     return entries
 
@@ -110,11 +109,14 @@ def question(db: Db, question_id: int, tenant: Tenant) -> tuple[Question, str, s
     return _question(row[:-3]), row[-3], row[-2], row[-1]
 
 
-def _may_have_happened(db: Db, call: Entry) -> bool:
-    if not call.work:
-        return False
-    work = rows.load_work(db, call.work)
-    return work.unsettled or work.state in ("done", "abandoned")
+def _left_open(db: Db, run_id: str, call: Entry) -> Entry:
+    status, is_asked = db.one(
+        """SELECT status, EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND decision IS NULL)
+        FROM runs WHERE run_id = :run_id""",
+        run_id=run_id,
+    )
+    fate: transcript.RunFate = "cancelled" if status == "cancelled" else "asked" if is_asked else "unfinished"
+    return transcript.left_open(call, precedents.may_have_happened(db, call.work), fate)
 
 
 def of_tenant(tenant: Tenant) -> str:

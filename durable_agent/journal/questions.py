@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from durable_agent import clock, policy, transcript
 from durable_agent.errors import DecisionError
-from durable_agent.journal import queries, rows
+from durable_agent.journal import effects, permissions, queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
-from durable_agent.policy import AskHuman, Work
-from durable_agent.records import DECISIONS, CallRef, Decision, Question
+from durable_agent.policy import Work
+from durable_agent.records import DECISIONS, CallRef, Decision, Question, Reason
 from durable_agent.text import storable
 from durable_agent.transcript import Result
 
@@ -23,33 +23,42 @@ class Answer(NamedTuple):
     note: str | None
 
 
-def ask(db: Db, asker: CallRef, asking: AskHuman, work: Work | None) -> None:
+def ask(db: Db, about: CallRef, reason: Reason, detail: str, covers: str) -> None:
+    """Open a question about whether a call may run."""
+    wait_on(db, about, _open(db, about, reason, detail, covers=covers))
+
+
+def ask_about_doubt(db: Db, asker: CallRef, work: Work, detail: str) -> None:
     """Open a question, or join the one that is open. A doubt has one question, whichever call meets it."""
-    doubted = work if asking.reason == "unknown-outcome" else None
-    about = doubted.call if doubted and doubted.call else asker
+    about = work.call or asker
     found = db.one(
         "SELECT id, reason, detail FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL",
         **about._asdict(),
     )
-    detail = storable(asking.detail)
-    if found and found[1] != asking.reason:
+    if found and found[1] != "unknown-outcome":
         # An answer to the old question would have been given without knowing this.
-        close(db, about, "closed")
+        rows.close_question(db, about)
         found = None
-    if not found:
-        found = db.one(
-            """INSERT INTO questions (run_id, seq, reason, work, idempotency_key, detail, asked_at)
-            VALUES (:run_id, :seq, :reason, :work, :idempotency_key, :detail, :now) RETURNING id""",
-            **about._asdict(),
-            reason=asking.reason,
-            work=work.key if work else None,
-            idempotency_key=doubted.provider_key if doubted else None,
-            detail=detail,
-            now=clock.stamp(),
-        )
-    elif found[2] != detail:
-        db.run("UPDATE questions SET detail = :detail WHERE id = :id", id=found[0], detail=detail)
-    wait_on(db, asker, found[0])
+    if found and found[2] != storable(detail):
+        db.run("UPDATE questions SET detail = :detail WHERE id = :id", id=found[0], detail=storable(detail))
+    wait_on(db, asker, found[0] if found else _open(db, about, "unknown-outcome", detail, doubted=work))
+
+
+def _open(
+    db: Db, about: CallRef, reason: Reason, detail: str, covers: str | None = None, doubted: Work | None = None
+) -> int:
+    (number,) = db.one(
+        """INSERT INTO questions (run_id, seq, reason, work, idempotency_key, detail, covers, asked_at)
+        VALUES (:run_id, :seq, :reason, :work, :idempotency_key, :detail, :covers, :now) RETURNING id""",
+        **about._asdict(),
+        reason=reason,
+        work=doubted and doubted.key,
+        idempotency_key=doubted and doubted.provider_key,
+        detail=storable(detail),
+        covers=covers,
+        now=clock.stamp(),
+    )
+    return int(number)
 
 
 def wait_on(db: Db, waiter: CallRef, question_id: int) -> None:
@@ -57,23 +66,6 @@ def wait_on(db: Db, waiter: CallRef, question_id: int) -> None:
         "INSERT INTO waiters (run_id, seq, question_id) VALUES (:run_id, :seq, :id) ON CONFLICT DO NOTHING",
         **waiter._asdict(),
         id=question_id,
-    )
-
-
-def close(db: Db, about: CallRef, decision: str, by: str | None = None) -> None:
-    """Events have overtaken the open question about this call, if there is one."""
-    sql = "SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL"
-    if not db.one(sql, run_id=about.run_id, seq=about.seq):
-        return
-    rows.wake_waiters(db, about)
-    db.run(
-        """UPDATE questions SET decision = :decision, decided_by = :by, decided_at = :now
-        WHERE run_id = :run_id AND seq = :seq AND decision IS NULL""",
-        run_id=about.run_id,
-        seq=about.seq,
-        decision=decision,
-        by=by,
-        now=clock.stamp(),
     )
 
 
@@ -90,7 +82,7 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
 
     ended = [about]
     if question.reason == "unknown-outcome":
-        work = rows.current_work(db, key)
+        work = effects.current(db, key)
         if work.lost and not policy.can_answer(work, answer.decision):
             raise DecisionError(
                 f"Question {question_id} cannot be answered {answer.decision!r} yet: {work.owner} may be executing "
@@ -101,14 +93,15 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
                 f"Question {question_id} cannot be answered yet: an attempt is still running in {work.owner}. "
                 "Wait for it to end, or end that process."
             )
-        # A cancelled run's call is never sent again, so its work is left to whoever asks for it next.
-        is_void = answer.decision == "retry" and queries.run(db, question.run_id, ...).status == "cancelled"
-        rows.save_work(db, policy.cleared(work) if is_void else policy.decided(work, answer.decision))
+        work = effects.apply(db, work, policy.ANSWERS[answer.decision])
+        if queries.run(db, question.run_id, ...).status == "cancelled":
+            effects.apply(db, work, policy.CallDropped(about))
+        if answer.decision == "retry":
+            permissions.catch_up(db, question.run_id)
         if answer.decision in ("skip", "abandon"):
             ended += _twins(db, question_id, key, about)
     elif answer.decision == "approve":
-        sql = "UPDATE entries SET approved = :reason WHERE run_id = :run_id AND seq = :seq"
-        db.run(sql, reason=question.reason, **about._asdict())
+        permissions.approve(db, question)
 
     rows.wake_waiters(db, about)
     db.run(
@@ -126,11 +119,12 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
     )
     if answer.message:
         for ref in ended:
-            rows.leave_word(db, ref, OPERATOR_SAYS + answer.message)
+            if rows.share_a_thread(db, ref.run_id, about.run_id):
+                rows.leave_word(db, ref, OPERATOR_SAYS + answer.message)
     if outcome := _outcome(answer):
         for ref in ended:
             rows.end_call(db, ref, outcome)
-            close(db, ref, "closed")
+            rows.close_question(db, ref)
     return question
 
 
@@ -162,7 +156,7 @@ def _outcome(answer: Answer) -> transcript.Outcome | None:
     if answer.decision == "skip":
         return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
     if answer.decision == "abandon":
-        return transcript.reported(policy.ABANDONED.category, policy.ABANDONED.message)
+        return transcript.reported(policy.GIVEN_UP.category, policy.GIVEN_UP.message)
     if answer.decision == "deny":
         return transcript.reported("not-run", "An operator denied this call, so it was not run.")
     return None

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from durable_agent import clock, policy, transcript
 from durable_agent.errors import DecisionError
-from durable_agent.journal import queries, rows
+from durable_agent.journal import effects, queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
 from durable_agent.policy import Work
@@ -18,8 +18,7 @@ def release(db: Db, named: CallRef, by: str | None, note: str | None, tenant: Te
     record = Release(*holder, info.tenant, tool, work.provider_key, by, note, datetime.fromisoformat(now))
     if dry_run:
         return record
-    # As after a skip, the work is free and the provider must see a new key; besides, nobody has done it.
-    rows.save_work(db, policy.decided(work._replace(done_by=None), "skip"))
+    effects.apply(db, work, policy.Released())
     key = {"tenant": info.tenant, "tool": tool, "idempotency_key": work.provider_key}
     db.insert("releases", holder._asdict() | key | {"released_by": by, "note": note, "released_at": now})
     rows.note(db, holder.run_id, "released", call=holder.seq, by=by)
@@ -49,14 +48,14 @@ def _held_key(db: Db, ref: CallRef) -> tuple[CallRef, str, Work]:
     call = rows.load_call(db, ref)
     if original := transcript.duplicate_of(call.data):
         return _held_key(db, original)
-    work = rows.load_work(db, call.work or "")
-    if work.unsettled or work.state == "retry":
+    work = effects.load(db, call.work or "")
+    if work.unsettled or work.state == policy.RETRY:
         raise DecisionError(
             f"{what} cannot be released: its work is in flight, in doubt or about to be retried. "
             "Let it finish, or answer its question, first."
         )
     # Otherwise the same command, given twice, would release the work that was done in between.
-    if ref != (work.call if work.state == "abandoned" else work.done_by):
+    if ref != work.holder:
         raise DecisionError(
             f"{what} holds no key: it had no effect, was released already, or a later call has done the work again. "
             "Name the call that last did it."

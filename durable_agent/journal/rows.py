@@ -1,15 +1,12 @@
 """Reading and writing single rows. Transitions are made of these."""
 
-from datetime import datetime
-from functools import cache
+import json
 from typing import Any, NamedTuple
 
-from durable_agent import clock, policy
+from durable_agent import clock
 from durable_agent.errors import JournalError, RunCancelledError
 from durable_agent.journal.db import Db
-from durable_agent.journal.processes import Fate
-from durable_agent.policy import Work
-from durable_agent.records import CallRef, Window
+from durable_agent.records import CallRef
 from durable_agent.text import storable, to_json
 from durable_agent.transcript import WAITING, Entry, Outcome, Parking, as_entry
 
@@ -122,6 +119,12 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
         duration_ms=duration_ms,
         end_seq=last_seq if is_free else _take_seq(db, ref.run_id, last_seq + 1),
     )
+    if outcome.category == "unknown":
+        db.run(
+            """UPDATE runs SET has_unknown = 1
+            WHERE run_id IN (:run_id, (SELECT root_run_id FROM runs WHERE run_id = :run_id))""",
+            run_id=ref.run_id,
+        )
     return None if status == "cancelled" else outcome
 
 
@@ -150,72 +153,24 @@ def leave_word(db: Db, ref: CallRef, word: str) -> None:
     )
 
 
-_WORK_TEXTS = ("owner", "why", "defaults")
-_WORK_TIMES = ("first_at", "safe_until", "deadline", "ended_at")
-_WORK = (
-    *("state", "generation", "attempt", "run_id", "seq", "done_run_id", "done_seq", "doubted"),
-    *_WORK_TEXTS,
-    *_WORK_TIMES,
-)
-_LOAD_WORK = f"SELECT {', '.join(_WORK)} FROM work WHERE key = :key"
-_IS_CURRENT = "AND attempt = :attempt AND state <> 'free' AND state <> 'done' AND state <> 'abandoned'"
-_IS_UNASKED = f"""{_IS_CURRENT} AND NOT EXISTS (
-    SELECT 1 FROM questions q WHERE q.run_id = work.run_id AND q.seq = work.seq AND q.decision IS NULL)"""
-
-
-def load_work(db: Db, key: str) -> Work:
-    row = db.one(_LOAD_WORK, key=key)
-    if not row:
-        return Work(key)
-    state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, defaults, *stamps = row
-    call, done_by = run_id and CallRef(run_id, seq), done_run_id and CallRef(done_run_id, done_seq)
-    first_at, safe_until, deadline, ended_at = [stamp and datetime.fromisoformat(stamp) for stamp in stamps]
-    return Work(
-        key,
-        state,
-        generation,
-        attempt,
-        call,
-        done_by,
-        bool(doubted),
-        first_at,
-        safe_until,
-        deadline,
-        ended_at,
-        owner,
-        why,
-        defaults,
+def close_question(db: Db, about: CallRef, decision: str = "closed", by: str | None = None) -> None:
+    """Events have overtaken the open question about this call, if there is one."""
+    wake_waiters(db, about)
+    db.run(
+        """UPDATE questions SET decision = :decision, decided_by = :by, decided_at = :now
+        WHERE run_id = :run_id AND seq = :seq AND decision IS NULL""",
+        run_id=about.run_id,
+        seq=about.seq,
+        decision=decision,
+        by=by,
+        now=clock.stamp(),
     )
-
-
-def current_work(db: Db, key: str) -> Work:
-    """The work as it stands, once it is known whether the process that executes it still lives."""
-    work = load_work(db, key)
-    fate = _fate(db, work)
-    if fate != "dead":
-        return work._replace(lost=True) if fate == "lost" else work
-    work = policy.vanished(work, clock.now())
-    save_work(db, work)
-    if work.call:
-        wake_waiters(db, work.call)
-    return work
-
-
-def has_vanished(db: Db, work: Work) -> bool:
-    return _fate(db, work) == "dead"
-
-
-def _fate(db: Db, work: Work) -> Fate | None:
-    if not (work.in_flight and work.owner):
-        return None
-    fate = db.backend.fate(db, work.owner)
-    return "dead" if fate == "lost" and not policy.may_still_execute(work, clock.now()) else fate
 
 
 def wake_waiters(db: Db, about: CallRef) -> None:
     """There is news for the runs that have paused on the open question about this call."""
     db.run(
-        """UPDATE runs SET due_at = :now WHERE status = 'paused' AND run_id IN (
+        """UPDATE runs SET due_at = :now, due_at_once = 1 WHERE status = 'paused' AND run_id IN (
             SELECT w.run_id FROM questions q JOIN waiters w ON w.question_id = q.id
             WHERE q.run_id = :run_id AND q.seq = :seq AND q.decision IS NULL)""",
         run_id=about.run_id,
@@ -224,48 +179,13 @@ def wake_waiters(db: Db, about: CallRef) -> None:
     )
 
 
-def save_work(db: Db, work: Work, scope: Window | None = None) -> None:
-    """`scope` is given with the first intent, which creates the row."""
-    stored = _stored(work)
-    if scope:
-        stored["scope"] = scope
-        db.insert("work", stored)
-    else:
-        db.run(_update_work(*stored), **stored)
+def load_defaults(db: Db, ref: CallRef) -> dict[str, Any]:
+    """The constant defaults that the call was last shown or attempted with."""
+    (text,) = db.one("SELECT defaults FROM entries WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
+    return dict(json.loads(text or "{}"))
 
 
-def conclude_work(db: Db, work: Work, unless_asked: bool = False) -> bool:
-    """Save what became of an attempt, unless a later one or a final decision has overtaken it.
-
-    A process that was wrongly taken for dead may come back with the truth, which is still worth having.
-    """
-    stored = _stored(work)
-    return db.changes(_update_work(*stored, condition=_IS_UNASKED if unless_asked else _IS_CURRENT), **stored)
-
-
-def _stored(work: Work) -> dict[str, Any]:
-    """The columns that are not NULL."""
-    stored: dict[str, Any] = {
-        "key": work.key,
-        "state": work.state,
-        "generation": work.generation,
-        "attempt": work.attempt,
-        "doubted": int(work.doubted),
-    }
-    if work.call:
-        stored["run_id"], stored["seq"] = work.call
-    if work.done_by:
-        stored["done_run_id"], stored["done_seq"] = work.done_by
-    for column in _WORK_TIMES:
-        if moment := getattr(work, column):
-            stored[column] = clock.stamp(moment)
-    for column in _WORK_TEXTS:
-        if text := getattr(work, column):
-            stored[column] = storable(text)
-    return stored
-
-
-@cache
-def _update_work(*given: str, condition: str = "") -> str:
-    values = (f"{column} = {':' + column if column in given else 'NULL'}" for column in _WORK)
-    return f"UPDATE work SET {', '.join(values)} WHERE key = :key {condition}"
+def share_a_thread(db: Db, one: str, other: str) -> bool:
+    """Whether one run may be told about another's call. Two runs that have no thread may."""
+    sql = "SELECT DISTINCT thread_key FROM runs WHERE run_id IN (:one, :other)"
+    return one == other or len(db.all(sql, one=one, other=other)) == 1

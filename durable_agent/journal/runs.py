@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from durable_agent import clock
 from durable_agent.errors import InvalidInputError, RunConflictError
-from durable_agent.journal import calls, cancelling, family, labels, queries, rows, schedule
+from durable_agent.journal import calls, cancelling, family, labels, precedents, queries, rows, schedule
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.db import Db
 from durable_agent.journal.family import Spent
 from durable_agent.journal.rows import Lease
 from durable_agent.records import CallRef
-from durable_agent.text import storable, to_json
+from durable_agent.text import storable
 from durable_agent.tools.retry import Retry
-from durable_agent.transcript import Entry, arguments_of
+from durable_agent.transcript import Entry, Unseen, arguments_of
 
 
 class Parent(NamedTuple):
@@ -23,6 +23,8 @@ class Parent(NamedTuple):
     lease: Lease
     seq: int
     root_run_id: str
+    call_data: str
+    """The call's `data` once this run is its child."""
 
 
 class RunSpec(NamedTuple):
@@ -41,6 +43,11 @@ class RunSpec(NamedTuple):
     parent: Parent | None = None
     direct: bool = False
     """One call, with no model."""
+    has_deps: bool = False
+    unseen: Sequence[Unseen] = ()
+    """The calls that the model behind this run has not seen finish, as far as the caller knows of them."""
+    released_meanings: Sequence[str] = ()
+    """What format 1 may have recorded as the meaning of a direct call."""
 
     @property
     def kind(self) -> str:
@@ -60,6 +67,9 @@ class Claim(NamedTuple):
     estimated_tokens: int = 0
     """What the providers of the run and its sub-agents did not count."""
     had_deps: bool = False
+    unseen: Sequence[Unseen] = ()
+    """The calls that the run's model is not shown as finished."""
+    restored: bool = False
 
 
 class Busy(NamedTuple):
@@ -83,6 +93,7 @@ class _Row(NamedTuple):
     kind: str
     parent_run_id: str | None
     had_deps: int
+    stranded: int
 
 
 _ROW = ", ".join(_Row._fields)
@@ -96,8 +107,10 @@ def claim(db: Db, spec: RunSpec) -> Claim | Busy:
         prompt = _prompt_of(spec)
         if busy := _thread_holder(db, spec, spec.thread_id):
             return busy
-        return _claimed(db, spec, 1, _create(db, spec, prompt, db.backend.owner), [prompt])
-    if spec.only_if_due and not (row.due_at and row.due_at <= clock.stamp()):
+        claimed = _claimed(db, spec, 1, _create(db, spec, prompt, db.backend.owner), [prompt], is_new=True)
+        return claimed._replace(had_deps=spec.has_deps)
+    is_due = (row.due_at and row.due_at <= clock.stamp()) or (row.stranded and row.status == "failed")
+    if spec.only_if_due and not is_due:
         return Busy(spec.run_id, row.owner or "nobody")
     if row.status == "completed":
         return completed(db, spec.run_id)
@@ -137,7 +150,7 @@ def submit(db: Db, spec: RunSpec) -> None:
     elif spec.only_if_due:
         return  # A message that is delivered again asks for no other try.
     elif row.status in ("paused", "failed") or (row.status == "running" and not row.owner):
-        sql = "UPDATE runs SET agent = :agent, due_at = :now WHERE run_id = :run_id"
+        sql = "UPDATE runs SET agent = :agent, due_at = :now, due_at_once = 1 WHERE run_id = :run_id"
         db.run(sql, run_id=spec.run_id, agent=spec.agent, now=clock.stamp())
     elif row.status == "running" and not row.agent:
         db.run("UPDATE runs SET agent = :agent WHERE run_id = :run_id", run_id=spec.run_id, agent=spec.agent)
@@ -156,7 +169,7 @@ def _find(db: Db, spec: RunSpec) -> _Row | None:
         )
     prompt = rows.load_call(db, CallRef(spec.run_id, 1)) if spec.prompt and not row.removed else None
     agent = spec.agent if row.agent else None
-    said = ((agent, row.agent), (spec.thread_id, row.thread_id), _gists(spec.prompt, prompt))
+    said = ((agent, row.agent), (spec.thread_id, row.thread_id), _gists(spec, prompt))
     parent = spec.parent and spec.parent.lease.run_id
     if spec.tenant == row.tenant and row.parent_run_id and not parent:
         root = family.root(db, spec.run_id)
@@ -170,6 +183,11 @@ def _find(db: Db, spec: RunSpec) -> _Row | None:
         )
     if row.status == "cancelled":
         raise rows.cancelled(spec.run_id)
+    if row.agent and not spec.agent and row.status != "completed":
+        raise RunConflictError(
+            f"Run {spec.run_id!r} was started by the agent {row.agent!r}, and other tools might drop its open calls. "
+            f"Resume it with Agent(name={row.agent!r}, ...)."
+        )
     if row.status != "completed" and not spec.only_if_due:
         check_thread(spec._replace(thread_id=row.thread_id))
     return row
@@ -214,13 +232,20 @@ def append(db: Db, lease: Lease, entry: Entry) -> Entry:
     return placed
 
 
-def release(db: Db, lease: Lease, error: str | None, retry: Retry | None, retry_after: float = 0) -> None:
-    """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it."""
+def release(
+    db: Db, lease: Lease, error: str | None, retry: Retry | None, retry_after: float = 0, stranded: bool = False
+) -> None:
+    """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it.
+
+    A `stranded` run is one that this version of its agent cannot continue.
+    """
     row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
     if row and row[0] == "running":
         passing = {"transient": True} if error and retry else {}
         let_go(db, lease.run_id, "failed" if error else "running", error and storable(error), **passing)
-        if retry and error:
+        if stranded:
+            db.run("UPDATE runs SET stranded = 1 WHERE run_id = :run_id", run_id=lease.run_id)
+        elif retry and error:
             schedule.retry_later(db, lease.run_id, retry, retry_after)
         elif retry:
             schedule.make_due(db, lease.run_id, clock.stamp())
@@ -240,9 +265,10 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     now = clock.stamp()
     (position,) = db.one(
         """INSERT INTO runs (run_id, status, agent, thread_id, tenant, metadata, owner, created_at, updated_at,
-            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id)
+            thread_key, epoch, last_seq, due_at, title, search, kind, parent_run_id, root_run_id,
+            due_at_once, had_deps)
         VALUES (:run_id, 'running', :agent, :thread_id, :tenant, :metadata, :owner, :now, :now, :thread_key,
-            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root)
+            :epoch, 1, :due_at, :title, :search, :kind, :parent, :root, 1, :had_deps)
         RETURNING id""",
         run_id=spec.run_id,
         agent=spec.agent,
@@ -254,6 +280,7 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         parent=spec.parent and spec.parent.lease.run_id,
         root=spec.parent and spec.parent.root_run_id,
         epoch=1 if owner else 0,
+        had_deps=int(spec.has_deps),
         due_at=None if owner else now,
         now=now,
         thread_key=queries.thread_key(spec.tenant, spec.thread_id),
@@ -262,14 +289,15 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     rows.insert(db, spec.run_id, prompt, now)
     if spec.parent:
         sql = "UPDATE entries SET data = :data WHERE run_id = :run_id AND seq = :seq"
-        db.run(sql, data=to_json({"child": spec.run_id}), run_id=spec.parent.lease.run_id, seq=spec.parent.seq)
+        db.run(sql, data=spec.parent.call_data, run_id=spec.parent.lease.run_id, seq=spec.parent.seq)
     return int(position)
 
 
-def _gists(given: Entry | None, stored: Entry | None) -> tuple[object, object]:
+def _gists(spec: RunSpec, stored: Entry | None) -> tuple[object, object]:
     """A direct call's arguments may be spelt in another way, or may mean something else to a new deploy."""
+    given = spec.prompt
     first, second = (json.loads(prompt.data or "{}").get("meaning") if prompt else None for prompt in (given, stored))
-    return (first, second) if first and first == second else (_gist(given), _gist(stored))
+    return (None, None) if first and second in (first, *spec.released_meanings) else (_gist(given), _gist(stored))
 
 
 def _gist(prompt: Entry | None) -> tuple[object, ...] | None:
@@ -278,13 +306,29 @@ def _gist(prompt: Entry | None) -> tuple[object, ...] | None:
     return prompt and (prompt.content, data.get("parts"), arguments_of(data.get("args", "{}")))
 
 
-def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Entry]) -> Claim:
+def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Entry], is_new: bool = False) -> Claim:
     in_chat = spec.thread_id and spec.kind == "agent"
     earlier = queries.thread_entries(db, spec.tenant, str(spec.thread_id), before=position) if in_chat else ()
     marked = [entry for entry in entries[1:] if entry.data]
     below, estimated = _below(db, spec.run_id, marked), queries.estimated_tokens(db, spec.run_id) if marked else 0
     lease = Lease(spec.run_id, epoch)
-    return Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
+    claimed = Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
+    return _in_context(db, spec, claimed, is_new)
+
+
+def _in_context(db: Db, spec: RunSpec, claimed: Claim, is_new: bool) -> Claim:
+    """Add what the run's calls must be judged against: the rest of its thread and tree, and a restored backup."""
+    root = spec.parent.root_run_id if spec.parent else spec.run_id
+    thread, unseen = queries.thread_key(spec.tenant, spec.thread_id), list(spec.unseen)
+    if is_new and not (spec.parent or thread):
+        return claimed._replace(unseen=unseen)
+    sql = "SELECT id, has_unknown, restored FROM runs WHERE run_id = :run_id"
+    position, has_unknown, restored = db.one(sql, run_id=root)
+    if thread or has_unknown:
+        unseen += precedents.unseen_by(db, root, position, thread, has_model=not spec.direct)
+    if thread and not spec.direct and (spec.parent or not is_new):
+        unseen += precedents.later_in_thread(db, position, thread)
+    return claimed._replace(unseen=unseen, restored=bool(restored))
 
 
 def _below(db: Db, run_id: str, entries: list[Entry]) -> Spent:
@@ -300,7 +344,9 @@ def _thread_holder(db: Db, spec: RunSpec, thread_id: str | None) -> Busy | None:
 
 
 def let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) -> None:
-    cleared = "" if status == "running" else ", crashes = 0"  # It came to a stop without killing its process.
+    cleared = (
+        "" if status == "running" else ", crashes = 0, stranded = 0"
+    )  # It came to a stop without killing its process.
     sql = f"UPDATE runs SET status = :status, error = :error, owner = NULL{cleared} WHERE run_id = :run_id"
     db.run(sql, run_id=run_id, status=status, error=error)
     rows.note(

@@ -8,13 +8,14 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from durable_agent import clock
-from durable_agent.journal import family, rows
+from durable_agent.journal import effects, family, rows
 from durable_agent.journal.db import Db
 from durable_agent.tools.retry import Retry
 
 MAX_CRASHES = 5
 # Long enough for a daily quota, and a wrong header cannot shelve a run for good.
 _LONGEST_RETRY_AFTER = 24 * 3600
+_AHEAD_OF_THE_CLOCK = "due_at_once = 1 AND due_at > :now"
 
 
 class Due(NamedTuple):
@@ -32,6 +33,8 @@ class Orphans(NamedTuple):
     """Running runs that no live process holds, and that are not due yet."""
     keys: list[str]
     """Work that was still executing when a run paused on it."""
+    clock_went_back: bool
+    """Some run was to go on at once, at a time that has since moved into the future."""
 
 
 def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, run_id: str | None = None) -> list[Due]:
@@ -54,16 +57,33 @@ def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, r
     return list(map(Due._make, found))
 
 
+def stranded(db: Db, agents: Sequence[str]) -> list[Due]:
+    """The runs that some version of their agent could not continue. Another version may be able to."""
+    among, names = among_agents(agents)
+    sql = f"""SELECT run_id, agent, tenant, crashes FROM runs
+        WHERE stranded = 1 AND kind = 'agent' AND agent IN {among} ORDER BY id"""
+    return list(map(Due._make, db.all(sql, **names)))
+
+
+def retry_stranded(db: Db, run_id: str) -> None:
+    sql = """UPDATE runs SET due_at = :now, due_at_once = 1
+        WHERE run_id = :run_id AND stranded = 1 AND status = 'failed'"""
+    db.run(sql, run_id=run_id, now=clock.stamp())
+
+
 def orphans(db: Db, agents: Sequence[str]) -> Orphans | None:
     """A read, so that a worker with nothing to do writes nothing."""
-    found = Orphans(_crashed(db, agents), _vanished(db))
+    is_ahead = db.one(f"SELECT 1 FROM runs WHERE {_AHEAD_OF_THE_CLOCK} LIMIT 1", now=clock.stamp())
+    found = Orphans(_crashed(db, agents), _vanished(db), bool(is_ahead))
     return found if any(found) else None
 
 
 def adopt(db: Db, found: Orphans) -> None:
     requeue(db, found.run_ids)
+    if found.clock_went_back:
+        db.run(f"UPDATE runs SET due_at = :now WHERE {_AHEAD_OF_THE_CLOCK}", now=clock.stamp())
     for key in found.keys:
-        rows.current_work(db, key)  # It records the doubt, and wakes the runs that wait on it.
+        effects.current(db, key)  # It records the doubt, and wakes the runs that wait on it.
 
 
 def _vanished(db: Db) -> list[str]:
@@ -71,7 +91,7 @@ def _vanished(db: Db) -> list[str]:
         """SELECT w.key FROM questions q JOIN work w ON w.key = q.work
         WHERE q.decision IS NULL AND q.reason = 'unknown-outcome' AND w.state IN ('executing', 'overdue')"""
     )
-    return [key for (key,) in found if rows.has_vanished(db, rows.load_work(db, key))]
+    return [key for (key,) in found if effects.has_vanished(db, effects.load(db, key))]
 
 
 def _crashed(db: Db, agents: Sequence[str]) -> list[str]:
@@ -98,7 +118,8 @@ def requeue(db: Db, run_ids: Sequence[str]) -> None:
             rows.note(db, run_id, "crashed", owner=row[0])
         crashes = _count_setback(db, run_id, "crashes") if row[0] else 0
         if crashes < MAX_CRASHES:
-            db.run("UPDATE runs SET owner = NULL, due_at = :now WHERE run_id = :id", id=run_id, now=clock.stamp())
+            db.run("UPDATE runs SET owner = NULL WHERE run_id = :id", id=run_id)
+            make_due(db, run_id, clock.stamp())
             continue
         error = (
             f"Parked: its process died {crashes} times in a row while the run made no progress. "
@@ -131,7 +152,8 @@ def fail_interrupted(db: Db, run_id: str, error: str, retry: Retry) -> None:
 
 
 def make_due(db: Db, run_id: str, at: str) -> None:
-    db.run("UPDATE runs SET due_at = :at WHERE run_id = :run_id", run_id=run_id, at=at)
+    sql = "UPDATE runs SET due_at = :at, due_at_once = :at_once WHERE run_id = :run_id"
+    db.run(sql, run_id=run_id, at=at, at_once=int(at <= clock.stamp()))
 
 
 def _count_setback(db: Db, run_id: str, kind: str) -> int:

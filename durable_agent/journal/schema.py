@@ -67,11 +67,22 @@ runs = Table(
     _text("tools"),
     _text("title"),
     _text("search"),
+    _count("due_at_once"),  # `due_at` is not a timer, so a clock that is set back must not delay the run.
+    _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
+    _count("restored"),  # The run was unfinished in a backup, and asks before its next effect.
+    _count("stranded"),  # Some version of the agent could not continue the run.
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
     _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
+    _index("runs_due_at_once", "due_at", where="due_at_once = 1 AND due_at IS NOT NULL"),
+    _index("runs_stranded", "id", where="stranded = 1"),
+    _index(
+        "runs_open_in_thread",
+        "thread_key",
+        where="thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)",
+    ),
 )
 
 # Everything that happened in a run, in order: the prompt, replies and calls, and between them notes on
@@ -104,6 +115,8 @@ entries = Table(
     _text("args"),
     _text("data"),
     _text("content"),
+    _text("defaults"),  # The constant defaults that the call was last shown or attempted with.
+    _count("waived"),  # Which later calls no longer ask because of this one. See `precedents`.
 )
 
 # One row for each piece of work in the outside world: `policy.Work`.
@@ -127,6 +140,12 @@ work = Table(
     _text("owner"),
     _text("why"),
     _text("defaults"),
+    # What later calls are compared with. See `repeats`.
+    Column("mark", BigInteger),
+    Column("values_mark", BigInteger),  # NULL where it equals `mark`.
+    _text("traits"),
+    Index("work_by_mark", "mark"),
+    _index("work_by_values_mark", "values_mark", where="values_mark IS NOT NULL"),
     sqlite_with_rowid=False,
 )
 
@@ -148,6 +167,7 @@ questions = Table(
     _text("decided_at"),
     _count("announced"),
     _text("announcer"),
+    _text("covers"),  # What an approval settles. See `permissions`.
     _index("questions_to_announce", "id", where="decision IS NULL AND announced = 0"),
     Index("questions_by_call", "run_id", "seq"),
     _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),

@@ -9,25 +9,25 @@ import hashlib
 import json
 import re
 import secrets
-from collections import deque
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 from pydantic import BaseModel
 
 from durable_agent.text import to_json
-from durable_agent.tools.fields import parts_of
-from durable_agent.tools.shapes import Shape, is_left_open
+from durable_agent.tools.reading import SCALARS, parts_of
 
 Values = dict[str, Any]
 
 
-def trace(values: Values, arguments: str, shape: Shape) -> str | None:
+def trace(values: Values, sent: Mapping[str, Any]) -> str | None:
     """A hash of each argument that is a default or a validator's filling, or may have one inside it."""
-    if not (shape.optional or shape.nested or shape.generates):
-        return None
-    sent = json.loads(arguments)
-    names = [name for name in values if name in shape.nested or is_left_open(shape.part(sent, name))]
+    # Under a strict schema a model cannot leave a field out, so it sends a blank.
+    names = [
+        name
+        for name, value in values.items()
+        if sent.get(name) in (None, "") or (type(value) not in SCALARS and isinstance(sent[name], dict | list))
+    ]
     return to_json({name: digest(values[name]) for name in names}) if names else None
 
 
@@ -49,7 +49,7 @@ def digest(value: Any) -> str:
 
 
 def _form(value: Any, above: frozenset[int] = frozenset()) -> str:
-    """All of a value, in the same text in every process. A key's form leaves the defaults out."""
+    """All of a value, in the same text in every process. Open doubts hold its digest, so it cannot change."""
     if (parts := _parts(value)) is None:
         return _text(value)
     if id(value) in above:
@@ -62,7 +62,7 @@ def _form(value: Any, above: frozenset[int] = frozenset()) -> str:
 def _parts(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Set):
         return [(None, item) for item in value]
-    parts = parts_of(list(value) if isinstance(value, deque) else value)
+    parts = parts_of(value)
     private = (value.__pydantic_private__ or {}) if isinstance(value, BaseModel) else {}
     return None if parts is None else [*parts.items(), *private.items()]
 

@@ -128,9 +128,12 @@ class Options:
 
     def rules(self) -> Rules:
         timeout = (600 if self.side_effect else 60) if self.timeout is ... else self.timeout
-        deduplicated = self.idempotency == "args" or self.idempotency_key is not None
+        on_repeat: Literal["reuse", "reuse-in-run", "ask", "run"] = "run" if self.idempotency == "call" else "ask"
+        if self.idempotency == "args" or self.idempotency_key is not None:
+            on_repeat = "reuse" if self.idempotency_window else "reuse-in-run"
         return Rules(
-            on_repeat="reuse" if deduplicated else "run" if self.idempotency == "call" else "ask",
+            on_repeat=on_repeat,
+            is_keyed=self.idempotency_key is not None,
             safe_for=_PROVIDERS_REMEMBER if self.retry_safe is True else self.retry_safe or None,
             can_recover=self.recover is not None,
             settle=_span(self.settle) or timedelta(0),
@@ -161,9 +164,9 @@ class Tool(Generic[P, R]):
         is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
         require(is_name, "A tool's name", "1 to 64 letters, digits, _ or - (set it with name=)", name)
         inner = inspect.unwrap(target)
-        if inner := _tool_inside(function):
+        if guarded := _tool_inside(function):
             raise InvalidInputError(
-                f"{name!r} wraps the tool {inner.name!r}, whose guards would be lost. "
+                f"{name!r} wraps the tool {guarded.name!r}, whose guards would be lost. "
                 "Put @tool above every other decorator, or wrap the tool's .function and give its options again."
             )
         forms = (target,) if inner is target and inspect.isfunction(target) else (target, inner, type(target).__call__)
@@ -174,6 +177,8 @@ class Tool(Generic[P, R]):
         self.function = function
         self.recipe = Tool, (function, options, schema)
         self.name: str = str(name)
+        self.qualname: str = getattr(inner, "__qualname__", type(inner).__qualname__)
+        """Tells apart two functions that are given one name, such as `Hotels.cancel` and `Flights.cancel`."""
         self.options = options
         self.rules = options.rules()
         self.is_async = is_async(function)

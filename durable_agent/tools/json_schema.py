@@ -22,8 +22,7 @@ from referencing.jsonschema import DRAFT202012
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.context import MakeContext
-from durable_agent.tools.keys import canonical
-from durable_agent.tools.shapes import PLAIN
+from durable_agent.tools.reading import Sparse
 
 _OPENERS = {"additionalProperties", "unevaluatedProperties", "patternProperties", "dependentSchemas", "dependencies"}
 _COMBINERS = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if"}
@@ -38,7 +37,7 @@ class _Values(dict[str, Any]):
 
 
 class SchemaParameters:
-    takes_context = False
+    takes_context = True
 
     def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
         try:
@@ -68,9 +67,10 @@ class SchemaParameters:
         extend: Any = validators.extend
         keywords = {"multipleOf": _multiple_of, "pattern": _pattern}
         self._validator = extend(dialect, keywords)(checked, registry=Registry())
-        self._key_names, self.shape = key_names, PLAIN
+        self._key_names = key_names
         self.description = str(self.schema.get("description", ""))
-        parts = self._parts(self.schema, self._resolver, {})
+        parts = list(self._parts(self.schema, self._resolver, {}))
+        self.defaults = _defaults(parts)
         self.names = tuple(dict.fromkeys(name for part, _ in parts for name in part.get("properties", ())))
 
     def validate(self, arguments: str) -> dict[str, Any]:
@@ -82,8 +82,9 @@ class SchemaParameters:
         values.sent = sent
         return values
 
-    def identity(self, values: dict[str, Any], arguments: str) -> str:
-        return canonical(self._without_defaults(json.loads(arguments), [(self.schema, self._resolver)]))
+    def received(self, values: dict[str, Any]) -> Any:
+        assert isinstance(values, _Values)
+        return self._with_defaults(values.sent, [(self.schema, self._resolver)])
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)
@@ -103,19 +104,20 @@ class SchemaParameters:
         for member in (*schema.get("allOf", ()), *(fitting if len(fitting) == 1 else ())):
             yield from self._parts(member, resolver, value)
 
-    def _without_defaults(self, value: Any, schemas: list[tuple[Any, Any]]) -> Any:
+    def _with_defaults(self, value: Any, schemas: list[tuple[Any, Any]]) -> Any:
+        """The value as the schema says that the tool will read it. A null that was sent differs from one left out."""
         if not isinstance(value, dict | list):
             return value
         parts = [part for schema, resolver in schemas for part in self._parts(schema, resolver, value)]
         if isinstance(value, list):
             items = [(part.get("items"), resolver) for part, resolver in parts if "prefixItems" not in part]
-            return [self._without_defaults(item, items) for item in value]
-        defaults, kept = _defaults(parts, tags=False), {}
+            return [self._with_defaults(item, items) for item in value]
+        filled = Sparse({name: default for name, default in _defaults(parts).items() if default is not None})
+        filled.defaults = _defaults(parts, tags=False)
         for name, item in value.items():
-            if name not in defaults or canonical(item) != canonical(defaults[name]):
-                inner = [(p.get("properties", {}).get(name, p.get("additionalProperties")), r) for p, r in parts]
-                kept[name] = self._without_defaults(item, inner)
-        return kept
+            inner = [(p.get("properties", {}).get(name, p.get("additionalProperties")), r) for p, r in parts]
+            filled[name] = self._with_defaults(item, inner)
+        return filled
 
 
 def _defaults(parts: list[_Part], tags: bool = True) -> dict[str, Any]:

@@ -12,18 +12,16 @@ from typing import Annotated, Any, NamedTuple, NotRequired, Protocol
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
 from durable_agent.tools.context import MakeContext, ToolContext
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
-from durable_agent.tools.keys import of_arguments
-from durable_agent.tools.shapes import Shape
+from durable_agent.tools.reading import ABSENT
 
 _Parameter = inspect.Parameter
-_Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any], Shape]
+_Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any], dict[str, Any]]
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -33,15 +31,16 @@ class Parameters(Protocol):
     description: str
     names: tuple[str, ...]
     schema: dict[str, Any]
-    shape: Shape
+    defaults: dict[str, Any]
+    """Of the parameters whose default is a constant."""
     takes_context: bool
     """The user's function gets a `ToolContext`."""
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """Fresh values from JSON text, or a `ValidationError`."""
 
-    def identity(self, values: dict[str, Any], arguments: str) -> str:
-        """The canonical form of what the model asked for. A default that it left out plays no part."""
+    def received(self, values: dict[str, Any]) -> Any:
+        """What the function gets, as a mapping or a record, when `validate` has returned these values."""
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         """The call of the function with what `validate` returned."""
@@ -84,7 +83,7 @@ class _Signature:
             fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), parameter.default))
         self.takes_context = bool(self._contexts)
         self.names: tuple[str, ...] = tuple(field.name for field in fields)
-        self._adapter, self.schema, self.shape = _compiled(tuple(fields), name)
+        self._adapter, self.schema, self.defaults = _compiled(tuple(fields), name)
         self._validate_json: Callable[[str], dict[str, Any]] = self._adapter.validator.validate_json
 
     def validate(self, arguments: str) -> dict[str, Any]:
@@ -93,8 +92,8 @@ class _Signature:
             arguments = quote_rounded(arguments, values)
         return self._validate_json(arguments)
 
-    def identity(self, values: dict[str, Any], arguments: str) -> str:
-        return of_arguments(values, self.shape.defaults(), from_json(arguments), self.shape)
+    def received(self, values: dict[str, Any]) -> Any:
+        return values
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         if not (self._contexts or self._positional):
@@ -199,7 +198,14 @@ def _compile(fields: dict[str, Any], name: str) -> _Compiled:
         ) from None
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)
-    return adapter, schema, Shape(adapter.core_schema)
+    defaults = {field: _constant_default(annotation) for field, annotation in fields.items()}
+    return adapter, schema, {field: default for field, default in defaults.items() if default is not ABSENT}
+
+
+def _constant_default(annotation: Any) -> Any:
+    if typing.get_origin(annotation) is NotRequired:
+        (annotation,) = typing.get_args(annotation)
+    return FieldInfo.from_annotation(annotation).default
 
 
 @functools.lru_cache(maxsize=1024)

@@ -181,7 +181,11 @@ class Worker:
                 if pending:
                     raise errors.paused_by(pending, parts.journal.flag)
                 if info.status == "failed" and not info.due_at:
-                    raise await parts.read(_failure, info)
+                    failure = await parts.read(_failure, info)
+                    # Another version of the agent has given the run up, and this worker is about to try it.
+                    is_next = info.agent in self._agents and run_id not in parts.dispatcher.unfit and not last
+                    if not (isinstance(failure, errors.CodeChangedError) and is_next):
+                        raise failure
                 agent = self._agent(info.agent or "")
                 if completed:
                     return recorded_result(run_id, definition_of(agent), completed)

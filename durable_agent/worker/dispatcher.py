@@ -12,7 +12,14 @@ from durable_agent.agent import Agent, definition_of
 from durable_agent.engine.listener import Listener
 from durable_agent.engine.ownership import execute
 from durable_agent.engine.session import Session, caught
-from durable_agent.errors import DurableAgentError, JournalError, RunBusyError, RunCancelledError, RunPausedError
+from durable_agent.errors import (
+    CodeChangedError,
+    DurableAgentError,
+    JournalError,
+    RunBusyError,
+    RunCancelledError,
+    RunPausedError,
+)
 from durable_agent.events import Event, TextDelta, TextDiscarded
 from durable_agent.journal import schedule
 from durable_agent.journal.db import Db
@@ -57,6 +64,8 @@ class Dispatcher:
         self.active: dict[str, _Active] = {}
         self._resting: set[str] = set()
         """Runs that could not be taken. They wait for the next poll, or they would be tried without pause."""
+        self.unfit: set[str] = set()
+        """The stranded runs that this worker's code cannot continue. They are left to another version."""
         self._woken = asyncio.Event()
         self._draining = False
 
@@ -72,6 +81,7 @@ class Dispatcher:
                     look_around_at = loop.time() + POLL_SECONDS
                     self._resting.clear()
                     await self._find_crashes()
+                    await self._take_stranded()
                 await self._take_due()
                 failing = False
             except Exception as error:  # Were this task to end, the service would look well and run nothing.
@@ -105,6 +115,14 @@ class Dispatcher:
             await session.write(schedule.adopt, found)
             if session.interrupted:
                 raise asyncio.CancelledError
+
+    async def _take_stranded(self) -> None:
+        unfit = set(self.unfit)
+        found = await self._read(schedule.stranded, self._names)
+        self.unfit -= unfit - {run.run_id for run in found}
+        fresh = [run for run in found if run.run_id not in self.unfit and run.run_id not in self.active]
+        for run in fresh[: 0 if self._draining else min(self._concurrency - len(self.active), _BATCH)]:
+            self._launch(run)
 
     async def _take_due(self) -> None:
         room = min(self._concurrency - len(self.active), _BATCH)
@@ -150,6 +168,8 @@ class Dispatcher:
         finally:
             del self.active[run.run_id]
             session.store.release()
+        if isinstance(ending, CodeChangedError):
+            self.unfit.add(run.run_id)
         if not session.claimed:
             self._resting.add(run.run_id)
         stopped = session.interrupted and isinstance(ending, asyncio.CancelledError)

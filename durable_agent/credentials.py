@@ -1,0 +1,20 @@
+"""What counts as a secret, and so is neither shown nor stored."""
+
+import re
+from typing import Any
+
+_SECRET_NAME = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|authorization|(^|_)(token|pwd|pin|dsn|auth)$"
+    r"|(^|_)(api|access|private|signing|auth|license|encryption)_?key|^key$"
+)
+_SECRET_TEXT = re.compile(r"://[^/\s@]*:[^/\s]*@|\b(password|pwd|secret|token|api_?key|sig)=|^bearer\s", re.IGNORECASE)
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Of the value of a parameter or a field with this name."""
+    if hasattr(value, "get_secret_value"):
+        return True
+    if value is None or isinstance(value, bool):
+        return False
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name).lower()
+    return bool(_SECRET_NAME.search(words) or _SECRET_TEXT.search(str(value)))

@@ -1,0 +1,121 @@
+"""Questions about whether a call may run: what they say, and what an approval then covers."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from durable_agent import forms, repeats, transcript
+from durable_agent.journal import family, precedents, rows
+from durable_agent.journal.db import Db
+from durable_agent.journal.precedents import Precedent
+from durable_agent.records import CallRef, Question
+from durable_agent.repeats import Json
+from durable_agent.text import shorten, storable, to_json
+from durable_agent.transcript import Entry, arguments_of
+
+_MOST_DESCRIBED = 3
+_STORIES = {
+    "same": "it repeats {}, which is done",
+    "alike": "it may repeat {}, which has happened or may yet happen",
+    "open": "it may repeat {}, which had not finished when the model asked for this one",
+    "abandoned": "it may repeat {}, of which nobody can tell whether it happened",
+    "hidden": "it may repeat {}, whose outcome its caller was not shown",
+}
+ERASED_DETAIL = "it may repeat an earlier call, which has been erased"
+
+
+class Grounds(NamedTuple):
+    """Why a person is asked whether a call may run."""
+
+    precedents: Sequence[Precedent]
+    imported: str | None
+    """The arguments of a call in the imported history that this one resembles."""
+    restored: bool
+    needs_approval: bool
+    defaults_then: Json
+    defaults: Json
+
+
+def detail(db: Db, call: Entry, grounds: Grounds) -> str:
+    """It follows "the call has not run:"."""
+    said = [_compared(db, call, grounds, earlier) for earlier in grounds.precedents[:_MOST_DESCRIBED]]
+    if (more := len(grounds.precedents) - _MOST_DESCRIBED) > 0:
+        said.append(f"it may repeat {more:,} more such calls")
+    if grounds.imported is not None:
+        both = _both(call.tool, arguments_of(grounds.imported), arguments_of(call.args))
+        said.append(f"it may repeat a call that the imported history shows as finished. {both}")
+    if grounds.restored:
+        said.append(
+            "its run was restored from a backup, and may have done this after the backup was made. "
+            "Check with the provider, and deny it if it has happened"
+        )
+    if grounds.needs_approval:
+        said.append("it also needs approval, which approving this question gives" if said else "it needs approval")
+    if change := precedents.changed(grounds.defaults_then, grounds.defaults):
+        said.append(f"its defaults have changed: {change}")
+    if shown := {name: value for name, value in grounds.defaults.items() if forms.loose(value)}:
+        said.append(f"it runs with the defaults {_listed(shown, 2000)}")
+    return ". ".join([said[0], *(part[0].upper() + part[1:] for part in said[1:])])
+
+
+def covered(db: Db, call: Entry, grounds: Grounds) -> str:
+    """What an approval of the question will settle, for `approve` to read."""
+    sent = forms.exact(arguments_of(call.args))
+    is_same = grounds.imported is not None or any(
+        earlier.why == "same" or forms.exact(arguments_of(rows.load_call(db, earlier.ref).args)) == sent
+        for earlier in grounds.precedents
+    )
+    calls = [[*earlier.ref, earlier.waiver] for earlier in grounds.precedents]
+    return storable(to_json({"calls": calls, "same": is_same, "restored": grounds.restored}))
+
+
+def earlier_calls(covers: str | None) -> list[CallRef]:
+    return [CallRef(run_id, seq) for run_id, seq, _ in json.loads(covers or "{}").get("calls", ())]
+
+
+def approve(db: Db, question: Question) -> None:
+    (text,) = db.one("SELECT covers FROM questions WHERE id = :id", id=question.id)
+    # A repeat that format 1 asked about was always of the same effect.
+    covers: Json = json.loads(text) if text else {"calls": [], "same": question.reason == "repeat", "restored": False}
+    db.run(
+        """UPDATE entries SET approved = CASE approved WHEN 'repeat' THEN approved ELSE :approved END
+        WHERE run_id = :run_id AND seq = :seq""",
+        approved="repeat" if covers["same"] else "approval",
+        run_id=question.run_id,
+        seq=question.seq,
+    )
+    for run_id, seq, waiver in covers["calls"]:
+        sql = "UPDATE entries SET waived = :waiver WHERE run_id = :run_id AND seq = :seq AND waived < :waiver"
+        db.run(sql, run_id=run_id, seq=seq, waiver=waiver)
+    if covers["restored"]:
+        catch_up(db, question.run_id)
+
+
+def catch_up(db: Db, run_id: str) -> None:
+    """A person has found that an effect did not happen, so a restored run never got further than this."""
+    db.run("UPDATE runs SET restored = 0 WHERE run_id = :run_id AND restored = 1", run_id=family.root(db, run_id))
+
+
+def _compared(db: Db, call: Entry, grounds: Grounds, earlier: Precedent) -> str:
+    story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}")
+    original = rows.load_call(db, earlier.ref)
+    if original.data == transcript.ERASED:
+        return f"{story}. The arguments of that call have been erased"
+    then, now = arguments_of(original.args), arguments_of(call.args)
+    if earlier.why == "same" and then == now:
+        return story
+    change = precedents.changed(rows.load_defaults(db, earlier.ref), grounds.defaults)
+    if forms.exact(then) != forms.exact(now) or earlier.why != "alike":
+        return f"{story}. {_both(call.tool, then, now)}"
+    cause = f"the default of {change}" if change else "a default, a validator, a type or the tool's function differs"
+    return f"{story}. {_both(call.tool, then, now)}, but {cause}"
+
+
+def _both(tool: str, then: Json, now: Json) -> str:
+    difference = shorten(repeats.differences(then, now), 1000)
+    earlier = f"That call was {tool}({_listed(then, 300)})"
+    return f"{earlier}. What differs: {difference}" if difference else f"{earlier}, with the same arguments"
+
+
+def _listed(values: Json, limit: int) -> str:
+    return shorten(", ".join(f"{name}={shorten(repr(value), 200)}" for name, value in values.items()), limit)

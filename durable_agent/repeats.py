@@ -1,0 +1,197 @@
+"""Whether a call repeats an earlier one. The verdict is "same", "unsure" or "new", and nothing here does I/O.
+
+Only certainty is acted on silently. A call is the *same* as an earlier one if the tool would receive the values
+that it received then. It is *new* if nothing suggests that it is meant as a repeat. In between the engine is
+*unsure*, and asks a person. So a type or a validator that nobody thought of ends in a question, not in a guess.
+
+An effect is named by the JSON that the model sent. Beside the name, the journal keeps the effect's `Traits`, which
+give the verdict, and two *marks*: hashes of the loose form of the JSON and of the values. The marks only serve to
+find, through an index, the few effects that are worth comparing.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, Literal, NamedTuple
+
+from durable_agent import forms
+from durable_agent.records import Window
+from durable_agent.text import shorten, to_json
+
+Verdict = Literal["same", "unsure", "new"]
+Json = Mapping[str, Any]
+
+_JSON_DIGITS = 32
+"""So many digits of an effect's key depend on nothing but the JSON."""
+_MOST_ADDED = 4
+"""Among a tool's last so many defaults, any may have been added since an earlier call."""
+_ABSENT: Any = object()
+
+
+class Reading(NamedTuple):
+    """The values that a tool would receive, as plain data."""
+
+    data: dict[str, Any]
+    at_default: tuple[str, ...]
+    """The parameters that have their default value."""
+    unset: tuple[str, ...]
+    """The fields of which the tool can tell that they were left out, as one that sends a PATCH request does."""
+    constants: Json
+    """The defaults that were filled in, by their paths. Generated and secret ones are not among them."""
+    generated: tuple[str, ...]
+    """The parameters with a part that was not sent and may come out differently next time."""
+
+    def digest(self, names: list[str] | None = None) -> str:
+        return forms.digest(forms.exact(self.data if names is None else {name: self.data[name] for name in names}))
+
+
+class Traits(NamedTuple):
+    """What the journal keeps of an effect's values. It holds none of them, since a default may be a credential."""
+
+    function: str
+    """A digest of the function's `__qualname__`."""
+    names: list[str]
+    values: str
+    unset: list[str]
+    key: str | None
+    """A digest of the values of the key's parts, if the tool has a key."""
+
+    def encoded(self) -> str:
+        return to_json(self)
+
+    @classmethod
+    def decoded(cls, text: str) -> "Traits":
+        return cls(*json.loads(text))
+
+
+class Earlier(NamedTuple):
+    """An effect, as far as a verdict needs it. One that format 1 recorded has no `traits`."""
+
+    key: str
+    mark: int | None
+    values_mark: int | None
+    traits: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """All that says which effect a call asks for."""
+
+    window: Window
+    key: str
+    """The effect's name, unless an effect with the same JSON and other values has taken it."""
+    mark: int
+    """Of the JSON, or of its part that is the key."""
+    whole_mark: int
+    """Of all the JSON. It finds an effect from before the tool had this key."""
+    values_marks: list[int]
+    """First that of the values, then those that they would have had before a deploy added a parameter."""
+    released_keys: list[str]
+    """The names that format 1 may have given to the effect."""
+    traits: Traits
+    reading: Reading
+    by_function: bool
+    """A function makes the key, so its parts have no JSON of their own."""
+
+    @property
+    def spare_key(self) -> str:
+        return self.key[:_JSON_DIGITS] + forms.key(self.key, self.traits.encoded())[_JSON_DIGITS:]
+
+    @property
+    def as_earlier(self) -> Earlier:
+        return Earlier(self.key, self.mark, self.values_marks[0], self.traits.encoded())
+
+
+def values_marks(scope: str, reading: Reading) -> list[int]:
+    """A parameter that a deploy has added, left at its default, must not hide the calls from before that deploy."""
+    fields = {name: form for name, part in reading.data.items() if (form := forms.loose_field(name, part))}
+    defaults = [name for name in reading.at_default if name in fields]
+    last = defaults[-_MOST_ADDED:]
+    omissions = [added for count in range(len(last) + 1) for added in combinations(last, count)]
+    omissions += [tuple(defaults[at:]) for at in range(len(defaults) - len(last))]
+    kept = ([form for name, form in fields.items() if name not in added] for added in omissions)
+    return [forms.mark(scope, forms.of_fields(rest) if rest else "") for rest in kept]
+
+
+def compare(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
+    """A tool `is_declared` if it has `idempotency="args"` or a key."""
+    if not earlier.traits:
+        return _compare_with_released(call, earlier, is_declared)
+    then, now = Traits.decoded(earlier.traits), call.traits
+    if then.key == now.key and (now.key or has_values_of(call.reading, then)):
+        return "same" if then.function == now.function else "unsure"
+    if earlier.key[:_JSON_DIGITS] == call.key[:_JSON_DIGITS]:
+        return "unsure"
+    # A key function may well tell equal arguments apart, as one that adds the date does.
+    is_deliberate = call.by_function and then.key and has_values_of(call.reading, then)
+    json_is_alike = earlier.mark in (call.mark, call.whole_mark) and not is_deliberate
+    is_alike = json_is_alike or (earlier.values_mark or earlier.mark) in call.values_marks
+    return "unsure" if is_declared and is_alike else "new"
+
+
+def _compare_with_released(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
+    if earlier.key in call.released_keys:
+        # Format 1 left generated values out of a key, so nobody knows what they were.
+        return "unsure" if call.reading.generated and not call.traits.key else "same"
+    marks = {call.mark, call.whole_mark, *(call.values_marks if is_declared else ())}
+    return "unsure" if earlier.key == call.key or marks & {earlier.mark, earlier.values_mark} else "new"
+
+
+def has_values_of(reading: Reading, then: Traits) -> bool:
+    """Whether the tool would receive the values that it received then."""
+    added = reading.data.keys() - then.names
+    if len(reading.data) - len(added) != len(then.names) or not added <= set(reading.at_default):
+        return False
+    # Spelling out a default changes nothing, but two calls that each set another field may be two changes.
+    unset, unset_then = set(reading.unset), set(then.unset)
+    return (unset <= unset_then or unset >= unset_then) and reading.digest(then.names) == then.values
+
+
+def names_in(sent: Any) -> Any:
+    """The JSON without its values."""
+    if isinstance(sent, dict):
+        return {name: names_in(part) for name, part in sent.items()}
+    return sorted({forms.exact(names_in(item)) for item in sent}) if isinstance(sent, list) else None
+
+
+def is_reworded(earlier: Any, later: Any) -> bool:
+    """Whether two calls' arguments differ only loosely, or in free text, which a model seldom writes the same twice."""
+    if forms.loose(earlier) == forms.loose(later):
+        return True
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return all(is_reworded(earlier.get(name), later.get(name)) for name in earlier.keys() | later.keys())
+    if isinstance(earlier, list) and isinstance(later, list) and len(earlier) == len(later):
+        pairs = zip(sorted(earlier, key=_without_prose), sorted(later, key=_without_prose), strict=True)
+        return all(map(is_reworded, earlier, later)) or all(is_reworded(*pair) for pair in pairs)
+    if _is_prose(earlier) or _is_prose(later):
+        return True
+    return _without_prose(earlier) == _without_prose(later)
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and len(value.split(maxsplit=1)) > 1
+
+
+def _without_prose(value: Any) -> str:
+    if isinstance(value, dict):
+        return forms.loose({name: _without_prose(part) for name, part in value.items()})
+    if isinstance(value, list):
+        return forms.loose(list(map(_without_prose, value)))
+    return "" if _is_prose(value) else forms.loose(value)
+
+
+def differences(earlier: Json, later: Json) -> str:
+    """In words for a person. It is empty if there are none."""
+    return "; ".join(_differences(earlier, later))
+
+
+def _differences(earlier: Json, later: Json) -> Iterator[str]:
+    for name in dict.fromkeys([*earlier, *later]):
+        then, now = earlier.get(name, _ABSENT), later.get(name, _ABSENT)
+        if then is _ABSENT or now is _ABSENT or forms.exact(then) != forms.exact(now):
+            yield f"{name} was {_shown(then)} and is {_shown(now)}"
+
+
+def _shown(value: Any) -> str:
+    return "left out" if value is _ABSENT else shorten(to_json(value), 200)

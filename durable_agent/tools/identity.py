@@ -1,0 +1,108 @@
+"""From a call's arguments to its `Identity`, by which it is compared with earlier calls."""
+
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
+
+from durable_agent import forms, repeats
+from durable_agent.records import Window
+from durable_agent.repeats import Identity, Reading, Traits
+from durable_agent.tools import reading, released_keys
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.parameters import Parameters
+from durable_agent.tools.reading import ABSENT
+from durable_agent.transcript import arguments_of
+
+
+class Arguments(NamedTuple):
+    """One call's arguments: as JSON, as the tool would receive them, and as plain data."""
+
+    sent: dict[str, Any]
+    received: Any
+    reading: Reading
+
+
+class Place(NamedTuple):
+    """Where a call is made."""
+
+    tenant: str | None
+    thread_id: str | None
+    root_run_id: str
+
+    def scope(self, window: Window, tool: str) -> str:
+        within = self.root_run_id if window == "run" else self.thread_id if window == "thread" else None
+        return forms.scope(self.tenant, window, within, tool)
+
+
+def read(parameters: Parameters, text: str, values: dict[str, Any]) -> Arguments:
+    """`values` are what `parameters` has validated `text` to."""
+    sent = arguments_of(text)
+    again = received = parameters.received(values)
+    if not reading.is_plain(received, sent, parameters.defaults):
+        again = parameters.received(parameters.validate(text))
+    return Arguments(sent, received, reading.read(received, again, sent, parameters.defaults))
+
+
+def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_key: Any = ABSENT) -> Identity:
+    """`returned_key` is what the tool's key function has made of the arguments, if it has one."""
+    sent, received, whole = arguments
+    asks = tool.rules.on_repeat in ("ask", "reuse-in-run")
+    window: Window = tool.options.idempotency_window or ("thread" if asks and place.thread_id else "run")
+    scope = place.scope(window, tool.name)
+    mark = whole_mark = forms.mark(scope, forms.loose(sent))
+    key_digest = None
+    if tool.rules.is_keyed:
+        values, given, data = _key_parts(tool, arguments, returned_key)
+        name, key_digest = "key" + forms.exact(given), forms.digest(forms.exact(data))
+        marks, released = [_key_mark(scope, data)], released_keys.of_key(values, given)
+        mark = _key_mark(scope, given) if tool.key_names else mark
+    else:
+        name, marks = forms.exact(sent), repeats.values_marks(scope, whole)
+        released = released_keys.of_arguments(received, sent, tool.parameters.defaults)
+    # Format 1 gave "args" the run as its window, also in a thread.
+    scopes = [scope, place.scope("run", tool.name)] if tool.rules.on_repeat == "reuse-in-run" else [scope]
+    return Identity(
+        window,
+        forms.key(scope, name),
+        mark,
+        whole_mark,
+        marks,
+        [forms.key(each, form) for each in scopes for form in released],
+        Traits(forms.digest(tool.qualname)[:8], list(whole.data), whole.digest(), list(whole.unset), key_digest),
+        whole,
+        by_function=returned_key is not ABSENT,
+    )
+
+
+def meaning(tool: str, arguments: Arguments) -> str:
+    """A digest that is equal for two spellings of a call, whatever was generated for each."""
+    sent, _, whole = arguments
+    steady = {name: sent.get(name) if name in whole.generated else part for name, part in whole.data.items()}
+    aliased = {name: part for name, part in sent.items() if name not in whole.data}
+    return forms.digest(forms.exact([tool, steady, aliased]))
+
+
+def is_blank(key: Any) -> bool:
+    """A key with a blank part would be shared by unrelated calls."""
+    if isinstance(key, Mapping):
+        key = list(key.values())
+    if isinstance(key, list | tuple | Set):
+        return not key or any(map(is_blank, key))
+    return key is None or (isinstance(key, str | bytes) and not key.strip())
+
+
+def _key_parts(tool: Tool[..., Any], arguments: Arguments, returned: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """Each part as a value, as JSON and as plain data. One name, a tuple of it, and a function of it are one key."""
+    if returned is not ABSENT:
+        values = list(returned) if isinstance(returned, tuple) else [returned]
+        data = list(map(reading.plain, values))
+        return values, data, data
+    sent, received, whole = arguments
+    parts = reading.parts_of(received) or {}
+    aliased = {name: part for name, part in sent.items() if name not in parts}
+    given = [sent.get(name, whole.data.get(name) if aliased else None) for name in tool.key_names]
+    return [parts.get(name) for name in tool.key_names], given, [whole.data.get(name) for name in tool.key_names]
+
+
+def _key_mark(scope: str, parts: list[Any]) -> int:
+    """The order of a key's parts counts: a transfer from A to B is not one from B to A."""
+    return forms.mark(scope, "key" + forms.loose({str(n): part for n, part in enumerate(parts)}))
