@@ -20,7 +20,7 @@ class Work(NamedTuple):
 
 def work_of(options, tool, where, order, amount):
     """`where` is anything with a run's `run_id`, `thread_id` and `tenant`."""
-    asks = not options.get("idempotency") and not options.get("idempotency_key")
+    asks = options.get("idempotency") != "call"
     window = options.get("idempotency_window", "thread" if asks and where.thread_id else "run")
     within = {"run": where.run_id, "thread": where.thread_id, "cross-run": None}[window]
     return Work(where.tenant, tool, within, order, None if options.get("idempotency_key") else amount)

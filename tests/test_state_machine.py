@@ -4,41 +4,29 @@ A crash is a forked process that gets SIGKILL. `MACHINE_EXAMPLES=1000` searches 
 """
 
 import contextvars
-import gc
 import json
-import os
-import pickle
 import re
-import shutil
-import signal
-import sys
-import tempfile
 import traceback
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, partial
 from itertools import cycle
-from pathlib import Path
 from typing import Annotated, NamedTuple
 from unittest.mock import patch
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from hypothesis.stateful import run_state_machine_as_test as explore
+from hypothesis.stateful import initialize, invariant, precondition, rule
 from ledger import Ledger, work_of
+from machines import EXAMPLES, JournalMachine, mostly, new_journals, picks, search
 from pydantic import Field
-from world import Listener, die
+from world import Listener
 
 import durable_agent as da
-from durable_agent import clock
 from durable_agent.engine.session import Session
 from durable_agent.testing import ScriptedModel, call
-
-EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 0))
 
 IDENTITIES = [
     *({"idempotency_key": "order", "idempotency_window": window} for window in ("cross-run", "thread", "run")),
@@ -62,6 +50,10 @@ class Outside(Ledger):
     callbacks: list[tuple[str, str]] = field(default_factory=list)
     """The run and the receipt of each result that the provider has promised to deliver."""
     delivered: set[tuple[str, str]] = field(default_factory=set)
+    said_to_run: bool = False
+    """The operator has let some call go on, so code that cannot make that call must stop its run."""
+    results: dict[str, object] = field(default_factory=dict)
+    """What each completed run returned to its caller."""
 
 
 class Run(NamedTuple):
@@ -89,10 +81,6 @@ class Turn(NamedTuple):
     """What somebody else does, and to which run, while the first attempt is in flight."""
     dies_at: int | None = None
     """Counts the moments before and after each commit and each effect."""
-
-
-def mostly(usual, *others):
-    return st.sampled_from([usual] * 2 * len(others) + list(others))
 
 
 def root_of(run_id):
@@ -148,7 +136,6 @@ class Bodies(NamedTuple):
     recover: object
 
 
-picks = st.integers(0, 5)
 own_calls = st.builds(call, mostly("pay", "ship", "look"), order=mostly("A", "B"), amount=mostly(2, 1))
 calls = st.builds(delegated, own_calls, mostly(0, 1, 1, 2))
 deploys = st.builds(
@@ -164,15 +151,10 @@ turns = st.builds(
 has_runs = precondition(lambda self: self.runs)
 
 
-class Machine(RuleBasedStateMachine):
-    def __init__(self, blank):
-        super().__init__()
-        self.exits = ExitStack()
-        self.folder = Path(self.exits.enter_context(tempfile.TemporaryDirectory()))
-        self.ledger, self.deployed = Outside(), Deploy()
-        self.exits.enter_context(patch.object(clock, "now", lambda: self.ledger.now))
-        self.journal = self.exits.enter_context(da.Journal(shutil.copy(blank, self.folder / "runs.db")))
-        self.runs, self.pruned, self.results, self.outcomes = [], [], {}, {}
+class Machine(JournalMachine):
+    def __init__(self, journals):
+        super().__init__(journals, Outside())
+        self.deployed, self.pruned, self.outcomes = Deploy(), [], {}
         self.threads, self.executing, self.moments_left = ["chat-1", "chat-2"], set(), None
         self.direct = {}
         """The one call of each run that `run_tool` makes."""
@@ -225,6 +207,7 @@ class Machine(RuleBasedStateMachine):
         pending = self.journal.pending()
         question = pending[pick % len(pending)]
         work, key = self.work_of(question.tool, question, **question.args), question.idempotency_key
+        self.ledger.said_to_run |= goes_on
         if question.reason != "unknown-outcome":
             self.journal.resolve(question.id, "approve" if goes_on else "deny")
             if goes_on:
@@ -317,12 +300,22 @@ class Machine(RuleBasedStateMachine):
         for run, entry in new:
             self.check_outcome(run, entry)
 
+    @property
+    def thread_of(self):
+        return {run.run_id: run.thread_id for run in (*self.runs, *self.pruned)}
+
     def missed_its_deadline(self, ref):
         category, content = self.outcomes.get(ref, (None, None))
         return category == "unknown" and "deadline" in content
 
     def check_outcome(self, run, entry):
-        if entry.category == "ok" and (
+        if "outside this conversation" in entry.content:
+            work = self.work_of(entry.tool, run, **entry.args)
+            amounts = {effect.amount for effect in self.ledger.effects if effect.work == work}
+            assert amounts and "receipt" not in entry.content
+            assert entry.args["amount"] in amounts or entry.category == "not-run"
+            assert self.thread_of[root_of(entry.duplicate_of.run_id)] != run.thread_id
+        elif entry.category == "ok" and (
             entry.content.endswith("has not arrived yet.") or self.missed_its_deadline(entry.duplicate_of)
         ):
             assert "receipt" not in entry.content
@@ -332,19 +325,20 @@ class Machine(RuleBasedStateMachine):
         elif entry.category == "ok":
             [effect] = [effect for effect in self.ledger.effects if entry.content.endswith(effect.receipt)]
             assert effect.work == self.work_of(entry.tool, run, **entry.args)
-            assert effect.amount == entry.args["amount"] or f'"amount":{effect.amount}' in entry.content
+            assert effect.amount == entry.args["amount"]
         elif entry.category == "malformed":
             assert entry.args["amount"] > self.deployed.largest_amount
 
     def check_that_all_ends_and_nothing_is_lost(self):
-        self.deployed = self.deployed._replace(has_tools=True)
+        self.deployed = self.deployed._replace(has_tools=True, largest_amount=2)
         for _ in range(40):
             while self.journal.pending():
                 self.answer(0, goes_on=True, knows=True)
             for callback in sorted({*self.ledger.callbacks} - self.ledger.delivered):
                 self.call_back(*callback)
             self.ledger.now += timedelta(hours=7 if self.journal.waits() else 0)
-            unfinished = [run for run in self.runs if run.run_id not in {*self.results, *self.ledger.cancelled}]
+            ended = {*self.ledger.results, *self.ledger.cancelled}
+            unfinished = [run for run in self.runs if run.run_id not in ended]
             if not unfinished:
                 break
             for run in unfinished:
@@ -360,15 +354,7 @@ class Machine(RuleBasedStateMachine):
         assert len(set(reported)) == len(reported)
         assert Counter(effect.work for effect in happened if effect.receipt not in reported) <= self.out_of_sight
 
-    def teardown(self):
-        with self.exits:
-            if self.runs and not sys.exception():
-                self.check_that_all_ends_and_nothing_is_lost()
-
     # Callers
-
-    def pick_run(self, pick):
-        return self.runs[-1 - pick % len(self.runs)]
 
     def work_of(self, tool, where, order, amount):
         root = Run(root_of(where.run_id), where.thread_id, where.tenant)
@@ -377,14 +363,10 @@ class Machine(RuleBasedStateMachine):
     def take_turn(self, run, turn):
         if turn.dies_at is None and "killed" not in turn.mishaps:
             self.call_run(run, turn)
-        elif pid := os.fork():
-            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
-            self.ledger, self.results = pickle.loads((self.folder / "ledger").read_bytes())
         else:
-            self.call_run_and_die(run, turn)
+            self.in_doomed_process(partial(self.call_run_and_die, run, turn))
 
     def call_run_and_die(self, run, turn):
-        gc.freeze()  # A collection would copy the parent's whole heap.
         write, self.moments_left = Session.write, turn.dies_at
 
         async def mortal_write(*args, **keywords):
@@ -393,25 +375,14 @@ class Machine(RuleBasedStateMachine):
             self.moment()
             return result
 
-        try:
-            with patch.object(Session, "write", mortal_write):
-                self.call_run(run, turn)
-        except BaseException:
-            self.ledger.faults.append(traceback.format_exc())
-        finally:
-            self.crash()
+        with patch.object(Session, "write", mortal_write):
+            self.call_run(run, turn)
 
     def moment(self):
         if self.moments_left == 0:
             self.crash()
         if self.moments_left:
             self.moments_left -= 1
-
-    def crash(self):
-        try:
-            (self.folder / "ledger").write_bytes(pickle.dumps((self.ledger, self.results)))
-        finally:
-            die()
 
     def call_run(self, run, turn):
         replies, requests = iter(turn.replies), self.ledger.requests
@@ -435,13 +406,16 @@ class Machine(RuleBasedStateMachine):
             assert run.run_id in self.ledger.cancelled
         except da.RunBusyError:
             assert self.executing
+        except da.InvalidInputError:
+            assert self.ledger.said_to_run and (not self.deployed.has_tools or self.deployed.largest_amount < 2)
         except da.ModelError:
             assert da.TransientError in turn.replies
         else:
             assert run.run_id not in self.ledger.cancelled
-            if run.run_id in self.results:
-                assert (result, model.requests, self.ledger.requests) == (self.results[run.run_id], [], requests)
-            self.results[run.run_id] = result
+            if run.run_id in self.ledger.results:
+                assert (result, model.requests) == (self.ledger.results[run.run_id], [])
+                assert self.ledger.requests == requests
+            self.ledger.results[run.run_id] = result
 
     def interfere(self, key, action, pick):
         # Past the deadline, so that a twin is told to ask a person instead of waiting for this very thread.
@@ -499,17 +473,15 @@ class Machine(RuleBasedStateMachine):
         return da.Done(receipt) if receipt else da.NotDone()
 
 
-@pytest.fixture(scope="module")
-def blank(tmp_path_factory):
-    """Copying an empty journal is quicker than making one."""
-    da.Journal(path := tmp_path_factory.mktemp("machine") / "blank.db").close()
-    return path
+@pytest.fixture
+def journals(journal_url):
+    return new_journals(journal_url)
 
 
-def test_work_that_waits_is_shared_with_sub_agents_under_every_identity(blank):
+def test_work_that_waits_is_shared_with_sub_agents_under_every_identity(journals):
     """The short search favours a few identities, so this history is played for each."""
     for identity, wait in zip(IDENTITIES, cycle(WAITS), strict=False):
-        machine = Machine(blank)
+        machine = Machine(journals)
         try:
             machine.define_tools((identity, identity), False, Deploy(), [Turn(mishaps=[wait])], (1, 0, 2))
             assert machine.ledger.effects
@@ -517,17 +489,17 @@ def test_work_that_waits_is_shared_with_sub_agents_under_every_identity(blank):
             machine.teardown()
 
 
-def test_result_reaches_the_waiting_call_when_another_run_resent_it(blank):
-    machine, opening = Machine(blank), [Turn(mishaps=["unconfirmed"] * 2), Turn(mishaps=["waits"])]
+def test_result_reaches_the_waiting_call_when_another_run_resent_it(journals):
+    machine, opening = Machine(journals), [Turn(mishaps=["unconfirmed"] * 2), Turn(mishaps=["waits"])]
     try:
         machine.define_tools(IDENTITIES[:2], False, Deploy(retry_safe=True), opening, (0,))
     finally:
         machine.teardown()
-    assert machine.results["run-0"].calls[0].result == "receipt-0"
+    assert machine.ledger.results["run-0"].calls[0].result == "receipt-0"
 
 
-def test_duplicate_of_a_call_that_missed_its_deadline_is_done_and_has_no_result(blank):
-    machine = Machine(blank)
+def test_duplicate_of_a_call_that_missed_its_deadline_is_done_and_has_no_result(journals):
+    machine = Machine(journals)
     try:
         machine.define_tools(IDENTITIES[:2], False, Deploy(), [Turn(mishaps=["waits a while"])], (1, 2))
         machine.deploy_later(Deploy(), hours=12)
@@ -543,15 +515,5 @@ def test_duplicate_of_a_call_that_missed_its_deadline_is_done_and_has_no_result(
 
 @pytest.mark.timeout(120 + 5 * EXAMPLES)
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-def test_no_history_doubles_or_loses_an_effect(blank):
-    profile = settings(
-        max_examples=EXAMPLES or 40,
-        stateful_step_count=20 if EXAMPLES else 8,
-        derandomize=not EXAMPLES,
-        database=None,
-        # Shrinking takes minutes, so only the long search does it.
-        phases=[Phase.generate, Phase.shrink] if EXAMPLES else [Phase.generate],
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    explore(lambda: Machine(blank), settings=profile)
+def test_no_history_doubles_or_loses_an_effect(journals, database):
+    search(lambda: Machine(journals), examples=40 if database == "sqlite" else 10, steps=8)
