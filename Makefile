@@ -11,7 +11,7 @@ LOWEST ?= $(VENV)-lowest
 # A file stays in one process, so that its servers start once. tests/conftest.py orders the files.
 PARALLEL := -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo service test chaos bench bench-wide lint test-live test-lowest test-install
+.PHONY: demo service test chaos mutations bench bench-wide lint test-live test-lowest test-install
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -48,6 +48,10 @@ test-live: $(VENV)/.group-test
 # A few minutes. On PostgreSQL: make chaos ARGS=--postgres. More options: make chaos ARGS=--help
 chaos: $(VENV)/.group-test
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Takes each rule about repeats and deploys out of the engine in turn. One of them: make mutations ARGS=open-call
+mutations: $(VENV)/.group-test
+	$(BIN)/python -m tests.mutations $(ARGS)
 
 # Beside LangGraph and DBOS, in a few minutes. The method and the options: make bench ARGS=--help
 bench: $(VENV)/.group-bench

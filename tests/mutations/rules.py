@@ -1,0 +1,71 @@
+"""The rules that can be taken out, each as an edit to the source of one function."""
+
+import inspect
+import pkgutil
+from contextlib import contextmanager
+from types import CodeType
+from typing import NamedTuple
+
+
+class StaleRuleError(Exception):
+    """The engine no longer has the code that a rule's edit is for."""
+
+
+class Edit(NamedTuple):
+    function: str
+    old: str
+    new: str
+
+
+RULES = {
+    "same-values": Edit(
+        "repeats:compare",
+        "(now.key or has_values_of(call.reading, then))",
+        "(now.key or has_values_of(call.reading, then)) and earlier.key == call.key",
+    ),
+    "added-default": Edit("repeats:has_values_of", "not added <= set(reading.at_default)", "added"),
+    "same-json-other-values": Edit(
+        "repeats:compare",
+        'call.key[:_JSON_DIGITS]:\n        return "unsure"',
+        'call.key[:_JSON_DIGITS]:\n        return "same"',
+    ),
+    "other-qualname": Edit("repeats:compare", "then.function == now.function", "True"),
+    "loose-likeness": Edit("repeats:compare", "is_declared and is_alike", "False"),
+    "open-call": Edit("journal.precedents:unseen_by", 'top_position < position or kind == "tool"', "False"),
+    "abandoned-call": Edit(
+        "engine.planning:_unseen", "list(known.values())", '[c for c in known.values() if c.why != "abandoned"]'
+    ),
+    "later-run": Edit("journal.precedents:later_in_thread", "in found]", "in ()]"),
+    "args-asks-in-thread": Edit("tools.identity:identify", 'in ("ask", "reuse-in-run")', '== "ask"'),
+    "keyed-duplicate-not-usable": Edit("transcript:duplicate", '"ok" if did_as_asked else "not-run"', '"ok"'),
+    "other-thread-withheld": Edit("journal.rows:share_a_thread", "one == other or", "True or"),
+    "question-binds": Edit(
+        "policy:decide",
+        "if facts.is_asked:",
+        "if facts.is_asked and isinstance(decide(rules, call, facts._replace(is_asked=False), work, now), Asking):",
+    ),
+    "approval-covers-defaults": Edit("journal.calls:_decide", "bool(past.defaults and", "bool(False and"),
+    "lost-tool-stops": Edit("policy:decide", "if facts.was_answered else", "if False else"),
+    "agent-name": Edit("journal.runs:_find", "if row.agent and not spec.agent and", "if False and"),
+    "approval-ends-questions": Edit("journal.permissions:approve", 'in covers["calls"]:', 'in covers["calls"] * 0:'),
+}
+
+
+@contextmanager
+def without(rule):
+    """The function keeps its identity and gets other code, so modules that imported it by name are affected too."""
+    name, old, new = RULES[rule]
+    try:
+        function = pkgutil.resolve_name(f"durable_agent.{name}")
+    except (ImportError, AttributeError) as error:
+        raise StaleRuleError(f"The rule {rule!r} edits {name}, which is gone. Update it in {__file__}.") from error
+    source = inspect.getsource(function)
+    if (count := source.count(old)) != 1:
+        raise StaleRuleError(f"The rule {rule!r} needs {old!r} once in {name}, not {count} times. Update {__file__}.")
+    module = compile(source.replace(old, new), f"<{name} without {rule}>", "exec")
+    [code] = [part for part in module.co_consts if isinstance(part, CodeType) and part.co_name == function.__name__]
+    original, function.__code__ = function.__code__, code
+    try:
+        yield
+    finally:
+        function.__code__ = original
