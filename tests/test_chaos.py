@@ -11,7 +11,7 @@ from world import needs
 
 
 def chaos(*options):
-    sizes = ["--kills", "20", "--effects", "200", "--open-runs", "12", "--max-seconds", "90"]
+    sizes = ["--kills", "20", "--effects", "200", "--open-chats", "12", "--max-seconds", "90"]
     command = [sys.executable, "-m", "tests.chaos", *sizes, *options]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.stdout, done.stderr
@@ -25,6 +25,7 @@ def test_random_kills_and_freezes_double_nothing_and_lose_nothing(database):
     assert done.returncode == 0, done.stdout + done.stderr
     assert (report["doubled"], report["lost"], report["worker_errors"]) == (0, 0, 0)
     assert report["kills"] >= 20 and report["effects"] >= 200 and report["freezes"]
+    assert report["questions"].keys() == {"approval", "repeat", "unknown-outcome"}
 
 
 @pytest.mark.only_on("sqlite")
@@ -35,3 +36,10 @@ def test_verdict_fails_when_a_tool_lies(journal_url, sabotage, fault):
     )
     assert done.returncode == 1
     assert report[fault] > 0
+
+
+@pytest.mark.only_on("sqlite")
+def test_verdict_fails_without_the_rule_that_catches_a_respelled_key(journal_url):
+    done, report = chaos("--journal", journal_url, "--without", "loose-likeness", "--kills", "1")
+    assert done.returncode == 1
+    assert report["doubled"] > 0

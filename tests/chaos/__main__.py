@@ -24,7 +24,9 @@ from durable_agent import Journal, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
 from .. import servers
-from . import gateway, worker
+from ..mutations.rules import RULES, without
+from . import gateway, versions, worker
+from .audit import audit
 
 WORKERS = 4
 
@@ -70,7 +72,7 @@ def storm(options, children, start_worker, board, server):
     pids = [start_worker() for _ in range(WORKERS)]
     began = reported = time.monotonic()
     while (now := time.monotonic()) < began + options.max_seconds and not children.failures:
-        while board.first_open < board.runs and board.finished[board.first_open]:
+        while board.first_open < board.chats and board.finished[board.first_open]:
             board.first_open += 1
         for pid in [pid for pid, until in frozen.items() if until < now]:
             os.kill(pid, signal.SIGCONT)
@@ -79,8 +81,8 @@ def storm(options, children, start_worker, board, server):
             server.restart()
             tally["restarts"] += 1
         if tally["kills"] < options.kills or board.effects < options.effects:
-            finished = sum(board.finished[board.first_open : board.runs])
-            board.runs = min(board.first_open + finished + options.open_runs, worker.MAX_RUNS)
+            finished = sum(board.finished[board.first_open : board.chats])
+            board.chats = min(board.first_open + finished + options.open_chats, worker.MAX_CHATS)
             victim = dice.randrange(WORKERS)
             # On a slow machine the kills wait for the work, or no worker would live long enough to do any.
             ahead = tally["kills"] / options.kills > board.effects / options.effects
@@ -93,7 +95,7 @@ def storm(options, children, start_worker, board, server):
                 os.kill(pids[victim], signal.SIGSTOP)
                 frozen[pids[victim]] = now + dice.uniform(0, gateway.EXPIRY)
                 tally["freezes"] += 1
-        elif board.first_open == board.runs:
+        elif board.first_open == board.chats:
             break
         if now > reported + 10:
             reported = now
@@ -102,24 +104,6 @@ def storm(options, children, start_worker, board, server):
     for pid in pids:
         children.kill(pid)
     return {**tally, "seconds": round(time.monotonic() - began)}
-
-
-def audit(location, runs, ledger):
-    """The faults. An order is lost if it was never refunded, or if a run holds a receipt that the gateway does not."""
-    lost = {order for run in range(runs) for order in worker.orders_of(run) if str(order) not in ledger}
-    with Journal(location) as journal:
-        completed = journal.runs(status="completed", limit=None)
-        for run in completed:
-            replayed = run_durable_sync(journal=journal, run_id=run.run_id, model=ScriptedModel([]))
-            receipts = [(outcome.args["order"], outcome.result) for outcome in replayed.calls if outcome.usable]
-            lost |= {order for order, receipt in receipts if receipt not in ledger.get(str(order), ())}
-            lost |= set(worker.orders_of(int(replayed.messages[0]["content"]))) - dict(receipts).keys()
-        return {
-            "doubled": sum(len(receipts) > 1 for receipts in ledger.values()),
-            "lost": len(lost),
-            "unfinished_runs": runs - len(completed),
-            "open_questions": len(journal.pending()),
-        }
 
 
 def integrity(location):
@@ -142,13 +126,15 @@ def chaos(options, scratch, server):
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, closing(Children()) as children:
         address = listener.getsockname()
         children.start(partial(gateway.Gateway(board, options.seed, options.mishaps / 100).serve, listener))
-        agent = worker.agent_for(address, options.sabotage)
-        work = partial(worker.work, agent, location, address, board, outages=options.restarts > 0)
+        agents = {version: versions.agent_for(version, address, options.sabotage) for version in versions.VERSIONS}
+        work = partial(worker.work, agents, location, address, board, outages=options.restarts > 0)
         figures = storm(options, children, partial(children.start, work), board, server)
         time.sleep(gateway.EXPIRY)  # A second refund may still be on its way.
         books = gateway.ask(address, verb="ledger")
-    faults = audit(location, board.runs, books["ledger"]) | {"worker_errors": children.failures}
-    report = {**figures, "effects": board.effects, "runs": board.runs, "mishaps": books["mishaps"], **faults}
+    faults, questions = audit(location, board.chats, books["ledger"])
+    faults["worker_errors"] = children.failures
+    figures |= {"effects": board.effects, "chats": board.chats, "deploys": board.effects // worker.EFFECTS_PER_DEPLOY}
+    report = {**figures, "mishaps": books["mishaps"], "questions": questions, **faults}
     report["integrity_check"] = integrity(location)
     enough = figures["kills"] >= options.kills and board.effects >= options.effects
     return report | {"passed": enough and not any(faults.values()) and report["integrity_check"] in ("ok", None)}
@@ -172,11 +158,12 @@ def main():
     parser.add_argument("--restarts", type=int, default=0, help="crash that server this many times")
     parser.add_argument("--kills", type=positive, default=2000, help="at least this many (default: %(default)s)")
     parser.add_argument("--effects", type=positive, default=20000, help="at least this many (default: %(default)s)")
-    parser.add_argument("--open-runs", type=positive, default=64, help="runs on offer at once (default: %(default)s)")
+    parser.add_argument("--open-chats", type=positive, default=64, help="on offer at once (default: %(default)s)")
     parser.add_argument("--max-seconds", type=positive, default=1200, help="then give up (default: %(default)s)")
     parser.add_argument("--mishaps", type=int, choices=range(91), default=7, metavar="PERCENT", help="of requests")
     parser.add_argument("--seed", type=int, default=0, help="for the faults; the scheduler adds its own chance")
     parser.add_argument("--sabotage", choices=["double", "lose"], help="make a tool lie, to see the verdict fail")
+    parser.add_argument("--without", choices=RULES, metavar="RULE", help="take a rule out, as make mutations does")
     options = parser.parse_args()
     if options.restarts and not options.postgres:
         parser.error("--restarts needs --postgres")
@@ -184,7 +171,11 @@ def main():
         parser.error("PostgreSQL is not installed")
     faulthandler.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # A frozen worker cannot end itself.
-    with tempfile.TemporaryDirectory() as scratch, servers.postgres() if options.postgres else nullcontext() as server:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        servers.postgres() if options.postgres else nullcontext() as server,
+        without(options.without) if options.without else nullcontext(),
+    ):
         report = chaos(options, scratch, server)
     print(json.dumps(report, indent=2))
     sys.exit(not report["passed"])

@@ -43,7 +43,7 @@ class Gateway:
                 await writer.drain()
         writer.close()
 
-    async def _answer(self, verb, order=None, key=None, expires=None):
+    async def _answer(self, verb, order=None, currency=None, key=None, expires=None):
         if verb == "ledger":
             return {"ledger": self.ledger, "mishaps": self.mishaps}
         if verb == "find":
@@ -56,7 +56,7 @@ class Gateway:
             return {"status": 429}
         if mishap in ("fails-before", "never-posts") or time.monotonic() > expires:
             return {"status": 500}
-        answer = self.by_key.get(key) or ({"status": 402} if mishap == "declined" else self._post(order))
+        answer = self.by_key.get(key) or ({"status": 402} if mishap == "declined" else self._post(order, currency))
         if key:
             self.by_key[key] = answer
         if mishap == "answers-late":
@@ -65,9 +65,9 @@ class Gateway:
             raise ConnectionResetError
         return {"status": 500} if mishap == "fails-after" else answer
 
-    def _post(self, order):
+    def _post(self, order, currency):
         self.board.effects += 1
-        self.ledger[order].append(f"RF:{order}:{self.board.effects}")
+        self.ledger[order].append(f"RF:{order}:{self.board.effects}:{currency}")
         return {"status": 200, "receipt": self.ledger[order][-1]}
 
 
@@ -77,9 +77,10 @@ def ask(address, timeout=30, **request):
         return json.loads(answer.readline())
 
 
-def refund(address, order, key=None):
+def refund(address, order, currency, key):
     """Without a key, the gateway posts as often as it is asked."""
-    answer = ask(address, CLIENT_TIMEOUT, verb="refund", order=order, key=key, expires=time.monotonic() + EXPIRY)
+    expires = time.monotonic() + EXPIRY
+    answer = ask(address, CLIENT_TIMEOUT, verb="refund", order=order, currency=currency, key=key, expires=expires)
     if answer["status"] != 200:
         raise {402: PermanentError, 429: NotAppliedError, 500: TransientError}[answer["status"]](str(answer))
     return answer["receipt"]

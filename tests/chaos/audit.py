@@ -1,0 +1,50 @@
+"""The verdict: what the gateway's ledger says, against what the runs were told and what the operator approved."""
+
+import re
+from collections import Counter, defaultdict
+
+from durable_agent import Journal
+
+from .model import order_in, orders_of
+from .worker import runs_of
+
+
+def audit(location, chats, ledger):
+    """The faults of each kind, and the number of questions that were answered for each reason."""
+    lost = {order for chat in range(chats) for order in orders_of(chat) if str(order) not in ledger}
+    readers, questions, broken_approvals = defaultdict(set), Counter(), 0
+    with Journal(location) as journal:
+        completed = journal.runs(status="completed", limit=None)
+        for run in completed:
+            answered = _answered(journal, run.run_id)
+            questions.update(each.question.reason for each in answered)
+            approved = {each.question.seq: each.question for each in answered if each.decision == "approve"}
+            for call in journal.timeline(run.run_id):
+                if call.kind != "tool":
+                    continue
+                order = order_in(call.args)
+                for receipt in re.findall(r"RF:\S+", call.content):
+                    readers[receipt].add(run.thread_id)
+                    if receipt not in ledger.get(str(order), ()):
+                        lost.add(order)
+                broken_approvals += call.seq in approved and not _is_as_approved(call, approved[call.seq])
+        faults = {
+            "doubled": sum(len(receipts) > 1 for receipts in ledger.values()),
+            "lost": len(lost),
+            "broken_approvals": broken_approvals,
+            "leaked": sum(len(threads) > 1 for threads in readers.values()),
+            "unfinished_runs": sum(len(runs_of(chat)) for chat in range(chats)) - len(completed),
+            "open_questions": len(journal.pending()),
+        }
+    return faults, questions
+
+
+def _answered(journal, run_id):
+    return [journal.evidence(note.data["question"]) for note in journal.notes(run_id) if note.kind == "decision"]
+
+
+def _is_as_approved(call, question):
+    """An approved call may be declined or prove a duplicate. It may not vanish, or be paid in another currency."""
+    if call.content.startswith("RF:"):
+        return f"currency='{call.content.rpartition(':')[2]}'" in question.detail.partition("with the defaults")[2]
+    return call.category not in ("unknown-tool", "malformed")

@@ -1,0 +1,43 @@
+"""A careful operator, who asks the gateway about a doubt, and goes by what the question says about a repeat."""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from durable_agent import DecisionError
+
+from . import gateway
+from .model import IS_REFUNDED, order_in
+from .versions import SETTLE
+
+
+async def answer(journal, address, question):
+    decide = _about_doubt if question.reason == "unknown-outcome" else _about_permission
+    decision, keywords = await decide(address, question)
+    if decision:
+        with suppress(DecisionError):  # Another operator, or the attempt itself, was first.
+            await asyncio.to_thread(journal.resolve, question.id, decision, **keywords)
+
+
+async def _about_doubt(address, question):
+    # That the gateway has no refund is final only once the attempt has ended and its request has expired.
+    ended = "still running" not in question.detail
+    await asyncio.sleep(SETTLE if ended else 0.05)
+    if receipt := await _find(address, question):
+        return "done", {"result": receipt}
+    return "retry" if ended else None, {}
+
+
+async def _about_permission(address, question):
+    """No customer wants two refunds, so a call is approved unless the question shows another for its order."""
+    shown = {order_in({"order": order}) for order in re.findall(r"order='(.*?)'", question.detail)}
+    if order_in(question.args) not in shown and not re.search("it repeats|more such calls", question.detail):
+        return "approve", {}
+    if await _find(address, question):
+        return "deny", {"message": IS_REFUNDED}
+    await asyncio.sleep(0.05)  # The other call is still open, and the model will ask again at once.
+    return "deny", {}
+
+
+async def _find(address, question):
+    return await asyncio.to_thread(gateway.ask, address, verb="find", order=order_in(question.args))
