@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from durable_agent import events
 from durable_agent.errors import (
     ApprovalRequiredError,
+    CodeChangedError,
     ContextOverflowError,
     DecisionError,
     DurableAgentError,
@@ -50,6 +51,7 @@ __all__ = [
     "Agent",
     "ApprovalRequiredError",
     "Attachment",
+    "CodeChangedError",
     "ConsolePrinter",
     "ContextOverflowError",
     "DecisionError",

@@ -351,6 +351,8 @@ class Inquiry(NamedTuple):
     not_done: bool
     too_early_by: float
     """The seconds of `settle` that were left when it was asked."""
+    at: float = 0.0
+    """When it was asked, on a clock that never jumps."""
 
 
 @dataclass(slots=True)
@@ -377,6 +379,8 @@ class Facts(NamedTuple):
     """It is "repeat" if the person knew that the very same effect was done or on its way."""
     is_asked: bool = False
     """A question about whether it may run is open."""
+    is_overtaken: bool = False
+    """Since that question was asked, another call has started the very same effect."""
     was_answered: bool = False
     """A person has said that it is to run."""
     defaults_changed: bool = False
@@ -462,8 +466,10 @@ GIVEN_UP = Report("unknown", "Nobody can tell whether this happened. It will not
 
 def decide(rules: Rules, call: CallState, facts: Facts, work: Work | None, now: datetime) -> Action:
     """The next action for a call that has no outcome yet. A read has no `work`."""
-    if facts.is_asked:
-        return WaitForAnswer()  # The question binds, whatever the code now says.
+    # An open question binds, whatever the code now says. Only for a duplicate is there nothing left to decide.
+    is_duplicate = facts.is_overtaken and rules.on_repeat == "reuse" and work and (work.unsettled or work.state == DONE)
+    if facts.is_asked and not is_duplicate:
+        return WaitForAnswer()
     if work:
         if work.in_flight:
             return _while_in_flight(rules, work, now)

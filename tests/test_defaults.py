@@ -98,7 +98,7 @@ def test_recover_is_asked_about_the_last_of_several_generated_values(journal):
 
 
 def test_twin_that_carries_out_a_retry_leaves_a_trace_too(journal):
-    bank, keyed = Bank(), {"lost": (1, 2), "idempotency": "args", "idempotency_window": "cross-run"}
+    bank, keyed = Bank(), {"lost": (1, 2), "idempotency_key": lambda args: "rent", "idempotency_window": "cross-run"}
     journal.resolve(blocked(journal, [bank.tool(**keyed)], SEND).id, "retry")
     twin = call("send", transfers=[{"amount": "80"}])
     blocked(journal, [bank.tool(**keyed)], twin, run_id="twin")

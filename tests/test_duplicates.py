@@ -71,7 +71,7 @@ def test_different_calls_with_one_provider_id_or_none_both_run(journal, call_id,
     assert model.heard() == ["RF-1", "RF-2"]
 
 
-@pytest.mark.parametrize(("window", "effects"), [(None, 3), ("run", 3), ("thread", 2), ("cross-run", 1)])
+@pytest.mark.parametrize(("window", "effects"), [("run", 3), ("thread", 2), ("cross-run", 1)])
 def test_window_says_how_far_work_is_shared(journal, window, effects):
     gateway = Gateway()
     refund = gateway.refund_tool(idempotency="args", idempotency_window=window)

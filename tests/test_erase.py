@@ -58,7 +58,7 @@ def test_no_byte_of_a_run_is_left(journal, on_disk):
     assert journal.erase("run") == planned
     assert not on_disk()
     [copy] = run(journal, run_id="repeat").calls
-    assert (copy.category, copy.result, copy.duplicate_of.run_id) == ("ok", None, "run")
+    assert (copy.category, copy.result, copy.duplicate_of.run_id) == ("not-run", None, "run")
     assert run(journal, run_id="other-3").output == "done"
 
 

@@ -5,7 +5,21 @@ from concurrent.futures import Future
 from decimal import Decimal
 
 import pytest
-from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, crash, die, eventually, held_at, run
+from world import (
+    BY_ORDER,
+    REFUND,
+    Gate,
+    Gateway,
+    Listener,
+    asked,
+    blocked,
+    crash,
+    die,
+    eventually,
+    held_at,
+    new_version_of,
+    run,
+)
 
 from durable_agent import Journal, JournalError, Retry, ToolCall, TransientError, tool
 from durable_agent.engine.session import Session
@@ -61,6 +75,7 @@ def test_valid_call_is_not_called_malformed_because_its_twin_no_longer_validates
     journal.resolve(question.id, "retry")
 
     @tool(**BY_ORDER)
+    @new_version_of(old)
     def refund(order_id: str, amount: Decimal) -> str:
         return gateway.post(order_id, amount, "")
 

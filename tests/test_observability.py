@@ -76,8 +76,8 @@ def paying(pay, times=1, **options):
     return Agent(name="cashier", model=model, tools=[tool(name="pay", idempotency="args", **options)(pay)])
 
 
-def run(agent, journal, run_id="r"):
-    return agent.run_sync(run_id=run_id, journal=journal, prompt=f"Pay with {SECRET}.", thread_id="chat")
+def run(agent, journal, run_id="r", thread_id="chat"):
+    return agent.run_sync(run_id=run_id, journal=journal, prompt=f"Pay with {SECRET}.", thread_id=thread_id)
 
 
 def works(card: str):
@@ -163,7 +163,7 @@ def test_no_content_is_exported_not_even_through_errors(journal, telemetry):
     failing = Agent(model=ScriptedModel([call(SECRET), ModelError(SECRET)]))
     for n, agent in enumerate([paying(works, times=2), paying(refuses), paying(times_out), failing]):
         with suppress(RunPausedError, ModelError):
-            run(agent, journal, f"r{n}")
+            run(agent, journal, f"r{n}", f"chat{n}")
     errors = {span.attributes.get("error.type") for span in telemetry.spans()}
     assert errors == {None, "PermanentError", "TimeoutError", "ModelError"}
     assert SECRET not in telemetry.everything()
@@ -224,7 +224,7 @@ def test_broken_telemetry_puts_no_effect_in_doubt(journal, telemetry, caplog, wh
 def test_log_names_run_and_tool_without_content_or_forged_lines(journal, caplog):
     caplog.set_level(logging.DEBUG, "durable_agent")
     run(paying(works, times=2), journal, "a\nERROR forged\x1b[2J")
-    run(paying(refuses), journal, "b")
+    run(paying(refuses), journal, "b", "other")
     assert SECRET not in caplog.text
     assert all(message.isprintable() for message in caplog.messages)
     assert "An attempt of 'pay' in run 'b' failed: PermanentError" in caplog.messages
@@ -232,7 +232,7 @@ def test_log_names_run_and_tool_without_content_or_forged_lines(journal, caplog)
     assert max(record.levelno for record in caplog.records) == logging.INFO
 
     with pytest.raises(RunPausedError):
-        run(paying(times_out), journal, "c")
+        run(paying(times_out), journal, "c", "third")
     assert [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING] == [
         "An attempt of 'pay' in run 'c' failed: TimeoutError",
         "An attempt of 'pay' in run 'c' may or may not have happened",

@@ -9,18 +9,22 @@ import pytest
 from durable_agent import policy
 from durable_agent.policy import (
     Action,
-    AskHuman,
+    AskAboutDoubt,
+    AskPermission,
     AskProvider,
     Attempt,
     BackOff,
     CallState,
     ClearDoubt,
+    Facts,
     Failure,
     Inquiry,
     Park,
     Report,
     Reuse,
     Rules,
+    Strand,
+    WaitForAnswer,
     WaitForTwin,
     Work,
 )
@@ -37,9 +41,9 @@ MALFORMED = Failure("malformed", "bad arguments", harmless=True)
 
 RULES = [
     Rules(on_repeat, safe_for, can_recover, SETTLE, timedelta(minutes=10))
-    for on_repeat, safe_for, can_recover in product(("reuse", "ask", "run"), (None, SPAN), BOTH)
+    for on_repeat, safe_for, can_recover in product(("reuse", "reuse-in-run", "ask", "run"), (None, SPAN), BOTH)
 ]
-INQUIRIES = [None, Inquiry(1, NOW, True), Inquiry(2, NOW, False), Inquiry(2, NOW - TICK, True), Inquiry(2, NOW, True)]
+INQUIRIES = [None, Inquiry(1, True, 0), Inquiry(2, False, 0), Inquiry(2, True, 0.001), Inquiry(2, True, 0)]
 FAILURES = [(None, True), *product((REFUSED, UNSENT, TIMED_OUT, BUG), BOTH)]
 CALLS = [
     CallState(defect, needs_approval, cannot_redo, *failure, attempts_left, backoff, inquiry)
@@ -69,10 +73,10 @@ def check_effect(rules, call, approved, work, action):
     kind = type(action)
     if work.lost:
         worth_waiting = work.state == "executing" and work.deadline and (rules.can_recover or rules.safe_for)
-        assert kind is WaitForTwin if worth_waiting else action.reason == "unknown-outcome"
+        assert kind is WaitForTwin if worth_waiting else kind is AskAboutDoubt
     elif work.state in ("executing", "overdue"):
         late = work.state == "overdue" or work.deadline == NOW - TICK
-        assert action.reason == "unknown-outcome" if late else kind is WaitForTwin
+        assert kind is AskAboutDoubt if late else kind is WaitForTwin
     elif work.state == "doubt":
         check_doubt(rules, call, work, action)
     elif work.state == "retry" and not call.cannot_redo:
@@ -82,7 +86,7 @@ def check_effect(rules, call, approved, work, action):
     elif work.done_by and rules.on_repeat == "reuse":
         assert action == Reuse(work.done_by)
     else:
-        unapproved_repeat = work.done_by and rules.on_repeat == "ask" and approved != "repeat"
+        unapproved_repeat = work.done_by and rules.on_repeat != "run" and approved != "repeat"
         check_free(call, approved, action, final=call.failure == REFUSED, unapproved_repeat=unapproved_repeat)
 
 
@@ -91,14 +95,14 @@ def check_doubt(rules, call, work, action):
     kind, can_ask = type(action), rules.can_recover and not call.cannot_redo
     answer = call.inquiry if call.inquiry and call.inquiry.attempt == work.attempt else None
     remembers = rules.safe_for and work.safe_until == NOW + TICK and work.first_at > NOW - SPAN
-    if can_ask and answer == Inquiry(2, NOW, True):
+    if can_ask and answer == Inquiry(2, True, 0):
         assert kind is ClearDoubt
     elif can_ask and (not answer or answer.not_done):
         assert kind is AskProvider
     elif remembers and call.attempts_left and call.failure != REFUSED and not call.cannot_redo:
         assert action == (BackOff(0.5) if call.backoff else Attempt(redo=True))
     else:
-        assert action.reason == "unknown-outcome"
+        assert kind is AskAboutDoubt
 
 
 def check_free(call, approved, action, *, final, unapproved_repeat=False):
@@ -116,34 +120,79 @@ def check_free(call, approved, action, *, final, unapproved_repeat=False):
 
 
 STATES = {
-    "free": {Attempt, BackOff, AskHuman, Report, Reuse},
-    "executing": {WaitForTwin, AskHuman},
-    "overdue": {AskHuman},
-    "doubt": {Attempt, BackOff, AskProvider, ClearDoubt, AskHuman},
-    "retry": {Attempt, BackOff, AskHuman, Report, Reuse},
-    "done": {Attempt, BackOff, AskHuman, Report, Reuse},
-    "abandoned": {Attempt, BackOff, AskHuman, Report},
+    "free": {Attempt, BackOff, AskPermission, Report, Reuse},
+    "executing": {WaitForTwin, AskAboutDoubt},
+    "overdue": {AskAboutDoubt},
+    "doubt": {Attempt, BackOff, AskProvider, ClearDoubt, AskAboutDoubt},
+    "retry": {Attempt, BackOff, AskPermission, Report, Reuse},
+    "done": {Attempt, BackOff, AskPermission, Report, Reuse},
+    "abandoned": {Attempt, BackOff, AskPermission, Report},
 }
 
 
 def test_every_state_and_action_is_enumerated():
-    assert set(STATES) == set(get_args(Work.__annotations__["state"]))
-    assert set().union(*STATES.values()) == set(get_args(Action)) - {Park}  # `after_wait` decides that one.
+    assert set(STATES) == set(get_args(policy.State))
+    assert set().union(*STATES.values()) == set(get_args(Action)) - {Park, Strand, WaitForAnswer}  # Those are below.
 
 
 @pytest.mark.parametrize("state", STATES)
 def test_every_decision_about_a_side_effect(state):
     seen = set()
     for rules, call, approved, work in product(RULES, CALLS, (None, "approval", "repeat"), works(state)):
-        action = policy.decide(rules, call, approved, work, NOW)
+        action = policy.decide(rules, call, Facts(approved), work, NOW)
         check_effect(rules, call, approved, work, action)
         seen.add(type(action))
     assert seen == STATES[state]
 
 
+@pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize("fact", ["is_asked", "defaults_changed", "may_repeat", "restored"])
+def test_no_approval_lets_a_call_start_its_effect_while_something_is_left_to_ask(state, fact):
+    calls = [call for call in CALLS if not call.inquiry]
+    for rules, call, work in product(RULES, calls, works(state)):
+        action = policy.decide(rules, call, Facts("repeat", **{fact: True}), work, NOW)
+        if fact == "is_asked":
+            assert action == WaitForAnswer()
+        elif isinstance(action, Attempt):
+            # It is the same request again, under a key that the provider knows or by a person's order.
+            assert action.redo
+            assert state == "doubt" or fact == "may_repeat"
+
+
+def test_defect_of_a_call_that_a_person_wanted_is_never_left_to_the_model():
+    for rules, work in product(RULES, [None, Work("key"), Work("key", "retry")]):
+        call = CallState(MALFORMED, cannot_redo=True)
+        assert policy.decide(rules, call, Facts(was_answered=True), work, NOW) == Strand("bad arguments")
+
+
+def test_table_has_every_event_and_refuses_any_other_pair():
+    assert {event for _, event in policy.TRANSITIONS} == set(get_args(policy.Event))
+    started = policy.Started(Rules(), FIRST, "owner")
+    illegal = [
+        ("executing", started),
+        ("overdue", started),
+        ("free", policy.AnsweredDone()),
+        ("done", policy.AnsweredRetry()),
+        ("doubt", policy.Released()),
+        ("executing", policy.NotFound()),
+        ("done", policy.ProcessDied()),
+    ]
+    for state, event in illegal:
+        with pytest.raises(policy.IllegalTransition, match=f"{type(event).__name__}.*{state}"):
+            policy.after(Work("key", state), event, NOW)
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_news_of_an_older_attempt_changes_nothing(state):
+    work = Work("key", state, attempt=2, call=FIRST)
+    kinds = (policy.Succeeded, policy.Unsent, policy.Refused, policy.ResendFailed, policy.PassedDeadline)
+    news = [*(kind(1) for kind in kinds), policy.Failed(1, "lost"), policy.Withdrawn(1, Work("key"))]
+    assert all(policy.after(work, event, NOW) is work for event in [*news, policy.CallDropped(SECOND)])
+
+
 def test_every_decision_about_a_read():
     for rules, call, approved in product(RULES, CALLS, (None, "approval")):
-        action = policy.decide(rules, call, approved, None, NOW)
+        action = policy.decide(rules, call, Facts(approved), None, NOW)
         check_free(call, approved, action, final=call.failure in (REFUSED, BUG))
 
 
@@ -198,19 +247,19 @@ class World(NamedTuple):
 
 def attempts(world, rules):
     """Every way in which an attempt can end."""
-    work, now = policy.started(world.work, rules, FIRST, "owner", world.now), world.now
+    work, now = policy.after(world.work, policy.Started(rules, FIRST, "owner"), world.now), world.now
     key = work.provider_key
     assert key not in world.refusals
     posted = world
     if not (rules.safe_for and world.remembered and world.remembered[0] == key and now < world.remembered[1]):
         posted = world._replace(effects=world.effects + 1, remembered=rules.safe_for and (key, now + SPAN))
-    yield posted._replace(work=policy.succeeded(work))
-    yield world._replace(work=policy.failed(work, UNSENT, now))
+    yield posted._replace(work=policy.after(work, policy.Succeeded(work.attempt), now))
+    yield world._replace(work=policy.after(work, policy.failure_of(work, UNSENT), now))
     refusals = world.refusals if work.doubted else world.refusals | {key}
-    yield world._replace(work=policy.failed(work, REFUSED, now), refusals=refusals)
+    yield world._replace(work=policy.after(work, policy.failure_of(work, REFUSED), now), refusals=refusals)
     for outside in (world, posted):
-        yield outside._replace(work=policy.failed(work, TIMED_OUT, now))
-        yield outside._replace(work=policy.vanished(work, now))
+        yield outside._replace(work=policy.after(work, policy.failure_of(work, TIMED_OUT), now))
+        yield outside._replace(work=policy.after(work, policy.ProcessDied(), now))
 
 
 def successors(world):
@@ -219,15 +268,16 @@ def successors(world):
     yield world._replace(now=world.now + SPAN * 0.6)
     for safe_for, can_recover in product((None, SPAN), BOTH):
         rules = Rules("reuse", safe_for, can_recover)
-        call = CallState(inquiry=Inquiry(work.attempt, world.now, not_done=not world.effects))
-        match policy.decide(rules, call, None, work, world.now):
+        call = CallState(inquiry=Inquiry(work.attempt, not world.effects, 0))
+        match policy.decide(rules, call, Facts(), work, world.now):
             case Attempt():
                 yield from attempts(world, rules)
             case ClearDoubt():
-                yield world._replace(work=policy.cleared(work))
-            case AskHuman(reason):
-                truthful = {"done", "abandon"} if world.effects else DECISIONS[reason].keys() - {"done"}
-                yield from (world._replace(work=policy.decided(work, decision)) for decision in truthful)
+                yield world._replace(work=policy.after(work, policy.NotFound(), world.now))
+            case AskAboutDoubt():
+                truthful = {"done", "abandon"} if world.effects else policy.ANSWERS.keys() - {"done"}
+                for decision in truthful:
+                    yield world._replace(work=policy.after(work, policy.ANSWERS[decision], world.now))
 
 
 def test_no_history_of_eight_events_doubles_an_effect_or_misstates_it():
@@ -251,4 +301,4 @@ def test_no_history_of_eight_events_doubles_an_effect_or_misstates_it():
     ],
 )
 def test_vanished_attempt_settles_from_the_last_moment_it_could_have_been_alive(state, deadline, ended_at):
-    assert policy.vanished(Work("key", state, deadline=deadline), NOW).ended_at == ended_at
+    assert policy.after(Work("key", state, deadline=deadline), policy.ProcessDied(), NOW).ended_at == ended_at

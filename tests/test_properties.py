@@ -16,11 +16,15 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 from world import BY_ORDER, REFUND, Gateway, Listener, asked, run
 
-from durable_agent import ToolCall, tool
+from durable_agent import ToolCall, forms, tool
 from durable_agent.testing import call
-from durable_agent.tools.keys import canonical, work_key
+from durable_agent.tools.reading import plain
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+def canonical(value):
+    return forms.exact(plain(value))
 
 
 def json_values(text, numbers):
@@ -96,7 +100,7 @@ def test_no_part_of_a_work_key_can_pass_for_another():
         for d in texts
         for e in texts
     ]
-    assert len({work_key(*each) for each in parts}) == len(parts)
+    assert len({forms.key(forms.scope(*each[:4]), each[4]) for each in parts}) == len(parts)
 
 
 class Freeze(BaseModel):
@@ -156,17 +160,23 @@ def test_provider_keys_never_change(journal, options, where, key):
     [
         ({"b": [None, True], "a": Decimal("-49.90")}, "o32:s1:an7:-499e-1s1:bl10:None;True;"),
         ({"e\u0301", 0}, "l8:n1:0s1:\u00e9"),
-        (b"\x00\xff", "b4:00ff"),
+        (b"\x00\xff", "s2:\x00\xff"),
         (date(2030, 1, 2), "s10:2030-01-02"),
         (datetime(2030, 1, 2, 3), "s19:2030-01-02T03:00:00"),
         (datetime(2030, 1, 2, 3, tzinfo=timezone(timedelta(hours=1))), "s25:2030-01-02T02:00:00+00:00"),
         (timedelta(days=1, seconds=5), "s6:P1DT5S"),
         (UUID(int=1), "s36:00000000-0000-0000-0000-000000000001"),
-        (Freeze(card="1"), "o27:s4:cards1:1s4:kinds6:freeze"),
+        (Freeze(card="1"), "o45:s4:cards1:1s4:kinds6:freezes6:\0classs6:Freeze"),
     ],
 )
 def test_canonical_forms_never_change(value, form):
     assert canonical(value) == form
+
+
+def test_marks_never_change():
+    form = forms.loose({"Order": " ORD\u20137 ", "lines": [{"n": "1,000.0"}, True], "note": ""})
+    assert form == "o49:k5:linesl21:o10:k1:nn3:1e3s4:truek5:orders5:ord-7"
+    assert forms.mark(forms.scope("acme", "thread", "chat", "refund"), form) == 189597590138878051
 
 
 # Round trips

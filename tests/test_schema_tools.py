@@ -37,7 +37,7 @@ def test_defaults_at_any_depth_make_no_new_work(journal):
 def test_key_is_a_property_and_must_be_given(journal):
     ledger = []
     calls = call("refund", order_id="A", amount=19.99), call("refund", order_id="A", amount=5), call("refund")
-    assert categories(run(journal, [refund_tool(ledger, **BY_ORDER)], *calls)) == ["ok", "ok", "malformed"]
+    assert categories(run(journal, [refund_tool(ledger, **BY_ORDER)], *calls)) == ["ok", "not-run", "malformed"]
     assert ledger == [{"order_id": "A", "amount": 19.99}]
     with pytest.raises(InvalidInputError, match="order_id, amount, lines"):
         refund_tool([], idempotency_key="order", idempotency_window="run")

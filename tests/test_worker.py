@@ -16,7 +16,6 @@ from durable_agent import (
     Agent,
     ApprovalRequiredError,
     ConsolePrinter,
-    DurableAgentError,
     InvalidInputError,
     Journal,
     Limits,
@@ -123,7 +122,7 @@ async def test_failure_that_no_worker_can_retry_ends_the_events(journal):
 
 
 @on_sqlite
-async def test_tool_that_exits_fails_its_run_once(journal):
+async def test_tool_that_exits_has_failed_and_the_worker_goes_on(journal):
     calls = []
 
     @tool(side_effect=False)
@@ -131,10 +130,9 @@ async def test_tool_that_exits_fails_its_run_once(journal):
         calls.append(1)
         sys.exit(2)
 
-    async with Worker(journal, [shop(leave, script=[call("leave")])]) as worker:
-        with pytest.raises(DurableAgentError, match="SystemExit"):
-            await finish(worker)
-    assert calls == [1]
+    async with Worker(journal, [shop(leave, script=[call("leave"), "done"])]) as worker:
+        [outcome] = (await finish(worker)).calls
+    assert (outcome.category, calls) == ("permanent", [1])
 
 
 @on_sqlite

@@ -92,6 +92,16 @@ class Gateway:
         return refund
 
 
+def new_version_of(old):
+    """Give a function the name that it would have if a deploy had edited `old` in place."""
+
+    def rename(function):
+        function.__name__, function.__qualname__ = old.__name__, old.__qualname__
+        return function
+
+    return rename
+
+
 def _meet(mishap):
     if isinstance(mishap, BaseException):
         raise mishap
@@ -169,6 +179,10 @@ def needs(present, absence):
         if os.environ.get("CI", "").lower() in ("true", "1"):
             pytest.fail(f"{absence}, and CI must run every test. Set it up in .ci/run.", pytrace=False)
         pytest.skip(absence)
+
+
+def args_of(asked):
+    return json.loads(asked.arguments)
 
 
 def categories(result):

@@ -52,8 +52,7 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
                 await session.sleep(twin_wait)
                 twin_wait = min(twin_wait * 2, 0.1)
             case policy.AskProvider(after):
-                await session.sleep(after)
-                await _ask_provider(setting, call, step)
+                await _ask_provider(setting, call, step, after)
             case policy.Park():
                 return Stuck(seq, parked=True)
             case policy.AskPermission() | policy.WaitForAnswer():
@@ -63,18 +62,21 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
         step = None
 
 
-async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
+async def _ask_provider(setting: Setting, call: Call, step: Step, after: float) -> None:
     tool, work, subject = call.tool, step.work, step.subject
     assert tool and tool.options.recover and work and subject
+    await setting.session.sleep(after)
     values = call.values_of(step)
     if values is None:
         call.plan.state.cannot_redo = True
         return
     setting.require_deps(f"recover of {tool.name}")
-    # The wall clock is read once for each doubt, so that a jump of it cannot cut the wait short.
-    asked_at = asyncio.get_running_loop().time()
-    left = policy.time_to_settle(tool.rules, work, clock.now())
-    too_early_by = call.settles_at.setdefault(work.attempt, asked_at + left) - asked_at
+    asked_at, last = asyncio.get_running_loop().time(), call.plan.state.inquiry
+    if last and last.attempt == work.attempt:
+        # The wall clock is read only once for each doubt, so that a jump of it cannot cut the wait short.
+        too_early_by = last.too_early_by - max(asked_at - last.at, after)
+    else:
+        too_early_by = policy.time_to_settle(tool.rules, work, clock.now())
     context = setting.context(subject.attempts, work)
     answer: Any = None
     try:
@@ -89,7 +91,7 @@ async def _ask_provider(setting: Setting, call: Call, step: Step) -> None:
         if not isinstance(answer, Done | NotDone):
             words = "recover of %r in run %r returned a %s, not Done(...) or NotDone()"
             log.warning(words, tool.name, context.run_id, type(answer).__name__)
-    call.plan.state.inquiry = policy.Inquiry(work.attempt, isinstance(answer, NotDone), too_early_by)
+    call.plan.state.inquiry = policy.Inquiry(work.attempt, isinstance(answer, NotDone), too_early_by, asked_at)
     if isinstance(answer, Done):
         confirmed = transcript.returned(None, "The provider confirmed that this was done.")
         outcome = confirmed if answer.result is None else waits.outcome_of(answer.result)

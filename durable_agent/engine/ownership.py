@@ -31,6 +31,7 @@ from durable_agent.journal.db import UnsettledCommit
 from durable_agent.journal.rows import Lease
 from durable_agent.journal.runs import Busy, Claim, RunSpec
 from durable_agent.records import RunResult, ToolOutcome
+from durable_agent.tools.identity import Place
 from durable_agent.tools.retry import Retry
 
 BUSY_TIMEOUT = 60.0
@@ -64,7 +65,8 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
             if deps is not None and not claim.had_deps and not spec.parent:
                 session.store.owe(runs.note_deps, spec.run_id)
             about = claim.thread_id, spec.tenant, claim.metadata
-            past = list(claim.unseen), imported.calls_of(claim), claim.restored
+            place = Place(spec.tenant, claim.thread_id, root, claim.has_format_1)
+            past = list(claim.unseen), imported.calls_of(claim), claim.restored, place
             setting = Setting(session, claim.lease, definition, *about, deps, claim.had_deps, budget, root, *past)
             with (
                 ancestry.holding(session.store, spec.run_id),

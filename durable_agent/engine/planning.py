@@ -37,8 +37,6 @@ class Call:
     unused: dict[str, Any] | None = None
     """The validated `args`, as long as no user code has seen them. `plan.defaults` is their trace."""
     used: dict[str, Any] = field(default_factory=dict)
-    settles_at: dict[int, float] = field(default_factory=dict)
-    """For an attempt in doubt, the time on the event loop's clock from which `NotDone` counts."""
 
     def values_of(self, step: Step) -> dict[str, Any] | None:
         """The values of the step's subject. None if they are no longer valid, or cannot be made as they were.

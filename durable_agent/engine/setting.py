@@ -55,10 +55,7 @@ class Setting:
     """The earlier calls that the model is not shown as finished."""
     imported: Mapping[str, list[ImportedCall]]
     restored: bool
-
-    @property
-    def place(self) -> Place:
-        return Place(self.tenant, self.thread_id, self.root_run_id)
+    place: Place
 
     def context(self, attempt: int, work: Work | None = None) -> ToolContext:
         # A wait parks the run whose arguments are sent, so a result must be addressed there.

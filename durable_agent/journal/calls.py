@@ -181,6 +181,7 @@ def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Deci
     facts = Facts(
         approved=call.approved,
         is_asked=past.question is not None,
+        is_overtaken=bool(past.question and work and work.call and questions.predates(db, past.question, work.call)),
         was_answered=past.was_answered,
         defaults_changed=bool(past.defaults and constants is not None and precedents.changed(past.defaults, constants)),
         done_in_this_run=bool(done_by and family.root(db, done_by.run_id) == family.root(db, ref.run_id)),
@@ -227,8 +228,8 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
         return _end(db, ref, call, transcript.reported(action.category, action.message))
     if isinstance(action, policy.Strand):
         raise CodeChangedError(
-            f"A person has said that call {call.seq} of run {run_id!r} ({call.tool}) is to run, but this code cannot "
-            f"make it. {action.problem} Resume the run with code that has the tool as it was, or cancel it."
+            f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
+            f"{run_id!r}. {action.problem} Resume the run with code that has the tool as it was, or cancel it."
         )
 
     if work and work.unsettled and call.work != work.key and not isinstance(action, policy.WaitForAnswer):

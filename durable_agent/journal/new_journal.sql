@@ -165,6 +165,7 @@ CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;
 CREATE INDEX waiters_by_question ON waiters (question_id);
 CREATE INDEX work_by_mark ON work (mark);
 CREATE INDEX work_by_values_mark ON work (values_mark) WHERE values_mark IS NOT NULL;
+CREATE INDEX work_of_format_1 ON work (scope) WHERE traits IS NULL;
 CREATE VIEW in_flight AS
         SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
             w.owner, e.started_at, w.state, w.deadline, r.tenant

@@ -123,6 +123,11 @@ def later_in_thread(db: Db, position: int, thread: str) -> list[Unseen]:
     return [Unseen(run_id, seq, tool, "hidden") for run_id, seq, tool in found]
 
 
+def has_format_1(db: Db) -> bool:
+    """Only a journal that holds effects of format 1 is worth working out their names for."""
+    return bool(db.one("SELECT 1 FROM work WHERE traits IS NULL LIMIT 1"))
+
+
 def is_abandoned(call: Entry) -> bool:
     return call.category == "unknown" and (call.content or "").startswith(_ABANDONED)
 

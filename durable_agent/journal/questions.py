@@ -69,6 +69,13 @@ def wait_on(db: Db, waiter: CallRef, question_id: int) -> None:
     )
 
 
+def predates(db: Db, question_id: int, call: CallRef) -> bool:
+    """Whether the question was asked before this call was first attempted."""
+    sql = """SELECT 1 FROM questions q, entries e
+        WHERE q.id = :id AND e.run_id = :run_id AND e.seq = :seq AND q.asked_at <= e.started_at"""
+    return bool(db.one(sql, id=question_id, **call._asdict()))
+
+
 def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Question:
     question, key, earlier, earlier_by = queries.question(db, question_id, tenant)
     about, choices = CallRef(question.run_id, question.seq), DECISIONS[question.reason]

@@ -70,6 +70,7 @@ class Claim(NamedTuple):
     unseen: Sequence[Unseen] = ()
     """The calls that the run's model is not shown as finished."""
     restored: bool = False
+    has_format_1: bool = False
 
 
 class Busy(NamedTuple):
@@ -313,7 +314,7 @@ def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Ent
     below, estimated = _below(db, spec.run_id, marked), queries.estimated_tokens(db, spec.run_id) if marked else 0
     lease = Lease(spec.run_id, epoch)
     claimed = Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
-    return _in_context(db, spec, claimed, is_new)
+    return _in_context(db, spec, claimed._replace(has_format_1=precedents.has_format_1(db)), is_new)
 
 
 def _in_context(db: Db, spec: RunSpec, claimed: Claim, is_new: bool) -> Claim:
@@ -344,9 +345,8 @@ def _thread_holder(db: Db, spec: RunSpec, thread_id: str | None) -> Busy | None:
 
 
 def let_go(db: Db, run_id: str, status: str, error: str | None, **data: Any) -> None:
-    cleared = (
-        "" if status == "running" else ", crashes = 0, stranded = 0"
-    )  # It came to a stop without killing its process.
+    # Unless its caller left, the run came to a stop of its own, with code that could continue it.
+    cleared = "" if status == "running" else ", crashes = 0, stranded = 0"
     sql = f"UPDATE runs SET status = :status, error = :error, owner = NULL{cleared} WHERE run_id = :run_id"
     db.run(sql, run_id=run_id, status=status, error=error)
     rows.note(

@@ -146,6 +146,7 @@ work = Table(
     _text("traits"),
     Index("work_by_mark", "mark"),
     _index("work_by_values_mark", "values_mark", where="values_mark IS NOT NULL"),
+    _index("work_of_format_1", "scope", where="traits IS NULL"),
     sqlite_with_rowid=False,
 )
 

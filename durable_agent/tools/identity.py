@@ -1,6 +1,7 @@
 """From a call's arguments to its `Identity`, by which it is compared with earlier calls."""
 
 from collections.abc import Mapping, Set
+from functools import partial
 from typing import Any, NamedTuple
 
 from durable_agent import forms, repeats
@@ -27,6 +28,8 @@ class Place(NamedTuple):
     tenant: str | None
     thread_id: str | None
     root_run_id: str
+    has_format_1: bool
+    """The journal holds effects that format 1 recorded."""
 
     def scope(self, window: Window, tool: str) -> str:
         within = self.root_run_id if window == "run" else self.thread_id if window == "thread" else None
@@ -53,11 +56,11 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
     if tool.rules.is_keyed:
         values, given, data = _key_parts(tool, arguments, returned_key)
         name, key_digest = "key" + forms.exact(given), forms.digest(forms.exact(data))
-        marks, released = [_key_mark(scope, data)], released_keys.of_key(values, given)
+        marks, released = [_key_mark(scope, data)], partial(released_keys.of_key, values, given)
         mark = _key_mark(scope, given) if tool.key_names else mark
     else:
         name, marks = forms.exact(sent), repeats.values_marks(scope, whole)
-        released = released_keys.of_arguments(received, sent, tool.parameters.defaults)
+        released = partial(released_keys.of_arguments, received, sent, tool.parameters.defaults)
     # Format 1 gave "args" the run as its window, also in a thread.
     scopes = [scope, place.scope("run", tool.name)] if tool.rules.on_repeat == "reuse-in-run" else [scope]
     return Identity(
@@ -66,7 +69,7 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         mark,
         whole_mark,
         marks,
-        [forms.key(each, form) for each in scopes for form in released],
+        [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
         Traits(forms.digest(tool.qualname)[:8], list(whole.data), whole.digest(), list(whole.unset), key_digest),
         whole,
         by_function=returned_key is not ABSENT,

@@ -1,16 +1,18 @@
 """The names that format 1 gave to effects, which must go on stopping their repeats.
 
-That format hashed the validated values, less those that were left out or equal to their default. Where its rules for
-an unusual type are not reproduced here, the call is found by the mark of its JSON instead, and a person is asked.
+That format hashed the validated values, less those that were left out or equal to their default. Some of its rules
+depended on a type's schema, which a value does not show, so a call gets a candidate name for each way that they may
+have gone. Should none fit, the call is still found by the mark of its JSON, and a person is asked.
 """
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel, RootModel
+from pydantic.fields import FieldInfo
 
 from durable_agent import forms
 from durable_agent.tools.reading import ABSENT, SCALARS, Sparse, parts_of, plain
@@ -21,7 +23,18 @@ def of_arguments(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, An
     is_aliased = not sent.keys() <= parts.keys()
     given = {name: value for name, value in parts.items() if name in sent or is_aliased}
     usual = values.defaults if isinstance(values, Sparse) else defaults
-    return _variants(lambda named: _fields(given, usual, sent, named), given)
+    is_simple = usual.keys().isdisjoint(given) and SCALARS.issuperset(map(type, given.values()))
+    return _candidates(lambda guess: guess.fields(given, usual, sent), is_simple)
+
+
+def of_key(parts: list[Any], sent: list[Any]) -> list[str]:
+    def form(guess: _Guess, values: list[Any] = parts) -> str:
+        each = list(map(guess.form, values, sent))
+        is_one_list = len(parts) == 1 and isinstance(parts[0], list | tuple)
+        return "key" + (each[0] if is_one_list else forms.sized("l", "".join(each)))
+
+    # Where a part was generated or could not be read, its JSON stood for it.
+    return [*_candidates(form, SCALARS.issuperset(map(type, parts))), form(_GUESSES[0], sent)]
 
 
 def meanings(tool: str, values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
@@ -30,70 +43,84 @@ def meanings(tool: str, values: Any, sent: Mapping[str, Any], defaults: Mapping[
     return [hashlib.sha256(text).hexdigest() for text in said]
 
 
-def of_key(parts: list[Any], sent: list[Any]) -> list[str]:
-    def form(named: bool) -> str:
-        each = [_form(part, given, named) for part, given in zip(parts, sent, strict=True)]
-        is_one_list = len(parts) == 1 and isinstance(parts[0], list | tuple)
-        return "key" + (each[0] if is_one_list else forms.sized("l", "".join(each)))
+class _Guess(NamedTuple):
+    is_named: bool
+    """The outermost class's name counted, as it did in a union with no tag."""
+    validates_defaults: bool
+    """Defaults were validated, so that "usd" may have stood for "USD"."""
 
-    return _variants(form, dict(enumerate(parts)))
-
-
-def _variants(form: Any, values: Mapping[Any, Any]) -> list[str]:
-    """A class's name counted only if it shared a union with no tag, which a value does not show."""
-    has_classes = not all(type(value) in SCALARS for value in values.values())
-    with suppress(Exception):
-        return [form(named) for named in (False, True)[: 1 + has_classes]]
-    return []
-
-
-def _form(value: Any, sent: Any, named: bool) -> str:
-    if type(value) in SCALARS:
-        return forms.exact(value)
-    if isinstance(value, RootModel):
-        return _form(value.root, sent, named)
-    if isinstance(value, bytes | bytearray):
-        return forms.sized("b", value.hex())
-    if isinstance(value, Set):
-        return forms.sized("l", "".join(sorted({_form(item, ABSENT, named) for item in value})))
-    if (parts := parts_of(value)) is None:
-        with suppress(ValueError):
+    def form(self, value: Any, sent: Any) -> str:
+        if type(value) in SCALARS:
+            return forms.exact(value)
+        if isinstance(value, RootModel):
+            return self.form(value.root, sent)
+        if isinstance(value, bytes | bytearray):
+            return forms.sized("b", value.hex())
+        if isinstance(value, Set):
+            return forms.sized("l", "".join(sorted({self.form(item, ABSENT) for item in value})))
+        if (parts := parts_of(value)) is None:
             return forms.exact(plain(value))
-        return forms.exact(sent)
-    if isinstance(sent, int | str) and not isinstance(value, list | tuple) and "{" not in str(sent)[:1]:
-        return forms.exact(sent)  # A validator has made a record of an id.
-    if isinstance(value, Mapping):
-        given = {name: part for name, part in value.items() if not isinstance(value, Sparse) or name in sent}
-        return _fields(given, getattr(value, "defaults", {}), sent, named)
-    if not (isinstance(value, BaseModel) or dataclasses.is_dataclass(value)):
+        if isinstance(value, Sparse):
+            return self.fields({name: value[name] for name in sent}, value.defaults, sent)
+        if isinstance(value, Mapping):
+            return self.fields(value, {}, sent)
+        is_record = isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
+        name = forms.sized("c", type(value).__qualname__) * (self.is_named and (is_record or hasattr(value, "_fields")))
+        if is_record:
+            return name + self._replace(is_named=False).fields(*_stated(value, parts, sent), sent)
         items = dict(enumerate(sent)) if isinstance(sent, list) else {}
-        return forms.sized("l", "".join(_form(item, items.get(n, ABSENT), named) for n, item in parts.items()))
-    return forms.sized("c", type(value).__qualname__) * named + _fields(*_stated(value, parts, sent), sent, False)
+        return name + forms.sized("l", "".join(self.form(item, items.get(n, ABSENT)) for n, item in parts.items()))
+
+    def fields(self, given: Mapping[Any, Any], defaults: Mapping[str, Any], sent: Any) -> str:
+        fields = []
+        for name, value in given.items():
+            part = sent.get(str(name), ABSENT) if isinstance(sent, dict) else ABSENT
+            try:
+                form = self.form(value, part)
+            except ValueError:  # A validator has made an object, for which only the JSON could stand.
+                form = forms.exact(part)
+            if name not in defaults or not self._is_default(value, form, defaults[name]):
+                fields.append(self.form(name, ABSENT) + form)
+        return forms.of_fields(fields)
+
+    def _is_default(self, value: Any, form: str, default: Any) -> bool:
+        with suppress(ValueError):  # A sentinel has no form.
+            if form == self.form(default, ABSENT):
+                return True
+            if self.validates_defaults and isinstance(default, dict):
+                return form == self.form(type(value)(**default), default)
+            return self.validates_defaults and forms.loose(plain(value)) == forms.loose(plain(default))
+        return False
+
+
+_GUESSES = [_Guess(is_named, validates) for is_named in (False, True) for validates in (False, True)]
+
+
+def _candidates(form: Callable[[_Guess], str], is_simple: bool) -> list[str]:
+    found = []
+    for guess in _GUESSES[:1] if is_simple else _GUESSES:
+        with suppress(Exception):
+            found.append(form(guess))
+    return list(dict.fromkeys(found))
 
 
 def _stated(record: Any, parts: Mapping[str, Any], sent: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields that counted, and the defaults at which they did not. A union's tag always counted."""
     given, defaults = {}, {}
-    is_model = isinstance(record, BaseModel)
-    declared: Any = type(record).model_fields if is_model else record.__dataclass_fields__
+    declared: Any = getattr(type(record), "__pydantic_fields__", None) or getattr(record, "__dataclass_fields__", {})
     for name, part in parts.items():
         field = declared.get(name)
-        kind = field and (field.annotation if is_model else field.type)
+        kind = getattr(field, "annotation", None) or getattr(field, "type", None)
         is_tag = get_origin(kind) is Literal and len(get_args(kind)) == 1
-        is_set = name in record.model_fields_set if is_model else not isinstance(sent, dict) or name in sent
+        field = field.default if field and isinstance(field.default, FieldInfo) else field
+        factory = getattr(field, "default_factory", None)
+        if isinstance(record, BaseModel):
+            is_set = name in record.model_fields_set
+        else:
+            names = {name, getattr(field, "alias", None)}
+            is_set = not (callable(factory) and isinstance(sent, dict) and names.isdisjoint(sent))
         if is_tag or is_set:
             given[name] = part
-        if field and not is_tag:
-            defaults[name] = field.default_factory() if field.default_factory in (list, dict, set) else field.default
+        if field and is_set and not is_tag:
+            defaults[name] = factory() if isinstance(factory, type) else field.default
     return given, defaults
-
-
-def _fields(given: Mapping[Any, Any], defaults: Mapping[str, Any], sent: Any, named: bool) -> str:
-    fields = []
-    for name, value in given.items():
-        form = _form(value, sent.get(name, ABSENT) if isinstance(sent, dict) else ABSENT, named)
-        with suppress(Exception):  # A sentinel has no form.
-            if name in defaults and form == _form(defaults[name], ABSENT, named):
-                continue
-        fields.append(_form(name, ABSENT, False) + form)
-    return forms.of_fields(fields)

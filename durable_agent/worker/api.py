@@ -180,12 +180,11 @@ class Worker:
                     raise rows.cancelled(run_id)
                 if pending:
                     raise errors.paused_by(pending, parts.journal.flag)
-                if info.status == "failed" and not info.due_at:
-                    failure = await parts.read(_failure, info)
-                    # Another version of the agent has given the run up, and this worker is about to try it.
-                    is_next = info.agent in self._agents and run_id not in parts.dispatcher.unfit and not last
-                    if not (isinstance(failure, errors.CodeChangedError) and is_next):
-                        raise failure
+                # If another version of the agent could not continue the run, this worker is about to try.
+                is_stranded = (info.error or "").startswith(errors.CodeChangedError.__name__)
+                is_next = is_stranded and info.agent in self._agents and run_id not in parts.dispatcher.unfit
+                if info.status == "failed" and not info.due_at and (last or not is_next):
+                    raise await parts.read(_failure, info)
                 agent = self._agent(info.agent or "")
                 if completed:
                     return recorded_result(run_id, definition_of(agent), completed)

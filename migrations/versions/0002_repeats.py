@@ -36,6 +36,7 @@ def upgrade() -> None:
 
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")
+    _partial_index("work_of_format_1", "work", "scope", "traits IS NULL")
     _partial_index("runs_due_at_once", "runs", "due_at", "due_at_once = 1 AND due_at IS NOT NULL")
     _partial_index("runs_stranded", "runs", "id", "stranded = 1")
     is_open = "thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)"
