@@ -34,7 +34,7 @@ def tool_of(name: str, description: str | None, definition: Definition) -> Tool[
 async def _run_child(
     name: str, definition: Definition, parent: Setting, call: Entry, prompt: str, taken: int = 0
 ) -> Outcome:
-    run_id, root = call.child or _child_id(parent.lease.run_id, name, call.seq, taken), parent.root_run_id
+    run_id, root = call.child or _child_id(parent.lease.run_id, name, call.seq, taken), parent.place.root_run_id
     if not prompt.strip():
         return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
     spec = RunSpec(

@@ -64,10 +64,21 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
         async with standing.open_deps() as deps:
             if deps is not None and not claim.had_deps and not spec.parent:
                 session.store.owe(runs.note_deps, spec.run_id)
-            about = claim.thread_id, spec.tenant, claim.metadata
-            place = Place(spec.tenant, claim.thread_id, root, claim.has_format_1)
-            past = list(claim.unseen), imported.calls_of(claim), claim.restored, place
-            setting = Setting(session, claim.lease, definition, *about, deps, claim.had_deps, budget, root, *past)
+            setting = Setting(
+                session=session,
+                lease=claim.lease,
+                definition=definition,
+                thread_id=claim.thread_id,
+                tenant=spec.tenant,
+                metadata=claim.metadata,
+                deps=deps,
+                had_deps=claim.had_deps,
+                budget=budget,
+                place=Place(spec.tenant, claim.thread_id, root, claim.has_format_1),
+                unseen=list(claim.unseen),
+                imported=imported.calls_of(claim),
+                restored=claim.restored,
+            )
             with (
                 ancestry.holding(session.store, spec.run_id),
                 observing.RunWatch(spec.agent, setting, claim),

@@ -49,13 +49,11 @@ class Setting:
     had_deps: bool
     """An earlier caller gave the run deps."""
     budget: Budget
-    root_run_id: str
-    """Whose "run" window this run shares."""
+    place: Place
     unseen: list[Unseen]
     """The earlier calls that the model is not shown as finished."""
     imported: Mapping[str, list[ImportedCall]]
     restored: bool
-    place: Place
 
     def context(self, attempt: int, work: Work | None = None) -> ToolContext:
         # A wait parks the run whose arguments are sent, so a result must be addressed there.

@@ -28,6 +28,7 @@ class Place(NamedTuple):
     tenant: str | None
     thread_id: str | None
     root_run_id: str
+    """Whose "run" window the run shares."""
     has_format_1: bool
     """The journal holds effects that format 1 recorded."""
 
