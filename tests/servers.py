@@ -21,10 +21,16 @@ def free_port():
         return taken.getsockname()[1]
 
 
+def _program(name, debian_folder):
+    """A program's path, or None. Debian keeps servers off the PATH, and .ci/without-programs hides those too."""
+    off_path = [] if os.environ.get("PROGRAMS_ON_PATH_ONLY") else glob.glob(f"{debian_folder}/{name}")
+    return max(off_path, default=None) or shutil.which(name)
+
+
 def postgres_programs():
-    """The folder with the server's programs, or None. Debian keeps it off the PATH."""
-    found = [*sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"), reverse=True), shutil.which("initdb")]
-    return found[0] and Path(found[0]).parent
+    """The folder with the server's programs, or None."""
+    initdb = _program("initdb", "/usr/lib/postgresql/*/bin")
+    return initdb and Path(initdb).parent
 
 
 class Postgres:
@@ -80,7 +86,7 @@ def postgres(*, durable=True):
 
 
 def pgbouncer_program():
-    return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+    return _program("pgbouncer", "/usr/sbin")
 
 
 @contextmanager

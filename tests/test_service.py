@@ -105,9 +105,11 @@ def pauses(event):
 
 @pytest.fixture
 def service(tmp_path):
+    log = tmp_path / "log"
+    log.touch()  # A test that is skipped never starts the service.
     with ExitStack() as stack:
         yield Service(tmp_path, stack)
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert "Traceback" not in log.read_text()
 
 
 def test_refunds_are_paid_once_and_no_event_is_missed_through_disconnect_sigterm_and_sigkill(service):
