@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from pointer import aim_at, press, stop_animations
 
 from durable_agent import Journal
 
@@ -198,3 +199,30 @@ def test_page_shows_each_line_once_through_an_approval_and_a_kill(service, brows
         "$899.00 is refunded as RF-1.",
     ]
     assert service.ledger() == [("ORD-2", "899.00")]
+
+
+@pytest.mark.parametrize("second", ["quick", "slow"])
+def test_double_click_does_not_approve_the_refund_that_moves_under_the_pointer(service, browser, second):
+    service.start()
+    first, other = (service.say(name, "Refund ORD-2") for name in "ab")
+    ids = sorted(service.read(run_id, until=pauses)[-1]["questions"][0] for run_id in (first, other))
+    page = browser.new_page()
+    page.goto(service.links[SUPERVISOR])
+    approve = page.get_by_role("button", name="approve")
+    aim_at(approve.first)
+    place, go_on = approve.first.bounding_box(), stop_animations(page)
+    press(page)
+    approve.nth(1).wait_for(state="detached")
+    assert approve.bounding_box() == place
+    if second == "quick":
+        press(page)
+        go_on()
+    else:
+        go_on()
+        aim_at(approve)
+        press(page, count=2)
+
+    page.get_by_role("button", name="deny").click()
+    page.get_by_text("Nothing waits").wait_for()
+    with Journal(service.data / "runs.db") as journal:
+        assert [journal.evidence(number).decision for number in ids] == ["approve", "deny"]

@@ -23,9 +23,9 @@ def inbox(visit: Visit) -> Response:
     )
 
 
-def question(visit: Visit, refusal: str | None = None, status: int = 200) -> Response:
+def question(visit: Visit, refusal: str | None = None, status: int = 200, *, repeated: bool = False) -> Response:
     evidence = visit.journal.evidence(_id(visit), tenant=visit.user.tenant)
-    return visit.page("question.html", status, evidence=evidence, refusal=refusal)
+    return visit.page("question.html", status, evidence=evidence, refusal=refusal, repeated=repeated)
 
 
 def answer(visit: Visit) -> Response:
@@ -47,7 +47,7 @@ def answer(visit: Visit) -> Response:
     except InvalidInputError as error:
         return question(visit, str(error), 400)
     if earlier and (form.get("message") or form.get("note")):
-        return question(visit, "The same decision had already been made, so your message and note were not kept.", 409)
+        return question(visit, status=409, repeated=True)
     run_id = visit.text("run")
     return RedirectResponse(link(visit.request, "/run" if run_id else "/", id=run_id, answered=number), 303)
 

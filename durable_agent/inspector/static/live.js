@@ -1,5 +1,5 @@
 // Keeps a run's page current. It patches the page in place, so focus, typed text and open details survive.
-"use strict";
+import { holdMovedBy } from "./answers.js";
 
 const main = document.querySelector("main");
 
@@ -47,18 +47,6 @@ function patch(old, fresh) {
   }
 }
 
-const choices = () => [...main.querySelectorAll(".choices")];
-const places = () => new Map(choices().map((group) => [group, group.getBoundingClientRect().top]));
-
-// A click that was aimed at one question must not land on another that has just slid under the pointer.
-function holdMoved(before) {
-  for (const [group, top] of places()) {
-    if (before.get(group) === top) continue;
-    group.classList.add("moved");
-    setTimeout(() => group.classList.remove("moved"), 1000);
-  }
-}
-
 async function follow() {
   let shown;
   while (main.dataset.live) {
@@ -67,12 +55,12 @@ async function follow() {
     const text = await fetch(main.dataset.live, { redirect: "error", signal: AbortSignal.timeout(10000) })
       .then((response) => (response.ok ? response.text() : null))
       .catch(() => null);
-    document.getElementById("offline").hidden = text !== null;
-    if (text === null || text === shown) continue;
-    shown = text;
-    const before = places();
-    patch(main, new DOMParser().parseFromString(text, "text/html").querySelector("main"));
-    holdMoved(before);
+    holdMovedBy(() => {
+      document.getElementById("offline").hidden = text !== null;
+      if (text === null || text === shown) return;
+      shown = text;
+      patch(main, new DOMParser().parseFromString(text, "text/html").querySelector("main"));
+    });
   }
 }
 

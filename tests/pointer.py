@@ -1,0 +1,20 @@
+"""A mouse that clicks on a place, as a person does. Playwright's own `click` follows a button wherever it goes."""
+
+
+def aim_at(button):
+    """Move the pointer onto a button, once it takes clicks."""
+    button.click(trial=True)
+    button.hover()
+
+
+def press(page, count=1):
+    """Click where the pointer is. The second click of a double click has a `count` of 2."""
+    page.mouse.down(click_count=count)
+    page.mouse.up(click_count=count)
+
+
+def stop_animations(page):
+    """Stop the clock of CSS animations, so that a busy machine cannot make a quick click come late."""
+    session = page.context.new_cdp_session(page)
+    session.send("Animation.setPlaybackRate", {"playbackRate": 0})
+    return lambda: session.send("Animation.setPlaybackRate", {"playbackRate": 1})
