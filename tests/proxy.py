@@ -1,23 +1,46 @@
-"""A network between the journal and PostgreSQL that fails at a commit."""
+"""A network between the journal and PostgreSQL that fails at a commit, stalls, or loses its client."""
 
+import ctypes
 import select
 import socket
 import socketserver
+import struct
 import threading
 from contextlib import contextmanager, suppress
 
 
+_SO_ATTACH_FILTER, _BPF_RETURN = 26, 6
+
+
+def _go_deaf(end):
+    """Make Linux drop every packet for this socket, unacknowledged, as if its machine had been unplugged."""
+    keep_no_bytes = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, 0))
+    end.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(keep_no_bytes)))
+
+
 class _Link(socketserver.BaseRequestHandler):
+    stalled = False
+
     def handle(self):
         proxy, client = self.server, self.request
         if proxy.down:
             return
+        proxy.links.append(self)
         with socket.create_connection(("127.0.0.1", proxy.target)) as server, suppress(ConnectionError):
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
                 source = select.select([client, server], [], [])[0][0]
+                if self.stalled or proxy.stalled:
+                    proxy.closing.wait()
+                    return
                 if not (data := source.recv(1 << 16)):
+                    return
+                if source is client and b"COMMIT\0" in data and proxy.vanishes:
+                    _go_deaf(server)
+                    server.sendall(data)
+                    proxy.cuts += 1
+                    proxy.closing.wait()
                     return
                 if source is client and b"COMMIT\0" in data and proxy.plan:
                     (arrives, proxy.down), proxy.plan = proxy.plan, None
@@ -33,6 +56,18 @@ class _Link(socketserver.BaseRequestHandler):
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
     plan, down, cuts = None, False, 0
+    stalled = False
+    """Connections are accepted and stay open at both ends, but nothing more is forwarded."""
+    vanishes = False
+    """The next commit reaches the server, which then never hears from the client's machine again."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.links, self.closing = [], threading.Event()
+
+    def stall_open_connections(self):
+        for link in self.links:
+            link.stalled = True
 
     def cut_next_commit(self, *, arrives, stays_down):
         """Its sender hears nothing, whether or not it `arrives`."""
@@ -48,5 +83,6 @@ def proxy_to(port):
         try:
             yield proxy
         finally:
+            proxy.closing.set()
             proxy.shutdown()
             thread.join()

@@ -48,7 +48,7 @@ class Postgres:
         self._call("initdb", "data", "-U", "tests", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-sync")
 
     def start(self):
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories={self.folder}"
         if not self.durable:
             options += " -c fsync=off -c full_page_writes=off -c autovacuum=off -c wal_init_zero=off"
         self._call("pg_ctl", "-D", "data", "-l", "log", "-o", options, "start")

@@ -225,8 +225,10 @@ def test_back_button_shows_typed_text_beside_its_own_question_only(journal, star
     page.locator(f"#question-{a}").get_by_role("button", name="It happened").click()
     page.get_by_text(f"Question {a} was answered").wait_for()
     page.go_back()
+    aim_at(page.locator(f"#question-{b}").get_by_role("button", name="It happened"))
+    assert page.locator(f"#result-{b}").input_value() == ""
 
-    page.locator(f"#question-{b}").get_by_role("button", name="It happened").click()
+    press(page)
     page.get_by_text(f"Question {b} was answered").wait_for()
     page.wait_for_load_state()
     assert page.locator(f"#result-{c}").is_visible()

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from datetime import timedelta
+from urllib.parse import quote
 
 import psycopg
 import pytest
@@ -13,7 +14,7 @@ from servers import PASSWORD
 from sqlalchemy import NullPool, create_engine
 from world import BY_ORDER, REFUND, Gateway, blocked, needs, run
 
-from durable_agent import DurableAgentError, Journal, JournalError, RunConflictError
+from durable_agent import DurableAgentError, Journal, JournalError, RunConflictError, tool
 from durable_agent.journal import formats, schema, versions
 from durable_agent.testing import call
 
@@ -42,6 +43,55 @@ def test_application_keeps_its_own_runs_and_alembic_version(postgres, sql):
     assert sql("SELECT * FROM runs, alembic_version").fetchall() == [("marathon", "abc")]
     assert sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'").fetchone() == (2,)
     sql("DROP TABLE runs, alembic_version; DROP SCHEMA durable_agent CASCADE")
+
+
+@pytest.mark.parametrize("encoding", ["WIN1252", "LATIN1", "SQL_ASCII"])
+def test_database_that_is_not_utf8_is_refused_before_any_effect(postgres, sql, encoding):
+    gateway, name = Gateway(), encoding.lower()
+    sql(f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    for use in (Journal, lambda url: run(url, [gateway.refund_tool()], REFUND)):
+        with pytest.raises(JournalError, match=f"{encoding}.*createdb --encoding UTF8"):
+            use(postgres.url.removesuffix("postgres") + name)
+    assert gateway.ledger == []
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://{user}@127.0.0.1:{port}/postgres?client_encoding=win1252",
+        "postgresql+asyncpg://{user}@127.0.0.1:{port}/postgres?ssl=prefer&prepared_statement_cache_size=0&timeout=5",
+        "postgresql+asyncpg://{user}@127.0.0.1:{port}?ssl=false&database=postgres",
+        "postgresql+pg8000://{user}@/postgres?unix_sock={folder}/.s.PGSQL.{port}&tcp_keepalive=true",
+        "postgresql://{user}@{quoted_folder}:{port}/postgres?sslmode=disable",
+        "postgres://{user}@127.0.0.1:{closed},127.0.0.1:{port}/postgres?target_session_attrs=read-write",
+        "postgresql://{user}@[::1]:{closed},127.0.0.1:{port}/postgres?sslmode=disable",
+        "postgresql://{user}@/postgres?host={folder}/absent,127.0.0.1&port={port}",
+        "postgresql://{user}@/postgres?host=127.0.0.1:{closed}&host=127.0.0.1:{port}",
+    ],
+)
+def test_urls_of_other_drivers_lead_to_the_same_journal(postgres, postgres_url, url):
+    places = {"port": postgres.port, "closed": servers.free_port(), "folder": postgres.folder}
+    url = url.format(user=f"tests:{PASSWORD}", quoted_folder=quote(str(postgres.folder), safe=""), **places)
+    payee = tool(lambda: "Żaneta", name="payee", description="Name the payee.")
+    with Journal(f"{url}&{postgres_url.partition('?')[2]}") as journal:
+        run(journal, [payee], call("payee"))
+        assert PASSWORD not in journal.flag
+    with Journal(postgres_url) as journal:
+        assert "Żaneta" in [entry.content for entry in journal.timeline("run")]
+
+
+@pytest.mark.parametrize("ssl", ["require", "true", "verify_full"])
+def test_url_that_asks_for_tls_never_connects_without_it(postgres_url, ssl):
+    with pytest.raises(JournalError, match="server does not support SSL"):
+        Journal(f"{postgres_url}&ssl={ssl}")
+
+
+def test_host_that_takes_no_writes_is_passed_over(postgres, postgres_url):
+    with servers.postgres(durable=False) as standby:
+        (standby.folder / "data/standby.signal").touch()
+        standby.restart()
+        both = postgres_url.replace("@", f"@127.0.0.1:{standby.port},")
+        assert run(both, [Gateway().refund_tool()], REFUND).output == "done"
 
 
 def test_role_needs_no_right_beyond_a_schema_of_its_own(postgres, sql):
@@ -112,6 +162,11 @@ def test_erased_content_is_in_no_row_and_its_work_is_not_repeated(postgres_url, 
         "postgresql://tests:{password}@127.0.0.1:{port}/postgres?schema=Bad-Name",
         "postgresql://tests:{password}@127.0.0.1:port/postgres",
         "postgresql://tests:at@{password}@127.0.0.1:{port}/postgres",
+        "postgresql://tests:at@x,{password}@127.0.0.1:{port}/postgres",
+        "postgresql://tests:{password}@127.0.0.1:{port},127.0.0.1:port/postgres",
+        "postgresql://tests:{password}@/postgres?host=127.0.0.1,127.0.0.1&port=1,2,3",
+        "postgresql://tests:{password}@/postgres?unix_sock=/nowhere",
+        "postgresql://tests:{password}@127.0.0.1:{port}/postgres?ssl=require&sslmode=disable",
         "postgresql:/tests:{password}@127.0.0.1:{port}/postgres",
         "host=127.0.0.1 port={port} password={password}",
     ],

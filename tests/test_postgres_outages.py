@@ -2,7 +2,9 @@
 
 import signal
 import socket
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ from processes import Child
 from proxy import proxy_to
 from world import BY_ORDER, REFUND, Gate, Gateway, blocked, categories, die, eventually, held_at, needs, run
 
-from durable_agent import DecisionError, Journal, JournalError, NotDone, RunBusyError
+from durable_agent import Agent, DecisionError, Journal, JournalError, NotDone, RunBusyError, Worker
 from durable_agent.testing import ScriptedModel, call
 
 
@@ -76,6 +78,87 @@ def test_statement_that_the_server_refuses_fails_only_its_own_run(postgres, post
                 run(journal, [gateway.refund_tool()], refused, run_id="other")
             gate.open()
         assert (categories(neighbour.result()), len(gateway.ledger), journal.pending()) == (["ok"], 1, [])
+
+
+@pytest.fixture
+def proxied(postgres, postgres_url, monkeypatch):
+    """A proxy, and the journal's URL by way of it. Stalls are noticed in seconds."""
+    monkeypatch.setattr("durable_agent.journal.postgres_stalls.SILENCE", 0.5)
+    with proxy_to(postgres.port) as proxy:
+        yield proxy, postgres_url.replace(str(postgres.port), str(proxy.port)) + "&connect_timeout=2"
+
+
+@pytest.mark.anyio
+async def test_start_behind_a_stalled_proxy_raises_and_works_once_the_proxy_does(proxied):
+    (proxy, url), gateway = proxied, Gateway()
+    agent = Agent(name="shop", model=ScriptedModel([REFUND, "done"]), tools=[gateway.refund_tool()])
+    async with Worker(url, [agent]) as worker:
+        proxy.stalled = True
+        with pytest.raises(JournalError, match="cannot be used"):
+            await worker.start(agent, run_id="run", prompt="Help.")
+        proxy.stall_open_connections()
+        proxy.stalled = False
+        await worker.start(agent, run_id="run", prompt="Help.")
+        assert (await worker.result("run")).output == "done"
+    assert len(gateway.ledger) == 1
+
+
+def test_read_behind_a_stalled_proxy_raises(proxied):
+    proxy, url = proxied
+    with Journal(url) as journal:
+        assert journal.runs() == []
+        proxy.stalled = True
+        with pytest.raises(JournalError, match="cannot be used"):
+            journal.runs()
+
+
+def test_connection_that_stalls_during_an_effect_loses_neither_the_effect_nor_the_run(proxied):
+    (proxy, url), gateway = proxied, Gateway()
+    tools = [gateway.refund_tool(after=[proxy.stall_open_connections])]
+    with Journal(url) as journal:
+        with pytest.raises(JournalError, match="was lost"):
+            run(journal, tools, REFUND)
+        # The proxy still holds the old session open, which must not make the run look busy.
+        assert run(journal, tools, REFUND, busy_timeout=0).calls[0].result == "RF-1"
+        assert (len(gateway.ledger), journal.pending()) == (1, [])
+
+
+def test_long_wait_for_a_working_server_is_not_taken_for_a_stall(postgres, postgres_url, proxied):
+    gateway, schema = Gateway(), postgres_url.rpartition("=")[2]
+    waiting = "SELECT pid FROM pg_locks WHERE NOT granted ORDER BY pid"
+    with Journal(proxied[1]) as journal, ThreadPoolExecutor() as pool:
+        with psycopg.connect(postgres.url) as admin:
+            admin.execute(f"LOCK TABLE {schema}.runs")
+            read, written = pool.submit(journal.runs), pool.submit(run, journal, [gateway.refund_tool()], REFUND)
+            eventually(lambda: len(sql(postgres, waiting)) == 2)
+            time.sleep(3)  # This is long enough for several checks.
+        assert (read.exception(), written.result().output, len(gateway.ledger)) == (None, "done", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It drops packets with a socket filter of Linux.")
+def test_run_of_a_machine_that_vanishes_with_a_reply_unacknowledged_is_freed(postgres, postgres_url, tmp_path):
+    gateway, asking = Gateway(), tmp_path / "asking"
+    with proxy_to(postgres.port) as proxy, Journal(postgres_url) as journal:
+        with Child(vanish_while_asking_the_model, postgres_url.replace(str(postgres.port), str(proxy.port)), asking):
+            eventually(asking.exists)
+            proxy.vanishes = True
+            asking.unlink()
+            eventually(lambda: proxy.cuts)
+        assert run(journal, [gateway.refund_tool()], REFUND, busy_timeout=20).output == "done"
+    assert len(gateway.ledger) == 1
+
+
+def vanish_while_asking_the_model(url, asking):
+    from durable_agent.journal import postgres_sessions
+
+    def write_once_more():
+        asking.touch()
+        eventually(lambda: not asking.exists())
+        Journal(url).deliver("run", "anything")
+
+    socket.gethostname = lambda: "another-machine"
+    postgres_sessions._VANISHED_AFTER_MS = 2000
+    run(url, [Gateway().refund_tool()], model=model_that_first(write_once_more))
 
 
 @pytest.fixture(scope="module")

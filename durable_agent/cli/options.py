@@ -14,6 +14,7 @@ import click
 
 from durable_agent import DurableAgentError, InvalidInputError, Journal, JournalError, RunNotFoundError
 from durable_agent.cli.output import say
+from durable_agent.journal.locations import parse_url
 from durable_agent.text import from_json, to_json
 
 Tenant = str | EllipsisType
@@ -33,11 +34,8 @@ def _with_password(ctx: click.Context, param: click.Parameter, location: str | N
     """A printed command leaves the password out. It still works where the environment has it for the same account."""
     if "://" not in (location or ""):
         return location
-    from sqlalchemy import make_url
-    from sqlalchemy.exc import ArgumentError
-
-    with suppress(ArgumentError, ValueError):
-        given, known = make_url(location or ""), make_url(os.environ.get(_JOURNAL_VARIABLE, ""))
+    with suppress(InvalidInputError):
+        given, known = parse_url(location or ""), parse_url(os.environ.get(_JOURNAL_VARIABLE, ""))
         account = attrgetter("username", "host", "port", "database")
         elsewhere = any(
             given.query.get(name) != known.query.get(name) for name in ("host", "hostaddr", "port", "service")

@@ -25,13 +25,12 @@ _BAD_URL = (
 def locate(location: Location) -> Name:
     """The one name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
     if not isinstance(location, os.PathLike) and (not isinstance(location, str) or "://" in location):
-        url = _parse(location)
-        if url.get_backend_name() in ("postgresql", "postgres"):
+        url = parse_url(location)
+        if url.get_backend_name() == "postgresql":
             schema = url.query.get("schema", "durable_agent")
             is_name = isinstance(schema, str) and re.fullmatch("[a-z_][a-z0-9_]{0,62}", schema)
             require(is_name, "The journal's schema", "lower-case letters, digits and _", schema)
-            # An application's own URL may name another driver.
-            return url.set(drivername="postgresql+psycopg")
+            return url
         require(url.get_backend_name() == "sqlite", "journal", "a SQLite or PostgreSQL URL", url.drivername)
         require(not url.query, "journal", "a URL without options, like sqlite:///runs.db", list(url.query))
         location = url.database or ""
@@ -56,16 +55,19 @@ def backend_at(name: Name) -> Backend:
     return Postgres(name, shown.render_as_string())
 
 
-def _parse(location: "str | URL") -> "URL":
+def parse_url(location: "str | URL") -> "URL":
     """The errors quote nothing, since any part of a broken URL may be a piece of its password."""
-    from sqlalchemy import URL, make_url
+    from sqlalchemy import URL
     from sqlalchemy.exc import ArgumentError
+
+    from durable_agent.journal import postgres_urls
 
     require(isinstance(location, str | URL), "journal", "a path, a URL or a Journal", location)
     try:
-        url = make_url(location.strip() if isinstance(location, str) else location)
+        url = postgres_urls.parse(location.strip()) if isinstance(location, str) else location
     except (ArgumentError, ValueError):
         url = None
     if not url or (url.password and "@" in f"{url.host}{url.database}{url.query}"):
         raise InvalidInputError(_BAD_URL)
-    return url
+    # An application's own URL may be written for another driver.
+    return postgres_urls.for_psycopg(url) if url.get_backend_name() in ("postgresql", "postgres") else url

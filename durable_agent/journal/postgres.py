@@ -39,6 +39,8 @@ class Postgres(Backend):
         self.engine = postgres_sessions.engine_for(url.difference_update_query(["schema"]))
         self._turn_key = _lock_key(hashlib.sha256(self._schema.encode()).hexdigest())
         self._owner = ""
+        self._held_lock: int | None = None
+        """The key of the lock that the latest writer session took."""
         self._commits = 0
         self._writer: Session | None = None
         self._reader: Session | None = None
@@ -169,7 +171,7 @@ class Postgres(Backend):
 
     def _take_turn(self, db: Session) -> Session:
         db.run("BEGIN")
-        if db.one(f"SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")[0] != db.server_pid:
+        if db.one(f"SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")[0] != db.connection.server_pid:
             self._drop_writer()
             raise postgres_sessions.shared_sessions(self)
         return db
@@ -217,11 +219,13 @@ class Postgres(Backend):
         """Under a new name: what the last session held may have been taken over since."""
         self._owner = owner = f"{new_owner_name()}.{processes.birthmark()}"
         with self._opening() as db:
+            self._end_abandoned_session(db)
             # A process that freezes in the middle of its turn would otherwise stop every other for good.
             db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
             if self._revision(db) != formats.REVISIONS[-1]:
                 self._migrate(db)
-            db.run("SELECT pg_advisory_lock(:key)", key=_lock_key(owner.rpartition("/")[2]))
+            self._held_lock = _lock_key(owner.rpartition("/")[2])
+            db.run("SELECT pg_advisory_lock(:key)", key=self._held_lock)
             db.run("INSERT INTO writers (owner, since) VALUES (:owner, now())", owner=owner)
             # Each commit renews `since`, so a row that is still needed for a read-back is never this old.
             old = "CAST(since AS timestamptz) < now() - interval '1 day'"
@@ -230,6 +234,19 @@ class Postgres(Backend):
                     db.run(f"DELETE FROM writers WHERE owner = :owner AND {old}", owner=other)
             db.start_pipeline()
         return db
+
+    def _end_abandoned_session(self, db: Session) -> None:
+        """A stalled proxy keeps open a session that this process has given up, and its lock would hold runs for ever."""
+        if self._held_lock is None:
+            return
+        # A role that the URL switches to may lack the right. The runs are then held until the proxy lets go.
+        with suppress(psycopg.errors.InsufficientPrivilege):
+            db.run(
+                """SELECT pg_terminate_backend(pid, 5000) FROM pg_locks
+                WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND granted AND objsubid = 1
+                AND (CAST(classid AS bigint) << 32 | CAST(objid AS bigint)) = :key""",
+                key=self._held_lock,
+            )
 
     def _migrate(self, db: Session) -> None:
         with self.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection:

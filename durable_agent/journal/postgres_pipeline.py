@@ -15,6 +15,7 @@ from psycopg.pq import ConnStatus, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from durable_agent.journal.db import Values
+from durable_agent.journal.postgres_stalls import WatchedConnection
 
 _MOST_PREPARED = 200
 _MOST_UNREAD = 500
@@ -43,7 +44,8 @@ class _Answer:
 class Pipeline:
     """It takes the connection over. Outside BEGIN and COMMIT, a statement runs even if the one before it failed."""
 
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+    def __init__(self, connection: WatchedConnection) -> None:
+        self._connection = connection
         self._wire, self._transformer = connection.pgconn, Transformer(connection)
         self._prepared: dict[object, bytes] = {}
         self._unread = 0
@@ -106,7 +108,5 @@ class Pipeline:
             self._wait(select.POLLIN | select.POLLOUT)
 
     def _wait(self, events: int) -> None:
-        poll = select.poll()
-        poll.register(self._wire.socket, events)
-        poll.poll()
+        self._connection.wait_for_socket(events)
         self._wire.consume_input()

@@ -6,23 +6,27 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
-from sqlalchemy import URL, Engine, NullPool, create_engine
+from sqlalchemy import URL, Engine, NullPool, create_engine, event
+from sqlalchemy.exc import ArgumentError
 
-from durable_agent.errors import JournalError
+from durable_agent.errors import InvalidInputError, JournalError
+from durable_agent.journal import postgres_urls
 from durable_agent.journal.db import Backend, Db
 from durable_agent.journal.locks import WRITE_PATIENCE
 from durable_agent.journal.postgres_pipeline import Pipeline
+from durable_agent.journal.postgres_stalls import WatchedConnection
 
 _OLDEST_SERVER = 14
-# Each side notices within about half a minute that the other's machine is gone.
-_CLIENT = {
+_VANISHED_AFTER_MS = 30_000
+"""Each side takes the other's machine for gone after this long. Keepalives do that for an idle connection, and
+`tcp_user_timeout` for one with unacknowledged data, which TCP would otherwise resend for a quarter of an hour."""
+_CLIENT_DEFAULTS = {
     "application_name": "durable-agent",
-    "client_encoding": "utf8",
     "connect_timeout": "10",
     "keepalives_idle": "15",
     "keepalives_interval": "5",
     "keepalives_count": "3",
-    "tcp_user_timeout": "30000",
+    "tcp_user_timeout": str(_VANISHED_AFTER_MS),
 }
 _SETTINGS = f"""
     SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
@@ -35,28 +39,40 @@ _SETTINGS = f"""
 @functools.lru_cache(maxsize=16)
 def engine_for(url: URL) -> Engine:
     """It holds no connection. It is kept because a new one spends several round trips on learning about the server."""
-    return create_engine(
-        url.update_query_dict(_CLIENT | dict(url.query)),
-        poolclass=NullPool,
-        # The rollback would log a traceback for every session that the server has ended.
-        pool_reset_on_return=None,
-        isolation_level="AUTOCOMMIT",
-        use_native_hstore=False,
-    )
+    required = {"client_encoding": "utf8"}
+    if postgres_urls.has_several_hosts(url):
+        # A standby takes no writes, and it does not see the locks that show who is alive.
+        required["target_session_attrs"] = "read-write"
+    try:
+        engine = create_engine(
+            url.set(query={**_CLIENT_DEFAULTS, **url.query, **required}),
+            poolclass=NullPool,
+            # The rollback would log a traceback for every session that the server has ended.
+            pool_reset_on_return=None,
+            isolation_level="AUTOCOMMIT",
+            use_native_hstore=False,
+        )
+    except (ArgumentError, ValueError):
+        raise InvalidInputError(
+            "The hosts and ports in the journal's URL do not fit together. "
+            "Write them like postgresql://user@host1:5432,host2:5433/database."
+        ) from None
+    event.listen(engine, "do_connect", lambda dialect, record, args, options: WatchedConnection.open(options))
+    return engine
 
 
 class Session(Db):
-    server_pid = 0
     _numbered = True
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        raw: Any = psycopg.RawCursor(self.cursor.connection)
+        self.connection: WatchedConnection = self.cursor.connection
+        raw: Any = psycopg.RawCursor(self.connection)
         self._execute = self._send = raw.execute
 
     def start_pipeline(self) -> None:
         """From now on `run` and `insert` do not wait for the server, and `script` cannot be used."""
-        pipeline = Pipeline(self.cursor.connection)
+        pipeline = Pipeline(self.connection)
         self._execute, self._send = pipeline.execute, pipeline.send
 
     def script(self, sql: str) -> Any:
@@ -73,15 +89,20 @@ def opening(backend: Backend, schema: str) -> Iterator[Session]:
     """A new session, which outlives the block unless that fails."""
     db = Session(backend)
     try:
-        info = db.cursor.connection.info
+        info = db.connection.info
         if (version := info.server_version // 10000) < _OLDEST_SERVER:
             raise JournalError(f"{backend.location} is PostgreSQL {version}. Upgrade it to {_OLDEST_SERVER} or newer.")
-        db.server_pid = _server_pid(db)
+        if (encoding := info.parameter_status("server_encoding")) != "UTF8":
+            raise JournalError(
+                f"{backend.location} has the encoding {encoding}, so a tool could act and its result then be refused. "
+                "Use a database made with `createdb --encoding UTF8 --locale C --template template0 NAME`. If a "
+                f"journal is here already, move it there with `pg_dump --schema {schema}`, or its effects can repeat."
+            )
         # A pooler makes up the pid that it tells its clients. The check comes before any setting, since the
         # journal's search_path would stay on a shared session and hide the application's own tables.
-        if db.server_pid != info.backend_pid and _is_shared(db):
+        if db.connection.server_pid != info.backend_pid and _is_shared(db):
             raise shared_sessions(backend)
-        db.script(f'{_SETTINGS} SET search_path = "{schema}"')
+        db.script(f'{_SETTINGS} SET tcp_user_timeout = {_VANISHED_AFTER_MS}; SET search_path = "{schema}"')
         yield db
     except BaseException:
         db.close()
@@ -99,10 +120,7 @@ def _is_shared(db: Session) -> bool:
     """Such a pool gives a second client the first one's session, or the first one another."""
     with closing(Session(db.backend)) as other:
         other.script("BEGIN")
-        shared = _server_pid(other) == db.server_pid or _server_pid(db) != db.server_pid
+        first = db.connection.server_pid
+        shared = other.connection.current_pid() == first or db.connection.current_pid() != first
         other.script("ROLLBACK")
         return shared
-
-
-def _server_pid(db: Session) -> int:
-    return int(db.script("SELECT pg_backend_pid()").fetchone()[0])
