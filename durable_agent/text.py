@@ -1,7 +1,11 @@
 """Text that any database, provider or terminal can take."""
 
 import json
+import math
 import re
+from collections import Counter
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -10,13 +14,31 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def from_json(text: str) -> Any:
-    """Raises a `ValueError` also for NaN and 1e999, which the parser takes and JSON cannot hold."""
+    """Read JSON that a person typed, and lose none of it. A number that a float would round becomes a string.
+
+    Raises a `ValueError` also for a name that an object has twice, and for NaN and 1e999, which JSON cannot hold.
+    """
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=_unrounded, object_pairs_hook=_without_repeats)
         to_json(value)
     except RecursionError as error:
         raise ValueError(error) from None
     return value
+
+
+def _unrounded(digits: str) -> float | str:
+    number = float(digits)
+    with suppress(InvalidOperation):  # Decimal refuses an exponent of 19 digits.
+        if math.isinf(number) or Decimal(repr(number)) == Decimal(digits):
+            return number
+    return digits
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{name!r} is given {count} times")
+    return dict(pairs)
 
 
 def storable(text: str) -> str:

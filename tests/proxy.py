@@ -8,7 +8,6 @@ import struct
 import threading
 from contextlib import contextmanager, suppress
 
-
 _SO_ATTACH_FILTER, _BPF_RETURN = 26, 6
 
 

@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 import pytest
 from click.testing import CliRunner
 from freezegun import freeze_time
-from servers import PASSWORD
+from servers import PASSWORD, free_port
 from world import BY_ORDER, PATIENCE, REFUND, Gateway, asked, eventually, run
 
 from durable_agent import Journal, NotAppliedError, RunPausedError, run_durable_sync
@@ -61,8 +62,8 @@ def cli(journal, journal_url, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setenv("DURABLE_AGENT_JOURNAL", journal_url)
 
-    def invoke(*args, code=0):
-        result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+    def invoke(*args, code=0, stdin=None):
+        result = CliRunner().invoke(main, [str(arg) for arg in args], stdin, catch_exceptions=False)
         assert result.exit_code == code, result.output
         return result
 
@@ -150,6 +151,15 @@ def test_printed_commands_work_when_pasted(cli, pause, ledger, monkeypatch, run_
     assert len(ledger()) == 1
 
 
+@pytest.mark.only_on("postgres")
+def test_printed_command_takes_the_password_from_a_url_with_several_hosts(cli, pause, journal_url, monkeypatch):
+    pause(NEEDS_APPROVAL)
+    monkeypatch.setenv("DURABLE_AGENT_JOURNAL", journal_url.replace("@", f"@127.0.0.1:{free_port()},"))
+    listed = cli("pending").stdout
+    assert PASSWORD not in listed
+    assert "is answered: approve" in paste(cli, listed, " approve ")
+
+
 def test_resume_keeps_the_tenant_and_thread_and_takes_deps(cli, pause, ledger):
     cli("resolve", pause(NEEDS_APPROVAL, tenant="acme", thread_id="chat"), "approve")
     cli("resume", "pay-1", "--app", "shop:agent", "--deps", "shop:bank")
@@ -228,6 +238,12 @@ def test_stored_text_is_shown_and_not_obeyed(cli, journal):
         ("resolve {id} approve", 5, "abandon"),
         ("resolve {id} yes", 2, "abandon"),
         ("resolve {id} done --result {{id:RF-1}}", 2, "must be JSON"),
+        ("resolve {id} done --result=", 2, "--result is empty"),
+        ("deliver pay-1 paid --result=", 2, "--result is empty"),
+        ('resolve {id} done --result {{"id":1,"id":2}}', 2, "'id' is given 2 times"),
+        ("resolve {id} done --result M\udcfcller", 2, "--result is not UTF-8"),
+        ("resolve {id} done --message M\udcfcller", 2, "--message is not UTF-8"),
+        ("run M\udcfcller --app shop:other", 2, "PROMPT is not UTF-8"),
         ("resolve {id} done --tenant other", 5, "no question"),
         ("show pay1", 4, "Did you mean 'pay-1'"),
         ("resume --app shop:agent", 2, "--all"),
@@ -383,7 +399,14 @@ def test_resolve_shows_the_evidence_and_asks_until_it_is_answered(cli, pause, jo
 @sqlite_only
 @pytest.mark.parametrize(
     ("typed", "value"),
-    [("RF-1", "RF-1"), ('"RF-1"', "RF-1"), ("42", 42), ("007", "007"), ("12e45", "12e45"), ("49.90", "49.90")],
+    [
+        *[("RF-1", "RF-1"), ('"RF-1"', "RF-1"), ("42", 42), ("007", "007"), ("12e45", "12e45"), ("49.90", "49.90")],
+        ("0.123456789012345678", "0.123456789012345678"),
+        ('{"eth": 0.123456789012345678, "fee": 0.10}', {"eth": "0.123456789012345678", "fee": 0.1}),
+        ("[9007199254740993.0, 1e-400, 9007199254740993]", ["9007199254740993.0", "1e-400", 9007199254740993]),
+        ('\ufeff{"id": 1}', {"id": 1}),
+        ('""', ""),
+    ],
 )
 def test_result_is_taken_as_it_was_typed(cli, pause, typed, value):
     cli("resolve", pause(IN_DOUBT), "done", "--result", typed)
@@ -391,20 +414,72 @@ def test_result_is_taken_as_it_was_typed(cli, pause, typed, value):
 
 
 @sqlite_only
-def test_times_are_taken_as_people_type_them_or_refused_with_the_reason(cli):
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_prompt_on_stdin_is_read_as_utf8_whatever_the_locale(cli, journal, encoding, end):
+    options = {"stdin": subprocess.PIPE, "text": False, "env": os.environ | {"PYTHONIOENCODING": "latin-1"}}
+    with process("run", "-", "--app", "shop:other", "--id", "piped", **options) as child:
+        assert child.communicate(f"Send 12 € to Søren.{end}".encode(encoding))[0] == b"Hello.\n"
+    assert journal.timeline("piped")[0].content == "Send 12 € to Søren.\n"
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    ("prompt", "encoding", "fault"),
+    [("Hi.\nSend 12 €.", "cp1252", "line 2"), ("Send 12 €.", "utf-16", "line 1"), ("Send $12.", "utf-16-le", "NUL")],
+)
+def test_prompt_in_another_encoding_starts_no_run(cli, journal, prompt, encoding, fault):
+    refusal = cli("run", "-", "--app", "shop:other", stdin=prompt.encode(encoding), code=2).stderr
+    assert fault in refusal and "iconv" in refusal
+    assert journal.runs() == []
+
+
+@sqlite_only
+@pytest.mark.parametrize("zone", ["UTC0", "CET-1CEST,M3.5.0,M10.5.0/3", "<+0545>-5:45", "<-03>3"])
+@pytest.mark.parametrize("month", [1, 7])
+def test_output_of_date_is_taken_in_the_zone_of_the_machine(cli, zone, month):
+    seconds = datetime(2026, month, 2, 15, tzinfo=UTC).timestamp()
+    env = os.environ | {"TZ": zone, "LC_ALL": "C"}
+    program = f"import time; print(time.strftime('%a %b %e %H:%M:%S %Z %Y', time.localtime({seconds})))"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    with process("runs", "--since", printed, env=env) as child:
+        assert f"since 2026-{month:02}-02 15:00:00Z" in child.communicate()[1]
+
+
+@sqlite_only
+def test_times_are_taken_as_people_type_them_or_refused_with_the_reason(cli, monkeypatch):
+    monkeypatch.setattr("time.tzname", ("UTC", "UTC"))  # On a machine in Chicago, CST would be known.
     taken = {
         "2026-12-05 12:00": ["30d", "30 days", "30 Days ago", "720h", "4w 2d"],
         "2027-01-04 10:30": ["1h30m", "90min", "1.5 hours", "today 10:30"],
-        "2027-01-03 00:00": ["yesterday", "2027-01-03", "2027/1/3", "3 Jan 2027", "January 3, 2027"],
+        "2027-01-03 00:00": ["yesterday", "2027-01-03 UTC", "2027-01-03", "2027/1/3", "3 Jan 2027", "January 3, 2027"],
         "2027-01-02 15:00": [
             "2027-01-02 15:00",
             "2027-01-02T15:00:00Z",
             "2027-01-02 3:00 pm UTC",
             "2027-01-02 16:00+01:00",
+            "2027-01-02 3pm",
+            "2027-01-02 3 p.m.",
+            "2027-01-02 4:00 pm+01:00",
+            "Sat 02 Jan 2027 03:00:00 PM UTC",
+            "Sat, 02 Jan 2027 10:00:00 -0500",
+            "Jan 2nd, 2027 at 4pm GMT+1",
+            "2027-01-02 16:00 UTC +01:00",
+            "20270102T150000Z",
         ],
+        "2027-01-03 15:00": ["yesterday 3pm", "3pm yesterday"],
+        "2026-12-31 00:00": ["31.12.2026", "12/31/2026", "31-Dec-2026"],
+        "2027-01-01 00:00": ["01/01/2027"],
     }
     refused = {
         "01/02/2027": "day or the month",
+        "1.2.2027 15:00": "2027-01-02 or 2027-02-01",
+        "31.12.26": "four digits",
+        "2 Jan": "four digits",
+        "Jan 2027": "which day",
+        "monday": "which day",
+        "3pm": "which day",
+        "2027-13-01": "month must be",
+        "2027-01-02 15:00 XYZ+1": "not unique",
         "1m": "minutes or months",
         "6 months": "differ in length",
         "90": "no unit",
@@ -419,6 +494,7 @@ def test_times_are_taken_as_people_type_them_or_refused_with_the_reason(cli):
             for typed in spellings:
                 assert f"since {meant}:00Z" in cli("runs", "--since", typed).stderr, typed
         assert "before 2027-01-04 00:00:00Z" in cli("runs", "--until", "yesterday").stderr
+        assert "before 2027-01-03 00:00:00Z" in cli("runs", "--until", "yesterday 12am").stderr
     for typed, why in refused.items():
         assert why in cli("runs", "--since", typed, code=2).stderr
 
@@ -491,7 +567,7 @@ def test_reading_imports_neither_the_engine_nor_the_app(cli, monkeypatch):
     with process("status", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as child:
         imported = {line.split()[-1] for line in child.communicate()[1].splitlines()}
     assert "click" in imported
-    assert not imported & {"durable_agent.engine", "rich", "pydantic", "sqlalchemy", "shop", "starlette"}
+    assert not imported & {"durable_agent.engine", "rich", "pydantic", "sqlalchemy", "shop", "starlette", "dateutil"}
 
 
 @sqlite_only

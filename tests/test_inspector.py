@@ -320,12 +320,12 @@ def test_refused_answer_says_why_and_keeps_what_was_typed(journal):
     for decision, why in (("retry", "fits only"), ("done", "not JSON")):
         refused = answer(client, question, decision, result="RF-1", json="on")
         assert why in refused.text and ">RF-1</textarea>" in refused.text
-    answer(client, question, "done", result='{"id": 1}', json="on").raise_for_status()
+    answer(client, question, "done", result='{"id": 1, "eth": 1.000000000000000001}', json="on").raise_for_status()
 
     late = answer(mounted(journal, User("other")), question, "retry", note="asked the bank")
     assert late.status_code == 409
     assert "already answered 'done' by ops" in html.unescape(late.text) and "asked the bank" in late.text
-    assert run(*work).calls[0].result == {"id": 1}
+    assert run(*work).calls[0].result == {"id": 1, "eth": "1.000000000000000001"}
 
 
 @sqlite

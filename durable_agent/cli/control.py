@@ -29,11 +29,13 @@ from durable_agent.cli.apps import agent_for, agent_named, app_option, deps_opti
 from durable_agent.cli.exits import describe, exit_code
 from durable_agent.cli.options import (
     Tenant,
+    as_text,
     journal_option,
     json_option,
     location_option,
     open_or_create,
     parse_json,
+    read_stdin,
     run_argument,
     tenant_option,
     tenant_words,
@@ -59,13 +61,13 @@ _ENDINGS = {
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("prompt", callback=as_text)
 @app_option
 @click.option("--agent", "name", metavar="NAME", help="Which one, if --app is a list.")
 @click.option("--run-id", "--id", metavar="RUN", help="Names the work, so that the same command never does it twice.")
 @click.option("--thread", metavar="ID", help="The conversation that it continues.")
 @click.option("--tenant", metavar="NAME", help="Whose run it is.")
-@click.option("--metadata", metavar="JSON", help="An object to store with the run.")
+@click.option("--metadata", metavar="JSON", callback=as_text, help="An object to store with the run.")
 @deps_option
 @_quiet_option
 @json_option
@@ -85,14 +87,14 @@ def run(
 ) -> None:
     """Start a run, with a live trace.
 
-    A PROMPT of - is read from stdin. The trace goes to stderr, and the answer to stdout.
+    A PROMPT of - is read from stdin, as UTF-8. The trace goes to stderr, and the answer to stdout.
     """
     agents = load_agents(app)
     if name is None and len(agents) > 1:
         raise InvalidInputError(f"{app} has several agents. Choose one with --agent: {names_of(agents)}.")
     agent = agents[0] if name is None else agent_named(agents, name)
     keywords = {
-        "prompt": sys.stdin.read() if prompt == "-" else prompt,
+        "prompt": read_stdin() if prompt == "-" else prompt,
         "thread_id": thread,
         "tenant": tenant,
         "metadata": None if metadata is None else parse_json("--metadata", metadata),

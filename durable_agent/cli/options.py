@@ -1,5 +1,6 @@
 """Options and kinds of value that commands share."""
 
+import io
 import os
 import pwd
 import sys
@@ -111,6 +112,35 @@ def unknown_tenant(journal: Journal, tenant: Tenant) -> str | None:
     return f"Tenant {tenant!r} has no runs. Check the name."
 
 
+def decode(source: str, data: bytes) -> str:
+    """Read UTF-8, with or without a byte order mark. Another encoding cannot be guessed safely, so it is refused."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        fault = f"line {line} has the byte 0x{error.object[error.start]:02X}"
+    else:
+        if "\0" not in text:
+            return text
+        fault = "it has NUL bytes, as UTF-16 does"
+    raise InvalidInputError(
+        f"{source} is not UTF-8 text: {fault}. Nothing was changed. Save it as UTF-8, or convert it from its "
+        "encoding, as in `iconv -f WINDOWS-1252 -t UTF-8 FILE` or `iconv -f UTF-16 -t UTF-8 FILE`."
+    )
+
+
+def as_text(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
+    """The callback for words that get journaled. With "$(cat FILE)" they can be in any encoding, as stdin can."""
+    return typed and decode(param.get_error_hint(ctx).strip("'"), typed.encode(errors="surrogateescape"))
+
+
+def read_stdin() -> str:
+    if sys.stdin is None:
+        raise InvalidInputError("A PROMPT of - is read from stdin, which is closed. Pipe the prompt in.")
+    # The same file must give the same prompt whichever system saved it, or its run id would be refused as a conflict.
+    return io.StringIO(decode("The prompt on stdin", sys.stdin.buffer.read()), newline=None).read()
+
+
 def parse_json(option: str, text: str) -> Any:
     try:
         return from_json(text)
@@ -124,6 +154,11 @@ def parse_json(option: str, text: str) -> Any:
 def parse_result(text: str) -> Any:
     """JSON if it looks like JSON, and otherwise the text itself."""
     text = text.strip()
+    if not text:
+        raise InvalidInputError(
+            "--result is empty, as it is when a shell variable is not set. A result cannot be changed later, so "
+            """nothing was recorded. Give the result, leave --result out, or write '""' for an empty text."""
+        )
     if text.startswith(("{", "[", '"')):
         return parse_json("--result", text)
     try:

@@ -9,6 +9,7 @@ from durable_agent.cli.advice import command, suggest, suggest_next
 from durable_agent.cli.exits import NEEDS_A_PERSON
 from durable_agent.cli.options import (
     Tenant,
+    as_text,
     can_ask,
     journal_option,
     json_option,
@@ -62,9 +63,11 @@ def pending(journal: Journal, run_id: str | None, limit: int, after: int | None,
 @click.argument(
     "decision", metavar="[DECISION]", required=False, type=click.Choice(get_args(Decision), case_sensitive=False)
 )
-@click.option("--result", metavar="TEXT_OR_JSON", help="With done: what the tool would have returned.")
-@click.option("--message", help="Words for the model.")
-@click.option("--note", help="Words for the journal alone.")
+@click.option(
+    "--result", metavar="TEXT_OR_JSON", callback=as_text, help="With done: what the tool would have returned."
+)
+@click.option("--message", callback=as_text, help="Words for the model.")
+@click.option("--note", callback=as_text, help="Words for the journal alone.")
 @tenant_option
 @json_option
 @journal_option

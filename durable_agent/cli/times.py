@@ -1,8 +1,8 @@
 """Times and spans, as people type and read them. Everything is in UTC unless it names an offset."""
 
 import re
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+import time
+from datetime import UTC, datetime, timedelta, timezone
 
 from durable_agent import InvalidInputError, clock
 
@@ -14,9 +14,13 @@ _UNITS = {
     **dict.fromkeys(["w", "wk", "wks", "week", "weeks"], 604_800),
 }
 _PART = r"(\d+(?:\.\d+)?) ?([a-z]+),? ?"
+_DATE_WORD = r"\d ?(?:[ap]m|z|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+"""3pm and 2 Jan have the shape of a span, a number and a word."""
 _DAYS_BACK = {"today": 0, "yesterday": 1}
-_NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
-_DAY_AND_TIME = r"(?P<day>.+?)(?:[ t](?P<time>\d\d?:[\d:.]+) ?(?P<half>[ap]m)? ?(?P<zone>[+-][\d:]+)?)? ?(?:z|utc|gmt)?"
+_YEAR_FIRST = r"\b\d{4}(?:[-/. ]\d\d?[-/. ]\d|\d{4})"
+# dateutil fills in whatever the text leaves out. With two different fillings, a field that differs was left out.
+_FILLINGS = datetime(2000, 1, 1, 0), datetime(2004, 3, 3, 1)
+_NOT_A_TIME = "it is neither a span nor a time"
 
 
 def parse_moment(option: str, text: str, *, end_of_day: bool = False) -> datetime:
@@ -25,7 +29,8 @@ def parse_moment(option: str, text: str, *, end_of_day: bool = False) -> datetim
     try:
         if typed == "now":
             return clock.now()
-        if re.fullmatch(f"(?:{_PART})+", span := typed.removesuffix(" ago")) and not re.search(r" \d{4}$", span):
+        span = typed.removesuffix(" ago")
+        if re.fullmatch(f"(?:{_PART})+", span) and not re.search(_DATE_WORD, span):
             return clock.now() - _span(re.findall(_PART, span))
         return _date(typed, end_of_day)
     except (ValueError, OverflowError) as error:
@@ -48,37 +53,53 @@ def _span(parts: list[tuple[str, str]]) -> timedelta:
 
 
 def _date(typed: str, end_of_day: bool) -> datetime:
-    found = re.fullmatch(_DAY_AND_TIME, typed)
-    day = _day(found["day"] if found else typed)
-    if not (found and found["time"]):
-        return day + timedelta(days=end_of_day)
-    hour, rest = found["time"].split(":", 1)
-    if found["half"]:
-        hour = datetime.strptime(hour + found["half"], "%I%p").strftime("%H")
-    return datetime.fromisoformat(f"{day.date()}T{hour:0>2}:{rest}{found['zone'] or 'Z'}").astimezone(UTC)
+    if re.fullmatch(r"\d+(?:\.\d+)?", typed) and not re.fullmatch(r"\d{8}", typed):
+        raise ValueError("it has no unit")
+    for word, days in _DAYS_BACK.items():
+        typed = typed.replace(word, f"{clock.now() - timedelta(days):%Y-%m-%d}")
+    # dateutil reads UTC+1 as POSIX does, as an hour behind UTC, while people and JavaScript mean an hour ahead.
+    # It also takes no zone after a day without a time. UTC is the default, so its name can go in both places.
+    typed = re.sub(r"(?:utc|gmt) ?(?=[+-]\d)|(?<=\d) ?(?:utc|gmt|z)$", "", typed)
+    typed = typed.replace("a.m.", "am").replace("p.m.", "pm")
+
+    found, refilled = (_read(typed, filling) for filling in _FILLINGS)
+    if found.day != refilled.day or found.month != refilled.month:
+        raise ValueError("it does not say on which day")
+    if found.year != refilled.year or f"{found.year:04}" not in typed:
+        raise ValueError("it needs a year of four digits")
+    if not re.search(_YEAR_FIRST, typed) and (other := _read(typed, _FILLINGS[0], day_first=True)) != found:
+        raise ValueError(
+            f"countries differ on whether the day or the month comes first, so it is {found.date()} or {other.date()}"
+        )
+    has_time = found.hour == refilled.hour
+    return found.astimezone(UTC) + timedelta(days=end_of_day and not has_time)
 
 
-def _day(typed: str) -> datetime:
-    if typed in _DAYS_BACK:
-        return clock.now().replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=_DAYS_BACK[typed])
-    if found := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", typed):
-        return datetime(int(found[1]), int(found[2]), int(found[3]), tzinfo=UTC)
-    for form in _NAMED_MONTHS:
-        with suppress(ValueError):
-            return datetime.strptime(typed.replace(",", ""), form).replace(tzinfo=UTC)
-    for pattern, why in (
-        (r"\d\d?[-/.]\d\d?[-/.]\d+", "countries differ on whether the day or the month comes first"),
-        (r"[\d.]+", "it has no unit"),
-        (r"\d\d?:[\d:]+", "it does not say on which day"),
-        (r".*:\d\d ?[a-z]{3,4}", "the names of time zones are not unique"),
-    ):
-        if re.fullmatch(pattern, typed):
-            raise ValueError(why)
-    raise ValueError("it is neither a span nor a time")
+def _read(typed: str, filling: datetime, *, day_first: bool = False) -> datetime:
+    from dateutil import parser  # Imported here, so that only a command that is given a date waits for it.
+
+    try:
+        # dateutil knows a zone's name by its capitals.
+        return parser.parse(typed.upper(), default=filling, dayfirst=day_first, tzinfos=_zone)
+    except parser.ParserError as error:
+        # It has a cause when the form was understood and a field is impossible, as on the 30th of February.
+        raise ValueError(error.__cause__ or _NOT_A_TIME) from None
 
 
-def moment(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S}Z"
+def _zone(name: str | None, offset: int | None) -> timezone:
+    """Besides UTC, only this machine's own zone is known by name. That is the name which `date` prints."""
+    local = {time.tzname[1]: -time.altzone, time.tzname[0]: -time.timezone}
+    if name is not None and offset is None and name in local:
+        offset = local[name]
+    elif name is not None and offset != 0 and (offset is None or offset != local.get(name)):
+        raise ValueError("the names of time zones are not unique")
+    if abs(offset or 0) >= 86_400:
+        raise ValueError("its offset is out of range")
+    return timezone(timedelta(seconds=offset or 0))
+
+
+def moment(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M:%S}Z"
 
 
 def duration(seconds: float) -> str:
@@ -90,5 +111,5 @@ def duration(seconds: float) -> str:
     return f"{seconds / 86_400:.0f} d"
 
 
-def ago(time: datetime) -> str:
-    return f"{duration(max(round((clock.now() - time).total_seconds()), 1))} ago"
+def ago(when: datetime) -> str:
+    return f"{duration(max(round((clock.now() - when).total_seconds()), 1))} ago"

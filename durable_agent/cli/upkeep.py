@@ -9,7 +9,16 @@ import click
 
 from durable_agent import InvalidInputError, Journal, clock
 from durable_agent.cli.exits import NotConfirmedError
-from durable_agent.cli.options import Tenant, can_ask, journal_option, json_option, run_argument, tenant_option, user
+from durable_agent.cli.options import (
+    Tenant,
+    as_text,
+    can_ask,
+    journal_option,
+    json_option,
+    run_argument,
+    tenant_option,
+    user,
+)
 from durable_agent.cli.output import as_json_text, print_json, say, tell
 from durable_agent.cli.timeline import call_text
 from durable_agent.cli.times import moment, parse_moment
@@ -70,7 +79,7 @@ def erase(journal: Journal, run_id: str | None, thread: str | None, tenant: Tena
 @click.command()
 @run_argument()
 @click.argument("seq", type=int)
-@click.option("--note", help="Why, for the record.")
+@click.option("--note", callback=as_text, help="Why, for the record.")
 @_guarded
 def release(journal: Journal, run_id: str, seq: int, note: str | None, tenant: Tenant, **flags: bool) -> None:
     """Let the work of a call be done again.

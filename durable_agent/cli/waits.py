@@ -4,14 +4,22 @@ import click
 
 from durable_agent import DecisionError, InvalidInputError, Journal
 from durable_agent.cli.advice import suggest_next
-from durable_agent.cli.options import Tenant, journal_option, json_option, parse_result, run_argument, tenant_option
+from durable_agent.cli.options import (
+    Tenant,
+    as_text,
+    journal_option,
+    json_option,
+    parse_result,
+    run_argument,
+    tenant_option,
+)
 from durable_agent.cli.output import print_json, tell
 
 
 @click.command()
 @run_argument()
 @click.argument("name")
-@click.option("--result", metavar="TEXT_OR_JSON", help="What the model gets as the call's result.")
+@click.option("--result", metavar="TEXT_OR_JSON", callback=as_text, help="What the model gets as the call's result.")
 @tenant_option
 @json_option
 @journal_option

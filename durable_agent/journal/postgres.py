@@ -236,7 +236,7 @@ class Postgres(Backend):
         return db
 
     def _end_abandoned_session(self, db: Session) -> None:
-        """A stalled proxy keeps open a session that this process has given up, and its lock would hold runs for ever."""
+        """A stalled proxy keeps open a session that this process gave up, whose lock would hold runs for ever."""
         if self._held_lock is None:
             return
         # A role that the URL switches to may lack the right. The runs are then held until the proxy lets go.
