@@ -14,7 +14,7 @@ import pytest
 import servers
 from processes import Child
 from proxy import proxy_to
-from world import BY_ORDER, REFUND, Gate, Gateway, blocked, categories, die, eventually, held_at, needs, run
+from world import BY_ORDER, PATIENCE, REFUND, Gate, Gateway, blocked, categories, die, eventually, held_at, needs, run
 
 from durable_agent import Agent, DecisionError, Journal, JournalError, NotDone, RunBusyError, Worker
 from durable_agent.testing import ScriptedModel, call
@@ -118,9 +118,22 @@ def test_connection_that_stalls_during_an_effect_loses_neither_the_effect_nor_th
     with Journal(url) as journal:
         with pytest.raises(JournalError, match="was lost"):
             run(journal, tools, REFUND)
-        # The proxy still holds the old session open, which must not make the run look busy.
-        assert run(journal, tools, REFUND, busy_timeout=0).calls[0].result == "RF-1"
+        assert run(journal, tools, REFUND).calls[0].result == "RF-1"
         assert (len(gateway.ledger), journal.pending()) == (1, [])
+
+
+def test_session_that_a_stalled_proxy_keeps_open_holds_no_run_once_its_process_has_reconnected(
+    postgres_url, proxied, tmp_path
+):
+    (proxy, url), gateway, asking = proxied, Gateway(), tmp_path / "asking"
+    with Journal(postgres_url) as journal:
+        with Child(write_while_asking_the_model, url, asking, 0.5):
+            eventually(asking.exists)
+            proxy.stall_open_connections()
+            asking.unlink()
+            eventually(asking.exists)
+        assert run(journal, [gateway.refund_tool()], REFUND, busy_timeout=0).output == "done"
+    assert len(gateway.ledger) == 1
 
 
 def test_long_wait_for_a_working_server_is_not_taken_for_a_stall(postgres, postgres_url, proxied):
@@ -139,7 +152,8 @@ def test_long_wait_for_a_working_server_is_not_taken_for_a_stall(postgres, postg
 def test_run_of_a_machine_that_vanishes_with_a_reply_unacknowledged_is_freed(postgres, postgres_url, tmp_path):
     gateway, asking = Gateway(), tmp_path / "asking"
     with proxy_to(postgres.port) as proxy, Journal(postgres_url) as journal:
-        with Child(vanish_while_asking_the_model, postgres_url.replace(str(postgres.port), str(proxy.port)), asking):
+        url = postgres_url.replace(str(postgres.port), str(proxy.port))
+        with Child(write_while_asking_the_model, url, asking, PATIENCE):
             eventually(asking.exists)
             proxy.vanishes = True
             asking.unlink()
@@ -148,16 +162,20 @@ def test_run_of_a_machine_that_vanishes_with_a_reply_unacknowledged_is_freed(pos
     assert len(gateway.ledger) == 1
 
 
-def vanish_while_asking_the_model(url, asking):
-    from durable_agent.journal import postgres_sessions
+def write_while_asking_the_model(url, asking, silence):
+    """On another machine, it makes the file `asking`, writes once that is removed, makes it again and hangs."""
+    from durable_agent.journal import postgres_sessions, postgres_stalls
 
     def write_once_more():
         asking.touch()
         eventually(lambda: not asking.exists())
         Journal(url).deliver("run", "anything")
+        asking.touch()
+        signal.pause()
 
     socket.gethostname = lambda: "another-machine"
     postgres_sessions._VANISHED_AFTER_MS = 2000
+    postgres_stalls.SILENCE = silence
     run(url, [Gateway().refund_tool()], model=model_that_first(write_once_more))
 
 

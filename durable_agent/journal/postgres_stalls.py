@@ -6,6 +6,7 @@ second connection asks the server whether it is still working on the statement.
 """
 
 import select
+import selectors
 import time
 from collections.abc import Generator
 from contextlib import closing
@@ -48,23 +49,19 @@ class WatchedConnection(psycopg.Connection[Any]):
         return super().wait(self._watched(gen), *args, **kwargs)
 
     def _watched(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
-        """psycopg resumes the steps ten times a second, with the events of the socket or with none."""
-        heard_at = checked_at = time.monotonic()
+        """Each of psycopg's steps says what it needs of the socket, and is handed on once the socket is ready."""
         try:
             wanted = next(steps)
             while True:
-                if events := (yield wanted):
-                    heard_at = checked_at = time.monotonic()
-                elif time.monotonic() - checked_at > SILENCE:
-                    self._close_if_stalled(heard_at)
-                    checked_at = time.monotonic()
-                wanted = steps.send(events)
+                reads, writes = bool(wanted & selectors.EVENT_READ), bool(wanted & selectors.EVENT_WRITE)
+                self.wait_for_socket(select.POLLIN * reads | select.POLLOUT * writes)
+                wanted = steps.send((yield wanted))
         except StopIteration as finished:
             result: T = finished.value
             return result
 
     def wait_for_socket(self, events: int) -> None:
-        """Block until one of these `select.poll` events, for code that drives libpq itself."""
+        """Block until one of these `select.poll` events. If the connection stalls, close it and raise."""
         heard_at = time.monotonic()
         while not self._poll(events, SILENCE * 1000):
             self._close_if_stalled(heard_at)
