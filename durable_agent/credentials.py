@@ -7,7 +7,10 @@ _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|(^|_)(token|pwd|pin|dsn|auth)$"
     r"|(^|_)(api|access|private|signing|auth|license|encryption)_?key|^key$"
 )
-_SECRET_TEXT = re.compile(r"://[^/\s@]*:[^/\s]*@|\b(password|pwd|secret|token|api_?key|sig)=|^bearer\s", re.IGNORECASE)
+_SECRET_TEXT = re.compile(
+    r"://[^/\s@]*:[^/\s]*@|(?i:\b(password|pwd|secret|token|api_?key|sig)=|^bearer\s)"
+    r"|^([rs]k[-_]|gh[pousr]_|xox[a-z]-|AKIA|AIza|eyJ)\S{12}|^-----BEGIN"
+)
 
 
 def is_secret(name: str, value: Any) -> bool:

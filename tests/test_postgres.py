@@ -45,7 +45,7 @@ def test_application_keeps_its_own_runs_and_alembic_version(postgres, sql):
     sql("DROP TABLE runs, alembic_version; DROP SCHEMA durable_agent CASCADE")
 
 
-@pytest.mark.parametrize("encoding", ["WIN1252", "LATIN1", "SQL_ASCII"])
+@pytest.mark.parametrize("encoding", ["WIN1252", "LATIN1"])
 def test_database_that_is_not_utf8_is_refused_before_any_effect(postgres, sql, encoding):
     gateway, name = Gateway(), encoding.lower()
     sql(f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
@@ -53,6 +53,16 @@ def test_database_that_is_not_utf8_is_refused_before_any_effect(postgres, sql, e
         with pytest.raises(JournalError, match=f"{encoding}.*createdb --encoding UTF8"):
             use(postgres.url.removesuffix("postgres") + name)
     assert gateway.ledger == []
+
+
+def test_database_with_no_encoding_keeps_any_text(postgres, sql):
+    def greet():
+        return "Łukasz 🙂"
+
+    sql("CREATE DATABASE no_encoding ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    for _ in range(2):
+        result = run(postgres.url.removesuffix("postgres") + "no_encoding", [greet], call("greet"))
+        assert result.calls[0].result == "Łukasz 🙂"
 
 
 @pytest.mark.parametrize(

@@ -189,6 +189,25 @@ def test_new_sub_agent_asks_about_the_doubt_of_an_earlier_one(journal, answered_
     assert (asked(journal, clerk(REWORDED), task, **NEXT).reason, gateway.total) == ("repeat", 80)
 
 
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("where", ["cancelled", "next run"])
+def test_new_sub_agent_asks_about_what_one_that_never_answered_has_done(journal, finished, where):
+    gateway = Gateway()
+    refund = gateway.refund_tool(after=[None if finished else TimeoutError()])
+
+    def clerk(*script):
+        return [Agent(name="clerk", model=ScriptedModel(script), tools=[refund]).as_tool()]
+
+    task, thread = call("clerk", prompt="Refund A1."), {} if where == "cancelled" else {"thread_id": "chat"}
+    with pytest.raises(ModelError if finished else SideEffectRetryBlockedError):
+        run(journal, clerk(DAMAGED, ModelError("down")), task, **thread)
+    if where == "cancelled":
+        journal.cancel("run~clerk.3")
+    with pytest.raises(ApprovalRequiredError):
+        run(journal, clerk(REWORDED), task, task, **(thread and NEXT))
+    assert gateway.total == 80
+
+
 def test_program_is_asked_about_rewording_a_call_that_it_left_in_doubt(journal):
     gateway = Gateway()
     refund, where = gateway.refund_tool(after=[TimeoutError()]), {"journal": journal, "thread_id": "job"}

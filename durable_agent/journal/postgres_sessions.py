@@ -92,7 +92,8 @@ def opening(backend: Backend, schema: str) -> Iterator[Session]:
         info = db.connection.info
         if (version := info.server_version // 10000) < _OLDEST_SERVER:
             raise JournalError(f"{backend.location} is PostgreSQL {version}. Upgrade it to {_OLDEST_SERVER} or newer.")
-        if (encoding := info.parameter_status("server_encoding")) != "UTF8":
+        # SQL_ASCII stores the client's bytes as they come, so it too can hold any text.
+        if (encoding := info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
             raise JournalError(
                 f"{backend.location} has the encoding {encoding}, so a tool could act and its result then be refused. "
                 "Use a database made with `createdb --encoding UTF8 --locale C --template template0 NAME`. If a "

@@ -83,30 +83,35 @@ def may_have_happened(db: Db, key: str | None) -> bool:
 
 def unseen_by(db: Db, root: str, position: int, thread: str | None, has_model: bool) -> list[Unseen]:
     """The calls in a thread that a run's model is not shown as finished. `position` is that of the run's `root`."""
+    where, params = "r.thread_key = :key", {"key": thread}
     if thread is None:
-        where, params = f"r.run_id IN ({family.TREE}) AND r.has_unknown = 1", {"run_id": root}
-    else:
-        where, params = "r.thread_key = :key AND (r.status <> 'completed' OR r.has_unknown = 1)", {"key": thread}
+        where, params = f"r.run_id IN ({family.TREE})", {"run_id": root}
+    # Nobody has heard what a sub-agent that never answered has done, so its finished effects count too.
+    is_unheard = "r.kind = 'sub-agent' AND r.status <> 'completed'"
     found = db.all(
-        f"""SELECT e.run_id, e.seq, e.tool, e.category, e.content, e.data, top.run_id, top.id, top.kind, r.owner
+        f"""SELECT e.run_id, e.seq, e.tool, e.category, e.content, e.data, r.status, r.owner,
+            top.run_id, top.id, top.kind
         FROM runs r JOIN runs top ON top.run_id = coalesce(r.root_run_id, r.run_id)
-        JOIN entries e ON e.run_id = r.run_id AND e.seq > CASE r.has_unknown WHEN 1 THEN 0 ELSE r.reply_seq END
-        WHERE {where} AND e.kind = 'tool' AND (e.category IS NULL OR e.category = 'unknown') ORDER BY r.id, e.seq""",
+        JOIN entries e ON e.run_id = r.run_id
+            AND e.seq > CASE WHEN r.has_unknown = 1 OR {is_unheard} THEN 0 ELSE r.reply_seq END
+        WHERE {where} AND (r.status <> 'completed' OR r.has_unknown = 1) AND e.kind = 'tool'
+            AND (e.category IS NULL OR e.category = 'unknown' OR e.work IS NOT NULL AND {is_unheard})
+        ORDER BY r.id, e.seq""",
         **params,
     )
     unseen = []
-    for run_id, seq, tool, category, content, data, top, top_position, kind, owner in found:
-        if category:
+    for run_id, seq, tool, category, content, data, status, owner, top, top_position, kind in found:
+        if category == "unknown":
             if (content or "").startswith(_ABANDONED):
                 unseen.append(Unseen(run_id, seq, tool, "abandoned"))
-        elif top == root or data == transcript.WAITING:
-            continue
+        elif (top == root and status != "cancelled") or data == transcript.WAITING:
+            continue  # The runs of one tree take turns to act, and each hears what those before it have done.
         elif not has_model:
             # A program makes its calls on purpose, also side by side. Only one that was left behind is suspect.
-            if not (owner and db.backend.is_alive(db, owner)):
+            if not (category or (owner and db.backend.is_alive(db, owner))):
                 unseen.append(Unseen(run_id, seq, tool, "hidden"))
-        elif top_position < position or kind == "tool":
-            unseen.append(Unseen(run_id, seq, tool, "open"))
+        elif top_position <= position or kind == "tool":
+            unseen.append(Unseen(run_id, seq, tool, "hidden" if category else "open"))
     return unseen
 
 

@@ -325,7 +325,7 @@ def _in_context(db: Db, spec: RunSpec, claimed: Claim, is_new: bool) -> Claim:
         return claimed._replace(unseen=unseen)
     sql = "SELECT id, has_unknown, restored FROM runs WHERE run_id = :run_id"
     position, has_unknown, restored = db.one(sql, run_id=root)
-    if thread or has_unknown:
+    if thread or has_unknown or claimed.below.steps:
         unseen += precedents.unseen_by(db, root, position, thread, has_model=not spec.direct)
     if thread and not spec.direct and (spec.parent or not is_new):
         unseen += precedents.later_in_thread(db, position, thread)
