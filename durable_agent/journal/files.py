@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import time
 from contextlib import suppress
 
@@ -74,6 +75,30 @@ def check_kind(path: str) -> None:
     # SQLite takes a file of one byte for an empty one, and would write over it.
     if not stat.S_ISREG(found.st_mode) or found.st_size == 1:
         raise JournalError(f"{path} is not a database. Give the journal a file of its own.")
+    if _mount_of(path) != _mount_of(os.path.dirname(path)):
+        raise JournalError(
+            f"{path} is mounted as a single file. Its newest records and its locks are kept beside it, where they "
+            "would be lost with the container and hidden from other ones, so effects could run twice. Mount its "
+            "folder instead, as in `docker run -v ./data:/data` with the journal at /data/runs.db."
+        )
+
+
+def _mount_of(path: str) -> str | None:
+    """The id of the mount that a path is on, or None where the system does not tell, as only Linux does.
+
+    Device numbers cannot say this: a bind mount may have its folder's, and a plain file on overlayfs may not.
+    """
+    if sys.platform != "linux":
+        return None
+    # Closing any other kind of descriptor would drop SQLite's locks on the file.
+    fd = os.open(path, os.O_PATH)
+    try:
+        with open(f"/proc/self/fdinfo/{fd}") as facts:
+            return next((line for line in facts if line.startswith("mnt_id:")), None)
+    except (FileNotFoundError, PermissionError):
+        return None
+    finally:
+        os.close(fd)
 
 
 def check_writable(path: str) -> None:
