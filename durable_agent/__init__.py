@@ -2,7 +2,14 @@
 
 import importlib
 import logging
+import sys
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":
+    raise ImportError(
+        "durable-agent does not run on Windows itself, because it needs POSIX file locks to tell which processes are "
+        "alive. Run it under WSL 2 or in a Linux container, and keep the journal on the Linux file system."
+    )
 
 from durable_agent import events
 from durable_agent.errors import (
