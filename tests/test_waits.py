@@ -252,12 +252,106 @@ async def test_a_worker_holds_nothing_for_parked_runs_and_wakes_each_once(journa
         while journal.run("run").status != "paused" or len(asyncio.all_tasks()) > idle:
             await asyncio.sleep(0.01)
         [wait] = journal.waits("run")
-        with pytest.raises(InvalidInputError, match=wait.run_id):
-            await worker.deliver("run", "settled")
         with pytest.raises(LookupError):
             await worker.deliver(wait.run_id, "settled", tenant="other")
-        assert await worker.deliver(wait.run_id, "settled", tenant="acme")
+        assert await worker.deliver("run", "settled", tenant="acme")
         assert (await worker.result("run")).output == "done"
     assert datetime.now(UTC) - naps[0] >= timedelta(seconds=0.19)
     assert (paid, len(naps), pages) == (["A"], 1, [])
     assert len(resumes) <= 3
+
+
+def above(child, *replies, name="boss", tools=()):
+    """An agent that hands the payment to `child`, and then gives these replies."""
+    script = [call(child.name, prompt="Pay."), *replies, "done"]
+    return Agent(name=name, model=ScriptedModel(script), tools=[child.as_tool(), *tools])
+
+
+def clerk(tools):
+    """A sub-agent that pays, and answers with what the call gave it."""
+    model = ScriptedModel(lambda request: request.messages[-1]["content"] if request.step else PAY)
+    return Agent(name="clerk", model=model, tools=tools)
+
+
+def look_at_settlement():
+    return WaitFor("settled")
+
+
+LOOK = call("look_at_settlement")
+WATCHER = Agent(
+    name="watcher", model=ScriptedModel([LOOK, "seen"]), tools=[tool(side_effect=False)(look_at_settlement)]
+)
+
+
+def start(agent, journal):
+    return agent.run_sync(journal=journal, run_id="run", prompt="Go.")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("early", [True, False])
+def test_result_delivered_to_the_top_run_reaches_the_sub_agent_whenever_it_comes(journal, early, depth):
+    accepted = []
+
+    def deliver():
+        accepted.extend(journal.deliver("run", "settled", result) for result in ("ST-1", "ST-2"))
+
+    tools, paid = payer(then=deliver if early else lambda: None)
+    boss = above(clerk(tools) if depth == 1 else above(clerk(tools), name="manager"))
+    if not early:
+        with pytest.raises(RunWaitingError):
+            start(boss, journal)
+        deliver()
+        assert journal.run("run").is_due
+    assert start(boss, journal).output == "done"
+    [lowest] = journal.runs(agent="clerk", kind="sub-agent")
+    assert [entry.content for entry in journal.timeline(lowest.run_id) if entry.kind == "tool"] == ["ST-1"]
+    assert (accepted, paid) == ([True, False], ["A"])
+
+
+def test_result_that_went_to_a_sub_agent_goes_to_no_other_call(journal):
+    tools, _ = payer(then=lambda: journal.deliver("run", "settled", "ST-1"))
+    boss = above(clerk(tools), LOOK, call("watcher", prompt="Watch."), tools=[*WATCHER.tools, WATCHER.as_tool()])
+    with pytest.raises(RunWaitingError) as raised:
+        start(boss, journal)
+    assert not journal.deliver("run", "settled", "ST-1")
+    assert journal.deliver(raised.value.waits[0].run_id, "settled", "ST-2")
+    result = start(boss, journal)
+    assert (categories(result), result.calls[0].result) == (["ok", "empty-result", "ok"], "ST-1")
+
+
+def test_sub_agent_with_a_result_of_its_own_leaves_its_parents_alone(journal):
+    def deliver_to_both():
+        assert journal.deliver("run", "settled", "for the boss")
+        assert journal.deliver(journal.runs(agent="clerk", kind="sub-agent")[0].run_id, "settled", "for the clerk")
+
+    boss = above(clerk(payer(then=deliver_to_both)[0]), LOOK, tools=WATCHER.tools)
+    assert [outcome.result for outcome in start(boss, journal).calls] == ["for the clerk", "for the boss"]
+
+
+def test_result_that_the_parent_has_used_does_not_end_a_sub_agents_wait(journal):
+    model = ScriptedModel([LOOK, call("watcher", prompt="Watch."), "done"])
+    boss = Agent(model=model, tools=[*WATCHER.tools, WATCHER.as_tool()])
+    with pytest.raises(RunWaitingError):
+        start(boss, journal)
+    assert journal.deliver("run", "settled", "ST-1")
+    with pytest.raises(RunWaitingError) as raised:
+        start(boss, journal)
+    assert [wait.run_id != "run" for wait in raised.value.waits] == [True]
+
+
+def test_result_for_the_parent_after_the_sub_agents_deadline_is_refused(journal):
+    with pytest.raises(RunWaitingError):
+        start(above(clerk(payer(lambda: WaitFor("settled", HOUR))[0])), journal)
+    with freeze_time(datetime.now(UTC) + 2 * HOUR):
+        assert not journal.deliver("run", "settled", "ST-1")
+
+
+def test_result_for_the_parent_of_two_waiting_sub_agents_is_refused(journal):
+    model = ScriptedModel([[call("watcher", prompt="One."), call("watcher", prompt="Two.")], "done"])
+    with pytest.raises(RunWaitingError) as raised:
+        start(Agent(model=model, tools=[WATCHER.as_tool()]), journal)
+    first, second = sorted(wait.run_id for wait in raised.value.waits)
+    with pytest.raises(InvalidInputError, match=f"{first}.*{second}"):
+        journal.deliver("run", "settled", "ST-1")
+    assert journal.deliver(first, "settled", "ST-1")
+    assert journal.deliver("run", "settled", "ST-2")
