@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from durable_agent import imports
 from durable_agent.errors import JournalError
 from durable_agent.journal.db import Db
 from durable_agent.journal.locations import Name, backend_at
@@ -114,10 +115,13 @@ class Store:
 
 
 def _before_fork() -> None:
+    # First without the lock, since a module may open a journal while it is imported.
+    imports.wait_for_other_threads()
     _lock.acquire()
     _paused[:] = _everything
     for store in _paused:
         store.backend.pause_for_fork()
+    imports.wait_for_other_threads()
 
 
 def _after_fork(*, in_child: bool) -> None:
