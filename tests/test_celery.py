@@ -218,3 +218,38 @@ def test_two_workers_finish_200_runs_with_one_effect_each_through_kills_and_a_da
         eventually(lambda: result.state == "RETRY")
         postgres.start()
         assert (result.get(PATIENCE)["status"], shop.effects("unjournaled")) == ("completed", 1)
+
+
+TASK_FACTORY = """
+from durable_agent import Agent
+from durable_agent.integrations.celery import agent_task
+from durable_agent.testing import ScriptedModel
+
+def register(app, journal):
+    return agent_task(app, Agent(name="support", model=ScriptedModel(["Refunded."])), journal=journal)
+"""
+SPAWNING_APP = """
+import sys, billiard, factory
+from celery import Celery
+
+billiard.set_start_method("spawn", force=True)  # The default on macOS.
+app = Celery(broker={broker!r})
+app.conf.task_default_queue = {queue!r}
+factory.register(app, "runs.db")
+if __name__ == "__main__":
+    app.worker_main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("program", [["-m", "celery", "-A", "support"], ["support.py"]], ids=["module", "script"])
+def test_task_runs_in_a_pool_that_spawns_its_children(broker, tmp_path, program):
+    (tmp_path / "factory.py").write_text(TASK_FACTORY)
+    (tmp_path / "support.py").write_text(SPAWNING_APP.format(broker=broker, queue=tmp_path.name))
+    command = [sys.executable, *program, "worker", "--concurrency=1", "--without-mingle", "--without-gossip"]
+    with Journal(tmp_path / "runs.db") as journal, Celery(broker=broker, set_as_current=False) as app:
+        app.send_task("durable_agent.support", ["refund", "Refund it."], queue=tmp_path.name)
+        with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as worker:
+            try:
+                eventually(lambda: journal.runs(status="completed"))
+            finally:
+                os.killpg(worker.pid, signal.SIGKILL)

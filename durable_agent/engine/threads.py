@@ -6,14 +6,18 @@ would, and there is no limit to them, so that hung ones starve nobody.
 
 import asyncio
 import contextvars
+import math
 import os
 import queue
+import sys
 import threading
-import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, wait
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
+
+from durable_agent.engine.shared_loop import SharedLoop
+from durable_agent.errors import DurableAgentError
 
 T = TypeVar("T")
 _Inbox = queue.SimpleQueue[Callable[[], None]]
@@ -22,11 +26,10 @@ _IDLE_SECONDS = 2.0
 _idle: dict[_Inbox, bool] = {}
 os.register_at_fork(after_in_child=_idle.clear)
 
-
-class _Loop(asyncio.SelectorEventLoop):
-    """Keeps the real clock. Under a test's frozen one, no backoff or deadline would ever end."""
-
-    time = staticmethod(time.monotonic)
+_TURN_SECONDS = 0.05
+_LOOP_PATIENCE = 5.0
+_loop_number = contextvars.ContextVar("loop_number", default=0)
+"""The shared loop of the enclosing run, which also serves a run that one of its sync tools starts."""
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -56,34 +59,70 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
 
 def block_on(body: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine from blocking code. Ctrl-C cancels it, and is raised once it has ended."""
-    if asyncio._get_running_loop():
-        return block_on_another_thread(body)
-    results: list[T] = []
+    """Run a coroutine from blocking code, on the shared loop.
 
-    async def keep_result() -> None:
-        # The task must not return it: restoring the Ctrl-C handler formats the task, with all that it returned.
-        results.append(await body)
+    An exception in the waiting thread, such as Ctrl-C's, cancels the coroutine and is raised once that has ended.
+    """
+    running = asyncio._get_running_loop()
+    # An async tool that makes a blocking call holds up its own loop, which therefore cannot serve the call.
+    number = running.number + 1 if isinstance(running, SharedLoop) else _loop_number.get()
+    outcome: Future[T] = Future()
+    try:
+        _refuse_greenlets()
+        while not _see_through(SharedLoop.numbered(number), body, outcome):
+            number, outcome = number + 1, Future()
+        return outcome.result()
+    finally:
+        if outcome.cancel():  # It has not started, and now it never will.
+            body.close()
 
-    # With a factory, the runner leaves the thread's current event loop as it was.
-    with closing(body), asyncio.Runner(loop_factory=_Loop) as runner:
-        runner.run(keep_result())
-    return results.pop()
 
-
-def block_on_another_thread(body: Coroutine[Any, Any, T]) -> T:
-    """A thread that is running a loop already, as a notebook's is, cannot run another."""
+def _see_through(loop: SharedLoop, body: Coroutine[Any, Any, T], outcome: Future[T]) -> bool:
+    """Wait until `outcome` is settled. Return False, with `body` not started, if blocking code holds up the loop."""
     interrupt: Future[None] = Future()
 
-    running: Future[T] | None = None
+    async def attend() -> None:
+        if outcome.set_running_or_notify_cancel():
+            _loop_number.set(loop.number)
+            try:
+                outcome.set_result(await until(interrupt, body))
+            except BaseException as error:
+                outcome.set_exception(error)
+
     try:
-        running = in_thread(lambda: block_on(until(interrupt, body)))
-        return running.result()
+        loop.callers.add(outcome)
+        loop.submit(attend)
+        # Whatever holds up the loop may be waiting for this very thread, or may hang for good.
+        if not _wait(outcome, _LOOP_PATIENCE) and outcome.cancel():
+            return False
+        return _wait(outcome)
     finally:
+        loop.callers.discard(outcome)
         # Otherwise the run would go on to its next effect behind the back of whoever stopped it.
-        if not (running and running.done()):
+        if not outcome.cancel() and not outcome.done():
             interrupt.set_result(None)
-            wait([running] if running else [])
+            _wait(outcome)
+
+
+def _wait(outcome: Future[T], seconds: float = math.inf) -> bool:
+    """Wait in short turns, because a signal that the kernel hands to another thread does not wake this one."""
+    while seconds > 0:
+        with suppress(TimeoutError):
+            outcome.exception(_TURN_SECONDS)
+            return True
+        seconds -= _TURN_SECONDS
+    return False
+
+
+def _refuse_greenlets() -> None:
+    """asyncio allows a thread one running loop, and every greenlet of that thread would take ours for its own."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if (gevent and gevent.is_module_patched("threading")) or (eventlet and eventlet.is_monkey_patched("thread")):
+        raise DurableAgentError(
+            "gevent or eventlet has replaced this process's threads with greenlets, and a run needs real threads. "
+            "Nothing was run. Use gunicorn's --worker-class gthread or Celery's --pool prefork, or leave the run "
+            "to a worker in a process that is not monkey-patched."
+        )
 
 
 async def until(stop: Future[None], body: Coroutine[Any, Any, T]) -> T:

@@ -1,6 +1,8 @@
 """An agent as a Celery task. The journal says whether a run should go on; a message only makes a worker look."""
 
+import inspect
 import logging
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
@@ -18,7 +20,7 @@ from durable_agent.checks import require
 from durable_agent.engine.ownership import RUN_RETRY, execute
 from durable_agent.engine.prompts import Prompt
 from durable_agent.engine.session import Session
-from durable_agent.engine.threads import block_on_another_thread
+from durable_agent.engine.threads import block_on
 from durable_agent.errors import (
     DurableAgentError,
     InvalidInputError,
@@ -111,7 +113,7 @@ class AgentTask(_Task):
         if ready := store.write(_receive, spec):
             try:
                 # Celery raises its soft time limit from a signal handler, at any line of this thread.
-                output = block_on_another_thread(self._execute(store, ready))
+                output = block_on(self._execute(store, ready))
                 return Outcome(run_id=spec.run_id, status="completed", output=to_jsonable_python(output))
             except (RunBusyError, RunPausedError):
                 pass
@@ -181,7 +183,20 @@ def agent_task(
     where = journal if isinstance(journal, Journal) else locate(journal)
     settings = {"_agent": agent, "_journal": where, "_provisions": provisions}
     sweep_for(app, options["name"], str(agent.name), where)
-    return cast(AgentTask, cast(Any, app).task(run, base=AgentTask, bind=True, shared=False, **settings, **options))
+    # A pool child that is spawned, as on macOS, starts with a blank app. It gets its tasks by importing the module
+    # that each is said to come from. A script is run again before that app exists, so its task must be shared.
+    run.__module__ = _registering_module()
+    shared = run.__module__ == "__mp_main__"
+    return cast(AgentTask, cast(Any, app).task(run, base=AgentTask, bind=True, shared=shared, **settings, **options))
+
+
+def _registering_module() -> str:
+    """The module whose import has led to `agent_task`, which need not be that of the function that called it."""
+    callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_globals is not globals()]
+    importing = (frame.f_globals.get("__name__") for frame in callers if frame.f_code.co_name == "<module>")
+    caller = callers[0].f_globals.get("__name__", __name__)
+    # The main module is usually Celery's own command, and importing that would register nothing.
+    return str(next((name for name in importing if name not in (None, "__main__")), caller))
 
 
 def _receive(db: Db, spec: RunSpec) -> RunSpec | None:
