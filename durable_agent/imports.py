@@ -1,20 +1,25 @@
-"""Keeping a fork from cutting through one of our imports.
+"""Keeping a fork from cutting through what a first run loads.
 
 Slow libraries are imported on first use, by this package and by those that it calls. A thread holds a module's lock
 while it imports it. A child that is forked just then inherits the lock without the thread, and hangs when it needs
-the module. Python 3.11's `functools.cached_property` holds a lock in the same way.
+the module. OpenSSL holds locks in the same way while it loads certificates, and so does `functools.cached_property`
+before Python 3.12. None of these locks can be taken from here, so a fork looks at the other threads' stacks and waits.
 """
 
-import concurrent.futures.thread  # noqa: F401  Its fork hooks fail if it is first imported while a fork is waiting.
+import concurrent.futures.thread
 import functools
 import sys
 import time
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 
 _POLL_SECONDS = 0.002
 _MAX_POLLS = 5000
 """At least ten seconds. The limit is for an import that is itself waiting for the thread that forks."""
+
+# The OpenAI SDK and asyncio do a part of our loading in an executor's threads. That module is imported above because
+# its own fork hooks fail if it is first imported while a fork is waiting.
+_OUR_CALLERS = (f"{__package__}.", concurrent.futures.thread.__name__)
 
 
 def wait_for_other_threads() -> None:
@@ -22,7 +27,7 @@ def wait_for_other_threads() -> None:
     for poll in range(_MAX_POLLS):
         # Even a sleep of no length starts a new turn with the GIL, so that no import begins before the fork.
         time.sleep(_POLL_SECONDS if poll else 0)
-        # This thread is the one that is in this function. Under gevent, its id would be a greenlet's.
+        # This thread is the one that is in this module. Under gevent, its id would be a greenlet's.
         if not any(_is_loading(frame) for frame in sys._current_frames().values() if frame.f_globals is not globals()):
             return
 
@@ -31,9 +36,15 @@ def _is_loading(innermost: FrameType) -> bool:
     """Only what our code has called counts. A whole program may run inside the import of its main module."""
     holds_lock = False
     for frame, _ in traceback.walk_stack(innermost):
-        module = str(frame.f_globals.get("__name__"))
-        if holds_lock and module.partition(".")[0] == __package__:
+        if holds_lock and str(frame.f_globals.get("__name__")).startswith(_OUR_CALLERS):
             return True
-        is_import = frame.f_code.co_filename.startswith("<frozen importlib")
-        holds_lock = holds_lock or is_import or frame.f_code is functools.cached_property.__get__.__code__
+        holds_lock = holds_lock or _takes_lock(frame.f_code)
     return False
+
+
+def _takes_lock(function: CodeType) -> bool:
+    return (
+        function.co_filename.startswith("<frozen importlib")
+        or function.co_name in ("create_default_context", "create_ssl_context")  # Those of ssl and of httpx.
+        or (sys.version_info < (3, 12) and function is functools.cached_property.__get__.__code__)
+    )

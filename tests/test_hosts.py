@@ -281,6 +281,46 @@ def test_child_that_is_forked_during_another_threads_first_run_can_run(tmp_path,
     assert (done.stdout, done.stderr) == ("Hello\n", "")
 
 
+FORK_IN_AN_EXECUTORS_LOAD = """
+import asyncio, functools, os, signal, ssl, sys, threading, time
+from durable_agent import run_tool_sync
+
+folder, what = sys.argv[1:]
+began, ended = threading.Event(), threading.Event()
+
+def slowly(*_):
+    began.set()
+    time.sleep(0.3)
+    ended.set()
+
+class Client:
+    platform = functools.cached_property(slowly)
+
+ssl.SSLContext.load_default_certs = slowly
+
+async def pay():
+    await asyncio.to_thread(ssl.create_default_context if what == "certificates" else lambda: Client().platform)
+
+first = threading.Thread(target=lambda: run_tool_sync(pay, {}, run_id="parent", journal=f"{folder}/runs.db"))
+first.start()
+assert began.wait(20)
+if not os.fork():
+    signal.alarm(20)
+    # OpenSSL cannot be paused with a lock held, so the child checks that the fork came after the loading.
+    assert what != "certificates" or ended.is_set()
+    print(run_tool_sync(pay, {}, run_id="child", journal=f"{folder}/runs.db").category, flush=True)
+    os._exit(0)
+os.wait()
+first.join()
+"""
+
+
+@pytest.mark.parametrize("what", ["certificates", "cached property"])
+def test_child_that_is_forked_while_a_library_loads_in_an_executor_can_run(tmp_path, what):
+    done = python(FORK_IN_AN_EXECUTORS_LOAD, tmp_path, what)
+    assert (done.stdout, done.stderr) == ("ok\n", "")
+
+
 FORKS_AS_IT_IS_IMPORTED = """
 import os, time
 from durable_agent import run_tool_sync
