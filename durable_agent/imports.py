@@ -7,7 +7,6 @@ before Python 3.12. None of these locks can be taken from here, so a fork looks 
 """
 
 import concurrent.futures.thread
-import functools
 import sys
 import time
 import traceback
@@ -16,6 +15,8 @@ from types import CodeType, FrameType
 _POLL_SECONDS = 0.002
 _MAX_POLLS = 5000
 """At least ten seconds. The limit is for an import that is itself waiting for the thread that forks."""
+_QUIET_POLLS = 10
+"""One import usually follows another, so a fork that has had to wait also waits for a lull."""
 
 # The OpenAI SDK and asyncio do a part of our loading in an executor's threads. That module is imported above because
 # its own fork hooks fail if it is first imported while a fork is waiting.
@@ -24,12 +25,16 @@ _OUR_CALLERS = (f"{__package__}.", concurrent.futures.thread.__name__)
 
 def wait_for_other_threads() -> None:
     """Return when no other thread is loading something on behalf of this package."""
+    # This starts a new turn with the GIL, so that another thread is unlikely to run between our look and the fork.
+    time.sleep(0)
+    quiet_from = 0
     for poll in range(_MAX_POLLS):
-        # Even a sleep of no length starts a new turn with the GIL, so that no import begins before the fork.
-        time.sleep(_POLL_SECONDS if poll else 0)
         # This thread is the one that is in this module. Under gevent, its id would be a greenlet's.
-        if not any(_is_loading(frame) for frame in sys._current_frames().values() if frame.f_globals is not globals()):
+        if any(_is_loading(frame) for frame in sys._current_frames().values() if frame.f_globals is not globals()):
+            quiet_from = poll + _QUIET_POLLS
+        elif poll >= quiet_from:
             return
+        time.sleep(_POLL_SECONDS)
 
 
 def _is_loading(innermost: FrameType) -> bool:
@@ -46,5 +51,7 @@ def _takes_lock(function: CodeType) -> bool:
     return (
         function.co_filename.startswith("<frozen importlib")
         or function.co_name in ("create_default_context", "create_ssl_context")  # Those of ssl and of httpx.
-        or (sys.version_info < (3, 12) and function is functools.cached_property.__get__.__code__)
+        # An executor's own fork hook would wait for this one, and meanwhile the new job would start loading.
+        or function.co_qualname == "ThreadPoolExecutor.submit"
+        or (sys.version_info < (3, 12) and function.co_qualname == "cached_property.__get__")
     )

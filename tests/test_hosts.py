@@ -159,7 +159,7 @@ def pay_through_one_client(journal, url, how):
 
     if how == "threads at once":
         with ThreadPoolExecutor(4) as pool:
-            return list(pool.map(request, range(4)))
+            return [request(0), *pool.map(request, range(1, 4))]
     other = {
         "one thread": request,
         "new threads": in_new_thread,

@@ -308,7 +308,7 @@ def descriptors_while_errors_are_kept(path):
     with Journal(path) as journal:
         for n in range(20):
             with pytest.raises(ModelError) as raised:
-                agent.run_sync(journal=journal, run_id=f"run-{n}", prompt="Pay.")
+                asyncio.run(agent.run(journal=journal, run_id=f"run-{n}", prompt="Pay."))
             kept.append(raised.value)
             counts.append(len(os.listdir("/dev/fd")))
     return counts
