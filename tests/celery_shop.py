@@ -82,7 +82,8 @@ def build(broker, journal, folder, queue):
 
     app = Celery(broker=broker, backend=broker, set_as_current=False)
     app.conf.update(worker_lost_wait=0.1, task_routes={"durable_agent.*": {"queue": queue}})
-    agent = Agent(name="shop", model=Model(script), tools=[refund, pay, overrun], output_type=Receipt)
+    tools = [refund] if os.environ.get("SHOP_IS_OLD") else [refund, pay, overrun]
+    agent = Agent(name="shop", model=Model(script), tools=tools, output_type=Receipt)
     retry = Retry(attempts=2, initial=0.01) if queue == "small" else Retry(attempts=10, initial=0.1)
     agent_task(app, replace(agent, name="hasty"), journal=journal, retry=retry, soft_time_limit=0.7)
     return agent_task(app, agent, journal=journal, deps=lambda run: folder, retry=retry)

@@ -253,3 +253,15 @@ def test_task_runs_in_a_pool_that_spawns_its_children(broker, tmp_path, program)
                 eventually(lambda: journal.runs(status="completed"))
             finally:
                 os.killpg(worker.pid, signal.SIGKILL)
+
+
+def test_run_that_an_old_worker_cannot_continue_is_offered_until_a_new_one_takes_it(broker, tmp_path):
+    with opened(broker, str(tmp_path / "runs.db"), tmp_path, "rolling") as shop:
+        shop.task.apply(("asks", "approve"))
+        shop.hire(SHOP_IS_OLD="1")
+        shop.journal.resolve(shop.journal.pending("asks")[0].id, "approve")
+        shop.reaches("asks", "failed")
+        shop.kill(shop.workers[0])
+        shop.hire()
+        shop.reaches("asks", "completed")
+        assert shop.effects("asks") == 1

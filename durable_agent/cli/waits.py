@@ -2,7 +2,7 @@
 
 import click
 
-from durable_agent import DecisionError, InvalidInputError, Journal
+from durable_agent import DecisionError, Journal
 from durable_agent.cli.advice import suggest_next
 from durable_agent.cli.options import (
     Tenant,
@@ -30,15 +30,13 @@ def deliver(journal: Journal, run_id: str, name: str, result: str | None, tenant
     """
     value = None if result is None else parse_result(result)
     waiting = sorted({wait.run_id for wait in journal.waits(run_id, tenant=tenant) if wait.name == name})
-    if waiting and run_id not in waiting:  # Left with the parent, the result would never reach the sub-agent.
-        if len(waiting) > 1:
-            raise InvalidInputError(f"Several sub-agents wait for {name!r}. Name one: {', '.join(map(repr, waiting))}.")
-        (run_id,) = waiting
     if not journal.deliver(run_id, name, value, tenant=tenant):
         status = journal.run(run_id).status
         late = f"has a result named {name!r} already, or its deadline has passed"
         why = f"is {status}" if status in ("completed", "cancelled") else late
         raise DecisionError(f"Run {run_id!r} {why}. Nothing was changed.")
+    if waiting and run_id not in waiting:  # It was passed on to the sub-agent that waits.
+        (run_id,) = waiting
     if as_json:
         print_json({"run_id": run_id, "name": name, "awaited": bool(waiting), "root": journal.root(run_id)})
         return

@@ -52,6 +52,7 @@ class _Sweeper(bootsteps.StartStopStep):
         super().__init__(parent, **options)
         self._app = parent.app
         self._waiting: dict[str, _Waiting] = {}
+        self._stranded: dict[str, _Waiting] = {}
         self._stopped = threading.Event()
         self._connection: Any = None
 
@@ -91,6 +92,7 @@ class _Sweeper(bootsteps.StartStopStep):
     def _sweep(self, store: Store) -> None:
         if found := store.read(schedule.orphans, [self.agent]):
             store.write(schedule.adopt, found)
+        self._offer_stranded(store)
         due, now = store.read(schedule.due, [self.agent], _WINDOW), time.monotonic()
         self._waiting = {run.run_id: self._waiting.get(run.run_id) or _Waiting(now) for run in due}
         if not due:
@@ -103,6 +105,15 @@ class _Sweeper(bootsteps.StartStopStep):
             if waiting.needs_message(now, empty):
                 keywords = {"run_id": run.run_id, "tenant": run.tenant}
                 task.apply_async(kwargs=keywords, connection=self._connection, retry=False, ignore_result=True)
+                waiting.since, waiting.sent = now, waiting.sent + 1
+
+    def _offer_stranded(self, store: Store) -> None:
+        """The broker chooses the worker, so a run that one version cannot continue is offered again and again."""
+        found, now = store.read(schedule.stranded, [self.agent]), time.monotonic()
+        self._stranded = {run.run_id: self._stranded.get(run.run_id) or _Waiting(now) for run in found}
+        for run_id, waiting in self._stranded.items():
+            if now - waiting.since >= 2.0**waiting.sent:
+                store.write(schedule.retry_stranded, run_id)
                 waiting.since, waiting.sent = now, waiting.sent + 1
 
 
