@@ -26,7 +26,7 @@ def exact(data: Any) -> str:
     if isinstance(data, str):
         return sized("s", unicodedata.normalize("NFC", data))
     if isinstance(data, dict):
-        return of_fields(exact(name) + exact(part) for name, part in data.items())
+        return of_fields([_exact_name(name) + exact(part) for name, part in data.items()])
     if isinstance(data, list):
         return sized("l", "".join(map(exact, data)))
     return f"{data};" if data is None or isinstance(data, bool) else _number(data)
@@ -43,7 +43,7 @@ def loose(data: Any) -> str:
         text = text.strip().casefold()
         return _number(Decimal(text.replace(",", ""))) if _NUMBER.fullmatch(text) else text and sized("s", text)
     if isinstance(data, dict):
-        fields = "".join(sorted(loose_field(name, part) for name, part in data.items()))
+        fields = "".join(sorted([loose_field(name, part) for name, part in data.items()]))
         return fields and sized("o", fields)
     if isinstance(data, list):
         items = "".join(sorted(map(loose, data)))
@@ -53,7 +53,15 @@ def loose(data: Any) -> str:
 
 def loose_field(name: str, part: Any) -> str:
     form = "" if name == CLASS else loose(part)
-    return form and sized("k", name.casefold()) + form
+    return form and _loose_name(name) + form
+
+
+_exact_name = functools.lru_cache(maxsize=1024)(exact)
+
+
+@functools.lru_cache(maxsize=1024)
+def _loose_name(name: str) -> str:
+    return sized("k", name.casefold())
 
 
 def of_fields(fields: Iterable[str]) -> str:

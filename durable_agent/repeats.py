@@ -11,7 +11,6 @@ find, through an index, the few effects that are worth comparing.
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
@@ -42,9 +41,6 @@ class Reading(NamedTuple):
     generated: tuple[str, ...]
     """The parameters with a part that was not sent and may come out differently next time."""
 
-    def digest(self, names: list[str] | None = None) -> str:
-        return forms.digest(forms.exact(self.data if names is None else {name: self.data[name] for name in names}))
-
 
 class Traits(NamedTuple):
     """What the journal keeps of an effect's values. It holds none of them, since a default may be a credential."""
@@ -74,8 +70,7 @@ class Earlier(NamedTuple):
     traits: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(NamedTuple):
     """All that says which effect a call asks for."""
 
     window: Window
@@ -145,7 +140,9 @@ def has_values_of(reading: Reading, then: Traits) -> bool:
         return False
     # Spelling out a default changes nothing, but two calls that each set another field may be two changes.
     unset, unset_then = set(reading.unset), set(then.unset)
-    return (unset <= unset_then or unset >= unset_then) and reading.digest(then.names) == then.values
+    if not (unset <= unset_then or unset >= unset_then):
+        return False
+    return forms.digest(forms.exact({name: reading.data[name] for name in then.names})) == then.values
 
 
 def names_in(sent: Any) -> Any:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from functools import cache
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from durable_agent import forms, policy, repeats, transcript
@@ -183,7 +184,7 @@ def _resembling(db: Db, identity: Identity) -> list[Earlier]:
     marks = {identity.mark, identity.whole_mark, *identity.values_marks}
     params = dict(zip(_names(len(keys), len(marks)), (*keys, *marks), strict=True))
     found = db.execute(_search(len(keys), len(marks)), params).fetchall()
-    return list(map(Earlier._make, sorted(dict.fromkeys(found), key=lambda row: row[0])))
+    return list(map(Earlier._make, sorted(set(found), key=itemgetter(0)))) if found else []
 
 
 @cache

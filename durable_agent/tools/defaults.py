@@ -50,7 +50,7 @@ def digest(value: Any) -> str:
 
 def _form(value: Any, above: frozenset[int] = frozenset()) -> str:
     """All of a value, in the same text in every process. Open doubts hold its digest, so it cannot change."""
-    if (parts := _parts(value)) is None:
+    if type(value) in SCALARS or (parts := _parts(value)) is None:
         return _text(value)
     if id(value) in above:
         return "..."
@@ -70,4 +70,4 @@ def _parts(value: Any) -> list[tuple[Any, Any]] | None:
 def _text(value: Any) -> str:
     plain = value.get_secret_value() if hasattr(value, "get_secret_value") else value
     # An object has another address in each process.
-    return repr(plain) if isinstance(plain, str) else re.sub(r" at 0x\w+", "", repr(plain))
+    return repr(plain) if type(plain) in SCALARS or isinstance(plain, str) else re.sub(r" at 0x\w+", "", repr(plain))

@@ -1,7 +1,7 @@
 """From a call's arguments to its `Identity`, by which it is compared with earlier calls."""
 
 from collections.abc import Mapping, Set
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from durable_agent import forms, repeats
@@ -53,14 +53,15 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
     window: Window = tool.options.idempotency_window or ("thread" if asks and place.thread_id else "run")
     scope = place.scope(window, tool.name)
     mark = whole_mark = forms.mark(scope, forms.loose(sent))
-    key_digest = None
+    key_digest, values_form = None, forms.exact(whole.data)
     if tool.rules.is_keyed:
         values, given, data = _key_parts(tool, arguments, returned_key)
         name, key_digest = "key" + forms.exact(given), forms.digest(forms.exact(data))
         marks, released = [_key_mark(scope, data)], partial(released_keys.of_key, values, given)
         mark = _key_mark(scope, given) if tool.key_names else mark
     else:
-        name, marks = forms.exact(sent), repeats.values_marks(scope, whole)
+        name = forms.exact(sent)
+        marks = [mark] if name == values_form and not whole.at_default else repeats.values_marks(scope, whole)
         released = partial(released_keys.of_arguments, received, sent, tool.parameters.defaults)
     # Format 1 gave "args" the run as its window, also in a thread.
     scopes = [scope, place.scope("run", tool.name)] if tool.rules.on_repeat == "reuse-in-run" else [scope]
@@ -71,7 +72,7 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         whole_mark,
         marks,
         [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
-        Traits(forms.digest(tool.qualname)[:8], list(whole.data), whole.digest(), list(whole.unset), key_digest),
+        Traits(_function(tool.qualname), list(whole.data), forms.digest(values_form), list(whole.unset), key_digest),
         whole,
         by_function=returned_key is not ABSENT,
     )
@@ -92,6 +93,11 @@ def is_blank(key: Any) -> bool:
     if isinstance(key, list | tuple | Set):
         return not key or any(map(is_blank, key))
     return key is None or (isinstance(key, str | bytes) and not key.strip())
+
+
+@lru_cache(maxsize=1024)
+def _function(qualname: str) -> str:
+    return forms.digest(qualname)[:8]
 
 
 def _key_parts(tool: Tool[..., Any], arguments: Arguments, returned: Any) -> tuple[list[Any], list[Any], list[Any]]:

@@ -29,6 +29,8 @@ class Sparse(dict[str, Any]):
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """The fields or items of a value, or None if it has none."""
+    if type(value) is dict:
+        return value
     if isinstance(value, BaseModel):
         return dict(BaseModel.__iter__(value))  # A model may have an __iter__ of its own.
     if dataclasses.is_dataclass(value):
@@ -52,21 +54,18 @@ def read(values: Any, again: Any, sent: Mapping[str, Any], defaults: Mapping[str
     # What is not named after a parameter belongs to one under an alias.
     aliased = {name: part for name, part in sent.items() if name not in parts}
     data: dict[str, Any] = {}
-    at_default = []
+    at_default, can_tell = [], type(values) is not dict and isinstance(values, BaseModel | Sparse)
     for name, value in parts.items():
         is_sent = name in sent
-        is_unset = _is_unset(values, name) or (isinstance(values, Sparse) and not is_sent)
+        is_unset = can_tell and (_is_unset(values, name) or (isinstance(values, Sparse) and not is_sent))
         if is_unset:
             reader.unset.add(name)
-        if value is None and isinstance(values, BaseModel | Sparse):
+        if value is None and can_tell:
             # The tool can tell a null that was sent from one that was not.
             data |= {} if is_unset else {name: None}
             continue
-        if is_sent and type(value) in SCALARS:
-            data[name] = value
-        else:
-            fixed = None if is_sent else name in defaults
-            data[name] = reader.parameter(name, value, others.get(name), sent.get(name, ABSENT), aliased, fixed)
+        fixed = None if is_sent else name in defaults
+        data[name] = reader.parameter(name, value, others.get(name), sent.get(name, ABSENT), aliased, fixed)
         if not (is_sent or aliased) or (name in defaults and _is_default(data[name], defaults[name])):
             at_default.append(name)
     return Reading(data, tuple(at_default), tuple(sorted(reader.unset)), reader.constants, tuple(reader.generated))
@@ -106,6 +105,8 @@ class _Reader:
 
     def value(self, value: Any, twin: Any, sent: Any, path: tuple[str, ...], fixed: bool | None) -> Any:
         """`fixed` is None for a value that was sent, True for a constant default and False for a generated one."""
+        if fixed is None and type(value) in SCALARS:
+            return value
         if isinstance(value, RootModel):
             return self.value(value.root, getattr(twin, "root", None), sent, path, fixed)
         if (parts := None if type(value) in SCALARS else parts_of(value)) is None:
@@ -181,8 +182,10 @@ class _Reader:
     def _filled(self, path: tuple[str, ...], value: Any, data: Any, is_constant: bool) -> None:
         if not is_constant:
             self.generated[path[0]] = None
-        elif not any(is_secret(name, value) for name in path) and not self.is_opaque:
-            shown, name = to_jsonable_python(data, inf_nan_mode="strings"), ".".join(path)
+            return
+        shown, name = to_jsonable_python(data, inf_nan_mode="strings"), ".".join(path)
+        is_known = self.constants.get(name, ABSENT) == shown
+        if not (is_known or self.is_opaque or any(is_secret(part, value) for part in path)):
             while self.constants.setdefault(name, shown) != shown:  # The members of a union may share a field's name.
                 name += "'"
 
