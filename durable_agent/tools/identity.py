@@ -1,6 +1,7 @@
 """From a call's arguments to its `Identity`, by which it is compared with earlier calls."""
 
 from collections.abc import Mapping, Set
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from durable_agent import forms, repeats
@@ -27,6 +28,9 @@ class Place(NamedTuple):
     tenant: str | None
     thread_id: str | None
     root_run_id: str
+    """Whose "run" window the run shares."""
+    has_format_1: bool
+    """The journal holds effects that format 1 recorded."""
 
     def scope(self, window: Window, tool: str) -> str:
         within = self.root_run_id if window == "run" else self.thread_id if window == "thread" else None
@@ -49,15 +53,16 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
     window: Window = tool.options.idempotency_window or ("thread" if asks and place.thread_id else "run")
     scope = place.scope(window, tool.name)
     mark = whole_mark = forms.mark(scope, forms.loose(sent))
-    key_digest = None
+    key_digest, values_form = None, forms.exact(whole.data)
     if tool.rules.is_keyed:
         values, given, data = _key_parts(tool, arguments, returned_key)
         name, key_digest = "key" + forms.exact(given), forms.digest(forms.exact(data))
-        marks, released = [_key_mark(scope, data)], released_keys.of_key(values, given)
+        marks, released = [_key_mark(scope, data)], partial(released_keys.of_key, values, given)
         mark = _key_mark(scope, given) if tool.key_names else mark
     else:
-        name, marks = forms.exact(sent), repeats.values_marks(scope, whole)
-        released = released_keys.of_arguments(received, sent, tool.parameters.defaults)
+        name = forms.exact(sent)
+        marks = [mark] if name == values_form and not whole.at_default else repeats.values_marks(scope, whole)
+        released = partial(released_keys.of_arguments, received, sent, tool.parameters.defaults)
     # Format 1 gave "args" the run as its window, also in a thread.
     scopes = [scope, place.scope("run", tool.name)] if tool.rules.on_repeat == "reuse-in-run" else [scope]
     return Identity(
@@ -66,8 +71,8 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         mark,
         whole_mark,
         marks,
-        [forms.key(each, form) for each in scopes for form in released],
-        Traits(forms.digest(tool.qualname)[:8], list(whole.data), whole.digest(), list(whole.unset), key_digest),
+        [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
+        Traits(_function(tool.qualname), list(whole.data), forms.digest(values_form), list(whole.unset), key_digest),
         whole,
         by_function=returned_key is not ABSENT,
     )
@@ -88,6 +93,11 @@ def is_blank(key: Any) -> bool:
     if isinstance(key, list | tuple | Set):
         return not key or any(map(is_blank, key))
     return key is None or (isinstance(key, str | bytes) and not key.strip())
+
+
+@lru_cache(maxsize=1024)
+def _function(qualname: str) -> str:
+    return forms.digest(qualname)[:8]
 
 
 def _key_parts(tool: Tool[..., Any], arguments: Arguments, returned: Any) -> tuple[list[Any], list[Any], list[Any]]:
