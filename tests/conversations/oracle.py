@@ -199,12 +199,14 @@ class Oracle:
     def _gives_cause(self, earlier, call, values, deploy):
         if earlier.category in NOT_HAPPENED or not self._share_a_window(earlier, call):
             return False
-        is_done = any(effect.call is earlier for effect in self.effects)
-        if is_done and earlier.wish.desk == call.wish.desk and self._is_same(earlier, values, deploy.function):
+        if earlier.category == "ok" and earlier.received and earlier.wish.desk == call.wish.desk:
             reuses = "idempotency_window" in self.options or (self.options and earlier.run == call.run)
-            if earlier.category == "ok":
-                return not reuses
-        if earlier.is_settled and not earlier.straddles_a_deploy:
+            if reuses and self._is_same(earlier, values, deploy.function):
+                return False
+            is_spelled_alike = (earlier.received.order, earlier.received.reason) == (values.order, values.reason)
+            if not reuses and is_spelled_alike and self._is_about(earlier, call):
+                return True  # To do the very same again always takes a person.
+        if earlier.is_settled:
             return False
         if self._is_about(earlier, call):
             return True
