@@ -46,11 +46,13 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
         if verdict == "same" and work.holder and (earlier.traits or _names_agree(db, call, rules, work.holder)):
             return work, []
         if work.holder:
-            taken.add(work.key)
             alike.append(work.holder)
-        elif not own and (verdict == "same" or work.key == identity.key):
+        if work.holder or verdict == "unsure":
+            # Even if it has not happened, other calls may wait for it, and would take this call's outcome for theirs.
+            taken.add(work.key)
+        elif not own or own.key in taken:
             own = work  # It has not happened, but its count says which provider keys are used up.
-    if not own:
+    if not own or own.key in taken:
         own = effects.current(db, identity.spare_key) if identity.key in taken else Work(identity.key)
     return own, [Precedent(ref, "alike", LIKENESS_APPROVED) for ref in alike if _waived(db, ref) < LIKENESS_APPROVED]
 
