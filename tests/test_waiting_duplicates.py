@@ -50,3 +50,14 @@ def test_waiting_call_is_not_answered_by_a_retry_that_was_approved_with_a_new_de
     run(journal, bank.tools("EUR"), PAY, run_id="first")
     assert run(journal, bank.tools("EUR"), PAY_DOLLARS, run_id="second").calls[0].result == "paid in USD"
     assert bank.paid == ["EUR", "USD"]
+
+
+def test_waiting_call_does_not_turn_a_retry_into_a_payment_with_a_new_default(journal):
+    bank = Bank()
+    retried_while_waiting(journal, bank, second=PAY, third=PAY_DOLLARS)
+    question = asked(journal, bank.tools("EUR"), PAY, run_id="second")
+    assert ('currency was "USD" and is "EUR"' in question.detail, bank.paid) == (True, [])
+    journal.resolve(question.id, "approve")
+    run(journal, bank.tools("EUR"), PAY, run_id="second")
+    assert run(journal, bank.tools("EUR"), PAY_DOLLARS, run_id="third").calls[0].result == "paid in USD"
+    assert bank.paid == ["EUR", "USD"]

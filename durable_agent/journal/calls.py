@@ -235,6 +235,8 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
     if work and work.unsettled and call.work != work.key and not isinstance(action, policy.WaitForAnswer):
         call = call._replace(work=work.key)
         db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
+        if plan.constants and not past.defaults:
+            _record_defaults(db, ref, plan.constants)  # A deploy must not change what the call is waiting for.
     if isinstance(action, policy.Asking):
         _ask(db, ref, call, decided, past)
     asks_provider = isinstance(action, policy.AskProvider)
@@ -253,11 +255,12 @@ def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> N
         questions.ask_about_doubt(db, ref, work, action.detail)
     elif isinstance(action, policy.AskPermission):
         assert grounds
-        if precedents.changed(past.defaults, grounds.defaults):
+        if has_changed := precedents.changed(past.defaults, grounds.defaults):
             # What was approved, or was to be retried, is not what would now run.
             db.run("UPDATE entries SET approved = NULL WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
         if work:
-            effects.apply(db, work, policy.CallDropped(ref))
+            # The new defaults also rule out the retry of another call that this one was waiting for.
+            effects.apply(db, work, policy.CallDropped(work.call if has_changed and work.call else ref))
         _record_defaults(db, ref, grounds.defaults)
         said = permissions.detail(db, call, grounds), permissions.covered(db, call, grounds)
         questions.ask(db, ref, action.reason, *said)
