@@ -1,5 +1,6 @@
 """Rare meetings of twins, deadlines, deploys and cancels, each pinned as one example."""
 
+import asyncio
 import threading
 from concurrent.futures import Future
 from decimal import Decimal
@@ -23,7 +24,7 @@ from world import (
 
 from durable_agent import Journal, JournalError, Retry, ToolCall, TransientError, tool
 from durable_agent.engine.session import Session
-from durable_agent.journal import pausing
+from durable_agent.journal import attempts, pausing
 from durable_agent.testing import call
 
 
@@ -141,3 +142,24 @@ def test_owner_that_was_wrongly_taken_for_dead_starts_no_effect(journal):
     with pytest.raises(JournalError, match="taken over"):
         first.result()
     assert (gateway.total, run(journal, tools)) == (80, result)
+
+
+def test_retry_that_is_answered_while_a_new_default_stops_a_resend_asks_about_that_default(journal, monkeypatch):
+    write = Session.write
+
+    def paying(default):
+        @tool(retry_safe=True, retry=Retry(attempts=1))
+        def pay(amount: int, currency: str = default):
+            raise TimeoutError
+
+        return [pay]
+
+    async def answer_after_the_withdrawal(session, transition, *args, **keywords):
+        result = await write(session, transition, *args, **keywords)
+        if transition is attempts.withdraw:
+            await asyncio.to_thread(journal.resolve, doubt.id, "retry")
+        return result
+
+    doubt = blocked(journal, paying("USD"), call("pay", amount=80))
+    monkeypatch.setattr(Session, "write", answer_after_the_withdrawal)
+    assert 'currency was "USD" and is "EUR"' in asked(journal, paying("EUR")).detail

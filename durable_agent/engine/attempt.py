@@ -40,7 +40,8 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
     if values is None or not tool or session.interrupted or (work and work.owner != session.store.backend.owner):
         await session.write(attempts.withdraw, setting.lease, step, owed=True)
         state.cannot_redo = values is None
-        if values is None and _is_own(setting, step):
+        # A resend also has no values if a default has changed, and that does not make the call invalid.
+        if values is None and _is_own(setting, step) and not (work and work.doubted):
             state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
         return None
 
