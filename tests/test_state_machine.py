@@ -406,7 +406,7 @@ class Machine(JournalMachine):
             assert run.run_id in self.ledger.cancelled
         except da.RunBusyError:
             assert self.executing
-        except da.InvalidInputError:
+        except da.CodeChangedError:
             assert self.ledger.said_to_run and (not self.deployed.has_tools or self.deployed.largest_amount < 2)
         except da.ModelError:
             assert da.TransientError in turn.replies

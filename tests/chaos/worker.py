@@ -5,7 +5,7 @@ import ctypes
 import random
 from contextlib import suppress
 
-from durable_agent import InvalidInputError, Journal, JournalError, ModelError, RunBusyError, RunPausedError
+from durable_agent import CodeChangedError, Journal, JournalError, ModelError, RunBusyError, RunPausedError
 
 from . import person
 from .versions import VERSIONS
@@ -57,7 +57,7 @@ async def _drive(agents, journal, address, board):
             pauses = await _take_turns(agents[version], journal, chat)
         except RunBusyError:
             await asyncio.sleep(0.02)
-        except (ModelError, InvalidInputError):
+        except (ModelError, CodeChangedError):
             if not version.lacks:
                 raise
         else:

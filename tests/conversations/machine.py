@@ -211,7 +211,7 @@ class Conversations(JournalMachine):
             assert OUTAGE in turn.replies
         except da.RunConflictError:
             assert by_stranger
-        except da.InvalidInputError:
+        except da.CodeChangedError:
             assert self.deployed.breakage
 
     def reply(self, run, replies, request):

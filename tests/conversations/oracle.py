@@ -126,8 +126,8 @@ class Oracle:
             return True
         if not self._share_a_window(other, call) or effect.payment[:2] != call.bound_to[:2]:
             return False
-        if self._is_same(other, call.received, call.function):
-            return not (call.is_approved_as_repeat or (other.is_approved_as_repeat and other.received != call.received))
+        if self._is_same(other, call.received, call.function) and not call.straddles_a_deploy:
+            return not (call.is_approved_as_repeat or other in call.approved_beside)
         if any(call in earlier.approved_beside and self._is_about(earlier, call) for earlier in self.calls):
             return False  # A person knew that it may repeat a payment like this, and wanted it.
         if effect.payment == call.bound_to:
