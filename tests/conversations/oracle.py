@@ -151,7 +151,10 @@ class Oracle:
 
     def ended(self, call, category, content, deploy):
         call.category, values = category, deploy.values_of(call.sent)
-        self.expect(all(asked.call is not call for asked in self.asked.values()), f"lost: the question about {call}")
+        if any(asked.call is call for asked in self.asked.values()):
+            # Only a duplicate may end with its question unanswered, since there is nothing left to decide.
+            has_original = any(other.received and self._is_about(other, call) for other in self.calls)
+            self.expect("idempotency_window" in self.options and has_original, f"lost: the question about {call}")
         for receipt in re.findall(r"receipt-\d+\.", content):
             self.expect(self.readers.setdefault(receipt, call.thread) == call.thread, f"leaked: {content} to {call}")
         own = [effect for effect in self.effects if effect.call is call]
@@ -189,7 +192,7 @@ class Oracle:
         named = [self.call_at(run, int(seq)) for seq, run in re.findall(r"call (\d+) of run '(.+?)'", detail)]
         if question.reason == "approval":
             is_due = deploy.needs_approval and "approve" not in call.answers
-            self.expect(is_due or call.bound_to not in (None, payment), f"needless: {call}: {detail}")
+            self.expect(is_due or payment != (call.bound_to or call.wish), f"needless: {call}: {detail}")
         else:
             has_cause = named and all(self._gives_cause(earlier, call, values, deploy) for earlier in named)
             self.expect(has_cause, f"needless: {call}: {detail}")

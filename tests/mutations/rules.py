@@ -31,7 +31,7 @@ RULES = {
     ),
     "other-qualname": Edit("repeats:compare", "then.function == now.function", "True"),
     "loose-likeness": Edit("repeats:compare", "is_declared and is_alike", "False"),
-    "open-call": Edit("journal.precedents:unseen_by", 'top_position < position or kind == "tool"', "False"),
+    "open-call": Edit("journal.precedents:unseen_by", 'top_position <= position or kind == "tool"', "False"),
     "abandoned-call": Edit(
         "engine.planning:_unseen", "list(known.values())", '[c for c in known.values() if c.why != "abandoned"]'
     ),
@@ -41,8 +41,8 @@ RULES = {
     "other-thread-withheld": Edit("journal.rows:share_a_thread", "one == other or", "True or"),
     "question-binds": Edit(
         "policy:decide",
-        "if facts.is_asked:",
-        "if facts.is_asked and isinstance(decide(rules, call, facts._replace(is_asked=False), work, now), Asking):",
+        "if facts.is_asked and",
+        "if facts.is_asked and isinstance(decide(rules, call, facts._replace(is_asked=False), work, now), Asking) and",
     ),
     "approval-covers-defaults": Edit("journal.calls:_decide", "bool(past.defaults and", "bool(False and"),
     "lost-tool-stops": Edit("policy:decide", "if facts.was_answered else", "if False else"),
