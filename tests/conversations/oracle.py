@@ -50,8 +50,10 @@ class Call:
     was_refused: bool = False
     approved_beside: list = field(default_factory=list)
     """The calls that a person let run, after being told that they may repeat this one."""
+    was_shown: bool = False
+    """One of those questions named this call, so an unrelated call need not ask about it again."""
     is_settled: bool = False
-    """One of those was certainly a rewording of this one, so no more questions about this one are due."""
+    """That question was about a rewording of this call, so no call need ask about it again."""
 
     def __repr__(self):
         return f"call {self.seq} of {self.run} {self.sent}"
@@ -213,7 +215,7 @@ class Oracle:
             return False
         if self._is_about(earlier, call):
             return True
-        return earlier in call.saw_open and not self._is_keyed and not earlier.approved_beside
+        return earlier in call.saw_open and not self._is_keyed and not earlier.was_shown
 
     def answered(self, question, decision):
         call = self.call_at(question.run_id, question.seq)
@@ -224,6 +226,7 @@ class Oracle:
             for earlier in (*asked.named, *asked.unnamed):
                 earlier.approved_beside.append(call)
             for earlier in asked.named:
+                earlier.was_shown = True
                 currencies = {each.sent.get("currency") for each in (earlier, call)}
                 earlier.is_settled |= self._is_about(earlier, call) and len(currencies) == 1
 
