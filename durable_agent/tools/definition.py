@@ -177,7 +177,7 @@ class Tool(Generic[P, R]):
         self.function = function
         self.recipe = Tool, (function, options, schema)
         self.name: str = str(name)
-        self.qualname: str = getattr(inner, "__qualname__", type(inner).__qualname__)
+        self.qualname: str = qualname_of(function)
         """Tells apart two functions that are given one name, such as `Hotels.cancel` and `Flights.cancel`."""
         self.options = options
         self.rules = options.rules()
@@ -288,6 +288,11 @@ def _tool_inside(function: object) -> Tool[..., Any] | None:
         if not isinstance(function, functools.partial):
             return function if isinstance(function, Tool) else None
         function = function.func
+
+
+def qualname_of(function: Callable[..., Any]) -> str:
+    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    return getattr(inner, "__qualname__", type(inner).__qualname__)
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -71,10 +71,14 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         whole_mark,
         marks,
         [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
-        Traits(forms.digest(tool.qualname)[:8], list(whole.data), whole.digest(), list(whole.unset), key_digest),
+        traits_of(tool, whole, key_digest),
         whole,
         by_function=returned_key is not ABSENT,
     )
+
+
+def traits_of(tool: Tool[..., Any], whole: Reading, key_digest: str | None = None) -> Traits:
+    return Traits(forms.digest(tool.qualname)[:8], list(whole.data), whole.digest(), list(whole.unset), key_digest)
 
 
 def meaning(tool: str, arguments: Arguments) -> str:
