@@ -1,7 +1,7 @@
 """Transitions of a whole run: taking it, and letting it go."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from durable_agent import clock
@@ -46,6 +46,8 @@ class RunSpec(NamedTuple):
     has_deps: bool = False
     unseen: Sequence[Unseen] = ()
     """The calls that the model behind this run has not seen finish, as far as the caller knows of them."""
+    beside: Container[str] = ()
+    """The runs that were asked for in the same reply as this one, and so are not what it repeats."""
     released_meanings: Sequence[str] = ()
     """What format 1 may have recorded as the meaning of a direct call."""
 
@@ -326,7 +328,8 @@ def _in_context(db: Db, spec: RunSpec, claimed: Claim, is_new: bool) -> Claim:
     sql = "SELECT id, has_unknown, restored FROM runs WHERE run_id = :run_id"
     position, has_unknown, restored = db.one(sql, run_id=root)
     if thread or has_unknown:
-        unseen += precedents.unseen_by(db, root, position, thread, has_model=not spec.direct)
+        found = precedents.unseen_by(db, root, position, thread, has_model=not spec.direct)
+        unseen += [call for call in found if call.why == "abandoned" or call.run_id not in spec.beside]
     if thread and not spec.direct and (spec.parent or not is_new):
         unseen += precedents.later_in_thread(db, position, thread)
     return claimed._replace(unseen=unseen, restored=bool(restored))
