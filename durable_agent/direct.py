@@ -1,6 +1,6 @@
 """`run_tool`: the guarantee for one call, with no model."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from typing import Any, Unpack
 
 from pydantic import ValidationError
@@ -32,24 +32,25 @@ async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords
     A failure that is certain is an outcome, so look at `usable`. After a `transient` one, calling again tries again.
     A doubt raises `SideEffectRetryBlockedError`.
     """
-    return await launch_call(tool, args, keywords)
+    (made,) = tools_by_name([tool]).values()
+    return await launch_call(made, *_arguments(made, args), keywords)
 
 
 async def launch_call(
-    tool: Callable[..., Any],
-    args: Mapping[str, Any],
+    tool: Tool[..., Any],
+    text: str,
+    arguments: identity.Arguments,
     keywords: CallKeywords,
+    *,
     may_be_dropped: bool = False,
     unseen: Sequence[Unseen] = (),
+    beside: Container[str] = (),
 ) -> ToolOutcome:
-    """A guard says which earlier calls its framework's model has not seen finish."""
-    tools = tools_by_name([tool])
-    (made,) = tools.values()
-    definition = Definition(None, tools, None, output_type_of(str), _UNLIMITED)
-    text, arguments = _arguments(made, args)
-    spec = call_spec(keywords, direct.prompt_for(made.name, text, identity.meaning(made.name, arguments)), definition)
-    released = released_keys.meanings(made.name, arguments.received, arguments.sent, made.parameters.defaults)
-    spec = spec._replace(unseen=unseen, released_meanings=released)
+    """A guard says which earlier calls its model has not seen finish, and which runs it asked for in the same reply."""
+    definition = Definition(None, {tool.name: tool}, None, output_type_of(str), _UNLIMITED)
+    spec = call_spec(keywords, direct.prompt_for(tool.name, text, identity.meaning(tool.name, arguments)), definition)
+    released = released_keys.meanings(tool.name, arguments.received, arguments.sent, tool.parameters.defaults)
+    spec = spec._replace(unseen=unseen, beside=beside, released_meanings=released)
     outcome: ToolOutcome = await launch(spec, definition, keywords, may_be_dropped=may_be_dropped)
     return outcome
 

@@ -92,12 +92,12 @@ def write(url):
     return keys
 
 
-def written_by_the_release(url, folder):
+def written_by_the_release(url, folder, script="released.py"):
     archive = subprocess.run(f"git archive {COMMIT} durable_agent", shell=True, cwd=TESTS.parent, capture_output=True)
     needs(archive.returncode == 0, f"git or the commit {COMMIT} is missing")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder, filter="data")
-    command = [sys.executable, TESTS / "released.py", url, folder]
+    command = [sys.executable, TESTS / script, url, folder]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return pickle.loads(done.stdout)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import os
 import pickle
 import re
@@ -37,6 +38,7 @@ from durable_agent.integrations.guard import guarded_call
 
 pytestmark = pytest.mark.only_on("sqlite")
 ARGS = {"order_id": "A", "amount": 80}
+IN_WORK = {"idempotency": "args", "idempotency_window": "run"}
 AGENTS = [frameworks.pydantic_ai, frameworks.openai_agents, frameworks.langchain, frameworks.langchain_async]
 every_agent = pytest.mark.parametrize("agent", AGENTS)
 every_way_in = pytest.mark.parametrize("agent", [*AGENTS, frameworks.tool_node])
@@ -119,10 +121,10 @@ def test_other_arguments_work_or_tenant_are_charged_and_a_repeat_is_not(agent, j
 
 @every_agent
 def test_parallel_twins_charge_once_and_a_block_among_parallel_calls_reaches_the_caller(agent, journal):
-    gateway, other = Gateway(), ARGS | {"amount": 1}
+    gateway, other, same_work = Gateway(), ARGS | {"amount": 1}, guard(journal, idempotency="args")
     charge = charging(gateway, None, ConnectionError())
-    assert agent(charge, [ARGS, ARGS], guard(journal)) == "RF-1"
-    question_of(agent, charge, [ARGS, other, other], guard(journal))
+    assert agent(charge, [ARGS, ARGS], same_work) == "RF-1"
+    question_of(agent, charge, [ARGS, other, other], same_work)
     assert gateway.total == 81
 
 
@@ -196,7 +198,11 @@ def test_a_value_that_is_filled_in_makes_no_new_work_the_next_day(agent, way, jo
         today = date(2030, 1, day)  # Older versions of pydantic know no `date` under a frozen clock.
         args = {"model": {"amount": amount}, "null": {"amount": amount, "day": None}, "alias": {"sum": amount}}[way]
         args = args if way == "null" or agent is frameworks.pydantic_ai else {"order": args}
-        agent(locals()[way], args, {"journal": journal, "work_id": "ticket-1"})
+        given = locals()[way], args, {"journal": journal, "work_id": "ticket-1"}
+        if amount == "80.00":  # Neither the JSON nor the values are what they were.
+            journal.resolve(question_of(agent, *given, error=ApprovalRequiredError).id, "deny")
+        else:
+            agent(*given)
     assert gateway.total == 81
 
 
@@ -258,16 +264,19 @@ def test_pydantic_ai_tools_are_guarded_behind_a_prefix_with_dicts_for_arguments_
 
     gateway = Gateway()
 
+    spellings = itertools.chain([80] * 4, itertools.repeat(80.0))
+
     def typed(amount: Decimal, reference: Annotated[uuid.UUID, Field(default_factory=uuid.uuid4)]) -> str:
         return gateway.post("A", amount, "")
 
     def model(messages, info):
-        calls = [ToolCallPart(tool.name, {"amount": n}) for tool in info.function_tools for n in (80, 80.0, 1)]
+        calls = [ToolCallPart(tool.name, {"amount": n}) for tool in info.function_tools for n in (next(spellings), 1)]
         return ModelResponse(calls if len(messages) == 1 else [TextPart("Done.")])
 
     schema = {"type": "object", "properties": {"amount": {"type": "number"}}}
     plain = Tool.from_schema(lambda amount: gateway.post("B", amount, ""), "plain", "A tool.", schema)
-    toolset, capability = FunctionToolset([typed, plain]), GuardCapability(journal=journal, work_id="ticket-1")
+    toolset, options = FunctionToolset([typed, plain]), {"shop_plain": IN_WORK}
+    capability = GuardCapability(journal=journal, work_id="ticket-1", options=options)
     agent = Agent(FunctionModel(model), toolsets=[toolset.prefixed("shop")], capabilities=[capability])
     for _ in range(2):
         asyncio.run(agent.run("Help."))
@@ -307,7 +316,7 @@ def test_recover_is_not_asked_about_a_generated_value_that_the_tool_never_had(ag
 
     keywords = guard(journal, recover=find, settle=0, retry=QUICK)
     question = question_of(agent, charge, {"order_id": "A"}, keywords)
-    assert agent(charge, {"order_id": "B", "reference": "mine"}, keywords) == "found"
+    assert agent(charge, {"order_id": "B", "reference": "mine"}, keywords | {"work_id": "ticket-2"}) == "found"
     assert len(sent) == 2
     journal.resolve(question.id, "retry")
     question_of(agent, charge, {"order_id": "A"}, keywords)
@@ -321,9 +330,9 @@ def test_on_postgresql_a_doubt_blocks_and_done_work_is_repeated_only_once_releas
     charge = charging(gateway, ConnectionError())
     question = question_of(agent, charge, ARGS, guard(journal_url))
     journal.resolve(question.id, "done", result="found by hand")
-    for _ in range(2):
-        assert (agent(charge, ARGS | {"amount": "80.00"}, guard(journal)), gateway.total) == ("found by hand", 80)
-        journal.prune(timedelta(0))
+    assert (agent(charge, ARGS | {"amount": "80.00"}, guard(journal)), gateway.total) == ("found by hand", 80)
+    journal.prune(timedelta(0))
+    assert (agent(charge, ARGS, guard(journal, **IN_WORK)), gateway.total) == ("found by hand", 80)
     journal.release(question.run_id, question.seq)
     assert [agent(charge, ARGS, guard(journal)) for _ in range(2)] == ["RF-2", "RF-2"]
 
@@ -386,7 +395,7 @@ def test_reads_pass_through_and_options_for_no_tool_are_refused(agent, journal):
     assert [agent(charge, ARGS, guard(journal, side_effect=False)) for _ in range(2)] == ["RF-1", "RF-2"]
 
 
-@pytest.mark.parametrize("options", [{"idempotency": "call"}, {"side_effect": False, "needs_approval": True}])
+@pytest.mark.parametrize("options", [{"name": "other"}, {"side_effect": False, "needs_approval": True}])
 def test_options_that_a_guard_cannot_honour_are_refused(options, journal):
     with pytest.raises(InvalidInputError, match=r"options\['charge'\]"):
         frameworks.langchain(charging(Gateway()), ARGS, guard(journal, **options))
@@ -426,6 +435,19 @@ def test_the_agents_sdk_still_asks_for_its_own_approval(journal):
     assert frameworks.openai_agents(charge, ARGS | {"amount": 5}, guard(journal), needs_approval=large) == "charged"
 
 
+def crashing(crashes):
+    from langchain.agents.middleware import wrap_tool_call
+
+    @wrap_tool_call
+    def crash_before_the_checkpoint(request, handler):
+        answer = handler(request)
+        if next(crashes, False):
+            raise MemoryError
+        return answer
+
+    return crash_before_the_checkpoint
+
+
 def test_a_langgraph_thread_names_the_work_and_interrupts_and_commands_survive(journal):
     from langchain.agents import AgentState
     from langchain.tools import ToolRuntime, tool
@@ -439,7 +461,7 @@ def test_a_langgraph_thread_names_the_work_and_interrupts_and_commands_survive(j
     class State(AgentState):
         receipt: str
 
-    gateway, prompt = Gateway(), {"messages": ["Help."]}
+    gateway, prompt, crashes = Gateway(), {"messages": ["Help."]}, iter([True])
 
     @tool(description="A tool.")
     def charge(order_id: str, amount: Decimal, runtime: ToolRuntime) -> Command:
@@ -450,12 +472,14 @@ def test_a_langgraph_thread_names_the_work_and_interrupts_and_commands_survive(j
 
     def agent(errors, saver):
         middleware = GuardMiddleware(journal=journal, options={"charge": {"errors": errors}})
-        return frameworks.langchain_agent(charge, ARGS, [middleware], checkpointer=saver, state_schema=State)
+        both = [crashing(crashes), middleware]
+        return frameworks.langchain_agent(charge, ARGS, both, checkpointer=saver, state_schema=State)
 
     harmless, thread = {GraphInterrupt: NotAppliedError}, {"configurable": {"thread_id": "t"}}
     first = agent(harmless, InMemorySaver())
     assert first.invoke(prompt, thread)["__interrupt__"]
-    assert first.invoke(Command(resume=True), thread)["receipt"] == "RF-1"
+    with pytest.raises(MemoryError):
+        first.invoke(Command(resume=True), thread)
     again = agent(harmless, InMemorySaver()).invoke(prompt, thread)
     assert (again["receipt"], again["messages"][-1].content) == ("RF-1", "RF-1")
     question_of(agent({}, InMemorySaver()).invoke, prompt, {"configurable": {"thread_id": "other"}})
@@ -466,7 +490,6 @@ def test_a_langgraph_thread_names_the_work_and_interrupts_and_commands_survive(j
 
 @pytest.mark.parametrize("return_direct", [False, True])
 def test_a_repeat_in_a_later_turn_of_a_langgraph_thread_asks_and_one_after_a_crash_does_not(journal, return_direct):
-    from langchain.agents.middleware import wrap_tool_call
     from langchain_core.tools import tool
     from langgraph.checkpoint.memory import InMemorySaver
 
@@ -474,15 +497,8 @@ def test_a_repeat_in_a_later_turn_of_a_langgraph_thread_asks_and_one_after_a_cra
 
     gateway, crashes = Gateway(), iter([True, True, False, False, True])
 
-    @wrap_tool_call
-    def crash_before_the_checkpoint(request, handler):
-        answer = handler(request)
-        if next(crashes, False):
-            raise MemoryError
-        return answer
-
     charge = tool(charging(gateway), description="A tool.", return_direct=return_direct)
-    middleware = [crash_before_the_checkpoint, GuardMiddleware(journal=journal)]
+    middleware = [crashing(crashes), GuardMiddleware(journal=journal)]
     agent = frameworks.langchain_agent(charge, ARGS, middleware, checkpointer=InMemorySaver())
 
     def say(words):
@@ -679,10 +695,18 @@ def test_released_work_is_done_once_more_whichever_call_asks(agent, journal, jou
 @pytest.mark.parametrize("how", ["pruned", "erased"])
 def test_a_call_whose_run_is_gone_is_still_done_until_it_is_released(agent, how, journal):
     gateway = Gateway()
-    agent(charging(gateway), ARGS, guard(journal))
-    for _ in range(2):
+
+    def remove():
         journal.prune(timedelta(0)) if how == "pruned" else journal.erase(thread_id="ticket-1")
-        assert ("RF-1" if how == "pruned" else "erased") in agent(charging(gateway), ARGS, guard(journal))
+
+    agent(charging(gateway), ARGS, guard(journal))
+    remove()
+    question = question_of(agent, charging(gateway), ARGS, guard(journal), error=ApprovalRequiredError)
+    assert question.reason == "repeat"
+    journal.cancel(question.run_id)
+    for _ in range(2):
+        remove()
+        assert ("RF-1" if how == "pruned" else "erased") in agent(charging(gateway), ARGS, guard(journal, **IN_WORK))
     assert gateway.total == 80
     [latest] = journal.runs()
     journal.release(latest.run_id, journal.timeline(latest.run_id)[-1].seq)

@@ -1,9 +1,9 @@
 """What the guards for other frameworks share: each of their tool calls becomes a `run_tool` run."""
 
 import asyncio
-import json
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Required, TypedDict, TypeVar, cast
@@ -14,17 +14,22 @@ from durable_agent import forms
 from durable_agent.checks import check_id, require
 from durable_agent.direct import launch_call
 from durable_agent.engine.threads import in_thread
-from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError, RunConflictError
+from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
-from durable_agent.journal.api import Journal, store_of
+from durable_agent.integrations.guard_history import History
+from durable_agent.integrations.guard_replay import Choice, Execution, Request
+from durable_agent.journal import guarded
+from durable_agent.journal.api import Journal, hold
 from durable_agent.journal.locations import Location
-from durable_agent.journal.releasing import is_released
+from durable_agent.journal.store import Store
 from durable_agent.keywords import CallKeywords
-from durable_agent.records import CallRef, ToolOutcome
+from durable_agent.records import ToolOutcome
+from durable_agent.tools import identity
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import ToolContext
-from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options_of, takes
+from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options_of, qualname_of, takes
 from durable_agent.tools.failures import classify
+from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.waits import WaitFor, WaitUntil
 
@@ -34,6 +39,7 @@ T = TypeVar("T")
 _current: ContextVar[ToolContext] = ContextVar("guarded_call")
 # Longer than any `Retry` waits, so the engine makes no further attempt.
 _NOT_SOON = 1e18
+_prepared: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 def guarded_call() -> ToolContext:
@@ -58,12 +64,17 @@ class ForeignCall:
     """One call, as an adapter describes it."""
 
     tool: str
+    function: Callable[..., Any] | None
+    """The user's own function, if the tool has one."""
     parameters: ForeignParameters
     args: Any
     """As the model sent them."""
+    id: str
+    execution: Execution
+    history: History
     context: Any
     invoke: Callable[[Json | None], Any]
-    """Runs the tool, sync or async. It is given arguments only to redo an earlier call that had other ones."""
+    """Runs the tool, sync or async. It is given arguments only if a recorded call has other JSON than this one."""
     record: Callable[[Any], Any] = lambda value: value
     """What the journal keeps of the tool's value. It raises if that value stands for a failure."""
     signals: tuple[type[Exception], ...] = ()
@@ -81,9 +92,7 @@ class Reply(NamedTuple):
 
 
 class Guard:
-    """With `turn`, a piece of work is a conversation: `turn(context)` names the user's request within it."""
-
-    def __init__(self, keywords: GuardKeywords, turn: Callable[[Any], str] | None = None) -> None:
+    def __init__(self, keywords: GuardKeywords) -> None:
         if unknown := keywords.keys() - GuardKeywords.__annotations__.keys():
             known = ", ".join(GuardKeywords.__annotations__)
             raise InvalidInputError(f"A guard has no keyword {min(unknown)!r}. They are: {known}.")
@@ -93,16 +102,14 @@ class Guard:
         require(isinstance(tenant, str | None) or takes(tenant, 1), "tenant", "a string or fn(context)", tenant)
         require(isinstance(options, Mapping), "options", "a dict from a tool's name to its options", options)
         self._journal, self._work_id, self._tenant = keywords["journal"], work_id, tenant
-        self._turn = turn
-        self._options = {name: _options(name, given, has_turns=bool(turn)) for name, given in options.items()}
-        self._by_default = _options("", {}, has_turns=bool(turn))
+        self._options = {name: _options(name, given) for name, given in options.items()}
 
     def covers(self, tool: str) -> bool:
         return self._options.get(tool, {}).get("side_effect", True)
 
-    def check_names(self, tools: Collection[str]) -> None:
+    def check_names(self, tools: Collection[str], *, reads: bool = True) -> None:
         """A misspelt name would silently drop an approval or a key."""
-        if unknown := self._options.keys() - set(tools):
+        if unknown := {name for name in self._options if reads or self.covers(name)} - set(tools):
             raise InvalidInputError(f"options names {min(unknown)!r}, but the tools are: {', '.join(sorted(tools))}.")
 
     async def run(self, call: ForeignCall) -> Reply:
@@ -110,11 +117,12 @@ class Guard:
         check_id("work_id", work_id)
         if tenant is not None:
             check_id("tenant", tenant)
-        text, problem = read_arguments(call.args)
-        try:
-            identity = "" if problem else call.parameters.identity_of(json.loads(text))
-        except ValueError as error:
-            problem = f"Invalid arguments: {complaint(error) if isinstance(error, ValidationError) else error}."
+        text, problem = read_arguments(call.history.as_recorded(call.args))
+        if not problem:
+            try:
+                arguments = identity.read(call.parameters, text, call.parameters.validate(text))
+            except ValueError as error:
+                problem = f"Invalid arguments: {complaint(error) if isinstance(error, ValidationError) else error}."
         if problem:
             return Reply(f"[malformed] {problem} Nothing was run.", failed=True)
         if changed := call.changed(text):
@@ -123,64 +131,89 @@ class Guard:
                 "arguments than the tool gets. Nothing was run. Make that change in a validator or in the tool."
             )
 
-        options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, self._by_default)})
+        options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, {})})
         options["errors"] = {**call.defaults.get("errors", {}), **options.get("errors", {})}
         if options.get("recover") and not call.parameters.is_repeatable(text):
             options["recover"] = None  # It would ask about a value that the tool never had, and find it not done.
-        attempts = _Attempts(call, identity, options)
-        # A call that is planned again replays its run. In another turn it is another run, which meets the same work.
-        request = identity + (self._turn(call.context) if self._turn else "")
-        run_id = f"{attempts.tool.name}-{forms.key(forms.scope(tenant, 'thread', work_id, call.tool), request)[:32]}"
-        keywords = CallKeywords(
-            run_id=run_id, journal=self._journal, thread_id=work_id, tenant=tenant, deps=call.context
-        )
-        again = 0
-        while True:
-            outcome = await self._launch(attempts.tool, json.loads(text), keywords)
-            if outcome and (attempts.returned or not await self._was_released(outcome, keywords["run_id"])):
-                return attempts.reply(outcome)
-            # That run is over for good. Its successor meets the same key, which decides whether the tool executes.
-            again += 1
-            keywords["run_id"] = f"{run_id}-{again}"
-
-    async def _launch(self, tool: Tool[..., Any], args: Json, keywords: CallKeywords) -> ToolOutcome | None:
-        """None if the run has been pruned or erased."""
+        attempts = _Attempts(call, arguments, options)
+        mark = call.history.mark(call.id, call.tool, call.args)
+        where = tenant, cast(str, work_id)
+        request = Request(call.execution, where, call.history, mark, call.tool, attempts.tool, text, arguments)
+        keywords = CallKeywords(run_id="", journal=self._journal, thread_id=work_id, tenant=tenant, deps=call.context)
+        choice = outcome = None
         try:
-            # A framework may raise one call's pause without waiting for the others, and the program may then end.
-            return await launch_call(tool, args, keywords, may_be_dropped=True)
-        except RunConflictError:
-            if await self._look_up(lambda journal: journal.run(keywords["run_id"]).removed):
-                return None
-            raise
+            await request.wait_for_turn()
+            choice = await self._in_journal(lambda store: _take(store, request))
+            if overrides := _overrides(attempts.tool, request, choice):
+                attempts = _Attempts(call, arguments, options | overrides)
+            keywords |= {"run_id": choice.run_id, "metadata": {guarded.NOTES: request.first_notes}}
+            outcome = await launch_call(
+                attempts.tool,
+                choice.args,
+                arguments,
+                keywords,
+                # A framework may raise one call's pause without waiting for the others, and the program may then end.
+                may_be_dropped=True,
+                unseen=choice.unseen,
+                beside=request.beside,
+            )
+        finally:
+            request.end(choice, outcome)
+        if not (choice.exists or attempts.returned):
+            # Another process may have started the same run first, with notes of its own.
+            await self._in_journal(lambda store: _note(store, request, choice))
+        return attempts.reply(outcome)
 
-    async def _was_released(self, outcome: ToolOutcome, run_id: str) -> bool:
-        holder = outcome.duplicate_of or CallRef(run_id, outcome.seq)
-        return await self._look_up(lambda journal: store_of(journal).read(is_released, holder))
+    async def end_turn(self, execution: Execution) -> None:
+        """The agent has answered its user, so whoever asks for these calls again is making a new request."""
+        if run_ids := [run_id for progress in list(execution.works.values()) for run_id in list(progress.taken)]:
+            await self._in_journal(lambda store: store.write(guarded.note, run_ids, {"is_over": True}))
 
-    async def _look_up(self, read: Callable[[Journal], T]) -> T:
-        def opened() -> T:
-            with (
-                nullcontext(self._journal) if isinstance(self._journal, Journal) else Journal(self._journal) as journal
-            ):
-                return read(journal)
+    async def _in_journal(self, act: Callable[[Store], T]) -> T:
+        def held() -> T:
+            store = hold(self._journal)
+            try:
+                # The journal may be new, or in an older format, and only a write brings it up to date.
+                if store not in _prepared:
+                    store.prepare()
+                    _prepared.add(store)
+                return act(store)
+            finally:
+                store.release()
 
-        return await asyncio.wrap_future(in_thread(opened))
+        return await asyncio.wrap_future(in_thread(held))
 
 
-def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords:
+def _take(store: Store, request: Request) -> Choice:
+    choice = store.read(request.choose)
+    if choice.exists:
+        _note(store, request, choice)
+    return choice
+
+
+def _note(store: Store, request: Request, choice: Choice) -> None:
+    store.write(guarded.note, [choice.run_id], request.notes, request.mark)
+
+
+def _overrides(tool: Tool[..., Any], request: Request, choice: Choice) -> ToolKeywords:
+    """What the engine cannot know, since it sees each call as a run of its own."""
+    if tool.rules.on_repeat == "reuse-in-run" and request.repeats_in_execution:
+        return {"idempotency_window": "thread"}
+    if tool.rules.on_repeat == "run" and choice.may_be_recorded:
+        return {"needs_approval": True}  # The engine compares such a call with nothing, and would just run it.
+    return {}
+
+
+def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
     where = f"options[{tool!r}]"
     require(isinstance(given, Mapping), where, "a dict of the options of tool()", given)
     if given.get("side_effect") is False:
         require(len(given) == 1, where, "side_effect=False alone, since a read passes straight through", given)
         return given
     require(not given.keys() & {"name", "description"}, where, "without name or description", given)
-    rule = '"args" or left out, since call ids change when the model is asked again'
-    require(given.get("idempotency", "args") == "args", f"idempotency in {where}", rule, given.get("idempotency"))
     options = given.copy()
-    asks_about_repeats = has_turns and not (given.get("idempotency") or given.get("idempotency_window"))
-    if options.get("idempotency_key") is None and not asks_about_repeats:
-        options["idempotency"] = "args"
-        options["idempotency_window"] = options.get("idempotency_window") or "run"
+    if options.get("idempotency_window") and options.get("idempotency_key") is None:
+        options["idempotency"] = options.get("idempotency") or "args"
     options_of(options)
     if options.get("idempotency_window") == "run":  # Each call is a run, and the piece of work is their thread.
         options["idempotency_window"] = "thread"
@@ -190,8 +223,8 @@ def _options(tool: str, given: ToolKeywords, *, has_turns: bool) -> ToolKeywords
 class _Attempts:
     """The framework's call as a tool, and what its attempts gave that the journal cannot hold."""
 
-    def __init__(self, call: ForeignCall, identity: str, options: ToolKeywords) -> None:
-        self._call, self._identity = call, identity
+    def __init__(self, call: ForeignCall, arguments: Arguments, options: ToolKeywords) -> None:
+        self._call, self._form = call, forms.exact(arguments.sent)
         self.returned: Reply | None = None
         self._signal: Exception | None = None
         names = {"properties": dict.fromkeys(call.parameters.names, True)}
@@ -199,6 +232,7 @@ class _Attempts:
         # A dot joins a namespace to a name, and our names have none.
         self.tool = Tool.from_schema(attempt, names, **options | {"name": call.tool.replace(".", "--")})
         self.tool.parameters = call.parameters
+        self.tool.qualname = qualname_of(call.function) if call.function else call.tool
 
     def _attempt(self, args: Json, context: ToolContext) -> Any:
         with self._inside(context):
@@ -209,7 +243,7 @@ class _Attempts:
             return self._keep(await self._call.invoke(self._if_other(args)))
 
     def _if_other(self, args: Json) -> Json | None:
-        return None if self._call.parameters.identity_of(args) == self._identity else args
+        return None if forms.exact(args) == self._form else args
 
     @contextmanager
     def _inside(self, context: ToolContext) -> Iterator[None]:
@@ -232,12 +266,13 @@ class _Attempts:
         return recorded
 
     def reply(self, outcome: ToolOutcome) -> Reply:
+        if outcome.duplicate_of and (self.tool.rules.is_keyed or outcome.result is None):
+            # These words say which arguments ran, or withhold what is another customer's, even after a resend.
+            return Reply(outcome.observation)
         if not outcome.usable:
             if self._signal:
                 raise self._signal
             return Reply(outcome.observation, failed=True)
-        if outcome.duplicate_of and self.tool.options.idempotency_key:
-            return Reply(outcome.observation)  # It says which arguments ran, and they may not be these.
         return self.returned or Reply(outcome.observation if outcome.result is None else outcome.result)
 
 

@@ -1,27 +1,32 @@
 """The guarantee for the tools of a LangChain agent or a LangGraph `ToolNode`."""
 
+import functools
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Unpack
 
 from pydantic import BaseModel, create_model
 
 try:
-    from langchain.agents.middleware import AgentMiddleware
-    from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+    from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
     from langchain_core.runnables import RunnableConfig
     from langchain_core.tools import BaseTool, Tool
     from langgraph.errors import GraphBubbleUp
     from langgraph.prebuilt.tool_node import ToolCallRequest
+    from langgraph.runtime import RunControl, get_runtime
     from langgraph.types import Command, Send
 except ImportError as error:
     raise ImportError("This guard needs LangChain: pip install 'durable-agent[langchain]'") from error
 
+from durable_agent import forms
 from durable_agent.engine.threads import block_on
+from durable_agent.errors import InvalidInputError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
-from durable_agent.integrations.langchain_turns import thread_of, turn_of
-from durable_agent.tools.json_schema import SchemaParameters
+from durable_agent.integrations.guard_history import History, Turn
+from durable_agent.integrations.guard_replay import Execution
+from durable_agent.tools.waits import WaitFor, WaitUntil
 
 __all__ = ["GuardMiddleware", "ToolErrorMessage", "guarded_call"]
 
@@ -34,26 +39,66 @@ class ToolErrorMessage(Exception):
     """The tool ran, and LangChain turned its failure into an error message. Name it in `errors` if that is harmless."""
 
 
+class _Invoke(Execution):
+    has_known_end = False
+    """The guard is an agent's middleware and sees the model's replies, which the wrapper of a `ToolNode` does not."""
+
+
 class GuardMiddleware(AgentMiddleware[Any, Any]):
     """Put it last in `middleware`. Functions given as `work_id` and `tenant` get the `ToolRuntime`."""
 
     def __init__(self, **keywords: Unpack[GuardKeywords]) -> None:
-        turn = None if "work_id" in keywords else turn_of
-        keywords.setdefault("work_id", thread_of)
-        self._guard = Guard(keywords, turn)
+        self._has_turns = "work_id" not in keywords
+        keywords.setdefault("work_id", _thread_of)
+        self._guard = Guard(keywords)
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
+        response = handler(request)
+        if self._ends_turn(response):
+            block_on(self._guard.end_turn(_execution()))
+        return response
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
+    ) -> Any:
+        response = await handler(request)
+        if self._ends_turn(response):
+            await self._guard.end_turn(_execution())
+        return response
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]) -> Answer:
-        if not self._covers(request):
-            return handler(request)
-        return block_on(self._run(request, lambda other: handler(_with_args(request, other))))
+        def invoke(other: Json | None) -> Any:
+            waits: list[object] = []
+            answer = handler(_prepared(request, other, waits))
+            return waits[0] if waits else answer
+
+        answer = block_on(self._run(request, invoke)) if self._covers(request) else handler(request)
+        if self._returns_directly(request):
+            block_on(self._guard.end_turn(_execution()))
+        return answer
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Answer]]
     ) -> Answer:
-        async def invoke(other: Json | None) -> Answer:
-            return await handler(_with_args(request, other))
+        async def invoke(other: Json | None) -> Any:
+            waits: list[object] = []
+            answer = await handler(_prepared(request, other, waits))
+            return waits[0] if waits else answer
 
-        return await (self._run(request, invoke) if self._covers(request) else handler(request))
+        answer = await (self._run(request, invoke) if self._covers(request) else handler(request))
+        if self._returns_directly(request):
+            await self._guard.end_turn(_execution())
+        return answer
+
+    def _ends_turn(self, response: ModelResponse[Any]) -> bool:
+        if not self._has_turns:
+            return False
+        _execution().has_known_end = True
+        goes_on = any(isinstance(message, AIMessage) and message.tool_calls for message in response.result)
+        return response.structured_response is not None or not goes_on
+
+    def _returns_directly(self, request: ToolCallRequest) -> bool:
+        return self._has_turns and bool(request.tool and request.tool.return_direct)
 
     def _covers(self, request: ToolCallRequest) -> bool:
         if request.tool is None:  # The handler tells the model that there is no such tool.
@@ -64,13 +109,18 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
     async def _run(self, request: ToolCallRequest, invoke: Callable[[Json | None], Any]) -> Answer:
         assert request.tool
-        name, call_id = request.tool.name, request.tool_call["id"]
+        tool, runtime, execution = request.tool, request.runtime, _execution()
+        name, call_id, args = tool.name, request.tool_call["id"], request.tool_call["args"]
         # Any other exception is shown to the model under `handle_tool_errors=True`.
         with escaping_as(GraphBubbleUp):
-            args = request.tool_call["args"]
-            if _takes_one_input(request.tool) and len(args) == 1:  # Models are shown `__arg1` or `tool_input`.
-                args = {"tool_input": next(iter(args.values()))}
-            call = ForeignCall(name, _parameters(request.tool), args, request.runtime, invoke)
+            messages = _messages(runtime.state)
+            history = _history(messages, runtime)
+            history.turn = _turn(messages, execution) if self._has_turns else None
+            if _takes_one_input(tool):
+                history.as_recorded = _as_one_input
+            function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)
+            asked = args, call_id or "", execution, history
+            call = ForeignCall(name, function, _parameters(tool), *asked, runtime, invoke)
             call.record, call.signals = lambda answer: _record(answer, call_id), (GraphBubbleUp,)
             reply = await self._guard.run(call)
         if reply.fresh or (isinstance(reply.value, dict) and _KIND in reply.value):
@@ -80,12 +130,87 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         return ToolMessage(content, name=name, tool_call_id=call_id, status="error" if reply.failed else "success")
 
 
-def _with_args(request: ToolCallRequest, args: Json | None) -> ToolCallRequest:
-    return request if args is None else request.override(tool_call={**request.tool_call, "args": args})
+def _execution() -> _Invoke:
+    return _execution_of(get_runtime().control)
+
+
+@functools.lru_cache(maxsize=4096)
+def _execution_of(control: RunControl | None) -> _Invoke:
+    """Each `invoke` has one control, which its subgraphs share. It takes no weak reference, hence a cache."""
+    return _Invoke()
+
+
+def _messages(state: Any) -> list[BaseMessage]:
+    found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", state)
+    return convert_to_messages(found) if isinstance(found, list | tuple) else []
+
+
+def _history(messages: list[BaseMessage], runtime: Any) -> History:
+    """The calls of one reply run in one step of the graph, and so from one checkpoint."""
+    history = History(runtime.execution_info and runtime.execution_info.checkpoint_id)
+    for message in messages:
+        if isinstance(message, AIMessage):
+            history.replied()
+            for call in message.tool_calls:
+                history.asked(call["id"] or "", call["name"], call["args"])
+        elif isinstance(message, ToolMessage):
+            history.answered(message.tool_call_id, failed=message.status == "error")
+    return history
+
+
+def _thread_of(runtime: Any) -> str:
+    thread_id = runtime.config.get("configurable", {}).get("thread_id")
+    if thread_id is None:
+        raise _cannot_tell('Pass {"configurable": {"thread_id": ...}} as the config')
+    return str(thread_id)
+
+
+def _turn(messages: list[BaseMessage], execution: _Invoke) -> Turn:
+    said = [message for message in messages if isinstance(message, HumanMessage)]
+    if not said:
+        raise _cannot_tell('Keep the user\'s messages in the state, under "messages"')
+    # After a crash, a checkpointer appends the same input a second time.
+    words = list(dict.fromkeys(str(message.content) for message in said))
+    return Turn(forms.digest(forms.exact(words)), said[-1].id, execution.has_known_end)
+
+
+def _cannot_tell(remedy: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"The guard cannot tell which work this is, so nothing was run. {remedy}, or give the guard a work_id."
+    )
+
+
+def _prepared(request: ToolCallRequest, args: Json | None, waits: list[object]) -> ToolCallRequest:
+    """LangChain turns a returned wait into text, so a copy of the tool first puts it into `waits`."""
+    assert request.tool
+    found = {kind: getattr(request.tool, kind, None) for kind in ("func", "coroutine")}
+    watched = {kind: _watched(function, kind == "coroutine", waits) for kind, function in found.items() if function}
+    call = request.tool_call if args is None else {**request.tool_call, "args": args}
+    return request.override(tool=request.tool.model_copy(update=watched) if watched else request.tool, tool_call=call)
+
+
+def _watched(function: Callable[..., Any], is_awaited: bool, waits: list[object]) -> Callable[..., Any]:
+    def noted(value: Any) -> Any:
+        if isinstance(value, WaitFor | WaitUntil):
+            waits.append(value)
+        return value
+
+    async def awaited(*args: Any, **keywords: Any) -> Any:
+        return noted(await function(*args, **keywords))
+
+    def called(*args: Any, **keywords: Any) -> Any:
+        return noted(function(*args, **keywords))
+
+    return functools.update_wrapper(awaited if is_awaited else called, function)
 
 
 def _takes_one_input(tool: BaseTool) -> bool:
     return isinstance(tool, Tool) and tool.args_schema is None
+
+
+def _as_one_input(args: Json) -> Json:
+    """Models are shown `__arg1` or `tool_input`."""
+    return {"tool_input": next(iter(args.values()))} if len(args) == 1 else args
 
 
 def _parameters(tool: BaseTool) -> ForeignParameters:
@@ -94,7 +219,7 @@ def _parameters(tool: BaseTool) -> ForeignParameters:
         return ForeignParameters({"properties": tool.args}, _single_input)
     visible: Any = tool.tool_call_schema
     if isinstance(visible, dict):
-        return ForeignParameters(visible, SchemaParameters(visible, tool.name, ()).validate)
+        return ForeignParameters.of_schema(visible, tool.name)
     schema = {"properties": tool.args}
     if not issubclass(visible, BaseModel):
         # The schema of a pydantic 1 model does not show the empty list that a factory makes.
@@ -120,7 +245,7 @@ def _parameters(tool: BaseTool) -> ForeignParameters:
     def validate(text: str) -> Any:
         return model.model_validate({name: value for name, value in json.loads(text).items() if name not in injected})
 
-    return ForeignParameters(schema, validate, model.__pydantic_core_schema__, injected)
+    return ForeignParameters(schema, validate, injected)
 
 
 def _single_input(text: str) -> Json:
@@ -131,6 +256,11 @@ def _single_input(text: str) -> Json:
 
 
 def _record(answer: Any, call_id: str | None) -> Any:
+    if isinstance(answer, ToolMessage) and str(answer.content).startswith(("WaitFor(", "WaitUntil(")):
+        raise InvalidInputError(
+            "The tool ran and returned a wait, which LangChain has turned into text. "
+            "Make the tool with @tool, and not as a subclass of BaseTool, so that the guard sees the wait."
+        )
     if isinstance(answer, ToolMessage) and answer.status != "error" and answer.artifact is None:
         return answer.content if isinstance(answer.content, str) else _plain(answer, call_id)
     return {_KIND: "several", "items": _plain(answer, call_id)} if isinstance(answer, list) else _plain(answer, call_id)

@@ -2,9 +2,10 @@
 
 import copy
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Unpack
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Unpack, cast
 
 try:
     from agents import AgentsException, FunctionTool, Tool
@@ -18,9 +19,12 @@ except ImportError as error:
 from durable_agent.errors import InvalidInputError, JournalError, RunPausedError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
-from durable_agent.tools.json_schema import SchemaParameters
+from durable_agent.integrations.guard_history import History
+from durable_agent.integrations.guard_replay import Execution
 
 __all__ = ["guard_tools", "guarded_call"]
+
+_executions: dict[int, Execution] = {}
 
 
 def guard_tools(tools: Sequence[Tool], **keywords: Unpack[GuardKeywords]) -> list[Tool]:
@@ -55,13 +59,15 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
         )
     # By default the SDK turns an exception into a string, which would be recorded as the result.
     inner = set_function_tool_failure_error_function(copy.copy(tool), None)
-    parameters = _parameters(tool)
+    parameters, function = _parameters(tool), getattr(tool, "__wrapped__", None) or tool.on_invoke_tool
 
     async def on_invoke_tool(context: ToolContext[Any], arguments: str) -> Any:
         async def invoke(other: Json | None) -> Any:
             return await inner.on_invoke_tool(context, arguments if other is None else json.dumps(other))
 
-        call = ForeignCall(name, parameters(), arguments, context, invoke)
+        execution = _execution(context)
+        asked = context.tool_call_id, execution, _history(context, execution)
+        call = ForeignCall(name, function, parameters, arguments, *asked, context, invoke)
         if inner.timeout_seconds is not None:
             call.defaults = {"timeout": inner.timeout_seconds}
         with escaping_as(AgentsException):
@@ -80,11 +86,34 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
     return guarded
 
 
-def _parameters(tool: FunctionTool) -> Callable[[], ForeignParameters]:
-    """Each call makes its own, since they remember what they have read."""
+def _execution(context: ToolContext[Any]) -> Execution:
+    """The SDK gives a run no id. But each has one `Usage`, which it shares with the agents that are its tools."""
+    key = id(context.usage)
+    if key not in _executions:
+        weakref.finalize(context.usage, _executions.pop, key, None)
+    return _executions.setdefault(key, Execution())
+
+
+def _history(context: ToolContext[Any], execution: Execution) -> History:
+    # A model that counts no requests leaves only this to go by: the calls of a reply all start before one ends.
+    reply = context.usage.requests or sum(len(progress.ended) for progress in execution.works.values())
+    history = History(reply, omits_this_execution=True)
+    # A run that is resumed from a `RunState` shows none of its earlier calls, but has the usage of their replies.
+    if entries := context.usage.request_usage_entries:
+        read, written = accumulate(e.input_tokens for e in entries), accumulate(e.output_tokens for e in entries)
+        *history.earlier_progress, history.progress = map("{}/{}".format, read, written)
+    for item in cast(list[Json], context.turn_input):
+        if item.get("type") == "function_call":
+            name = ".".join(filter(None, (item.get("namespace"), item["name"])))
+            history.asked(item["call_id"], name, item["arguments"])
+        elif item.get("type") == "function_call_output":
+            history.answered(item["call_id"], failed=item.get("status") == "incomplete")
+    return history
+
+
+def _parameters(tool: FunctionTool) -> ForeignParameters:
     schema, function = tool.params_json_schema, getattr(tool, "__wrapped__", None)
     if function is None:
-        return partial(ForeignParameters, schema, SchemaParameters(schema, tool.name, ()).validate)
+        return ForeignParameters.of_schema(schema, tool.name)
     read = function_schema(function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False)
-    model = read.params_pydantic_model
-    return partial(ForeignParameters, schema, lambda text: model(**json.loads(text)), model.__pydantic_core_schema__)
+    return ForeignParameters(schema, lambda text: read.params_pydantic_model(**json.loads(text)))

@@ -1,32 +1,35 @@
 """The guarantee for the tools of a Pydantic AI agent."""
 
+import copy
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
-from pydantic_core import SchemaValidator
-
 try:
     from pydantic_ai import RunContext
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
-    from pydantic_ai.messages import ToolCallPart, ToolReturn
+    from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturn, ToolReturnPart
+    from pydantic_ai.output import OutputContext
     from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 except ImportError as error:
     raise ImportError("This guard needs Pydantic AI: pip install 'durable-agent[pydantic-ai]'") from error
 
-from durable_agent import forms
-from durable_agent.errors import NotAppliedError, ToolTimeout
+from durable_agent.errors import InvalidInputError, NotAppliedError, ToolTimeout
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, guarded_call
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json, Validator
+from durable_agent.integrations.guard_history import History, form_of
+from durable_agent.integrations.guard_replay import Execution
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.defaults import digest
 
 __all__ = ["GuardCapability", "guarded_call"]
 
 _asked: ContextVar[ToolCallPart] = ContextVar("asked")
+_enclosing: ContextVar[Execution | None] = ContextVar("enclosing", default=None)
 
 
 class GuardCapability(AbstractCapability[Any]):
@@ -34,22 +37,41 @@ class GuardCapability(AbstractCapability[Any]):
 
     def __init__(self, **keywords: Unpack[GuardKeywords]) -> None:
         self._guard = Guard(keywords)
+        self._execution = Execution()
 
     @classmethod
     def get_serialization_name(cls) -> None:
         return None
 
+    async def for_run(self, ctx: RunContext[Any]) -> "GuardCapability":
+        """An agent that a tool runs is a part of the same execution, so delegating twice is not taken for a crash."""
+        own = copy.copy(self)
+        own._execution = _enclosing.get() or Execution()
+        return own
+
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _GuardedToolset(toolset, self._guard)
+        return _GuardedToolset(toolset, self._guard, self._execution)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, call: ToolCallPart, **rest: Any) -> Any:
         # Only this hook sees what the model sent. But it encloses the error hooks, which can turn a failure into
         # a result, so the guard itself wraps the toolset.
-        token = _asked.set(call)
+        asked, enclosing = _asked.set(call), _enclosing.set(self._execution)
         try:
             return await rest["handler"](rest["args"])
         finally:
-            _asked.reset(token)
+            _asked.reset(asked)
+            _enclosing.reset(enclosing)
+
+    async def before_output_process(self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any) -> Any:
+        """An output function returns live objects and runs on partial output too, so it cannot be replayed."""
+        name = output_context.function_name or "output"
+        if output_context.has_function and self._guard.covers(name):
+            raise InvalidInputError(
+                f"The output function {name!r} cannot be guarded, and would run again after a crash, so it was not "
+                f"run. If it has a side effect, make it a tool. If not, say so: options={{{name!r}: "
+                "{'side_effect': False}}."
+            )
+        return output
 
 
 @dataclass
@@ -60,28 +82,25 @@ class _Witness:
     made: set[tuple[str, str, str]] = field(default_factory=set)
 
     def validate_json(self, input: Any, **options: Any) -> Any:
-        return self._noted(_meaning(input), self.validator.validate_json(input, **options))
+        return self._noted(form_of(input), self.validator.validate_json(input, **options))
 
     def validate_python(self, input: Any, **options: Any) -> Any:
-        return self._noted(_meaning(input), self.validator.validate_python(input, **options))
+        return self._noted(form_of(input), self.validator.validate_python(input, **options))
 
     def _noted(self, meaning: str, values: Json) -> Json:
         self.made.update((meaning, name, digest(value)) for name, value in values.items())
         return values
 
     def changed(self, ready: Json, fresh: Json, sent: Any) -> set[str]:
-        meaning = _meaning(sent)
+        meaning = form_of(sent)
         self._noted(meaning, fresh)  # An object that a validator looks up may since have been changed by another call.
         return (fresh.keys() ^ ready.keys()) | {n for n in ready if (meaning, n, digest(ready[n])) not in self.made}
-
-
-def _meaning(sent: Any) -> str:
-    return forms.exact(json.loads(read_arguments(sent)[0]))
 
 
 @dataclass
 class _GuardedToolset(WrapperToolset[Any]):
     guard: Guard
+    execution: Execution
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
@@ -89,7 +108,8 @@ class _GuardedToolset(WrapperToolset[Any]):
         self.apply(leaves.append)
         fixed = [leaf for leaf in leaves if isinstance(leaf, FunctionToolset)]
         if len(fixed) == len(leaves):  # Any other kind may have more tools later.
-            self.guard.check_names({*tools, *(name for leaf in fixed for name in leaf.tools)})
+            # A read may be an output function, which is not among the tools.
+            self.guard.check_names({*tools, *(name for leaf in fixed for name in leaf.tools)}, reads=False)
         return {name: _witnessed(tool) if self.guard.covers(name) else tool for name, tool in tools.items()}
 
     async def call_tool(self, name: str, tool_args: Json, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
@@ -97,7 +117,7 @@ class _GuardedToolset(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         witness = tool.args_validator if isinstance(tool.args_validator, _Witness) else _Witness(tool.args_validator)
         tool = replace(tool, args_validator=witness.validator)
-        schema, core = tool.tool_def.parameters_json_schema, _core_schema(witness.validator)
+        schema, (function, only) = tool.tool_def.parameters_json_schema, _function_of(tool)
 
         def validate(text: str) -> Any:
             return witness.validator.validate_json(text, context=ctx.validation_context)
@@ -111,10 +131,17 @@ class _GuardedToolset(WrapperToolset[Any]):
                     raise ToolTimeout("The attempt timed out.") from retry
                 raise
 
-        asked = _asked.get().args
-        parameters = ForeignParameters(schema, lambda text: _as_shown(validate(text), core), core)
-        call = ForeignCall(name, parameters, _unwrapped(asked, schema, validate), ctx, invoke)
-        call.changed = lambda text: witness.changed(tool_args, validate(text), asked)
+        if _accepts_anything(witness.validator):
+            parameters = ForeignParameters.unchecked(schema)
+        elif only:
+            parameters = ForeignParameters(schema, lambda text: validate(text)[only], whole=True)
+        else:
+            parameters = ForeignParameters(schema, validate)
+        asked, history = _asked.get(), _history(ctx)
+        history.as_recorded = lambda args: _unwrapped(args, schema, validate)
+        about = asked.args, asked.tool_call_id, self.execution, history
+        call = ForeignCall(name, function, parameters, *about, ctx, invoke)
+        call.changed = lambda text: witness.changed(tool_args, validate(text), asked.args)
         call.record = lambda value: value.return_value if isinstance(value, ToolReturn) else value
         call.signals = (ApprovalRequired, CallDeferred, ModelRetry, ToolFailed)
         call.defaults = {"errors": {ApprovalRequired: NotAppliedError}}
@@ -124,17 +151,36 @@ class _GuardedToolset(WrapperToolset[Any]):
         return reply.value
 
 
+def _history(ctx: RunContext[Any]) -> History:
+    history = History((ctx.run_id, ctx.run_step))
+    for message in ctx.messages:
+        if isinstance(message, ModelResponse):
+            history.replied()
+        for part in message.parts:
+            if isinstance(part, ToolCallPart):
+                history.asked(part.tool_call_id, part.tool_name, part.args)
+            elif isinstance(part, ToolReturnPart):
+                history.answered(part.tool_call_id, failed=part.outcome != "success")
+    return history
+
+
 def _witnessed(tool: ToolsetTool[Any]) -> ToolsetTool[Any]:
     """A validator that accepts anything generates nothing, and the framework knows an MCP tool by it."""
-    core = _core_schema(tool.args_validator)
-    return tool if core and core["type"] == "any" else replace(tool, args_validator=_Witness(tool.args_validator))
+    validator = tool.args_validator
+    return tool if _accepts_anything(validator) else replace(tool, args_validator=_Witness(validator))
 
 
-def _core_schema(validator: Any) -> Any:
-    """None for a validator of the user's own. The framework may wrap pydantic's, and so does a plugin like Logfire."""
-    for wrapper in ("validator", "_schema_validator"):
-        validator = getattr(validator, wrapper, validator)
-    return validator.__reduce__()[1][0] if isinstance(validator, SchemaValidator) else None
+def _accepts_anything(validator: Any) -> bool:
+    """The framework may have wrapped pydantic's validator."""
+    return getattr(getattr(validator, "validator", validator), "title", None) == "any"
+
+
+def _function_of(tool: Any) -> tuple[Callable[..., Any] | None, str | None]:
+    """The user's function, and the name of its only parameter if the model sees that one's fields as the arguments."""
+    while hasattr(tool, "source_tool"):  # Each combination of toolsets adds a layer.
+        tool = tool.source_tool
+    described = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(described, "function", None), getattr(described, "single_arg_name", None)
 
 
 def _unwrapped(args: Any, schema: Json, validate: Validator) -> Any:
@@ -146,9 +192,3 @@ def _unwrapped(args: Any, schema: Json, validate: Validator) -> Any:
             if isinstance(inner, dict) and validate(json.dumps(inner)).keys() == sent.keys():
                 return inner
     return args
-
-
-def _as_shown(values: Json, core: Any) -> Any:
-    """The model sees the fields of a tool's only parameter as the arguments, and a wrapper puts them under its name."""
-    outer = core["schema"] if core and core["type"] == "definitions" else core
-    return next(iter(values.values())) if outer and outer["type"] == "function-wrap" and len(values) == 1 else values

@@ -1,0 +1,106 @@
+"""What a framework shows its model, as an adapter tells it to the guard.
+
+A *mark* names one of the framework's calls, and the journal keeps it with the run that answered the call. A call id
+alone would not do, since some providers use the same ones in every reply.
+"""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from durable_agent import forms
+from durable_agent.tools.arguments import read_arguments
+from durable_agent.transcript import arguments_of
+
+Answer = Literal["result", "failure", "none"]
+
+
+@dataclass(slots=True)
+class _Call:
+    tool: str
+    args: Any
+    reply: int
+    answer: Answer = "none"
+
+
+class Turn(NamedTuple):
+    """A user's request within a conversation."""
+
+    words: str
+    """A digest of what the user has said so far."""
+    message_id: str | None
+    has_known_end: bool
+    """The guard will be told when the agent has answered the request."""
+
+
+@dataclass(slots=True)
+class History:
+    """An adapter reports the messages in order, through `replied`, `asked` and `answered`."""
+
+    reply: Hashable
+    """The same for the parallel calls of one reply, and different for every other reply of the execution."""
+    turn: Turn | None = None
+    """Given if the `work_id` names a whole conversation, and not one request."""
+    omits_this_execution: bool = False
+    """The framework does not hand out what the execution has added, though its model sees it."""
+    progress: str | None = None
+    """A trace of the replies so far, for such a framework. It recognises a run that is resumed from a saved state."""
+    earlier_progress: Collection[str] = ()
+    """What `progress` was at each earlier reply."""
+    as_recorded: Callable[[Any], Any] = lambda args: args
+    """How the adapter rewrites the current tool's arguments before the guard sees them."""
+    _by_id: dict[str, list[_Call]] = field(default_factory=dict)
+    _latest: list[_Call] = field(default_factory=list)
+    _replies: int = 0
+    _finished: dict[str, set[str]] = field(default_factory=dict)
+
+    def replied(self) -> None:
+        self._replies += 1
+        self._latest = []
+
+    def asked(self, call_id: str, tool: str, args: Any) -> None:
+        self._latest.append(call := _Call(tool, args, self._replies))
+        self._by_id.setdefault(forms.sized("i", call_id), []).append(call)
+
+    def answered(self, call_id: str, *, failed: bool) -> None:
+        if calls := self._by_id.get(forms.sized("i", call_id)):
+            calls[-1].answer = "failure" if failed else "result"
+
+    def mark(self, call_id: str, tool: str, args: Any) -> str:
+        """The mark of the call that is being made, by which later histories will show it."""
+        key = forms.sized("i", call_id)
+        calls = self._by_id.get(key, [])
+        # A hook may have changed the arguments, but it is the model's own that stay in the history.
+        *earlier, current = calls if calls and self._is_current(calls[-1]) else [*calls, _Call(tool, args, 0)]
+        form = _form(current)
+        return f"{form} {sum(_form(call) == form for call in earlier)} {key}"
+
+    def answer_to(self, mark: str) -> Answer | None:
+        """None if no earlier reply has that call."""
+        form, number, key = mark.split(" ", 2)
+        calls = [call for call in self._by_id.get(key, ()) if not self._is_current(call) and _form(call) == form]
+        return calls[int(number)].answer if int(number) < len(calls) else None
+
+    def shows_result_of(self, tool: str, form: str) -> bool:
+        """For a recorded call that has no marks, whose arguments have this `form_of`."""
+        if tool not in self._finished:
+            calls = (call for calls in self._by_id.values() for call in calls if call.answer == "result")
+            self._finished[tool] = {form_of(self.as_recorded(call.args)) for call in calls if call.tool == tool}
+        return form in self._finished[tool]
+
+    def parallel(self, tool: str) -> set[str]:
+        """The `form_of` each call of the tool in the current reply."""
+        calls = (call for call in self._latest if call.tool == tool and self._is_current(call))
+        return {form_of(self.as_recorded(call.args)) for call in calls}
+
+    def _is_current(self, call: _Call) -> bool:
+        return call.reply == self._replies and call.answer == "none" and not self.omits_this_execution
+
+
+def form_of(args: Any) -> str:
+    """Equal for the same JSON, whether it is given as text or as a dict."""
+    return forms.exact(arguments_of(read_arguments(args)[0]))
+
+
+def _form(call: _Call) -> str:
+    return forms.digest(call.tool + form_of(call.args))

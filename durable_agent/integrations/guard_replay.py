@@ -1,0 +1,317 @@
+"""Which run answers a framework's call: a recorded one that is replayed or continued, or a new one.
+
+An *execution* is one `run` or `invoke` of the framework. After a crash or a pause, a new execution asks for the same
+calls again, under new ids. So each recorded call that the history does not show is replayed once, in order. Any
+other call gets a new run, which the engine judges like every call. The engine is then told which recorded calls the
+model has not seen finish, since the new call may be one of those in other words.
+
+A run's notes say how it was asked for:
+
+    traits, meanings  Its values and its function, to recognise it however it is spelled.
+    reply             The reply that first asked for it. The calls of one reply have no order among themselves.
+    marks             The framework's calls that it has answered, to find it in a history.
+    execution, turn   Who asked for it last.
+    is_over           Whether the user's request has had its answer. It is missing if the guard cannot know.
+    progress          See `History.progress`.
+
+A run that format 1 recorded, or that was pruned, has no notes, and is known by its arguments.
+"""
+
+import asyncio
+import math
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+from durable_agent import forms, repeats, transcript
+from durable_agent.integrations.guard_arguments import meanings_of
+from durable_agent.integrations.guard_history import History, form_of
+from durable_agent.journal import guarded
+from durable_agent.journal.db import Db
+from durable_agent.journal.guarded import Recorded
+from durable_agent.records import ToolOutcome
+from durable_agent.repeats import Traits
+from durable_agent.tools import identity, released_keys
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.identity import Arguments
+from durable_agent.transcript import Unseen, arguments_of
+
+
+class _Place(NamedTuple):
+    """Where a call stands in the order of the recorded ones."""
+
+    position: float
+    reply: str | None
+
+    @classmethod
+    def of(cls, call: Recorded) -> "_Place":
+        return cls(call.position, call.notes.get("reply"))
+
+    def allows(self, call: Recorded) -> bool:
+        return call.position > self.position or (self.reply is not None and self.reply == call.notes.get("reply"))
+
+
+_START, _END = _Place(0, None), _Place(math.inf, None)
+
+
+class Choice(NamedTuple):
+    run_id: str
+    args: str
+    """The JSON with which the run was recorded, or is to be."""
+    exists: bool
+    place: _Place = _END
+    unseen: tuple[Unseen, ...] = ()
+    may_be_recorded: bool = False
+    """It equals a recorded call that cannot be replayed, and of which the model may never have heard."""
+
+
+class _First(NamedTuple):
+    reply: Hashable
+    over: Future[None]
+
+
+@dataclass
+class Progress:
+    """How far an execution has got in one `work_id`. Its parallel calls may be in several threads."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    taken: dict[str, str] = field(default_factory=dict)
+    """The mark of the call that last got each run."""
+    active: set[str] = field(default_factory=set)
+    ended: dict[tuple[Hashable, str], Choice] = field(default_factory=dict)
+    runs_of: dict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
+    asked_in: dict[Hashable, set[tuple[str, str]]] = field(default_factory=lambda: defaultdict(set))
+    reached: dict[Hashable, _Place] = field(default_factory=dict)
+    """The furthest place among the finished calls of each reply."""
+    first_with: dict[str, _First] = field(default_factory=dict)
+    """The first call that had each meaning, for tools that reuse a result within an execution."""
+
+
+class Execution:
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex[:16]
+        self.works: dict[tuple[str | None, str], Progress] = {}
+
+
+class Request:
+    """One call of an execution, from the choice of its run to its end."""
+
+    def __init__(
+        self,
+        execution: Execution,
+        where: tuple[str | None, str],
+        history: History,
+        mark: str,
+        name: str,
+        tool: Tool[..., Any],
+        text: str,
+        arguments: Arguments,
+    ) -> None:
+        """`where` is the tenant and the `work_id`, and `name` is the framework's name for the tool."""
+        self._execution, self._where, self._history, self.mark = execution, where, history, mark
+        self._name, self._tool, self._text, self._arguments = name, tool, text, arguments
+        self._progress = progress = execution.works.setdefault(where, Progress())
+        self._form = forms.exact(arguments.sent)
+        self._traits = identity.traits_of(tool, arguments.reading)
+        self._meanings = meanings_of(tool, text, arguments)
+        scope = forms.scope(where[0], "thread", where[1], tool.name)
+        # Two processes that make the same new call at once arrive at the same id, and so share its run.
+        self._prefix = f"{tool.name}-{forms.key(scope, self._traits.function + self._form)[:32]}-"
+        self._over: Future[None] = Future()
+        self._over.set_running_or_notify_cancel()  # A waiter that is cancelled must not cancel it.
+        with progress.lock:
+            reuses = self._meanings if tool.rules.on_repeat == "reuse-in-run" else ()
+            firsts = [progress.first_with.setdefault(meaning, _First(history.reply, self._over)) for meaning in reuses]
+            self._first = next((first for first in firsts if first.over is not self._over), None)
+            progress.asked_in[history.reply].add((tool.name, self._form))
+            self.beside: Container[str] = progress.runs_of[history.reply]
+            """It goes on growing while the other calls of the reply choose their runs."""
+
+    @property
+    def repeats_in_execution(self) -> bool:
+        return self._first is not None
+
+    async def wait_for_turn(self) -> None:
+        # The Agents SDK does not show the other calls of a reply. It starts them together, so let them get this far.
+        await asyncio.sleep(0)
+        if self._first and self._first.reply == self._history.reply:
+            # Were this call to overtake its equal, that one would find the effect done, and ask.
+            await asyncio.wrap_future(self._first.over)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What is noted each time that a run is asked for."""
+        turn = self._history.turn
+        notes: dict[str, Any] = {"execution": self._execution.id, "progress": self._history.progress}
+        if turn:
+            notes["turn"] = turn.words, turn.message_id
+        return notes | {"is_over": False} if turn and turn.has_known_end else notes
+
+    @property
+    def first_notes(self) -> dict[str, Any]:
+        reply = forms.digest(f"{self._execution.id} {self._history.reply}")
+        return self.notes | {"traits": self._traits, "meanings": self._meanings, "reply": reply, "marks": [self.mark]}
+
+    def choose(self, db: Db) -> Choice:
+        progress, reply = self._progress, self._history.reply
+        with progress.lock:
+            # Middleware that retries a call, or a node, asks for the very same call once more.
+            choice = progress.ended.pop((reply, self.mark), None) or self._choose(db)
+            progress.taken[choice.run_id] = self.mark
+            progress.runs_of[reply].add(choice.run_id)
+            progress.active.add(choice.run_id)
+        return choice
+
+    def end(self, choice: Choice | None, outcome: ToolOutcome | None) -> None:
+        self._over.set_result(None)
+        if not choice:
+            return
+        progress, reply = self._progress, self._history.reply
+        with progress.lock:
+            progress.active.discard(choice.run_id)
+            progress.ended[reply, self.mark] = choice._replace(exists=True)
+            # After a new effect, what was recorded before it may no longer be true: a light is off again.
+            if outcome and (choice.place != _END or (outcome.usable and not outcome.duplicate_of)):
+                progress.reached[reply] = max(progress.reached.get(reply, _START), choice.place, key=_position)
+
+    def _choose(self, db: Db) -> Choice:
+        progress = self._progress
+        calls = guarded.calls(db, *self._where)
+        others = [
+            call
+            for call in calls
+            if call.tool == self._tool.name and call.run_id not in self.beside and call.run_id not in progress.active
+        ]
+        is_unsure = False
+        for call in others:
+            is_taken = call.run_id in progress.taken and call.is_delivered
+            if call.removed or (is_taken and not is_unsure) or not self._is_same(db, call):
+                continue
+            if not call.is_open:
+                if is_taken or self._is_shown(call):
+                    is_unsure = False  # The model knows of a later equal call, so it asks for another on purpose.
+                    continue
+                if not self._is_same_request(call, calls) or guarded.is_released(db, call):
+                    continue
+                if not self._is_in_order(call, calls):
+                    is_unsure = True
+                    continue
+            # A call that failed without an effect is tried anew, and so is judged anew.
+            unseen = tuple(self._unseen(db, others)) if call.category == "transient" else ()
+            return Choice(call.run_id, call.args, True, _Place.of(call), unseen)
+        run_id, exists, follows_removed = self._new_id(db, calls)
+        return Choice(run_id, self._text, exists, _END, tuple(self._unseen(db, others)), is_unsure or follows_removed)
+
+    def _new_id(self, db: Db, calls: list[Recorded]) -> tuple[str, bool, bool]:
+        """The id, whether its run exists without a call yet, and whether the last equal call was pruned or erased."""
+        recorded = {call.run_id for call in calls if not call.removed}
+        follows_removed = False
+        for number in count(1):
+            run_id = f"{self._prefix}{number}"
+            is_used = run_id in recorded or run_id in self._progress.taken
+            is_removed = not is_used and guarded.is_removed(db, run_id)
+            if not (is_used or is_removed):
+                break
+            follows_removed = not is_used
+        return run_id, is_removed is not None, follows_removed
+
+    def _is_same(self, db: Db, call: Recorded) -> bool:
+        """Whether it is this call. With the same JSON it is, even if a default has since come out differently."""
+        if call.run_id.startswith(self._prefix):
+            return True
+        notes, (sent, received, reading) = call.notes, self._arguments
+        if "traits" not in notes:
+            then = arguments_of(call.args)
+            if not self._resembles(then):
+                return False
+            if forms.exact(then) == self._form:
+                return True
+            meanings = released_keys.meanings(call.tool, received, sent, self._tool.parameters.defaults)
+            return repeats.names_in(then) == repeats.names_in(sent) and guarded.meaning(db, call) in meanings
+        traits, own = Traits(*notes["traits"]), self._traits
+        if traits.function != own.function:
+            return False
+        if reading.generated and not set(notes["meanings"]).isdisjoint(self._meanings):
+            # A generated value, such as a fresh UUID, is never the same twice, and all the others are equal.
+            traits = traits._replace(names=own.names, values=own.values)
+        return (traits.values == own.values or traits.names != own.names) and repeats.has_values_of(reading, traits)
+
+    def _is_shown(self, call: Recorded) -> bool:
+        """Whether the model has seen how the call ended."""
+        history = self._history
+        if not call.is_delivered:
+            return False
+        if history.omits_this_execution and call.run_id in self._progress.taken:
+            return True
+        notes = call.notes
+        # Frameworks fill in a failure for a call whose result a crash has cost them.
+        accepted = ("result",) if call.category == "ok" else ("result", "failure")
+        if any(history.answer_to(mark) in accepted for mark in notes.get("marks", ())):
+            return True
+        is_comparable = "traits" not in notes and call.tool == self._tool.name
+        return is_comparable and history.shows_result_of(self._name, form_of(call.args))
+
+    def _is_in_order(self, call: Recorded, calls: list[Recorded]) -> bool:
+        """A replay tells the model that the call has just happened, which is untrue once a later one has."""
+        history = self._history
+        if call.notes.get("progress") in history.earlier_progress:
+            return False
+        if not all(place.allows(call) for reply, place in self._progress.reached.items() if reply != history.reply):
+            return False
+        later = takewhile(lambda other: other is not call, reversed(calls))
+        return all(
+            _Place.of(other).allows(call)
+            for other in later
+            if other.run_id not in self._progress.taken and self._is_shown(other)
+        )
+
+    def _is_same_request(self, call: Recorded, calls: list[Recorded]) -> bool:
+        """A conversation has many requests. A user who orders a coffee again wants another, and not the receipt."""
+        turn, notes = self._history.turn, call.notes
+        if not turn:
+            return True
+        words, message_id = notes.get("turn", (None, None))
+        if call.status == "cancelled":
+            return bool(words == turn.words)
+        if not call.is_delivered or (message_id and message_id == turn.message_id and words == turn.words):
+            return True
+        if any(map(self._history.answer_to, notes.get("marks", ()))):
+            return True  # The history has the call, without its result.
+        unfinished = (other for other in calls if other.status not in ("completed", "cancelled"))
+        was_cut_short = any(other.notes.get("execution") == notes.get("execution") for other in unfinished)
+        return words == turn.words and (was_cut_short or not notes.get("is_over", True))
+
+    def _unseen(self, db: Db, others: list[Recorded]) -> Iterator[Unseen]:
+        if self._tool.rules.is_keyed or self._tool.rules.on_repeat == "run":
+            return
+        for call in others:
+            if not call.may_be_repeated:
+                continue
+            is_open = not call.category and call.data != transcript.WAITING
+            if not is_open and (not self._resembles(arguments_of(call.args)) or self._is_shown(call)):
+                continue
+            if form_of(call.args) not in self._parallel and not guarded.is_released(db, call):
+                yield Unseen(call.run_id, call.seq, call.tool, "open" if is_open else "hidden")
+
+    @cached_property
+    def _parallel(self) -> set[str]:
+        """The reply's other calls. A recorded call that one of them asks for is not what this one repeats."""
+        asked = {form for tool, form in self._progress.asked_in[self._history.reply] if tool == self._tool.name}
+        return (asked | self._history.parallel(self._name)) - {self._form}
+
+    def _resembles(self, then: dict[str, Any]) -> bool:
+        """A quick test that every reworded call passes. The engine has the last word, as it knows the defaults."""
+        now = self._arguments.sent
+        return all(
+            part == now[name] or repeats.is_reworded(part, now[name]) for name, part in then.items() if name in now
+        )
+
+
+def _position(place: _Place) -> float:
+    return place.position
