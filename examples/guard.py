@@ -1,5 +1,7 @@
 """A Pydantic AI agent is killed just after it charges a card, first without the guard and then with it.
 
+Asked again after the crash, a model may send the same call, or put it in other words. The guard stops both.
+
 Needs `pip install '.[pydantic-ai]'` in a clone. The model is scripted, so no key is needed.
 """
 
@@ -9,25 +11,26 @@ import os
 import signal
 import tempfile
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 from pydantic_ai import Agent
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 
-from durable_agent import Journal, SideEffectRetryBlockedError
+from durable_agent import ApprovalRequiredError, Journal, SideEffectRetryBlockedError
 from durable_agent.integrations.pydantic_ai import GuardCapability
 
 
-def model(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+def model(note: str, messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
     last = messages[-1].parts[-1]
     if isinstance(last, ToolReturnPart):
         return ModelResponse([TextPart(f"Your receipt is {last.content}.")])
-    return ModelResponse([ToolCallPart("charge", {"order_id": "ORD-1", "amount": "49.99"})])
+    return ModelResponse([ToolCallPart("charge", {"order_id": "ORD-1", "amount": "49.99", "note": note})])
 
 
-def check_out(ledger: Path, journal: Path | None, dies: bool = False) -> str:
-    def charge(order_id: str, amount: Decimal) -> str:
+def check_out(ledger: Path, journal: Path | None, dies: bool = False, note: str = "two mugs") -> str:
+    def charge(order_id: str, amount: Decimal, note: str) -> str:
         """Charge the customer's card."""
         with ledger.open("a") as file:
             print(order_id, amount, file=file)
@@ -36,7 +39,7 @@ def check_out(ledger: Path, journal: Path | None, dies: bool = False) -> str:
         return f"CH-{charges(ledger)}"
 
     guards = [GuardCapability(journal=journal, work_id="checkout-ORD-1")] if journal else []
-    agent = Agent(FunctionModel(model), tools=[charge], capabilities=guards)
+    agent = Agent(FunctionModel(partial(model, note), model_name="script"), tools=[charge], capabilities=guards)
     return asyncio.run(agent.run("Check out order ORD-1.")).output
 
 
@@ -67,6 +70,13 @@ def main() -> None:
             with Journal(location) as journal:
                 journal.resolve(error.pending[0].id, "done", result="CH-1")
         print(check_out(guarded, location), f"Charges: {charges(guarded)}")
+
+        print("\n== With the guard, and a model that rewords the call")
+        try:
+            check_out(guarded, location, note="A pair of mugs.")
+        except ApprovalRequiredError as error:
+            print(f"ApprovalRequiredError: {error.pending[0].detail}")
+        print(f"Charges: {charges(guarded)}")
 
 
 if __name__ == "__main__":

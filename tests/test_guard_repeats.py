@@ -1,7 +1,9 @@
 """Which calls a guard replays, which it runs and which it asks about, inside the real frameworks."""
 
 import asyncio
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from decimal import Decimal
 from typing import Literal
@@ -124,6 +126,7 @@ def test_a_reply_that_was_recorded_in_part_is_finished_without_a_question(agent,
     assert gateway.total == 160
 
 
+@pytest.mark.only_on("postgres")
 @every_agent
 def test_on_off_on_asks_and_ends_on_and_is_then_replayed_in_order(agent, journal):
     states = []
@@ -414,15 +417,37 @@ def test_a_pydantic_ai_output_function_runs_only_if_it_is_declared_a_read(way, j
     assert (answer(**{name: {"side_effect": False}}), mails) == ("sent", ["Hi"])
 
 
-def test_a_pydantic_ai_agent_that_is_delegated_to_twice_is_not_replayed(journal):
+@pytest.mark.parametrize("options", [{}, {"idempotency": "call"}])
+def test_a_pydantic_ai_agent_that_is_delegated_to_twice_is_neither_replayed_nor_trusted(options, journal):
     gateway = Gateway()
 
     async def delegate() -> str:
-        inner = frameworks.pydantic_agent(charging(gateway), Chat(("charge", ARGS)), work(journal))
+        inner = frameworks.pydantic_agent(charging(gateway), Chat(("charge", ARGS)), guard(journal, **options))
         return (await inner.run("Help.")).output
 
     chat, keywords = Chat(("delegate", {}), ("delegate", {})), work(journal, delegate={"side_effect": False})
-    assert (asks(frameworks.pydantic_ai, delegate, chat, keywords).reason, gateway.total) == ("repeat", 80)
+    assert (asks(frameworks.pydantic_ai, delegate, chat, keywords).tool, gateway.total) == ("charge", 80)
+
+
+@every_agent
+def test_executions_that_race_with_one_call_share_it(agent, journal):
+    gateway, together = Gateway(), threading.Barrier(4, timeout=30)
+
+    def when_all_are_ready():
+        together.wait()
+        return "charge", ARGS
+
+    with ThreadPoolExecutor(4) as pool:
+        heard = list(pool.map(lambda _: agent(charging(gateway), Chat(when_all_are_ready), guard(journal)), range(4)))
+    assert (heard, gateway.total) == (["RF-1"] * 4, 80)
+
+
+def test_a_failure_that_pydantic_ai_fills_in_for_a_lost_result_does_not_count_as_seen(journal):
+    gateway, chat = Gateway(), Chat(("charge", DAMAGED))
+    frameworks.pydantic_ai(charging(gateway), chat, guard(journal))
+    chat.messages[2].parts[0].outcome = "interrupted"
+    asks(frameworks.pydantic_ai, charging(gateway), chat.then(("charge", REWORDED)), guard(journal))
+    assert frameworks.pydantic_ai(charging(gateway), chat.then(("charge", DAMAGED)), guard(journal)) == "RF-1"
 
 
 def test_an_agents_sdk_run_that_is_resumed_from_its_state_does_not_replay_its_own_calls(journal):

@@ -746,8 +746,8 @@ def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         example["main"]()
     output = capfd.readouterr().out
-    assert re.findall(r"Charges: (\d)", output) == ["2", "1"]
-    assert re.search(r"SideEffectRetryBlockedError.*Your receipt is CH-1", output, re.DOTALL)
+    assert re.findall(r"Charges: (\d)", output) == ["2", "1", "1"]
+    assert re.search(r"SideEffectRetryBlockedError.*Your receipt is CH-1.*may repeat.*two mugs", output, re.DOTALL)
 
 
 def test_no_framework_is_loaded_until_asked_for_and_a_missing_one_names_its_extra():

@@ -140,7 +140,7 @@ class Guard:
         where = tenant, cast(str, work_id)
         request = Request(call.execution, where, call.history, mark, call.tool, attempts.tool, text, arguments)
         keywords = CallKeywords(run_id="", journal=self._journal, thread_id=work_id, tenant=tenant, deps=call.context)
-        choice = outcome = None
+        outcome = None
         try:
             await request.wait_for_turn()
             choice = await self._in_journal(lambda store: _take(store, request))
@@ -158,7 +158,7 @@ class Guard:
                 beside=request.beside,
             )
         finally:
-            request.end(choice, outcome)
+            request.end(outcome)
         if not (choice.exists or attempts.returned):
             # Another process may have started the same run first, with notes of its own.
             await self._in_journal(lambda store: _note(store, request, choice))

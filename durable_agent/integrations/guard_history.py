@@ -4,8 +4,10 @@ A *mark* names one of the framework's calls, and the journal keeps it with the r
 alone would not do, since some providers use the same ones in every reply.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, Literal, NamedTuple
 
 from durable_agent import forms
@@ -50,6 +52,7 @@ class History:
     as_recorded: Callable[[Any], Any] = lambda args: args
     """How the adapter rewrites the current tool's arguments before the guard sees them."""
     _by_id: dict[str, list[_Call]] = field(default_factory=dict)
+    _by_form: dict[str, dict[str, list[_Call]]] = field(default_factory=dict)
     _latest: list[_Call] = field(default_factory=list)
     _replies: int = 0
     _finished: dict[str, set[str]] = field(default_factory=dict)
@@ -60,25 +63,33 @@ class History:
 
     def asked(self, call_id: str, tool: str, args: Any) -> None:
         self._latest.append(call := _Call(tool, args, self._replies))
-        self._by_id.setdefault(forms.sized("i", call_id), []).append(call)
+        self._by_id.setdefault(call_id, []).append(call)
 
     def answered(self, call_id: str, *, failed: bool) -> None:
-        if calls := self._by_id.get(forms.sized("i", call_id)):
+        if calls := self._by_id.get(call_id):
             calls[-1].answer = "failure" if failed else "result"
+
+    @property
+    def is_kept(self) -> bool:
+        """A graph may keep no messages at all, and so say nothing about what its model has seen."""
+        return self.omits_this_execution or bool(self._by_id)
 
     def mark(self, call_id: str, tool: str, args: Any) -> str:
         """The mark of the call that is being made, by which later histories will show it."""
-        key = forms.sized("i", call_id)
-        calls = self._by_id.get(key, [])
+        calls = self._by_id.get(call_id, [])
         # A hook may have changed the arguments, but it is the model's own that stay in the history.
         *earlier, current = calls if calls and self._is_current(calls[-1]) else [*calls, _Call(tool, args, 0)]
         form = _form(current)
-        return f"{form} {sum(_form(call) == form for call in earlier)} {key}"
+        return f"{form} {sum(_form(call) == form for call in earlier)} {call_id}"
 
     def answer_to(self, mark: str) -> Answer | None:
         """None if no earlier reply has that call."""
-        form, number, key = mark.split(" ", 2)
-        calls = [call for call in self._by_id.get(key, ()) if not self._is_current(call) and _form(call) == form]
+        form, number, call_id = mark.split(" ", 2)
+        if call_id not in self._by_form:
+            self._by_form[call_id] = defaultdict(list)
+            for call in filterfalse(self._is_current, self._by_id.get(call_id, ())):
+                self._by_form[call_id][_form(call)].append(call)
+        calls = self._by_form[call_id][form]
         return calls[int(number)].answer if int(number) < len(calls) else None
 
     def shows_result_of(self, tool: str, form: str) -> bool:

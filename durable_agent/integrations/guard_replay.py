@@ -81,12 +81,15 @@ class Progress:
     """How far an execution has got in one `work_id`. Its parallel calls may be in several threads."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    taken: dict[str, str] = field(default_factory=dict)
-    """The mark of the call that last got each run."""
+    taken: set[str] = field(default_factory=set)
+    """The runs that its calls have been given."""
     active: set[str] = field(default_factory=set)
+    """Those of them that are executing now."""
     ended: dict[tuple[Hashable, str], Choice] = field(default_factory=dict)
+    """What each call that has ended was given, by its reply and its mark."""
     runs_of: dict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
     asked_in: dict[Hashable, set[tuple[str, str]]] = field(default_factory=lambda: defaultdict(set))
+    """The tool and the JSON of each call of a reply."""
     reached: dict[Hashable, _Place] = field(default_factory=dict)
     """The furthest place among the finished calls of each reply."""
     first_with: dict[str, _First] = field(default_factory=dict)
@@ -118,11 +121,12 @@ class Request:
         self._name, self._tool, self._text, self._arguments = name, tool, text, arguments
         self._progress = progress = execution.works.setdefault(where, Progress())
         self._form = forms.exact(arguments.sent)
-        self._traits = identity.traits_of(tool, arguments.reading)
+        self._traits = identity.traits_of(tool, arguments.reading, forms.exact(arguments.reading.data))
         self._meanings = meanings_of(tool, text, arguments)
         scope = forms.scope(where[0], "thread", where[1], tool.name)
         # Two processes that make the same new call at once arrive at the same id, and so share its run.
         self._prefix = f"{tool.name}-{forms.key(scope, self._traits.function + self._form)[:32]}-"
+        self._choice: Choice | None = None
         self._over: Future[None] = Future()
         self._over.set_running_or_notify_cancel()  # A waiter that is cancelled must not cancel it.
         with progress.lock:
@@ -163,17 +167,19 @@ class Request:
         with progress.lock:
             # Middleware that retries a call, or a node, asks for the very same call once more.
             choice = progress.ended.pop((reply, self.mark), None) or self._choose(db)
-            progress.taken[choice.run_id] = self.mark
-            progress.runs_of[reply].add(choice.run_id)
-            progress.active.add(choice.run_id)
+            if not self._over.done():  # Otherwise the call was cancelled while this thread read the journal.
+                self._choice = choice
+                progress.taken.add(choice.run_id)
+                progress.runs_of[reply].add(choice.run_id)
+                progress.active.add(choice.run_id)
         return choice
 
-    def end(self, choice: Choice | None, outcome: ToolOutcome | None) -> None:
-        self._over.set_result(None)
-        if not choice:
-            return
+    def end(self, outcome: ToolOutcome | None) -> None:
         progress, reply = self._progress, self._history.reply
         with progress.lock:
+            self._over.set_result(None)
+            if not (choice := self._choice):
+                return
             progress.active.discard(choice.run_id)
             progress.ended[reply, self.mark] = choice._replace(exists=True)
             # After a new effect, what was recorded before it may no longer be true: a light is off again.
@@ -188,18 +194,20 @@ class Request:
             for call in calls
             if call.tool == self._tool.name and call.run_id not in self.beside and call.run_id not in progress.active
         ]
+        cut_short = {call.notes.get("execution") for call in calls if call.status not in ("completed", "cancelled")}
         is_unsure = False
         for call in others:
             is_taken = call.run_id in progress.taken and call.is_delivered
-            if call.removed or (is_taken and not is_unsure) or not self._is_same(db, call):
+            if call.removed or (is_taken and self._tool.rules.on_repeat != "run") or not self._is_same(db, call):
                 continue
             if not call.is_open:
-                if is_taken or self._is_shown(call):
+                if self._is_shown(call) or (is_taken and not self._history.is_kept):
                     is_unsure = False  # The model knows of a later equal call, so it asks for another on purpose.
                     continue
-                if not self._is_same_request(call, calls) or guarded.is_released(db, call):
+                if not (is_taken or self._is_same_request(call, cut_short)) or guarded.is_released(db, call):
                     continue
-                if not self._is_in_order(call, calls):
+                # A run is replayed only once, yet an inner agent that is started again has not seen it.
+                if is_taken or not self._is_in_order(call, calls):
                     is_unsure = True
                     continue
             # A call that failed without an effect is tried anew, and so is judged anew.
@@ -271,7 +279,7 @@ class Request:
             if other.run_id not in self._progress.taken and self._is_shown(other)
         )
 
-    def _is_same_request(self, call: Recorded, calls: list[Recorded]) -> bool:
+    def _is_same_request(self, call: Recorded, cut_short: Container[str | None]) -> bool:
         """A conversation has many requests. A user who orders a coffee again wants another, and not the receipt."""
         turn, notes = self._history.turn, call.notes
         if not turn:
@@ -283,9 +291,7 @@ class Request:
             return True
         if any(map(self._history.answer_to, notes.get("marks", ()))):
             return True  # The history has the call, without its result.
-        unfinished = (other for other in calls if other.status not in ("completed", "cancelled"))
-        was_cut_short = any(other.notes.get("execution") == notes.get("execution") for other in unfinished)
-        return words == turn.words and (was_cut_short or not notes.get("is_over", True))
+        return words == turn.words and (notes["execution"] in cut_short or not notes.get("is_over", True))
 
     def _unseen(self, db: Db, others: list[Recorded]) -> Iterator[Unseen]:
         if self._tool.rules.is_keyed or self._tool.rules.on_repeat == "run":

@@ -21,7 +21,7 @@ except ImportError as error:
 
 from durable_agent import forms
 from durable_agent.engine.threads import block_on
-from durable_agent.errors import InvalidInputError
+from durable_agent.errors import InvalidInputError, TransientError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
 from durable_agent.integrations.guard_history import History, Turn
@@ -257,7 +257,8 @@ def _single_input(text: str) -> Json:
 
 def _record(answer: Any, call_id: str | None) -> Any:
     if isinstance(answer, ToolMessage) and str(answer.content).startswith(("WaitFor(", "WaitUntil(")):
-        raise InvalidInputError(
+        # This kind of error leaves the call in doubt, and its words reach the person who is asked.
+        raise TransientError(
             "The tool ran and returned a wait, which LangChain has turned into text. "
             "Make the tool with @tool, and not as a subclass of BaseTool, so that the guard sees the wait."
         )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
@@ -30,7 +31,7 @@ class Recorded(NamedTuple):
     waived: int
 
     @property
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Mapping[str, Any]:
         return _notes(self.metadata)
 
     @property
@@ -82,7 +83,7 @@ def note(db: Db, run_ids: Iterable[str], changes: Mapping[str, Any], mark: str |
         if not row:
             continue
         metadata, status = row
-        notes = _notes(metadata) | dict(changes)
+        notes = {**_notes(metadata), **changes}
         if mark:
             # An unfinished run has answered nobody yet, so a caller that keeps asking leaves no trail.
             earlier = notes.get("marks", []) if status == "completed" else []
@@ -91,6 +92,8 @@ def note(db: Db, run_ids: Iterable[str], changes: Mapping[str, Any], mark: str |
         db.run("UPDATE runs SET metadata = :text WHERE run_id = :run_id", text=text, run_id=run_id)
 
 
-def _notes(metadata: str) -> dict[str, Any]:
+@lru_cache(maxsize=4096)
+def _notes(metadata: str) -> Mapping[str, Any]:
+    """Each call reads the notes of all the earlier ones, which seldom change."""
     notes = json.loads(metadata).get(NOTES)
     return notes if isinstance(notes, dict) else {}
