@@ -72,10 +72,15 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         whole_mark,
         marks,
         [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
-        Traits(_function(tool.qualname), list(whole.data), forms.digest(values_form), list(whole.unset), key_digest),
+        traits_of(tool, whole, values_form, key_digest),
         whole,
         by_function=returned_key is not ABSENT,
     )
+
+
+def traits_of(tool: Tool[..., Any], whole: Reading, values_form: str, key_digest: str | None = None) -> Traits:
+    """`values_form` is the exact form of the reading's data."""
+    return Traits(_function(tool.qualname), list(whole.data), forms.digest(values_form), list(whole.unset), key_digest)
 
 
 def meaning(tool: str, arguments: Arguments) -> str:
