@@ -4,9 +4,11 @@ import re
 from typing import Any
 
 _SECRET_NAME = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|authorization|(^|_)(token|pwd|pin|dsn|auth)$"
-    r"|(^|_)(api|access|private|signing|auth|license|encryption)_?key|^key$"
+    r"secret|passw(or)?d|passphrase|credential|authorization|(^|_)(pwd|pin|dsn)$|_(token|auth)$"
+    r"|(^|_)(api|access|private|signing|auth|license|encryption)_?key"
 )
+_SECRET_IF_LONG = ("token", "key", "auth")
+"""These also name a currency, a column or a method, as in token="USDC"."""
 _SECRET_TEXT = re.compile(
     r"://[^/\s@]*:[^/\s]*@|(?i:\b(password|pwd|secret|token|api_?key|sig)=|^bearer\s)"
     r"|^([rs]k[-_]|gh[pousr]_|xox[a-z]-|AKIA|AIza|eyJ)\S{12}|^-----BEGIN"
@@ -20,4 +22,5 @@ def is_secret(name: str, value: Any) -> bool:
     if value is None or isinstance(value, bool):
         return False
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name).lower()
-    return bool(_SECRET_NAME.search(words) or _SECRET_TEXT.search(str(value)))
+    is_named = _SECRET_NAME.search(words) or (words in _SECRET_IF_LONG and len(str(value)) > 5)
+    return bool(is_named or _SECRET_TEXT.search(str(value)))

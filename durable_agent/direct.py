@@ -42,7 +42,7 @@ async def launch_call(
     arguments: identity.Arguments,
     keywords: CallKeywords,
     *,
-    may_be_dropped: bool = False,
+    is_guarded: bool = False,
     unseen: Sequence[Unseen] = (),
     beside: Container[str] = (),
 ) -> ToolOutcome:
@@ -50,8 +50,9 @@ async def launch_call(
     definition = Definition(None, {tool.name: tool}, None, output_type_of(str), _UNLIMITED)
     spec = call_spec(keywords, direct.prompt_for(tool.name, text, identity.meaning(tool.name, arguments)), definition)
     released = released_keys.meanings(tool.name, arguments.received, arguments.sent, tool.parameters.defaults)
-    spec = spec._replace(unseen=unseen, beside=beside, released_meanings=released)
-    outcome: ToolOutcome = await launch(spec, definition, keywords, may_be_dropped=may_be_dropped)
+    spec = spec._replace(is_guarded=is_guarded, unseen=unseen, beside=beside, released_meanings=released)
+    # A framework may raise one call's pause without waiting for the others, and the program may then end.
+    outcome: ToolOutcome = await launch(spec, definition, keywords, may_be_dropped=is_guarded)
     return outcome
 
 

@@ -10,6 +10,7 @@ find, through an index, the few effects that are worth comparing.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
@@ -26,6 +27,8 @@ _JSON_DIGITS = 32
 _MOST_ADDED = 4
 """Among a tool's last so many defaults, any may have been added since an earlier call."""
 _ABSENT: Any = object()
+_UNSPACED_WORDS = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{4}")
+"""Chinese, Japanese, Thai and their neighbours are written without spaces."""
 
 
 class Reading(NamedTuple):
@@ -40,6 +43,8 @@ class Reading(NamedTuple):
     """The defaults that were filled in, by their paths. Generated and secret ones are not among them."""
     generated: tuple[str, ...]
     """The parameters with a part that was not sent and may come out differently next time."""
+    unread: tuple[str, ...]
+    """The paths of the nested names that were sent and that no field has. A model ignores those, or takes an alias."""
 
 
 class Traits(NamedTuple):
@@ -78,8 +83,8 @@ class Identity(NamedTuple):
     """The effect's name, unless an effect with the same JSON and other values has taken it."""
     mark: int
     """Of the JSON, or of its part that is the key."""
-    whole_mark: int
-    """Of all the JSON. It finds an effect from before the tool had this key."""
+    whole_marks: list[int]
+    """Of all the JSON. They find an effect from before the tool had this key or this window."""
     values_marks: list[int]
     """First that of the values, then those that they would have had before a deploy added a parameter."""
     released_keys: list[str]
@@ -120,7 +125,7 @@ def compare(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
         return "unsure"
     # A key function may well tell equal arguments apart, as one that adds the date does.
     is_deliberate = call.by_function and then.key and has_values_of(call.reading, then)
-    json_is_alike = earlier.mark in (call.mark, call.whole_mark) and not is_deliberate
+    json_is_alike = earlier.mark in (call.mark, *call.whole_marks) and not is_deliberate
     is_alike = json_is_alike or (earlier.values_mark or earlier.mark) in call.values_marks
     return "unsure" if is_declared and is_alike else "new"
 
@@ -129,7 +134,7 @@ def _compare_with_released(call: Identity, earlier: Earlier, is_declared: bool) 
     if earlier.key in call.released_keys:
         # Format 1 left generated values out of a key, so nobody knows what they were.
         return "unsure" if call.reading.generated and not call.traits.key else "same"
-    marks = {call.mark, call.whole_mark, *(call.values_marks if is_declared else ())}
+    marks = {call.mark, *call.whole_marks, *(call.values_marks if is_declared else ())}
     return "unsure" if earlier.key == call.key or marks & {earlier.mark, earlier.values_mark} else "new"
 
 
@@ -167,7 +172,7 @@ def is_reworded(earlier: Any, later: Any) -> bool:
 
 
 def _is_prose(value: Any) -> bool:
-    return isinstance(value, str) and len(value.split(maxsplit=1)) > 1
+    return isinstance(value, str) and (len(value.split(maxsplit=1)) > 1 or bool(_UNSPACED_WORDS.search(value)))
 
 
 def _without_prose(value: Any) -> str:

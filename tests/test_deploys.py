@@ -166,10 +166,36 @@ def test_both_effects_are_remembered_after_a_changed_default_is_approved(journal
     assert ([outcome.duplicate_of.run_id for outcome in later.calls], len(paid)) == (["euros", "run"], 2)
 
 
-def test_identical_call_asks_when_its_tool_has_gained_a_key(journal):
+@pytest.mark.parametrize("before", [ACROSS_RUNS, {}], ids=["args", "default"])
+@pytest.mark.parametrize("go", [run, blocked], ids=["done", "in doubt"])
+def test_identical_call_asks_when_its_tool_has_gained_a_key(journal, before, go):
     gateway = Gateway()
-    run(journal, [gateway.refund_tool(**ACROSS_RUNS)], REFUND)
-    assert asked(journal, [gateway.refund_tool(**BY_ORDER)], REFUND, run_id="next").reason == "repeat"
+    go(journal, [gateway.refund_tool(after=[TimeoutError()] * (go is blocked), **before)], REFUND, thread_id="chat")
+    question = asked(journal, [gateway.refund_tool(**BY_ORDER)], REFUND, run_id="next", thread_id="chat")
+    assert (question.reason, gateway.total) == ("repeat", 80)
+
+
+def test_old_version_does_not_drop_a_nested_field_that_was_approved(journal):
+    refunded = []
+
+    class Whole(BaseModel):
+        order: str
+
+    class Part(Whole):
+        amount: int | None = None
+
+    def deploy(kind):
+        def refund(request: kind):
+            refunded.append(request)
+
+        return [tool(refund, needs_approval=True)]
+
+    some = call("refund", request={"order": "A", "amount": 5, "invented": True})
+    journal.resolve(asked(journal, deploy(Part), some).id, "approve")
+    with pytest.raises(CodeChangedError, match=r"would ignore request\.amount\."):
+        run(journal, deploy(Whole), some)
+    run(journal, deploy(Part), some)
+    assert refunded == [Part(order="A", amount=5)]
 
 
 @pytest.mark.parametrize("deploy", [lambda gateway: [], with_new_schema], ids=["removed", "new schema"])
@@ -268,7 +294,7 @@ def test_generated_and_secret_defaults_are_neither_shown_nor_compared(journal):
             login: SecretStr = SecretStr(secret),  # noqa: B008
             api_key: str = secret,
             database: str = f"postgresql://shop:{secret}@127.0.0.1/shop",
-            speed: str = "slow",
+            token: str = "USDC",
         ):
             paid.append(amount)
 
@@ -276,7 +302,7 @@ def test_generated_and_secret_defaults_are_neither_shown_nor_compared(journal):
 
     paid = []
     question = asked(journal, deploy("zq-old"), PAY)
-    assert question.detail == "it needs approval. It runs with the defaults speed='slow'"
+    assert question.detail == "it needs approval. It runs with the defaults token='USDC'"
     assert "zq-old" not in repr(journal._store.read(lambda db: db.all("SELECT * FROM entries")))
     journal.resolve(question.id, "approve")
     run(journal, deploy("zq-new"), PAY)

@@ -304,8 +304,9 @@ def test_a_duplicate_in_other_work_hears_neither_the_arguments_nor_the_result(ag
     charge, keywords = charging(Gateway(), is_resent and ConnectionError()), guard(journal, **options)
     if is_resent:
         journal.resolve(question_of(agent, charge, DAMAGED, keywords).id, "retry")
-    else:
-        agent(charge, DAMAGED, keywords)
+        # This work's context may be another customer's, so it is not used to send that call again.
+        journal.cancel(asks(agent, charge, DAMAGED, keywords | {"work_id": "ticket-3"}).run_id)
+    agent(charge, DAMAGED, keywords)
     heard = agent(charge, ARGS if options is BY_ORDER else DAMAGED, keywords | {"work_id": "ticket-2"})
     assert "already done" in heard and "RF-" not in heard and "damaged" not in heard
 
@@ -513,3 +514,26 @@ def test_a_bare_graph_with_no_checkpointer_replays_only_a_request_that_is_known_
     journal.resolve(question_of(graph.invoke, *given, error=SideEffectRetryBlockedError).id, "done", result="found")
     assert graph.invoke(*given)["messages"][-1].content == "found"
     assert (asks(graph.invoke, *given).reason, gateway.total) == ("repeat", 85)
+
+
+@every_agent
+@pytest.mark.parametrize("decision", ["approve", "retry"])
+def test_a_rewording_continues_the_call_that_a_person_has_cleared(agent, decision, journal):
+    gateway, approves = Gateway(), decision == "approve"
+    charge, keywords = charging(gateway, not approves and ConnectionError()), guard(journal, needs_approval=approves)
+    question = (asks if approves else question_of)(agent, charge, DAMAGED, keywords)
+    gateway.ledger.clear()  # The person has found that the first attempt left nothing behind.
+    journal.resolve(question.id, decision)
+    heard = agent(charge, REWORDED, keywords)
+    assert ("damaged item" in heard, heard.endswith("RF-1"), gateway.total, journal.pending()) == (True, True, 80, [])
+    assert [run.status for run in journal.runs()] == ["completed"]
+
+
+@every_agent
+def test_a_renamed_tool_asks_about_the_doubt_of_its_old_name(agent, journal):
+    gateway, keywords = Gateway(), guard(journal) | {"options": {}}
+    question_of(agent, charging(gateway, ConnectionError()), DAMAGED, keywords)
+    renamed = charging(gateway)
+    renamed.__name__ = "charge_card"
+    question = asks(agent, renamed, Chat(("charge_card", REWORDED)), keywords)
+    assert ("never confirmed" in question.detail, gateway.total) == (True, 80)

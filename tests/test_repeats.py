@@ -10,13 +10,16 @@ from world import BY_ORDER, REFUND, Gate, Gateway, Listener, args_of, asked, blo
 from durable_agent import (
     Agent,
     ApprovalRequiredError,
+    Done,
     LimitExceededError,
     Limits,
     ModelError,
+    NotDone,
     PermanentError,
     Retry,
     SideEffectRetryBlockedError,
     Tool,
+    ToolContext,
     TransientError,
     run_tool_sync,
     tool,
@@ -59,7 +62,7 @@ def test_doubt_concerns_only_its_own_tool_thread_and_tenant(journal):
     tools, _ = in_doubt(journal, gateway)
     run(journal, tools, REWORDED, run_id="other thread", thread_id="other")
     run(journal, tools, REWORDED, run_id="other tenant", thread_id="chat", tenant="acme")
-    run(journal, [gateway.refund_tool(name="credit")], call("credit", **args_of(REWORDED)), **NEXT)
+    run(journal, [*tools, gateway.refund_tool(name="credit")], call("credit", **args_of(REWORDED)), **NEXT)
     assert len(gateway.ledger) == 4
 
 
@@ -399,3 +402,86 @@ def test_call_that_an_imported_history_shows_as_refused_runs(journal):
     gateway = Gateway()
     run(journal, [gateway.refund_tool()], REFUND, history=history("[permanent] Declined."))
     assert gateway.total == 80
+
+
+@pytest.mark.parametrize("way", ["retry_safe", "recover"])
+def test_another_customers_deps_are_never_used_to_settle_a_doubt(journal, way):
+    used = []
+
+    def recover(args, ctx):
+        used.append(ctx.deps)
+        return Done() if ctx.deps == "alice" else NotDone()
+
+    def deploy(**options):
+        def refund(order_id: str, amount: Decimal, ctx: ToolContext):
+            used.append(ctx.deps)
+            if ctx.attempt == 1 and ctx.deps == "alice":
+                raise TimeoutError
+
+        return [tool(refund, retry=Retry(attempts=1), settle=0, retry_safe=way == "retry_safe", **BY_ORDER, **options)]
+
+    doubt = blocked(journal, deploy(), REFUND, thread_id="a", deps="alice")
+    tools, bob = deploy(recover=recover if way == "recover" else None), {"run_id": "b", "thread_id": "b", "deps": "bob"}
+    assert blocked(journal, tools, REFUND, **bob).id == doubt.id
+    run(journal, tools, REFUND, thread_id="a", deps="alice")
+    assert (run(journal, tools, REFUND, **bob).calls[0].duplicate_of, used) == (("run", 3), ["alice", "alice"])
+
+
+def test_resend_for_another_thread_has_that_threads_context(journal):
+    seen = []
+
+    @tool(retry_safe=True, retry=Retry(attempts=1), **BY_ORDER)
+    def refund(order_id: str, amount: Decimal, ctx: ToolContext):
+        seen.append((ctx.run_id, ctx.thread_id, ctx.metadata))
+        if len(seen) == 1:
+            raise TimeoutError
+
+    blocked(journal, [refund], REFUND, thread_id="a", metadata={"customer": "alice"})
+    run(journal, [refund], REFUND, run_id="b", thread_id="b", metadata={"customer": "bob"})
+    assert seen == [("run", "a", {"customer": "alice"})] * 2
+
+
+def test_skipping_one_customers_call_leaves_anothers_to_run(journal):
+    gateway = Gateway()
+    tools, own = [gateway.refund_tool(before=[TimeoutError()], **BY_ORDER)], call("refund", order_id="A", amount=7)
+    doubt = blocked(journal, tools, REFUND, thread_id="a")
+    blocked(journal, tools, own, run_id="b", thread_id="b")
+    journal.resolve(doubt.id, "skip")
+    assert (categories(run(journal, tools, own, run_id="b", thread_id="b")), gateway.total) == (["ok"], 7)
+
+
+def test_open_questions_show_the_call_that_was_paid_in_their_place(journal):
+    gateway = Gateway()
+    tools, calls = [gateway.refund_tool(needs_approval=True)], {"m1": DAMAGED, "m2": REWORDED, "m3": DAMAGED}
+    first, second, third = (asked(journal, tools, each, run_id=name, thread_id="chat") for name, each in calls.items())
+    journal.resolve(second.id, "approve")
+    run(journal, tools, REWORDED, run_id="m2", thread_id="chat")
+    assert "has since approved call 3 of run 'm2'" in asked(journal, tools, DAMAGED, run_id="m1").detail
+    shown = [journal.evidence(question.id).earlier for question in (first, third)]
+    assert [(earlier.run_id, earlier.category) for earlier in shown] == [("m2", "ok")] * 2
+
+
+def test_text_in_a_script_without_spaces_can_be_reworded_too(journal):
+    gateway = Gateway()
+    tools = [gateway.refund_tool(after=[TimeoutError()])]
+    script = [
+        call("refund", order_id="A", amount=80, note=note)
+        for note in ("商品が破損していました", "届いた商品が壊れていた")
+    ]
+    journal.resolve(blocked(journal, tools, *script).id, "abandon")
+    assert (asked(journal, tools, *script).reason, gateway.total) == ("repeat", 80)
+
+
+@pytest.mark.parametrize("options", [{}, BY_ORDER], ids=["default", "key"])
+def test_renamed_tool_asks_about_the_doubt_of_its_old_name(journal, options):
+    gateway = Gateway()
+    in_doubt(journal, gateway, **options)
+    script = [call("credit", **args_of(each)) for each in (UNRELATED, REWORDED)]
+    question = asked(journal, [gateway.refund_tool(name="credit", **options)], *script, **NEXT)
+    assert ("That call was refund(" in question.detail, gateway.total) == (True, 85)
+
+
+def test_model_hears_that_the_call_whose_repeat_was_denied_is_done(journal):
+    tools = [Gateway().refund_tool()]
+    journal.resolve(asked(journal, tools, REFUND, REFUND).id, "deny")
+    assert run(journal, tools, REFUND, REFUND).calls[1].observation.endswith("An earlier call like it was carried out.")

@@ -120,6 +120,19 @@ def test_restored_run_asks_until_a_person_finds_an_effect_that_has_not_happened(
     assert gateway.total == 86
 
 
+def test_restored_run_asks_about_each_tool_and_after_each_restore(journal, tmp_path):
+    gateway, mail = Gateway(), call("mail", order_id="A", amount=1)
+    tools = [gateway.refund_tool(), gateway.refund_tool(name="mail")]
+    with pytest.raises(ModelError):
+        run(journal, tools, ModelError("down"))
+    journal.backup(tmp_path / "first.db")
+    with Journal(tmp_path / "first.db") as restored:
+        restored.resolve(asked(restored, tools, REFUND, mail).id, "approve")
+        restored.backup(tmp_path / "second.db")
+        assert asked(restored, tools, REFUND, mail).tool == "mail"
+    assert (asked(tmp_path / "second.db", tools, REFUND, mail).tool, gateway.total) == ("refund", 80)
+
+
 @pytest.mark.parametrize(("failures", "category", "total"), [(1, "ok", 80), (3, "transient", 0)])
 def test_effect_that_gets_no_thread_has_certainly_not_happened(journal, monkeypatch, failures, category, total):
     gateway, in_thread, left = Gateway(), invoke.in_thread, [RuntimeError("can't start new thread")] * failures

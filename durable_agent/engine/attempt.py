@@ -59,7 +59,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             outcome = await tool.delegation.run(setting, step.call, **values)
         return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
 
-    context = partial(setting.context, step.call.attempts, work)
+    context = partial(setting.context, step.call.attempts, step)
     body = partial(to_the_end, tool.parameters.bind(tool.function, values, context))
     invocation = Invocation(body, tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None

@@ -77,7 +77,7 @@ async def _ask_provider(setting: Setting, call: Call, step: Step, after: float) 
         too_early_by = last.too_early_by - max(asked_at - last.at, after)
     else:
         too_early_by = policy.time_to_settle(tool.rules, work, clock.now())
-    context = setting.context(subject.attempts, work)
+    context = setting.context(subject.attempts, step)
     answer: Any = None
     try:
         with (

@@ -78,6 +78,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
                 unseen=list(claim.unseen),
                 imported=imported.calls_of(claim),
                 restored=claim.restored,
+                has_model=not spec.direct or spec.is_guarded,
             )
             with (
                 ancestry.holding(session.store, spec.run_id),

@@ -109,12 +109,16 @@ def with_unseen(setting: Setting, call: Entry) -> Entry:
         return call
     # A sub-agent may be asked to do the same with any of its tools.
     unseen = [earlier for earlier in setting.unseen if tool.delegation or earlier.tool == call.tool]
+    if setting.has_model and not tool.delegation:
+        gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.definition.tools)
+        unseen += [earlier._replace(why="hidden") for earlier in gone]
     return call.with_data(unseen=unseen) if unseen else call
 
 
 def _unseen(setting: Setting, tool: Tool[..., Any], call: Entry) -> list[Unseen]:
     if tool.rules.is_keyed or tool.rules.on_repeat == "run":
-        return []
+        # Its own calls are told apart by its options, which know nothing of calls under another name.
+        return [earlier for earlier in call.unseen if earlier.tool != call.tool]
     # A call of the same reply may have been abandoned since.
     abandoned = [earlier for earlier in setting.unseen if earlier.why == "abandoned" and earlier.tool == call.tool]
     known: dict[object, Unseen] = {}

@@ -10,9 +10,9 @@ from durable_agent.engine.limits import Limits
 from durable_agent.engine.output import OutputType
 from durable_agent.engine.session import Session
 from durable_agent.errors import InvalidInputError
+from durable_agent.journal.calls import Step
 from durable_agent.journal.rows import Lease
 from durable_agent.models.protocol import Model
-from durable_agent.policy import Work
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.identity import Place
@@ -53,13 +53,16 @@ class Setting:
     unseen: list[Unseen]
     """The earlier calls that the model is not shown as finished."""
     imported: Mapping[str, list[ImportedCall]]
-    restored: bool
+    restored: int
+    has_model: bool
+    """A model asks for the calls, be it the engine's or a guarded framework's."""
 
-    def context(self, attempt: int, work: Work | None = None) -> ToolContext:
+    def context(self, attempt: int, step: Step | None = None) -> ToolContext:
+        work, whose = step and step.work, (step and step.stranger) or self
         # A wait parks the run whose arguments are sent, so a result must be addressed there.
         run_id = work.call.run_id if work and work.call else self.lease.run_id
         key = work.provider_key if work else ""
-        return ToolContext(run_id, self.thread_id, self.tenant, self.metadata, attempt, key, self.deps)
+        return ToolContext(run_id, whose.thread_id, self.tenant, whose.metadata, attempt, key, self.deps)
 
     def require_deps(self, user: str) -> None:
         """Given None instead, a tool would be in doubt, and `recover` might find no trace of what was done."""

@@ -152,8 +152,7 @@ class Guard:
                 choice.args,
                 arguments,
                 keywords,
-                # A framework may raise one call's pause without waiting for the others, and the program may then end.
-                may_be_dropped=True,
+                is_guarded=True,
                 unseen=choice.unseen,
                 beside=request.beside,
             )
@@ -162,7 +161,11 @@ class Guard:
         if not (choice.exists or attempts.returned):
             # Another process may have started the same run first, with notes of its own.
             await self._in_journal(lambda store: _note(store, request, choice))
-        return attempts.reply(outcome)
+        reply = attempts.reply(outcome)
+        if choice.is_reworded and not reply.failed:
+            said = f"A person had approved this call with the arguments {choice.args}, so those were used."
+            return Reply(f"{said} Result: {outcome.observation}")
+        return reply
 
     async def end_turn(self, execution: Execution) -> None:
         """The agent has answered its user, so whoever asks for these calls again is making a new request."""

@@ -69,6 +69,8 @@ class Choice(NamedTuple):
     unseen: tuple[Unseen, ...] = ()
     may_be_recorded: bool = False
     """It equals a recorded call that cannot be replayed, and of which the model may never have heard."""
+    is_reworded: bool = False
+    """The run has other words than the call."""
 
 
 class _First(NamedTuple):
@@ -213,6 +215,10 @@ class Request:
             # A call that failed without an effect is tried anew, and so is judged anew.
             unseen = tuple(self._unseen(db, others)) if call.category == "transient" else ()
             return Choice(call.run_id, call.args, True, _Place.of(call), unseen)
+        for call in others:
+            # A model that words a call anew at each restart would otherwise be approved again and again, in vain.
+            if call.is_open and self._rewords(call) and guarded.is_cleared(db, call):
+                return Choice(call.run_id, call.args, True, _Place.of(call), is_reworded=True)
         run_id, exists, follows_removed = self._new_id(db, calls)
         return Choice(run_id, self._text, exists, _END, tuple(self._unseen(db, others)), is_unsure or follows_removed)
 
@@ -249,6 +255,10 @@ class Request:
             # A generated value, such as a fresh UUID, is never the same twice, and all the others are equal.
             traits = traits._replace(names=own.names, values=own.values)
         return (traits.values == own.values or traits.names != own.names) and repeats.has_values_of(reading, traits)
+
+    def _rewords(self, call: Recorded) -> bool:
+        is_asked_for = form_of(call.args) in self._parallel
+        return not is_asked_for and repeats.is_reworded(arguments_of(call.args), self._arguments.sent)
 
     def _is_shown(self, call: Recorded) -> bool:
         """Whether the model has seen how the call ended."""

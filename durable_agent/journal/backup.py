@@ -26,7 +26,7 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
                 backend.copy_into(copy)
                 copy.executescript("PRAGMA journal_mode = DELETE")
                 # Whatever these runs do from now on, the copy will not know of it.
-                copy.execute("UPDATE runs SET restored = 1 WHERE status IN ('running', 'paused', 'failed')")
+                copy.execute("UPDATE runs SET restored = restored + 1 WHERE status IN ('running', 'paused', 'failed')")
                 if tenant is not ...:
                     _keep_only(copy, tenant)
             _sync(draft)

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from durable_agent import policy, transcript
 from durable_agent.errors import CodeChangedError
 from durable_agent.journal import effects, family, labels, permissions, precedents, questions, rows, waits
 from durable_agent.journal.db import Db
+from durable_agent.journal.family import Stranger
 from durable_agent.journal.permissions import Grounds
 from durable_agent.journal.precedents import Precedent
 from durable_agent.journal.rows import Lease
-from durable_agent.policy import CallState, Facts, Rules, Work
+from durable_agent.policy import CallState, Facts, Failure, Rules, Work
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Json
 from durable_agent.text import storable, to_json
@@ -31,8 +33,8 @@ class Plan(NamedTuple):
     unseen: Sequence[Unseen] = ()
     imported: str | None = None
     """The arguments of a call in the imported history that this one resembles."""
-    restored: bool = False
-    """Its run was marked as restored when it was taken."""
+    restored: int = 0
+    """How many times its run has been restored from a backup."""
 
 
 class _Past(NamedTuple):
@@ -42,6 +44,8 @@ class _Past(NamedTuple):
     question: int | None = None
     """The open question about whether it may run."""
     was_answered: bool = False
+    unread: Sequence[str] | None = None
+    """`Reading.unread` as it was when a person last approved the call."""
 
 
 class _Decided(NamedTuple):
@@ -62,6 +66,8 @@ class Step(NamedTuple):
     """The call whose arguments an attempt or `recover` must use."""
     subject_defaults: Json | None = None
     """The constant defaults that the subject had, if it is another call."""
+    stranger: Stranger | None = None
+    """The subject's run, if that is in another thread."""
 
 
 class Turn(NamedTuple):
@@ -153,16 +159,18 @@ def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> N
 
 
 def _past(db: Db, ref: CallRef) -> _Past:
-    defaults, question, was_answered = db.one(
+    defaults, question, was_answered, covers = db.one(
         """SELECT defaults,
             (SELECT id FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL
                 AND reason <> 'unknown-outcome'),
-            EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IN ('approve', 'retry'))
+            EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IN ('approve', 'retry')),
+            (SELECT covers FROM questions WHERE run_id = :run_id AND seq = :seq AND decision = 'approve'
+                ORDER BY id DESC LIMIT 1)
         FROM entries WHERE run_id = :run_id AND seq = :seq""",
         run_id=ref.run_id,
         seq=ref.seq,
     )
-    return _Past(json.loads(defaults) if defaults else {}, question, bool(was_answered))
+    return _Past(json.loads(defaults) if defaults else {}, question, bool(was_answered), permissions.unread(covers))
 
 
 def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Decided:
@@ -176,7 +184,16 @@ def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Deci
         found += precedents.among_unseen(db, call, identity, unseen) if plan.unseen else ()
     else:
         work = effects.current(db, call.work) if call.work else None
-    done_by = work and work.done_by
+    done_by, state = work and work.done_by, plan.state
+    if work and work.call and work.state in (policy.DOUBT, policy.RETRY):
+        stranger = family.stranger(db, ref.run_id, work.call.run_id)
+        if stranger and stranger.had_deps:
+            # This run's deps may stand for another customer, who would be paid, or in whose account nothing is found.
+            state = replace(state, cannot_redo=True)
+            found += precedents.alike(db, [work.call])  # A retry that a person has ordered is not pushed aside unasked.
+    if identity and past.unread is not None and (dropped := set(identity.reading.unread) - set(past.unread)):
+        defect = Failure("malformed", f"The tool would ignore {', '.join(sorted(dropped))}.", harmless=True)
+        state = replace(state, defect=defect, cannot_redo=True)
     imported = None if call.approved == "repeat" else plan.imported
     facts = Facts(
         approved=call.approved,
@@ -186,15 +203,16 @@ def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Deci
         defaults_changed=bool(past.defaults and constants is not None and precedents.changed(past.defaults, constants)),
         done_in_this_run=bool(done_by and family.root(db, done_by.run_id) == family.root(db, ref.run_id)),
         may_repeat=bool(found) or imported is not None,
-        restored=bool(identity and plan.restored and family.is_restored(db, ref.run_id)),
+        restored=bool(identity and plan.restored and not permissions.has_caught_up(db, ref, call, plan.restored)),
     )
-    action = policy.decide(rules, plan.state, facts, work, db.now)
+    action = policy.decide(rules, state, facts, work, db.now)
     if not isinstance(action, policy.AskPermission):
         return _Decided(action, work, None)
     if action.is_same and done_by:
         found.insert(0, Precedent(done_by, "same", precedents.LIKENESS_APPROVED))
     needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
-    grounds = Grounds(found, imported, facts.restored, needs_approval, past.defaults, constants or {})
+    restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
+    grounds = Grounds(found, imported, restored, needs_approval, past.defaults, constants or {}, unread)
     return _Decided(action, work, grounds)
 
 
@@ -239,9 +257,20 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
             _record_defaults(db, ref, plan.constants)  # A deploy must not change what the call is waiting for.
     if isinstance(action, policy.Asking):
         _ask(db, ref, call, decided, past)
-    asks_provider = isinstance(action, policy.AskProvider)
-    return Step(
-        call, action, work, subject=rows.load_call(db, work.call) if asks_provider and work and work.call else None
+    step = Step(call, action, work)
+    return (
+        _on_behalf(db, ref, step, work.call) if isinstance(action, policy.AskProvider) and work and work.call else step
+    )
+
+
+def _on_behalf(db: Db, ref: CallRef, step: Step, sender: CallRef) -> Step:
+    """Name the call whose arguments the step is to use."""
+    if sender == ref:
+        return step._replace(subject=step.call)
+    return step._replace(
+        subject=rows.load_call(db, sender),
+        subject_defaults=rows.load_defaults(db, sender),
+        stranger=family.stranger(db, ref.run_id, sender.run_id),
     )
 
 
@@ -262,7 +291,7 @@ def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> N
             # The new defaults also rule out the retry of another call that this one was waiting for.
             effects.apply(db, work, policy.CallDropped(work.call if has_changed and work.call else ref))
         _record_defaults(db, ref, grounds.defaults)
-        said = permissions.detail(db, call, grounds), permissions.covered(db, call, grounds)
+        said = permissions.detail(db, ref, call, grounds), permissions.covered(db, call, grounds)
         questions.ask(db, ref, action.reason, *said)
     elif past.question is not None:
         questions.wait_on(db, ref, past.question)
@@ -284,9 +313,7 @@ def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attemp
     started = policy.Started(plan.rules, sender, db.backend.owner, plan.defaults)
     intent = effects.apply(db, work, started, None if action.redo else plan.identity)
     step = Step(call.attempted(work.key), action, intent, work, call)
-    if sender == ref:
-        return step
-    return step._replace(subject=rows.load_call(db, sender), subject_defaults=rows.load_defaults(db, sender))
+    return step if sender == ref else _on_behalf(db, ref, step, sender)
 
 
 def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:

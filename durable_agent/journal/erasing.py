@@ -136,7 +136,7 @@ def _erase_copies(store: Store, run_ids: set[str]) -> Removal:
 
 def _quoting_questions(db: Db, run_ids: set[str]) -> list[int]:
     """A question about a repeat quotes the earlier call."""
-    sql = "SELECT id, covers FROM questions WHERE reason = 'repeat' AND detail <> :clean"
+    sql = "SELECT id, covers FROM questions WHERE reason = 'repeat' AND covers IS NOT NULL AND detail <> :clean"
     found = db.all(sql, clean=permissions.ERASED_DETAIL)
     return [n for n, covers in found if any(ref.run_id in run_ids for ref in permissions.earlier_calls(covers))]
 

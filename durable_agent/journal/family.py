@@ -1,9 +1,11 @@
 """A run and the runs of its sub-agents, which are started, limited, cancelled and removed through it."""
 
+import json
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from durable_agent import clock, transcript
+from durable_agent.journal import rows
 from durable_agent.journal.db import Db
 from durable_agent.records import Usage
 
@@ -19,6 +21,14 @@ class Spent(NamedTuple):
     usage: Usage = Usage(cost=Decimal(0))
 
 
+class Stranger(NamedTuple):
+    """A run of another thread, which may be another customer's."""
+
+    thread_id: str | None
+    metadata: dict[str, Any]
+    had_deps: bool
+
+
 def below(db: Db, run_id: str) -> list[str]:
     return [member for (member,) in db.all(TREE, run_id=run_id) if member != run_id]
 
@@ -28,8 +38,13 @@ def root(db: Db, run_id: str) -> str:
     return str(found)
 
 
-def is_restored(db: Db, run_id: str) -> bool:
-    return bool(db.one("SELECT restored FROM runs WHERE run_id = :run_id", run_id=root(db, run_id))[0])
+def stranger(db: Db, run_id: str, other: str) -> Stranger | None:
+    """The `other` run, if it is in another thread than this one."""
+    if rows.share_a_thread(db, run_id, other):
+        return None
+    sql = "SELECT thread_id, metadata, had_deps FROM runs WHERE run_id = :run_id"
+    thread_id, metadata, had_deps = db.one(sql, run_id=root(db, other))
+    return Stranger(thread_id, json.loads(metadata), bool(had_deps))
 
 
 def spent_below(db: Db, run_id: str) -> Spent:

@@ -72,6 +72,13 @@ def is_released(db: Db, call: Recorded) -> bool:
     return releasing.is_released(db, transcript.duplicate_of(call.data) or CallRef(call.run_id, call.seq))
 
 
+def is_cleared(db: Db, call: Recorded) -> bool:
+    """Whether the last word on the call is a person's order to run it."""
+    sql = "SELECT decision FROM questions WHERE run_id = :run_id AND seq = :seq ORDER BY id DESC LIMIT 1"
+    last = db.one(sql, run_id=call.run_id, seq=call.seq)
+    return bool(last) and last[0] in ("approve", "retry")
+
+
 def meaning(db: Db, call: Recorded) -> str:
     return str(json.loads(rows.load_call(db, CallRef(call.run_id, 1)).data or "{}").get("meaning"))
 

@@ -120,9 +120,11 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
 
 
 def _repeated(db: Db, covers: str | None) -> TimelineEntry | None:
-    """The first of the earlier calls that a question is about, unless it has been pruned."""
+    """Of the other calls that a question is about, the one that is the likeliest by now to have had its effect."""
     found = (db.one(f"{_ENTRIES} AND e.seq = :seq", **ref._asdict()) for ref in permissions.earlier_calls(covers))
-    return next((_entry(row) for row in found if row), None)
+    ranks = {"ok": 0, "unknown": 1, None: 2}
+    calls = [_entry(row) for row in found if row]
+    return min(calls, key=lambda call: (ranks.get(call.category, 3), not call.attempts), default=None)
 
 
 def _is_executing(db: Db, work: policy.Work) -> bool:

@@ -30,15 +30,16 @@ class Grounds(NamedTuple):
     precedents: Sequence[Precedent]
     imported: str | None
     """The arguments of a call in the imported history that this one resembles."""
-    restored: bool
+    restored: int
     needs_approval: bool
     defaults_then: Json
     defaults: Json
+    unread: Sequence[str]
 
 
-def detail(db: Db, call: Entry, grounds: Grounds) -> str:
+def detail(db: Db, ref: CallRef, call: Entry, grounds: Grounds) -> str:
     """It follows "the call has not run:"."""
-    said = [_compared(db, call, grounds, earlier) for earlier in grounds.precedents[:_MOST_DESCRIBED]]
+    said = [_compared(db, ref, call, grounds, earlier) for earlier in grounds.precedents[:_MOST_DESCRIBED]]
     if (more := len(grounds.precedents) - _MOST_DESCRIBED) > 0:
         said.append(f"it may repeat {more:,} more such calls")
     if grounds.imported is not None:
@@ -66,39 +67,81 @@ def covered(db: Db, call: Entry, grounds: Grounds) -> str:
         for earlier in grounds.precedents
     )
     calls = [[*earlier.ref, earlier.waiver] for earlier in grounds.precedents]
-    return storable(to_json({"calls": calls, "same": is_same, "restored": grounds.restored}))
+    return storable(to_json({"calls": calls, "same": is_same, "restored": grounds.restored, "unread": grounds.unread}))
 
 
 def earlier_calls(covers: str | None) -> list[CallRef]:
     return [CallRef(run_id, seq) for run_id, seq, _ in json.loads(covers or "{}").get("calls", ())]
 
 
+def repeats_what_is_done(db: Db, question: Question) -> bool:
+    (covers,) = db.one("SELECT covers FROM questions WHERE id = :id", id=question.id)
+    sql = "SELECT 1 FROM entries WHERE run_id = :run_id AND seq = :seq AND category = 'ok'"
+    return question.reason == "repeat" and any(db.one(sql, **ref._asdict()) for ref in earlier_calls(covers))
+
+
+def unread(covers: str | None) -> Sequence[str] | None:
+    names: Sequence[str] | None = json.loads(covers or "{}").get("unread")
+    return names
+
+
 def approve(db: Db, question: Question) -> None:
     (text,) = db.one("SELECT covers FROM questions WHERE id = :id", id=question.id)
     # A repeat that format 1 asked about was always of the same effect.
-    covers: Json = json.loads(text) if text else {"calls": [], "same": question.reason == "repeat", "restored": False}
+    covers: Json = json.loads(text) if text else {"calls": [], "same": question.reason == "repeat"}
     db.run(
         """UPDATE entries SET approved = CASE approved WHEN 'repeat' THEN approved ELSE :approved END
         WHERE run_id = :run_id AND seq = :seq""",
-        approved="repeat" if covers["same"] else "approval",
+        approved="repeat" if covers.get("same") else "approval",
         run_id=question.run_id,
         seq=question.seq,
     )
     for run_id, seq, waiver in covers["calls"]:
         sql = "UPDATE entries SET waived = :waiver WHERE run_id = :run_id AND seq = :seq AND waived < :waiver"
         db.run(sql, run_id=run_id, seq=seq, waiver=waiver)
-    if covers["restored"]:
-        catch_up(db, question.run_id)
+        if waiver:
+            _warn(db, CallRef(run_id, seq), question)
 
 
-def catch_up(db: Db, run_id: str) -> None:
-    """A person has found that an effect did not happen, so a restored run never got further than this."""
-    db.run("UPDATE runs SET restored = 0 WHERE run_id = :run_id AND restored = 1", run_id=family.root(db, run_id))
+def _warn(db: Db, earlier: CallRef, approved: Question) -> None:
+    """Whoever answers the earlier call's open question must learn that a later call may have taken its place."""
+    sql = "SELECT id, detail, covers FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL"
+    if found := db.one(sql, **earlier._asdict()):
+        number, detail, text = found
+        covers = json.loads(text or "{}")
+        covers["calls"] = [*covers.get("calls", ()), [approved.run_id, approved.seq, 0]]
+        detail += (
+            f". A person has since approved call {approved.seq} of run {approved.run_id!r}, "
+            "which may have taken its place"
+        )
+        sql = "UPDATE questions SET detail = :detail, covers = :covers WHERE id = :id"
+        db.run(sql, id=number, detail=storable(detail), covers=storable(to_json(covers)))
 
 
-def _compared(db: Db, call: Entry, grounds: Grounds, earlier: Precedent) -> str:
-    story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}")
+def has_caught_up(db: Db, ref: CallRef, call: Entry, restored: int) -> bool:
+    """Whether a person has found, since the latest restore, that a call of this tool had not happened.
+
+    That says nothing about the other tools: after a refusal, the run may have gone on to use them.
+    """
+    found = db.all(
+        f"""SELECT q.covers FROM questions q JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
+        WHERE q.run_id IN ({family.TREE}) AND q.decision = 'approve' AND e.tool = :tool""",
+        run_id=family.root(db, ref.run_id),
+        tool=call.tool,
+    )
+    return any(json.loads(covers or "{}").get("restored") == restored for (covers,) in found)
+
+
+def _compared(db: Db, ref: CallRef, call: Entry, grounds: Grounds, earlier: Precedent) -> str:
+    stranger = family.stranger(db, ref.run_id, earlier.ref.run_id)
+    elsewhere = f" in another thread, {stranger.thread_id!r}" if stranger and stranger.thread_id else ""
+    story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}{elsewhere}")
     original = rows.load_call(db, earlier.ref)
+    if not original.category and original.data != transcript.WAITING:
+        is_sent = precedents.may_have_happened(db, original.work)
+        story += ". " + (
+            "It was sent and never confirmed, so check with the provider" if is_sent else "It may still run"
+        )
     if original.data == transcript.ERASED:
         return f"{story}. The arguments of that call have been erased"
     then, now = arguments_of(original.args), arguments_of(call.args)
@@ -106,9 +149,9 @@ def _compared(db: Db, call: Entry, grounds: Grounds, earlier: Precedent) -> str:
         return story
     change = precedents.changed(rows.load_defaults(db, earlier.ref), grounds.defaults)
     if forms.exact(then) != forms.exact(now) or earlier.why != "alike":
-        return f"{story}. {_both(call.tool, then, now)}"
+        return f"{story}. {_both(original.tool, then, now)}"
     cause = f"the default of {change}" if change else "a default, a validator, a type or the tool's function differs"
-    return f"{story}. {_both(call.tool, then, now)}, but {cause}"
+    return f"{story}. {_both(original.tool, then, now)}, but {cause}"
 
 
 def _both(tool: str, then: Json, now: Json) -> str:

@@ -37,7 +37,7 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
         return own, []  # A call stays with the effect that it first met, whatever a deploy has made of its tool.
     if rules.on_repeat == "run":
         return own or effects.current(db, identity.key), []
-    alike, taken = [], set()
+    holders, taken = [], set()
     for earlier in _resembling(db, identity):
         verdict = repeats.compare(identity, earlier, rules.on_repeat != "ask")
         if verdict == "new":
@@ -46,7 +46,7 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
         if verdict == "same" and work.holder and (earlier.traits or _names_agree(db, call, rules, work.holder)):
             return work, []
         if work.holder:
-            alike.append(work.holder)
+            holders.append(work.holder)
         if work.holder or verdict == "unsure":
             # Even if it has not happened, other calls may wait for it, and would take this call's outcome for theirs.
             taken.add(work.key)
@@ -54,7 +54,11 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
             own = work  # It has not happened, but its count says which provider keys are used up.
     if not own or own.key in taken:
         own = effects.current(db, identity.spare_key) if identity.key in taken else Work(identity.key)
-    return own, [Precedent(ref, "alike", LIKENESS_APPROVED) for ref in alike if _waived(db, ref) < LIKENESS_APPROVED]
+    return own, alike(db, holders)
+
+
+def alike(db: Db, calls: Iterable[CallRef]) -> list[Precedent]:
+    return [Precedent(ref, "alike", LIKENESS_APPROVED) for ref in calls if _waived(db, ref) < LIKENESS_APPROVED]
 
 
 def among_unseen(db: Db, call: Entry, identity: Identity, unseen: Iterable[Unseen]) -> Iterator[Precedent]:
@@ -72,6 +76,8 @@ def among_unseen(db: Db, call: Entry, identity: Identity, unseen: Iterable[Unsee
         if category in _NOT_HAPPENED or is_dropped or data == transcript.ERASED:
             continue
         now, then = arguments_of(call.args), arguments_of(args)
+        if earlier.tool != call.tool and not (now and now.keys() == then.keys() and may_have_happened(db, key)):
+            continue  # Only a doubt with the same parameters suggests that a deploy has renamed its tool.
         usual = {**identity.reading.constants, **json.loads(defaults or "{}")}
         is_reworded = repeats.is_reworded(then, now) or repeats.is_reworded(usual | then, usual | now)
         waiver = LIKENESS_APPROVED if is_reworded else UNRELATED_APPROVED
@@ -183,7 +189,7 @@ def _waived(db: Db, ref: CallRef) -> int:
 
 def _resembling(db: Db, identity: Identity) -> list[Earlier]:
     keys = {identity.key, *identity.released_keys}
-    marks = {identity.mark, identity.whole_mark, *identity.values_marks}
+    marks = {identity.mark, *identity.whole_marks, *identity.values_marks}
     params = dict(zip(_names(len(keys), len(marks)), (*keys, *marks), strict=True))
     found = db.execute(_search(len(keys), len(marks)), params).fetchall()
     return list(map(Earlier._make, sorted(set(found), key=itemgetter(0)))) if found else []

@@ -39,7 +39,7 @@ def ask_about_doubt(db: Db, asker: CallRef, work: Work, detail: str) -> None:
         # An answer to the old question would have been given without knowing this.
         rows.close_question(db, about)
         found = None
-    if found and found[2] != storable(detail):
+    if found and not found[2].startswith(storable(detail)):
         db.run("UPDATE questions SET detail = :detail WHERE id = :id", id=found[0], detail=storable(detail))
     wait_on(db, asker, found[0] if found else _open(db, about, "unknown-outcome", detail, doubted=work))
 
@@ -103,8 +103,6 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
         work = effects.apply(db, work, policy.ANSWERS[answer.decision])
         if queries.run(db, question.run_id, ...).status == "cancelled":
             effects.apply(db, work, policy.CallDropped(about))
-        if answer.decision == "retry":
-            permissions.catch_up(db, question.run_id)
         if answer.decision in ("skip", "abandon"):
             ended += _twins(db, question_id, key, about)
     elif answer.decision == "approve":
@@ -126,8 +124,10 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
     )
     if answer.message:
         for ref in ended:
-            if rows.share_a_thread(db, ref.run_id, about.run_id):
-                rows.leave_word(db, ref, OPERATOR_SAYS + answer.message)
+            rows.leave_word(db, ref, OPERATOR_SAYS + answer.message)
+    if answer.decision == "deny" and permissions.repeats_what_is_done(db, question):
+        # Told only of the denial, the model would take the effect for missing, and say so or try other words.
+        rows.leave_word(db, about, "An earlier call like it was carried out.")
     if outcome := _outcome(answer):
         for ref in ended:
             rows.end_call(db, ref, outcome)
@@ -153,7 +153,8 @@ def _twins(db: Db, question_id: int, key: str, about: CallRef) -> list[CallRef]:
         id=question_id,
         key=key,
     )
-    return [CallRef(*row) for row in found if row != about]
+    # A call from another thread may be another customer's. It is judged anew when its run goes on.
+    return [CallRef(*row) for row in found if row != about and rows.share_a_thread(db, row[0], about.run_id)]
 
 
 def _outcome(answer: Answer) -> transcript.Outcome | None:

@@ -43,6 +43,8 @@ class RunSpec(NamedTuple):
     parent: Parent | None = None
     direct: bool = False
     """One call, with no model."""
+    is_guarded: bool = False
+    """The one call comes from the model of another framework."""
     has_deps: bool = False
     unseen: Sequence[Unseen] = ()
     """The calls that the model behind this run has not seen finish, as far as the caller knows of them."""
@@ -71,7 +73,7 @@ class Claim(NamedTuple):
     had_deps: bool = False
     unseen: Sequence[Unseen] = ()
     """The calls that the run's model is not shown as finished."""
-    restored: bool = False
+    restored: int = 0
     has_format_1: bool = False
 
 
@@ -332,7 +334,7 @@ def _in_context(db: Db, spec: RunSpec, claimed: Claim, is_new: bool) -> Claim:
         unseen += [call for call in found if call.why == "abandoned" or call.run_id not in spec.beside]
     if thread and not spec.direct and (spec.parent or not is_new):
         unseen += precedents.later_in_thread(db, position, thread)
-    return claimed._replace(unseen=unseen, restored=bool(restored))
+    return claimed._replace(unseen=unseen, restored=restored)
 
 
 def _below(db: Db, run_id: str, entries: list[Entry]) -> Spent:

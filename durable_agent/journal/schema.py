@@ -69,7 +69,7 @@ runs = Table(
     _text("search"),
     _count("due_at_once"),  # `due_at` is not a timer, so a clock that is set back must not delay the run.
     _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
-    _count("restored"),  # The run was unfinished in a backup, and asks before its next effect.
+    _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
     _count("stranded"),  # Some version of the agent could not continue the run.
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.

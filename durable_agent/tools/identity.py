@@ -52,7 +52,12 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
     asks = tool.rules.on_repeat in ("ask", "reuse-in-run")
     window: Window = tool.options.idempotency_window or ("thread" if asks and place.thread_id else "run")
     scope = place.scope(window, tool.name)
-    mark = whole_mark = forms.mark(scope, forms.loose(sent))
+    loose = forms.loose(sent)
+    mark = forms.mark(scope, loose)
+    # A deploy may have widened the window, as one that gives the tool a cross-run key does.
+    named = tool.options.idempotency_window
+    narrower: tuple[Window, ...] = ("run", "thread") if named == "cross-run" else ("run",) if named == "thread" else ()
+    whole_marks = [mark, *(forms.mark(place.scope(each, tool.name), loose) for each in narrower)]
     key_digest, values_form = None, forms.exact(whole.data)
     if tool.rules.is_keyed:
         values, given, data = _key_parts(tool, arguments, returned_key)
@@ -69,7 +74,7 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         window,
         forms.key(scope, name),
         mark,
-        whole_mark,
+        whole_marks,
         marks,
         [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
         traits_of(tool, whole, values_form, key_digest),

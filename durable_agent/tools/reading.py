@@ -68,7 +68,14 @@ def read(values: Any, again: Any, sent: Mapping[str, Any], defaults: Mapping[str
         data[name] = reader.parameter(name, value, others.get(name), sent.get(name, ABSENT), aliased, fixed)
         if not (is_sent or aliased) or (name in defaults and _is_default(data[name], defaults[name])):
             at_default.append(name)
-    return Reading(data, tuple(at_default), tuple(sorted(reader.unset)), reader.constants, tuple(reader.generated))
+    return Reading(
+        data,
+        tuple(at_default),
+        tuple(sorted(reader.unset)),
+        reader.constants,
+        tuple(reader.generated),
+        tuple(sorted(reader.unread)),
+    )
 
 
 def plain(value: Any) -> Any:
@@ -90,6 +97,7 @@ def _is_default(data: Any, default: Any) -> bool:
 class _Reader:
     def __init__(self) -> None:
         self.unset: set[str] = set()
+        self.unread: set[str] = set()
         self.constants: dict[str, Any] = {}
         self.generated: dict[str, None] = {}
         self.is_opaque = False
@@ -133,6 +141,8 @@ class _Reader:
             parts, others = value._asdict(), dict(zip(value._fields, others.values(), strict=False))
             sent = dict(zip(value._fields, sent, strict=False)) if isinstance(sent, list) else sent
         data: dict[str, Any] = {} if isinstance(value, Mapping) else {forms.CLASS: type(value).__qualname__}
+        if isinstance(sent, dict) and all(isinstance(key, str) for key in parts):
+            self.unread.update(".".join((*path, name)) for name in sent.keys() - parts.keys())
         for key, part in parts.items():
             name = key if isinstance(key, str) else to_jsonable_python(key)
             given = sent.get(str(name), ABSENT) if isinstance(sent, dict) else ABSENT

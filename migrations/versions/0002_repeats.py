@@ -77,8 +77,7 @@ def _name_repeated_calls(connection: sa.Connection) -> None:
             AND (q.decision IS NULL OR e.started_at <= q.asked_at)
     """)
     covers = [
-        {"id": number, "covers": to_json({"calls": [[run_id, seq, 0]], "same": True, "restored": False})}
-        for number, run_id, seq in found
+        {"id": number, "covers": to_json({"calls": [[run_id, seq, 0]], "same": True})} for number, run_id, seq in found
     ]
     if covers:
         connection.execute(sa.text("UPDATE questions SET covers = :covers WHERE id = :id"), covers)
