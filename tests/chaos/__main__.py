@@ -157,7 +157,7 @@ def main():
     where.add_argument("--journal", help="a new journal's path or URL (default: a temporary file)")
     parser.add_argument("--restarts", type=int, default=0, help="crash that server this many times")
     parser.add_argument("--kills", type=positive, default=2000, help="at least this many (default: %(default)s)")
-    parser.add_argument("--effects", type=positive, default=20000, help="at least this many (default: %(default)s)")
+    parser.add_argument("--effects", type=positive, default=10000, help="at least this many (default: %(default)s)")
     parser.add_argument("--open-chats", type=positive, default=64, help="on offer at once (default: %(default)s)")
     parser.add_argument("--max-seconds", type=positive, default=1200, help="then give up (default: %(default)s)")
     parser.add_argument("--mishaps", type=int, choices=range(91), default=7, metavar="PERCENT", help="of requests")

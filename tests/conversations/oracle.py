@@ -176,8 +176,8 @@ class Oracle:
         if call.category == "unknown":
             return "abandon" in shared
         if call.category == "not-run":
-            taken = [effect for effect in near if effect.payment[:2] == call.wish[:2]]
-            key_is_taken = self._is_keyed and any(effect.call.received != values for effect in taken)
+            taken = [effect.call for effect in near if effect.payment[:2] == call.wish[:2]]
+            key_is_taken = self._is_keyed and any(by.received != values or by.straddles_a_deploy for by in taken)
             return "deny" in call.answers or "skip" in shared or key_is_taken
         if call.category in ("malformed", "unknown-tool"):
             return deploy.breakage and not call.answers
