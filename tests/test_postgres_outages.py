@@ -225,15 +225,15 @@ def test_process_that_freezes_during_its_turn_does_not_stop_the_others_for_good(
 
 
 def freeze_before_committing_an_intent(url, frozen):
-    from durable_agent.journal import postgres, rows
+    from durable_agent.journal import effects, postgres
 
     def save_and_freeze(*args):
-        save_work(*args)
+        apply(*args)
         frozen.touch()
         signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it would let this thread run on for a moment.
 
     postgres.WRITE_PATIENCE = 2
-    save_work, rows.save_work = rows.save_work, save_and_freeze
+    apply, effects.apply = effects.apply, save_and_freeze
     run(url, [Gateway().refund_tool()], REFUND)
 
 
