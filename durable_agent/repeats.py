@@ -52,6 +52,8 @@ class Traits(NamedTuple):
     unset: list[str]
     key: str | None
     """A digest of the values of the key's parts, if the tool has a key."""
+    sent: str | None = None
+    """A digest of the JSON. The effect's name may come from an earlier call that spelled the same values otherwise."""
 
     def encoded(self) -> str:
         return to_json(self)
@@ -116,7 +118,7 @@ def compare(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
     then, now = Traits.decoded(earlier.traits), call.traits
     if then.key == now.key and (now.key or has_values_of(call.reading, then)):
         return "same" if then.function == now.function else "unsure"
-    if earlier.key[:_JSON_DIGITS] == call.key[:_JSON_DIGITS]:
+    if then.sent == now.sent or earlier.key[:_JSON_DIGITS] == call.key[:_JSON_DIGITS]:
         return "unsure"
     # A key function may well tell equal arguments apart, as one that adds the date does.
     is_deliberate = call.by_function and then.key and has_values_of(call.reading, then)

@@ -15,6 +15,7 @@ from durable_agent import (
     ApprovalRequiredError,
     CodeChangedError,
     ModelError,
+    PermanentError,
     Retry,
     RunCancelledError,
     RunConflictError,
@@ -322,3 +323,21 @@ async def test_old_worker_leaves_a_run_to_the_version_that_can_continue_it(journ
             async with Worker(journal, [new]) as new_worker:
                 assert (await new_worker.result("run")).output == "done"
     assert gateway.total == 80
+
+
+def test_same_json_with_a_new_default_asks_also_if_another_spelling_was_refused_first(journal):
+    paid, mishaps = [], [PermanentError("declined")]
+
+    def paying(default):
+        @tool
+        def pay(amount: Decimal, currency: str = default):
+            if mishaps:
+                raise mishaps.pop()
+            paid.append(currency)
+
+        return [pay]
+
+    respelled = call("pay", amount="80.00")
+    run(journal, paying("USD"), call("pay", amount=80), respelled, thread_id="chat")
+    question = asked(journal, paying("EUR"), respelled, run_id="next", thread_id="chat")
+    assert (question.reason, paid) == ("repeat", ["USD"])

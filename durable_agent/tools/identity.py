@@ -65,14 +65,15 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         released = partial(released_keys.of_arguments, received, sent, tool.parameters.defaults)
     # Format 1 gave "args" the run as its window, also in a thread.
     scopes = [scope, place.scope("run", tool.name)] if tool.rules.on_repeat == "reuse-in-run" else [scope]
+    key = forms.key(scope, name)
     return Identity(
         window,
-        forms.key(scope, name),
+        key,
         mark,
         whole_mark,
         marks,
         [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
-        traits_of(tool, whole, values_form, key_digest),
+        traits_of(tool, whole, values_form, key_digest)._replace(sent=key[:12]),
         whole,
         by_function=returned_key is not ABSENT,
     )
