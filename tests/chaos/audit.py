@@ -1,6 +1,7 @@
 """The verdict: what the gateway's ledger says, against what the runs were told and what the operator approved."""
 
 import re
+import sys
 from collections import Counter, defaultdict
 
 from durable_agent import Journal
@@ -28,8 +29,10 @@ def audit(location, chats, ledger):
                     if receipt not in ledger.get(str(order), ()):
                         lost.add(order)
                 broken_approvals += call.seq in approved and not _is_as_approved(call, approved[call.seq])
+        if doubled := [order for order, receipts in ledger.items() if len(receipts) > 1]:
+            print(f"Doubled orders: {doubled[:20]}. Pass --journal to keep their runs.", file=sys.stderr)
         faults = {
-            "doubled": sum(len(receipts) > 1 for receipts in ledger.values()),
+            "doubled": len(doubled),
             "lost": len(lost),
             "broken_approvals": broken_approvals,
             "leaked": sum(len(threads) > 1 for threads in readers.values()),
