@@ -7,17 +7,17 @@ which closes with the loop; a model owns nothing that needs closing.
 import asyncio
 import functools
 import importlib
-import json
 import os
 import re
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, quote_plus, urlsplit
+from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
 import anyio
 import anyio.to_thread
 
+from durable_agent import credentials
 from durable_agent.errors import InvalidInputError, ModelError
 
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 _OPENAI = "https://api.openai.com/v1"
 _NO_KEY = "no-api-key"  # The SDK insists on a key even where the server wants none.
-_SECRET_NAME = re.compile("auth|key|token|secret|password", re.IGNORECASE)
-_PUBLIC_NAME = re.compile("(accept|content-|x-stainless-).*|api-version|connection|host|user-agent")
 
 
 class Endpoint:
@@ -85,24 +83,9 @@ def redact(text: str, client: "AsyncOpenAI", request: Any) -> str:
 
     `request` is the HTTP library's, or None if none was made. Only it has a token that was fetched for the occasion.
     """
-    secrets = [client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)]
     sent = [*request.headers.multi_items(), *request.url.params.multi_items()] if request else []
-    for name, value in sent:
-        # A gateway may call its credential anything.
-        if _SECRET_NAME.search(name) or (len(value) >= 8 and not _PUBLIC_NAME.fullmatch(name)):
-            secrets += [value.split(maxsplit=1)[-1]] if "authorization" in name and value.strip() else [value]
-    spellings = {spelling for secret in secrets if secret and secret.strip() for spelling in _spellings(secret.strip())}
-    for secret in sorted(spellings, key=len, reverse=True):
-        # A stand-in such as "x" must not eat letters out of words.
-        pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-        text = re.sub(pattern, "[redacted]", text)
-    return re.sub(r"\bsk-[\w*-]{8,}", "[redacted]", text)
-
-
-def _spellings(secret: str) -> tuple[str, ...]:
-    """As it is, in a URL, and in JSON."""
-    in_json = json.dumps(secret)[1:-1]
-    return secret, quote(secret), quote(secret, safe=""), quote_plus(secret), in_json, in_json.replace("/", r"\/")
+    own = client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)
+    return credentials.redact(text, *own, *credentials.in_request(sent))
 
 
 def _checked_url(text: str, field: str) -> str:
