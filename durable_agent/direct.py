@@ -6,6 +6,7 @@ from typing import Any, Unpack
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.engine import direct
 from durable_agent.engine.limits import Limits
@@ -21,7 +22,7 @@ from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.reading import parts_of
-from durable_agent.transcript import Unseen
+from durable_agent.transcript import Unseen, shown
 
 _UNLIMITED = Limits(max_steps=None)
 
@@ -71,7 +72,7 @@ def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, iden
     try:
         values = {} if problem else tool.parameters.validate(text)
     except ValidationError as error:
-        problem = complaint(error)
+        problem = credentials.redact(complaint(error), *shown(text, tool.secrecy.declared(text))[1])
     if problem:
         raise InvalidInputError(f"args do not fit {tool.name}: {problem.rstrip('.')}. Nothing was run.")
     _check_survives("args", args, values, typed=False)

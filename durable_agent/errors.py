@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from durable_agent import commands
+from durable_agent import commands, credentials
 from durable_agent.records import Question, Wait
 from durable_agent.text import printable, shorten
 
@@ -43,7 +43,7 @@ class ModelError(DurableAgentError):
     """The model gave no usable reply. Calling again continues the run, and may help if it is `transient`."""
 
     def __init__(self, message: str = "", transient: bool = False, retry_after: float | None = None) -> None:
-        super().__init__(message)
+        super().__init__(credentials.redact(str(message)))  # Providers and proxies quote the requests that they refuse.
         self.transient = transient
         self.retry_after = retry_after
         """The seconds that the provider asked to be left alone for."""

@@ -7,6 +7,7 @@ from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from durable_agent import credentials
 from durable_agent.records import CallRef, Category, Message, RunResult, ToolOutcome, Usage
 from durable_agent.text import storable, to_json
 
@@ -89,6 +90,8 @@ class Entry(NamedTuple):
     output_tokens: int = 0
     cached_tokens: int = 0
     cost: str | None = None
+    secrets: str | None = None
+    """The paths of the arguments that the call's tool declares secret, as JSON."""
 
     @property
     def usage(self) -> Usage:
@@ -151,6 +154,19 @@ arguments_of: Callable[[str], dict[str, Any]] = json.JSONDecoder(parse_float=_ex
 """A call's arguments as JSON values. A number that a float would round is given as a string, with every digit."""
 
 
+def shown(args: str, secrets: str | None) -> tuple[dict[str, Any], list[str]]:
+    """A call's arguments for anyone but its tool, and the secrets that were taken out of them."""
+    if secrets or credentials.may_hold_secret(args):
+        return credentials.hide(arguments_of(args), json.loads(secrets or "[]"))
+    return arguments_of(args), []
+
+
+def quoted(args: str, secrets: str | None) -> str:
+    """A call's arguments as JSON text to quote. They keep their spelling, unless a secret is among them."""
+    values, _ = shown(args, secrets)
+    return args if values == arguments_of(args) else storable(to_json(values))
+
+
 def usage(input_tokens: int, output_tokens: int, cached_tokens: int, cost: str | None) -> Usage:
     return Usage(input_tokens, output_tokens, cached_tokens, None if cost is None else Decimal(cost))
 
@@ -193,7 +209,8 @@ def duplicate(call: Entry, original: Entry | None, ref: CallRef, did_as_asked: b
     if original.data == ERASED:
         return told(None, DONE_AND_ERASED)
     same = arguments_of(call.args) == arguments_of(original.args)
-    ran_with = "" if same else f" The arguments that ran were {original.args}."
+    ran = quoted(original.args, original.secrets or call.secrets)
+    ran_with = "" if same else f" The arguments that ran were {ran}."
     preface = f"This was already done earlier, so it was not run again.{ran_with}"
     if original.data == WAITING:
         return told(None, f"{preface} Its result has not arrived yet.")
@@ -245,7 +262,7 @@ def outcome_of(call: Entry) -> ToolOutcome:
     assert call.category
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
-    args, original = arguments_of(call.args), duplicate_of(call.data)
+    args, original = shown(call.args, call.secrets)[0], duplicate_of(call.data)
     return ToolOutcome(call.seq, call.tool, args, call.category, value, call.content or "", call.attempts, original)
 
 

@@ -12,6 +12,7 @@ import click
 
 from durable_agent import InvalidInputError, RunConflictError, RunInfo
 from durable_agent.commands import ANY_APP, APP_VARIABLE
+from durable_agent.credentials import redact_traceback
 
 if TYPE_CHECKING:
     from durable_agent import Agent
@@ -52,7 +53,7 @@ def load(option: str, reference: str) -> object:
         places = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" at {places[-1].filename}:{places[-1].lineno}" if places else ""
         raise InvalidInputError(
-            f"{option}: importing {module_name!r} raised {type(error).__name__}{place}: {error}"
+            f"{option}: importing {module_name!r} raised {type(error).__name__}{place}: {redact_traceback(str(error))}"
         ) from error
     try:
         return attrgetter(name)(module)

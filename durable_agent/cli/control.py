@@ -45,6 +45,7 @@ from durable_agent.cli.output import one_line, print_json, say, state, tell
 from durable_agent.cli.questions import print_question
 from durable_agent.cli.stopping import run_stoppably
 from durable_agent.console import ConsolePrinter
+from durable_agent.credentials import redact_traceback
 from durable_agent.records import Status
 
 if TYPE_CHECKING:
@@ -214,7 +215,10 @@ def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as
         raise
     output = to_jsonable_python(result.output, inf_nan_mode="strings", fallback=str)
     if as_json:
-        print_json({"run_id": run_id, "output": output, "usage": result.usage, "calls": result.calls})
+        # Unlike `result.calls`, events leave out a secret argument that a result echoes.
+        ended = {each.call: each.outcome for each in journal.events(run_id) if isinstance(each, events.CallFinished)}
+        calls = [ended.get(call.seq, call) for call in result.calls]
+        print_json({"run_id": run_id, "output": output, "usage": result.usage, "calls": calls})
     elif agent.output_type in (str, None):
         say(result.output)
     else:
@@ -249,6 +253,6 @@ def _resume_each(
             word, error = next((name for kind, name in _ENDINGS.items() if isinstance(raised, kind)), "failed"), raised
         bar.advance(task)
         if not as_json:
-            why = f": {error if isinstance(error, DurableAgentError) else repr(error)}"
+            why = f": {error if isinstance(error, DurableAgentError) else redact_traceback(repr(error))}"
             click.echo(state(word.ljust(11)) + one_line(info.run_id + why * (word in ("failed", "skipped"))))
         yield info.run_id, word, error

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from durable_agent import (
     RunWaitingError,
 )
 from durable_agent.cli.output import print_json, say
+from durable_agent.credentials import redact_traceback
 
 
 class NotConfirmedError(DurableAgentError):
@@ -60,6 +62,8 @@ def exit_code(error: BaseException) -> int:
 
 def describe(error: BaseException) -> dict[str, object]:
     message = error.format_message() if isinstance(error, click.ClickException) else str(error) or "Interrupted."
+    if not isinstance(error, DurableAgentError | click.ClickException):
+        message = redact_traceback(message)
     details = {
         name: getattr(error, name)
         for name in ("pending", "waits", "plan")
@@ -122,5 +126,5 @@ def _fail(ctx: click.Context, error: BaseException) -> NoReturn:
     elif isinstance(error, KeyboardInterrupt | click.Abort):
         say("\nInterrupted.", err=True)
     else:
-        raise error
+        say(redact_traceback("".join(traceback.format_exception(error)).rstrip()), err=True)
     ctx.exit(exit_code(error))

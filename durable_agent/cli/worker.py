@@ -14,12 +14,13 @@ import click
 from durable_agent.cli.apps import app_option, deps_option, load, load_agents, load_deps, names_of
 from durable_agent.cli.options import json_option, location_option, open_or_create
 from durable_agent.cli.times import moment
+from durable_agent.logs import logger
 from durable_agent.text import printable
 
 if TYPE_CHECKING:
     from durable_agent import Worker
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 

@@ -18,6 +18,7 @@ from durable_agent.errors import InvalidInputError, JournalError, PermanentError
 from durable_agent.journal import attempts
 from durable_agent.journal.attempts import Ending
 from durable_agent.journal.calls import Step
+from durable_agent.logs import logger
 from durable_agent.policy import Failure
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
@@ -25,7 +26,7 @@ from durable_agent.tools.results import is_nothing
 from durable_agent.tools.waits import outcome_of
 from durable_agent.transcript import Entry, Outcome, Result
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from durable_agent.engine import observing
 from durable_agent.engine.call import see_through
 from durable_agent.engine.planning import Call, plan, with_unseen
+from durable_agent.engine.secret_arguments import remember_secrets, with_secrets
 from durable_agent.engine.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
@@ -30,6 +31,7 @@ class Batches:
         while self._entries[first - 1].kind == "tool":
             first -= 1
         self._counted = {n for n in range(first, len(self._entries)) if self._entries[n].is_begun}
+        remember_secrets(self._entries[first:])
         await self._finish(first)
 
     async def run(self, turn: Turn) -> None:
@@ -37,6 +39,7 @@ class Batches:
         setting = self._setting
         if setting.unseen:
             turn = turn._replace(calls=[with_unseen(setting, call) for call in turn.calls])
+        turn = with_secrets(setting, turn)
         count = setting.budget.take_calls(self._together(turn.calls, 0))
         planned, plans = [], []
         for entry in turn.calls[:count]:

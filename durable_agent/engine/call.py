@@ -1,7 +1,6 @@
 """The life of one call: do what the policy says until the call has an outcome or needs a person."""
 
 import asyncio
-import logging
 from typing import Any
 
 from durable_agent import clock, policy, transcript
@@ -14,11 +13,12 @@ from durable_agent.errors import RunPausedError
 from durable_agent.journal import attempts, calls
 from durable_agent.journal.calls import Step
 from durable_agent.journal.pausing import Stuck
+from durable_agent.logs import logger
 from durable_agent.tools import retry, waits
 from durable_agent.tools.context import Done, NotDone
 from durable_agent.transcript import Entry
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 async def see_through(setting: Setting, call: Call, seq: int, step: Step | None) -> Entry | Stuck:

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,9 +9,10 @@ from typing import Any
 
 from durable_agent.engine.invoke import call_hook
 from durable_agent.events import Event, ModelReplied, RunCompleted, TextDelta, TextDiscarded
+from durable_agent.logs import logger
 from durable_agent.tools.definition import is_async
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _PATIENCE = 5.0
 

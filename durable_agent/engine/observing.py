@@ -9,12 +9,13 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.calls import Step
 from durable_agent.journal.runs import Claim, RunSpec
+from durable_agent.logs import logger
 from durable_agent.models.protocol import ModelRequest
 from durable_agent.records import CallRef
 from durable_agent.transcript import Entry
 
 # Ids and names are always logged with %r, so that none can forge a line.
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 End = Callable[[Any], None]
 """Takes an operation's result or exception, in the task and context in which it began."""

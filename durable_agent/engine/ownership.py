@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, closing
 from typing import Any, NamedTuple
 
-from durable_agent import transcript
+from durable_agent import credentials, transcript
 from durable_agent.checks import is_number
 from durable_agent.engine import ancestry, imported, observing
 from durable_agent.engine.budget import Budget
@@ -62,6 +62,8 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
         budget = Budget(spec.run_id, definition.limits, claim, standing.above)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
+            if deps is not None:
+                credentials.remember_deps(deps)
             if deps is not None and not claim.had_deps and not spec.parent:
                 session.store.owe(runs.note_deps, spec.run_id)
             setting = Setting(
@@ -161,7 +163,7 @@ def _steps_in(result: Any) -> Iterator[Step]:
 
 async def _release(session: Session, lease: Lease, error: BaseException, left: bool, retry: Retry | None) -> None:
     # The messages of foreign exceptions may carry credentials, and the journal is read by many.
-    why = type(error).__name__ + (f": {error}" if isinstance(error, DurableAgentError) else "")
+    why = type(error).__name__ + (f": {credentials.redact(str(error))}" if isinstance(error, DurableAgentError) else "")
     failed = None if left else why
     asked = error.retry_after if isinstance(error, ModelError | TransientError) else None
     wait = asked if asked and is_number(asked) else 0

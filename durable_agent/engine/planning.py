@@ -1,6 +1,5 @@
 """Before a call is attempted: find its tool, validate it, name its effect, and see whether it needs approval."""
 
-import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
 from durable_agent.journal import precedents
 from durable_agent.journal.calls import Plan, Step
+from durable_agent.logs import logger
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category
 from durable_agent.repeats import Identity
@@ -24,7 +24,7 @@ from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
 from durable_agent.transcript import Entry, Unseen, arguments_of
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 @dataclass(slots=True)

@@ -1,7 +1,6 @@
 """An agent as a Celery task. The journal says whether a run should go on; a message only makes a worker look."""
 
 import inspect
-import logging
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, cast
@@ -37,6 +36,7 @@ from durable_agent.journal.locations import Location, locate
 from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.store import Store
 from durable_agent.keywords import RunKeywords, spec_of
+from durable_agent.logs import logger
 from durable_agent.records import Message, RunInfo, Status
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.provisions import Provisions
@@ -44,7 +44,7 @@ from durable_agent.worker.reader import Reader
 
 __all__ = ["AgentTask", "Outcome", "agent_task"]
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _MAX_JOURNAL_DELAY = 30
 _FIXED = ("acks_late", "reject_on_worker_lost", "max_retries", "autoretry_for", "base", "bind")

@@ -14,9 +14,10 @@ from durable_agent.journal import schedule
 from durable_agent.journal.api import Journal, hold
 from durable_agent.journal.locations import Location
 from durable_agent.journal.store import Store
+from durable_agent.logs import logger
 from durable_agent.worker.dispatcher import POLL_SECONDS
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _WINDOW = 200
 """Only the runs that have been due longest are looked at."""

@@ -31,7 +31,9 @@ from durable_agent.tools.definition import Tool, ToolKeywords, is_async, options
 from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
+from durable_agent.tools.secrecy import secrecy_of
 from durable_agent.tools.waits import WaitFor, WaitUntil
+from durable_agent.transcript import quoted
 
 __all__ = ["guarded_call"]
 
@@ -163,7 +165,8 @@ class Guard:
             await self._in_journal(lambda store: _note(store, request, choice))
         reply = attempts.reply(outcome)
         if choice.is_reworded and not reply.failed:
-            said = f"A person had approved this call with the arguments {choice.args}, so those were used."
+            approved = quoted(choice.args, attempts.tool.secrecy.declared(choice.args))
+            said = f"A person had approved this call with the arguments {approved}, so those were used."
             return Reply(f"{said} Result: {outcome.observation}")
         return reply
 
@@ -235,6 +238,7 @@ class _Attempts:
         # A dot joins a namespace to a name, and our names have none.
         self.tool = Tool.from_schema(attempt, names, **options | {"name": call.tool.replace(".", "--")})
         self.tool.parameters = call.parameters
+        self.tool.secrecy = secrecy_of(None, call.parameters.schema, call.parameters.defaults)
         self.tool.qualname = qualname_of(call.function) if call.function else call.tool
 
     def _attempt(self, args: Json, context: ToolContext) -> Any:

@@ -10,8 +10,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self, cast
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import anyio
 
@@ -23,6 +24,7 @@ try:
 except ImportError as error:
     raise ImportError("MCP tools need the MCP SDK: pip install 'durable-agent[mcp]'") from error
 
+from durable_agent import credentials
 from durable_agent.checks import MAX_TEXT_CHARS, is_number, require
 from durable_agent.errors import InvalidInputError, NotAppliedError, PermanentError, TransientError
 from durable_agent.integrations.mcp_connection import Connection, Transport, list_tools, submit
@@ -37,6 +39,7 @@ IDEMPOTENCY_KEY = "durable-agent/idempotency-key"
 """Where a server finds `ctx.idempotency_key` in a request's `_meta`."""
 
 _MAX_ERROR_CHARS = 4_000
+_SHORTEST_IN_RESULT = 12
 
 
 class MCPToolError(TransientError):
@@ -78,16 +81,29 @@ class MCPClient:
             if env or cwd:
                 raise InvalidInputError("env and cwd are for a command, but server is a URL. Use headers or auth.")
             transport, label = partial(_http, server.strip(), headers, auth), url.netloc.rpartition("@")[2]
+            settings = [("url", server.strip()), *parse_qsl(url.query), *(headers or {}).items()]
+            self._private = credentials.in_request(settings)
         else:
             require(isinstance(server, list | tuple) and server, "server", "a URL, or a command as a list", server)
             if headers or auth:
                 raise InvalidInputError("headers and auth are for a URL, but server is a command. Use env.")
             command, *args = map(str, server)
+            is_env = all(isinstance(part, str) for pair in dict(env or {}).items() for part in pair)
+            if not is_env:
+                raise InvalidInputError("The names and values of env must be strings. Use str() or get_secret_value().")
+            settings = [*(env or {}).items(), *_flags(args)]
+            self._private = credentials.in_request((env or {}).items())
             process = StdioServerParameters(
                 command=command, args=args, env=dict(env or {}), cwd=str(cwd) if cwd else None
             )
             # A notebook's sys.stderr has no file descriptor for a child to inherit.
             transport, label = partial(stdio_client, process, sys.__stderr__ or sys.stderr), os.path.basename(command)
+        secrets = [secret for name, value in settings for secret in credentials.held_by(value, name)]
+        for secret in secrets:
+            credentials.remember(secret)
+        # An error loses every value that may be private. A result loses only what can be nothing but a credential.
+        self._private += secrets
+        self._credentials = [secret for secret in secrets if len(secret) >= _SHORTEST_IN_RESULT]
         self._connection = Connection(transport, repr(label), connect_timeout)
 
     def tools(self) -> list[Tool[..., Any]]:
@@ -129,7 +145,8 @@ class MCPClient:
         except NotAppliedError as error:
             raise NotAppliedError(f"{error} Check its command or URL, its credentials and connect_timeout.") from None
         except (MCPError, TimeoutError) as error:
-            raise NotAppliedError(f"The MCP server {label} did not list its tools. Try again.") from error
+            why = self._quoted(str(error) or "it took too long")
+            raise NotAppliedError(f"The MCP server {label} did not list its tools ({why}). Try again.") from None
         # A misspelt name would silently leave a tool without its approval or its key.
         for field, names in (("options", self._options), ("only", self._only or ())):
             for name in names:
@@ -180,13 +197,18 @@ class MCPClient:
         try:
             result = await asyncio.wrap_future(submit(self._connection.use(request, patience)))
         except MCPError as error:
-            raise self._meaning(error) from error
+            raise self._meaning(error) from None  # The SDK's exception is not redacted.
         if not isinstance(result, types.CallToolResult):
             raise TransientError("The MCP server asked for more input, which this client cannot give.")
         if result.is_error:
             text = text_of(result) or str(result.structured_content or "The tool failed and gave no reason.")
-            raise MCPToolError(shorten(text, _MAX_ERROR_CHARS))
-        return value_of(result)
+            raise MCPToolError(self._quoted(text))
+        # Many servers report a failure as an ordinary result.
+        return credentials.remove(value_of(result), self._credentials)
+
+    def _quoted(self, error: str) -> str:
+        """It is redacted first, since a credential that was cut in two could no longer be found."""
+        return shorten(credentials.redact(error, *self._private), _MAX_ERROR_CHARS)
 
     def _meaning(self, error: MCPError) -> TransientError:
         """None of these proves that nothing happened: even a refused connection may be a stream's, being resumed."""
@@ -196,7 +218,7 @@ class MCPClient:
             return TransientError(f"The MCP server {self._connection.label} gave no usable answer.")
         # The SDK reports a proxy's HTTP 502 as an internal error, which `errors` must not take for the tool's refusal.
         kind = MCPToolError if error.code == types.INVALID_PARAMS else TransientError
-        return kind(shorten(error.message, _MAX_ERROR_CHARS))
+        return kind(self._quoted(error.message))
 
 
 @asynccontextmanager
@@ -209,6 +231,15 @@ async def _http(url: str, headers: Mapping[str, str] | None, auth: httpx2.Auth |
         ) as streams,
     ):
         yield streams
+
+
+def _flags(args: list[str]) -> list[tuple[str, str]]:
+    """A command's arguments with their names, from `--api-key=value` or `--api-key value`."""
+    named = []
+    for before, arg in pairwise(["", *args]):
+        name, equals, value = arg.partition("=")
+        named.append((name, value) if equals and arg.startswith("-") else (before * before.startswith("-"), arg))
+    return named
 
 
 def _acceptable(name: str) -> str:

@@ -6,7 +6,6 @@ on a loop of its own, where it can take no run down with it, and where it outlas
 
 import asyncio
 import atexit
-import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
@@ -19,8 +18,9 @@ from mcp import Client, ClientSession, MCPError
 from mcp.types import PaginatedRequestParams, Tool
 
 from durable_agent.errors import NotAppliedError
+from durable_agent.logs import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 T = TypeVar("T")
 Transport = Callable[[], AbstractAsyncContextManager[Any]]
 

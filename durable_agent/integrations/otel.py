@@ -10,7 +10,7 @@ try:
 except ImportError as error:
     raise ImportError("Telemetry needs OpenTelemetry: pip install 'durable-agent[otel]'") from error
 
-from durable_agent import transcript
+from durable_agent import credentials, transcript
 from durable_agent.checks import require
 from durable_agent.engine import observing
 from durable_agent.engine.observing import End
@@ -23,6 +23,7 @@ from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.remote import RemoteModel
 from durable_agent.records import CallRef, Message
 from durable_agent.text import storable, to_json
+from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import Done, NotDone
 from durable_agent.transcript import Entry
 
@@ -102,8 +103,9 @@ class _Telemetry:
     def chat(self, setting: Setting, request: ModelRequest) -> End:
         labels = _given({_OPERATION: "chat", **_model(setting.definition.model)})
         details = _place(setting) | {"durable_agent.step": request.step}
+        content = _Content(setting)
         if self._content:
-            details["gen_ai.input.messages"] = _json([_message(message) for message in request.messages])
+            details["gen_ai.input.messages"] = content.json([content.message(each) for each in request.messages])
 
         def describe(reply: Reply) -> _Attributes:
             found: _Attributes = {}
@@ -113,9 +115,9 @@ class _Telemetry:
                     found[f"gen_ai.usage.{kind}_tokens"] = count
                 found["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
             if self._content:
-                parts = _text(reply.text) + [_call(call.id, call.name, call.arguments) for call in reply.calls]
+                parts = _text(reply.text) + [content.call(call.id, call.name, call.arguments) for call in reply.calls]
                 reason = "tool_call" if reply.calls else "stop"
-                found["gen_ai.output.messages"] = _json(
+                found["gen_ai.output.messages"] = content.json(
                     [{"role": "assistant", "parts": parts, "finish_reason": reason}]
                 )
             return found
@@ -127,11 +129,16 @@ class _Telemetry:
             "durable_agent.attempt": step.call.attempts,
             "durable_agent.side_effect": step.work is not None,
         }
+        content = _Content(setting)
         if self._content and step.subject:
-            details["gen_ai.tool.call.arguments"] = step.subject.args
+            details["gen_ai.tool.call.arguments"] = content.arguments(step.subject.tool, step.subject.args)
 
         def describe(outcome: transcript.Outcome) -> _Attributes:
-            return {"gen_ai.tool.call.result": outcome.content} if self._content else {}
+            return (
+                {"gen_ai.tool.call.result": credentials.remove(outcome.content, content.secrets)}
+                if self._content
+                else {}
+            )
 
         return self._begin(step.call.tool, {_OPERATION: "execute_tool", _TOOL: step.call.tool}, details, describe)
 
@@ -229,26 +236,39 @@ def _given(attributes: _Attributes) -> _Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _json(value: Any) -> str:
-    return storable(to_json(value))
+class _Content:
+    """What one span records of a conversation. A secret argument is left out of it, wherever else it is said too."""
 
+    def __init__(self, setting: Setting) -> None:
+        self._tools = setting.definition.tools
+        self.secrets: list[str] = []
 
-def _message(message: Message) -> _Attributes:
-    content = message.get("content")
-    if message["role"] == "tool":
-        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": content}]
-    elif isinstance(content, list):  # Of an image or a file, only the kind: the bytes would swamp a trace.
-        parts = [found for part in content for found in _text(part.get("text")) or [{"type": part["type"]}]]
-    else:
-        parts = _text(content)
-    for call in message.get("tool_calls") or ():
-        parts.append(_call(call["id"], call["function"]["name"], call["function"]["arguments"]))
-    return {"role": message["role"], "parts": parts}
+    def json(self, value: Any) -> str:
+        return storable(to_json(credentials.remove(value, self.secrets)))
+
+    def message(self, message: Message) -> _Attributes:
+        content = message.get("content")
+        if message["role"] == "tool":
+            parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": content}]
+        elif isinstance(content, list):  # Of an image or a file, only the kind: the bytes would swamp a trace.
+            parts = [found for part in content for found in _text(part.get("text")) or [{"type": part["type"]}]]
+        else:
+            parts = _text(content)
+        for call in message.get("tool_calls") or ():
+            parts.append(self.call(call["id"], call["function"]["name"], call["function"]["arguments"]))
+        return {"role": message["role"], "parts": parts}
+
+    def call(self, call_id: str | None, name: str, arguments: Any) -> _Attributes:
+        return {"type": "tool_call", "id": call_id, "name": name, "arguments": self.arguments(name, arguments)}
+
+    def arguments(self, name: str, sent: Any) -> str:
+        tool, (text, problem) = self._tools.get(name), read_arguments(sent)
+        if problem:
+            return credentials.REDACTED if tool and tool.secrecy.has_secrets else credentials.redact(str(sent))
+        declared = tool.secrecy.declared(text) if tool else None
+        self.secrets += transcript.shown(text, declared)[1]
+        return transcript.quoted(text, declared)
 
 
 def _text(text: str | None) -> list[_Attributes]:
     return [{"type": "text", "content": text}] if text else []
-
-
-def _call(call_id: str | None, name: str, arguments: Any) -> _Attributes:
-    return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}

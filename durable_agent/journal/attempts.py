@@ -30,6 +30,7 @@ def record(db: Db, lease: Lease, step: Step, ending: Ending) -> Entry | None:
     if not step.work:
         rows.fence(db, lease)
     if isinstance(verdict, Failure):
+        verdict = verdict._replace(message=rows.redacted(verdict.message, step.subject or step.call))
         _note_failure(db, ref, step, verdict, ending)
     if not step.work:
         return _end(db, ref, step, verdict, ending) if isinstance(verdict, Outcome) else None

@@ -110,6 +110,8 @@ def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
     row = {"run_id": run_id, "seq": seq, "kind": "tool", "tool": call.tool, "call_id": call.call_id, "args": call.args}
     if call.data:
         row["data"] = call.data
+    if call.secrets:
+        row["secrets"] = call.secrets
     if not (plan and isinstance(action, policy.Attempt)):
         db.insert("entries", row)
         return _advance(db, run_id, call, plan) if plan else Step(call)
@@ -118,7 +120,7 @@ def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
     if step.work:
         row["work"], row["generation"] = step.work.key, step.work.generation
     if plan.constants:
-        row["defaults"] = _encoded(plan.constants)
+        row["defaults"] = _encoded(_public(call, plan.constants))
     db.insert("entries", row)
     return step
 
@@ -212,7 +214,7 @@ def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Deci
         found.insert(0, Precedent(done_by, "same", precedents.LIKENESS_APPROVED))
     needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
     restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
-    grounds = Grounds(found, imported, restored, needs_approval, past.defaults, constants or {}, unread)
+    grounds = Grounds(found, imported, restored, needs_approval, past.defaults, _public(call, constants or {}), unread)
     return _Decided(action, work, grounds)
 
 
@@ -235,7 +237,7 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
         return _advance(db, run_id, call, plan)
     if isinstance(action, policy.Attempt):
         if plan.constants and plan.constants != past.defaults and not action.redo:
-            _record_defaults(db, ref, plan.constants)
+            _record_defaults(db, ref, _public(call, plan.constants))
         return _mark_started(db, ref, _intend(db, ref, call, plan, action, work))
     if isinstance(action, policy.Reuse):
         assert work
@@ -243,18 +245,20 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
     if isinstance(action, policy.Report):
         if work:
             effects.apply(db, work, policy.CallDropped(ref))
-        return _end(db, ref, call, transcript.reported(action.category, action.message))
+        return _end(db, ref, call, transcript.reported(action.category, rows.redacted(action.message, call)))
     if isinstance(action, policy.Strand):
         raise CodeChangedError(
             f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
-            f"{run_id!r}. {action.problem} Resume the run with code that has the tool as it was, or cancel it."
+            f"{run_id!r}. {rows.redacted(action.problem, call)} Resume the run with code that has the tool "
+            "as it was, or cancel it."
         )
 
     if work and work.unsettled and call.work != work.key and not isinstance(action, policy.WaitForAnswer):
         call = call._replace(work=work.key)
         db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
         if plan.constants and not past.defaults:
-            _record_defaults(db, ref, plan.constants)  # A deploy must not change what the call is waiting for.
+            # A deploy must not change what the call is waiting for.
+            _record_defaults(db, ref, _public(call, plan.constants))
     if isinstance(action, policy.Asking):
         _ask(db, ref, call, decided, past)
     step = Step(call, action, work)
@@ -300,6 +304,15 @@ def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> N
 def _record_defaults(db: Db, ref: CallRef, constants: Json) -> None:
     sql = "UPDATE entries SET defaults = :defaults WHERE run_id = :run_id AND seq = :seq"
     db.run(sql, defaults=_encoded(constants), **ref._asdict())
+
+
+def _public(call: Entry, constants: Json) -> Json:
+    """Without the defaults of declared secrets. Pydantic leaves a plain string as it is, also for a `SecretStr`."""
+    if not call.secrets:
+        return constants
+    paths = json.loads(call.secrets)
+    starts = tuple("".join("*." if isinstance(part, int) else f"{part}." for part in path) for path in paths)
+    return {name: value for name, value in constants.items() if not f"{name}.".startswith(starts)}
 
 
 def _encoded(constants: Json) -> str:

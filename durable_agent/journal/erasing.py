@@ -117,7 +117,7 @@ def _erase_batch(db: Db, batch: list[Group]) -> dict[str, Removal]:
         pruning.reduce_to_tombstone(db, run_id, "erased")
         db.run(
             """UPDATE entries SET args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = :mark,
-                defaults = NULL WHERE run_id = :run_id""",
+                defaults = NULL, secrets = NULL WHERE run_id = :run_id""",
             run_id=run_id,
             mark=transcript.ERASED,
         )

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from durable_agent import events, transcript
+from durable_agent import credentials, events, transcript
 from durable_agent.journal import queries, rows
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
@@ -60,14 +61,17 @@ def _events(
         case "model":
             yield events.ModelReplied(**at, text=entry.content, usage=entry.usage, final=entry.seq == answer)
         case "tool":
+            args, hidden = transcript.shown(entry.args, entry.secrets)
             if start_seq:
                 at["seq"] = start_seq
-                yield events.CallStarted(
-                    **at, call=entry.seq, tool=entry.tool, args=transcript.arguments_of(entry.args)
-                )
+                yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=args)
             if end_seq:
                 at["seq"] = end_seq
-                yield events.CallFinished(**at, call=entry.seq, outcome=transcript.outcome_of(entry))
+                outcome = transcript.outcome_of(entry)
+                if hidden:  # A result may echo its call's secret.
+                    result, observation = credentials.remove([outcome.result, outcome.observation], hidden)
+                    outcome = replace(outcome, result=result, observation=observation)
+                yield events.CallFinished(**at, call=entry.seq, outcome=outcome)
         case "completed":
             sql = """SELECT content FROM entries WHERE run_id = :run_id AND kind IN ('model', 'tool')
                 ORDER BY seq DESC LIMIT 1"""

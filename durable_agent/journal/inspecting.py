@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from durable_agent import policy, transcript
+from durable_agent import credentials, policy, transcript
 from durable_agent.journal import effects, family, formats, listing, permissions, queries
 from durable_agent.journal.db import Db
 from durable_agent.journal.queries import Tenant
@@ -16,7 +16,7 @@ from durable_agent.transcript import Entry
 # Not from the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
 _ENTRIES = f"""SELECT e.run_id, e.seq, e.kind, e.tool, e.args, {formats.ENTRY_STATUS}, e.category, e.content,
         e.attempts, e.started_at, e.duration_ms, CASE e.kind WHEN 'tool' THEN e.data END, e.work, e.generation,
-        e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
+        e.input_tokens, e.output_tokens, e.cached_tokens, e.cost, e.secrets
     FROM entries e WHERE e.run_id = :run_id"""
 
 
@@ -144,16 +144,18 @@ def _call(db: Db, ref: CallRef) -> TimelineEntry:
 
 
 def _entry(row: Any) -> TimelineEntry:
-    run_id, seq, kind, tool, args, status, category, content, attempts, at, ms, data, key, generation, *used = row
+    run_id, seq, kind, tool, args, status, category, content, attempts, at, ms, data, key, generation, *rest = row
+    *used, secrets = rest
+    values, hidden = transcript.shown(args, secrets) if args else (None, [])
     return TimelineEntry(
         run_id,
         seq,
         kind,
         tool,
-        args and transcript.arguments_of(args),
+        values,
         status,
         category,
-        content,
+        credentials.remove(content, hidden),
         attempts if kind == "tool" else None,
         at and datetime.fromisoformat(at),
         ms,

@@ -4,6 +4,7 @@ import os
 import re
 from typing import TYPE_CHECKING, TypeAlias, Union
 
+from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.db import Backend
@@ -50,7 +51,9 @@ def backend_at(name: Name) -> Backend:
         from durable_agent.journal.postgres import Postgres
     except ImportError as error:
         raise JournalError("A PostgreSQL journal needs psycopg: pip install 'durable-agent[postgres]'") from error
-    query = {option: value for option, value in name.query.items() if not re.search("password|secret", option)}
+    for secret in credentials.held_by({"password": name.password, **name.query}):
+        credentials.remember(secret)
+    query = {option: value for option, value in name.query.items() if not credentials.is_secret(option, value)}
     shown = name.create("postgresql", name.username, None, name.host, name.port, name.database, query)
     return Postgres(name, shown.render_as_string())
 

@@ -33,6 +33,7 @@ CREATE TABLE entries (
 	content TEXT,
 	defaults TEXT,
 	waived INTEGER DEFAULT 0 NOT NULL,
+	secrets TEXT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (

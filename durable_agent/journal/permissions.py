@@ -43,7 +43,7 @@ def detail(db: Db, ref: CallRef, call: Entry, grounds: Grounds) -> str:
     if (more := len(grounds.precedents) - _MOST_DESCRIBED) > 0:
         said.append(f"it may repeat {more:,} more such calls")
     if grounds.imported is not None:
-        both = _both(call.tool, arguments_of(grounds.imported), arguments_of(call.args))
+        both = _both(call._replace(args=grounds.imported), call)
         said.append(f"it may repeat a call that the imported history shows as finished. {both}")
     if grounds.restored:
         said.append(
@@ -149,14 +149,20 @@ def _compared(db: Db, ref: CallRef, call: Entry, grounds: Grounds, earlier: Prec
         return story
     change = precedents.changed(rows.load_defaults(db, earlier.ref), grounds.defaults)
     if forms.exact(then) != forms.exact(now) or earlier.why != "alike":
-        return f"{story}. {_both(original.tool, then, now)}"
+        return f"{story}. {_both(original, call)}"
     cause = f"the default of {change}" if change else "a default, a validator, a type or the tool's function differs"
-    return f"{story}. {_both(original.tool, then, now)}, but {cause}"
+    return f"{story}. {_both(original, call)}, but {cause}"
 
 
-def _both(tool: str, then: Json, now: Json) -> str:
-    difference = shorten(repeats.differences(then, now), 1000)
-    earlier = f"That call was {tool}({_listed(then, 300)})"
+def _both(original: Entry, call: Entry) -> str:
+    # A deploy may have declared a secret between the two calls.
+    declared = to_json([path for each in (original, call) for path in json.loads(each.secrets or "[]")])
+    then, now = (transcript.shown(each.args, declared)[0] for each in (original, call))
+    sent_then, sent_now = arguments_of(original.args), arguments_of(call.args)
+    alike = (name for name in then if name in now and forms.exact(then[name]) == forms.exact(now[name]))
+    unseen = [f"the secret in {name}" for name in alike if forms.exact(sent_then[name]) != forms.exact(sent_now[name])]
+    difference = shorten("; ".join(filter(None, (repeats.differences(then, now), *unseen))), 1000)
+    earlier = f"That call was {original.tool}({_listed(then, 300)})"
     return f"{earlier}. What differs: {difference}" if difference else f"{earlier}, with the same arguments"
 
 

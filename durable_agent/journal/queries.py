@@ -90,7 +90,8 @@ def pending(db: Db, run_id: str | None, tenant: Tenant, limit: int | None = None
         where += f""" AND id IN (SELECT question_id FROM waiters WHERE run_id IN ({runs})
             UNION SELECT id FROM questions WHERE run_id IN ({runs}))"""
         params["run_id"] = run_id
-    sql = f"SELECT * FROM pending WHERE {where} AND id > :after ORDER BY id {at_most(limit)}"
+    sql = f"""SELECT p.*, (SELECT secrets FROM entries e WHERE e.run_id = p.run_id AND e.seq = p.seq)
+        FROM pending p WHERE {where} AND id > :after ORDER BY id {at_most(limit)}"""
     return list(map(_question, db.all(sql, after=after, **params)))
 
 
@@ -98,7 +99,7 @@ def question(db: Db, question_id: int, tenant: Tenant) -> tuple[Question, str, s
     """A question, open or not, with its work's key, its decision and who made that."""
     row = db.one(
         f"""SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason, q.idempotency_key,
-            q.detail, q.asked_at, q.work, q.decision, q.decided_by
+            q.detail, q.asked_at, e.secrets, q.work, q.decision, q.decided_by
         FROM questions q JOIN runs r ON r.run_id = q.run_id JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
         WHERE q.id = :id AND {of_tenant(tenant)}""",
         id=question_id,
@@ -160,8 +161,8 @@ def run_info(row: Any, held: bool) -> RunInfo:
 
 
 def _question(row: Any) -> Question:
-    number, run_id, seq, agent, thread_id, tenant, tool, args, reason, key, detail, asked_at = row
-    values = transcript.arguments_of(args)
+    number, run_id, seq, agent, thread_id, tenant, tool, args, reason, key, detail, asked_at, secrets = row
+    values, _ = transcript.shown(args, secrets)
     return Question(number, run_id, seq, agent, thread_id, tenant, tool, values, reason, key, detail, _time(asked_at))
 
 

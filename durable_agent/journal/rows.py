@@ -3,12 +3,12 @@
 import json
 from typing import Any, NamedTuple
 
-from durable_agent import clock
+from durable_agent import clock, credentials
 from durable_agent.errors import JournalError, RunCancelledError
 from durable_agent.journal.db import Db
 from durable_agent.records import CallRef
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import WAITING, Entry, Outcome, Parking, as_entry
+from durable_agent.transcript import WAITING, Entry, Outcome, Parking, as_entry, shown
 
 ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
 IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction')"
@@ -183,6 +183,11 @@ def load_defaults(db: Db, ref: CallRef) -> dict[str, Any]:
     """The constant defaults that the call was last shown or attempted with."""
     (text,) = db.one("SELECT defaults FROM entries WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
     return dict(json.loads(text or "{}"))
+
+
+def redacted(message: str, call: Entry) -> str:
+    """What an error of this call says, fit to be stored and read by the model."""
+    return credentials.redact(message, *shown(call.args, call.secrets)[1])
 
 
 def share_a_thread(db: Db, one: str, other: str) -> bool:

@@ -117,6 +117,7 @@ entries = Table(
     _text("content"),
     _text("defaults"),  # The constant defaults that the call was last shown or attempted with.
     _count("waived"),  # Which later calls no longer ask because of this one. See `precedents`.
+    _text("secrets"),  # The paths of the arguments that the call's tool declares secret.
 )
 
 # One row for each piece of work in the outside world: `policy.Work`.

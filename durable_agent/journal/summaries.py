@@ -14,7 +14,7 @@ from durable_agent.records import InFlight, Overview, Stats, Status, ToolStats
 
 # The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
 _EFFECTS = """
-    SELECT e.run_id, e.seq, e.tool, e.args, w.key, w.owner, e.started_at, w.state, w.generation
+    SELECT e.run_id, e.seq, e.tool, e.args, w.key, w.owner, e.started_at, w.state, w.generation, e.secrets
     FROM (
         SELECT work FROM questions q WHERE decision IS NULL AND reason = 'unknown-outcome'
             AND (SELECT state FROM work w WHERE w.key = q.work) IN ('executing', 'overdue')
@@ -80,7 +80,7 @@ def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
 
 
 def _in_flight(row: Any, live: set[str]) -> InFlight:
-    run_id, seq, tool, args, key, owner, started_at, state, generation = row
+    run_id, seq, tool, args, key, owner, started_at, state, generation, secrets = row
     sent = policy.Work(key, generation=generation).provider_key
     at, alive = datetime.fromisoformat(started_at), state != "doubt" and owner in live
-    return InFlight(run_id, seq, tool, transcript.arguments_of(args), sent, owner, at, state, alive)
+    return InFlight(run_id, seq, tool, transcript.shown(args, secrets)[0], sent, owner, at, state, alive)

@@ -1,6 +1,5 @@
 """The thread that commits whatever is queued in one transaction, so that many runs share one sync."""
 
-import logging
 import queue
 import threading
 import time
@@ -14,8 +13,9 @@ from typing import Any
 from durable_agent.errors import DurableAgentError, JournalError
 from durable_agent.journal.commits import Commit, Mailbox, News
 from durable_agent.journal.db import Backend, Db, UnsettledCommit
+from durable_agent.logs import logger
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1

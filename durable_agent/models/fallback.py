@@ -1,14 +1,14 @@
 """Several models, of which the first that answers is used."""
 
-import logging
 import time
 
 from durable_agent.checks import is_number, require
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
+from durable_agent.logs import logger
 from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 class FallbackModel:

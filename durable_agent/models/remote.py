@@ -1,7 +1,6 @@
 """What every model behind the OpenAI SDK shares: its settings, the request and the retries."""
 
 import hashlib
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from durable_agent.checks import is_number, require
 from durable_agent.errors import InvalidInputError
+from durable_agent.logs import logger
 from durable_agent.models import faults, streams
 from durable_agent.models.endpoint import Endpoint, provider_of, redact
 from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
@@ -22,7 +22,7 @@ from durable_agent.tools.retry import Retry
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _DEFAULT_RETRY = Retry()
 # OpenAI rejects these in a request without tools.

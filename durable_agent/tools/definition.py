@@ -32,6 +32,7 @@ from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
 from durable_agent.tools.parameters import Parameters, parameters_of
 from durable_agent.tools.retry import Retry
+from durable_agent.tools.secrecy import secrecy_of
 from durable_agent.transcript import Outcome
 
 P = ParamSpec("P")
@@ -192,7 +193,8 @@ class Tool(Generic[P, R]):
 
             self.parameters = SchemaParameters(schema, self.name, self.key_names)
         self.description = self.parameters.description if options.description is None else options.description
-        self.schema = {"name": self.name, "description": self.description, "parameters": self.parameters.schema}
+        self.secrecy = secrecy_of(function, self.parameters.schema, self.parameters.defaults)
+        self.schema = {"name": self.name, "description": self.description, "parameters": self.secrecy.schema}
         for part in self.key_names:
             rule = f"among the parameters of {self.name} ({', '.join(self.parameters.names) or 'it has none'})"
             require(part in self.parameters.names, "idempotency_key", rule, part)

@@ -19,6 +19,7 @@ from durable_agent.text import shorten
 from durable_agent.tools.context import MakeContext, ToolContext
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.reading import ABSENT
+from durable_agent.tools.secrecy import MarkingSecrets
 
 _Parameter = inspect.Parameter
 _Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any], dict[str, Any]]
@@ -186,7 +187,7 @@ def _compile(fields: dict[str, Any], name: str) -> _Compiled:
     try:
         adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(arguments)
         with warnings.catch_warnings(action="ignore"):  # A default that is not JSON is just left out.
-            schema = adapter.json_schema()
+            schema = adapter.json_schema(schema_generator=MarkingSecrets)
     except PydanticUserError as error:
         if len(fields) > 1:  # pydantic names the type but not the parameter, so try each alone.
             for field, annotation in fields.items():

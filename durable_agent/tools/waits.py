@@ -3,7 +3,6 @@
 Making one never fails. By then the effect has happened, and an exception might be taken to say that it has not.
 """
 
-import logging
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from typing import Any, cast
@@ -11,10 +10,11 @@ from typing import Any, cast
 from durable_agent import clock, transcript
 from durable_agent.checks import check_id, is_number, require
 from durable_agent.errors import InvalidInputError
+from durable_agent.logs import logger
 from durable_agent.tools.results import encode
 from durable_agent.transcript import Outcome, Parking, Result
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _CENTURY = timedelta(days=36500)
 

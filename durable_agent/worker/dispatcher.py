@@ -26,11 +26,12 @@ from durable_agent.journal.db import Db
 from durable_agent.journal.runs import RunSpec
 from durable_agent.journal.schedule import MAX_CRASHES, Due
 from durable_agent.journal.store import Store
+from durable_agent.logs import logger
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 POLL_SECONDS = 0.5
 _LAST_TRY = MAX_CRASHES - 1

@@ -12,12 +12,13 @@ from durable_agent.engine.session import Session, caught
 from durable_agent.errors import JournalError, RunPausedError, paused_by
 from durable_agent.journal import announcing
 from durable_agent.journal.store import Store
+from durable_agent.logs import logger
 from durable_agent.records import Question
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import POLL_SECONDS
 from durable_agent.worker.reader import Reader
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _DEADLINE = timedelta(seconds=30)
 _BACKOFF = Retry(attempts=10**9, initial=1, max_delay=60)

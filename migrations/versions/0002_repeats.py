@@ -20,6 +20,7 @@ def upgrade() -> None:
         op.add_column("runs", _count(name))
     op.add_column("entries", sa.Column("defaults", sa.Text()))
     op.add_column("entries", _count("waived"))
+    op.add_column("entries", sa.Column("secrets", sa.Text()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
