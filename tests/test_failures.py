@@ -165,8 +165,8 @@ def test_message_of_a_foreign_exception_goes_only_to_the_log(journal, caplog):
     result = run(journal, [lookup_tool(HttpError(404))[0]], LOOKUP)
     assert "HttpError" in result.calls[0].observation
     assert "404" in result.calls[0].observation
-    assert "hunter2" not in repr(result) + repr(journal.timeline("run"))
-    assert any(record.exc_info and record.exc_info[0] is HttpError for record in caplog.records)
+    assert "hunter2" not in repr(result) + repr(journal.timeline("run")) + caplog.text
+    assert "HttpError: GET https://user:[redacted]@shop.example/orders" in caplog.text
 
 
 @pytest.mark.parametrize("value", [None, "", [], {}], ids=repr)

@@ -18,6 +18,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
+import frameworks
 import pytest
 from click.testing import CliRunner
 from provider import Provider, fails, says, tool_call
@@ -367,6 +368,19 @@ def test_run_tool_refuses_a_secret_without_quoting_it(journal, marker):
         run_tool_sync(sign, {"strict": {"code": marker}}, run_id="run", journal=journal)
 
     assert marker not in "".join(traceback.format_exception(raised.value))
+
+
+@sqlite
+def test_guard_hides_a_secret_argument_of_another_frameworks_tool(journal, journal_url, marker):
+    def pay(amount: int, login: SecretStr) -> str:
+        raise TimeoutError
+
+    with pytest.raises(RunPausedError) as paused:
+        frameworks.pydantic_ai(pay, {"amount": 4999, "login": marker}, {"journal": journal, "work_id": "order"})
+
+    exported = CliRunner().invoke(main, ["export", paused.value.pending[0].run_id, "--journal", journal_url]).output
+    for text in (str(paused.value), exported):
+        assert "4999" in text and marker not in text
 
 
 @sqlite

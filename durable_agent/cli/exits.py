@@ -125,6 +125,8 @@ def _fail(ctx: click.Context, error: BaseException) -> NoReturn:
         say(f"{type(error).__name__}: {error}", err=True)
     elif isinstance(error, KeyboardInterrupt | click.Abort):
         say("\nInterrupted.", err=True)
+    elif isinstance(error, click.ClickException):
+        raise error
     else:
         say(redact_traceback("".join(traceback.format_exception(error)).rstrip()), err=True)
     ctx.exit(exit_code(error))
