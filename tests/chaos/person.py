@@ -12,8 +12,8 @@ from .versions import SETTLE
 
 
 async def answer(journal, address, question):
-    decide = _about_doubt if question.reason == "unknown-outcome" else _about_permission
-    decision, keywords = await decide(address, question)
+    is_doubt = question.reason == "unknown-outcome"
+    decision, keywords = await (_about_doubt(address, question) if is_doubt else _about_permission(journal, question))
     if decision:
         with suppress(DecisionError):  # Another operator, or the attempt itself, was first.
             await asyncio.to_thread(journal.resolve, question.id, decision, **keywords)
@@ -23,21 +23,22 @@ async def _about_doubt(address, question):
     # That the gateway has no refund is final only once the attempt has ended and its request has expired.
     ended = "still running" not in question.detail
     await asyncio.sleep(SETTLE if ended else 0.05)
-    if receipt := await _find(address, question):
+    if receipt := await asyncio.to_thread(gateway.ask, address, verb="find", order=order_in(question.args)):
         return "done", {"result": receipt}
     return "retry" if ended else None, {}
 
 
-async def _about_permission(address, question):
+async def _about_permission(journal, question):
     """No customer wants two refunds, so a call is approved unless the question shows another for its order."""
     shown = {order_in({"order": order}) for order in re.findall(r"order='(.*?)'", question.detail)}
     if order_in(question.args) not in shown and not re.search("it repeats|more such calls", question.detail):
         return "approve", {}
-    if await _find(address, question):
+    # The operator believes the journal here, so a result that it holds wrongly ends as a lost order.
+    named = re.findall(r"call (\d+) of run '(.+?)'", question.detail)
+    earlier = [
+        call for seq, run in named for call in await asyncio.to_thread(journal.timeline, run) if call.seq == int(seq)
+    ]
+    if any(call.category == "ok" and order_in(call.args) == order_in(question.args) for call in earlier):
         return "deny", {"message": IS_REFUNDED}
     await asyncio.sleep(0.05)  # The other call is still open, and the model will ask again at once.
     return "deny", {}
-
-
-async def _find(address, question):
-    return await asyncio.to_thread(gateway.ask, address, verb="find", order=order_in(question.args))
