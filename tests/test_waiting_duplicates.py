@@ -61,3 +61,15 @@ def test_waiting_call_does_not_turn_a_retry_into_a_payment_with_a_new_default(jo
     run(journal, bank.tools("EUR"), PAY, run_id="second")
     assert run(journal, bank.tools("EUR"), PAY_DOLLARS, run_id="third").calls[0].result == "paid in USD"
     assert bank.paid == ["EUR", "USD"]
+
+
+def test_call_whose_default_changes_back_takes_the_effect_that_was_refused_with_it(journal):
+    # Which of the two effects the journal finds first depends on their hashes, so several amounts are tried.
+    for amount in range(8):
+        bank, pay, retried = Bank(), call("pay", amount=amount), {"run_id": f"retried-{amount}"}
+        bank.mishaps.insert(0, PermanentError("declined"))
+        run(journal, bank.tools("EUR"), pay, run_id=f"refused-{amount}")
+        journal.resolve(blocked(journal, bank.tools("USD"), pay, **retried).id, "retry")
+        journal.resolve(asked(journal, bank.tools("EUR"), pay, **retried).id, "approve")
+        run(journal, bank.tools("EUR"), pay, **retried)
+        assert bank.paid == ["EUR"]

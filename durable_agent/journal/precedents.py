@@ -37,7 +37,7 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
         return own, []  # A call stays with the effect that it first met, whatever a deploy has made of its tool.
     if rules.on_repeat == "run":
         return own or effects.current(db, identity.key), []
-    holders, taken = [], set()
+    holders, taken, unused = [], set(), [own] if own else []
     for earlier in _resembling(db, identity):
         verdict = repeats.compare(identity, earlier, rules.on_repeat != "ask")
         if verdict == "new":
@@ -50,9 +50,10 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
         if work.holder or verdict == "unsure":
             # Even if it has not happened, other calls may wait for it, and would take this call's outcome for theirs.
             taken.add(work.key)
-        elif not own or own.key in taken:
-            own = work  # It has not happened, but its count says which provider keys are used up.
-    if not own or own.key in taken:
+        else:
+            unused.append(work)  # It has not happened, but its count says which provider keys are used up.
+    own = next((work for work in unused if work.key not in taken), None)
+    if not own:
         own = effects.current(db, identity.spare_key) if identity.key in taken else Work(identity.key)
     return own, alike(db, holders)
 
