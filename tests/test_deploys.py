@@ -319,6 +319,22 @@ def test_retry_asks_before_it_sends_another_default(journal):
     assert (categories(run(journal, payer(paid, "USD"), PAY)), paid) == (["not-run"], [])
 
 
+def test_repeat_is_compared_with_the_values_that_a_retry_sent_after_a_deploy(journal):
+    paid = []
+
+    def deploy(kind, mishaps):
+        def pay(amount: kind):
+            if mishaps:
+                raise mishaps.pop()
+            paid.append(amount)
+
+        return [pay]
+
+    script = call("pay", amount="80.00"), call("pay", amount=80)
+    journal.resolve(blocked(journal, deploy(str, [TimeoutError()]), *script).id, "retry")
+    assert (asked(journal, deploy(Decimal, []), *script).reason, paid) == ("repeat", [80])
+
+
 def test_twin_does_not_carry_out_a_retry_with_another_default(journal):
     paid = []
     journal.resolve(blocked(journal, payer(paid, "JPY", [TimeoutError()], **ACROSS_RUNS), PAY).id, "retry")

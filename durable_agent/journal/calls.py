@@ -311,7 +311,9 @@ def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attemp
         return Step(call.attempted(None), action, subject=call)
     sender = work.call if action.redo and work.call else ref
     started = policy.Started(plan.rules, sender, db.backend.owner, plan.defaults)
-    intent = effects.apply(db, work, started, None if action.redo else plan.identity)
+    # After a person's "retry" nothing has happened yet, so later calls are compared with the values that are sent now.
+    is_afresh = work.state == policy.RETRY and sender == ref and plan.identity and plan.identity.key == work.key
+    intent = effects.apply(db, work, started, plan.identity if is_afresh or not action.redo else None)
     step = Step(call.attempted(work.key), action, intent, work, call)
     return step if sender == ref else _on_behalf(db, ref, step, sender)
 
