@@ -16,11 +16,12 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.keywords import CallKeywords, call_spec, tools_by_name
 from durable_agent.launch import launch
 from durable_agent.records import ToolOutcome
-from durable_agent.tools import identity, released_keys
+from durable_agent.tools import identity, released_keys, unusable
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.reading import parts_of
+from durable_agent.tools.spelling import plain_spelling
 from durable_agent.transcript import Unseen
 
 _UNLIMITED = Limits(max_steps=None)
@@ -67,7 +68,8 @@ def _arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, iden
     try:
         text, problem = read_arguments(_json(dict(args)).decode())
     except ValueError as error:
-        raise InvalidInputError(f"args must have a JSON form ({error}). Pass live objects as deps.") from None
+        raise InvalidInputError(f"args must have a JSON form ({error}). {unusable.REMEDY}") from None
+    text = plain_spelling(tool.parameters, text)
     try:
         values = {} if problem else tool.parameters.validate(text)
     except ValidationError as error:

@@ -19,7 +19,7 @@ def from_json(text: str) -> Any:
     Raises a `ValueError` also for a name that an object has twice, and for NaN and 1e999, which JSON cannot hold.
     """
     try:
-        value = json.loads(text, parse_float=_unrounded, object_pairs_hook=_without_repeats)
+        value = json.loads(text, parse_float=_unrounded, object_pairs_hook=without_repeats)
         to_json(value)
     except RecursionError as error:
         raise ValueError(error) from None
@@ -34,7 +34,7 @@ def _unrounded(digits: str) -> float | str:
     return digits
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise ValueError(f"{name!r} is given {count} times")

@@ -1,5 +1,6 @@
 """What counts as the same work, and the key that the provider sees."""
 
+import uuid
 from collections.abc import Iterable
 from datetime import date
 from typing import Annotated, Any
@@ -9,10 +10,10 @@ import pydantic
 import pytest
 from pydantic import AfterValidator, BeforeValidator, Field
 from spellings import DIFFERENT, SAME, UNSURE, Booked, Dated, Day, Entry, Invoice, Line, Period, Reference, Term, values
-from world import BY_ORDER, REFUND, Gateway, Listener, asked, categories, run
+from world import BY_ORDER, QUICK, REFUND, Gateway, Listener, asked, categories, run
 
 from durable_agent import JournalError, PermanentError, ToolCall, ToolContext, tool
-from durable_agent.testing import call
+from durable_agent.testing import call, tool_context
 
 
 def keys_used(journal, annotation, spellings, **options):
@@ -252,3 +253,19 @@ def test_provider_key_is_short_ascii_and_shows_no_argument(journal):
     assert key.isascii()
     assert 32 <= len(key) <= 64
     assert "ORD" not in key
+
+
+def test_uuid_of_the_key_is_kept_by_a_retry_and_differs_between_effects(journal):
+    seen = []
+
+    @tool(retry_safe=True, retry=QUICK)
+    def charge(order_id: str, ctx: ToolContext):
+        seen.append(ctx.idempotency_uuid)
+        if len(seen) == 1:
+            raise TimeoutError
+
+    run(journal, [charge], call("charge", order_id="A"), call("charge", order_id="B"))
+    assert seen[0] == seen[1] == str(uuid.UUID(seen[0], version=4)) != seen[2]
+    assert tool_context(idempotency_key="").idempotency_uuid == ""
+    # Providers have seen these, so the formula must stay. SHA-256 of "abc" starts with ba7816bf8f01cfea4141.
+    assert tool_context(idempotency_key="abc").idempotency_uuid == "ba7816bf-8f01-4fea-8141-40de5dae2223"

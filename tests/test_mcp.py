@@ -246,3 +246,18 @@ def test_server_that_does_not_start_gives_a_clear_error(command):
 def test_command_typed_as_one_string_is_refused():
     with pytest.raises(InvalidInputError, match="command as a list"):
         MCPClient("python server.py")
+
+
+def test_busy_process_is_waited_for_and_never_replaced(tmp_path, journal):
+    server = Server(tmp_path, "stdio")
+    hasty = {"refund": {"timeout": 0.3, "retry": Retry(attempts=2, initial=0.001)}}
+    with MCPClient(server.address, options=hasty) as server.client:
+        tools, pid = server.client.tools(), server.pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            [unsent] = run(journal, tools, call("refund", order_id="A"), run_id="busy").calls
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert unsent.category == "transient" and "too busy" in unsent.observation
+        assert categories(run(journal, tools_of(server), call("refund", order_id="A"))) == ["ok"]
+    assert (server.pid, len(server.ledger)) == (pid, 1)

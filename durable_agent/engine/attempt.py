@@ -13,6 +13,7 @@ from durable_agent.engine import ancestry
 from durable_agent.engine.invoke import Invocation, call_hook, to_the_end
 from durable_agent.engine.observing import Watch
 from durable_agent.engine.planning import Call
+from durable_agent.engine.returned import outcome_of
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import InvalidInputError, JournalError, PermanentError, RunPausedError, TransientError
 from durable_agent.journal import attempts
@@ -22,7 +23,6 @@ from durable_agent.policy import Failure
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.results import is_nothing
-from durable_agent.tools.waits import outcome_of
 from durable_agent.transcript import Entry, Outcome, Result
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         with Watch(setting, lambda observer: observer.attempt(setting, step)) as watch:
             if work:
                 with ancestry.holding(session.store, work.key):
-                    verdict = outcome_of(await invocation.run(session.scope))
+                    verdict = outcome_of(await invocation.run(session.scope), tool.name)
             else:
                 with session.interruptible():
                     verdict = await _read(setting, tool, await invocation.run())
@@ -103,7 +103,7 @@ def _is_own(setting: Setting, step: Step) -> bool:
 
 
 async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
-    outcome = outcome_of(value)
+    outcome = outcome_of(value, tool.name)
     if not outcome.format:
         return outcome
     result = Result(outcome.content, outcome.format)
@@ -154,7 +154,7 @@ def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread:
             getattr(value, "close", lambda: None)()
             verdict = Failure("transient", "It passed its deadline half done.", harmless=False)
         else:
-            verdict = outcome_of(value)
+            verdict = outcome_of(value, tool.name)
         store.owe(attempts.record, setting.lease, step, Ending(verdict, _since(started)))
         store.release()
 

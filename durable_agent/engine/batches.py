@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from durable_agent.engine import observing
 from durable_agent.engine.call import see_through
-from durable_agent.engine.planning import Call, plan, with_unseen
+from durable_agent.engine.planning import Call, plainly_spelled, plan, with_unseen
 from durable_agent.engine.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
@@ -35,6 +35,8 @@ class Batches:
     async def run(self, turn: Turn) -> None:
         """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
         setting = self._setting
+        if setting.definition.model:
+            turn = turn._replace(calls=[plainly_spelled(setting, call) for call in turn.calls])
         if setting.unseen:
             turn = turn._replace(calls=[with_unseen(setting, call) for call in turn.calls])
         count = setting.budget.take_calls(self._together(turn.calls, 0))

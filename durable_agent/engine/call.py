@@ -9,12 +9,13 @@ from durable_agent.engine import ancestry, observing
 from durable_agent.engine.attempt import attempt
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.planning import Call
+from durable_agent.engine.returned import outcome_of
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal import attempts, calls
 from durable_agent.journal.calls import Step
 from durable_agent.journal.pausing import Stuck
-from durable_agent.tools import retry, waits
+from durable_agent.tools import retry
 from durable_agent.tools.context import Done, NotDone
 from durable_agent.transcript import Entry
 
@@ -94,5 +95,5 @@ async def _ask_provider(setting: Setting, call: Call, step: Step, after: float) 
     call.plan.state.inquiry = policy.Inquiry(work.attempt, isinstance(answer, NotDone), too_early_by, asked_at)
     if isinstance(answer, Done):
         confirmed = transcript.returned(None, "The provider confirmed that this was done.")
-        outcome = confirmed if answer.result is None else waits.outcome_of(answer.result)
+        outcome = confirmed if answer.result is None else outcome_of(answer.result, tool.name)
         await setting.session.write(attempts.record_recovery, work, outcome)

@@ -16,7 +16,8 @@ from durable_agent.engine.scopes import KeptScope, new_scope
 from durable_agent.engine.threads import in_thread
 from durable_agent.errors import NotAppliedError, ToolTimeout
 from durable_agent.tools.definition import is_async
-from durable_agent.tools.results import FINISHED, loaded
+from durable_agent.tools.plain_data import FINISHED
+from durable_agent.tools.results import loaded
 
 
 class Exited(Exception):

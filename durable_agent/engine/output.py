@@ -13,7 +13,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import to_json
-from durable_agent.tools import decimals
+from durable_agent.tools import decimals, unusable
 from durable_agent.tools.parameters import complaint
 
 
@@ -30,10 +30,10 @@ class OutputType:
         try:
             self._adapter = TypeAdapter(kind)
             schema = to_json(self._adapter.json_schema())
-        except (PydanticUserError, TypeError, AttributeError, NameError, SyntaxError):
+        except (PydanticUserError, TypeError, AttributeError, NameError, SyntaxError) as error:
             raise InvalidInputError(
-                f"output_type must be a type that JSON can express, such as a pydantic model, a dataclass or "
-                f"list[int]; got {kind!r}."
+                f"output_type must be a type that JSON can express; got {kind!r} "
+                f"({unusable.reason(error)}). {unusable.REMEDY}"
             ) from None
         self.instructions = f"Your final answer must be only a JSON value, with no other text, of this schema: {schema}"
 

@@ -22,6 +22,7 @@ from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
+from durable_agent.tools.spelling import plain_spelling
 from durable_agent.transcript import Entry, Unseen, arguments_of
 
 log = logging.getLogger(__name__)
@@ -102,6 +103,13 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     return Call(tool, planned, 0, entry.args, values)
 
 
+def plainly_spelled(setting: Setting, call: Entry) -> Entry:
+    """The call as it is to be journaled."""
+    tool = setting.definition.tools.get(call.tool)
+    args = plain_spelling(tool.parameters, call.args) if tool else call.args
+    return call if args is call.args else call._replace(args=args)
+
+
 def with_unseen(setting: Setting, call: Entry) -> Entry:
     """Note what the model had not seen finish. By the time that the call is judged, those calls may have ended."""
     tool = setting.definition.tools.get(call.tool)
@@ -137,8 +145,9 @@ async def _imported_twin(setting: Setting, tool: Tool[..., Any], named: Identity
             if not earlier.is_read:
                 earlier.is_read = True
                 with suppress(_Defect):
-                    values = _validate(setting, tool, Entry(0, "tool", args=earlier.args))
-                    _, then = await _identify(setting, tool, earlier.args, values)
+                    args = plain_spelling(tool.parameters, earlier.args)
+                    values = _validate(setting, tool, Entry(0, "tool", args=args))
+                    _, then = await _identify(setting, tool, args, values)
                     earlier.effect = then.as_earlier if then else None
             if earlier.effect and repeats.compare(named, earlier.effect, tool.rules.on_repeat != "ask") != "new":
                 return earlier.args

@@ -34,6 +34,7 @@ class ForeignParameters:
 
     description = ""
     takes_context = False
+    has_validators = True
 
     def __init__(
         self, schema: Mapping[str, Any], validator: Validator, injected: Collection[str] = (), *, whole: bool = False

@@ -88,7 +88,7 @@ class MCPClient:
             )
             # A notebook's sys.stderr has no file descriptor for a child to inherit.
             transport, label = partial(stdio_client, process, sys.__stderr__ or sys.stderr), os.path.basename(command)
-        self._connection = Connection(transport, repr(label), connect_timeout)
+        self._connection = Connection(transport, repr(label), connect_timeout, is_process=not isinstance(server, str))
 
     def tools(self) -> list[Tool[..., Any]]:
         """Ask the server for its tools. This blocks, so it can be called at the top of a module."""

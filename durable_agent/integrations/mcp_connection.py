@@ -45,14 +45,15 @@ def submit(body: Coroutine[Any, Any, T]) -> Future[T]:
 class Connection:
     """Its coroutines run through `submit`."""
 
-    def __init__(self, transport: Transport, label: str, timeout: float) -> None:
-        self.transport, self.label, self.timeout = transport, label, timeout
+    def __init__(self, transport: Transport, label: str, timeout: float, *, is_process: bool) -> None:
+        self.transport, self.label, self.timeout, self.is_process = transport, label, timeout, is_process
         self._link: _Link | None = None
 
     async def use(self, request: Callable[[ClientSession], Awaitable[T]], patience: float) -> T:
         """Make the request once. `NotAppliedError` means that no server answered in time, so it was not made."""
-        deadline = anyio.current_time() + min(patience, self.timeout)
+        last_moment = anyio.current_time() + patience
         while True:
+            deadline = min(last_moment, anyio.current_time() + self.timeout)
             if not self._link or self._link.retired or self._link.pid != os.getpid():
                 self._link = _Link(self)
             link = self._link
@@ -63,7 +64,7 @@ class Connection:
                         await link.settled.wait()
                     if not link.session:
                         raise NotAppliedError(f"The MCP server {self.label} could not be reached ({link.problem}).")
-                elif not await link.answers((deadline - anyio.current_time()) / 2):
+                elif not await self._is_alive(link, deadline, last_moment):
                     link.retired = True
                     continue
                 assert link.session
@@ -71,6 +72,19 @@ class Connection:
             finally:
                 link.users -= 1
                 link.stop_if_unused()
+
+    async def _is_alive(self, link: "_Link", deadline: float, last_moment: float) -> bool:
+        """Silence over a network may mean a dead connection. A process that has died closes its pipe instead.
+
+        So a silent process is busy. Ending it could cut an effect in half, and a second would not share its state.
+        """
+        now = anyio.current_time()
+        with anyio.move_on_after(last_moment - now if self.is_process else (deadline - now) / 2):
+            return await link.answers()
+        if self.is_process:
+            raise NotAppliedError(f"The MCP server {self.label} is running, but was too busy to take the call.")
+        log.info("The MCP server %s is silent, so it is connected anew", self.label)
+        return False
 
     async def close(self) -> None:
         await _close(self)
@@ -90,12 +104,11 @@ class _Link:
         _links.add(self)
         self.task.add_done_callback(lambda _: _links.discard(self))
 
-    async def answers(self, seconds: float) -> bool:
+    async def answers(self) -> bool:
         """A request to a server that died while idle would look just like one that it died of, and be a doubt."""
         assert self.session
         try:
-            with anyio.fail_after(seconds):
-                await self.session.list_tools()  # Newer versions of the protocol have no ping.
+            await self.session.list_tools()  # Newer versions of the protocol have no ping.
         except Exception:
             log.info("The MCP server %s is gone, so it is connected anew", self.owner.label, exc_info=True)
             return False

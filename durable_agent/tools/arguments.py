@@ -9,11 +9,11 @@ from durable_agent.text import shorten, storable, to_json
 _TOO_DEEP = f"The arguments are nested more than {MAX_DEPTH} levels deep. Send a flatter value."
 
 
-def _refuse(constant: str) -> NoReturn:
+def refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-_decode = json.JSONDecoder(parse_constant=_refuse).decode
+_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
 def read_arguments(sent: Any) -> tuple[str, str | None]:

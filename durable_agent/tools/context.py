@@ -1,5 +1,7 @@
 """What a tool is told about its call, and what `recover` answers."""
 
+import hashlib
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic
@@ -23,6 +25,13 @@ class ToolContext(Generic[Deps]):
     idempotency_key: str
     """Pass it to the provider. Empty for reads and in `needs_approval`, where no work is claimed."""
     deps: Deps = field(repr=False)
+
+    @property
+    def idempotency_uuid(self) -> str:
+        """The same key as the 36 characters of a UUID, for providers that take no longer one. Empty if the key is."""
+        # Providers have seen these, so the formula cannot change. Some of them accept only version 4.
+        digest = hashlib.sha256(self.idempotency_key.encode()).digest()
+        return str(uuid.UUID(bytes=digest[:16], version=4)) if self.idempotency_key else ""
 
 
 MakeContext = Callable[[], ToolContext]

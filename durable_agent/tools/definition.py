@@ -30,7 +30,7 @@ from durable_agent.policy import Rules
 from durable_agent.records import Window
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
-from durable_agent.tools.parameters import Parameters, parameters_of
+from durable_agent.tools.parameters import Parameters, parameters_of, signature_of
 from durable_agent.tools.retry import Retry
 from durable_agent.transcript import Outcome
 
@@ -309,7 +309,7 @@ def _span(value: object) -> timedelta | None:
 def takes(hook: Any, count: int) -> bool:
     """A hook of the wrong shape would otherwise be found only after a crash, when it is needed."""
     try:
-        inspect.signature(hook).bind(*[None] * count)
+        signature_of(hook).bind(*[None] * count)
     except TypeError:
         return False
     except ValueError:  # Some built-ins have no signature.

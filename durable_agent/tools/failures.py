@@ -1,17 +1,43 @@
 """What an exception says about an attempt."""
 
+import errno
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from durable_agent import clock
 from durable_agent.checks import is_number
 from durable_agent.errors import NotAppliedError, PermanentError, TransientError
 from durable_agent.policy import Failure
+from durable_agent.tools.foreign import lineage
 
 Meanings = Mapping[type[BaseException], type[PermanentError | TransientError]]
 
 # By name, because requests, httpx, aiohttp, botocore and the SDKs share no base class and may not be installed.
 _NETWORK_WORDS = ("Connect", "Disconnected", "Timeout", "NetworkError", "RemoteProtocolError", "URLError", "gaierror")
+_BROKEN_TRANSFERS = {
+    "aiohttp.ClientPayloadError",
+    "asyncio.IncompleteReadError",
+    "botocore.HTTPClientError",
+    "botocore.IncompleteReadError",
+    "http.BadStatusLine",
+    "http.IncompleteRead",
+    "requests.ChunkedEncodingError",
+    "requests.RetryError",
+    "ssl.SSLEOFError",
+    "urllib3.MaxRetryError",
+    "urllib3.ProtocolError",
+}
+_UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_AWS_BUSY = re.compile("Throttl|^(RequestLimitExceeded|ProvisionedThroughputExceeded|TooManyRequests|RequestTimeout)")
+"""Many AWS services send these codes with HTTP 400."""
+_GRPC_PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED")
+_SQL_PASSING = ("08", "40001", "40P01", "53300", "55P03", "57")
+"""SQLSTATEs: a lost connection, a conflict, a deadlock, too many clients, a held lock, and a timeout or shutdown."""
+_MYSQL_PASSING = (1040, 1205, 1213, 2002, 2003, 2006, 2013)
+"""The same for MySQL, whose drivers give a number as the first argument."""
+_LOGIN_REFUSED = re.compile("authentication failed|no password supplied|does not exist|pg_hba.conf")
 
 
 def classify(error: BaseException, meanings: Meanings) -> Failure:
@@ -33,7 +59,9 @@ def classify(error: BaseException, meanings: Meanings) -> Failure:
         if isinstance(error, BaseExceptionGroup):  # From a task group, some of whose other tasks may have finished.
             transient = all(classify(inner, meanings).category == "transient" for inner in error.exceptions)
         else:
-            transient = status in (408, 429) or status >= 500 if status else _is_network_error(error)
+            transient = False
+            with suppress(Exception):
+                transient = _may_pass(error, status)
         harmless = False
     retry_after = None
     with suppress(Exception):  # Whatever a foreign exception holds, the attempt must be recorded.
@@ -41,23 +69,54 @@ def classify(error: BaseException, meanings: Meanings) -> Failure:
     return Failure("transient" if transient else "permanent", message, harmless, retry_after)
 
 
-def _is_network_error(error: BaseException) -> bool:
-    return any(word in base.__name__ for base in type(error).__mro__ for word in _NETWORK_WORDS)
+def _may_pass(error: BaseException, status: int | None) -> bool:
+    names = lineage(error)
+    if status:
+        return status in (408, 429) or status >= 500 or bool(_AWS_BUSY.search(_aws(error, "Error").get("Code") or ""))
+    if "grpc.RpcError" in names:
+        return _attribute(error, "code")().name in _GRPC_PASSING
+    if not names.isdisjoint(("sqlalchemy.DBAPIError", "django.Error")):  # They wrap the exception of a driver.
+        inner = _attribute(error, "orig") or error.__cause__
+        return bool(_attribute(error, "connection_invalidated") or (inner and _may_pass(inner, None)))
+    if state := _attribute(error, "sqlstate") or _attribute(error, "pgcode"):
+        return str(state).startswith(_SQL_PASSING) or _is_mysql_passing(error)
+    if not names.isdisjoint(("psycopg.OperationalError", "psycopg2.OperationalError")):
+        # A failure to connect has no SQLSTATE, so only its words tell a wrong password from a server that is down.
+        return not _LOGIN_REFUSED.search(str(error))
+    return (
+        any(word in name.partition(".")[2] for name in names for word in _NETWORK_WORDS)
+        or not names.isdisjoint(_BROKEN_TRANSFERS)
+        or (isinstance(error, OSError) and error.errno in _UNREACHABLE)
+        or str(_attribute(error, "sqlite_errorname")).startswith("SQLITE_BUSY")
+        or _is_mysql_passing(error)
+    )
+
+
+def _is_mysql_passing(error: BaseException) -> bool:
+    return type(error).__name__ == "OperationalError" and bool(error.args) and error.args[0] in _MYSQL_PASSING
+
+
+def _aws(error: BaseException, section: str) -> Mapping[str, Any]:
+    """botocore keeps its response as a dict."""
+    with suppress(Exception):
+        return dict(_attribute(error, "response")[section])
+    return {}
 
 
 def _http_status(error: BaseException) -> int | None:
-    for source in (error, _attribute(error, "response")):
-        for name in ("status_code", "http_status", "status", "code"):
-            status = _attribute(source, name)
-            if isinstance(status, int) and 300 <= status <= 599:
-                return int(status)
+    sources, names = (error, _attribute(error, "response")), ("status_code", "http_status", "status", "code")
+    found = [_attribute(source, name) for source in sources for name in names]
+    for status in (*found, _aws(error, "ResponseMetadata").get("HTTPStatusCode")):
+        if isinstance(status, int) and 300 <= status <= 599:
+            return int(status)
     return None
 
 
 def _retry_after(error: BaseException) -> float | None:
     seconds = _attribute(error, "retry_after")
     headers = _attribute(_attribute(error, "response"), "headers") or _attribute(error, "headers")
-    if seconds is None and hasattr(headers, "get") and (header := headers.get("Retry-After")):
+    headers = headers or _aws(error, "ResponseMetadata").get("HTTPHeaders") or {}
+    if seconds is None and (header := headers.get("Retry-After") or headers.get("retry-after")):
         try:
             seconds = float(header)
         except ValueError:
@@ -67,7 +126,7 @@ def _retry_after(error: BaseException) -> float | None:
     return seconds if isinstance(seconds, int | float) and is_number(seconds) else None
 
 
-def _attribute(source: object, name: str) -> object:
+def _attribute(source: object, name: str) -> Any:
     """A foreign exception's property may itself raise, and the attempt must still be recorded."""
     try:
         return getattr(source, name)

@@ -11,23 +11,23 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, validators
+from jsonschema import Draft7Validator, Draft202012Validator, SchemaError, validators
 from jsonschema import ValidationError as Violation
 from pydantic import ValidationError
 from pydantic_core import InitErrorDetails, PydanticCustomError
-from referencing import Registry, Resource
+from referencing import Registry
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import specification_with
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.context import MakeContext
 from durable_agent.tools.reading import Sparse
+from durable_agent.tools.references import resolver_of, with_simple_references
+from durable_agent.tools.schemas import Schema, for_providers, target_of
 
 _OPENERS = {"additionalProperties", "unevaluatedProperties", "patternProperties", "dependentSchemas", "dependencies"}
 _COMBINERS = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if"}
-_Part = tuple[dict[str, Any], Any]
-"""A subschema, and the resolver of the references in it."""
 
 
 class _Values(dict[str, Any]):
@@ -38,17 +38,16 @@ class _Values(dict[str, Any]):
 
 class SchemaParameters:
     takes_context = True
+    has_validators = False
 
     def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
         try:
             # Providers refuse a schema that lacks either keyword.
-            self.schema: dict[str, Any] = {"type": "object", "properties": {}} | json.loads(to_json(dict(schema)))
-            dialect: Any = validators.validator_for(self.schema, default=Draft202012Validator)
-            dialect.check_schema(self.schema, format_checker=None)
-            resource = Resource.from_contents(self.schema, default_specification=DRAFT202012)
-            # An empty registry retrieves nothing, whereas the library's default one fetches any URL.
-            self._resolver = Registry().resolver_with_root(resource)
-            _resolve_all(resource, self._resolver)
+            whole: Schema = {"type": "object", "properties": {}} | json.loads(to_json(dict(schema)))
+            dialect = _dialect_of(whole)
+            specification = specification_with(dialect.META_SCHEMA["$schema"])
+            self._root = with_simple_references(whole, specification)
+            self._resolver = resolver_of(specification.create_resource(self._root))
         except Unresolvable as error:
             raise InvalidInputError(
                 f"Tool {name!r}: its schema refers to {error.ref!r}, which is not in it and is never fetched. "
@@ -57,10 +56,10 @@ class SchemaParameters:
         except (SchemaError, TypeError, ValueError) as error:
             problem = shorten(str(error).partition("\n")[0], 200)
             raise InvalidInputError(f"Tool {name!r}: its schema is not a valid JSON schema ({problem}).") from None
-        if self.schema["type"] != "object":
+        if whole["type"] != "object":
             raise InvalidInputError(f'Tool {name!r}: its schema must have "type": "object". Name each argument.')
 
-        checked = {keyword: value for keyword, value in self.schema.items() if keyword != "$schema"}
+        checked = {keyword: value for keyword, value in whole.items() if keyword != "$schema"}
         if "properties" in schema and not schema.keys() & (_OPENERS | _COMBINERS):
             # An argument that the tool ignores would mislead the model, and make a duplicate look like new work.
             checked["additionalProperties"] = False
@@ -68,75 +67,80 @@ class SchemaParameters:
         keywords = {"multipleOf": _multiple_of, "pattern": _pattern}
         self._validator = extend(dialect, keywords)(checked, registry=Registry())
         self._key_names = key_names
-        self.description = str(self.schema.get("description", ""))
-        parts = list(self._parts(self.schema, self._resolver, {}))
+        self.schema = for_providers(self._root)
+        self.description = str(whole.get("description", ""))
+        parts = list(self._parts(self._root, {}))
         self.defaults = _defaults(parts)
-        self.names = tuple(dict.fromkeys(name for part, _ in parts for name in part.get("properties", ())))
+        self.names = tuple(dict.fromkeys(name for part in parts for name in part.get("properties", ())))
 
     def validate(self, arguments: str) -> dict[str, Any]:
         sent = json.loads(arguments, parse_float=_exact_float)
         if violations := list(itertools.islice(self._validator.iter_errors(sent), 10)):
             raise _invalid([(tuple(violation.absolute_path), violation.message) for violation in violations])
-        defaults = _defaults(list(self._parts(self.schema, self._resolver, sent)))
+        defaults = _defaults(list(self._parts(self._root, sent)))
         values = _Values(dict.fromkeys(self._key_names) | copy.deepcopy(defaults) | sent)
         values.sent = sent
         return values
 
     def received(self, values: dict[str, Any]) -> Any:
         assert isinstance(values, _Values)
-        return self._with_defaults(values.sent, [(self.schema, self._resolver)])
+        return self._with_defaults(values.sent, [self._root])
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)
         return functools.partial(function, values.sent, context())
 
-    def _parts(self, schema: Any, resolver: Any, value: Any) -> Iterator[_Part]:
+    def _parts(self, schema: Any, value: Any) -> Iterator[Schema]:
         """The schema, and those that it applies to this value through references and unions."""
         if not isinstance(schema, dict):
             return
-        yield schema, resolver
-        if "$ref" in schema:
-            target = resolver.lookup(schema["$ref"])
-            yield from self._parts(target.contents, target.resolver, value)
+        yield schema
+        yield from self._parts(target_of(schema, self._root), value)
         members = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
-        fitting = [m for m in members if not any(self._validator.descend(value, m, resolver=resolver))]
+        fitting = [m for m in members if not any(self._validator.descend(value, m, resolver=self._resolver))]
         # If several members fit, nobody knows whose defaults hold.
         for member in (*schema.get("allOf", ()), *(fitting if len(fitting) == 1 else ())):
-            yield from self._parts(member, resolver, value)
+            yield from self._parts(member, value)
 
-    def _with_defaults(self, value: Any, schemas: list[tuple[Any, Any]]) -> Any:
+    def _with_defaults(self, value: Any, schemas: list[Any]) -> Any:
         """The value as the schema says that the tool will read it. A null that was sent differs from one left out."""
         if not isinstance(value, dict | list):
             return value
-        parts = [part for schema, resolver in schemas for part in self._parts(schema, resolver, value)]
+        parts = [part for schema in schemas for part in self._parts(schema, value)]
         if isinstance(value, list):
-            items = [(part.get("items"), resolver) for part, resolver in parts if "prefixItems" not in part]
+            items = [part.get("items") for part in parts if "prefixItems" not in part]
             return [self._with_defaults(item, items) for item in value]
         filled = Sparse({name: default for name, default in _defaults(parts).items() if default is not None})
         filled.defaults = _defaults(parts, tags=False)
         for name, item in value.items():
-            inner = [(p.get("properties", {}).get(name, p.get("additionalProperties")), r) for p, r in parts]
+            inner = [part.get("properties", {}).get(name, part.get("additionalProperties")) for part in parts]
             filled[name] = self._with_defaults(item, inner)
         return filled
 
 
-def _defaults(parts: list[_Part], tags: bool = True) -> dict[str, Any]:
+def _defaults(parts: list[Schema], tags: bool = True) -> dict[str, Any]:
     """A tag is a property with one possible value. It says which member of a union this is."""
     return {
         name: field["default"]
-        for part, _ in parts
+        for part in parts
         for name, field in part.get("properties", {}).items()
         if isinstance(field, dict) and "default" in field
         if tags or not ("const" in field or len(field.get("enum", ())) == 1)
     }
 
 
-def _resolve_all(resource: Resource[Any], resolver: Any) -> None:
-    for keyword in ("$ref", "$dynamicRef"):
-        if isinstance(resource.contents, dict) and keyword in resource.contents:
-            resolver.lookup(resource.contents[keyword])
-    for inner in resource.subresources():
-        _resolve_all(inner, resolver.in_subresource(inner))
+def _dialect_of(schema: Schema) -> Any:
+    """Many schemas that name no draft are of draft 7, where a tuple and an `$id` are written differently."""
+    dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
+    try:
+        dialect.check_schema(schema, format_checker=None)
+    except SchemaError:
+        # That draft would ignore these keywords, and so let through what the schema forbids.
+        if "$schema" in schema or re.search('"(prefixItems|unevaluated|dependent[RS]|[a-z]+Contains)', to_json(schema)):
+            raise
+        dialect = Draft7Validator
+        dialect.check_schema(schema, format_checker=None)
+    return dialect
 
 
 def _exact_float(text: str) -> float:

@@ -16,9 +16,12 @@ from typing_extensions import TypedDict
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
+from durable_agent.tools import unusable
 from durable_agent.tools.context import MakeContext, ToolContext
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
+from durable_agent.tools.notes import SchemaWithNotes
 from durable_agent.tools.reading import ABSENT
+from durable_agent.tools.schemas import for_providers
 
 _Parameter = inspect.Parameter
 _Compiled = tuple[TypeAdapter[dict[str, Any]], dict[str, Any], dict[str, Any]]
@@ -31,10 +34,13 @@ class Parameters(Protocol):
     description: str
     names: tuple[str, ...]
     schema: dict[str, Any]
+    """In the form that providers take."""
     defaults: dict[str, Any]
     """Of the parameters whose default is a constant."""
     takes_context: bool
     """The user's function gets a `ToolContext`."""
+    has_validators: bool
+    """`validate` converts values, and so may accept more than the schema does."""
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """Fresh values from JSON text, or a `ValidationError`."""
@@ -67,7 +73,10 @@ class _Field(NamedTuple):
 class _Signature:
     """Holds no reference to the function, so that the cache of these lets functions go."""
 
+    has_validators = True
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
+        function = _as_called(function)
         target = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
         self.description, notes = _read_docstring(inspect.getdoc(target) or "")
         self._contexts: list[str] = []
@@ -127,11 +136,40 @@ def is_unbound_method(function: Callable[..., Any]) -> bool:
     return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Unlike `inspect.signature`, it leaves out the parameters that a wrapper fills in."""
+    function = _as_called(function)
+    return inspect.signature(function, follow_wrapped=not _fills_in(function))
+
+
+def _as_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The layer whose parameters a caller must give. `update_wrapper` makes a layer claim those of the one inside."""
+    layer = inspect.unwrap(
+        function, stop=lambda at: isinstance(at, functools.partial) or hasattr(at, "__signature__") or _fills_in(at)
+    )
+    if inspect.ismethod(function) or hasattr(layer, "__signature__"):
+        return function
+    if isinstance(layer, functools.partial):
+        # Only partials without attributes merge into one, which then has all the fixed keywords.
+        inner = _as_called(layer.func)
+        return functools.partial(inner, *layer.args, **layer.keywords)
+    return layer if _fills_in(layer) else function
+
+
+def _fills_in(wrapper: Callable[..., Any]) -> bool:
+    """Whether it names its own parameters, and lacks one of those of the function that it wraps."""
+    if not (inspect.isfunction(wrapper) and hasattr(wrapper, "__wrapped__")):
+        return False
+    own = inspect.signature(wrapper, follow_wrapped=False).parameters
+    is_open = any(p.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD) for p in own.values())
+    return not is_open and own.keys() < inspect.signature(wrapper).parameters.keys()
+
+
 def _open_parameters(function: Callable[..., Any], name: str) -> list[_Parameter]:
     """The parameters that are not filled in already."""
     # What a partial fixes, such as an API key, is not the model's to see or to change.
     fixed = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+    parameters = [p for p in signature_of(function).parameters.values() if p.name not in fixed]
     for parameter in parameters:
         if parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
             raise InvalidInputError(
@@ -186,15 +224,14 @@ def _compile(fields: dict[str, Any], name: str) -> _Compiled:
     try:
         adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(arguments)
         with warnings.catch_warnings(action="ignore"):  # A default that is not JSON is just left out.
-            schema = adapter.json_schema()
-    except PydanticUserError as error:
+            schema = for_providers(adapter.json_schema(schema_generator=SchemaWithNotes))
+    except (PydanticUserError, TypeError, NameError) as error:
         if len(fields) > 1:  # pydantic names the type but not the parameter, so try each alone.
             for field, annotation in fields.items():
                 _compile({field: annotation}, name)
         raise InvalidInputError(
             f"Tool {name!r}: a model cannot write {', '.join(map(repr, fields))} as JSON "
-            f"({error.message.split('. ')[0]}). "
-            "Use JSON types, dataclasses or pydantic models, and pass live objects as deps through a ToolContext."
+            f"({unusable.reason(error)}). {unusable.REMEDY}"
         ) from None
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)

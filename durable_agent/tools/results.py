@@ -2,10 +2,9 @@
 
 import dataclasses
 import json
-import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from io import IOBase
 from typing import Any
 
@@ -13,9 +12,11 @@ from pydantic_core import to_json
 
 from durable_agent.checks import MAX_DEPTH, MAX_TEXT_CHARS
 from durable_agent.text import storable
+from durable_agent.tools import foreign
+from durable_agent.tools.plain_data import FINISHED, Converter, StandIn, hidden_fields, unreadable
 from durable_agent.transcript import Result
 
-FINISHED = frozenset((str, int, float, bool, type(None)))
+log = logging.getLogger(__name__)
 
 
 def loaded(value: Any) -> Any:
@@ -35,7 +36,10 @@ def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
     read = {name: _loaded(part, depth - 1, seen) for name, part in parts.items() if type(part) not in FINISHED}
     if all(part is parts[name] for name, part in read.items()):
         return value
-    return list((parts | read).values()) if isinstance(value, list | tuple) else parts | read
+    if isinstance(value, list | tuple):
+        return list((parts | read).values())
+    hidden = hidden_fields(value)
+    return {name: part for name, part in (parts | read).items() if name not in hidden}
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
@@ -44,32 +48,34 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return dict.copy(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(type(value)):
+    if dataclasses.is_dataclass(type(value)) and not foreign.orm_state(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return None
 
 
 def _read(value: Any, depth: int, seen: dict[int, Any]) -> Any:
-    if (isinstance(value, Iterator) and hasattr(value, "fetchall")) or _is_query_set(type(value)):
-        with suppress(Exception):  # A cursor may be closed or have no rows to give, and its work is done all the same.
+    if foreign.is_query(value):
+        try:
             return list(value)
-    elif isinstance(value, Iterator) and not isinstance(value, IOBase):
+        except Exception as error:  # A cursor may be closed or have no rows to give, and its work is done all the same.
+            return unreadable(value, error)
+    if isinstance(value, Iterator) and not isinstance(value, IOBase):
         return _loaded(list(value), depth, seen)
-    return value
+    return foreign.fetched(value)
 
 
-def _is_query_set(kind: type) -> bool:
-    """By name, since Django may not be installed."""
-    return any(base.__name__ == "QuerySet" for base in kind.__mro__)
-
-
-def encode(value: Any, on_object: Callable[[object], object] = id) -> Result:
+def encode(value: Any, source: str = "A caller", stand_in: StandIn = lambda _: None) -> Result:
     """A database refuses a value past some size, and a refused record would leave a finished effect in doubt.
 
-    `on_object` sees each part that has no JSON form of its own.
+    `source` tells the log who gave the value.
     """
-    result = _encode(value, on_object)
-    return result if len(result.text) <= MAX_TEXT_CHARS else Result(excerpt(result.text, MAX_TEXT_CHARS), "text")
+    result = (
+        Result(storable(str.__str__(value)), "text") if isinstance(value, str) else _encode(value, source, stand_in)
+    )
+    if len(result.text) <= MAX_TEXT_CHARS:
+        return result
+    log.warning("%s gave a result of %d characters, of which only an excerpt is recorded", source, len(result.text))
+    return Result(excerpt(result.text, MAX_TEXT_CHARS), "text")
 
 
 def excerpt(text: str, limit: int) -> str:
@@ -79,15 +85,19 @@ def excerpt(text: str, limit: int) -> str:
     return text[: limit - tail] + mark + text[len(text) - tail :]
 
 
-def _encode(value: Any, on_object: Callable[[object], object]) -> Result:
-    if isinstance(value, str):
-        return Result(storable(str.__str__(value)), "text")
-    with suppress(Exception):
-        text = to_json(value, inf_nan_mode="strings", fallback=partial(_plain, on_object)).decode()
+def _encode(value: Any, source: str, stand_in: StandIn) -> Result:
+    converter = Converter(stand_in)
+    data = converter.data(value)
+    for what, remedy in converter.missing:
+        log.warning("%s gave a result with a part that could not be recorded: %s. %s", source, what, remedy)
+    if isinstance(data, str) and (converter.missing or stand_in(value)):
+        return Result(storable(data), "text")
+    with suppress(ValueError):
+        text = to_json(data, inf_nan_mode="strings").decode()
         return Result(text, "json" if _reads_back(text) else "text")
-    with suppress(Exception):
-        return Result(storable(repr(value)), "text")
-    return Result(f"<{type(value).__name__}>", "text")
+    with suppress(ValueError, RecursionError):  # pydantic refuses a lone surrogate.
+        return Result(storable(repr(data)), "text")
+    return _encode(unreadable(value, ValueError()), source, stand_in)
 
 
 def is_nothing(result: Result) -> bool:
@@ -101,11 +111,3 @@ def _reads_back(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _plain(on_object: Callable[[object], object], value: Any) -> Any:
-    """Database rows know their columns. Other objects' attributes may be credentials, so they stay unread."""
-    on_object(value)
-    if isinstance(value, Mapping | sqlite3.Row):
-        return dict(value)
-    return value._asdict() if hasattr(value, "_asdict") else str(value)

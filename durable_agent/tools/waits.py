@@ -11,6 +11,8 @@ from typing import Any, cast
 from durable_agent import clock, transcript
 from durable_agent.checks import check_id, is_number, require
 from durable_agent.errors import InvalidInputError
+from durable_agent.tools.foreign import Missing
+from durable_agent.tools.plain_data import StandIn
 from durable_agent.tools.results import encode
 from durable_agent.transcript import Outcome, Parking, Result
 
@@ -40,26 +42,32 @@ class WaitFor(SimpleNamespace):
         return type(self), (self.name, self.deadline)
 
 
-def outcome_of(value: Any) -> Outcome:
-    """Of whatever a tool has returned. It never fails."""
+def outcome_of(value: Any, source: str, stand_in: StandIn) -> Outcome:
+    """Of whatever a tool has returned. It never fails. The other arguments are those of `encode`."""
     try:
         if isinstance(value, WaitUntil):
-            result = None if value.result is None else _plain_result(value.result)
+            result = None if value.result is None else _plain_result(value.result, source, lambda _: None)
             return transcript.parked(Parking(None, _moment("WaitUntil.time", value.time), result))
         if isinstance(value, WaitFor):
             check_id("WaitFor.name", value.name)
             deadline = None if value.deadline is None else _moment("WaitFor.deadline", value.deadline)
             return transcript.parked(Parking(value.name, deadline, None))
-        return transcript.returned(_plain_result(value))
+        return transcript.returned(_plain_result(value, source, stand_in))
     except InvalidInputError as error:
         log.error("A tool asked for a wait that is not valid, so its run does not wait: %s", error)
         return transcript.reported("unknown", f"The call was carried out, but the run could not wait for it: {error}")
 
 
-def _plain_result(value: Any) -> Result:
-    met: list[object] = []
-    result = encode(value, met.append)
-    if met and any(isinstance(part, WaitFor | WaitUntil) for part in met):
+def _plain_result(value: Any, source: str, stand_in: StandIn) -> Result:
+    waits: list[object] = []
+
+    def noting_waits(part: object) -> str | Missing | None:
+        if isinstance(part, WaitFor | WaitUntil):
+            waits.append(part)
+        return stand_in(part)
+
+    result = encode(value, source, noting_waits)
+    if waits:
         raise InvalidInputError("A WaitFor or WaitUntil must be returned by itself, not inside another value.")
     return result
 
