@@ -204,6 +204,7 @@ EMPTY = {"typed": [], "unordered": [], "loose": None}
         *[(kind, ANN) for kind in (Login, AttrsLogin, CheckedLogin, ModelLogin)],
         (lambda: Login(iter("a")), {"user": ["a"]}),
         (lambda: Login(SecretStr(MARKER)), {"user": "**********"}),
+        (lambda: sqlalchemy.make_url(f"postgresql://ann:{MARKER}@127.0.0.1"), "postgresql://ann:***@127.0.0.1"),
         (lambda: Holder(typed=[Login()]), EMPTY | {"typed": [ANN]}),
         (lambda: Holder(unordered={Login()}), EMPTY | {"unordered": [ANN]}),
         (lambda: Holder(loose={"a": (ModelLogin(), AttrsLogin())}), EMPTY | {"loose": {"a": [ANN, ANN]}}),

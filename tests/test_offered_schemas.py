@@ -151,4 +151,4 @@ def test_unusable_type_gets_the_same_advice_everywhere(journal, caplog):
         with pytest.raises(InvalidInputError, match=f"Connection.*{advice}"):
             use()
     run(journal, [connect], call("connect"))
-    assert f"a Connection. {advice}" in caplog.text
+    assert f"type Connection. {advice}" in caplog.text

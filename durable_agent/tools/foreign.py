@@ -182,9 +182,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "pandas.Series": _series,
     "pandas.NAType": lambda _: None,
     "pandas.NaTType": lambda _: None,
+    "pandas.Timestamp": lambda time: time.isoformat() if time.nanosecond else time,
     "numpy.ndarray": _numpy,
     "numpy.generic": _numpy,
     "sqlalchemy.Row": lambda row: Fields(zip(row._fields, row, strict=True)),
+    "sqlalchemy.URL": str,  # It is a tuple, of which the password is an item.
     "django.Model": _django_model,
     "requests.Response": _text_response,
     **dict.fromkeys(_HTTPX, _text_response),

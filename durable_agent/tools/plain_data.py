@@ -148,7 +148,9 @@ class Converter:
 
 
 def unreadable(value: Any, error: Exception) -> Missing:
-    return Missing(f"a {type(value).__name__} whose reading raised {type(error).__name__}", unusable.REMEDY)
+    return Missing(
+        f"an object of type {type(value).__name__}, whose reading raised {type(error).__name__}", unusable.REMEDY
+    )
 
 
 def hidden_fields(record: Any) -> set[str]:
@@ -209,4 +211,7 @@ def _as_text(value: Any) -> str | Missing:
     if not (is_description or is_abridged):
         return text
     is_telling = " at 0x" not in text and not is_abridged
-    return Missing(f"a {kind.__name__}" + (f", shown as {shorten(text, 200)}" if is_telling else ""), unusable.REMEDY)
+    return Missing(
+        f"an object of type {kind.__name__}" + (f", shown as {shorten(text, 200)}" if is_telling else ""),
+        unusable.REMEDY,
+    )
