@@ -104,7 +104,7 @@ class MCPClient:
         # An error loses every value that may be private. A result loses only what can be nothing but a credential.
         self._private += secrets
         self._credentials = [secret for secret in secrets if len(secret) >= _SHORTEST_IN_RESULT]
-        self._connection = Connection(transport, repr(label), connect_timeout)
+        self._connection = Connection(transport, repr(label), connect_timeout, is_process=not isinstance(server, str))
 
     def tools(self) -> list[Tool[..., Any]]:
         """Ask the server for its tools. This blocks, so it can be called at the top of a module."""
