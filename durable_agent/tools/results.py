@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from io import IOBase
@@ -11,12 +10,13 @@ from typing import Any
 from pydantic_core import to_json
 
 from durable_agent.checks import MAX_DEPTH, MAX_TEXT_CHARS
+from durable_agent.logs import logger
 from durable_agent.text import storable
 from durable_agent.tools import foreign
 from durable_agent.tools.plain_data import FINISHED, Converter, StandIn, hidden_fields, unreadable
 from durable_agent.transcript import Result
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 def loaded(value: Any) -> Any:
