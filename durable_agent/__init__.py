@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from durable_agent.direct import run_tool, run_tool_sync
     from durable_agent.engine.limits import Limits
     from durable_agent.engine.prompts import Attachment, ImageUrl
+    from durable_agent.models.adapter import PydanticAIModel
     from durable_agent.models.chat import OpenAIChat
     from durable_agent.models.fallback import FallbackModel
     from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
@@ -80,6 +81,7 @@ __all__ = [
     "OpenAIChat",
     "OpenAIResponses",
     "PermanentError",
+    "PydanticAIModel",
     "Question",
     "Reply",
     "Retry",
@@ -121,6 +123,7 @@ _ON_FIRST_USE = {
     "console": ("ConsolePrinter",),
     "engine.limits": ("Limits",),
     "engine.prompts": ("Attachment", "ImageUrl"),
+    "models.adapter": ("PydanticAIModel",),
     "models.chat": ("OpenAIChat",),
     "models.fallback": ("FallbackModel",),
     "models.protocol": ("Model", "ModelRequest", "Reply", "ToolCall"),

@@ -17,8 +17,7 @@ from durable_agent.engine.threads import block_on
 from durable_agent.events import Event
 from durable_agent.keywords import RunKeywords, spec_of, tools_by_name
 from durable_agent.launch import launch
-from durable_agent.models.named import NamedModel
-from durable_agent.models.protocol import Model
+from durable_agent.models.fallback import AnyModel, model_of
 from durable_agent.records import Output, RunResult
 from durable_agent.tools.definition import Tool, takes
 
@@ -31,7 +30,7 @@ class Agent(Generic[Output]):
     """A model with its tools. Only the name is journaled: the rest may change between resumes."""
 
     name: str | None = None
-    model: Model | str
+    model: AnyModel
     tools: Sequence[Callable[..., Any]] = ()
     instructions: Instructions = None
     """Text, or a function of the run's `ToolContext` that is called once for each resume."""
@@ -42,15 +41,13 @@ class Agent(Generic[Output]):
     def __post_init__(self) -> None:
         if self.name is not None:
             check_id("name", self.name)
-        is_model = isinstance(self.model, str) or callable(getattr(self.model, "complete", None))
-        require(is_model and self.model, "model", 'a name such as "gpt-5", or a Model such as OpenAIChat', self.model)
+        model = model_of(self.model, "model")
         require(isinstance(self.tools, list | tuple), "tools", "a list of functions or tools", self.tools)
         if isinstance(self.instructions, str | None):
             check_size("instructions", self.instructions, MAX_TEXT_CHARS)
         else:
             require(takes(self.instructions, 1), "instructions", "a string or fn(ctx)", self.instructions)
         require(isinstance(self.limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", self.limits)
-        model = NamedModel(self.model) if isinstance(self.model, str) else self.model
         output = output_type_of(str if self.output_type is None else self.output_type)
         definition = Definition(model, tools_by_name(self.tools), self.instructions, output, self.limits)
         object.__setattr__(self, "tools", tuple(self.tools))
@@ -110,7 +107,7 @@ def definition_of(agent: Agent[Any]) -> Definition:
 
 async def run_durable(
     *,
-    model: Model | str,
+    model: AnyModel,
     tools: Sequence[Callable[..., Any]] = (),
     instructions: Instructions = None,
     output_type: TypeForm[Output] = _TEXT,
@@ -124,7 +121,7 @@ async def run_durable(
 
 def run_durable_sync(
     *,
-    model: Model | str,
+    model: AnyModel,
     tools: Sequence[Callable[..., Any]] = (),
     instructions: Instructions = None,
     output_type: TypeForm[Output] = _TEXT,

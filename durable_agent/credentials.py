@@ -20,7 +20,9 @@ _SECRET_TEXT = re.compile(
     r"|^([rs]k[-_]|gh[pousr]_|xox[a-z]-|AKIA|AIza|eyJ)\S{12}|^-----BEGIN"
 )
 _SECRET_HEADER = re.compile("auth|key|token|secret|password", re.IGNORECASE)
-_PUBLIC_HEADER = re.compile("(accept|content-|x-stainless-).*|(api|anthropic)-(version|beta)|connection|host|user-agent")
+_PUBLIC_HEADER = re.compile(
+    "(accept|content-|x-stainless-).*|(api|anthropic)-(version|beta)|connection|host|user-agent"
+)
 
 _SHORTEST = 8
 """A shorter text may be an ordinary word, such as the "ollama" that stands in for a local server's key."""

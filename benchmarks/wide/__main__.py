@@ -14,7 +14,7 @@ from benchmarks.wide.measuring import Case, Figures, measure
 
 CASES = [*calling.CASES, *shapes.CASES, *upkeep.CASES, *sdks.CASES, *postgres.CASES]
 SERVERS = {"provider": provider.serving, "postgres": postgres.serving}
-ROW = "{:<29} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {}"
+ROW = "{:<33} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {}"
 
 
 def chosen() -> list[Case]:

@@ -17,10 +17,21 @@ Run = Callable[[int], Awaitable[str]]
 _KEY = "no-key"
 
 
-def ours(client: Any, api: str, stream: bool, journal: Journal) -> Run:
+def _pydantic_model(client: Any, api: str, steps: int) -> Any:
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    kind = OpenAIChatModel if api == "chat" else OpenAIResponsesModel
+    return kind(str(steps), provider=OpenAIProvider(openai_client=client))
+
+
+def _own_model(client: Any, api: str, steps: int) -> Any:
+    return (OpenAIChat if api == "chat" else OpenAIResponses)(str(steps), client=client)
+
+
+def ours(client: Any, api: str, stream: bool, journal: Journal, model_of: Callable[..., Any] = _own_model) -> Run:
     async def run(steps: int) -> str:
-        model = (OpenAIChat if api == "chat" else OpenAIResponses)(str(steps), client=client)
-        agent = Agent(model=model, tools=[charge], limits=Limits(None))
+        agent = Agent(model=model_of(client, api, steps), tools=[charge], limits=Limits(None))
         keywords: Any = {"run_id": f"run-{steps}", "journal": journal, "prompt": "Go."}
         if not stream:
             return (await agent.run(**keywords)).output
@@ -52,12 +63,9 @@ def agents_sdk(client: Any, api: str, stream: bool, journal: Journal) -> Run:
 
 def pydantic_ai(client: Any, api: str, stream: bool, journal: Journal) -> Run:
     import pydantic_ai
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-    from pydantic_ai.providers.openai import OpenAIProvider
 
     agent = pydantic_ai.Agent(tools=[charge])
     agent.instrument = False
-    kind, provider = OpenAIChatModel if api == "chat" else OpenAIResponsesModel, OpenAIProvider(openai_client=client)
 
     async def drain(context: Any, events: Any) -> None:
         async for _ in events:
@@ -66,7 +74,7 @@ def pydantic_ai(client: Any, api: str, stream: bool, journal: Journal) -> Run:
     async def run(steps: int) -> str:
         result = await agent.run(
             "Go.",
-            model=kind(str(steps), provider=provider),
+            model=_pydantic_model(client, api, steps),
             usage_limits=pydantic_ai.UsageLimits(request_limit=None),
             event_stream_handler=drain if stream else None,
         )
@@ -107,7 +115,19 @@ def _side_by_side(api: str, stream: bool) -> list[Case]:
     ]
 
 
+def _through_the_adapter(api: str, stream: bool) -> list[Case]:
+    """One model object of Pydantic AI, in the engine and in that library's own loop."""
+    name, work = (
+        f"adapter-{api}{'-stream' * stream}",
+        partial(one_run, partial(ours, model_of=_pydantic_model), api, stream),
+    )
+    case = Case(name, work, (10, 200), "steps", "step", server="provider")
+    return [case, case._replace(name=f"{name}/pydantic", work=partial(one_run, pydantic_ai, api, stream), peer_of=name)]
+
+
 CASES = [
     Case("sdk-sync", blocking_runs, (5, 50), "runs", "run", server="provider"),
     *(case for api in ("chat", "responses") for stream in (False, True) for case in _side_by_side(api, stream)),
+    *_through_the_adapter("chat", stream=False),
+    *_through_the_adapter("responses", stream=True),
 ]

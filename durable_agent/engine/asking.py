@@ -20,7 +20,7 @@ from durable_agent.models.sizes import CHARS_PER_TOKEN
 from durable_agent.records import Message, Usage
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, messages_of
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _NEARLY_FULL = 0.9
@@ -70,7 +70,8 @@ class Asker:
 
     async def _complete(self, messages: list[Message], step: int) -> Reply:
         session, model = self._setting.session, self._definition.model
-        request = ModelRequest(messages, self._schemas, step, session.listener, session.streams)
+        prompt = None if step else messages_of(self._entries[:1])[-1]
+        request = ModelRequest(messages, self._schemas, step, session.listener, session.streams, prompt)
         assert model
         try:
             with (
@@ -87,7 +88,7 @@ class Asker:
             if isinstance(error, PermanentError):
                 raise ModelError(f"The model failed: {error}") from error
             raise
-        return reply
+        return self._setting.budget.counted(request, reply)
 
     async def _instructions(self) -> list[Message]:
         given = self._definition.instructions

@@ -1,10 +1,13 @@
 """What a run has spent, with its sub-agents. It must keep within its own limits and those of every run above it."""
 
+import json
 import sys
 
 from durable_agent import transcript
 from durable_agent.engine.limits import Limits
 from durable_agent.journal.runs import Claim
+from durable_agent.models.protocol import ModelRequest, Reply
+from durable_agent.models.sizes import CHARS_PER_TOKEN, with_estimate
 from durable_agent.records import Usage
 from durable_agent.transcript import Entry
 
@@ -21,6 +24,9 @@ class Budget:
         self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
         self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.estimated_tokens
+        self._limits_tokens = any(budget._limits.max_tokens for budget in self._line)
+        if self._limits_tokens:
+            self.add_estimate(_never_estimated(claim))
 
     def usage(self) -> Usage:
         """Summed on demand, since most runs have no limit on it."""
@@ -42,6 +48,10 @@ class Budget:
         for budget in self._line:
             budget._uncounted.append(reply)
 
+    def counted(self, request: ModelRequest, reply: Reply) -> Reply:
+        """The reply, with an estimate if its model reports no usage. Only a run under `max_tokens` pays for that."""
+        return with_estimate(request, reply) if self._limits_tokens else reply
+
     def add_estimate(self, tokens: int) -> None:
         for budget in self._line:
             budget._estimated_tokens += tokens
@@ -58,3 +68,17 @@ class Budget:
     def check_calls(self) -> None:
         for budget in self._line:
             budget._limits.check(budget._run_id, "max_tool_calls", budget._calls + 1)
+
+
+def _never_estimated(claim: Claim) -> int:
+    """The tokens of the replies that reported no usage while the run had no `max_tokens`."""
+    history, chars = sum(map(_chars_of, claim.earlier)), 0
+    for entry in claim.entries:
+        history += _chars_of(entry)
+        if entry.kind == "model" and not entry.usage.total_tokens:
+            chars += 0 if "estimated_tokens" in json.loads(entry.data or "{}") else history
+    return int(chars / CHARS_PER_TOKEN)
+
+
+def _chars_of(entry: Entry) -> int:
+    return len(entry.content or "") + len(entry.args)

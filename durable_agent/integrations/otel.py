@@ -18,9 +18,9 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunCancelledError, RunPausedError
 from durable_agent.journal.calls import Step
 from durable_agent.journal.runs import Claim, RunSpec
+from durable_agent.models.attempts import ProviderModel
 from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
-from durable_agent.models.remote import RemoteModel
 from durable_agent.records import CallRef, Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.context import Done, NotDone
@@ -205,8 +205,8 @@ def _model(model: Model | None) -> _Attributes:
     if model is None:
         return {}
     model = model.chosen() if isinstance(model, NamedModel) else model
-    if isinstance(model, RemoteModel):
-        return {"gen_ai.provider.name": "openai", "gen_ai.request.model": model.name}
+    if isinstance(model, ProviderModel):
+        return {"gen_ai.provider.name": model.system, "gen_ai.request.model": model.name}
     return {"gen_ai.provider.name": type(model).__name__}
 
 

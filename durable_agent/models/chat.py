@@ -16,6 +16,12 @@ _OPAQUE = ("reasoning_content", "reasoning", "reasoning_details", "extra_content
 _MISTRAL = re.compile(r"[a-z][sx]tral\b", re.IGNORECASE)
 _OPENAI = re.compile(r"[^/]*\.(openai|azure)\.com/")
 _LONGEST_OPENAI_ID = 40
+# Gemini, from version 3, and DeepSeek each demand a field on earlier replies, even on those of another model.
+_DEMANDS = {
+    "thought_signature": re.compile(r"gemini-(?![12]\b)", re.IGNORECASE),
+    "reasoning_content": re.compile("deepseek", re.IGNORECASE),
+}
+_NO_SIGNATURE = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 
 
 class OpenAIChat(RemoteModel):
@@ -33,12 +39,19 @@ class OpenAIChat(RemoteModel):
 
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
         messages = [_outgoing(message, origin) for message in request.messages]
+        for field, providers in _DEMANDS.items():
+            # The name is only a guess, which an objection to the field turns round.
+            if bool(providers.search(f"{origin} {self.name}")) != (field in self._objected):
+                messages = [_with_placeholder(message, field) for message in messages]
         if _MISTRAL.search(self.name):
             messages = [_with_ids(message, None) for message in messages]
         elif _OPENAI.match(origin):
             messages = [_with_ids(message, _LONGEST_OPENAI_ID) for message in messages]
         tools = [{"type": "function", "function": tool} for tool in request.tools]
         return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+    def _objections(self, fault: faults.Fault) -> set[str]:
+        return super()._objections(fault) | {field for field in _DEMANDS if field in fault.objection}
 
     def _assembly(self, say: Say) -> Assembly:
         return ChatAssembly(say)
@@ -64,18 +77,12 @@ class OpenAIChat(RemoteModel):
 
 
 def _check_finished(choice: dict[str, Any]) -> None:
-    reason = choice.get("finish_reason")
     message = choice.get("message") or {}
-    if choice.get("error") or reason in ("error", "abort", "network_error", "insufficient_system_resource"):
-        raise faults.reported(choice.get("error") or f"finish_reason is {reason!r}")
+    if choice.get("error"):
+        raise faults.reported(choice["error"])
     if refusal := message.get("refusal") or _parts(message.get("content"), "refusal"):
         raise faults.refused(str(refusal))
-    if reason in ("content_filter", "refusal", "sensitive"):
-        raise faults.filtered()
-    if reason in ("model_length", "model_context_window_exceeded"):
-        raise faults.overflowed("the reply was cut off where the context window ends")
-    if reason in ("length", "max_tokens"):
-        raise faults.cut_off()
+    faults.check_finish(choice.get("finish_reason"))
 
 
 def _text(content: Any) -> str:
@@ -107,6 +114,15 @@ def _with_ids(message: Message, longest: int | None) -> Message:
     if calls := message.get("tool_calls"):
         return message | {"tool_calls": [call | {"id": short_id(call["id"], longest)} for call in calls]}
     return message
+
+
+def _with_placeholder(message: Message, field: str) -> Message:
+    if field == "reasoning_content":
+        return {field: ""} | message if message["role"] == "assistant" else message
+    calls = message.get("tool_calls")
+    if not calls or _opaque(calls[0]) or "reasoning_details" in message:
+        return message
+    return message | {"tool_calls": [calls[0] | _NO_SIGNATURE, *calls[1:]]}  # Gemini signs only the first call.
 
 
 def _outgoing(message: Message, origin: str) -> Message:

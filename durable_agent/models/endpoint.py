@@ -1,24 +1,13 @@
-"""Where requests go, and the SDK client that takes them there from the running event loop.
+"""Where the OpenAI SDK's requests go, and with which credentials."""
 
-A connection belongs to the loop that opened it. So each loop has one pool, which all models share and
-which closes with the loop; a model owns nothing that needs closing.
-"""
-
-import asyncio
-import functools
-import importlib
 import os
 import re
-from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-from weakref import WeakKeyDictionary
-
-import anyio
-import anyio.to_thread
 
 from durable_agent import credentials
 from durable_agent.errors import InvalidInputError, ModelError
+from durable_agent.models.pools import NO_KEEP_ALIVE, Pool, client_of
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -45,51 +34,61 @@ class Endpoint:
         self._client = client
 
     async def client(self) -> "AsyncOpenAI":
-        pool = await _pool_of_this_loop()
-        if self not in pool.clients:
-            async with pool.lock:
-                if self not in pool.clients:
-                    # Importing the SDK and loading certificates would stall the loop.
-                    pool.clients[self] = await anyio.to_thread.run_sync(self._build, pool, limiter=pool.thread)
-        return pool.clients[self]
+        return await client_of(self, self._build)
 
-    def _build(self, pool: "_Pool") -> "AsyncOpenAI":
+    def _build(self, pool: Pool) -> "AsyncOpenAI":
         from openai import AsyncOpenAI
 
         if self._client is None:
             url = self._base_url or _checked_url(os.getenv("OPENAI_BASE_URL") or _OPENAI, "OPENAI_BASE_URL")
-            key = self._api_key or _checked_key(os.getenv("OPENAI_API_KEY", ""), "OPENAI_API_KEY")
-            if not key and urlsplit(url).hostname == urlsplit(_OPENAI).hostname:
+            key = self._api_key
+            if not key and _is_trusted(url):
+                key = _checked_key(os.getenv("OPENAI_API_KEY", ""), "OPENAI_API_KEY")
+            if not key and is_openai(url):
                 raise ModelError(
                     "There is no API key for OpenAI. Set OPENAI_API_KEY or pass api_key; "
                     "for a local server, set OPENAI_BASE_URL or pass base_url."
                 )
-            return AsyncOpenAI(base_url=url, api_key=key or _NO_KEY, max_retries=0, http_client=pool.http())
+            credentials.remember(key or "")
+            key = key or _NO_KEY
+            headers = withheld_headers(url, key)
+            return AsyncOpenAI(
+                base_url=url, api_key=key, default_headers=headers, max_retries=0, http_client=pool.http()
+            )
+        credentials.remember(self._client.api_key)
         # The SDK makes this class only when it was given no http_client, so there are no settings to lose.
         if type(self._client._client).__name__ == "AsyncHttpxClientWrapper":
             return self._client.with_options(max_retries=0, http_client=pool.http())
-        # The user's own transport may outlive this loop, so no connection of this loop may stay in it.
-        return self._client.with_options(max_retries=0, default_headers={"Connection": "close"})
+        return self._client.with_options(max_retries=0, default_headers=NO_KEEP_ALIVE)
 
 
-def provider_of(client: "AsyncOpenAI") -> str:
-    """The address without credentials or query: fit for the journal."""
-    url = urlsplit(str(client.base_url))
-    return url.netloc.rpartition("@")[2] + url.path.rstrip("/")
+def is_openai(url: str) -> bool:
+    parts = urlsplit(url)
+    return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")  # Or a region, such as eu.
 
 
-def redact(text: str, client: "AsyncOpenAI", request: Any) -> str:
-    """Remove the credentials that a provider or proxy may have quoted.
+def withheld_headers(url: str, key: str) -> dict[str, Any]:
+    """Headers that cancel those which the SDK takes from the environment, and would send to any server."""
+    from openai import Omit
 
-    `request` is the HTTP library's, or None if none was made. Only it has a token that was fetched for the occasion.
-    """
-    sent = [*request.headers.multi_items(), *request.url.params.multi_items()] if request else []
-    own = client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)
-    return credentials.redact(text, *own, *credentials.in_request(sent))
+    if _is_trusted(url):
+        return {}
+    custom = [line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+    names = filter(None, ("OpenAI-Organization", "OpenAI-Project", *custom))
+    return {name: f"Bearer {key}" if name.lower() == "authorization" else Omit() for name in names}
+
+
+def _is_trusted(url: str) -> bool:
+    """Whether the OPENAI_ variables are meant for this address. One gateway may have a path for each provider."""
+    return is_openai(url) or _root(url).lower() == _root(os.getenv("OPENAI_BASE_URL", "")).lower()
+
+
+def _root(url: str) -> str:
+    return url.strip().rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
 
 
 def _checked_url(text: str, field: str) -> str:
-    url = text.strip().rstrip("/")
+    url = _root(text)
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -97,64 +96,10 @@ def _checked_url(text: str, field: str) -> str:
         valid = False
     if not valid:
         raise InvalidInputError(f"{field} must be an http:// or https:// URL, such as http://localhost:11434/v1.")
-    return url.removesuffix("/chat/completions").removesuffix("/responses")
+    return url
 
 
 def _checked_key(key: object, field: str) -> str:
     if not isinstance(key, str) or not re.fullmatch("[ -~]*", key.strip()):
         raise InvalidInputError(f"{field} must be one line of ASCII text. Copy the key again.")
     return key.strip()
-
-
-@functools.lru_cache(maxsize=1)
-def _trust(*environment: str | None) -> Any:
-    """The HTTP library's default TLS context. Loading certificates would cost each blocking call more than its run."""
-    from openai import DefaultAsyncHttpxClient
-
-    # The SDK's versions are built on different libraries, which trust different stores.
-    client = next(base for base in DefaultAsyncHttpxClient.__mro__ if base.__name__ == "AsyncClient")
-    return importlib.import_module(client.__module__.partition(".")[0]).create_ssl_context()
-
-
-class _Pool:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.clients: WeakKeyDictionary[Endpoint, AsyncOpenAI] = WeakKeyDictionary()
-        self.lock = anyio.Lock()
-        self.thread = anyio.CapacityLimiter(1)  # Its own, so a host with no spare thread still gets replies.
-        self.lifetime = self._until_shutdown(loop)
-        self._http: Any = None
-
-    def http(self) -> Any:
-        if self._http is None:
-            from http.cookiejar import CookieJar, DefaultCookiePolicy
-
-            from openai import DefaultAsyncHttpxClient
-
-            # Models with different keys share the pool, so it must remember no cookies.
-            cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
-            trust = _trust(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
-            self._http = DefaultAsyncHttpxClient(cookies=cookies, verify=trust)
-        return self._http
-
-    async def _until_shutdown(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
-        """Closing its suspended generators is the only notice a loop gives that it is ending."""
-        try:
-            yield
-        finally:
-            _pools.pop(loop, None)
-            if self._http is not None and not loop.is_closed():
-                await self._http.aclose()
-
-
-_pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
-
-
-async def _pool_of_this_loop() -> _Pool:
-    loop = asyncio.get_running_loop()
-    if loop not in _pools:
-        for other in _pools.copy():
-            if other.is_closed():  # Closed by hand, without that notice.
-                _pools.pop(other, None)
-        _pools[loop] = _Pool(loop)
-        await anext(_pools[loop].lifetime)
-    return _pools[loop]

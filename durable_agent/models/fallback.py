@@ -1,14 +1,19 @@
-"""Several models, of which the first that answers is used."""
+"""What may be given as a model: one, or several of which the first that answers is used."""
 
 import logging
+import sys
 import time
+from typing import Any, TypeAlias
 
 from durable_agent.checks import is_number, require
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
+from durable_agent.models.adapter import ForeignModel, PydanticAIModel, is_pydantic_ai
 from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 
 log = logging.getLogger(__name__)
+
+AnyModel: TypeAlias = Model | ForeignModel | str
 
 
 class FallbackModel:
@@ -17,12 +22,9 @@ class FallbackModel:
     One that was down goes last for `cooldown` seconds, so that not every step waits out its retries.
     """
 
-    def __init__(self, first: Model | str, *others: Model | str, cooldown: float = 30.0) -> None:
-        for model in (first, *others):
-            is_model = isinstance(model, str | Model) and not isinstance(model, type)
-            require(is_model, "Each argument of FallbackModel", "a model's name or a Model", model)
+    def __init__(self, first: AnyModel, *others: AnyModel, cooldown: float = 30.0) -> None:
         require(is_number(cooldown), "cooldown", "0 or more seconds", cooldown)
-        self.models = tuple(NamedModel(model) if isinstance(model, str) else model for model in (first, *others))
+        self.models = tuple(model_of(model, "Each argument of FallbackModel") for model in (first, *others))
         self.cooldown = cooldown
         self._down_until = [0.0] * len(self.models)
 
@@ -47,3 +49,16 @@ class FallbackModel:
         told = "Every model failed." + "".join(f"\n  {story}" for story in stories)
         # One model that is back is enough.
         raise ModelError(told, bool(waits), min(waits, default=0) or None)
+
+
+def model_of(given: Any, field: str) -> Model:
+    if is_pydantic_ai(given):
+        # Pydantic AI's own fallback would ask its next model after a provider has stopped the run.
+        theirs = sys.modules.get("pydantic_ai.models.fallback")
+        is_several = theirs and isinstance(given, theirs.FallbackModel)
+        return FallbackModel(*given.models) if is_several else PydanticAIModel(given)
+    is_model = isinstance(given, str) or (callable(getattr(given, "complete", None)) and not isinstance(given, type))
+    require(
+        is_model and given, field, 'a name such as "gpt-5", a Model such as OpenAIChat, or one of Pydantic AI', given
+    )
+    return NamedModel(given) if isinstance(given, str) else given

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
+from durable_agent.checks import is_number
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError
 from durable_agent.tools.failures import classify
 
-# These arrive as 429, but waiting does not pay a bill.
-_LASTING = {"insufficient_quota", "billing_hard_limit_reached", "billing_not_active"}
+# These arrive as 429 or inside a stream, but waiting does not pay a bill.
+_LASTING = re.compile(
+    r"insufficient_quota|billing_.*|credit_balance_exhausted|.*(spend|usage|budget)_(limit_)?(exceeded|reached)"
+    r"|data_residency_mismatch"
+)
 # These arrive as 400, but the fault is in what the model wrote, and it may do better.
 _MODEL_SLIPS = {"tool_use_failed", "output_parse_failed"}
 _REJECTIONS = {
@@ -19,11 +23,27 @@ _REJECTIONS = {
     "invalid_api_key",
     "model_not_found",
     "invalid_prompt",
-    "invalid_image",
+    "not_found_error",
 }
 # Raised while a body is read, where the SDK does not turn them into its connection error.
 _GARBLED = {"DecodingError", "SSLError"}
-_FILTERS = {"content_filter", "content_policy_violation"}
+# Such as content_policy_violation, misalignment_policy_violation and bio_policy. No other model may be asked instead.
+_FILTERS = re.compile(r"content_filter|.*_policy(_violation)?")
+_IMAGE_CODES = re.compile(r"(.*_)?image(_.*)?")
+_IMAGE_WORDS = re.compile(
+    r"(error|timeout|timed out) while downloading|(unable|failed) to (download|fetch)|cannot fetch content"
+    r"|(could not|unable to|failed to|cannot) (process|load|retrieve|download|fetch|decode).{0,20}\bimage"
+    r"|(invalid|unsupported) image|image.{0,60}(expired|could not be|is not valid|exceeds)",
+    re.IGNORECASE,
+)
+_REASONING_WORDS = re.compile(
+    r"invalid_encrypted_content|encrypted.content.{0,200}(could not be|did not match)"  # OpenAI
+    r"|invalid .?(signature|data).? in .?(redacted_)?thinking"  # Anthropic
+    r"|(corrupted|invalid) thought.signature|thought.signature is not valid",  # Gemini
+    re.IGNORECASE,
+)
+# OpenAI's 429 for one request that is over the limit for a whole minute, and so never passes.
+_TOO_LARGE = re.compile("request too large", re.IGNORECASE)
 _OVERFLOWS = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
 # Most servers have no code for it.
 _OVERFLOW_WORDS = re.compile(
@@ -41,8 +61,8 @@ _OVERFLOW_WORDS = re.compile(
     re.IGNORECASE,
 )
 _REMEDIES = {
-    401: "Check api_key or OPENAI_API_KEY.",
-    404: "Check the model's name, and base_url, which usually ends in /v1.",
+    401: "Check api_key, or the provider's variable for it, such as OPENAI_API_KEY.",
+    404: "Check the model's name, and base_url, which for OpenAI's APIs usually ends in /v1.",
 }
 
 
@@ -59,21 +79,27 @@ class Fault(Exception):
         retry_after: float | None = None,
         kind: type[ModelError] = ModelError,
         objection: str = "",
+        unusable: Literal["image", "reasoning"] | None = None,
     ) -> None:
         super().__init__(what)
         self.what, self.detail, self.remedy = what, detail, remedy
         self.transient, self.retry_after, self.kind = transient, retry_after, kind
-        self._objection = objection
-        self.request: Any = None
-        """The HTTP library's, if one was made."""
+        self.objection = objection
+        """All that the provider said, if it found the request invalid."""
+        self.unusable = unusable
+        """The kind of part in the history that the provider cannot read."""
+        self.secrets: list[str | None] = []
+        """The credentials that were sent."""
+        self.heeded: set[str] = set()
+        """The fields that the provider had complained about before the request was written."""
 
     def objects_to(self, field: str) -> bool:
         """Whether the provider found the request invalid and named this field of it."""
-        return bool(re.search(rf"(['\"`]|: ){field}\b", self._objection))
+        return bool(re.search(rf"(['\"`]|: ){field}\b", self.objection))
 
 
 def cut_off() -> Fault:
-    remedy = "None of it was used. Raise max_completion_tokens (or max_output_tokens), or the server's context size."
+    remedy = "None of it was used. Raise max_completion_tokens (or max_tokens), or the server's context size."
     return Fault("was cut off by the length limit", remedy=remedy, transient=False)
 
 
@@ -87,6 +113,10 @@ def filtered() -> Fault:
 
 def overflowed(detail: str) -> Fault:
     return Fault("has no room for the history", detail, transient=False, kind=ContextOverflowError)
+
+
+def unusable_image(detail: str) -> Fault:
+    return Fault("cannot load an image", detail, transient=False, unusable="image")
 
 
 def unreadable(detail: str) -> Fault:
@@ -124,24 +154,55 @@ def raised(error: Exception) -> Fault:
         _words(body) if body else str(error.__cause__ or "") or str(error),
         remedy=_REMEDIES.get(status, ""),
         transient=_may_pass(body, failure.category == "transient" or type(error).__name__ in _GARBLED),
-        retry_after=failure.retry_after,
+        retry_after=_precise_wait(error) or failure.retry_after,
         objection=str(body) if status in (400, 422) else "",
     )
 
 
+def check_finish(reason: object) -> None:
+    """Raise if this reason for the end of a reply, in any provider's words, says that the reply is not whole."""
+    if reason in ("content_filter", "refusal", "sensitive"):
+        raise filtered()
+    if reason in ("model_length", "model_context_window_exceeded"):
+        raise overflowed("the reply was cut off where the context window ends")
+    if reason in ("length", "max_tokens"):
+        raise cut_off()
+    if reason in ("error", "abort", "network_error", "insufficient_system_resource"):
+        raise reported(f"finish_reason is {reason!r}")
+
+
+def _precise_wait(error: Exception) -> float | None:
+    """OpenAI and Azure give the wait in milliseconds, beside Retry-After or instead of it."""
+    headers: Any = getattr(getattr(error, "response", error), "headers", None)
+    try:
+        seconds = float(headers["retry-after-ms"]) / 1000
+    except (LookupError, TypeError, ValueError):
+        return None
+    return seconds if is_number(seconds) else None
+
+
 def _of_its_own_kind(error: Any, status: int | None) -> Fault | None:
     labels, words = _labels(error), _words(error)
-    if labels & _FILTERS:
+    if any(map(_FILTERS.fullmatch, labels)):
         return refused(words)
-    # A rate limit is also put in tokens, and a slip quotes whatever the model wrote.
-    if status == 429 or labels & _MODEL_SLIPS:
+    if labels & _MODEL_SLIPS:  # A slip quotes whatever the model wrote.
         return None
-    return overflowed(words) if status == 413 or labels & _OVERFLOWS or _OVERFLOW_WORDS.search(words) else None
+    if status == 413 or labels & _OVERFLOWS or _TOO_LARGE.search(words):
+        return overflowed(words)
+    if status == 429:  # A rate limit is also put in tokens.
+        return None
+    if _OVERFLOW_WORDS.search(words):
+        return overflowed(words)
+    if status and status >= 500:
+        return None
+    if _REASONING_WORDS.search(words):
+        return Fault("cannot read earlier reasoning", words, transient=False, unusable="reasoning")
+    return unusable_image(words) if any(map(_IMAGE_CODES.fullmatch, labels)) or _IMAGE_WORDS.search(words) else None
 
 
 def _may_pass(error: Any, by_status: bool) -> bool:
     labels = _labels(error)
-    return bool(labels & _MODEL_SLIPS) or (by_status and not labels & _LASTING)
+    return bool(labels & _MODEL_SLIPS) or (by_status and not any(map(_LASTING.fullmatch, labels)))
 
 
 def _labels(error: Any) -> set[str]:

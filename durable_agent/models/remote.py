@@ -1,8 +1,7 @@
-"""What every model behind the OpenAI SDK shares: its settings, the request and the retries."""
+"""What every model behind the OpenAI SDK shares: its settings and the request."""
 
 import hashlib
-import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,21 +9,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from durable_agent.checks import is_number, require
 from durable_agent.errors import InvalidInputError
 from durable_agent.models import faults, streams
-from durable_agent.models.endpoint import Endpoint, provider_of, redact
+from durable_agent.models.attempts import DEFAULT_RETRY, ProviderModel, Route, address_of, credentials_in, maker_of
+from durable_agent.models.endpoint import Endpoint
 from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
-from durable_agent.models.sizes import uncounted_tokens
 from durable_agent.models.usage import usage_of
-from durable_agent.records import Usage
-from durable_agent.text import printable, shorten, to_json
-from durable_agent.tools import retry as retrying
+from durable_agent.text import to_json
 from durable_agent.tools.retry import Retry
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-log = logging.getLogger(__name__)
-
-_DEFAULT_RETRY = Retry()
 # OpenAI rejects these in a request without tools.
 _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 _NOT_SETTINGS = {
@@ -41,7 +35,7 @@ _NOT_SETTINGS = {
 }
 
 
-class RemoteModel(ABC):
+class RemoteModel(ProviderModel["AsyncOpenAI"]):
     """A subclass speaks one API: it names the path, writes the body and reads the reply."""
 
     _path: ClassVar[str]
@@ -54,66 +48,29 @@ class RemoteModel(ABC):
         api_key: str | None = None,
         client: "AsyncOpenAI | None" = None,
         stream: bool = False,
-        retry: Retry = _DEFAULT_RETRY,
+        retry: Retry = DEFAULT_RETRY,
         **settings: Any,
     ) -> None:
-        require(isinstance(name, str) and name.strip(), "The model's name", "text such as 'gpt-5'", name)
-        require(isinstance(retry, Retry), "retry", "a Retry, such as Retry(attempts=5)", retry)
-        require(isinstance(stream, bool), "stream", "True or False", stream)
-        self.name = name.strip()
-        self.stream = stream
-        self.retry = retry
+        super().__init__(name, stream, retry)
         self._endpoint = Endpoint(base_url, api_key, client)
         self._options, fields = _split(settings)
         self._settings = self._named(fields)
-        self._unwelcome: set[str] = set()
+        self._objected: set[str] = set()
+        """The fields that we add or leave out by a guess, and about which the provider has complained."""
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
-
-    async def complete(self, request: ModelRequest) -> Reply:
+    async def _route(self) -> Route["AsyncOpenAI"]:
         client = await self._endpoint.client()
-        provider = provider_of(client)
-        # Reasoning fields mean nothing to the provider's other API, or to another maker's model behind one router.
-        origin = provider + self._path + (f"#{self.name.partition('/')[0]}" if "/" in self.name else "")
-        streamed = self.stream or request.stream
-        settings = {name: value for name, value in self._settings.items() if _applies(name, request, streamed)}
-        body = {"model": self.name, **settings, **self._body(request, origin), **({"stream": True} if streamed else {})}
-        attempt = 0
-        while True:
-            attempt += 1
-            wishes = {name: value for name, value in self._wishes(streamed).items() if name not in self._unwelcome}
-            try:
-                return await self._attempt(client, wishes | body, origin, request)
-            except faults.Fault as fault:
-                if request.sink:
-                    request.sink.discard()
-                unwelcome = {name for name in wishes if name not in body and fault.objects_to(name)}
-                self._unwelcome |= unwelcome
-                kind, transient = fault.kind, fault.transient or bool(unwelcome)
-                detail = shorten(redact(fault.detail, client, fault.request), 1000).rstrip(". ")
-                story = f"Model {self.name!r} at {provider} {fault.what}" + (f": {detail}." if detail else ".")
-                story = printable(f"{story} {fault.remedy}".rstrip())
-                if wait := fault.retry_after if fault.transient else None:
-                    story += f" It asks for a wait of {wait:.0f} s."
-                delay = self.retry.delay(attempt, fault.retry_after) if transient else None
-            # Outside the handler, so that the SDK's exception, which is not redacted, is in no traceback.
-            if delay is None:
-                raise kind(story + (f" Gave up after {attempt} attempts." if attempt > 1 else ""), transient, wait)
-            log.info("%s Trying again in %.1f s.", story, delay)
-            await retrying.back_off(delay)
+        return Route(client, address_of(client.base_url))
 
-    async def _attempt(self, client: "AsyncOpenAI", body: dict[str, Any], origin: str, request: ModelRequest) -> Reply:
+    async def _attempt(self, route: Route["AsyncOpenAI"], request: ModelRequest, say: streams.Say) -> Reply:
         from openai import APIError, AsyncStream
 
-        said = False
-
-        def say(text: str) -> None:
-            nonlocal said
-            if text and isinstance(text, str) and request.sink:
-                said = True
-                request.sink.text(text)
-
+        client, heeded = route.client, self._objected
+        origin = route.address + self._path + maker_of(self.name)  # Reasoning means nothing to the other API either.
+        body = {name: value for name, value in self._wishes(request.stream).items() if name not in self._objected}
+        body |= {"model": self.name, **_applying(self._settings, request), **self._body(request, origin)}
+        if request.stream:
+            body["stream"] = True
         sent = None
         try:
             # create() would walk the whole history to transform it, and build models of the reply.
@@ -132,13 +89,20 @@ class RemoteModel(ABC):
                 reply = self._read(answer, origin)
         except Exception as error:
             fault = error if isinstance(error, faults.Fault) else faults.raised(error)
-            fault.request = error.request if isinstance(error, APIError) else sent
+            fault.secrets = [client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)]
+            fault.secrets += credentials_in(error.request if isinstance(error, APIError) else sent)
+            fault.heeded = heeded
             raise fault from None
-        if "stream" in body and not said:  # The server answered all at once.
-            say(reply.text or "")
-        url = f"{client.base_url.scheme}://{provider_of(client)}"
-        usage = await usage_of(answer, url, self.name)
-        return replace(reply, usage=usage, estimated_tokens=uncounted_tokens(request, reply, usage or Usage()))
+        return replace(reply, usage=await usage_of(answer, f"{client.base_url.scheme}://{route.address}", self.name))
+
+    def _adapt(self, fault: faults.Fault) -> bool:
+        # Concurrent requests get the same complaint, and each must go again. So the test is what this one knew.
+        new = self._objections(fault) - fault.heeded
+        self._objected = self._objected | new
+        return bool(new)
+
+    def _objections(self, fault: faults.Fault) -> set[str]:
+        return {name for name in self._wishes(True) if name not in self._settings and fault.objects_to(name)}
 
     def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The user's settings as this API has them."""
@@ -174,8 +138,22 @@ def short_id(call_id: str, longest: int | None) -> str:
     return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _applies(setting: str, request: ModelRequest, streamed: bool) -> bool:
-    return bool(request.tools) if setting in _ONLY_WITH_TOOLS else streamed or setting != "stream_options"
+def _applying(settings: dict[str, Any], request: ModelRequest) -> dict[str, Any]:
+    idle = (*(() if request.tools else _ONLY_WITH_TOOLS), *(() if request.stream else ("stream_options",)))
+    applying = {name: value for name, value in settings.items() if name not in idle}
+    if request.step and "tool_choice" in applying:
+        applying["tool_choice"] = _unforced(applying["tool_choice"])
+    return applying
+
+
+def _unforced(choice: Any) -> Any:
+    """A model that must call a tool on every turn can never answer, so only a run's first reply is forced."""
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": dict(allowed)}:
+            return choice | {"allowed_tools": allowed | {"mode": "auto"}}
+        case {"type": "allowed_tools"}:
+            return choice | {"mode": "auto"}
+    return choice if choice == "none" else "auto"
 
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

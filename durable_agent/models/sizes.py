@@ -1,6 +1,7 @@
 """How large messages are, where no provider has counted their tokens."""
 
 import math
+from dataclasses import replace
 
 from durable_agent.models.protocol import ModelRequest, Reply
 from durable_agent.records import Message, Usage
@@ -10,14 +11,16 @@ _ATTACHMENT_CHARS = 4000
 _OVERHEAD_CHARS = 16
 
 
-def uncounted_tokens(request: ModelRequest, reply: Reply, counted: Usage) -> int:
-    """An estimate for the input, the output or both. Some servers put zeros where they have no count."""
-    chars = 0
+def with_estimate(request: ModelRequest, reply: Reply) -> Reply:
+    """Estimate the input, the output or both, where they are not counted. Some servers put zeros for no count."""
+    counted, chars = reply.usage or Usage(), 0
+    if reply.estimated_tokens or (counted.input_tokens and counted.output_tokens):
+        return reply
     if not counted.input_tokens:
         chars += sum(map(chars_of, request.messages)) + len(str(request.tools))
     if not counted.output_tokens:
         chars += sum(len(str(part)) for part in (reply.text, reply.native, *reply.calls) if part)
-    return math.ceil(chars / CHARS_PER_TOKEN)
+    return replace(reply, estimated_tokens=math.ceil(chars / CHARS_PER_TOKEN))
 
 
 def chars_of(message: Message) -> int:

@@ -17,6 +17,7 @@ from durable_agent import (
     OpenAIChat,
     OpenAIResponses,
     PermanentError,
+    PydanticAIModel,
     SideEffectRetryBlockedError,
     run_durable_sync,
     tool,
@@ -26,6 +27,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # The process that is killed
 from world import BY_ORDER, Gateway, crash, die
 
 APIS = {"chat": OpenAIChat, "responses": OpenAIResponses}
+MESSAGES = pytest.mark.skipif(
+    not os.getenv("LIVE_MESSAGES"), reason="LIVE_MESSAGES=1 says that the server also speaks Anthropic's API"
+)
 pytestmark = pytest.mark.timeout(900)
 
 
@@ -47,7 +51,23 @@ def name(offered):
 def model(api, name, **settings):
     # Small local models stay on track only when greedy, and hosted reasoning models refuse a temperature.
     greedy = {"temperature": 0} if os.environ["OPENAI_BASE_URL"].startswith("http://") else {}
-    return APIS[api](name, **greedy, **settings)
+    return APIS[api](name, **greedy, **settings) if api in APIS else adapted(api, name, **greedy, **settings)
+
+
+def adapted(api, name, stream, **settings):
+    """Through Pydantic AI: its class for Chat Completions, or for Anthropic's Messages at the same server."""
+    url, key = os.environ["OPENAI_BASE_URL"].rstrip("/"), os.getenv("OPENAI_API_KEY") or "none"
+    if api == "adapter":
+        from pydantic_ai.models.openai import OpenAIChatModel as kind
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        provider = OpenAIProvider(base_url=url, api_key=key)
+    else:
+        from pydantic_ai.models.anthropic import AnthropicModel as kind
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        provider = AnthropicProvider(base_url=url.removesuffix("/v1"), api_key=key)
+    return PydanticAIModel(kind(name, provider=provider, settings={"max_tokens": 1024} | settings), stream=stream)
 
 
 def refund_run(folder, model, then=lambda: None, **settings):
@@ -82,6 +102,8 @@ def killed_after_paying(folder, api, name, stream):
         ("responses", "responses", False),
         ("chat", "responses", True),
         ("responses", "chat", True),
+        ("adapter", "adapter", False),
+        pytest.param("messages", "messages", True, marks=MESSAGES),
     ],
 )
 def test_refund_that_is_killed_and_resumed_is_paid_once(tmp_path, monkeypatch, name, first, second, stream):
@@ -115,9 +137,9 @@ def test_model_that_asks_again_and_again_is_paid_once(tmp_path, name):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", [*APIS, "adapter", pytest.param("messages", marks=MESSAGES)])
 def test_reply_that_is_cut_off_is_not_the_answer(journal, name, api, stream):
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
-    short = model(api, name, stream=stream, max_completion_tokens=16)
+    short = model(api, name, stream=stream, **{"max_completion_tokens" if api in APIS else "max_tokens": 16})
     with pytest.raises(ModelError, match="cut off"):
         run_durable_sync(run_id="r", journal=journal, model=short, history=history, prompt="Count from 1 to 100.")

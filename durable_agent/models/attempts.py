@@ -1,0 +1,127 @@
+"""Asking a provider until it answers: the one layer of retries, and the error that is told when they run out."""
+
+import logging
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from durable_agent import credentials
+from durable_agent.checks import require
+from durable_agent.models.faults import Fault
+from durable_agent.models.omissions import Omissions
+from durable_agent.models.protocol import ModelRequest, Reply
+from durable_agent.models.sizes import with_estimate
+from durable_agent.models.streams import Say
+from durable_agent.text import printable, shorten
+from durable_agent.tools import retry as retrying
+from durable_agent.tools.retry import Retry
+
+log = logging.getLogger(__name__)
+
+DEFAULT_RETRY = Retry()
+Client = TypeVar("Client")
+
+
+class Route(NamedTuple, Generic[Client]):
+    client: Client
+    address: str
+    """Without credentials or query, so that it is fit for errors and the journal."""
+
+
+class ProviderModel(ABC, Generic[Client]):
+    """A model at a provider. A subclass makes single attempts, and raises a `Fault` for one that fails."""
+
+    system = "openai"
+    """The kind of provider, as traces name it."""
+
+    def __init__(self, name: str, stream: bool, retry: Retry) -> None:
+        require(isinstance(name, str) and name.strip(), "The model's name", "text such as 'gpt-5'", name)
+        require(isinstance(retry, Retry), "retry", "a Retry, such as Retry(attempts=5)", retry)
+        require(isinstance(stream, bool), "stream", "True or False", stream)
+        self.name = name.strip()
+        self.stream = stream
+        self.retry = retry
+        self._omitted: set[int] = set()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    async def complete(self, request: ModelRequest) -> Reply:
+        route = await self._route()
+        if self.stream:
+            request = replace(request, stream=True)
+        omissions, failures = Omissions(self._omitted, request), 0
+        while True:
+            try:
+                reply = await self._heard(route, omissions.request())
+            except Fault as fault:
+                if request.sink:
+                    request.sink.discard()
+                story = self._story(fault, route.address)
+                # A changed request is no retry. There are only so many changes to make.
+                if omissions.widen(fault) or self._adapt(fault):
+                    log.log(logging.WARNING if fault.unusable else logging.INFO, "%s Asking without that part.", story)
+                    continue
+                failures += 1
+                wait = fault.retry_after if fault.transient else None
+                story += f" It asks for a wait of {wait:.0f} s." if wait else ""
+                delay = self.retry.delay(failures, wait) if fault.transient else None
+                gave_up = f" Gave up after {failures} attempts." if failures > 1 else ""
+                error = fault.kind(story + gave_up, fault.transient, wait)
+            else:
+                omissions.keep()
+                return with_estimate(request, reply)
+            # Outside the handler, so that the SDK's exception, which is not redacted, is in no traceback.
+            if delay is None:
+                raise error
+            log.info("%s Trying again in %.1f s.", story, delay)
+            await retrying.back_off(delay)
+
+    async def _heard(self, route: Route[Client], request: ModelRequest) -> Reply:
+        """One attempt, whose text the listener gets if it is streamed."""
+        said = False
+
+        def say(text: str) -> None:
+            nonlocal said
+            if text and isinstance(text, str) and request.sink:
+                said = True
+                request.sink.text(text)
+
+        reply = await self._attempt(route, request, say)
+        if request.stream and not said:  # The server answered all at once.
+            say(reply.text or "")
+        return reply
+
+    def _story(self, fault: Fault, address: str) -> str:
+        detail = shorten(credentials.redact(fault.detail, *fault.secrets), 1000).rstrip(". ")
+        story = f"Model {self.name!r} at {address} {fault.what}" + (f": {detail}." if detail else ".")
+        return printable(f"{story} {fault.remedy}".rstrip())
+
+    @abstractmethod
+    async def _route(self) -> Route[Client]:
+        """The way to the provider from the running event loop."""
+
+    @abstractmethod
+    async def _attempt(self, route: Route[Client], request: ModelRequest, say: Say) -> Reply:
+        """A whole reply; or raise a `Fault`."""
+
+    def _adapt(self, fault: Fault) -> bool:
+        """Change later requests if the fault says how, and tell whether it did. Each change is made only once."""
+        return False
+
+
+def address_of(url: object) -> str:
+    parts = urlsplit(str(url))
+    return parts.netloc.rpartition("@")[2] + parts.path.rstrip("/")
+
+
+def maker_of(name: str) -> str:
+    """The end of an origin. Reasoning means nothing to another maker's model behind the same router."""
+    return f"#{name.partition('/')[0]}" if "/" in name else ""
+
+
+def credentials_in(request: Any) -> list[str]:
+    """`request` is the HTTP library's, or None. Only it has a token that was fetched for the occasion."""
+    sent = [*request.headers.multi_items(), *request.url.params.multi_items()] if request else []
+    return credentials.in_request(sent)
