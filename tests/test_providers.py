@@ -22,6 +22,10 @@ from durable_agent import (
     ModelRefusedError,
     OpenAIChat,
     OpenAIResponses,
+    Reply,
+    Retry,
+    ToolCall,
+    Usage,
     run_durable_sync,
     tool,
 )
@@ -460,8 +464,146 @@ def test_token_limit_holds_across_resumes_when_the_provider_does_not_count(api, 
 def test_uncounted_tokens_of_a_sub_agent_count_against_the_root_across_resumes(run):
     with Provider(says("word " * 800)) as provider:
         clerk = Agent(name="clerk", model=CHAT.model(provider))
-        boss = ScriptedModel(lambda _: call("clerk", prompt="Write."))
+        boss = ScriptedModel(lambda _: Reply(calls=[ToolCall("clerk", {"prompt": "Write."})], usage=Usage(1, 1)))
         for _ in range(2):
             with pytest.raises(LimitExceededError, match="'r' reached max_tokens"):
                 run(model=boss, tools=[clerk.as_tool()], limits=Limits(max_tokens=1500))
             assert len(provider.requests) == 2
+
+
+@pytest.mark.parametrize("is_meant", [False, True])
+def test_openai_credentials_go_only_to_the_address_that_they_are_for(api, run, monkeypatch, is_meant):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "hush-account")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: hush-gateway")
+    with Provider(api.reply("Done")) as provider:
+        monkeypatch.setenv("OPENAI_BASE_URL", provider.url + ("/" if is_meant else "/another"))
+        run(model=api.model(provider))
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: Bearer hush-gateway")
+        run(model=api.model(provider, api_key="own"), run_id="with-key")
+    first, second = (request.headers for request in provider.requests)
+    assert str(first).count("hush") == 4 * is_meant
+    assert is_meant or ("hush" not in str(second) and second["Authorization"] == "Bearer own")
+
+
+def reported(api, code):
+    """An error that comes after HTTP 200."""
+    error = {"code": code, "message": "Stopped."}
+    answer = {"error": error} if api.chat else responds(status="failed", error=error).body
+    if not api.stream:
+        return Response(answer)
+    return streams(answer if api.chat else {"type": "response.failed", "response": answer})
+
+
+@pytest.mark.parametrize("code", ["misalignment_policy_violation", "bio_policy", "cyber_policy"])
+def test_stop_for_policy_is_neither_retried_nor_passed_to_the_next_model(api, run, paid, code):
+    spare = ScriptedModel([call("pay"), "Done"])
+    with Provider(fails(403, code=code), reported(api, code)) as provider:
+        for _ in range(2):
+            with pytest.raises(ModelRefusedError, match=code):
+                run(model=FallbackModel(api.model(provider), spare))
+    assert (len(provider.requests), paid) == (2, [])
+
+
+@pytest.mark.parametrize("code", ["credit_balance_exhausted", "project_spend_limit_exceeded", "invalid_image_url"])
+def test_lasting_code_is_not_retried_wherever_it_comes(api, run, code):
+    with Provider(reported(api, code)) as provider, pytest.raises(ModelError) as error:
+        run(model=api.model(provider))
+    assert (error.value.transient, len(provider.requests)) == (False, 1)
+
+
+def test_request_too_large_for_the_rate_limit_is_a_full_context(api, run, waits):
+    too_large = fails(429, "Request too large for m on tokens per min (TPM): Limit 9", "rate_limit_exceeded")
+    with Provider(too_large) as provider, pytest.raises(ContextOverflowError):
+        run(model=api.model(provider))
+    assert waits == []
+
+
+def test_wait_in_milliseconds_is_kept(api, run, waits):
+    script = (fails(429, headers={"retry-after-ms": wait, "Retry-After": 9}) for wait in (8250, "soon"))
+    with Provider(*script, api.reply("Done")) as provider:
+        run(model=api.model(provider))
+    assert waits == [8.25, 9]
+
+
+@pytest.mark.parametrize(
+    ("choice", "later"),
+    [
+        ("required", "auto"),
+        ("none", "none"),
+        ({"type": "function", "function": {"name": "pay"}}, "auto"),
+        ({"type": "allowed_tools", "mode": "required"}, {"type": "allowed_tools", "mode": "auto"}),
+    ],
+)
+def test_only_the_first_reply_is_forced_to_call_a_tool(api, run, choice, later):
+    with Provider(api.reply(calls=FIVE), api.reply("Done")) as provider:
+        run(model=api.model(provider, tool_choice=choice))
+    assert [request.body["tool_choice"] for request in provider.requests] == [choice, later]
+
+
+def test_reasoning_of_another_organisation_is_left_out_and_new_reasoning_is_kept(run, paid):
+    def with_new_key(reply):
+        rejection = fails(400, "The encrypted content could not be verified.", "invalid_encrypted_content")
+        return lambda request: rejection if "old-key" in str(request.body) else reply
+
+    again, done = RESPONSES.reply(calls=[("call_2", B)], thought="new-key"), RESPONSES.reply("Done")
+    with Provider(RESPONSES.reply(calls=FIVE, thought="old-key"), *map(with_new_key, [again, again, done])) as provider:
+        assert run(model=RESPONSES.model(provider, retry=Retry(attempts=1))).output == "Done"
+    assert (paid, len(provider.requests)) == ([5, 6], 4) and "new-key" in str(provider.requests[-1].body)
+
+
+@pytest.mark.parametrize("words", ["Error while downloading {url}.", "Invalid image."])
+def test_image_that_has_expired_is_left_out_and_the_others_stay(api, run, words):
+    old, new = "http://127.0.0.1/a.png?v=1", "http://127.0.0.1/a.png?v=12"
+
+    def expired(request):
+        is_there = f"{old}'" in str(request.body)
+        return fails(400, words.format(url=old), "invalid_image_url") if is_there else api.reply("Done")
+
+    with Provider(api.reply("Seen"), api.reply("Seen"), expired) as provider:
+        run = partial(run, model=api.model(provider), thread_id="t")
+        for url in (old, new):
+            run(run_id=url[-4:], prompt=["Look.", ImageUrl(url)])
+        assert [run(run_id=run_id).output for run_id in "ab"] == ["Done", "Done"]
+        assert len(provider.requests) == 5 and new in str(provider.requests[-1].body)
+        with pytest.raises(ModelError, match="cannot load an image"):
+            run(run_id="own", prompt=["Look again.", ImageUrl(old)])
+
+
+@pytest.mark.parametrize(
+    ("field", "name", "wants", "requests"),
+    [
+        ("thought_signature", "gemini-3-pro", True, 1),
+        ("thought_signature", "alias", True, 2),
+        ("thought_signature", "gemini-2.5-pro", False, 1),
+        ("reasoning_content", "deepseek-v4", True, 1),
+        ("reasoning_content", "alias", True, 2),
+        ("reasoning_content", "deepseek-hosted-elsewhere", False, 2),
+    ],
+)
+def test_another_models_call_gets_the_placeholder_that_the_provider_wants(run, field, name, wants, requests):
+    def strict(request):
+        return says("Done") if (field in str(request.body)) == wants else fails(400, f"Mind the {field} field.")
+
+    with Provider(CHAT.reply(calls=FIVE, thought="Hm"), fails(401)) as first, Provider(strict) as second:
+        assert run(model=FallbackModel(CHAT.model(first), OpenAIChat(name, base_url=second.url))).output == "Done"
+    assert len(second.requests) == requests and "Hm" not in str(second.requests[-1].body)
+
+
+@pytest.mark.parametrize("first", [Limits(max_steps=2), Limits(max_steps=2, max_tokens=2500)])
+def test_token_limit_holds_across_resumes_for_a_model_of_ones_own_that_reports_no_usage(run, first):
+    class Own:
+        asked = 0
+
+        async def complete(self, request):
+            self.asked += 1
+            return Reply(calls=[ToolCall("pay", {"amount": self.asked})])
+
+    model = Own()
+    run = partial(run, model=model, prompt="word " * 800)  # About 1,000 tokens.
+    with pytest.raises(LimitExceededError, match="max_steps"):
+        run(limits=first)
+    for _ in range(2):
+        with pytest.raises(LimitExceededError, match=r"max_tokens=2500.*estimate"):
+            run(limits=Limits(max_tokens=2500))
+        assert model.asked == 3

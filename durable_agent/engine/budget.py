@@ -81,4 +81,4 @@ def _never_estimated(claim: Claim) -> int:
 
 
 def _chars_of(entry: Entry) -> int:
-    return len(entry.content or "") + len(entry.args)
+    return len(entry.content or "") + len(entry.args or "")

@@ -1,6 +1,7 @@
 """What Pydantic AI raises or returns in place of a whole reply, as faults."""
 
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -45,15 +46,24 @@ def fault_of(error: Exception) -> Fault:
     return faults.raised(error)
 
 
-def credentials_behind(error: BaseException | None) -> list[str]:
-    """Those of the HTTP request, which the SDK's exception holds somewhere among the causes."""
+def credentials_behind(error: Exception) -> list[str]:
+    """Those of the HTTP request, which the SDK's exception holds."""
     found: list[str] = []
-    while error:
-        for holder in (error, getattr(error, "response", None)):
+    for cause in _causes(error):
+        for holder in (cause, getattr(cause, "response", None)):
             with suppress(AttributeError, RuntimeError):  # httpx raises the latter when there was no request.
                 found += credentials_in(getattr(holder, "request", None))
-        error = error.__cause__
     return found
+
+
+def is_closed(error: Exception) -> bool:
+    return any(type(cause) is RuntimeError and "client has been closed" in str(cause) for cause in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
 
 def _of_provider(error: exceptions.ModelAPIError) -> Fault:

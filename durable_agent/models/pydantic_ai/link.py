@@ -67,7 +67,7 @@ class Link:
     async def ask(self, request: ModelRequest, say: Say) -> Reply:
         with boto.single_attempt() as signed:
             try:
-                response = await self._respond(request, say)
+                response = await self._respond_once_open(request, say)
                 failures.check_whole(response)
                 reply = history.reply_of(response, self._origin)
             except ModelError:
@@ -79,6 +79,16 @@ class Link:
         used = response.usage
         usage = Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, await self._cost(response))
         return replace(reply, usage=usage)
+
+    async def _respond_once_open(self, request: ModelRequest, say: Say) -> ModelResponse:
+        try:
+            return await self._respond(request, say)
+        except Exception as error:
+            if not failures.is_closed(error):
+                raise
+        # The end of a user's `async with model` closes its client. Entering makes a new one, and nothing was sent yet.
+        async with self._model:
+            return await self._respond(request, say)
 
     async def _respond(self, request: ModelRequest, say: Say) -> ModelResponse:
         # A strict schema would make every optional parameter required.
