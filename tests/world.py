@@ -212,11 +212,11 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def crash(function, *args):
+def crash(function, *args, seconds=2 * PATIENCE):
     """Call a module's function with string arguments in a new process, which must end by `die`."""
     child = context.Process(target=function, args=[str(arg) for arg in args])
     child.start()
-    child.join(2 * PATIENCE)
+    child.join(seconds)
     ending = child.exitcode
     child.kill()
     assert ending == -signal.SIGKILL

@@ -67,6 +67,8 @@ def adapted(api, name, stream, **settings):
         from pydantic_ai.providers.anthropic import AnthropicProvider
 
         provider = AnthropicProvider(base_url=url.removesuffix("/v1"), api_key=key)
+        if "temperature" in settings:  # Anthropic no longer takes one, so Pydantic AI would drop it.
+            settings["extra_body"] = {"temperature": settings.pop("temperature")}
     return PydanticAIModel(kind(name, provider=provider, settings={"max_tokens": 1024} | settings), stream=stream)
 
 
@@ -108,7 +110,7 @@ def killed_after_paying(folder, api, name, stream):
 )
 def test_refund_that_is_killed_and_resumed_is_paid_once(tmp_path, monkeypatch, name, first, second, stream):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    crash(killed_after_paying, tmp_path, first, name, stream)
+    crash(killed_after_paying, tmp_path, first, name, stream, seconds=600)
     resumed, events = model(second, name, stream=stream), []
     with pytest.raises(SideEffectRetryBlockedError) as blocked:
         refund_run(tmp_path, resumed)
