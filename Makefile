@@ -29,7 +29,7 @@ test: $(VENV)/.group-test
 
 # With the oldest versions that pyproject.toml allows. The frameworks need newer versions of our dependencies
 # than we do, so their tests get a second environment.
-FRAMEWORK_TESTS := test_guards.py or test_mcp.py or test_service.py or mcp.md
+FRAMEWORK_TESTS := test_guards.py or test_mcp.py or test_service.py or test_strict_providers.py or mcp.md
 test-lowest: $(VENV)/.group-uv
 	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore tests/%,$(filter %.py,$(FRAMEWORK_TESTS))))
 	$(call lowest,frameworks,test,$(FRAMEWORK_TESTS))

@@ -17,6 +17,7 @@ DONE_ELSEWHERE = (
     "This was already done earlier, outside this conversation, so it was not run again. "
     "Its arguments and result are not shown here."
 )
+_LEFT_OUT = "[An attachment is left out here: it could not be shown to you.]"
 RunFate = Literal["cancelled", "asked", "unfinished"]
 
 WAITING = '{"waiting":true}'
@@ -220,7 +221,7 @@ def left_open(call: Entry, may_have_happened: bool, fate: RunFate) -> Entry:
 
 
 def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -> list[Message]:
-    """Calls follow their reply, and each must have ended."""
+    """Calls follow their reply, and each must have ended. What a tool attached is among its message's parts."""
     messages: list[Message] = []
     reply: Message = {}
     for entry in entries:
@@ -228,7 +229,10 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
         if kind == "tool":
             asked = {"id": call_id, "type": "function", "function": {"name": tool, "arguments": args}}
             reply.setdefault("tool_calls", []).append(asked)
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": abridge(content or "")})
+            result: Any = abridge(content or "")
+            if data and (parts := json.loads(data).get("parts")):
+                result = [{"type": "text", "text": result}, *parts]
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
         elif kind == "model":
             reply = {"role": "assistant", "content": content}
             if data and (native := json.loads(data).get("native")):
@@ -239,6 +243,45 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
             given = json.loads(entry.data) if entry.data else {}
             messages += [*given.get("history", ()), {"role": "user", "content": given.get("parts", entry.content)}]
     return messages
+
+
+def is_attachment(part: dict[str, Any]) -> bool:
+    return part["type"] not in ("text", "refusal")
+
+
+def text_of(content: str | list[dict[str, Any]] | None) -> str:
+    if isinstance(content, list):
+        return "\n".join(part[part["type"]] for part in content if not is_attachment(part))
+    return content or ""
+
+
+def without_attachments(entry: Entry, only_links: bool = False) -> Entry:
+    """A prompt or a call with a label in place of each attachment, or of each that the provider has to fetch."""
+    if entry.kind not in ("prompt", "tool") or not entry.data:
+        return entry
+    data = json.loads(entry.data)
+    shown = data | {"parts": _labelled(data.get("parts"), only_links)}
+    if "history" in data:
+        shown["history"] = [said | {"content": _labelled(said["content"], only_links)} for said in data["history"]]
+    if shown == {"parts": None} | data:
+        return entry
+    if not isinstance(shown["parts"], list) and (text := shown.pop("parts")):
+        entry = entry._replace(content=text if entry.kind == "prompt" else f"{entry.content}\n{text}")
+    return entry._replace(data=to_json(shown))
+
+
+def _labelled(content: Any, only_links: bool) -> Any:
+    """If only text is left it becomes a string, since a model that takes no attachments may take no parts either."""
+    if not isinstance(content, list):
+        return content
+    label = {"type": "text", "text": _LEFT_OUT}
+    parts = [label if is_attachment(part) and (not only_links or _is_link(part)) else part for part in content]
+    return parts if parts == content or any(map(is_attachment, parts)) else text_of(parts)
+
+
+def _is_link(part: dict[str, Any]) -> bool:
+    source = part[part["type"]]
+    return "file_id" in source or not str(source.get("url", "data:")).lower().startswith("data:")
 
 
 def outcome_of(call: Entry) -> ToolOutcome:

@@ -90,7 +90,8 @@ def test_history_starts_a_thread_once_and_its_calls_never_run(journal):
     run(journal, [gateway.refund_tool()], thread_id="chat", history=history)
     run(journal, run_id="next", thread_id="chat", model=model)
 
-    assert model.requests[0].messages[:5] == HISTORY + [{"role": "assistant", "content": "Paid."}] * 2
+    paid = {"role": "assistant", "content": "Paid."}
+    assert model.requests[0].messages[:6] == [*HISTORY, paid, {"role": "user", "content": "[No message.]"}, paid]
     assert gateway.ledger == []
     with pytest.raises(InvalidInputError, match="first run"):
         run(journal, run_id="third", thread_id="chat", history=HISTORY)

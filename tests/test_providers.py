@@ -288,8 +288,8 @@ def test_responses_request_has_that_apis_forms(run):
     image = {"type": "input_image", "image_url": "data:image/png;base64,AA==", "detail": "auto"}
     file = {"type": "input_file", "filename": "a.pdf", "file_data": "data:application/pdf;base64,JQ=="}
     assert [(item["role"], item["content"]) for item in body.pop("input")] == [
-        ("system", "Be brief."),
-        ("developer", [{"type": "input_text", "text": "developer"}]),
+        ("system", "Be brief.\n\ndeveloper"),
+        ("user", "[No message.]"),
         ("assistant", "assistant"),
         ("user", [image, file, audio]),
     ]

@@ -90,6 +90,7 @@ def test_tenant_confines_every_journal_method(journal):
     assert {info.run_id for info in journal.runs()} == {"acme", "globex"}
 
 
+LEFT_OUT = "[An attachment is left out here: it could not be shown to you.]"
 BAD_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/heic;base64,AA=="}}
 
 
@@ -100,8 +101,8 @@ def takes_no_images(request):
 @pytest.mark.parametrize(
     ("history", "prompt", "heard"),
     [
-        ("Earlier.", ["Look.", BAD_IMAGE], ["Earlier.", "Look.\n[attachment]"]),
-        ([BAD_IMAGE], "Look.", [[{"type": "text", "text": "[attachment]"}], "Look."]),
+        ("Earlier.", ["Look.", BAD_IMAGE], ["Earlier.", f"Look.\n{LEFT_OUT}"]),
+        ([BAD_IMAGE], "Look.", [LEFT_OUT, "Look."]),
     ],
 )
 def test_attachment_that_the_provider_rejects_does_not_lock_the_chat(journal, history, prompt, heard):
@@ -112,7 +113,7 @@ def test_attachment_that_the_provider_rejects_does_not_lock_the_chat(journal, hi
         for run_id in ("second", "third"):
             run(journal, run_id=run_id, **chat)
     sent = [message["content"] for message in provider.requests[-1].body["messages"]]
-    assert sent == [*heard, "Help.", "done", "Help."]
+    assert sent == [heard[0], "[No reply yet.]", heard[1], "[No reply yet.]", "Help.", "done", "Help."]
 
 
 def test_attachment_joins_the_chat_once_its_run_has_a_reply_even_after_a_compaction(journal):
@@ -121,6 +122,6 @@ def test_attachment_joins_the_chat_once_its_run_has_a_reply_even_after_a_compact
     with pytest.raises(ModelError):
         run(journal, [], ModelError("down"), prompt=[BAD_IMAGE], **settings)
     digest, *said = next_turn(journal).heard("user")
-    assert ("left out" in digest, said) == (True, ["[attachment]", "And now?"])
+    assert ("left out" in digest, said) == (True, [LEFT_OUT, "And now?"])
     run(journal, prompt=[BAD_IMAGE], **settings)
     assert next_turn(journal, "last").heard("user") == [digest, [BAD_IMAGE], "And now?", "And now?"]

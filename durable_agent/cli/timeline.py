@@ -124,6 +124,8 @@ def story(note: Note) -> list[str]:
             return [f"{data.get('owner')} was found dead"]
         case "released":
             return [f"the key of {call}{by}"]
+        case "omission":
+            return [f"Left out for the model from here on: {data['omits']}."]
         case "compaction":
             return ["The history was shortened for the model."]
     return [str(data["error"])] if data.get("error") else []

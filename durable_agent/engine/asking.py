@@ -1,5 +1,6 @@
 """Asking the model for one reply, with a history that fits, and reading that reply into entries."""
 
+import logging
 import random
 import string
 import time
@@ -7,11 +8,12 @@ from collections.abc import Sequence
 
 from durable_agent import clock
 from durable_agent.checks import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS, check_size, require
+from durable_agent.engine import omissions
 from durable_agent.engine.history import History, undoing
 from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.observing import Watch
 from durable_agent.engine.setting import Setting
-from durable_agent.errors import ContextOverflowError, ModelError, PermanentError, TransientError
+from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
 from durable_agent.journal import runs
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.runs import Claim
@@ -22,6 +24,8 @@ from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.transcript import Entry
 
+log = logging.getLogger(__name__)
+
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _NEARLY_FULL = 0.9
 _NO_USAGE = Usage()
@@ -31,9 +35,9 @@ class Asker:
     def __init__(self, setting: Setting, claim: Claim) -> None:
         definition = setting.definition
         self._setting, self._definition, self._entries = setting, definition, claim.entries
-        self._history = History(claim.earlier, claim.entries, definition.limits)
+        self._history = History(claim.earlier, claim.entries, definition.limits, definition.tools)
         self._schemas = [tool.schema for tool in definition.tools.values()]
-        self._system: list[Message] | None = None
+        self._system: str | None = None
         self._budget = definition.limits.max_context_tokens
         self._fixed_chars = 0
         self._chars_per_token = CHARS_PER_TOKEN
@@ -49,8 +53,12 @@ class Asker:
         while True:
             asked_at, began = clock.stamp(), time.perf_counter()
             try:
-                reply = await self._complete([*self._system, *self._history.messages()], step)
+                reply = await self._reply(self._system, step)
                 break
+            except ModelRefusedError:
+                if self._setting.thread_id is not None:
+                    await self._append(omissions.REFUSAL)
+                raise
             except ContextOverflowError as error:
                 if await self._halve():
                     compactions += 1
@@ -67,6 +75,24 @@ class Asker:
             self._setting.budget.add_estimate(reply.estimated_tokens)
         duration_ms = round((time.perf_counter() - began) * 1000)
         return Turn(_reply_entry(reply), _call_entries(reply.calls), asked_at, duration_ms)
+
+    async def _reply(self, system: str, step: int) -> Reply:
+        """An omission is journaled only once the provider has accepted the request without what it leaves out."""
+        try:
+            return await self._complete(self._history.request(system), step)
+        except ModelError as rejection:
+            for omission, history in self._history.remedies(rejection) if omissions.is_rejection(rejection) else ():
+                try:
+                    reply = await self._complete(history.request(system), step)
+                except ModelError as error:
+                    if omissions.is_rejection(error):
+                        continue
+                    raise
+                words = "Run %r goes on without attachments, since the model took no request with them: %s"
+                log.warning(words, self._setting.lease.run_id, rejection)
+                await self._append(omission)
+                return reply
+            raise
 
     async def _complete(self, messages: list[Message], step: int) -> Reply:
         session, model = self._setting.session, self._definition.model
@@ -89,7 +115,7 @@ class Asker:
             raise
         return reply
 
-    async def _instructions(self) -> list[Message]:
+    async def _instructions(self) -> str:
         given = self._definition.instructions
         if callable(given):
             self._setting.require_deps("its instructions function")
@@ -100,7 +126,7 @@ class Asker:
         text = "\n\n".join(filter(None, (given, self._definition.output.instructions)))
         if self._budget:
             self._fixed_chars = len(text) + len(str(self._schemas))
-        return [{"role": "system", "content": storable(text)}] if text else []
+        return storable(text)
 
     def _calibrate(self, history_chars: int, tokens: int) -> None:
         self._chars_per_token = min(max((self._fixed_chars + history_chars) / tokens, 1), CHARS_PER_TOKEN)

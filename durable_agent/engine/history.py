@@ -5,13 +5,14 @@ before it, so a resume sees the same one and there is no copy to erase.
 """
 
 import json
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from durable_agent import transcript
-from durable_agent.engine import digest
+from durable_agent.engine import digest, omissions
 from durable_agent.engine.limits import Limits
+from durable_agent.engine.turns import Turns
+from durable_agent.errors import ModelError
 from durable_agent.models.sizes import chars_of
 from durable_agent.records import Message
 from durable_agent.text import to_json
@@ -31,43 +32,66 @@ class _Cut(NamedTuple):
 class History:
     """`entries` is the run's own list, which the loop goes on adding to."""
 
-    def __init__(self, earlier: Sequence[Entry], entries: list[Entry], limits: Limits) -> None:
-        self._earlier, self._entries, self._limits = earlier, entries, limits
+    def __init__(self, earlier: Sequence[Entry], entries: list[Entry], limits: Limits, tools: Container[str]) -> None:
+        self._earlier, self._entries, self._limits, self._tools = earlier, entries, limits, tools
         self._messages: list[Message] = []
-        self._told: int | None = None
-        self._measured = self._chars = 0
+        self._turns: Turns | None = None
+        self._pinned_chars: int | None = None
+        self._told = self._sent = self._measured = self._chars = 0
 
-    def messages(self) -> list[Message]:
+    def request(self, instructions: str) -> list[Message]:
+        """The messages to send. Only those that are new since the last request cost any work."""
+        messages = self._current()
+        if not self._turns:
+            self._turns, self._sent = Turns(instructions, self._tools), 0
+        self._turns.add(messages[self._sent :])
+        self._sent = len(messages)
+        return self._turns.messages.copy()
+
+    def remedies(self, error: ModelError) -> Iterator[tuple[Entry, "History"]]:
+        """Omissions to try after the provider has rejected a request, each with the history that it would leave."""
+        for omission in omissions.remedies([*self._earlier, *self._entries], error):
+            yield omission, History(self._earlier, [*self._entries, omission], self._limits, self._tools)
+
+    def _current(self) -> list[Message]:
         """Every call must have ended."""
-        if self._told is None or self._entries[-1].kind == "compaction":
-            self._messages, self._measured, self._chars = self._view([*self._earlier, *self._entries]), 0, 0
+        new = self._entries[self._told :]
+        if not self._told or any(entry.kind in ("compaction", "omission") for entry in new):
+            self._messages, self._measured, self._chars = self._view(self._everything()), 0, 0
+            self._turns = self._pinned_chars = None
         else:
-            self._messages += transcript.messages_of(self._entries[self._told :], self._limits.abridge)
+            self._messages += transcript.messages_of(new, self._limits.abridge)
         self._told = len(self._entries)
         return self._messages
 
+    def _everything(self) -> list[Entry]:
+        return omissions.applied([*self._earlier, *self._entries])
+
     def chars(self) -> int:
-        messages = self.messages()
+        messages = self._current()
         self._chars += sum(map(chars_of, messages[self._measured :]))
         self._measured = len(messages)
         return self._chars
 
-    @cached_property
+    @property
     def pinned_chars(self) -> int:
         """The part of `chars` that no compaction can take away."""
-        entries = [*self._earlier, self._entries[0]]
-        messages = transcript.messages_of(entries)
-        return sum(chars_of(messages[n]) for n in _pinned(entries, messages))
+        self._current()
+        if self._pinned_chars is None:
+            entries = self._everything()[: len(self._earlier) + 1]
+            messages = transcript.messages_of(entries)
+            self._pinned_chars = sum(chars_of(messages[n]) for n in _pinned(entries, messages))
+        return self._pinned_chars
 
     def last_request(self) -> tuple[int, int] | None:
         """The characters of history that the last recorded reply was asked with, and the tokens that it counted."""
-        everything = [*self._earlier, *self._entries]
+        everything = self._everything()
         at = next((n for n in reversed(range(len(everything))) if everything[n].input_tokens), None)
         return None if at is None else (sum(map(chars_of, self._view(everything[:at]))), everything[at].input_tokens)
 
     def compaction(self, chars: int) -> Entry | None:
         """An entry that brings all that is not pinned down to about `chars`, or None if it cannot get much shorter."""
-        everything = [*self._earlier, *self._entries]
+        everything = self._everything()
         messages = transcript.messages_of(everything, self._limits.abridge)
         loose = self.chars() - self.pinned_chars
         pinned = _pinned(everything, messages)
@@ -89,7 +113,12 @@ class History:
         def abridge(observation: str) -> str:
             return observation if len(observation) <= limit else excerpt(observation, limit)
 
-        messages = transcript.messages_of(entries, abridge)
+        def fitted(entry: Entry) -> Entry:
+            """An attachment cannot be cut, so one that is over a result's share is left out."""
+            is_over = entry.kind == "tool" and entry.data and _result_chars(entry) > cut.result_chars
+            return transcript.without_attachments(entry) if is_over else entry
+
+        messages = transcript.messages_of(map(fitted, entries), abridge)
         at = max(len(messages) - cut.keep, 0)
         while 0 < at < len(messages) and messages[at]["role"] == "tool":
             at -= 1  # An earlier run has grown since. A result stays with its call.
@@ -98,6 +127,10 @@ class History:
         stays = [messages[n] for n in sorted(_pinned(entries, messages)) if n < at]
         summary = digest.of(entries, len(messages) - at, cut.digest_chars)
         return [*stays, {"role": "user", "content": summary}, *messages[at:]]
+
+
+def _result_chars(call: Entry) -> int:
+    return chars_of(transcript.messages_of([call])[0])
 
 
 def undoing(compactions: int) -> Entry:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from durable_agent import transcript
+from durable_agent.engine.answers import InvalidAnswer, check_is_answer
 from durable_agent.engine.asking import Asker
 from durable_agent.engine.batches import Batches
-from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ModelError
 from durable_agent.journal import runs
@@ -41,21 +41,30 @@ class Loop:
                 return result
 
     async def _take_answer(self, turn: Turn, text: str) -> RunResult[Any] | None:
+        definition = self._setting.definition
         try:
-            output = self._setting.definition.output.read(text)
+            check_is_answer(text, definition.tools, definition.output.fields)
+            output = definition.output.read(text)
         except InvalidAnswer as invalid:
-            words = f"Your answer is not valid: {invalid}. Answer again, with only JSON of the schema you were given."
-            self._entries += await self._session.write(
-                runs.reject, self._lease, turn, Entry(0, "prompt", storable(words))
-            )
-            self._invalid_answers += 1
-            if self._invalid_answers < _ANSWER_ATTEMPTS:
-                return None
-            raise ModelError(
-                f"The model's last {_ANSWER_ATTEMPTS} answers do not fit output_type: {invalid}. "
-                "Call again for more tries, perhaps with a simpler type or another model."
-            ) from None
+            await self._ask_again(turn, invalid)
+            return None
         self._session.answered(output)
         self._entries += await self._session.write(runs.complete, self._lease, turn)
         self._session.released = True
         return transcript.result_of(self._lease.run_id, self._entries, output, self._setting.budget.usage())
+
+    async def _ask_again(self, turn: Turn, invalid: InvalidAnswer) -> None:
+        definition = self._setting.definition
+        is_typed = bool(definition.output.instructions)
+        words = f"Your answer is not valid: {invalid}. Answer again"
+        words += ", with only JSON of the schema you were given." if is_typed else "."
+        if definition.tools:
+            words += " If you need a tool first, make a real tool call."
+        self._entries += await self._session.write(runs.reject, self._lease, turn, Entry(0, "prompt", storable(words)))
+        self._invalid_answers += 1
+        if self._invalid_answers >= _ANSWER_ATTEMPTS:
+            remedy = "a simpler output_type or another model" if is_typed else "another model"
+            raise ModelError(
+                f"The model's last {_ANSWER_ATTEMPTS} answers were not valid. The last one: {invalid}. "
+                f"Call again for more tries, perhaps with {remedy}."
+            ) from None

@@ -5,47 +5,52 @@ calling tools when it is on.
 """
 
 import functools
+import json
 import re
 from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from durable_agent.engine.answers import InvalidAnswer, without_thinking
 from durable_agent.errors import InvalidInputError
 from durable_agent.text import to_json
 from durable_agent.tools import decimals
 from durable_agent.tools.parameters import complaint
 
-
-class InvalidAnswer(Exception):
-    """Its message is for the model."""
+_FENCE = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*?)```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_FIELD = re.compile(r'\{\s*"[^"\n]*"\s*:')
 
 
 class OutputType:
     def __init__(self, kind: Any) -> None:
         self._adapter: TypeAdapter[Any] | None = None
         self.instructions = ""
+        self.fields: frozenset[str] = frozenset()
+        """The names of the type's fields, at any depth."""
         if kind is str:
             return
         try:
             self._adapter = TypeAdapter(kind)
-            schema = to_json(self._adapter.json_schema())
+            described = self._adapter.json_schema()
+            schema = to_json(described)
         except (PydanticUserError, TypeError, AttributeError, NameError, SyntaxError):
             raise InvalidInputError(
                 f"output_type must be a type that JSON can express, such as a pydantic model, a dataclass or "
                 f"list[int]; got {kind!r}."
             ) from None
+        objects = [described, *described.get("$defs", {}).values()]
+        self.fields = frozenset(name for each in objects for name in each.get("properties", ()))
         self.instructions = f"Your final answer must be only a JSON value, with no other text, of this schema: {schema}"
 
     def read(self, answer: str) -> Any:
         if not self._adapter:
             return answer
-        text = answer.strip()
-        # Models like to fence their JSON, and to leave the quotes off a lone string.
-        fenced = re.findall(r"^```(?:json)?[ \t]*\r?\n(.*?)```", text, re.DOTALL | re.MULTILINE | re.IGNORECASE)
+        text = without_thinking(answer)
         try:
-            return self._validate(fenced[0] if len(fenced) == 1 and text[0] not in '{["' else text)
+            return self._validate(_unfenced(text))
         except ValidationError as error:
+            # Models like to leave the quotes off a lone string.
             if error.errors()[0]["type"] == "json_invalid" and not text.startswith(("{", "[", "`", '"')):
                 with suppress(ValidationError):
                     return self._validate(to_json(text))
@@ -58,6 +63,26 @@ class OutputType:
             return value
         fields = self._adapter.dump_python(value, warnings=False)
         return self._adapter.validate_json(decimals.quote_rounded(text, fields))
+
+
+def _unfenced(text: str) -> str:
+    """Models like to fence their JSON, with words around it. If more JSON is among those, either may be a draft."""
+    pieces = _FENCE.split(text)
+    if len(pieces) != 3 or text[0] in '{["':
+        return text
+    before, fenced, after = pieces
+    around = f"{before}\n{after}"
+    line_ends = (line.rpartition(": ")[2].strip(" .`*") for line in around.splitlines())
+    if _FIELD.search(around) or ((kind := _json_type(fenced)) and kind in map(_json_type, line_ends)):
+        raise InvalidAnswer("it holds more than one JSON value")
+    return str(fenced)
+
+
+def _json_type(text: str) -> type | None:
+    try:
+        return type(json.loads(text, parse_int=float))
+    except (ValueError, RecursionError):
+        return None
 
 
 _known = functools.lru_cache(maxsize=256, typed=True)(OutputType)

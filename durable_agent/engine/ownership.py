@@ -12,7 +12,7 @@ from durable_agent.engine import ancestry, imported, observing
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.direct import call_once
 from durable_agent.engine.loop import Loop
-from durable_agent.engine.output import InvalidAnswer
+from durable_agent.engine.answers import InvalidAnswer
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import (

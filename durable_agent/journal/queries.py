@@ -50,27 +50,15 @@ def thread_entries(db: Db, tenant: str | None, thread_id: str, before: int = 2**
     for at, entry in enumerate(entries):
         if entry.kind == "tool" and not entry.category:
             entries[at] = _left_open(db, found[at][-1], entry)
-        elif entry.data and entry.kind == "prompt" and not _has_reply(entries, at):
-            entries[at] = _without_attachments(entry)
+        elif entry.data and entry.kind in ("prompt", "tool") and not _has_reply(entries, at):
+            # An attachment may be why there was no reply, and the provider would refuse every later run for it too.
+            entries[at] = transcript.without_attachments(entry)
     return entries
 
 
-def _has_reply(entries: list[Entry], prompt: int) -> bool:
-    kinds = (entries[at].kind for at in range(prompt + 1, len(entries)))
-    return next((kind for kind in kinds if kind != "compaction"), None) == "model"
-
-
-def _without_attachments(prompt: Entry) -> Entry:
-    """One of them may be why there was no reply, and the provider would refuse every later run for it too.
-
-    The entry's own text has a label for each. Every imported message stays, since compactions count messages.
-    """
-    history = json.loads(prompt.data or "").get("history", [])
-    label = {"type": "text", "text": "[attachment]"}
-    for message in history:
-        if isinstance(parts := message["content"], list):
-            message["content"] = [part if part["type"] in ("text", "refusal") else label for part in parts]
-    return prompt._replace(data=to_json({"history": history}))
+def _has_reply(entries: list[Entry], at: int) -> bool:
+    kinds = (entries[n].kind for n in range(at + 1, len(entries)))
+    return next((kind for kind in kinds if kind in ("prompt", "model")), None) == "model"
 
 
 def estimated_tokens(db: Db, run_id: str) -> int:

@@ -11,7 +11,7 @@ from durable_agent.text import storable, to_json
 from durable_agent.transcript import WAITING, Entry, Outcome, Parking, as_entry
 
 ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
-IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction')"
+IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission')"
 
 
 class Lease(NamedTuple):
