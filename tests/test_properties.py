@@ -190,7 +190,7 @@ storable_text = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
     storable_text.filter(str.strip),
     values,
     values.filter(lambda value: not isinstance(value, str)) | storable_text,
-    storable_text,
+    storable_text.filter(str.strip),
 )
 def test_journal_gives_back_what_it_was_given(journal, prompt, argument, returned, answer):
     received, run_id = [], f"run-{next(run_numbers)}"
@@ -207,7 +207,9 @@ def test_journal_gives_back_what_it_was_given(journal, prompt, argument, returne
     first = run(journal, [act], **keywords)
 
     assert run(journal, [act], **keywords) == first
-    assert first.messages[:-1] == model.requests[-1].messages
+    *said, result, _ = first.messages
+    sent = result if result["content"].strip() else result | {"content": "[No output.]"}
+    assert [*said, sent] == model.requests[-1].messages
     assert (first.messages[0]["content"], first.output) == (prompt, answer)
     assert meaning(first.calls[0].result) == meaning(returned)
     [value] = received

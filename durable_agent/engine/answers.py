@@ -35,7 +35,8 @@ class InvalidAnswer(Exception):
 
 def without_thinking(text: str) -> str:
     """Some servers leave a model's reasoning in its text. One that never ends takes the rest of the text with it."""
-    kept, at = [], 0
+    kept: list[str] = []
+    at = 0
     for match in _THINKING.finditer(text) if "<" in text or "[" in text else ():
         if match["end"]:  # The opening tag was in the prompt's template, so all before this was reasoning.
             kept, at = [], match.end()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from durable_agent import transcript
 from durable_agent.checks import is_number
 from durable_agent.engine import ancestry, imported, observing
+from durable_agent.engine.answers import InvalidAnswer
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.direct import call_once
 from durable_agent.engine.loop import Loop
-from durable_agent.engine.answers import InvalidAnswer
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import (

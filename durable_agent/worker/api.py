@@ -11,8 +11,8 @@ from typing import Any, Generic, NamedTuple, Self, cast, overload
 from durable_agent import errors
 from durable_agent.agent import Agent, definition_of
 from durable_agent.checks import is_count, is_number, require
+from durable_agent.engine.answers import InvalidAnswer
 from durable_agent.engine.invoke import call_hook
-from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.ownership import RUN_RETRY, recorded_result
 from durable_agent.engine.prompts import Prompt
 from durable_agent.engine.session import outlast
