@@ -229,9 +229,8 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
         if kind == "tool":
             asked = {"id": call_id, "type": "function", "function": {"name": tool, "arguments": args}}
             reply.setdefault("tool_calls", []).append(asked)
-            result: Any = abridge(content or "")
-            if data and (parts := json.loads(data).get("parts")):
-                result = [{"type": "text", "text": result}, *parts]
+            parts = json.loads(data).get("parts") if data else None
+            result = _with_parts(content or "", parts, abridge) if parts else abridge(content or "")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
         elif kind == "model":
             reply = {"role": "assistant", "content": content}
@@ -243,6 +242,13 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
             given = json.loads(entry.data) if entry.data else {}
             messages += [*given.get("history", ()), {"role": "user", "content": given.get("parts", entry.content)}]
     return messages
+
+
+def _with_parts(result: str, parts: list[dict[str, Any]], abridge: Callable[[str], str]) -> Any:
+    """An attached text file is a part of the result's text, so that the same limits shorten it."""
+    text = abridge("\n".join(filter(None, (result, text_of(parts)))))
+    attached = list(filter(is_attachment, parts))
+    return [{"type": "text", "text": text}, *attached] if attached else text
 
 
 def is_attachment(part: dict[str, Any]) -> bool:

@@ -83,7 +83,6 @@ def _withheld(entry: Entry) -> Entry:
     # The model must still learn how a call ended. The other outcomes are in the engine's own words.
     if entry.kind == "tool" and entry.category in ("ok", "permanent", "transient"):
         ending = "succeeded" if entry.category == "ok" else "failed"
-        return without_attachments(entry)._replace(
-            content=f"[{entry.category}] The call {ending}. Its result {_REFUSED}"
-        )
+        words = f"[{entry.category}] The call {ending}. Its result {_REFUSED}"
+        return entry.with_data(parts=None)._replace(content=words)
     return entry
