@@ -218,10 +218,10 @@ def test_image_that_cannot_be_loaded_fails_its_own_run_but_not_its_thread(api, r
         run = partial(run, model=api.model(provider), thread_id="t")
         prompt = ["Look.", ImageUrl(f"{provider.url}/gone.png")]
         run(run_id="earlier", model=ScriptedModel(["Seen"]), prompt=prompt)
-        with pytest.raises(ModelError, match="cannot load an image"):
+        with pytest.raises(ModelError, match=r"cannot load an image|Unable to download"):
             run(prompt=prompt)
         assert run(run_id="next").output == "Done"
-    assert "can no longer be loaded" in sent(provider)[-1]
+    assert "could not be shown" in sent(provider)[-1]
 
 
 def test_cut_off_reply_and_refusal_run_nothing(api, run, paid):

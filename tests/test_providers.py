@@ -552,22 +552,16 @@ def test_reasoning_of_another_organisation_is_left_out_and_new_reasoning_is_kept
     assert (paid, len(provider.requests)) == ([5, 6], 4) and "new-key" in str(provider.requests[-1].body)
 
 
-@pytest.mark.parametrize("words", ["Error while downloading {url}.", "Invalid image."])
-def test_image_that_has_expired_is_left_out_and_the_others_stay(api, run, words):
-    old, new = "http://127.0.0.1/a.png?v=1", "http://127.0.0.1/a.png?v=12"
-
+@pytest.mark.parametrize("code", ["invalid_image_url", "failed_to_download_image"])
+def test_image_that_has_expired_by_an_error_inside_a_reply_does_not_block_its_thread(api, run, code):
     def expired(request):
-        is_there = f"{old}'" in str(request.body)
-        return fails(400, words.format(url=old), "invalid_image_url") if is_there else api.reply("Done")
+        return reported(api, code) if "a.png" in json.dumps(request.body) else api.reply("Done")
 
-    with Provider(api.reply("Seen"), api.reply("Seen"), expired) as provider:
+    with Provider(api.reply("Seen"), expired) as provider:
         run = partial(run, model=api.model(provider), thread_id="t")
-        for url in (old, new):
-            run(run_id=url[-4:], prompt=["Look.", ImageUrl(url)])
+        run(prompt=["Look.", ImageUrl("http://127.0.0.1/a.png")])
         assert [run(run_id=run_id).output for run_id in "ab"] == ["Done", "Done"]
-        assert len(provider.requests) == 5 and new in str(provider.requests[-1].body)
-        with pytest.raises(ModelError, match="cannot load an image"):
-            run(run_id="own", prompt=["Look again.", ImageUrl(old)])
+    assert len(provider.requests) == 4
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from durable_agent.models.sizes import CHARS_PER_TOKEN
 from durable_agent.records import Message, Usage
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
-from durable_agent.transcript import Entry, messages_of
+from durable_agent.transcript import Entry
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +96,7 @@ class Asker:
 
     async def _complete(self, messages: list[Message], step: int) -> Reply:
         session, model = self._setting.session, self._definition.model
-        prompt = None if step else messages_of(self._entries[:1])[-1]
-        request = ModelRequest(messages, self._schemas, step, session.listener, session.streams, prompt)
+        request = ModelRequest(messages, self._schemas, step, session.listener, session.streams)
         assert model
         try:
             with (

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.models.faults import Fault
-from durable_agent.models.omissions import Omissions
 from durable_agent.models.protocol import ModelRequest, Reply
+from durable_agent.models.reasoning import RejectedReasoning
 from durable_agent.models.sizes import with_estimate
 from durable_agent.models.streams import Say
 from durable_agent.text import printable, shorten
@@ -42,7 +42,7 @@ class ProviderModel(ABC, Generic[Client]):
         self.name = name.strip()
         self.stream = stream
         self.retry = retry
-        self._omitted: set[int] = set()
+        self._rejected = RejectedReasoning()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -51,17 +51,18 @@ class ProviderModel(ABC, Generic[Client]):
         route = await self._route()
         if self.stream:
             request = replace(request, stream=True)
-        omissions, failures = Omissions(self._omitted, request), 0
+        failures = 0
         while True:
+            sent = self._rejected.left_out_of(request)
             try:
-                reply = await self._heard(route, omissions.request())
+                return with_estimate(sent, await self._heard(route, sent))
             except Fault as fault:
                 if request.sink:
                     request.sink.discard()
                 story = self._story(fault, route.address)
                 # A changed request is no retry. There are only so many changes to make.
-                if omissions.widen(fault) or self._adapt(fault):
-                    log.log(logging.WARNING if fault.unusable else logging.INFO, "%s Asking without that part.", story)
+                if (fault.is_about_reasoning and self._rejected.add(sent)) or self._adapt(fault):
+                    log.info("%s Asking again with that changed.", story)
                     continue
                 failures += 1
                 wait = fault.retry_after if fault.transient else None
@@ -69,9 +70,6 @@ class ProviderModel(ABC, Generic[Client]):
                 delay = self.retry.delay(failures, wait) if fault.transient else None
                 gave_up = f" Gave up after {failures} attempts." if failures > 1 else ""
                 error = fault.kind(story + gave_up, fault.transient, wait)
-            else:
-                omissions.keep()
-                return with_estimate(request, reply)
             # Outside the handler, so that the SDK's exception, which is not redacted, is in no traceback.
             if delay is None:
                 raise error

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 from durable_agent.checks import is_number
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError
@@ -30,12 +30,6 @@ _GARBLED = {"DecodingError", "SSLError"}
 # Such as content_policy_violation, misalignment_policy_violation and bio_policy. No other model may be asked instead.
 _FILTERS = re.compile(r"content_filter|.*_policy(_violation)?")
 _IMAGE_CODES = re.compile(r"(.*_)?image(_.*)?")
-_IMAGE_WORDS = re.compile(
-    r"(error|timeout|timed out) while downloading|(unable|failed) to (download|fetch)|cannot fetch content"
-    r"|(could not|unable to|failed to|cannot) (process|load|retrieve|download|fetch|decode).{0,20}\bimage"
-    r"|(invalid|unsupported) image|image.{0,60}(expired|could not be|is not valid|exceeds)",
-    re.IGNORECASE,
-)
 _REASONING_WORDS = re.compile(
     r"invalid_encrypted_content|encrypted.content.{0,200}(could not be|did not match)"  # OpenAI
     r"|invalid .?(signature|data).? in .?(redacted_)?thinking"  # Anthropic
@@ -79,15 +73,14 @@ class Fault(Exception):
         retry_after: float | None = None,
         kind: type[ModelError] = ModelError,
         objection: str = "",
-        unusable: Literal["image", "reasoning"] | None = None,
+        is_about_reasoning: bool = False,
     ) -> None:
         super().__init__(what)
         self.what, self.detail, self.remedy = what, detail, remedy
         self.transient, self.retry_after, self.kind = transient, retry_after, kind
         self.objection = objection
         """All that the provider said, if it found the request invalid."""
-        self.unusable = unusable
-        """The kind of part in the history that the provider cannot read."""
+        self.is_about_reasoning = is_about_reasoning
         self.secrets: list[str | None] = []
         """The credentials that were sent."""
         self.heeded: set[str] = set()
@@ -116,7 +109,8 @@ def overflowed(detail: str) -> Fault:
 
 
 def unusable_image(detail: str) -> Fault:
-    return Fault("cannot load an image", detail, transient=False, unusable="image")
+    """The engine knows an error about an attachment by its words, and then asks without the attachment."""
+    return Fault("cannot load an image", detail, transient=False)
 
 
 def unreadable(detail: str) -> Fault:
@@ -196,8 +190,8 @@ def _of_its_own_kind(error: Any, status: int | None) -> Fault | None:
     if status and status >= 500:
         return None
     if _REASONING_WORDS.search(words):
-        return Fault("cannot read earlier reasoning", words, transient=False, unusable="reasoning")
-    return unusable_image(words) if any(map(_IMAGE_CODES.fullmatch, labels)) or _IMAGE_WORDS.search(words) else None
+        return Fault("cannot read earlier reasoning", words, transient=False, is_about_reasoning=True)
+    return unusable_image(words) if any(map(_IMAGE_CODES.fullmatch, labels)) else None
 
 
 def _may_pass(error: Any, by_status: bool) -> bool:

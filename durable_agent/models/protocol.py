@@ -28,8 +28,6 @@ class ModelRequest:
     """Present when someone listens."""
     stream: bool = False
     """The caller wants the text as it comes, whatever the model's own setting."""
-    prompt: Message | None = None
-    """The run's own prompt, until the run has a reply. It is in `messages` too."""
 
 
 @dataclass(frozen=True, slots=True)

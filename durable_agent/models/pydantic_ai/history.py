@@ -13,9 +13,9 @@ from pydantic_ai import messages as theirs
 from pydantic_ai.models import Model
 
 from durable_agent.errors import ModelError
-from durable_agent.models.omissions import url_of
 from durable_agent.models.protocol import Reply, ToolCall
 from durable_agent.records import Message
+from durable_agent.transcript import text_of
 
 _KEPT_OF_RESPONSE = ("model_name", "provider_name", "canonical_system", "provider_response_id", "provider_details")
 
@@ -62,16 +62,16 @@ def messages_of(messages: list[Message], origin: str, model: Model) -> list[thei
             parts = []
         elif role == "tool":
             call_id = message["tool_call_id"]
-            parts.append(theirs.ToolReturnPart(names[call_id], _text(content), call_id))
+            parts.append(theirs.ToolReturnPart(names[call_id], text_of(content), call_id))
         elif role == "user":
             parts.append(theirs.UserPromptPart(content if isinstance(content, str) else list(map(_content, content))))
         else:
-            parts.append(theirs.SystemPromptPart(_text(content)))
+            parts.append(theirs.SystemPromptPart(text_of(content)))
     return [*result, theirs.ModelRequest(parts)] if parts else result
 
 
 def _response(message: Message, origin: str, model: Model) -> theirs.ModelResponse:
-    text = _text(message.get("content") or "")
+    text = text_of(message.get("content") or "")
     calls = [
         {"tool_name": call["function"]["name"], "args": call["function"]["arguments"], "tool_call_id": call["id"]}
         for call in message.get("tool_calls") or ()
@@ -107,18 +107,14 @@ def _as_received(parts: list[dict[str, Any]], text: str, calls: list[dict[str, A
     yield from ({"part_kind": "tool-call"} | call for call in waiting)
 
 
-def _text(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else "".join(p.get("text") or p.get("refusal") or "" for p in content)
-
-
 def _content(part: dict[str, Any]) -> theirs.UserContent:
-    if url := url_of(part):
-        return theirs.BinaryContent.from_data_uri(url) if url.startswith("data:") else theirs.ImageUrl(url)
     match part:
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return theirs.BinaryContent.from_data_uri(url) if url.startswith("data:") else theirs.ImageUrl(url)
         case {"type": "text", "text": str(text)}:
             return text
         case {"type": "file", "file": {"file_data": str(data)}} if data.startswith("data:"):
             return theirs.BinaryContent.from_data_uri(data)
         case {"type": "input_audio", "input_audio": {"data": data, "format": kind}}:
             return theirs.BinaryContent(base64.b64decode(data), media_type=f"audio/{'mpeg' if kind == 'mp3' else kind}")
-    raise ModelError("The history has a content part that Pydantic AI has no form for. Resume with OpenAIChat.")
+    raise ModelError("The history has an attachment that Pydantic AI has no form for. Resume with OpenAIChat.")

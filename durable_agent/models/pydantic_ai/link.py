@@ -28,7 +28,7 @@ from durable_agent.models.pools import NO_KEEP_ALIVE, Pool
 from durable_agent.models.protocol import ModelRequest, Reply
 from durable_agent.models.pydantic_ai import boto, failures, history
 from durable_agent.models.streams import Say
-from durable_agent.records import Message, Usage
+from durable_agent.records import Usage
 
 
 class Link:
@@ -44,8 +44,7 @@ class Link:
         makers = re.findall(r"[a-z]+(?=\.[a-z])", inner.model_name) if inner.system == "bedrock" else []
         self._origin = f"{self.address} {type(inner).__name__}{maker_of(inner.model_name)}{''.join(makers[-1:])}"
         self._client = inner.provider and inner.provider.client
-        length = None if isinstance(inner, FallbackModel) else inner.profile.get("tool_call_id_length")
-        self._usable_id = re.compile(f"[a-zA-Z0-9]{{{length}}}" if length else "[a-zA-Z0-9_-]+")
+        self._fits_ids = not isinstance(inner, FallbackModel) and bool(inner.profile.get("tool_call_id_length"))
         self._own_settings: dict[str, Any] = dict(self._model.settings or {})
         headers = self._own_settings.get("extra_headers") or {}
 
@@ -106,7 +105,8 @@ class Link:
         ]
         parameters = ModelRequestParameters(function_tools=tools)
         messages = history.messages_of(request.messages, self._origin, self._model)
-        if self._needs_preparing(request.messages):
+        # Preparing costs a third of a long run's step, and the engine's histories need it only for Mistral's ids.
+        if self._fits_ids:
             messages = self._model.prepare_messages(messages, parameters)
         keywords: dict[str, Any] = {
             "model_settings": self._settings_of(request),
@@ -126,15 +126,6 @@ class Link:
         if self._client and not (told if isinstance(self._client, AsyncOpenAI) else response.finish_reason):
             return replace(response, state="incomplete")
         return response
-
-    def _needs_preparing(self, messages: list[Message]) -> bool:
-        """Preparing costs a third of a long run's step, and only two things in our histories call for it.
-
-        They are a system message in mid-conversation, and a call id of another provider's that this one would refuse.
-        """
-        is_system = [message["role"] in ("system", "developer") for message in messages]
-        ids = (message["tool_call_id"] for message in messages if message["role"] == "tool")
-        return any(is_system[is_system.index(False) :]) or not all(map(self._usable_id.fullmatch, ids))
 
     def _settings_of(self, request: ModelRequest) -> dict[str, Any]:
         choice = self._own_settings.get("tool_choice")
