@@ -1,6 +1,5 @@
 """Asking a provider until it answers: the one layer of retries, and the error that is told when they run out."""
 
-import logging
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -8,6 +7,7 @@ from urllib.parse import urlsplit
 
 from durable_agent import credentials
 from durable_agent.checks import require
+from durable_agent.logs import logger
 from durable_agent.models.faults import Fault
 from durable_agent.models.protocol import ModelRequest, Reply
 from durable_agent.models.reasoning import RejectedReasoning
@@ -17,7 +17,7 @@ from durable_agent.text import printable, shorten
 from durable_agent.tools import retry as retrying
 from durable_agent.tools.retry import Retry
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 DEFAULT_RETRY = Retry()
 Client = TypeVar("Client")

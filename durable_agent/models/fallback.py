@@ -1,17 +1,17 @@
 """What may be given as a model: one, or several of which the first that answers is used."""
 
-import logging
 import sys
 import time
 from typing import Any, TypeAlias
 
 from durable_agent.checks import is_number, require
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
+from durable_agent.logs import logger
 from durable_agent.models.adapter import ForeignModel, PydanticAIModel, is_pydantic_ai
 from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 AnyModel: TypeAlias = Model | ForeignModel | str
 
