@@ -252,8 +252,8 @@ def test_only_the_engine_retries(api, run, waits):
     assert (error.value.transient, len(provider.requests), waits) == (True, 2, [7])
 
 
-def test_dropped_connection_is_retried(api, run):
-    with Provider(Response(None), api.reply("Done")) as provider:
+def test_dropped_connection_and_a_body_with_no_reply_are_retried(api, run):
+    with Provider(Response(None), Response({"status": "busy"}), api.reply("Done")) as provider:
         assert run(model=api.model(provider)).output == "Done"
 
 

@@ -1,6 +1,5 @@
 """Asking the model for one reply, with a history that fits, and reading that reply into entries."""
 
-import logging
 import random
 import string
 import time
@@ -17,6 +16,7 @@ from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedE
 from durable_agent.journal import runs
 from durable_agent.journal.calls import Turn
 from durable_agent.journal.runs import Claim
+from durable_agent.logs import logger
 from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
 from durable_agent.models.sizes import CHARS_PER_TOKEN
 from durable_agent.records import Message, Usage
@@ -24,7 +24,7 @@ from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.transcript import Entry
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _NEARLY_FULL = 0.9

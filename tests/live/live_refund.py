@@ -67,8 +67,7 @@ def adapted(api, name, stream, **settings):
         from pydantic_ai.providers.anthropic import AnthropicProvider
 
         provider = AnthropicProvider(base_url=url.removesuffix("/v1"), api_key=key)
-        if "temperature" in settings:  # Anthropic no longer takes one, so Pydantic AI would drop it.
-            settings["extra_body"] = {"temperature": settings.pop("temperature")}
+        settings["extra_headers"] = {"anthropic-version": "2023-06-01"}  # Later versions take no temperature.
     return PydanticAIModel(kind(name, provider=provider, settings={"max_tokens": 1024} | settings), stream=stream)
 
 

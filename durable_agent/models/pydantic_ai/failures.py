@@ -43,6 +43,9 @@ def fault_of(error: Exception) -> Fault:
         return _of_provider(error)
     if isinstance(error, exceptions.UnexpectedModelBehavior):
         return faults.unreadable(error.message)
+    # The SDKs put None where a reply lacks a field, and Pydantic AI then trips over it.
+    if isinstance(error, AttributeError | TypeError) and "NoneType" in str(error):
+        return faults.unreadable(f"it has an unexpected shape: {error}")
     return faults.raised(error)
 
 
