@@ -109,3 +109,17 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     ranks = {f"test_{name}.py": rank for rank, name in enumerate(FIRST.split())}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """For tests of providers: the backoffs, recorded instead of waited for, with no account in the environment."""
+    waited = []
+
+    async def record(seconds):
+        waited.append(seconds)
+
+    monkeypatch.setattr("durable_agent.tools.retry.back_off", record)
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return waited

@@ -39,9 +39,9 @@ from durable_agent import (
     tool,
 )
 from durable_agent.testing import ScriptedModel
-from durable_agent.tools import retry
 
-pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the providers' wire formats.
+# The database has no bearing on the providers' wire formats.
+pytestmark = [pytest.mark.only_on("sqlite"), pytest.mark.usefixtures("waits")]
 
 SIGNATURE = base64.b64encode(b"signed thought.").decode()
 
@@ -125,19 +125,6 @@ CLAUDE, CLAUDE_STREAM, GEMINI, GEMINI_STREAM = APIS.values()
 @pytest.fixture(params=APIS)
 def api(request):
     return APIS[request.param]
-
-
-@pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    waited = []
-
-    async def record(seconds):
-        waited.append(seconds)
-
-    monkeypatch.setattr(retry, "back_off", record)
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY"):
-        monkeypatch.delenv(name, raising=False)
-    return waited
 
 
 @pytest.fixture

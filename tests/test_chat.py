@@ -13,23 +13,11 @@ from provider import Provider, Response, fails, says, tool_call
 
 from durable_agent import ModelError, ModelRequest, OpenAIChat, Retry, ToolCall, run_durable_sync
 from durable_agent.errors import InvalidInputError
-from durable_agent.tools import retry
+
+pytestmark = pytest.mark.usefixtures("waits")
 
 HELLO = ModelRequest([{"role": "user", "content": "Hello"}], [], 0)
 KEY = "tok_4f9a1c77e2b0"
-
-
-@pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    waited = []
-
-    async def record(seconds):
-        waited.append(seconds)
-
-    monkeypatch.setattr(retry, "back_off", record)
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    return waited
 
 
 def ask(provider, request=HELLO, **settings):

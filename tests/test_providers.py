@@ -30,9 +30,9 @@ from durable_agent import (
     tool,
 )
 from durable_agent.testing import ScriptedModel, call
-from durable_agent.tools import retry
 
-pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the providers' wire formats.
+# The database has no bearing on the providers' wire formats.
+pytestmark = [pytest.mark.only_on("sqlite"), pytest.mark.usefixtures("waits")]
 
 
 class Dialect:
@@ -75,19 +75,6 @@ FIVE = [("call_1", '{"amount":5}')]
 @pytest.fixture(params=DIALECTS)
 def api(request):
     return DIALECTS[request.param]
-
-
-@pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    waited = []
-
-    async def record(seconds):
-        waited.append(seconds)
-
-    monkeypatch.setattr(retry, "back_off", record)
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    return waited
 
 
 @pytest.fixture
