@@ -113,7 +113,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """For tests of providers: the backoffs, recorded instead of waited for, with no account in the environment."""
+    """The backoffs, recorded instead of waited for, with no provider's account in the environment."""
     waited = []
 
     async def record(seconds):

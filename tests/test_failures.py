@@ -36,17 +36,6 @@ def lookup_tool(*outcomes, **options):
     return lookup, attempts
 
 
-@pytest.fixture
-def waits(monkeypatch):
-    seconds = []
-
-    async def note(wait):
-        seconds.append(wait)
-
-    monkeypatch.setattr("durable_agent.tools.retry.back_off", note)
-    return seconds
-
-
 def test_lookup_that_fails_twice_with_503_answers_on_its_third_attempt(journal, waits):
     lookup, attempts = lookup_tool(HttpError(503), HttpError(503), "found", retry=Retry(jitter=False))
     [outcome] = run(journal, [lookup], LOOKUP).calls

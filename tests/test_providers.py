@@ -25,7 +25,6 @@ from durable_agent import (
     Reply,
     Retry,
     ToolCall,
-    Usage,
     run_durable_sync,
     tool,
 )
@@ -451,7 +450,7 @@ def test_token_limit_holds_across_resumes_when_the_provider_does_not_count(api, 
 def test_uncounted_tokens_of_a_sub_agent_count_against_the_root_across_resumes(run):
     with Provider(says("word " * 800)) as provider:
         clerk = Agent(name="clerk", model=CHAT.model(provider))
-        boss = ScriptedModel(lambda _: Reply(calls=[ToolCall("clerk", {"prompt": "Write."})], usage=Usage(1, 1)))
+        boss = ScriptedModel(lambda _: call("clerk", prompt="Write."))
         for _ in range(2):
             with pytest.raises(LimitExceededError, match="'r' reached max_tokens"):
                 run(model=boss, tools=[clerk.as_tool()], limits=Limits(max_tokens=1500))

@@ -6,14 +6,14 @@ import sys
 from durable_agent import transcript
 from durable_agent.engine.limits import Limits
 from durable_agent.journal.runs import Claim
-from durable_agent.models.protocol import ModelRequest, Reply
+from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.sizes import CHARS_PER_TOKEN, with_estimate
 from durable_agent.records import Usage
 from durable_agent.transcript import Entry
 
 
 class Budget:
-    def __init__(self, run_id: str, limits: Limits, claim: Claim, above: "Budget | None") -> None:
+    def __init__(self, run_id: str, limits: Limits, claim: Claim, above: "Budget | None", model: Model | None) -> None:
         self._run_id, self._limits = run_id, limits
         # Those above have already read from the journal what this run spent before.
         self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
@@ -24,8 +24,9 @@ class Budget:
         self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
         self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.estimated_tokens
-        self._limits_tokens = any(budget._limits.max_tokens for budget in self._line)
-        if self._limits_tokens:
+        is_limited = any(budget._limits.max_tokens for budget in self._line)
+        self._estimates = is_limited and getattr(model, "_spends_tokens", True)
+        if self._estimates:
             self.add_estimate(_never_estimated(claim))
 
     def usage(self) -> Usage:
@@ -50,7 +51,7 @@ class Budget:
 
     def counted(self, request: ModelRequest, reply: Reply) -> Reply:
         """The reply, with an estimate if its model reports no usage. Only a run under `max_tokens` pays for that."""
-        return with_estimate(request, reply) if self._limits_tokens else reply
+        return with_estimate(request, reply) if self._estimates else reply
 
     def add_estimate(self, tokens: int) -> None:
         for budget in self._line:

@@ -59,7 +59,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
     try:
         runs.check_thread(spec._replace(thread_id=claim.thread_id))
         await session.replay_events()
-        budget = Budget(spec.run_id, definition.limits, claim, standing.above)
+        budget = Budget(spec.run_id, definition.limits, claim, standing.above, definition.model)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
             if deps is not None:

@@ -25,6 +25,9 @@ class ScriptedModel:
     Under `Agent.stream` its text comes word by word.
     """
 
+    _spends_tokens = False
+    """So the engine estimates none, and a test's limits count only the `usage` in its script."""
+
     def __init__(self, script: Sequence[Line] | Callable[[ModelRequest], Line | Awaitable[Line]]) -> None:
         if not (callable(script) or isinstance(script, list | tuple)):
             raise InvalidInputError(f"script must be a list of replies or a function of the request; got {script!r}.")
