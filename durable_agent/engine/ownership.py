@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from durable_agent import credentials, transcript
 from durable_agent.checks import is_number
 from durable_agent.engine import ancestry, imported, observing
+from durable_agent.engine.answers import InvalidAnswer
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.direct import call_once
 from durable_agent.engine.loop import Loop
-from durable_agent.engine.output import InvalidAnswer
 from durable_agent.engine.session import Session
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import (
@@ -59,7 +59,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
     try:
         runs.check_thread(spec._replace(thread_id=claim.thread_id))
         await session.replay_events()
-        budget = Budget(spec.run_id, definition.limits, claim, standing.above)
+        budget = Budget(spec.run_id, definition.limits, claim, standing.above, definition.model)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
             if deps is not None:
