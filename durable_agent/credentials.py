@@ -37,6 +37,7 @@ _LIKELY_NAME = re.compile(
 _AMBIGUOUS_NAME = re.compile(r"(^|_)(token|auth)$|^key$")
 """These also name a currency, a column or a method, as in sell_token="USDC"."""
 _POSSIBLE_NAME = re.compile(r"(^|_)(key|token|auth|pass|pat|sig|signature)$")
+_SECRET_COLUMN = re.compile(r"(passw(or)?d|secret|key|token)_(hash|digest)$|(^|_)(token|credentials?|dsn|pwd)$")
 _PUBLIC_VALUE = re.compile(r".{0,5}|0x[0-9a-fA-F]{40}")
 """A currency's symbol, or the address of its contract."""
 _SECRET_HEADER = re.compile("auth|key|token|secret|password", re.IGNORECASE)
@@ -109,6 +110,20 @@ def is_secret(name: str, value: Any) -> bool:
         return False
     is_known = text in _configured.spellings or any(held_by(text, name))
     return bool(is_known or _AMBIGUOUS_NAME.search(words) or _SECRET_TEXT.search(text) or _ISSUED.search(text))
+
+
+def may_be_ordinary(name: str, value: Any) -> bool:
+    """Whether a default is secret by nothing but a name such as `key`, which may as well be that of a file."""
+    words = _words(name)
+    return not (_CERTAIN_NAME.search(words) or _LIKELY_NAME.search(words) or is_secret("", value))
+
+
+def is_secret_column(name: str, value: Any) -> bool:
+    """Of a record that a tool returns. Most columns that end in "key" only name a row or a file."""
+    if not isinstance(value, str | bytes):
+        return False
+    is_named = is_secret_name(name) or (_SECRET_COLUMN.search(_words(name)) and not _PUBLIC_VALUE.fullmatch(str(value)))
+    return bool(value and is_named) or is_secret("", value)
 
 
 def is_secret_name(name: str) -> bool:

@@ -3,7 +3,9 @@
 
 def aim_at(button):
     """Move the pointer onto a button, once it takes clicks."""
+    before = button.page.evaluate("scrollY")
     button.click(trial=True)
+    button.page.evaluate("y => scrollTo(0, y)", before)  # While it waits for the button, Playwright scrolls about.
     button.hover()
 
 

@@ -396,3 +396,16 @@ def test_missing_package_is_told_with_its_install_command(tmp_path, missing):
     )
     told = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True).stderr
     assert "ModelError" in told and "pip install --upgrade 'pydantic-ai-slim[anthropic]'" in told
+
+
+def test_file_of_a_kind_that_the_model_cannot_take_stops_neither_its_run_nor_its_thread(journal):
+    def pay(amount: int):
+        return Attachment(b"PK\xff", "application/zip", "receipts.zip")
+
+    claude = Claude(stream=False)
+    with Provider(claude.reply(amount=5), claude.reply("Paid."), claude.reply("Bye.")) as provider:
+        agent = Agent(model=claude.model(provider), tools=[pay])
+        turns = [
+            agent.run_sync(journal=journal, run_id=text, thread_id="chat", prompt=text) for text in ("Pay.", "Hi.")
+        ]
+    assert [turn.output for turn in turns] == ["Paid.", "Bye."]

@@ -590,3 +590,55 @@ def test_calls_that_differ_only_in_a_secret_are_two_effects(journal):
 
     assert [outcome.attempts for outcome in outcomes] == [1, 1, 0]
     assert [outcome.args["login"] for outcome in outcomes] == ["[redacted]"] * 3
+
+
+@pytest.mark.only_on("sqlite")
+def test_secret_argument_of_a_call_under_an_invented_name_is_hidden(journal):
+    def pay(amount: int, card: SecretStr):
+        return "paid"
+
+    result = run(journal, [pay], call("functions.pay", amount=80, card="zq-4242-4242"))
+    assert result.calls[0].args == journal.timeline("run")[2].args == {"amount": 80, "card": "[redacted]"}
+
+
+@pytest.mark.only_on("sqlite")
+def test_key_that_a_methods_object_holds_is_taken_out_of_its_errors(journal):
+    class Bank:
+        def __init__(self):
+            self.api_key = "zq-held-by-self-1"
+
+        @tool
+        def pay(self):
+            raise PermanentError(f"Invalid key {self.api_key}")
+
+    assert run(journal, [Bank().pay], call("pay")).calls[0].observation == "[permanent] Invalid key [redacted]"
+
+
+@pytest.mark.only_on("sqlite")
+def test_default_that_is_hidden_only_for_its_name_asks_again_when_it_changes(journal):
+    def deploy(usual):
+        def delete(bucket: str, key: str = usual):
+            deleted.append(key)
+
+        return [tool(delete, needs_approval=True)]
+
+    deleted, delete = [], call("delete", bucket="b")
+    question = asked(journal, deploy("tmp/latest.csv"), delete)
+    assert ("key='[redacted " in question.detail, "latest" in question.detail) == (True, False)
+    journal.resolve(question.id, "approve")
+    assert ("have changed" in asked(journal, deploy("invoices/master.csv"), delete).detail, deleted) == (True, [])
+
+
+@pytest.mark.only_on("sqlite")
+def test_returned_record_loses_its_credentials_and_keeps_its_ordinary_keys(journal):
+    kept = {"s3_key": "invoices/2026/a.pdf", "idempotency_key": "order-1234567890", "password_status": "expired"}
+    hidden = dict.fromkeys(["api_key", "password_hash", "reset_token"], "zq-0123456789")
+
+    class Record:
+        def to_dict(self):
+            return kept | hidden
+
+    def look():
+        return Record()
+
+    assert run(journal, [look], call("look")).calls[0].result == kept | dict.fromkeys(hidden, "**********")

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from durable_agent import transcript
+from durable_agent import credentials, transcript
 from durable_agent.engine import ancestry
 from durable_agent.engine.invoke import Invocation, call_hook, to_the_end
 from durable_agent.engine.observing import Watch
@@ -134,6 +134,7 @@ def _failure(
 ) -> Failure:
     if stop:
         return Failure("transient", type(stop).__name__, harmless=False)
+    credentials.remember_deps(getattr(tool.function, "__self__", None))  # A method keeps its settings in its object.
     # The message of an expected failure is in the journal. Any other has only the log to tell its cause.
     level, cause = (
         (logging.INFO, None) if isinstance(error, PermanentError | TransientError) else (logging.WARNING, error)

@@ -55,7 +55,7 @@ _OVERFLOW_WORDS = re.compile(
     re.IGNORECASE,
 )
 _REMEDIES = {
-    401: "Check api_key, or the provider's variable for it, such as OPENAI_API_KEY.",
+    401: "Check api_key, or the provider's variable for it, such as OPENAI_API_KEY or ANTHROPIC_API_KEY.",
     404: "Check the model's name, and base_url, which for OpenAI's APIs usually ends in /v1.",
 }
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from io import BytesIO, StringIO
 from typing import Any, NamedTuple, cast
 
-from durable_agent.credentials import is_secret
+from durable_agent.credentials import is_secret_column
 from durable_agent.text import from_json
 
 HIDDEN = "**********"
@@ -116,12 +116,7 @@ def orm_fields(state: Any, with_relationships: bool) -> list[tuple[str, Any]]:
 
 def without_secrets(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     """Whoever returns a whole record has not picked its fields, and may not have thought of its password."""
-    return [(name, HIDDEN if _is_secret_column(str(name), part) else part) for name, part in pairs]
-
-
-def _is_secret_column(name: str, value: Any) -> bool:
-    """In a table, "key" is nearly always the name of a row."""
-    return isinstance(value, str | bytes) and is_secret("" if name == "key" else name, value)
+    return [(name, HIDDEN if is_secret_column(str(name), part) else part) for name, part in pairs]
 
 
 def _django_model(record: Any) -> Fields:

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from durable_agent import forms
-from durable_agent.credentials import is_secret
+from durable_agent.credentials import is_secret, may_be_ordinary
 from durable_agent.repeats import Reading
 
 ABSENT: Any = PydanticUndefined
@@ -194,10 +194,15 @@ class _Reader:
             self.generated[path[0]] = None
             return
         shown, name = to_jsonable_python(data, inf_nan_mode="strings"), ".".join(path)
-        is_known = self.constants.get(name, ABSENT) == shown
-        if not (is_known or self.is_opaque or any(is_secret(part, value) for part in path)):
-            while self.constants.setdefault(name, shown) != shown:  # The members of a union may share a field's name.
-                name += "'"
+        if self.is_opaque or self.constants.get(name, ABSENT) == shown:
+            return
+        if secret_names := [part for part in path if is_secret(part, value)]:
+            if not all(may_be_ordinary(part, value) for part in secret_names):
+                return
+            # It is not shown, but it may say what the call acts on, so a change of it must be noticed.
+            shown = f"[redacted {forms.digest(forms.exact(data))[:6]}]"
+        while self.constants.setdefault(name, shown) != shown:  # The members of a union may share a field's name.
+            name += "'"
 
 
 def _is_unset(value: Any, name: str) -> bool:

@@ -80,7 +80,7 @@ def _of_provider(error: exceptions.ModelAPIError) -> Fault:
     # Pydantic AI knows each provider's own words for these.
     if isinstance(error, exceptions.ModelContextWindowExceededError):
         return faults.overflowed(fault.detail)
-    if isinstance(error, exceptions.ModelQuotaExceededError):
+    if isinstance(error, exceptions.ModelQuotaExceededError | exceptions.ModelRequestRejectedError):
         fault.transient = False
     return fault
 
