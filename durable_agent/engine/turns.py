@@ -79,7 +79,7 @@ class Turns:
             # Its `native` fields are left behind too, since they would bring the empty reply back.
             self.messages.append({"role": "assistant", "content": NO_REPLY})
             return
-        reply = copy(message)  # Unlike `dict.copy`, this keeps `native`.
+        reply = message.copy() if type(message) is dict else copy(message)  # The second keeps `native`.
         reply["content"] = text if text.strip() else None
         self.messages.append(reply)
         if results:
@@ -89,7 +89,9 @@ class Turns:
         """Add the results in the order of their calls, by which Gemini pairs them. Returns the calls to send."""
         waiting, sent, attached = list(results), [], []
         for call in calls:
-            at = next(n for n, result in enumerate(waiting) if result["tool_call_id"] == call["id"])
+            at = 0
+            while waiting[at]["tool_call_id"] != call["id"]:
+                at += 1
             content = waiting.pop(at)["content"]
             call_id, name = self._new_id(str(call["id"])), self._name(str(call["function"]["name"]))
             sent.append(call | {"id": call_id, "type": "function", "function": call["function"] | {"name": name}})

@@ -65,7 +65,9 @@ def read(values: Any, again: Any, sent: Mapping[str, Any], defaults: Mapping[str
             data |= {} if is_unset else {name: None}
             continue
         fixed = None if is_sent else name in defaults
-        data[name] = reader.parameter(name, value, others.get(name), sent.get(name, ABSENT), aliased, fixed)
+        if not (is_sent and type(value) in SCALARS):
+            value = reader.parameter(name, value, others.get(name), sent.get(name, ABSENT), aliased, fixed)
+        data[name] = value
         if not (is_sent or aliased) or (name in defaults and _is_default(data[name], defaults[name])):
             at_default.append(name)
     return Reading(
