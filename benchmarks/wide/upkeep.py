@@ -30,12 +30,13 @@ def many_keys(trial: Trial) -> None:
 
 def _add_keys(path: str, count: int) -> None:
     with closing(sqlite3.connect(path)) as db, db:
-        others = ", ".join(name for (name,) in db.execute("SELECT name FROM pragma_table_info('work') WHERE NOT pk"))
+        columns = db.execute("SELECT name FROM pragma_table_info('work') WHERE name NOT IN ('key', 'mark')")
+        others = ", ".join(name for (name,) in columns)
         # Spread evenly, as hashes are, so that every new key lands on another page.
         db.execute(
-            f"""INSERT INTO work (key, {others})
+            f"""INSERT INTO work (key, mark, {others})
             WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < :count)
-            SELECT printf('%08x%056x', n * 4294967296 / :count, n), {others}
+            SELECT printf('%08x%056x', n * 4294967296 / :count, n), random(), {others}
             FROM (SELECT * FROM work WHERE run_id = 'original' LIMIT 1) CROSS JOIN numbers""",
             {"count": count},
         )

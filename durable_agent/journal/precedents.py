@@ -192,7 +192,7 @@ def _resembling(db: Db, identity: Identity) -> list[Earlier]:
     keys = {identity.key, *identity.released_keys}
     marks = {identity.mark, *identity.whole_marks, *identity.values_marks}
     params = dict(zip(_names(len(keys), len(marks)), (*keys, *marks), strict=True))
-    found = db.execute(_search(len(keys), len(marks)), params).fetchall()
+    found = db.execute(_search(len(keys), len(marks), identity.by_function), params).fetchall()
     return list(map(Earlier._make, sorted(set(found), key=itemgetter(0)))) if found else []
 
 
@@ -202,11 +202,14 @@ def _names(keys: int, marks: int) -> list[str]:
 
 
 @cache
-def _search(keys: int, marks: int) -> str:
+def _search(keys: int, marks: int, by_function: bool) -> str:
     """Each part uses one index. With OR between them, a planner might read the whole table."""
     names = _names(keys, marks)
-    parts = (("key", names[:keys]), ("mark", names[keys:]), ("values_mark", names[keys:]))
-    return " UNION ALL ".join(
+    by_key, by_mark, by_values = (
         f"SELECT key, mark, values_mark, traits FROM work WHERE {column} IN (:{', :'.join(among)})"
-        for column, among in parts
+        for column, among in (("key", names[:keys]), ("mark", names[keys:]), ("values_mark", names[keys:]))
     )
+    if by_function:
+        # A key function that adds the time gives any number of effects one JSON. A few of them tell as much as all.
+        by_mark = f"SELECT * FROM ({by_mark} LIMIT 100) AS few"
+    return f"{by_key} UNION ALL {by_mark} UNION ALL {by_values}"
