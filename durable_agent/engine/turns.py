@@ -45,7 +45,7 @@ class Turns:
             if message["role"] == "user":
                 self._add_user(message)
             elif message["role"] == "assistant":
-                calls = message.get("tool_calls") or ()
+                calls = message.get("tool_calls") or []
                 results = messages[at + 1 : at + 1 + len(calls)]
                 if len(calls) == 1 and self._is_valid(message, calls[0], results[0]):
                     # Most turns are like this, and copying each would slow the resume of a long run by a third.
