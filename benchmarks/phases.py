@@ -11,9 +11,9 @@ from typing import Any
 from benchmarks.peers.on_engine import System
 from benchmarks.peers.processes import new_journal
 from benchmarks.peers.world import ANSWER, World, expect
-from durable_agent.journal import attempts, calls
-from durable_agent.journal.commits import Commit
-from durable_agent.journal.writer import Writer
+from durable_agent.journal.storage.commits import Commit
+from durable_agent.journal.storage.writer import Writer
+from durable_agent.journal.transitions import attempts, calls
 
 STEPS, RUNS = 1000, 5
 ENGINE, HAND_OVER, BEGIN, SQL, COMMIT = "engine", "hand-overs", "checks and begin", "transitions", "commits"

@@ -19,7 +19,7 @@ from starlette.testclient import TestClient
 
 from durable_agent import Journal
 from durable_agent.inspector import Inspector, User
-from durable_agent.journal.queries import Tenant
+from durable_agent.journal.queries.lookups import Tenant
 
 Cases = dict[str, Callable[[], object]]
 

@@ -6,9 +6,9 @@ import os
 from contextlib import suppress
 
 from durable_agent import DurableAgentError, Journal, Limits, TransientError, run_durable_sync, tool
-from durable_agent.journal import schema
 from durable_agent.journal.api import hold
-from durable_agent.journal.db import Db
+from durable_agent.journal.schema import tables
+from durable_agent.journal.storage.db import Db
 from durable_agent.testing import ScriptedModel, call
 
 RUNS = 100_000
@@ -100,7 +100,7 @@ def _multiply(db: Db, numbers: range) -> None:
         "question_id": "(SELECT id FROM questions q WHERE q.run_id = c.copy AND q.seq = t.seq)",
     }
     for table in ("runs", "entries", "work", "questions", "waiters"):
-        columns = [column.name for column in schema.metadata.tables[table].columns if column.name != "id"]
+        columns = [column.name for column in tables.metadata.tables[table].columns if column.name != "id"]
         db.run(
             f"""INSERT INTO {table} ({", ".join(columns)})
             SELECT {", ".join(changed.get(column, f"t.{column}") for column in columns)}

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from durable_agent.console import ConsolePrinter
     from durable_agent.direct import run_tool, run_tool_sync
     from durable_agent.engine.limits import Limits
-    from durable_agent.engine.prompts import Attachment, ImageUrl
+    from durable_agent.engine.model.prompts import Attachment, ImageUrl
     from durable_agent.models.adapter import PydanticAIModel
     from durable_agent.models.chat import OpenAIChat
     from durable_agent.models.fallback import FallbackModel

@@ -10,10 +10,10 @@ from typing_extensions import TypeForm
 from durable_agent.checks import MAX_TEXT_CHARS, check_id, check_size, require
 from durable_agent.engine import delegation
 from durable_agent.engine.limits import Limits
-from durable_agent.engine.output import output_type_of
-from durable_agent.engine.session import outlast
+from durable_agent.engine.model.output import output_type_of
+from durable_agent.engine.runtime.session import outlast
+from durable_agent.engine.runtime.threads import block_on
 from durable_agent.engine.setting import Definition, Instructions
-from durable_agent.engine.threads import block_on
 from durable_agent.events import Event
 from durable_agent.keywords import RunKeywords, spec_of, tools_by_name
 from durable_agent.launch import launch

@@ -10,9 +10,9 @@ from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.engine import direct
 from durable_agent.engine.limits import Limits
-from durable_agent.engine.output import output_type_of
+from durable_agent.engine.model.output import output_type_of
+from durable_agent.engine.runtime.threads import block_on
 from durable_agent.engine.setting import Definition
-from durable_agent.engine.threads import block_on
 from durable_agent.errors import InvalidInputError
 from durable_agent.keywords import CallKeywords, call_spec, tools_by_name
 from durable_agent.launch import launch

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
 
 from durable_agent.checks import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
-from durable_agent.engine.prompts import Prompt, prompt_entry
+from durable_agent.engine.model.prompts import Prompt, prompt_entry
 from durable_agent.engine.setting import Definition
 from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
 from durable_agent.journal.api import Journal
-from durable_agent.journal.locations import Location
-from durable_agent.journal.runs import RunSpec, check_thread
+from durable_agent.journal.storage.locations import Location
+from durable_agent.journal.transitions.runs import RunSpec, check_thread
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool, takes, tool

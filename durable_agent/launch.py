@@ -4,12 +4,12 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from durable_agent.engine.listener import Listener
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
-from durable_agent.engine.session import Session
+from durable_agent.engine.runtime.listener import Listener
+from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Definition
 from durable_agent.journal.api import hold
-from durable_agent.journal.runs import RunSpec
+from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.keywords import CallKeywords
 
 

@@ -2,11 +2,11 @@
 
 from alembic import context
 
-from durable_agent.journal import formats, schema
+from durable_agent.journal.schema import formats, tables
 
 context.configure(
     connection=context.config.attributes["connection"],
-    target_metadata=schema.metadata,
+    target_metadata=tables.metadata,
     version_table=formats.VERSION_TABLE,
     render_as_batch=True,
 )

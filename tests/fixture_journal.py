@@ -14,7 +14,7 @@ import pytest
 from world import BY_ORDER, Gateway, asked, blocked, crash, die, run
 
 from durable_agent import Journal, ModelError
-from durable_agent.journal.formats import REVISIONS
+from durable_agent.journal.schema.formats import REVISIONS
 from durable_agent.testing import call
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -20,7 +20,7 @@ from durable_agent import (
     events,
     tool,
 )
-from durable_agent.engine import listener
+from durable_agent.engine.runtime import listener
 from durable_agent.testing import ScriptedModel, call
 
 

@@ -23,8 +23,8 @@ from world import (
 )
 
 from durable_agent import Journal, JournalError, Retry, ToolCall, TransientError, tool
-from durable_agent.engine.session import Session
-from durable_agent.journal import attempts, pausing
+from durable_agent.engine.runtime.session import Session
+from durable_agent.journal.transitions import attempts, pauses
 from durable_agent.testing import call
 
 
@@ -57,7 +57,7 @@ def test_overdue_attempt_that_fails_just_before_the_pause_leaves_its_run_due(jou
         raise TimeoutError
 
     async def fail_before_the_pause(session, transition, *args, **keywords):
-        if transition is pausing.pause:
+        if transition is pauses.pause:
             gate.open()
             eventually(lambda: journal.notes("run"))
         return await write(session, transition, *args, **keywords)

@@ -16,8 +16,8 @@ from sqlalchemy import NullPool, create_engine
 from world import REFUND, Gateway, asked, blocked, run
 
 from durable_agent import Journal, JournalError, RunCancelledError, RunConflictError
-from durable_agent.journal import formats, schema, versions
-from durable_agent.journal.sqlite import NEW_JOURNAL
+from durable_agent.journal.schema import formats, tables, versions
+from durable_agent.journal.storage.sqlite.backend import NEW_JOURNAL
 
 MIGRATIONS = resources.files("durable_agent.migrations")
 LATER = """
@@ -59,7 +59,7 @@ def test_migrations_produce_the_declared_schema(path, tmp_path):
     with create_engine(f"sqlite:///{path}", poolclass=NullPool).begin() as connection:
         versions.migrate(connection)
         context = MigrationContext.configure(connection, opts={"version_table": formats.VERSION_TABLE})
-        assert compare_metadata(context, schema.metadata) == []
+        assert compare_metadata(context, tables.metadata) == []
     Journal(tmp_path / "new.db").close()
     assert layout(path) == layout(tmp_path / "new.db")
     scripts = ScriptDirectory(str(MIGRATIONS)).walk_revisions()
@@ -67,7 +67,7 @@ def test_migrations_produce_the_declared_schema(path, tmp_path):
 
 
 def test_script_for_new_journals_is_up_to_date():
-    assert NEW_JOURNAL.read_text() == schema.sqlite_script()
+    assert NEW_JOURNAL.read_text() == tables.sqlite_script()
 
 
 @pytest.mark.parametrize("revision", formats.REVISIONS)

@@ -15,7 +15,7 @@ from sqlalchemy import NullPool, create_engine
 from world import BY_ORDER, REFUND, Gateway, blocked, needs, run
 
 from durable_agent import DurableAgentError, Journal, JournalError, RunConflictError, tool
-from durable_agent.journal import formats, schema, versions
+from durable_agent.journal.schema import formats, tables, versions
 from durable_agent.testing import call
 
 
@@ -28,7 +28,7 @@ def sql(postgres):
 @pytest.fixture
 def every_row(sql, postgres_url):
     name = postgres_url.rpartition("=")[2]
-    return lambda: str([sql(f"SELECT * FROM {name}.{table}").fetchall() for table in schema.metadata.tables])
+    return lambda: str([sql(f"SELECT * FROM {name}.{table}").fetchall() for table in tables.metadata.tables])
 
 
 def test_application_keeps_its_own_runs_and_alembic_version(postgres, sql):
@@ -125,7 +125,7 @@ def test_migrations_produce_the_declared_schema(postgres, sql):
     with create_engine(url, poolclass=NullPool, connect_args={"options": "-c search_path=migrated"}).begin() as db:
         versions.migrate(db)
         context = MigrationContext.configure(db, opts={"version_table": formats.VERSION_TABLE})
-        assert compare_metadata(context, schema.metadata) == []
+        assert compare_metadata(context, tables.metadata) == []
     Journal(f"{postgres.url}?schema=declared").close()
     assert layout("migrated") == layout("declared") != []
     with Journal(f"{postgres.url}?schema=migrated") as journal:

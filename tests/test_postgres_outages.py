@@ -41,8 +41,8 @@ def model_that_first(does):
 @pytest.mark.parametrize("commit", ["intent", "outcome"])
 def test_commit_without_acknowledgement_needs_no_human(postgres, postgres_url, monkeypatch, commit, arrives, settled):
     if not settled:
-        monkeypatch.setattr("durable_agent.journal.postgres._READ_BACK_PATIENCE", 0)
-        monkeypatch.setattr("durable_agent.journal.writer._OWED_PATIENCE", 0)
+        monkeypatch.setattr("durable_agent.journal.storage.postgres.backend._READ_BACK_PATIENCE", 0)
+        monkeypatch.setattr("durable_agent.journal.storage.writer._OWED_PATIENCE", 0)
     gateway = Gateway()
     with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
         cut = partial(proxy.cut_next_commit, arrives=arrives, stays_down=not settled)
@@ -83,7 +83,7 @@ def test_statement_that_the_server_refuses_fails_only_its_own_run(postgres, post
 @pytest.fixture
 def proxied(postgres, postgres_url, monkeypatch):
     """A proxy, and the journal's URL by way of it. Stalls are noticed in seconds."""
-    monkeypatch.setattr("durable_agent.journal.postgres_stalls.SILENCE", 0.5)
+    monkeypatch.setattr("durable_agent.journal.storage.postgres.stalls.SILENCE", 0.5)
     with proxy_to(postgres.port) as proxy:
         yield proxy, postgres_url.replace(str(postgres.port), str(proxy.port)) + "&connect_timeout=2"
 
@@ -164,7 +164,7 @@ def test_run_of_a_machine_that_vanishes_with_a_reply_unacknowledged_is_freed(pos
 
 def write_while_asking_the_model(url, asking, silence):
     """On another machine, it makes the file `asking`, writes once that is removed, makes it again and hangs."""
-    from durable_agent.journal import postgres_sessions, postgres_stalls
+    from durable_agent.journal.storage.postgres import sessions, stalls
 
     def write_once_more():
         asking.touch()
@@ -174,8 +174,8 @@ def write_while_asking_the_model(url, asking, silence):
         signal.pause()
 
     socket.gethostname = lambda: "another-machine"
-    postgres_sessions._VANISHED_AFTER_MS = 2000
-    postgres_stalls.SILENCE = silence
+    sessions._VANISHED_AFTER_MS = 2000
+    stalls.SILENCE = silence
     run(url, [Gateway().refund_tool()], model=model_that_first(write_once_more))
 
 
@@ -225,7 +225,8 @@ def test_process_that_freezes_during_its_turn_does_not_stop_the_others_for_good(
 
 
 def freeze_before_committing_an_intent(url, frozen):
-    from durable_agent.journal import effects, postgres
+    from durable_agent.journal.storage.postgres import backend as postgres
+    from durable_agent.journal.transitions import effects
 
     def save_and_freeze(*args):
         apply(*args)

@@ -25,7 +25,7 @@ from pydantic import Field
 from world import Listener
 
 import durable_agent as da
-from durable_agent.engine.session import Session
+from durable_agent.engine.runtime.session import Session
 from durable_agent.testing import ScriptedModel, call
 
 IDENTITIES = [

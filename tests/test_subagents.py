@@ -31,7 +31,7 @@ from durable_agent import (
     run_tool_sync,
     tool,
 )
-from durable_agent.journal import feed
+from durable_agent.journal.queries import feed
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
 

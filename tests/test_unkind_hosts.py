@@ -25,7 +25,7 @@ from durable_agent import (
     run_tool_sync,
     tool,
 )
-from durable_agent.engine import invoke
+from durable_agent.engine.runtime import invoke
 from durable_agent.testing import ScriptedModel, call
 
 OTHER = call("refund", order_id="B", amount=5)

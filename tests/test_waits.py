@@ -23,7 +23,7 @@ from durable_agent import (
     run_tool_sync,
     tool,
 )
-from durable_agent.journal import waits
+from durable_agent.journal.transitions import waits
 from durable_agent.testing import ScriptedModel, call
 
 PAY = call("pay", order="A")

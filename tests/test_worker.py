@@ -29,8 +29,9 @@ from durable_agent import (
     Worker,
     tool,
 )
-from durable_agent.journal import announcing, feed, schedule
 from durable_agent.journal.api import store_of
+from durable_agent.journal.queries import feed
+from durable_agent.journal.transitions import announcements, schedule
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
 from durable_agent.worker.reader import Reader
@@ -223,7 +224,7 @@ async def test_worker_outlives_an_unexpected_error_in_its_polling(journal, monke
 
         return query
 
-    for module, name in ((schedule, "due"), (announcing, "unannounced")):
+    for module, name in ((schedule, "due"), (announcements, "unannounced")):
         monkeypatch.setattr(module, name, failing_once(getattr(module, name)))
     pages = []
     async with Worker(journal, [shop(Gateway().refund_tool(needs_approval=True))], on_pause=pages.append) as worker:

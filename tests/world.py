@@ -36,7 +36,7 @@ context.set_forkserver_preload(
     [
         "alembic.command",
         "anyio._backends._asyncio",
-        "durable_agent.journal.postgres",
+        "durable_agent.journal.storage.postgres.backend",
         "durable_agent.testing",
         "durable_agent.worker",
         "freezegun",

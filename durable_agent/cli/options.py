@@ -15,7 +15,7 @@ import click
 
 from durable_agent import DurableAgentError, InvalidInputError, Journal, JournalError, RunNotFoundError
 from durable_agent.cli.output import say
-from durable_agent.journal.locations import parse_url
+from durable_agent.journal.storage.locations import parse_url
 from durable_agent.text import from_json, to_json
 
 Tenant = str | EllipsisType

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def run_stoppably(agent: "Agent[Any]", **keywords: Any) -> "RunResult[Any]":
     """`agent.run_sync`. SIGTERM cancels it, so an effect in flight is journaled before `Terminated` is raised."""
-    from durable_agent.engine.threads import block_on, until
+    from durable_agent.engine.runtime.threads import block_on, until
 
     if threading.current_thread() is not threading.main_thread():  # No other may handle signals.
         return agent.run_sync(**keywords)

@@ -5,7 +5,7 @@ import sys
 
 from durable_agent import transcript
 from durable_agent.engine.limits import Limits
-from durable_agent.journal.runs import Claim
+from durable_agent.journal.transitions.runs import Claim
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.sizes import CHARS_PER_TOKEN, with_estimate
 from durable_agent.records import Usage

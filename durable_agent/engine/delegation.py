@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 from durable_agent import transcript
 from durable_agent.checks import MAX_ID_BYTES
+from durable_agent.engine.model.prompts import prompt_entry
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
-from durable_agent.engine.prompts import prompt_entry
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
-from durable_agent.journal.runs import Parent, RunSpec
+from durable_agent.journal.transitions.runs import Parent, RunSpec
 from durable_agent.records import RunResult
 from durable_agent.text import to_json
 from durable_agent.tools.definition import Delegation, Tool, tool

@@ -3,10 +3,10 @@
 import json
 
 from durable_agent import clock, transcript
-from durable_agent.engine.batches import Batches
+from durable_agent.engine.calls.batches import Batches
 from durable_agent.engine.setting import Setting
-from durable_agent.journal import runs
-from durable_agent.journal.calls import Turn
+from durable_agent.journal.transitions import runs
+from durable_agent.journal.transitions.calls import Turn
 from durable_agent.records import ToolOutcome
 from durable_agent.text import storable, to_json
 from durable_agent.transcript import Entry

@@ -3,14 +3,14 @@
 from typing import Any
 
 from durable_agent import transcript
-from durable_agent.engine.answers import InvalidAnswer, check_is_answer
-from durable_agent.engine.asking import Asker
-from durable_agent.engine.batches import Batches
+from durable_agent.engine.calls.batches import Batches
+from durable_agent.engine.model.answers import InvalidAnswer, check_is_answer
+from durable_agent.engine.model.asking import Asker
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ModelError
-from durable_agent.journal import runs
-from durable_agent.journal.calls import Turn
-from durable_agent.journal.runs import Claim
+from durable_agent.journal.transitions import runs
+from durable_agent.journal.transitions.calls import Turn
+from durable_agent.journal.transitions.runs import Claim
 from durable_agent.records import RunResult
 from durable_agent.text import storable
 from durable_agent.transcript import Entry

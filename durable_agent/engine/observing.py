@@ -7,8 +7,8 @@ from typing import Any, Protocol, Self
 from durable_agent import policy, transcript
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
-from durable_agent.journal.calls import Step
-from durable_agent.journal.runs import Claim, RunSpec
+from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.logs import logger
 from durable_agent.models.protocol import ModelRequest
 from durable_agent.records import CallRef

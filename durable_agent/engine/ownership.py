@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from durable_agent import credentials, transcript
 from durable_agent.checks import is_number
-from durable_agent.engine import ancestry, imported, observing
-from durable_agent.engine.answers import InvalidAnswer
+from durable_agent.engine import observing
 from durable_agent.engine.budget import Budget
+from durable_agent.engine.calls import imported
 from durable_agent.engine.direct import call_once
 from durable_agent.engine.loop import Loop
-from durable_agent.engine.session import Session
+from durable_agent.engine.model.answers import InvalidAnswer
+from durable_agent.engine.runtime import ancestry
+from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Definition, Setting
 from durable_agent.errors import (
     CodeChangedError,
@@ -25,11 +27,11 @@ from durable_agent.errors import (
     TransientError,
 )
 from durable_agent.events import RunFailed
-from durable_agent.journal import attempts, runs
-from durable_agent.journal.calls import Step
-from durable_agent.journal.db import UnsettledCommit
-from durable_agent.journal.rows import Lease
-from durable_agent.journal.runs import Busy, Claim, RunSpec
+from durable_agent.journal.storage.db import UnsettledCommit
+from durable_agent.journal.transitions import attempts, runs
+from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.rows import Lease
+from durable_agent.journal.transitions.runs import Busy, Claim, RunSpec
 from durable_agent.records import RunResult, ToolOutcome
 from durable_agent.tools.identity import Place
 from durable_agent.tools.retry import Retry

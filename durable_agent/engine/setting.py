@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from durable_agent.engine.budget import Budget
-from durable_agent.engine.imported import ImportedCall
+from durable_agent.engine.calls.imported import ImportedCall
 from durable_agent.engine.limits import Limits
-from durable_agent.engine.output import OutputType
-from durable_agent.engine.session import Session
+from durable_agent.engine.model.output import OutputType
+from durable_agent.engine.runtime.session import Session
 from durable_agent.errors import InvalidInputError
-from durable_agent.journal.calls import Step
-from durable_agent.journal.rows import Lease
+from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.rows import Lease
 from durable_agent.models.protocol import Model
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool

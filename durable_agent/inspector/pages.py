@@ -11,7 +11,7 @@ from durable_agent import clock, commands
 from durable_agent.commands import app_words
 from durable_agent.inspector import questions, waterfall
 from durable_agent.inspector.visit import Visit, link
-from durable_agent.journal.queries import Tenant
+from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.records import Kind, Status, Wait
 
 _RUNS = 50

@@ -16,10 +16,10 @@ except ImportError as error:
 
 from durable_agent.agent import Agent, definition_of
 from durable_agent.checks import require
+from durable_agent.engine.model.prompts import Prompt
 from durable_agent.engine.ownership import RUN_RETRY, execute
-from durable_agent.engine.prompts import Prompt
-from durable_agent.engine.session import Session
-from durable_agent.engine.threads import block_on
+from durable_agent.engine.runtime.session import Session
+from durable_agent.engine.runtime.threads import block_on
 from durable_agent.errors import (
     DurableAgentError,
     InvalidInputError,
@@ -29,12 +29,13 @@ from durable_agent.errors import (
     RunPausedError,
 )
 from durable_agent.integrations.celery_sweeper import sweep_for
-from durable_agent.journal import queries, runs, schedule
 from durable_agent.journal.api import Journal, hold
-from durable_agent.journal.db import Db
-from durable_agent.journal.locations import Location, locate
-from durable_agent.journal.runs import RunSpec
-from durable_agent.journal.store import Store
+from durable_agent.journal.queries import lookups
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.locations import Location, locate
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.transitions import runs, schedule
+from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.logs import logger
 from durable_agent.records import Message, RunInfo, Status
@@ -125,7 +126,7 @@ class AgentTask(_Task):
                 raise
             except Exception as error:
                 failure = error
-        info = store.read(queries.run, spec.run_id, spec.tenant)
+        info = store.read(lookups.run, spec.run_id, spec.tenant)
         if info.status == "failed" and info.due_at:
             log.warning("Run %r will be tried again: %s", spec.run_id, info.error)
             return Outcome(run_id=spec.run_id, status="queued", output=None)
@@ -205,4 +206,4 @@ def _receive(db: Db, spec: RunSpec) -> RunSpec | None:
     schedule.requeue(db, [spec.run_id])
     if schedule.due(db, [str(spec.agent)], 1, run_id=spec.run_id):
         return spec
-    return spec._replace(only_if_due=False) if queries.run(db, spec.run_id, spec.tenant).status == "completed" else None
+    return spec._replace(only_if_due=False) if lookups.run(db, spec.run_id, spec.tenant).status == "completed" else None

@@ -10,10 +10,10 @@ from typing import Any
 from celery import bootsteps
 
 from durable_agent.errors import InvalidInputError
-from durable_agent.journal import schedule
 from durable_agent.journal.api import Journal, hold
-from durable_agent.journal.locations import Location
-from durable_agent.journal.store import Store
+from durable_agent.journal.storage.locations import Location
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.transitions import schedule
 from durable_agent.logs import logger
 from durable_agent.worker.dispatcher import POLL_SECONDS
 

@@ -13,15 +13,15 @@ from pydantic import ValidationError
 from durable_agent import forms
 from durable_agent.checks import check_id, require
 from durable_agent.direct import launch_call
-from durable_agent.engine.threads import in_thread
+from durable_agent.engine.runtime.threads import in_thread
 from durable_agent.errors import DurableAgentError, InvalidInputError, NotAppliedError
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
 from durable_agent.integrations.guard_history import History
 from durable_agent.integrations.guard_replay import Choice, Execution, Request
-from durable_agent.journal import guarded
 from durable_agent.journal.api import Journal, hold
-from durable_agent.journal.locations import Location
-from durable_agent.journal.store import Store
+from durable_agent.journal.queries import guarded
+from durable_agent.journal.storage.locations import Location
+from durable_agent.journal.storage.store import Store
 from durable_agent.keywords import CallKeywords
 from durable_agent.records import ToolOutcome
 from durable_agent.tools import identity

@@ -32,9 +32,9 @@ from typing import Any, NamedTuple
 from durable_agent import forms, repeats, transcript
 from durable_agent.integrations.guard_arguments import meanings_of
 from durable_agent.integrations.guard_history import History, form_of
-from durable_agent.journal import guarded
-from durable_agent.journal.db import Db
-from durable_agent.journal.guarded import Recorded
+from durable_agent.journal.queries import guarded
+from durable_agent.journal.queries.guarded import Recorded
+from durable_agent.journal.storage.db import Db
 from durable_agent.records import ToolOutcome
 from durable_agent.repeats import Traits
 from durable_agent.tools import identity, released_keys

@@ -20,7 +20,7 @@ except ImportError as error:
     raise ImportError("This guard needs LangChain: pip install 'durable-agent[langchain]'") from error
 
 from durable_agent import forms
-from durable_agent.engine.threads import block_on
+from durable_agent.engine.runtime.threads import block_on
 from durable_agent.errors import InvalidInputError, TransientError
 from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, escaping_as, guarded_call
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json

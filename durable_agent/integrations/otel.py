@@ -16,8 +16,8 @@ from durable_agent.engine import observing
 from durable_agent.engine.observing import End
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunCancelledError, RunPausedError
-from durable_agent.journal.calls import Step
-from durable_agent.journal.runs import Claim, RunSpec
+from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.models.attempts import ProviderModel
 from durable_agent.models.named import NamedModel
 from durable_agent.models.protocol import Model, ModelRequest, Reply

@@ -13,25 +13,14 @@ from durable_agent import clock, transcript
 from durable_agent.checks import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.errors import JournalError
 from durable_agent.events import Event
-from durable_agent.journal import (
-    backup,
-    cancelling,
-    erasing,
-    feed,
-    formats,
-    inspecting,
-    listing,
-    pruning,
-    queries,
-    questions,
-    releasing,
-    summaries,
-    waits,
-)
-from durable_agent.journal.locations import Location, locate
-from durable_agent.journal.queries import Tenant
-from durable_agent.journal.store import Store
-from durable_agent.journal.writer import journal_errors
+from durable_agent.journal.queries import details, feed, lists, lookups, summaries
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.retention import backup, erase, prune
+from durable_agent.journal.schema import formats
+from durable_agent.journal.storage.locations import Location, locate
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.storage.writer import journal_errors
+from durable_agent.journal.transitions import cancellations, questions, releases, waits
 from durable_agent.records import (
     Branch,
     CallRef,
@@ -101,13 +90,13 @@ class Journal:
         """The newest runs first. For the next page, give the last one's id as `before`."""
         _check_limit(limit)
         _check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
-        wanted = listing.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
-        return self._store.read(listing.runs, wanted, tenant, limit)
+        wanted = lists.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
+        return self._store.read(lists.runs, wanted, tenant, limit)
 
     def similar_ids(self, run_id: str, *, tenant: Tenant = ...) -> list[str]:
         """Up to three run ids that this one may be a slip for, the likeliest first."""
         _check_run(run_id, tenant)
-        return self._store.read(listing.similar_ids, run_id, tenant)
+        return self._store.read(lists.similar_ids, run_id, tenant)
 
     def overview(self, *, tenant: Tenant = ...) -> Overview:
         _check_ids(tenant=tenant)
@@ -121,26 +110,26 @@ class Journal:
 
     def run(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
         _check_run(run_id, tenant)
-        return self._store.read(queries.run, run_id, tenant)
+        return self._store.read(lookups.run, run_id, tenant)
 
     def root(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
         """The run at the top of this one's tree of sub-agents. Only that one can be resumed."""
         _check_run(run_id, tenant)
-        return self._store.read(inspecting.root, run_id, tenant)
+        return self._store.read(details.root, run_id, tenant)
 
     def tree(self, run_id: str, *, tenant: Tenant = ...) -> list[Branch]:
         """The whole tree that this run is in, from its root, with each run before its sub-agents."""
         _check_run(run_id, tenant)
-        return self._store.read(inspecting.tree, run_id, tenant)
+        return self._store.read(details.tree, run_id, tenant)
 
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
         _check_run(run_id, tenant)
-        return self._store.read(inspecting.timeline, run_id, tenant)
+        return self._store.read(details.timeline, run_id, tenant)
 
     def notes(self, run_id: str, *, tenant: Tenant = ...) -> list[Note]:
         """What happened between the entries of the timeline, in the same order of `seq`."""
         _check_run(run_id, tenant)
-        return self._store.read(inspecting.notes, run_id, tenant)
+        return self._store.read(details.notes, run_id, tenant)
 
     def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> Iterator[Event]:
         """A run's events above `after`, then new ones as they come, until it completes, fails or is cancelled."""
@@ -158,7 +147,7 @@ class Journal:
         """A conversation as its next run would see it. A thread belongs to one tenant."""
         check_id("thread_id", thread_id)
         _check_ids(tenant=tenant)
-        return transcript.messages_of(self._store.read(queries.thread_entries, tenant, thread_id))
+        return transcript.messages_of(self._store.read(lookups.thread_entries, tenant, thread_id))
 
     def pending(
         self, run_id: str | None = None, *, limit: int | None = None, after: int | None = None, tenant: Tenant = ...
@@ -167,13 +156,13 @@ class Journal:
         _check_ids(run_id=run_id, tenant=tenant)
         _check_limit(limit)
         _check_question("after", 0 if after is None else after)
-        return self._store.read(inspecting.pending, run_id, tenant, limit, after or 0)
+        return self._store.read(details.pending, run_id, tenant, limit, after or 0)
 
     def evidence(self, question_id: int, *, tenant: Tenant = ...) -> Evidence:
         """All that bears on a question, open or answered."""
         _check_question("question_id", question_id)
         _check_ids(tenant=tenant)
-        return self._store.read(inspecting.evidence, question_id, tenant)
+        return self._store.read(details.evidence, question_id, tenant)
 
     def resolve(
         self,
@@ -209,7 +198,7 @@ class Journal:
     def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
         """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open."""
         _check_run(run_id, tenant)
-        self._store.write(cancelling.cancel, run_id, tenant)
+        self._store.write(cancellations.cancel, run_id, tenant)
 
     def prune(self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False) -> Removal:
         """Remove runs that finished at least this long ago. Their ids, keys and doubts still block repeats."""
@@ -218,7 +207,7 @@ class Journal:
         _check_ids(tenant=tenant)
         now = clock.now()
         cutoff = now - min(older_than, now - datetime.min.replace(tzinfo=UTC))
-        return pruning.prune(self._store, clock.stamp(cutoff), tenant, dry_run)
+        return prune.prune(self._store, clock.stamp(cutoff), tenant, dry_run)
 
     def erase(
         self,
@@ -236,7 +225,7 @@ class Journal:
         _check_ids(tenant=tenant)
         is_one = len(named) == 1 or (not named and isinstance(tenant, str))
         require(is_one, "What to erase", "one run_id, one thread_id or one tenant", named)
-        return erasing.erase(self._store, erasing.Target(named.get("run_id"), named.get("thread_id"), tenant), dry_run)
+        return erase.erase(self._store, erase.Target(named.get("run_id"), named.get("thread_id"), tenant), dry_run)
 
     def release(
         self,
@@ -253,12 +242,12 @@ class Journal:
         require(is_count(seq) and seq < 2**31, "seq", "the position of a call in the timeline, a whole number", seq)
         by, note = _words(by=by, note=note)
         act = self._store.read if dry_run else self._store.write
-        return act(releasing.release, CallRef(run_id, seq), by, note, tenant, dry_run)
+        return act(releases.release, CallRef(run_id, seq), by, note, tenant, dry_run)
 
     def releases(self, *, tenant: Tenant = ...) -> list[Release]:
         """The audit record of `release`, oldest first."""
         _check_ids(tenant=tenant)
-        return self._store.read(releasing.releases, tenant)
+        return self._store.read(releases.releases, tenant)
 
     def backup(self, path: str | os.PathLike[str], *, tenant: Tenant = ...) -> None:
         """Write the journal as of one moment to a new file, while runs go on."""

@@ -16,7 +16,7 @@ import anyio
 
 from durable_agent import Agent, InvalidInputError, Journal, Question
 from durable_agent.checks import is_number, require
-from durable_agent.engine.threads import block_on
+from durable_agent.engine.runtime.threads import block_on
 from durable_agent.records import DECISIONS, Decision, Wait
 from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
 from durable_agent.testing.scripted import ScriptedModel

@@ -13,10 +13,10 @@ from typing import Any
 
 from durable_agent import Model, Tool, clock
 from durable_agent.engine import ownership
-from durable_agent.engine.invoke import to_the_end
-from durable_agent.engine.session import Session
+from durable_agent.engine.runtime.invoke import to_the_end
+from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Setting
-from durable_agent.journal.writer import Job, Writer
+from durable_agent.journal.storage.writer import Job, Writer
 
 Cross = Callable[[str], None]
 

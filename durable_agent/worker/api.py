@@ -11,19 +11,20 @@ from typing import Any, Generic, NamedTuple, Self, cast, overload
 from durable_agent import errors
 from durable_agent.agent import Agent, definition_of
 from durable_agent.checks import is_count, is_number, require
-from durable_agent.engine.answers import InvalidAnswer
-from durable_agent.engine.invoke import call_hook
+from durable_agent.engine.model.answers import InvalidAnswer
+from durable_agent.engine.model.prompts import Prompt
 from durable_agent.engine.ownership import RUN_RETRY, recorded_result
-from durable_agent.engine.prompts import Prompt
-from durable_agent.engine.session import outlast
+from durable_agent.engine.runtime.invoke import call_hook
+from durable_agent.engine.runtime.session import outlast
 from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
 from durable_agent.events import Event, RunCompleted
-from durable_agent.journal import feed, inspecting, queries, rows, runs
 from durable_agent.journal.api import Journal, check_following, store_of
-from durable_agent.journal.db import Db
-from durable_agent.journal.locations import Location, locate
-from durable_agent.journal.queries import Tenant
-from durable_agent.journal.writer import Job
+from durable_agent.journal.queries import details, feed, lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.locations import Location, locate
+from durable_agent.journal.storage.writer import Job
+from durable_agent.journal.transitions import rows, runs
 from durable_agent.keywords import RunKeywords, check_callback, spec_of
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
 from durable_agent.tools.retry import Retry
@@ -283,7 +284,7 @@ class Worker:
         return own
 
     async def _typed(self, event: RunCompleted, read: Reader) -> RunCompleted:
-        info = await read(queries.run, event.run_id, ...)
+        info = await read(lookups.run, event.run_id, ...)
         if agent := self._agents.get(info.agent or ""):
             with suppress(InvalidAnswer):  # The type has changed since, and a follower still needs the end.
                 return replace(event, output=definition_of(agent).output.read(event.output or ""))
@@ -318,9 +319,9 @@ def _name_of(agent: Agent[Any]) -> str:
 
 
 def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], runs.Claim | None]:
-    info = queries.run(db, run_id, tenant)
+    info = lookups.run(db, run_id, tenant)
     # A run that is due has news, and one that only a tool has parked needs nobody.
-    pending = queries.pending(db, run_id, tenant) if info.status == "paused" and not info.is_due else []
+    pending = lookups.pending(db, run_id, tenant) if info.status == "paused" and not info.is_due else []
     return info, pending, runs.completed(db, run_id) if info.status == "completed" else None
 
 
@@ -329,7 +330,7 @@ def _failure(db: Db, info: RunInfo) -> DurableAgentError:
     name, _, message = (info.error or "").partition(": ")
     kind = getattr(errors, name, None)
     if kind is errors.ModelError:
-        failures = [note for note in inspecting.notes(db, info.run_id, ...) if note.kind == "failed"]
+        failures = [note for note in details.notes(db, info.run_id, ...) if note.kind == "failed"]
         return errors.ModelError(message, any(note.data.get("transient") for note in failures[-1:]))
     if isinstance(kind, type) and issubclass(kind, DurableAgentError):
         return kind(message)

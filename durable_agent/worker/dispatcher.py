@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.agent import Agent, definition_of
-from durable_agent.engine.listener import Listener
 from durable_agent.engine.ownership import execute
-from durable_agent.engine.session import Session, caught
+from durable_agent.engine.runtime.listener import Listener
+from durable_agent.engine.runtime.session import Session, caught
 from durable_agent.errors import (
     CodeChangedError,
     DurableAgentError,
@@ -21,11 +21,11 @@ from durable_agent.errors import (
     RunPausedError,
 )
 from durable_agent.events import Event, TextDelta, TextDiscarded
-from durable_agent.journal import schedule
-from durable_agent.journal.db import Db
-from durable_agent.journal.runs import RunSpec
-from durable_agent.journal.schedule import MAX_CRASHES, Due
-from durable_agent.journal.store import Store
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.transitions import schedule
+from durable_agent.journal.transitions.runs import RunSpec
+from durable_agent.journal.transitions.schedule import MAX_CRASHES, Due
 from durable_agent.logs import logger
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from durable_agent.engine.invoke import call_hook
-from durable_agent.engine.session import Session, caught
+from durable_agent.engine.runtime.invoke import call_hook
+from durable_agent.engine.runtime.session import Session, caught
 from durable_agent.errors import JournalError, RunPausedError, paused_by
-from durable_agent.journal import announcing
-from durable_agent.journal.store import Store
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.transitions import announcements
 from durable_agent.logs import logger
 from durable_agent.records import Question
 from durable_agent.tools.retry import Retry
@@ -56,7 +56,7 @@ class Pager:
     async def _look(self) -> None:
         calling = set(self._calls)
         by_run = defaultdict(list)
-        for question in await self._read(announcing.unannounced, self._agents):
+        for question in await self._read(announcements.unannounced, self._agents):
             by_run[question.run_id].append(question)
         self._failed = {run_id: was for run_id, was in self._failed.items() if run_id in by_run or run_id in calling}
         now = asyncio.get_running_loop().time()
@@ -77,10 +77,10 @@ class Pager:
 
     async def _announce(self, asked: list[Question]) -> None:
         session, succeeded = Session(self._store), False
-        if asked := await session.write(announcing.take_announcement, asked):
+        if asked := await session.write(announcements.take_announcement, asked):
             try:
                 if not session.interrupted:
                     await call_hook(self._on_pause, _DEADLINE, paused_by(asked, self._store.flag))
                     succeeded = True
             finally:
-                await session.write(announcing.end_announcement, asked, succeeded, owed=True)
+                await session.write(announcements.end_announcement, asked, succeeded, owed=True)

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from durable_agent.checks import require
-from durable_agent.engine.invoke import call_hook
 from durable_agent.engine.ownership import Standing
-from durable_agent.journal import queries
+from durable_agent.engine.runtime.invoke import call_hook
+from durable_agent.journal.queries import lookups
 from durable_agent.records import RunInfo
 from durable_agent.tools.definition import takes
 from durable_agent.tools.retry import Retry
@@ -32,7 +32,7 @@ class Provisions:
 
     @asynccontextmanager
     async def _open_deps(self, read: Reader, run_id: str) -> AsyncIterator[Any]:
-        given = await call_hook(self.deps, None, await read(queries.run, run_id, ...)) if self.deps else None
+        given = await call_hook(self.deps, None, await read(lookups.run, run_id, ...)) if self.deps else None
         deps = _decorated(given)
         async with AsyncExitStack() as stack:
             # Only a generator's context is entered. A shared client may be a context manager too, and must stay open.

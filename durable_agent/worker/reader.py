@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from durable_agent.engine.threads import in_thread
-from durable_agent.journal.store import Store
+from durable_agent.engine.runtime.threads import in_thread
+from durable_agent.journal.storage.store import Store
 
 T = TypeVar("T")
 _Read = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
 from durable_agent.events import Event
-from durable_agent.journal import feed
+from durable_agent.journal.queries import feed
 from durable_agent.worker.reader import Reader
 
 _LOOK_ANYWAY_SECONDS = 10.0

@@ -31,23 +31,27 @@ RULES = {
     ),
     "other-qualname": Edit("repeats:compare", "then.function == now.function", "True"),
     "loose-likeness": Edit("repeats:compare", "is_declared and is_alike", "False"),
-    "open-call": Edit("journal.precedents:unseen_by", 'top_position <= position or kind == "tool"', "False"),
-    "abandoned-call": Edit(
-        "engine.planning:_unseen", "list(known.values())", '[c for c in known.values() if c.why != "abandoned"]'
+    "open-call": Edit(
+        "journal.transitions.precedents:unseen_by", 'top_position <= position or kind == "tool"', "False"
     ),
-    "later-run": Edit("journal.precedents:later_in_thread", "in found]", "in ()]"),
+    "abandoned-call": Edit(
+        "engine.calls.planning:_unseen", "list(known.values())", '[c for c in known.values() if c.why != "abandoned"]'
+    ),
+    "later-run": Edit("journal.transitions.precedents:later_in_thread", "in found]", "in ()]"),
     "args-asks-in-thread": Edit("tools.identity:identify", 'in ("ask", "reuse-in-run")', '== "ask"'),
     "keyed-duplicate-not-usable": Edit("transcript:duplicate", '"ok" if did_as_asked else "not-run"', '"ok"'),
-    "other-thread-withheld": Edit("journal.rows:share_a_thread", "one == other or", "True or"),
+    "other-thread-withheld": Edit("journal.transitions.rows:share_a_thread", "one == other or", "True or"),
     "question-binds": Edit(
         "policy:decide",
         "if facts.is_asked and",
         "if facts.is_asked and isinstance(decide(rules, call, facts._replace(is_asked=False), work, now), Asking) and",
     ),
-    "approval-covers-defaults": Edit("journal.calls:_decide", "bool(past.defaults and", "bool(False and"),
+    "approval-covers-defaults": Edit("journal.transitions.calls:_decide", "bool(past.defaults and", "bool(False and"),
     "lost-tool-stops": Edit("policy:decide", "if facts.was_answered else", "if False else"),
-    "agent-name": Edit("journal.runs:_find", "if row.agent and not spec.agent and", "if False and"),
-    "approval-ends-questions": Edit("journal.permissions:approve", 'in covers["calls"]:', 'in covers["calls"] * 0:'),
+    "agent-name": Edit("journal.transitions.runs:_find", "if row.agent and not spec.agent and", "if False and"),
+    "approval-ends-questions": Edit(
+        "journal.transitions.permissions:approve", 'in covers["calls"]:', 'in covers["calls"] * 0:'
+    ),
 }
 
 

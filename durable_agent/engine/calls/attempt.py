@@ -1,0 +1,168 @@
+"""One attempt: run the tool, and record how it ended, whatever happens to the caller."""
+
+import asyncio
+import inspect
+import logging
+import time
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from durable_agent import credentials, transcript
+from durable_agent.engine.calls.planning import Call
+from durable_agent.engine.calls.returned import outcome_of
+from durable_agent.engine.observing import Watch
+from durable_agent.engine.runtime import ancestry
+from durable_agent.engine.runtime.invoke import Invocation, call_hook, to_the_end
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import InvalidInputError, JournalError, PermanentError, RunPausedError, TransientError
+from durable_agent.journal.transitions import attempts
+from durable_agent.journal.transitions.attempts import Ending
+from durable_agent.journal.transitions.calls import Step
+from durable_agent.logs import logger
+from durable_agent.policy import Failure
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.failures import classify
+from durable_agent.tools.results import is_nothing
+from durable_agent.transcript import Entry, Outcome, Result
+
+log = logger(__name__)
+
+
+async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
+    """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk."""
+    session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
+    assert step.subject
+    values = call.values_of(step)
+    if work and values is not None and not work.doubted and work.defaults != call.plan.defaults:
+        call.unused = values  # The next intent will have their trace.
+        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        return None
+    if values is None or not tool or session.interrupted or (work and work.owner != session.store.backend.owner):
+        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        state.cannot_redo = values is None
+        # A resend also has no values if a default has changed, and that does not make the call invalid.
+        if values is None and _is_own(setting, step) and not (work and work.doubted):
+            state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
+        return None
+
+    try:
+        if tool.delegation or tool.parameters.takes_context:
+            setting.require_deps(tool.name)
+    except InvalidInputError:
+        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        raise
+
+    if tool.delegation:
+        # Whatever stops the sub-agent stops this run too: told that it failed, the model would start another.
+        began = time.perf_counter()
+        with session.interruptible():
+            outcome = await tool.delegation.run(setting, step.call, **values)
+        return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
+
+    context = partial(setting.context, step.call.attempts, step)
+    body = partial(to_the_end, tool.parameters.bind(tool.function, values, context))
+    invocation = Invocation(body, tool.is_async, tool.rules.timeout)
+    started, stop = time.perf_counter(), None
+    verdict: Outcome | Failure
+    try:
+        with Watch(setting, lambda observer: observer.attempt(setting, step)) as watch:
+            if work:
+                with ancestry.holding(session.store, work.key):
+                    verdict = outcome_of(await invocation.run(session.scope), tool.name)
+            else:
+                with session.interruptible():
+                    verdict = await _read(setting, tool, await invocation.run())
+            watch.result = verdict
+    except BaseException as error:
+        stop = _stops_the_run(error, session.interrupted)
+        if work and invocation.thread:
+            _leave_to_finish(setting, tool, step, invocation.thread, started)
+        if isinstance(error, GeneratorExit) or (stop and (not work or invocation.thread)):
+            raise stop or error from None
+        verdict = _failure(setting, tool, error, stop)
+
+    backoff = None
+    if isinstance(verdict, Failure):
+        call.failures += 1
+        backoff = tool.options.retry.delay(call.failures, verdict.retry_after)
+        state.failure, state.attempts_left, state.backoff = verdict, backoff is not None, backoff or 0
+        state.failure_was_own = _is_own(setting, step)
+        if work and invocation.thread:
+            # The thread reports for itself. It has used up an attempt even if it does so before the run pauses.
+            return None
+    ending = Ending(verdict, _since(started), backoff)
+    ended = await session.write(attempts.record, setting.lease, step, ending, owed=work is not None)
+    if stop:
+        raise stop
+    return ended
+
+
+def _is_own(setting: Setting, step: Step) -> bool:
+    """False when the attempt carries a twin's arguments."""
+    return not step.work or step.work.call == (setting.lease.run_id, step.call.seq)
+
+
+async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
+    outcome = outcome_of(value, tool.name)
+    if not outcome.format:
+        return outcome
+    result = Result(outcome.content, outcome.format)
+    try:
+        hook = tool.options.is_empty
+        empty = bool(await call_hook(hook, tool.rules.timeout, value)) if hook else is_nothing(result)
+    except Exception:
+        words = "is_empty of %r in run %r failed, so the result is passed on"
+        log.warning(words, tool.name, setting.lease.run_id, exc_info=True)
+        empty = is_nothing(result)
+    return transcript.found_nothing(result) if empty else outcome
+
+
+def _stops_the_run(error: BaseException, interrupted: bool) -> BaseException | None:
+    """What must reach the caller and never the model, also from inside a tool's task group."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, (_stops_the_run(inner, interrupted) for inner in error.exceptions)), None)
+    if isinstance(error, asyncio.CancelledError):
+        # A tool that awaits something cancelled has merely failed.
+        task = asyncio.current_task()
+        return error if interrupted or (task and task.cancelling()) else None
+    return error if isinstance(error, JournalError | RunPausedError) or not isinstance(error, Exception) else None
+
+
+def _failure(
+    setting: Setting, tool: Tool[..., Any], error: BaseException, stop: BaseException | None = None
+) -> Failure:
+    if stop:
+        return Failure("transient", type(stop).__name__, harmless=False)
+    credentials.remember_deps(getattr(tool.function, "__self__", None))  # A method keeps its settings in its object.
+    # The message of an expected failure is in the journal. Any other has only the log to tell its cause.
+    level, cause = (
+        (logging.INFO, None) if isinstance(error, PermanentError | TransientError) else (logging.WARNING, error)
+    )
+    words = "An attempt of %r in run %r failed: %s"
+    log.log(level, words, tool.name, setting.lease.run_id, type(error).__name__, exc_info=cause)
+    return classify(error, tool.options.errors)
+
+
+def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread: Future[Any], started: float) -> None:
+    """A thread cannot be stopped. It keeps the journal open, and so this process alive, until it has reported."""
+    store = setting.session.store.hold()
+
+    def report(_: object) -> None:
+        verdict: Outcome | Failure
+        if error := thread.exception():
+            verdict = _failure(setting, tool, error)
+        elif inspect.isawaitable(value := thread.result()):
+            getattr(value, "close", lambda: None)()
+            verdict = Failure("transient", "It passed its deadline half done.", harmless=False)
+        else:
+            verdict = outcome_of(value, tool.name)
+        store.owe(attempts.record, setting.lease, step, Ending(verdict, _since(started)))
+        store.release()
+
+    store.owe(attempts.mark_overdue, step.work)
+    thread.add_done_callback(report)
+
+
+def _since(started: float) -> int:
+    return round((time.perf_counter() - started) * 1000)

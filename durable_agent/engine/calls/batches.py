@@ -1,0 +1,119 @@
+"""The calls of one reply: neighbouring reads together, everything else in order, and a pause where one is stuck."""
+
+import asyncio
+from collections.abc import Sequence
+
+from durable_agent.engine import observing
+from durable_agent.engine.calls.call import see_through
+from durable_agent.engine.calls.planning import Call, plainly_spelled, plan, with_unseen
+from durable_agent.engine.calls.secret_arguments import remember_secrets, with_secrets
+from durable_agent.engine.runtime.session import caught
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import paused_by
+from durable_agent.journal.transitions import calls, pauses, precedents
+from durable_agent.journal.transitions.calls import Step, Turn
+from durable_agent.journal.transitions.pauses import Stuck
+from durable_agent.transcript import Entry, Unseen
+
+
+class Batches:
+    """`entries` is the run's own list, in which each call is replaced as it ends."""
+
+    def __init__(self, setting: Setting, entries: list[Entry]) -> None:
+        self._setting, self._session, self._lease = setting, setting.session, setting.lease
+        self._entries = entries
+        self._counted: set[int] = set()
+        """Positions of the last reply's calls that the budget has counted."""
+
+    async def resume(self) -> None:
+        # Only the last reply can have open calls.
+        first = len(self._entries)
+        while self._entries[first - 1].kind == "tool":
+            first -= 1
+        self._counted = {n for n in range(first, len(self._entries)) if self._entries[n].is_begun}
+        remember_secrets(self._entries[first:])
+        await self._finish(first)
+
+    async def run(self, turn: Turn) -> None:
+        """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
+        setting = self._setting
+        if setting.definition.model:
+            turn = turn._replace(calls=[plainly_spelled(setting, call) for call in turn.calls])
+        if setting.unseen:
+            turn = turn._replace(calls=[with_unseen(setting, call) for call in turn.calls])
+        turn = with_secrets(setting, turn)
+        count = setting.budget.take_calls(self._together(turn.calls, 0))
+        planned, plans = [], []
+        for entry in turn.calls[:count]:
+            planned.append(call := await plan(setting, entry))
+            plans.append(call.plan)
+        reply, steps = await self._session.write(calls.record_reply, self._lease, turn, plans)
+        self._entries += reply
+        first = len(self._entries)
+        for step in steps:
+            self._entries.append(step.call)
+        self._counted = set(range(first, first + count))
+        if blocked := await self._run_batch(first, planned, steps):
+            await self._pause(first, blocked)
+        if blocked or count < len(steps):
+            await self._finish(first)
+
+    def _together(self, entries: Sequence[Entry], at: int) -> int:
+        end = at + 1
+        if end < len(entries) and self._setting.is_read(entries[at]):
+            while end < len(entries) and self._setting.is_read(entries[end]):
+                end += 1
+        return end - at
+
+    async def _finish(self, at: int) -> None:
+        while at < len(self._entries):
+            if self._entries[at].category:
+                at += 1
+                continue
+            planned = [await plan(self._setting, entry) for entry in self._admit(at)]
+            if blocked := await self._run_batch(at, planned, [None] * len(planned)):
+                await self._pause(at, blocked)
+
+    def _admit(self, at: int) -> list[Entry]:
+        """The next batch, as far as the limits allow."""
+        budget, admitted = self._setting.budget, []
+        for n in range(at, at + self._together(self._entries, at)):
+            if n not in self._counted and not budget.take_calls(1):
+                break
+            self._counted.add(n)
+            admitted.append(self._entries[n])
+        if not admitted:
+            budget.check_calls()
+        return admitted
+
+    async def _run_batch(self, at: int, planned: list[Call], steps: Sequence[Step | None]) -> list[Stuck]:
+        lives = []
+        for n, call in enumerate(planned):
+            lives.append(see_through(self._setting, call, self._entries[at + n].seq, steps[n]))
+        # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
+        ends = [await lives[0]] if len(lives) == 1 else await asyncio.gather(*map(caught, lives))
+        blocked = []
+        for n, end in enumerate(ends, at):
+            if isinstance(end, Entry):
+                self._entries[n] = end
+                observing.ended(self._setting, end)
+                if precedents.is_abandoned(end):
+                    self._setting.unseen.append(Unseen(self._lease.run_id, end.seq, end.tool, "abandoned"))
+            elif isinstance(end, Stuck):
+                blocked.append(end)
+            else:
+                raise end
+        return blocked
+
+    async def _pause(self, at: int, blocked: list[Stuck]) -> None:
+        """Returns only if there was news for a call before the pause could be committed."""
+        waiting = [entry for entry in self._entries[at:] if not entry.category]
+        if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
+            plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
+            await self._session.write(calls.ask_ahead, self._lease, plans)
+        if stop := await self._session.write(pauses.pause, self._lease, blocked):
+            self._session.released = True
+            # A run that a tool started by hand may be in another journal, which only its own error can name.
+            unnamed = not (stop.pending or stop.waits)
+            foreign = (call.nested for call in blocked if call.nested and (unnamed or not call.delegated))
+            raise next(foreign, None) or paused_by(stop.pending, self._session.store.flag, stop.waits)

@@ -1,0 +1,209 @@
+"""Before a call is attempted: find its tool, validate it, name its effect, and see whether it needs approval."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from durable_agent import repeats
+from durable_agent.engine.runtime.invoke import call_hook
+from durable_agent.engine.setting import Setting
+from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
+from durable_agent.journal.transitions import precedents
+from durable_agent.journal.transitions.calls import Plan, Step
+from durable_agent.logs import logger
+from durable_agent.policy import CallState, Failure, Rules
+from durable_agent.records import Category
+from durable_agent.repeats import Identity
+from durable_agent.text import shorten
+from durable_agent.tools import defaults, identity
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.failures import classify
+from durable_agent.tools.identity import Arguments
+from durable_agent.tools.parameters import complaint
+from durable_agent.tools.spelling import plain_spelling
+from durable_agent.transcript import Entry, Unseen, arguments_of
+
+log = logger(__name__)
+
+
+@dataclass(slots=True)
+class Call:
+    tool: Tool[..., Any] | None
+    plan: Plan
+    failures: int = 0
+    """In this resume."""
+    args: str = ""
+    unused: dict[str, Any] | None = None
+    """The validated `args`, as long as no user code has seen them. `plan.defaults` is their trace."""
+    used: dict[str, Any] = field(default_factory=dict)
+
+    def values_of(self, step: Step) -> dict[str, Any] | None:
+        """The values of the step's subject. None if they are no longer valid, or cannot be made as they were.
+
+        They are validated afresh, so that no attempt or hook sees what another did to its arguments.
+        """
+        subject, work = step.subject, step.work
+        if not self.tool or not subject or subject.unreadable:
+            return None
+        values, self.unused = self.unused, None
+        if values is None or subject.args != self.args:
+            parameters = self.tool.parameters
+            try:
+                values, self.args = parameters.validate(subject.args), subject.args
+            except Exception:
+                return None
+            self.plan = self.plan._replace(defaults=defaults.trace(values, arguments_of(self.args)))
+        if step.subject_defaults:
+            constants = identity.read(self.tool.parameters, subject.args, values).reading.constants
+            if precedents.changed(step.subject_defaults, constants):
+                return None
+        if work and work.doubted and work.defaults:
+            values = defaults.as_traced(values, self.used, work.defaults)
+        if values is None:
+            log.warning("A default of %r is not what the attempt in doubt had, so a person is asked", self.tool.name)
+        self.used = values or {}
+        return values
+
+
+class _Defect(Exception):
+    def __init__(self, category: Category, message: str) -> None:
+        self.failure = Failure(category, f"{message} Nothing was run.", harmless=True)
+
+
+async def plan(setting: Setting, entry: Entry) -> Call:
+    tool = setting.definition.tools.get(entry.tool)
+    if entry.data and entry.child and not (tool and tool.delegation):
+        raise CodeChangedError(
+            f"Run {setting.lease.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer among "
+            "its tools and may have done a part of it. Put it back, or cancel the run."
+        )
+    state = CallState(cannot_redo=tool is None)
+    rules = tool.rules if tool else Rules()
+    try:
+        if not tool:
+            known = ", ".join(setting.definition.tools) or "none"
+            raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
+        values = _validate(setting, tool, entry)
+        if not (tool.options.side_effect or tool.options.needs_approval or entry.approved):
+            return Call(tool, Plan(rules, state), 0, entry.args, values)
+        arguments, named = await _identify(setting, tool, entry.args, values)
+    except _Defect as defect:
+        state.defect = defect.failure
+        return Call(tool, Plan(rules, state))
+    if tool.options.needs_approval:
+        state.needs_approval = bool(entry.approved) or await _needs_approval(setting, tool, entry)
+    if not named:
+        return Call(tool, Plan(rules, state, None, arguments.reading.constants), 0, entry.args, values)
+    unseen = _unseen(setting, tool, entry) if entry.data or setting.unseen else ()
+    imported = await _imported_twin(setting, tool, named) if setting.imported else None
+    trace = defaults.trace(values, arguments.sent)
+    planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
+    return Call(tool, planned, 0, entry.args, values)
+
+
+def plainly_spelled(setting: Setting, call: Entry) -> Entry:
+    """The call as it is to be journaled."""
+    tool = setting.definition.tools.get(call.tool)
+    args = plain_spelling(tool.parameters, call.args) if tool else call.args
+    return call if args is call.args else call._replace(args=args)
+
+
+def with_unseen(setting: Setting, call: Entry) -> Entry:
+    """Note what the model had not seen finish. By the time that the call is judged, those calls may have ended."""
+    tool = setting.definition.tools.get(call.tool)
+    if not (tool and tool.acts):
+        return call
+    # A sub-agent may be asked to do the same with any of its tools.
+    unseen = [earlier for earlier in setting.unseen if tool.delegation or earlier.tool == call.tool]
+    if setting.has_model and not tool.delegation:
+        gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.definition.tools)
+        unseen += [earlier._replace(why="hidden") for earlier in gone]
+    return call.with_data(unseen=unseen) if unseen else call
+
+
+def _unseen(setting: Setting, tool: Tool[..., Any], call: Entry) -> list[Unseen]:
+    if tool.rules.is_keyed or tool.rules.on_repeat == "run":
+        # Its own calls are told apart by its options, which know nothing of calls under another name.
+        return [earlier for earlier in call.unseen if earlier.tool != call.tool]
+    # A call of the same reply may have been abandoned since.
+    abandoned = [earlier for earlier in setting.unseen if earlier.why == "abandoned" and earlier.tool == call.tool]
+    known: dict[object, Unseen] = {}
+    for earlier in (*call.unseen, *abandoned):
+        if earlier.why == "open" or earlier.ref not in known:
+            known[earlier.ref] = earlier
+    return list(known.values())
+
+
+async def _imported_twin(setting: Setting, tool: Tool[..., Any], named: Identity) -> str | None:
+    """The arguments of a call that the imported history shows as finished, and that this one may repeat."""
+    if tool.rules.on_repeat == "run":
+        return None
+    for earlier in setting.imported.get(tool.name, ()):
+        if earlier.is_own or tool.options.idempotency_window != "run":
+            if not earlier.is_read:
+                earlier.is_read = True
+                with suppress(_Defect):
+                    args = plain_spelling(tool.parameters, earlier.args)
+                    values = _validate(setting, tool, Entry(0, "tool", args=args))
+                    _, then = await _identify(setting, tool, args, values)
+                    earlier.effect = then.as_earlier if then else None
+            if earlier.effect and repeats.compare(named, earlier.effect, tool.rules.on_repeat != "ask") != "new":
+                return earlier.args
+    return None
+
+
+def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
+    if problem := entry.unreadable:
+        raise _Defect("malformed", problem)
+    try:
+        return tool.parameters.validate(entry.args)
+    except ValidationError as error:
+        raise _Defect("malformed", f"Invalid arguments: {complaint(error)}.") from None
+    except Exception as error:
+        log.warning("A validator of %r in run %r failed", tool.name, setting.lease.run_id, exc_info=True)
+        raise _Defect("malformed", f"The arguments could not be validated: {type(error).__name__}.") from None
+
+
+async def _identify(
+    setting: Setting, tool: Tool[..., Any], args: str, values: dict[str, Any]
+) -> tuple[Arguments, Identity | None]:
+    key, parameters = tool.options.idempotency_key, tool.parameters
+    try:
+        arguments = identity.read(parameters, args, values)
+        if not tool.options.side_effect:
+            return arguments, None
+        if not callable(key):
+            if key:
+                _check_key([values[name] for name in tool.key_names], " and ".join(tool.key_names))
+            return arguments, identity.identify(tool, setting.place, arguments)
+        with setting.session.interruptible():
+            returned = await call_hook(key, tool.rules.timeout, parameters.validate(args))
+        _check_key(returned, "The key of this call")
+        return arguments, identity.identify(tool, setting.place, arguments, returned)
+    except (_Defect, JournalError, RunPausedError):
+        raise
+    except Exception as error:
+        log.warning("The key of %r in run %r could not be computed", tool.name, setting.lease.run_id, exc_info=True)
+        raise _Defect("permanent", f"The call's key could not be computed: {classify(error, {}).message}.") from None
+
+
+def _check_key(key: Any, what: str) -> None:
+    if identity.is_blank(key):
+        raise _Defect("malformed", f"{what} must not be empty: it says which work this is.")
+
+
+async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) -> bool:
+    hook = tool.options.needs_approval
+    if isinstance(hook, bool):
+        return hook
+    setting.require_deps(f"needs_approval of {tool.name}")
+    try:
+        with setting.session.interruptible():
+            values, context = tool.parameters.validate(entry.args), setting.context(entry.attempts + 1)
+            return bool(await call_hook(hook, tool.rules.timeout, values, context))
+    except Exception:
+        words = "needs_approval of %r in run %r failed, so a person is asked"
+        log.warning(words, tool.name, setting.lease.run_id, exc_info=True)
+        return True

@@ -1,0 +1,1 @@
+"""Tasks, threads and cancellation. Start with `session.py`."""

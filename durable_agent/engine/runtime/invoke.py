@@ -1,0 +1,116 @@
+"""Calling users' functions, sync or async, under a deadline."""
+
+import asyncio
+import inspect
+import signal
+import traceback
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from types import AsyncGeneratorType
+from typing import Any
+
+from durable_agent.engine.runtime.scopes import KeptScope, new_scope
+from durable_agent.engine.runtime.threads import in_thread
+from durable_agent.errors import NotAppliedError, ToolTimeout
+from durable_agent.tools.definition import is_async
+from durable_agent.tools.plain_data import FINISHED
+from durable_agent.tools.results import loaded
+
+
+class Exited(Exception):
+    """A user's function has tried to end the process, as argparse does. That is a failure like any other."""
+
+
+class Invocation:
+    """One call of a function. If it ends while `thread` is set, that thread was left to itself."""
+
+    def __init__(self, function: Callable[[], Any], on_loop: bool, timeout: timedelta | None) -> None:
+        self._function = function
+        self._on_loop = on_loop
+        self._timeout = timeout and timeout.total_seconds()
+        self.thread: Future[Any] | None = None
+
+    async def run(self, kept: KeptScope | None = None) -> Any:
+        with kept or new_scope() as scope:
+            if self._timeout:
+                scope.deadline = asyncio.get_running_loop().time() + self._timeout
+            try:
+                value = self._function() if self._on_loop else await self._run_in_thread()
+                while type(value) is _Awaited or (type(value) not in FINISHED and inspect.isawaitable(value)):
+                    value = await value
+            except SystemExit as error:
+                if _is_from_a_signal(error):
+                    raise
+                raise Exited(f"It called sys.exit({error.code!r}).") from error
+            return value
+        raise ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")
+
+    async def _run_in_thread(self) -> Any:
+        # Not asyncio.wrap_future, which cannot carry a StopIteration and would never wake.
+        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(finished.set)
+
+        try:
+            thread = self.thread = in_thread(self._function)
+        except RuntimeError as error:
+            raise NotAppliedError("No thread could be started for it.") from error
+        thread.add_done_callback(wake)
+        await finished.wait()
+        self.thread = None
+        return thread.result()
+
+
+def _is_from_a_signal(error: SystemExit) -> bool:
+    """A server ends itself from a signal handler, which interrupts whatever async tool is running."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def to_the_end(function: Callable[[], Any]) -> Any:
+    """Call a tool. One that returns a generator or a future has yet to do its work, and may yet fail at it."""
+    return _drained(function())
+
+
+def _drained(value: Any) -> Any:
+    if type(value) in FINISHED:
+        return value
+    if inspect.isawaitable(value):
+        return _Awaited(value)
+    if isinstance(value, Future):
+        return _Awaited(asyncio.wrap_future(value)) if asyncio._get_running_loop() else _drained(value.result())
+    if isinstance(value, AsyncGeneratorType):
+        return _items(value)
+    return loaded(value)
+
+
+class _Awaited:
+    """Not a coroutine, which could not close the one inside it if it was never started."""
+
+    __slots__ = ("_awaitable",)
+
+    def __init__(self, awaitable: Any) -> None:
+        self._awaitable = awaitable
+
+    def close(self) -> None:
+        getattr(self._awaitable, "close", lambda: None)()
+
+    def __await__(self) -> Any:
+        return self._result().__await__()
+
+    async def _result(self) -> Any:
+        return _drained(await self._awaitable)
+
+
+async def _items(source: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in source]
+
+
+async def call_hook(hook: Callable[..., Any], timeout: timedelta | None, *args: Any) -> Any:
+    return await Invocation(partial(hook, *args), is_async(hook), timeout).run()

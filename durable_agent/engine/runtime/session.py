@@ -1,0 +1,188 @@
+"""One caller's hold on a run: its way to the journal, and where it may be interrupted.
+
+A run executes in a task of its own, which the caller's cancellation never reaches. The caller interrupts it
+instead, and that takes effect only inside `interruptible()`. So nothing is cut off unless it says it may be.
+"""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import anyio
+
+from durable_agent.engine.runtime.invoke import call_hook
+from durable_agent.engine.runtime.listener import Listener
+from durable_agent.engine.runtime.scopes import Interruptible, KeptScope, new_scope
+from durable_agent.events import Event
+from durable_agent.journal.queries import feed
+from durable_agent.journal.storage.commits import Commit, Mailbox
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.storage.writer import Job
+
+T = TypeVar("T")
+
+
+class _Droppable(asyncio.Task[Any]):
+    """A program that ends with a run still going has its loop cancel every task, even in mid-effect.
+
+    It has broken out of a stream, or its framework has not waited for one of several parallel calls.
+    That is the only cancellation that comes while the loop stands still. It becomes an interruption.
+    """
+
+    interrupt: Callable[[], None]
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done() or self.get_loop().is_running():
+            return super().cancel(msg)
+        self.get_loop().call_soon(self.interrupt)
+        return True
+
+
+class Session:
+    def __init__(
+        self, store: Store, listener: Listener | None = None, streams: bool = False, may_be_dropped: bool = False
+    ) -> None:
+        self.store = store
+        self.listener, self.streams = listener, streams
+        self.claimed = self.released = self.interrupted = False
+        self.scope = KeptScope()
+        """For model calls and side effects, which the run's own task makes one at a time."""
+        self._task: asyncio.Task[Any] | None = None
+        self._scopes: set[anyio.CancelScope] = set()
+        self._may_be_dropped = streams or may_be_dropped
+        self._children: set[Session] = set()
+
+    @functools.cached_property
+    def _mailbox(self) -> Mailbox:
+        return Mailbox.of_running_loop()
+
+    @contextmanager
+    def child(self) -> Iterator["Session"]:
+        """For a sub-agent, which is cut off when this run is, and not otherwise."""
+        child = Session(self.store.hold(), may_be_dropped=self._may_be_dropped)
+        self._children.add(child)
+        try:
+            yield child
+        finally:
+            self._children.discard(child)
+            child.store.release()
+
+    async def host(self, body: Coroutine[Any, Any, T]) -> T:
+        """Run `body`. If the caller is cancelled, let it reach a safe place first."""
+        task: asyncio.Task[T | BaseException]
+        if self._may_be_dropped:
+            task = self._task = _Droppable(self._see_out(body))
+            task.interrupt = self.interrupt
+        else:
+            task = self._task = asyncio.create_task(self._see_out(body))
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            self.interrupt()
+            await outlast(task)
+            raise
+        finally:
+            self.store.left(self)
+            if task.done():
+                body.close()  # It never started if the loop cancelled every task at once.
+        result = task.result()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    async def _see_out(self, body: Coroutine[Any, Any, T]) -> T | BaseException:
+        """A caller that has no `Journal` to close expects the file to be whole when the call returns."""
+        result = await caught(body)
+        if self.listener:
+            with suppress(asyncio.CancelledError), self.interruptible():
+                await self.listener.drain()
+            self.listener.close()
+        if self.store.leave(self):
+            await caught(call_hook(self.store.rest, None))
+        return result
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        for scope in self._scopes:
+            scope.cancel()
+
+    def abort(self) -> None:
+        """Cut off even a side effect, which is then in doubt."""
+        self.interrupt()
+        for child in self._children:
+            child.abort()
+        if self._task:
+            self._task.cancel()
+
+    def interruptible(self, kept: KeptScope | None = None) -> Interruptible:
+        if self.interrupted:
+            raise asyncio.CancelledError
+        return Interruptible(kept or new_scope(), self._scopes)
+
+    async def sleep(self, seconds: float) -> None:
+        with self.interruptible():
+            await anyio.sleep(seconds)
+
+    def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> Awaitable[T]:
+        """Done when the transition is on disk. An `owed` one outlives a failure: see `Job`."""
+        if self.listener and self.listener.after is not None:
+            return self._commit_with_events(self.listener, transition, args, owed)
+        return self._commit(transition, args, owed)
+
+    async def _commit_with_events(
+        self, listener: Listener, transition: Callable[..., T], args: tuple[Any, ...], owed: bool
+    ) -> T:
+        after = listener.after or 0
+
+        @functools.wraps(transition)
+        def with_events(db: Db, *args: Any) -> tuple[T, list[Event]]:
+            return transition(db, *args), feed.since(db, listener.run_id, after)
+
+        result, events = await self._commit(with_events, args, owed)
+        listener.journaled(events)
+        return result
+
+    def answered(self, output: Any) -> None:
+        if self.listener:
+            self.listener.output = output
+
+    async def replay_events(self) -> None:
+        """Tell the listener what happened before, and from now on what each commit adds."""
+        if self.listener:
+            self.listener.after = 0
+            self.listener.journaled(await self._commit(feed.since, (self.listener.run_id, 0, True), False))
+
+    async def _commit(self, transition: Callable[..., T], args: tuple[Any, ...], owed: bool) -> T:
+        commit = Commit(self._mailbox)
+        self.store.submit(Job(transition, args, commit, owed))
+        try:
+            await commit
+        except asyncio.CancelledError:
+            # The loop is shutting down. The cancellation arrives only now that the commit is done.
+            self.interrupt()
+        result: T = commit.result()
+        return result
+
+
+async def outlast(task: asyncio.Task[Any]) -> None:
+    """Wait for a task whose result nobody wants any more, however often the caller is cancelled."""
+    # The shield keeps off anyio's cancellation, and the loop a repeated native one.
+    with anyio.CancelScope(shield=True):
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+    if not task.cancelled():
+        task.exception()
+
+
+async def caught(body: Coroutine[Any, Any, T]) -> T | BaseException:
+    """A task that ends in SystemExit or KeyboardInterrupt would stop the loop before anything is recorded."""
+    try:
+        return await body
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return error

@@ -1,0 +1,88 @@
+"""Entries as events. Live, replayed and followed events are all made here, so they cannot differ."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from durable_agent import credentials, events, transcript
+from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.transitions import rows
+from durable_agent.transcript import Entry, as_entry
+
+POLL_SECONDS = 0.2
+
+
+def follow(db: Db, run_id: str, after: int, tenant: Tenant, replayed: bool) -> tuple[list[events.Event], bool]:
+    """New events, and whether they are the last unless somebody resumes the run. A pause is not an end."""
+    info = lookups.run(db, run_id, tenant)
+    if info.removed:
+        return [], True
+    # The effect in flight of a cancelled run is still to be recorded.
+    lingers = info.status == "cancelled" and info.owner and db.backend.is_alive(db, info.owner)
+    over = info.status in ("completed", "cancelled", "failed") and not info.due_at and not lingers
+    return since(db, run_id, after, replayed), over
+
+
+def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
+    """For each run, a value that changes whenever there is something new to follow."""
+    found: dict[str, object] = {}
+    for at in range(0, len(run_ids), 500):
+        ids = {f"id_{n}": run_id for n, run_id in enumerate(run_ids[at : at + 500])}
+        sql = f"SELECT run_id, last_seq, owner, due_at, removed FROM runs WHERE run_id IN (:{', :'.join(ids)})"
+        found |= {row[0]: tuple(row) for row in db.all(sql, **ids)}
+    return found
+
+
+def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:
+    """The events whose `seq` is above `after`, in order."""
+    # A call's row is older than its start and its end, but never older than the last reply before them.
+    found = db.all(
+        f"""SELECT e.start_seq, e.end_seq, {rows.ENTRY} FROM entries e
+        WHERE e.run_id = :run_id AND (e.seq > :after OR e.start_seq > :after OR e.end_seq > :after)
+            AND e.seq >= coalesce((SELECT seq FROM entries WHERE run_id = :run_id AND seq <= :after AND kind = 'model'
+                ORDER BY seq DESC LIMIT 1), 0)""",
+        run_id=run_id,
+        after=after,
+    )
+    entries = [(as_entry(row[2:]), row[0], row[1]) for row in found]
+    # An answer and the run's completion share a commit, so they are neighbours.
+    answer = next((entry.seq - 1 for entry, _, _ in entries if entry.kind == "completed"), None)
+    made = [event for placed in entries for event in _events(db, run_id, *placed, answer, replayed)]
+    return sorted((event for event in made if (event.seq or 0) > after), key=lambda event: event.seq or 0)
+
+
+def _events(
+    db: Db, run_id: str, entry: Entry, start_seq: int | None, end_seq: int | None, answer: int | None, replayed: bool
+) -> Iterator[events.Event]:
+    at: dict[str, Any] = {"run_id": run_id, "seq": entry.seq, "replayed": replayed}
+    match entry.kind:
+        case "model":
+            yield events.ModelReplied(**at, text=entry.content, usage=entry.usage, final=entry.seq == answer)
+        case "tool":
+            args, hidden = transcript.shown(entry.args, entry.secrets)
+            if start_seq:
+                at["seq"] = start_seq
+                yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=args)
+            if end_seq:
+                at["seq"] = end_seq
+                outcome = transcript.outcome_of(entry)
+                if hidden:  # A result may echo its call's secret.
+                    result, observation = credentials.remove([outcome.result, outcome.observation], hidden)
+                    outcome = replace(outcome, result=result, observation=observation)
+                yield events.CallFinished(**at, call=entry.seq, outcome=outcome)
+        case "completed":
+            sql = """SELECT content FROM entries WHERE run_id = :run_id AND kind IN ('model', 'tool')
+                ORDER BY seq DESC LIMIT 1"""
+            yield events.RunCompleted(**at, output=db.one(sql, run_id=run_id)[0])
+        case "failed":
+            yield events.RunFailed(**at, error=json.loads(entry.data or "")["error"])
+        case kind if kind in _NOTES:
+            yield _NOTES[kind](**at, **json.loads(entry.data or "{}"))
+
+
+_NOTES: dict[str, type[events.Event]] = {
+    kind.type: kind for kind in (events.AttemptFailed, events.RunPaused, events.RunCancelled)
+}

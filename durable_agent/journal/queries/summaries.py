@@ -1,0 +1,86 @@
+"""The journal in figures: what state its runs are in, and how its tools fare."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from datetime import datetime
+from typing import Any, get_args
+
+from durable_agent import policy, transcript
+from durable_agent.journal.queries import lists, lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.storage.db import Db
+from durable_agent.records import InFlight, Overview, Stats, Status, ToolStats
+
+# The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
+_EFFECTS = """
+    SELECT e.run_id, e.seq, e.tool, e.args, w.key, w.owner, e.started_at, w.state, w.generation, e.secrets
+    FROM (
+        SELECT work FROM questions q WHERE decision IS NULL AND reason = 'unknown-outcome'
+            AND (SELECT state FROM work w WHERE w.key = q.work) IN ('executing', 'overdue')
+        UNION SELECT e.work FROM runs r CROSS JOIN entries e WHERE r.status IN ('running', 'failed')
+            AND e.run_id = r.run_id AND e.seq > r.reply_seq AND e.category IS NULL
+    ) met CROSS JOIN work w CROSS JOIN entries e CROSS JOIN runs r
+    WHERE w.key = met.work AND e.run_id = w.run_id AND e.seq = w.seq AND r.run_id = w.run_id
+        AND (w.state IN ('executing', 'overdue') OR w.state = 'doubt' AND NOT EXISTS (
+            SELECT 1 FROM questions q WHERE q.run_id = w.run_id AND q.seq = w.seq AND q.decision IS NULL))"""
+
+
+def overview(db: Db, tenant: Tenant) -> Overview:
+    own, params = lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
+    counts: dict[Status, int] = dict.fromkeys(get_args(Status), 0)
+    counts.update(
+        db.all(f"SELECT status, count(*) FROM runs WHERE removed IS NULL AND {own} GROUP BY status", **params)
+    )
+    # Subtracted, so that the count above is still read from an index alone.
+    sql = f"""SELECT status, count(*) FROM runs WHERE parent_run_id IS NOT NULL AND removed IS NULL AND {own}
+        GROUP BY status || '', status"""  # Grouped by status alone, SQLite would walk every run.
+    for status, count in db.all(sql, **params):
+        counts[status] -= count
+    sql = f"""SELECT owner, due_at IS NOT NULL, count(*) FROM runs
+        WHERE status = 'running' AND parent_run_id IS NULL AND {own} GROUP BY 1, 2"""
+    running = db.all(sql, **params)
+    effects = db.all(f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params)
+    live = lists.alive(db, {row[0] for row in running} | {row[5] for row in effects if row[7] != "doubt"})
+    for owner, is_due, count in running:
+        if owner not in live:
+            counts["running"] -= count
+            counts["queued" if is_due else "crashed"] += count
+    of_own_runs = "" if tenant is ... else f"AND EXISTS (SELECT 1 FROM runs r WHERE r.run_id = q.run_id AND {own})"
+    (questions,) = db.one(f"SELECT count(*) FROM questions q WHERE decision IS NULL {of_own_runs}", **params)
+    return Overview(counts, questions, [_in_flight(row, live) for row in effects])
+
+
+def tool_stats(db: Db, runs: int, tenant: Tenant) -> Stats:
+    newest = f"""SELECT run_id FROM runs WHERE removed IS NULL AND {lookups.of_tenant(tenant)}
+        ORDER BY id DESC {lookups.at_most(runs)}"""
+    (covered,) = db.one(f"SELECT count(*) FROM ({newest}) newest", **lookups.bind_tenant(tenant))
+    found = db.all(
+        f"""SELECT kind, tool, category, duration_ms, data FROM entries
+        WHERE run_id IN ({newest}) AND kind IN ('tool', 'attempt-failed')""",
+        **lookups.bind_tenant(tenant),
+    )
+    calls = defaultdict(list)
+    failures: Counter[str] = Counter()
+    for kind, tool, *call, data in found:
+        if kind == "tool":
+            calls[tool].append((*call, transcript.duplicate_of(data)))
+        else:
+            failures[json.loads(data)["tool"]] += 1
+    tools = [_tool_stats(tool, made, failures[tool]) for tool, made in calls.items()]
+    return Stats(covered, sorted(tools, key=lambda stats: (-stats.calls, stats.tool)))
+
+
+def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
+    categories = Counter(category for category, _, _ in calls if category)
+    duplicates = sum(1 for _, _, original in calls if original)
+    times = sorted(ms for _, ms, _ in calls if ms is not None)
+    median, p95 = (times[math.ceil(len(times) * percent / 100) - 1] if times else None for percent in (50, 95))
+    return ToolStats(tool, len(calls), dict(categories.most_common()), failures, duplicates, median, p95)
+
+
+def _in_flight(row: Any, live: set[str]) -> InFlight:
+    run_id, seq, tool, args, key, owner, started_at, state, generation, secrets = row
+    sent = policy.Work(key, generation=generation).provider_key
+    at, alive = datetime.fromisoformat(started_at), state != "doubt" and owner in live
+    return InFlight(run_id, seq, tool, transcript.shown(args, secrets)[0], sent, owner, at, state, alive)

@@ -1,0 +1,1 @@
+"""Copying the journal, and removing from it what is no longer wanted."""

@@ -1,0 +1,51 @@
+"""A copy of the journal as of one moment. It is a SQLite journal, whatever the original is."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing
+
+from durable_agent.errors import InvalidInputError, JournalError
+from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.storage.db import Backend
+
+
+def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder):
+        raise InvalidInputError(f"The folder {folder} does not exist. Create it, or choose another backup path.")
+    # SQLite would apply another database's leftover log to the backup.
+    for taken in filter(os.path.lexists, (path, f"{path}-wal", f"{path}-journal")):
+        raise InvalidInputError(f"{taken} exists, and a backup never overwrites. Choose a new file name.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".backup-", dir=folder) as private:
+            draft = os.path.join(private, "draft")
+            os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
+            with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
+                backend.copy_into(copy)
+                copy.executescript("PRAGMA journal_mode = DELETE")
+                # Whatever these runs do from now on, the copy will not know of it.
+                copy.execute("UPDATE runs SET restored = restored + 1 WHERE status IN ('running', 'paused', 'failed')")
+                if tenant is not ...:
+                    _keep_only(copy, tenant)
+            _sync(draft)
+            os.link(draft, path)  # Unlike a rename, it fails if the name has been taken meanwhile.
+        _sync(folder)
+    except backend.driver_errors as error:
+        raise JournalError(f"No backup was made at {path}: {error}. The journal is unchanged.") from error
+
+
+def _keep_only(copy: sqlite3.Connection, tenant: Tenant) -> None:
+    own = f"SELECT run_id FROM runs WHERE {lookups.of_tenant(tenant)}"
+    for table in ("entries", "work", "questions", "waiters", "waits", "deliveries", "releases", "runs"):
+        copy.execute(f"DELETE FROM {table} WHERE run_id IS NULL OR run_id NOT IN ({own})", lookups.bind_tenant(tenant))
+    copy.execute("VACUUM")
+
+
+def _sync(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

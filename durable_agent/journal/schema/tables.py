@@ -1,0 +1,300 @@
+"""The journal's tables and views. A change here needs a migration; a test compares the two."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Index,
+    Integer,
+    MetaData,
+    NullPool,
+    Table,
+    Text,
+    create_engine,
+    text,
+)
+
+from durable_agent.journal.schema import formats
+from durable_agent.journal.storage.sqlite.backend import NEW_JOURNAL
+
+_Id = BigInteger().with_variant(Integer, "sqlite")
+metadata = MetaData()
+
+
+def _text(name: str, *, required: bool = False) -> Column[str]:
+    return Column(name, Text, nullable=not required)
+
+
+def _count(name: str) -> Column[int]:
+    return Column(name, Integer, nullable=False, server_default=text("0"))
+
+
+def _index(name: str, *columns: str, where: str, **options: Any) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where), **options)
+
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("run_id", required=True),
+    _text("status", required=True),
+    _text("agent"),
+    _text("thread_id"),
+    _text("tenant"),
+    _text("metadata", required=True),
+    _text("owner"),
+    _text("error"),
+    _text("created_at", required=True),
+    _text("updated_at", required=True),
+    _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
+    Column("kind", Text, nullable=False, server_default="agent"),  # Only these are a part of their thread's history.
+    _text("parent_run_id"),
+    _text("root_run_id"),
+    _count("epoch"),
+    _count("last_seq"),
+    _count("had_deps"),  # Some caller gave it deps, which its tools presumably need.
+    _text("due_at"),  # From when a worker should continue it.
+    _count("crashes"),  # This and the next: in a row, since the run had `progress` replies and outcomes.
+    _count("failures"),
+    _count("progress"),
+    _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
+    _count("removed_seq"),
+    # Copies that spare the lists a visit to `entries`; `labels` makes the last three.
+    _count("reply_seq"),  # Of the last reply. Every open call comes after it.
+    _text("tools"),
+    _text("title"),
+    _text("search"),
+    _count("due_at_once"),  # `due_at` is not a timer, so a clock that is set back must not delay the run.
+    _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
+    _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
+    _count("stranded"),  # Some version of the agent could not continue the run.
+    Index("runs_by_run_id", "run_id", unique=True),
+    Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
+    _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
+    _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
+    _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
+    _index("runs_due_at_once", "due_at", where="due_at_once = 1 AND due_at IS NOT NULL"),
+    _index("runs_stranded", "id", where="stranded = 1"),
+    _index(
+        "runs_open_in_thread",
+        "thread_key",
+        where="thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)",
+    ),
+)
+
+# Everything that happened in a run, in order: the prompt, replies and calls, and between them notes on
+# failed attempts, pauses, decisions and resumes. A call's row is updated as it starts and ends, and each of
+# those moments takes a `seq` too.
+entries = Table(
+    "entries",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    _text("kind", required=True),
+    _text("tool"),
+    _text("call_id"),
+    _text("category"),
+    _text("format"),
+    _count("result_at"),
+    _count("attempts"),
+    _text("work"),
+    Column("generation", Integer),  # Of the work, when the call last attempted it.
+    _text("approved"),
+    _count("input_tokens"),
+    _count("output_tokens"),
+    _count("cached_tokens"),
+    _text("cost"),
+    Column("start_seq", Integer),
+    Column("end_seq", Integer),
+    _text("started_at"),
+    Column("duration_ms", BigInteger),
+    # The long values come last, so that SQLite reads the others without passing over them.
+    _text("args"),
+    _text("data"),
+    _text("content"),
+    _text("defaults"),  # The constant defaults that the call was last shown or attempted with.
+    _count("waived"),  # Which later calls no longer ask because of this one. See `precedents`.
+    _text("secrets"),  # The paths of the arguments that the call's tool declares secret.
+)
+
+# One row for each piece of work in the outside world: `policy.Work`.
+work = Table(
+    "work",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _text("scope", required=True),
+    _text("state", required=True),
+    _count("generation"),
+    _count("attempt"),
+    _text("run_id"),
+    Column("seq", Integer),
+    _text("done_run_id"),
+    Column("done_seq", Integer),
+    _count("doubted"),
+    _text("first_at"),
+    _text("safe_until"),
+    _text("deadline"),
+    _text("ended_at"),
+    _text("owner"),
+    _text("why"),
+    _text("defaults"),
+    # What later calls are compared with. See `repeats`.
+    Column("mark", BigInteger),
+    Column("values_mark", BigInteger),  # NULL where it equals `mark`.
+    _text("traits"),
+    Index("work_by_mark", "mark"),
+    _index("work_by_values_mark", "values_mark", where="values_mark IS NOT NULL"),
+    _index("work_of_format_1", "scope", where="traits IS NULL"),
+    sqlite_with_rowid=False,
+)
+
+questions = Table(
+    "questions",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("run_id", required=True),
+    Column("seq", Integer, nullable=False),
+    _text("reason", required=True),
+    _text("work"),
+    _text("idempotency_key"),
+    _text("detail", required=True),
+    _text("asked_at", required=True),
+    _text("decision"),
+    _text("message"),
+    _text("note"),
+    _text("decided_by"),
+    _text("decided_at"),
+    _count("announced"),
+    _text("announcer"),
+    _text("covers"),  # What an approval settles. See `permissions`.
+    _index("questions_to_announce", "id", where="decision IS NULL AND announced = 0"),
+    Index("questions_by_call", "run_id", "seq"),
+    _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),
+    # An old link or command must never answer a new question.
+    sqlite_autoincrement=True,
+)
+
+# Which calls wait on a question: the one that it is about, and its twins.
+waiters = Table(
+    "waiters",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    Column("question_id", BigInteger, primary_key=True, autoincrement=False),
+    Index("waiters_by_question", "question_id"),
+)
+
+# Calls that have parked their run, and the results from outside, which may come first.
+waits = Table(
+    "waits",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    _text("name"),
+    _text("until"),
+    _text("since", required=True),
+    _text("format"),
+    _text("result"),
+)
+
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    _text("delivered_at", required=True),
+    _text("format"),
+    _text("result"),
+)
+
+# The audit record of keys that an operator released. Pruning leaves it alone.
+releases = Table(
+    "releases",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("run_id", required=True),
+    Column("seq", Integer, nullable=False),
+    _text("tenant"),
+    _text("tool", required=True),
+    _text("idempotency_key", required=True),
+    _text("released_by"),
+    _text("note"),
+    _text("released_at", required=True),
+    Index("releases_by_run", "run_id"),
+)
+
+# For PostgreSQL: each writing session, and its last commit, which settles one whose acknowledgement was lost.
+writers = Table(
+    "writers",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    _text("since", required=True),
+    Column("commits", BigInteger, nullable=False, server_default=text("0")),
+)
+
+VIEWS = {
+    "timeline": f"""
+        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+            {formats.ENTRY_STATUS} AS status,
+            e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
+        FROM entries e
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
+    """,
+    "pending": """
+        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
+            q.idempotency_key, q.detail, q.asked_at
+        FROM questions q
+        JOIN runs r ON r.run_id = q.run_id
+        JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
+        WHERE q.decision IS NULL
+    """,
+    "waiting": """
+        SELECT w.run_id, w.seq, r.tenant, e.tool, w.name, w.until, w.since
+        FROM runs r
+        JOIN waits w ON w.run_id = r.run_id
+        JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
+        WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
+    """,
+    # CROSS JOIN holds SQLite to this order, in which it visits only the last calls of unfinished runs.
+    "in_flight": """
+        SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
+            w.owner, e.started_at, w.state, w.deadline, r.tenant
+        FROM runs r
+        CROSS JOIN entries e
+        CROSS JOIN work w
+        WHERE r.status IN ('running', 'paused', 'failed', 'cancelled')
+            AND e.run_id = r.run_id AND e.seq > r.reply_seq AND e.category IS NULL
+            AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
+            AND w.state IN ('executing', 'overdue', 'doubt')
+    """,
+}
+
+
+def create(connection: Connection) -> None:
+    """Make a new journal as the migrations would leave it, in a fraction of their time."""
+    metadata.create_all(connection, checkfirst=False)
+    for name, query in VIEWS.items():
+        connection.exec_driver_sql(f"CREATE VIEW {name} AS {query}")
+    version = Table(formats.VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
+    version.create(connection)
+    connection.execute(version.insert().values(version_num=formats.REVISIONS[-1]))
+
+
+def sqlite_script() -> str:
+    with create_engine("sqlite://", poolclass=NullPool).connect() as connection:
+        create(connection)
+        made = connection.exec_driver_sql(
+            "SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%' ORDER BY type <> 'table', type, name"
+        )
+        lines = [line.rstrip() for (sql,) in made for line in f"{sql.strip()};".splitlines()]
+    stamp = f"INSERT INTO {formats.VERSION_TABLE} VALUES ('{formats.REVISIONS[-1]}');"
+    return "\n".join(["-- Written by: python -m durable_agent.journal.schema.tables", *lines, stamp, ""])
+
+
+if __name__ == "__main__":
+    NEW_JOURNAL.write_text(sqlite_script())

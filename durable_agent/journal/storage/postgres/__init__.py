@@ -1,0 +1,1 @@
+"""A journal in a PostgreSQL schema. Start with `backend.py`."""

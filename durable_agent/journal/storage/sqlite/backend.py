@@ -1,0 +1,271 @@
+"""A journal in a SQLite file."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from durable_agent.errors import JournalError
+from durable_agent.journal.schema import formats, versions
+from durable_agent.journal.storage.db import Backend, Db
+from durable_agent.journal.storage.sqlite import files, upkeep
+from durable_agent.journal.storage.sqlite.locks import WRITE_PATIENCE, Locks
+
+NEW_JOURNAL = Path(formats.__file__).with_name("new_journal.sql")
+"""What `schema.create` says to SQLite. `python -m durable_agent.journal.schema.tables` writes it."""
+# Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
+# A resume reads each page once, and a page of fresh memory costs more than reading it again. Changed pages may
+# outgrow the cache, so that a large commit does not write them twice.
+_WRITER_SETTINGS = "PRAGMA cache_size = 100; PRAGMA cache_spill = 2000"
+
+
+class SQLite(Backend):
+    driver_errors = (sqlite3.Error, OSError)
+
+    def __init__(self, path: str) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise JournalError(
+                f"A journal needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}. Upgrade it."
+            )
+        self.location = path
+        self._locks = Locks(path)
+        self._file: files.Identity = None
+        self._open: files.OpenFiles | None = None
+        self._writer: Db | None = None
+        self._reader: Db | None = None
+        self._writer_turn = threading.Lock()
+        self._reader_turn = threading.RLock()
+
+    @property
+    def owner(self) -> str:
+        return self._locks.owner
+
+    def is_alive(self, db: Db, owner: str) -> bool:
+        return self._locks.is_alive(owner)
+
+    def write(self, changes: Callable[[Db], None]) -> None:
+        def transaction(db: Db) -> None:
+            db.cursor.execute("BEGIN IMMEDIATE")
+            changes(db)
+            db.cursor.execute("COMMIT")
+
+        self._alone(transaction)
+
+    def _alone(self, task: Callable[[Db], Any]) -> Any:
+        """Lend the writing connection, while no other process writes."""
+        with self._writer_turn:
+            self._check_place()
+            db = self._writer or self._connect_writer()
+            self._locks.acquire()
+            try:
+                return task(db)
+            except BaseException:
+                db.cursor.connection.rollback()
+                raise
+            finally:
+                self._locks.release()
+
+    @contextmanager
+    def reading(self) -> Iterator[Db]:
+        with self._reader_turn:
+            self._check_place()
+            db = self._reader or self._open_reader()
+            db.cursor.execute("BEGIN")
+            try:
+                yield db
+            finally:
+                db.cursor.connection.rollback()
+
+    def revision(self) -> str | None:
+        with self._reader_turn:
+            return self._revision() if os.path.exists(self.location) else None
+
+    def is_gone(self) -> bool:
+        if self._file is None:
+            return False
+        opened = self._open
+        if opened and not opened.are_gone():
+            return self._locks.are_gone()
+        # Another thread may have disconnected meanwhile, which removes the -wal and -shm.
+        lost_files = opened is not None and opened is self._open
+        return lost_files or self._file != files.identify(self.location) or self._locks.are_gone()
+
+    def rest(self) -> None:
+        # While a connection is open, the latest commits are in the -wal file alone. A copy of the journal would
+        # lack them, and a restored one would have them written over it.
+        with self._writer_turn, self._reader_turn:
+            try:
+                if self._writer and not self.is_gone() and self._locks.try_acquire():
+                    # Closing does this too, but only if no other process has the journal open.
+                    self._writer.all("PRAGMA wal_checkpoint(PASSIVE)")
+            finally:
+                self._locks.release()
+                self._disconnect()
+
+    def give_space_back(self) -> None:
+        upkeep.give_space_back(self._alone)
+
+    def wipe(self) -> None:
+        upkeep.wipe(self._alone, self.location)
+
+    def copy_into(self, copy: sqlite3.Connection) -> None:
+        with self.reading() as db:
+            db.cursor.connection.backup(copy)
+
+    def pause_for_fork(self) -> None:
+        # A child that inherits an open connection believes that it holds locks which it does not.
+        self._writer_turn.acquire()
+        self._reader_turn.acquire()
+        self._disconnect()
+
+    def resume_after_fork(self, *, in_child: bool) -> None:
+        if in_child:
+            self._locks.close(inherited=True)
+        else:
+            self._reader_turn.release()
+            self._writer_turn.release()
+
+    def close(self) -> None:
+        with self._writer_turn, self._reader_turn:
+            self._disconnect()
+            self._locks.close()
+
+    def connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            f"file:{quote(os.fsencode(self.location))}?mode=rw",
+            uri=True,
+            timeout=WRITE_PATIENCE,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        try:
+            connection.executescript(_SETTINGS)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _connect_writer(self) -> Db:
+        files.check_writable(self.location)
+        db = self._reopen_writer() or self._open_writer()
+        self._open = files.OpenFiles(self.location, self._file)
+        db.cursor.executescript(_WRITER_SETTINGS)
+        return db
+
+    def _reopen_writer(self) -> Db | None:
+        """The short way back after a rest, unless something else has been copied over the file."""
+        if self._file is not None:
+            db = Db(self)
+            try:
+                if self._revision_in(db) == formats.REVISIONS[-1] and db.one("PRAGMA journal_mode") == ("wal",):
+                    self._writer = db
+            finally:
+                if not self._writer:
+                    db.close()
+        return self._writer
+
+    def _open_writer(self) -> Db:
+        if self._file is None:
+            files.create(self.location)
+        self._revision()  # Another program's file is refused before anything appears beside it.
+        self._file = files.identify(self.location)
+        self._locks.acquire()
+        try:
+            revision = self._revision()
+            db = Db(self)
+            try:
+                self._prepare(db, revision)
+            except BaseException:
+                db.close()
+                raise
+        finally:
+            self._locks.release()
+        self._writer = db
+        return db
+
+    def _prepare(self, db: Db, revision: str | None) -> None:
+        if revision is None:
+            db.run("PRAGMA auto_vacuum = INCREMENTAL")
+        _switch_to_wal(db.cursor)
+        if revision is None:
+            # Importing SQLAlchemy for this would double the time to the end of a first run.
+            db.cursor.executescript(f"BEGIN IMMEDIATE; {NEW_JOURNAL.read_text()} COMMIT")
+        elif revision != formats.REVISIONS[-1]:
+            self._migrate(revision)
+        db.all("SELECT 1 FROM runs LIMIT 1")  # The -wal and -shm files appear at the first read.
+
+    def _migrate(self, revision: str) -> None:
+        from sqlalchemy import NullPool, create_engine, exc
+
+        try:
+            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                versions.bring_up_to_date(connection, revision, self.location, bool(self._locks.living()))
+        except exc.DBAPIError as error:
+            assert error.orig
+            raise error.orig from None
+
+    def _open_reader(self) -> Db:
+        if not os.path.exists(self.location):
+            raise JournalError(f"There is no journal at {self.location}. Check the path.")
+        versions.require_current(self._revision(), self.location)
+        assert self._reader
+        return self._reader
+
+    def _revision(self) -> str | None:
+        """A current journal's connection stays open for reading. Closing the last one would copy the whole log."""
+        files.check_kind(self.location)
+        with self._reader_turn:
+            db, revision = self._reader or Db(self), None
+            try:
+                db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
+                revision = self._revision_in(db)
+            finally:
+                db.cursor.connection.rollback()
+                self._reader = db if revision == formats.REVISIONS[-1] else None
+                if self._reader:
+                    self._file = self._file or files.identify(self.location)
+                else:
+                    db.close()
+        return revision
+
+    def _revision_in(self, db: Db) -> str | None:
+        tables = {name for (name,) in db.all("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        return versions.revision_of(db, tables, self.location)
+
+    def _check_place(self) -> None:
+        """SQLite would go on writing to a deleted file, where no resume could find the record."""
+        if self.is_gone():
+            raise JournalError(
+                f"The journal {self.location}, or its -wal, -shm or -locks, was deleted or replaced while in use. "
+                "Nothing more is run from it. Put it back, then open it again."
+            )
+
+    def _disconnect(self) -> None:
+        self._open = None
+        for db in (self._reader, self._writer):
+            if db:
+                db.close()
+        self._reader = self._writer = None
+
+
+def _switch_to_wal(cursor: sqlite3.Cursor) -> None:
+    """SQLite ignores its busy timeout for this one statement."""
+    give_up_at = time.monotonic() + WRITE_PATIENCE
+    while True:
+        try:
+            (mode,) = cursor.execute("PRAGMA journal_mode = WAL").fetchone()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                raise
+            time.sleep(0.005)
+        else:
+            if mode != "wal":
+                raise JournalError("This file system does not support SQLite's WAL mode. Use a local disk.")
+            return

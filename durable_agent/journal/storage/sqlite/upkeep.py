@@ -1,0 +1,53 @@
+"""Upkeep of the file itself. Only SQLite has these statements."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from durable_agent.errors import JournalError
+from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Db
+
+Alone = Callable[[Callable[[Db], Any]], Any]
+"""Calls a function with the writing connection outside any transaction, while no other process writes."""
+
+_PAGES_PER_BATCH = 500
+_READER_PATIENCE = 3.0
+
+
+def give_space_back(alone: Alone) -> None:
+    (free,) = alone(lambda db: db.one("PRAGMA freelist_count"))
+    for _ in range(0, free, _PAGES_PER_BATCH):
+        # The pragma frees one page a step, and only a script is stepped to its end.
+        alone(lambda db: db.cursor.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_BATCH})"))
+        time.sleep(TURN_FOR_OTHERS)
+    # Behind a reader, the file shrinks at a later checkpoint instead.
+    alone(_empty_wal)
+
+
+def wipe(alone: Alone, location: str) -> None:
+    """Only a rebuild also clears the stale copies in the unused parts of live pages."""
+    alone(lambda db: db.run("VACUUM"))
+    give_up_at = time.monotonic() + _READER_PATIENCE
+    while not alone(_empty_wal):
+        if time.monotonic() > give_up_at:
+            raise JournalError(
+                f"Erasing is not finished: the content is gone from the tables, but a reader of {location} "
+                "holds an older snapshot, so its bytes are still on disk. End that reader, then erase again."
+            )
+        time.sleep(0.05)
+
+
+def _empty_wal(db: Db) -> bool:
+    # Waiting for a reader here would keep every run waiting too.
+    patience = _set_busy_timeout(db, 0)
+    try:
+        busy, _, _ = db.one("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        _set_busy_timeout(db, patience)
+    return not busy
+
+
+def _set_busy_timeout(db: Db, milliseconds: int) -> int:
+    (before,) = db.one("PRAGMA busy_timeout")
+    db.one(f"PRAGMA busy_timeout = {milliseconds:d}")
+    return int(before)

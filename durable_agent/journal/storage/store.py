@@ -1,0 +1,149 @@
+"""One open journal for each location in a process, however it was named and however often."""
+
+import atexit
+import os
+import shlex
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from durable_agent import imports
+from durable_agent.errors import JournalError
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.locations import Name, backend_at
+from durable_agent.journal.storage.writer import Job, Writer, journal_errors
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_stores: dict[Name, "Store"] = {}
+_everything: weakref.WeakSet["Store"] = weakref.WeakSet()
+"""Also those that have left `_stores` and are still held, or still closing."""
+_paused: list["Store"] = []
+_lock = threading.RLock()
+
+
+class Store:
+    """Held by each `Journal`, run and overdue attempt. Unheld, only its thread lingers for the next run."""
+
+    def __init__(self, name: Name) -> None:
+        self._name = name
+        self.backend = backend = backend_at(name)
+        self.pid = os.getpid()
+        self.flag = f"--journal {shlex.quote(backend.location)}"
+        self._holders = 0
+        self._leaving: set[object] = set()
+        self._writer = Writer(backend, self._retire)
+        self.submit: Callable[[Job], None] = self._writer.submit
+
+    @classmethod
+    def open(cls, name: Name) -> "Store":
+        """Returns a held store. It touches no file until it is used."""
+        with _lock:
+            stale = _stores.get(name)
+            if stale and not stale.backend.is_gone():
+                return stale.hold()
+            _stores.pop(name, None)
+            retired = stale and stale._retire()
+        if stale and retired:
+            stale._writer.stop()
+        with _lock:
+            if name not in _stores:
+                _stores[name] = cls(name)
+                _everything.add(_stores[name])
+            return _stores[name].hold()
+
+    def hold(self) -> Self:
+        with _lock:
+            self._holders += 1
+        return self
+
+    def leave(self, holder: object) -> bool:
+        """The holder has finished and will soon release. True if all have, so that it is time to `rest`."""
+        with _lock:
+            self._leaving.add(holder)
+            return len(self._leaving) >= self._holders
+
+    def left(self, holder: object) -> None:
+        self._leaving.discard(holder)
+
+    def rest(self) -> None:
+        """Blocks. A failure loses nothing, since every commit is on disk already."""
+        with suppress(*self.backend.driver_errors):
+            self.backend.rest()
+
+    def release(self, *, close: bool = False) -> None:
+        with _lock:
+            self._holders -= 1
+            retired = close and not self._writer.owes and self._retire()
+        if retired:
+            self._writer.stop()
+
+    def write(self, transition: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Blocks until the transition is on disk."""
+        waiter: Future[T] = Future()
+        self.submit(Job(lambda db: transition(db, *args, **kwargs), (), waiter))
+        return waiter.result()
+
+    def read(self, query: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with journal_errors(self.backend), self.backend.reading() as db:
+            return query(db, *args, **kwargs)
+
+    def prepare(self) -> None:
+        """Create or migrate the journal now, which otherwise the first write does. Blocks."""
+        self.write(lambda db: None)
+
+    def owe(self, transition: Callable[..., Any], *args: Any) -> None:
+        """Record something that has happened, without waiting."""
+        self.submit(Job(transition, args, None, owed=True))
+
+    def check_up_to_date(self) -> None:
+        """Raises while something that has happened cannot be recorded."""
+        if trouble := self._writer.trouble:
+            raise JournalError(str(trouble)) from trouble
+
+    def _retire(self) -> bool:
+        with _lock:
+            if self._holders:
+                return False
+            if _stores.get(self._name) is self:
+                del _stores[self._name]
+            return True
+
+
+def _before_fork() -> None:
+    # First without the lock, since a module may open a journal while it is imported.
+    imports.wait_for_other_threads()
+    _lock.acquire()
+    _paused[:] = _everything
+    for store in _paused:
+        store.backend.pause_for_fork()
+    imports.wait_for_other_threads()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    global _lock
+    while _paused:
+        _paused.pop().backend.resume_after_fork(in_child=in_child)
+    if in_child:
+        _stores.clear()
+        _everything.clear()
+        _lock = threading.RLock()
+    else:
+        _lock.release()
+
+
+@atexit.register
+def _close_all() -> None:
+    for store in list(_everything):
+        store._writer.stop()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)

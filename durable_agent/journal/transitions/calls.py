@@ -1,0 +1,352 @@
+"""Transitions that move a call forward: each asks the policy, and records what it decides."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from durable_agent import policy, transcript
+from durable_agent.errors import CodeChangedError
+from durable_agent.journal.schema import labels
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.transitions import effects, family, permissions, precedents, questions, rows, waits
+from durable_agent.journal.transitions.family import Stranger
+from durable_agent.journal.transitions.permissions import Grounds
+from durable_agent.journal.transitions.precedents import Precedent
+from durable_agent.journal.transitions.rows import Lease
+from durable_agent.policy import CallState, Facts, Failure, Rules, Work
+from durable_agent.records import CallRef
+from durable_agent.repeats import Identity, Json
+from durable_agent.text import storable, to_json
+from durable_agent.transcript import Entry, Unseen, as_entry
+
+
+class Plan(NamedTuple):
+    """What the engine knows about a call. A read has no `identity`."""
+
+    rules: Rules
+    state: CallState
+    identity: Identity | None = None
+    constants: Json | None = None
+    """The constant defaults that the call gets, unless its arguments are not valid."""
+    defaults: str | None = None
+    """A trace of all the defaults that it gets."""
+    unseen: Sequence[Unseen] = ()
+    imported: str | None = None
+    """The arguments of a call in the imported history that this one resembles."""
+    restored: int = 0
+    """How many times its run has been restored from a backup."""
+
+
+class _Past(NamedTuple):
+    """What has been recorded about an open call, besides its entry."""
+
+    defaults: Json
+    question: int | None = None
+    """The open question about whether it may run."""
+    was_answered: bool = False
+    unread: Sequence[str] | None = None
+    """`Reading.unread` as it was when a person last approved the call."""
+
+
+class _Decided(NamedTuple):
+    action: policy.Action
+    work: Work | None
+    grounds: Grounds | None
+
+
+class Step(NamedTuple):
+    """Where a call stands, and what the engine is to do. It has no `action` once it has ended."""
+
+    call: Entry
+    action: policy.Action | None = None
+    work: Work | None = None
+    before: Work | None = None
+    """The work before this step's intent, to which withdrawing returns it."""
+    subject: Entry | None = None
+    """The call whose arguments an attempt or `recover` must use."""
+    subject_defaults: Json | None = None
+    """The constant defaults that the subject had, if it is another call."""
+    stranger: Stranger | None = None
+    """The subject's run, if that is in another thread."""
+
+
+class Turn(NamedTuple):
+    """A reply and its calls, before they have their places."""
+
+    reply: Entry | None
+    """None when the program, not a model, asks for the call."""
+    calls: Sequence[Entry]
+    asked_at: str
+    duration_ms: int
+
+
+def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[list[Entry], list[Step]]:
+    """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
+    reply, run_id = turn.reply, lease.run_id
+    last_seq, tools = rows.fence(db, lease)
+    seq = last_seq + 1
+    db.run(
+        "UPDATE runs SET reply_seq = :seq, last_seq = :last, tools = :tools, updated_at = :now WHERE run_id = :run_id",
+        run_id=run_id,
+        seq=seq,
+        last=seq + len(turn.calls) + bool(turn.calls),
+        tools=labels.with_tools(tools, turn.calls),
+        now=db.stamp,
+    )
+    if reply:
+        reply = as_entry((seq, *reply[1:]))
+        _insert_reply(db, run_id, reply, turn)
+    steps = []
+    for n, asked in enumerate(turn.calls):
+        call = as_entry((seq + 1 + n, *asked[1:]))
+        steps.append(_place(db, run_id, call, first[n] if n < len(first) else None))
+    return [reply] if reply else [], steps
+
+
+def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
+    """Insert a call. One that starts at once, as most do, is inserted as started."""
+    seq, ref = call.seq, CallRef(run_id, call.seq)
+    action, work, _ = _decide(db, ref, call, plan, _Past({})) if plan else (None, None, None)
+    row = {"run_id": run_id, "seq": seq, "kind": "tool", "tool": call.tool, "call_id": call.call_id, "args": call.args}
+    if call.data:
+        row["data"] = call.data
+    if call.secrets:
+        row["secrets"] = call.secrets
+    if not (plan and isinstance(action, policy.Attempt)):
+        db.insert("entries", row)
+        return _advance(db, run_id, call, plan) if plan else Step(call)
+    step = _intend(db, ref, call, plan, action, work)
+    row["attempts"], row["start_seq"], row["started_at"] = step.call.attempts, seq, db.stamp
+    if step.work:
+        row["work"], row["generation"] = step.work.key, step.work.generation
+    if plan.constants:
+        row["defaults"] = _encoded(_public(call, plan.constants))
+    db.insert("entries", row)
+    return step
+
+
+def _insert_reply(db: Db, run_id: str, reply: Entry, turn: Turn) -> None:
+    row = {"run_id": run_id, "seq": reply.seq, "kind": "model", "started_at": turn.asked_at}
+    row["duration_ms"] = turn.duration_ms
+    for column in ("content", "data", "cost", "input_tokens", "output_tokens", "cached_tokens"):
+        if (value := getattr(reply, column)) not in (None, 0):  # Those are the columns' defaults.
+            row[column] = value
+    db.insert("entries", row)
+
+
+def advance(db: Db, lease: Lease, seq: int, plan: Plan) -> Step:
+    rows.fence(db, lease)
+    return _advance(db, lease.run_id, rows.load_call(db, CallRef(lease.run_id, seq)), plan)
+
+
+def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> None:
+    """Ask now for the approvals that a reply's later calls will need, so that a person sees them together."""
+    rows.fence(db, lease)
+    earlier = set()
+    for seq, plan in open_calls:
+        ref = CallRef(lease.run_id, seq)
+        call = rows.load_call(db, ref)
+        if call.category:
+            continue
+        past = _past(db, ref)
+        decided = _decide(db, ref, call, plan, past)
+        action, identity = decided.action, plan.identity
+        # Don't ask about a duplicate yet: if the first call succeeds, it needs no approval, or another question.
+        likeness = identity and identity.values_marks[0]
+        follows_twin = likeness and likeness in earlier and plan.rules.on_repeat != "run"
+        earlier.add(likeness)
+        is_due = isinstance(action, policy.AskPermission) and (action.is_same or not follows_twin)
+        if is_due or isinstance(action, policy.WaitForAnswer):
+            _ask(db, ref, call, decided, past)
+
+
+def _past(db: Db, ref: CallRef) -> _Past:
+    defaults, question, was_answered, covers = db.one(
+        """SELECT defaults,
+            (SELECT id FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL
+                AND reason <> 'unknown-outcome'),
+            EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IN ('approve', 'retry')),
+            (SELECT covers FROM questions WHERE run_id = :run_id AND seq = :seq AND decision = 'approve'
+                ORDER BY id DESC LIMIT 1)
+        FROM entries WHERE run_id = :run_id AND seq = :seq""",
+        run_id=ref.run_id,
+        seq=ref.seq,
+    )
+    return _Past(json.loads(defaults) if defaults else {}, question, bool(was_answered), permissions.unread(covers))
+
+
+def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Decided:
+    rules, identity, constants = plan.rules, plan.identity, plan.constants
+    work: Work | None
+    found: list[Precedent] = []
+    if identity:
+        work, found = precedents.find(db, call, rules, identity)
+        known = {earlier.ref for earlier in found}
+        unseen = (earlier for earlier in plan.unseen if earlier.ref not in known and earlier.ref != work.done_by)
+        found += precedents.among_unseen(db, call, identity, unseen) if plan.unseen else ()
+    else:
+        work = effects.current(db, call.work) if call.work else None
+    done_by, state = work and work.done_by, plan.state
+    if work and work.call and work.state in (policy.DOUBT, policy.RETRY):
+        stranger = family.stranger(db, ref.run_id, work.call.run_id)
+        if stranger and stranger.had_deps:
+            # This run's deps may stand for another customer, who would be paid, or in whose account nothing is found.
+            state = replace(state, cannot_redo=True)
+            found += precedents.alike(db, [work.call])  # A retry that a person has ordered is not pushed aside unasked.
+    if identity and past.unread is not None and (dropped := set(identity.reading.unread) - set(past.unread)):
+        defect = Failure("malformed", f"The tool would ignore {', '.join(sorted(dropped))}.", harmless=True)
+        state = replace(state, defect=defect, cannot_redo=True)
+    imported = None if call.approved == "repeat" else plan.imported
+    facts = Facts(
+        approved=call.approved,
+        is_asked=past.question is not None,
+        is_overtaken=bool(past.question and work and work.call and questions.predates(db, past.question, work.call)),
+        was_answered=past.was_answered,
+        defaults_changed=bool(past.defaults and constants is not None and precedents.changed(past.defaults, constants)),
+        done_in_this_run=bool(done_by and family.root(db, done_by.run_id) == family.root(db, ref.run_id)),
+        may_repeat=bool(found) or imported is not None,
+        restored=bool(identity and plan.restored and not permissions.has_caught_up(db, ref, call, plan.restored)),
+    )
+    action = policy.decide(rules, state, facts, work, db.now)
+    if not isinstance(action, policy.AskPermission):
+        return _Decided(action, work, None)
+    if action.is_same and done_by:
+        found.insert(0, Precedent(done_by, "same", precedents.LIKENESS_APPROVED))
+    needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
+    restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
+    grounds = Grounds(found, imported, restored, needs_approval, past.defaults, _public(call, constants or {}), unread)
+    return _Decided(action, work, grounds)
+
+
+def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
+    if call.category:
+        return Step(call)
+    ref = CallRef(run_id, call.seq)
+    if call.data == transcript.WAITING:
+        outcome = waits.outcome(db, ref, call)
+        return _end(db, ref, call, outcome) if outcome else Step(call, policy.Park())
+    if call.child and not call.work:
+        return Step(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
+    past = _past(db, ref)
+    action, work, _ = decided = _decide(db, ref, call, plan, past)
+
+    if isinstance(action, policy.ClearDoubt):
+        assert work and work.call
+        effects.apply(db, work, policy.NotFound())
+        rows.note(db, work.call.run_id, "recovered", call=work.call.seq, happened=False)
+        return _advance(db, run_id, call, plan)
+    if isinstance(action, policy.Attempt):
+        if plan.constants and plan.constants != past.defaults and not action.redo:
+            _record_defaults(db, ref, _public(call, plan.constants))
+        return _mark_started(db, ref, _intend(db, ref, call, plan, action, work))
+    if isinstance(action, policy.Reuse):
+        assert work
+        return _end(db, ref, call, precedents.duplicate(db, ref, call, plan.identity, work))
+    if isinstance(action, policy.Report):
+        if work:
+            effects.apply(db, work, policy.CallDropped(ref))
+        return _end(db, ref, call, transcript.reported(action.category, rows.redacted(action.message, call)))
+    if isinstance(action, policy.Strand):
+        raise CodeChangedError(
+            f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
+            f"{run_id!r}. {rows.redacted(action.problem, call)} Resume the run with code that has the tool "
+            "as it was, or cancel it."
+        )
+
+    if work and work.unsettled and call.work != work.key and not isinstance(action, policy.WaitForAnswer):
+        call = call._replace(work=work.key)
+        db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
+        if plan.constants and not past.defaults:
+            # A deploy must not change what the call is waiting for.
+            _record_defaults(db, ref, _public(call, plan.constants))
+    if isinstance(action, policy.Asking):
+        _ask(db, ref, call, decided, past)
+    step = Step(call, action, work)
+    return (
+        _on_behalf(db, ref, step, work.call) if isinstance(action, policy.AskProvider) and work and work.call else step
+    )
+
+
+def _on_behalf(db: Db, ref: CallRef, step: Step, sender: CallRef) -> Step:
+    """Name the call whose arguments the step is to use."""
+    if sender == ref:
+        return step._replace(subject=step.call)
+    return step._replace(
+        subject=rows.load_call(db, sender),
+        subject_defaults=rows.load_defaults(db, sender),
+        stranger=family.stranger(db, ref.run_id, sender.run_id),
+    )
+
+
+def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> None:
+    action, work, grounds = decided
+    if isinstance(action, policy.AskAboutDoubt):
+        assert work
+        if not work.lost:
+            # A process that is seen alive past its deadline, as a frozen one is, may send its request at any time.
+            effects.apply(db, work, policy.PassedDeadline(work.attempt))
+        questions.ask_about_doubt(db, ref, work, action.detail)
+    elif isinstance(action, policy.AskPermission):
+        assert grounds
+        if has_changed := precedents.changed(past.defaults, grounds.defaults):
+            # What was approved, or was to be retried, is not what would now run.
+            db.run("UPDATE entries SET approved = NULL WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
+        if work:
+            # The new defaults also rule out the retry of another call that this one was waiting for.
+            effects.apply(db, work, policy.CallDropped(work.call if has_changed and work.call else ref))
+        _record_defaults(db, ref, grounds.defaults)
+        said = permissions.detail(db, ref, call, grounds), permissions.covered(db, call, grounds)
+        questions.ask(db, ref, action.reason, *said)
+    elif past.question is not None:
+        questions.wait_on(db, ref, past.question)
+
+
+def _record_defaults(db: Db, ref: CallRef, constants: Json) -> None:
+    sql = "UPDATE entries SET defaults = :defaults WHERE run_id = :run_id AND seq = :seq"
+    db.run(sql, defaults=_encoded(constants), **ref._asdict())
+
+
+def _public(call: Entry, constants: Json) -> Json:
+    """Without the defaults of declared secrets. Pydantic leaves a plain string as it is, also for a `SecretStr`."""
+    if not call.secrets:
+        return constants
+    paths = json.loads(call.secrets)
+    starts = tuple("".join("*." if isinstance(part, int) else f"{part}." for part in path) for path in paths)
+    return {name: value for name, value in constants.items() if not f"{name}.".startswith(starts)}
+
+
+def _encoded(constants: Json) -> str:
+    return storable(to_json(constants))
+
+
+def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, work: Work | None) -> Step:
+    if not work:
+        return Step(call.attempted(None), action, subject=call)
+    sender = work.call if action.redo and work.call else ref
+    started = policy.Started(plan.rules, sender, db.backend.owner, plan.defaults)
+    # After a person's "retry" nothing has happened yet, so later calls are compared with the values that are sent now.
+    is_afresh = work.state == policy.RETRY and sender == ref and plan.identity and plan.identity.key == work.key
+    intent = effects.apply(db, work, started, plan.identity if is_afresh or not action.redo else None)
+    step = Step(call.attempted(work.key), action, intent, work, call)
+    return step if sender == ref else _on_behalf(db, ref, step, sender)
+
+
+def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:
+    db.run(
+        """UPDATE entries SET attempts = :attempts, work = :work, start_seq = coalesce(start_seq, :start_seq),
+            generation = :generation, started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
+        run_id=ref.run_id,
+        seq=ref.seq,
+        attempts=step.call.attempts,
+        work=step.call.work,
+        generation=step.work and step.work.generation,
+        start_seq=ref.seq if step.call.attempts > 1 else rows.next_seq(db, ref.run_id),
+        now=db.stamp,
+    )
+    return step
+
+
+def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Step:
+    rows.close_question(db, ref)
+    return Step(call.ended(rows.end_call(db, ref, outcome) or outcome))
