@@ -122,7 +122,7 @@ _ON_FIRST_USE = {
     "agent": ("Agent", "run_durable", "run_durable_sync"),
     "console": ("ConsolePrinter",),
     "engine.limits": ("Limits",),
-    "engine.prompts": ("Attachment", "ImageUrl"),
+    "engine.model.prompts": ("Attachment", "ImageUrl"),
     "models.adapter": ("PydanticAIModel",),
     "models.chat": ("OpenAIChat",),
     "models.fallback": ("FallbackModel",),

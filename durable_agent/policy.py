@@ -1,7 +1,7 @@
 """The rules for a side effect: its states, what each event does to them, and what a call does next.
 
 A *call* is a model's request to run a tool. Its *effect* is the change in the outside world that it asks for, which
-the journal keeps as one `Work`. Calls that ask for the same effect share it, whichever run they are in, and
+the journal keeps as one `Effect`. Calls that ask for the same effect share it, whichever run they are in, and
 `repeats.py` says which calls those are. An *attempt* is one execution of the tool.
 
 No database can commit together with a bank, so the engine writes down its *intent* before each attempt, and the
@@ -68,7 +68,7 @@ class Failure(NamedTuple):
         return self.harmless and self.category != "transient"
 
 
-class Work(NamedTuple):
+class Effect(NamedTuple):
     """One effect in the outside world, shared by every call that asks for it."""
 
     key: str
@@ -136,7 +136,7 @@ class Withdrawn(NamedTuple):
     """The attempt was never begun, so the effect is as it was `before` the intent."""
 
     attempt: int
-    before: Work
+    before: Effect
 
 
 class Succeeded(NamedTuple):
@@ -275,43 +275,43 @@ class IllegalTransition(AssertionError):
     """A bug in the engine. The transaction that meets it is rolled back."""
 
 
-def after(work: Work, event: Event, now: datetime) -> Work:
+def after(effect: Effect, event: Event, now: datetime) -> Effect:
     """The effect after an event. It is the very same object if the event is ignored."""
-    if (state := TRANSITIONS.get((work.state, type(event)))) is None:
-        raise IllegalTransition(f"{type(event).__name__} cannot happen to an effect that is {work.state}.")
-    is_stale = getattr(event, "attempt", work.attempt) != work.attempt
-    if state == IGNORED or is_stale or (isinstance(event, CallDropped) and event.call != work.call):
-        return work
+    if (state := TRANSITIONS.get((effect.state, type(event)))) is None:
+        raise IllegalTransition(f"{type(event).__name__} cannot happen to an effect that is {effect.state}.")
+    is_stale = getattr(event, "attempt", effect.attempt) != effect.attempt
+    if state == IGNORED or is_stale or (isinstance(event, CallDropped) and event.call != effect.call):
+        return effect
     if state == AS_BEFORE:
         assert isinstance(event, Withdrawn)
-        return event.before._replace(attempt=work.attempt)
+        return event.before._replace(attempt=effect.attempt)
     match event:
         case Started():
-            return _intent(work, event, now)
+            return _intent(effect, event, now)
         case Succeeded() | AnsweredDone():
-            return Work(work.key, state, work.generation, work.attempt, work.call, done_by=work.call)
+            return Effect(effect.key, state, effect.generation, effect.attempt, effect.call, done_by=effect.call)
         case AnsweredAbandon():
-            return Work(work.key, state, work.generation, work.attempt, work.call, work.done_by)
+            return Effect(effect.key, state, effect.generation, effect.attempt, effect.call, effect.done_by)
         case Refused() | AnsweredSkip() | Released():
             # Providers replay a stored answer, so a new try needs a new key.
-            done_by = None if isinstance(event, Released) else work.done_by
-            return Work(work.key, state, work.generation + 1, work.attempt, work.call, done_by)
+            done_by = None if isinstance(event, Released) else effect.done_by
+            return Effect(effect.key, state, effect.generation + 1, effect.attempt, effect.call, done_by)
         case Failed(message=message):
             why = f"its last attempt ended with: {message.rstrip('.')}"
-            return work._replace(state=state, doubted=True, ended_at=now, owner=None, why=why)
+            return effect._replace(state=state, doubted=True, ended_at=now, owner=None, why=why)
         case ProcessDied():
-            why, ended_at = "its process died before the result was recorded", min(work.ends_by or now, now)
-            return work._replace(state=state, doubted=True, ended_at=ended_at, owner=None, why=why)
+            why, ended_at = "its process died before the result was recorded", min(effect.ends_by or now, now)
+            return effect._replace(state=state, doubted=True, ended_at=ended_at, owner=None, why=why)
         case ResendFailed():
-            return work._replace(state=state, doubted=True, owner=None)
+            return effect._replace(state=state, doubted=True, owner=None)
         case PassedDeadline():
-            return work._replace(state=state)
+            return effect._replace(state=state)
     # It is now certain that nothing happened. Unless some attempt reached the provider, the key's span has not begun.
-    first_at = None if isinstance(event, Unsent) and not work.ended_at else work.first_at
-    return work._replace(state=state, first_at=first_at, doubted=False, owner=None, why=None, defaults=None)
+    first_at = None if isinstance(event, Unsent) and not effect.ended_at else effect.first_at
+    return effect._replace(state=state, first_at=first_at, doubted=False, owner=None, why=None, defaults=None)
 
 
-def failure_of(intent: Work, failure: Failure) -> News:
+def failure_of(intent: Effect, failure: Failure) -> News:
     """The event that a failed attempt stands for. `intent` is the effect as that attempt started it."""
     if not failure.harmless:
         return Failed(intent.attempt, failure.message)
@@ -320,24 +320,24 @@ def failure_of(intent: Work, failure: Failure) -> News:
     return Refused(intent.attempt) if failure.refused else Unsent(intent.attempt)
 
 
-def _intent(work: Work, event: Started, now: datetime) -> Work:
-    rules, doubted, first_at = event.rules, work.state == DOUBT, work.first_at or now
+def _intent(effect: Effect, event: Started, now: datetime) -> Effect:
+    rules, doubted, first_at = event.rules, effect.state == DOUBT, effect.first_at or now
     safe_until = first_at + rules.safe_for if rules.safe_for else None
-    return Work(
-        key=work.key,
+    return Effect(
+        key=effect.key,
         state=EXECUTING,
-        generation=work.generation + (work.state in (DONE, ABANDONED)),
-        attempt=work.attempt + 1,
+        generation=effect.generation + (effect.state in (DONE, ABANDONED)),
+        attempt=effect.attempt + 1,
         call=event.call,
-        done_by=work.done_by,
+        done_by=effect.done_by,
         doubted=doubted,
         first_at=first_at,
-        safe_until=work.safe_until if doubted else safe_until,
+        safe_until=effect.safe_until if doubted else safe_until,
         deadline=now + rules.timeout if rules.timeout else None,
-        ended_at=work.ended_at,
+        ended_at=effect.ended_at,
         owner=event.owner,
-        why=work.why,
-        defaults=work.defaults if doubted else event.defaults,
+        why=effect.why,
+        defaults=effect.defaults if doubted else event.defaults,
     )
 
 
@@ -404,7 +404,7 @@ class BackOff:
 
 
 @dataclass(frozen=True, slots=True)
-class WaitForTwin:
+class WaitForOriginal:
     pass
 
 
@@ -459,38 +459,40 @@ class Park:
 
 
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
-Action = Park | Attempt | BackOff | WaitForTwin | AskProvider | ClearDoubt | Asking | Reuse | Report | Strand
+Action = Park | Attempt | BackOff | WaitForOriginal | AskProvider | ClearDoubt | Asking | Reuse | Report | Strand
 
 GIVEN_UP = Report("unknown", "Nobody can tell whether this happened. It will not be tried again.")
 
 
-def decide(rules: Rules, call: CallState, facts: Facts, work: Work | None, now: datetime) -> Action:
-    """The next action for a call that has no outcome yet. A read has no `work`."""
+def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
+    """The next action for a call that has no outcome yet. A read has no `effect`."""
     # An open question binds, whatever the code now says. Only for a duplicate is there nothing left to decide.
-    is_duplicate = facts.is_overtaken and rules.on_repeat == "reuse" and work and (work.unsettled or work.state == DONE)
+    is_duplicate = (
+        facts.is_overtaken and rules.on_repeat == "reuse" and effect and (effect.unsettled or effect.state == DONE)
+    )
     if facts.is_asked and not is_duplicate:
         return WaitForAnswer()
-    if work:
-        if work.in_flight:
-            return _while_in_flight(rules, work, now)
-        if work.state == DOUBT:
-            return _after_doubt(rules, call, work, now)
-        if work.state == RETRY and not (call.cannot_redo or facts.defaults_changed or facts.restored):
+    if effect:
+        if effect.in_flight:
+            return _while_in_flight(rules, effect, now)
+        if effect.state == DOUBT:
+            return _after_doubt(rules, call, effect, now)
+        if effect.state == RETRY and not (call.cannot_redo or facts.defaults_changed or facts.restored):
             return Attempt(redo=True)
-        if work.state == ABANDONED and rules.on_repeat != "run":
+        if effect.state == ABANDONED and rules.on_repeat != "run":
             return GIVEN_UP
         reuses = rules.on_repeat == "reuse" or (rules.on_repeat == "reuse-in-run" and facts.done_in_this_run)
-        if work.done_by and reuses:
-            return Reuse(work.done_by)
+        if effect.done_by and reuses:
+            return Reuse(effect.done_by)
     if call.defect:
         return Strand(call.defect.message) if facts.was_answered else Report(call.defect.category, call.defect.message)
     if call.failure and call.failure_was_own:
         # An effect that gets here is not in doubt, so only a refusal stands in the way of another attempt.
-        final = call.failure.refused if work else call.failure.category != "transient"
+        final = call.failure.refused if effect else call.failure.category != "transient"
         if final or not call.attempts_left:
             return Report(call.failure.category, call.failure.message)
     approved = None if facts.defaults_changed else facts.approved
-    is_same = bool(work and work.done_by) and rules.on_repeat != "run" and approved != "repeat"
+    is_same = bool(effect and effect.done_by) and rules.on_repeat != "run" and approved != "repeat"
     if is_same or facts.may_repeat or facts.restored:
         return AskPermission("repeat", is_same)
     if facts.defaults_changed or (call.needs_approval and not approved):
@@ -509,50 +511,50 @@ def after_wait(
     return "waiting"
 
 
-def may_still_execute(work: Work, now: datetime) -> bool:
+def may_still_execute(effect: Effect, now: datetime) -> bool:
     """Of an attempt whose owner is out of touch."""
-    return not work.ends_by or now <= work.ends_by
+    return not effect.ends_by or now <= effect.ends_by
 
 
-def can_answer(work: Work, decision: Decision) -> bool:
+def can_answer(effect: Effect, decision: Decision) -> bool:
     """Nobody can say that an attempt did not happen while it still may."""
-    if work.lost:
+    if effect.lost:
         # With no deadline to wait for, only a person can know that its process is gone.
-        return decision in ("done", "abandon") or not work.ends_by
-    return not work.in_flight
+        return decision in ("done", "abandon") or not effect.ends_by
+    return not effect.in_flight
 
 
-def time_to_settle(rules: Rules, work: Work, now: datetime) -> float:
+def time_to_settle(rules: Rules, effect: Effect, now: datetime) -> float:
     """The seconds for which the request of the attempt in doubt may still be on its way."""
-    passed = max(now - (work.ended_at or now), timedelta(0))
+    passed = max(now - (effect.ended_at or now), timedelta(0))
     return max((rules.settle - passed).total_seconds(), 0.0)
 
 
-def _while_in_flight(rules: Rules, work: Work, now: datetime) -> Action:
-    if work.lost and not (work.ends_by and (rules.can_recover or rules.safe_for)):
+def _while_in_flight(rules: Rules, effect: Effect, now: datetime) -> Action:
+    if effect.lost and not (effect.ends_by and (rules.can_recover or rules.safe_for)):
         # Waiting for the deadline would end in the same question.
         return AskAboutDoubt("its process lost touch with the journal, and may have died")
-    if work.state == OVERDUE or (work.deadline and now > work.deadline):
+    if effect.state == OVERDUE or (effect.deadline and now > effect.deadline):
         return AskAboutDoubt("its last attempt passed its deadline and is still running")
-    return WaitForTwin()
+    return WaitForOriginal()
 
 
-def _after_doubt(rules: Rules, call: CallState, work: Work, now: datetime) -> Action:
+def _after_doubt(rules: Rules, call: CallState, effect: Effect, now: datetime) -> Action:
     if rules.can_recover and not call.cannot_redo:
-        if not call.inquiry or call.inquiry.attempt != work.attempt:
+        if not call.inquiry or call.inquiry.attempt != effect.attempt:
             return AskProvider()
         if call.inquiry.not_done:
             # The request may still be on its way, so only an answer sought after that time is final.
             early = call.inquiry.too_early_by
             return AskProvider(after=min(early, _ASK_AGAIN_SECONDS)) if early > 0 else ClearDoubt()
     refused = call.failure and call.failure.refused
-    if _provider_remembers(rules, work, now) and call.attempts_left and not refused and not call.cannot_redo:
+    if _provider_remembers(rules, effect, now) and call.attempts_left and not refused and not call.cannot_redo:
         return BackOff(call.backoff) if call.backoff else Attempt(redo=True)
-    return AskAboutDoubt(work.why or "its outcome was not recorded")
+    return AskAboutDoubt(effect.why or "its outcome was not recorded")
 
 
-def _provider_remembers(rules: Rules, work: Work, now: datetime) -> bool:
+def _provider_remembers(rules: Rules, effect: Effect, now: datetime) -> bool:
     """Both the deploy that made the doubted attempt and the current one must vouch for the key."""
-    if not (rules.safe_for and work.safe_until and work.first_at):
+    if not (rules.safe_for and effect.safe_until and effect.first_at):
         return False
-    return now < min(work.safe_until, work.first_at + rules.safe_for)
+    return now < min(effect.safe_until, effect.first_at + rules.safe_for)

@@ -85,7 +85,7 @@ class Entry(NamedTuple):
     format: Literal["text", "json"] | None = None
     result_at: int = 0
     attempts: int = 0
-    work: str | None = None
+    effect: str | None = None
     approved: Literal["approval", "repeat"] | None = None
     input_tokens: int = 0
     output_tokens: int = 0
@@ -125,8 +125,8 @@ class Entry(NamedTuple):
         return bool(self.category or self.attempts)
 
     # These two go by the order of the fields: `_replace` is slower, and other processes wait while they run.
-    def attempted(self, work: str | None) -> "Entry":
-        return as_entry((*self[:10], self.attempts + 1, work, *self[12:]))
+    def attempted(self, effect: str | None) -> "Entry":
+        return as_entry((*self[:10], self.attempts + 1, effect, *self[12:]))
 
     def ended(self, outcome: Outcome) -> "Entry":
         category, content, format, result_at, data, _ = outcome

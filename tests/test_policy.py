@@ -16,6 +16,7 @@ from durable_agent.policy import (
     BackOff,
     CallState,
     ClearDoubt,
+    Effect,
     Facts,
     Failure,
     Inquiry,
@@ -25,8 +26,7 @@ from durable_agent.policy import (
     Rules,
     Strand,
     WaitForAnswer,
-    WaitForTwin,
-    Work,
+    WaitForOriginal,
 )
 from durable_agent.records import DECISIONS, CallRef
 
@@ -66,35 +66,35 @@ def works(state):
             for first_at, safe_until in product((NOW - SPAN, NOW - SPAN + TICK), (None, NOW, NOW + TICK))
         ]
     earlier = [FIRST] if state == "done" else [None, FIRST]
-    return [Work("key", state, 0, 2, SECOND, done_by, **time) for done_by, time in product(earlier, times)]
+    return [Effect("key", state, 0, 2, SECOND, done_by, **time) for done_by, time in product(earlier, times)]
 
 
-def check_effect(rules, call, approved, work, action):
+def check_effect(rules, call, approved, effect, action):
     kind = type(action)
-    if work.lost:
-        worth_waiting = work.state == "executing" and work.deadline and (rules.can_recover or rules.safe_for)
-        assert kind is WaitForTwin if worth_waiting else kind is AskAboutDoubt
-    elif work.state in ("executing", "overdue"):
-        late = work.state == "overdue" or work.deadline == NOW - TICK
-        assert kind is AskAboutDoubt if late else kind is WaitForTwin
-    elif work.state == "doubt":
-        check_doubt(rules, call, work, action)
-    elif work.state == "retry" and not call.cannot_redo:
+    if effect.lost:
+        worth_waiting = effect.state == "executing" and effect.deadline and (rules.can_recover or rules.safe_for)
+        assert kind is WaitForOriginal if worth_waiting else kind is AskAboutDoubt
+    elif effect.state in ("executing", "overdue"):
+        late = effect.state == "overdue" or effect.deadline == NOW - TICK
+        assert kind is AskAboutDoubt if late else kind is WaitForOriginal
+    elif effect.state == "doubt":
+        check_doubt(rules, call, effect, action)
+    elif effect.state == "retry" and not call.cannot_redo:
         assert action == Attempt(redo=True)
-    elif work.state == "abandoned" and rules.on_repeat != "run":
+    elif effect.state == "abandoned" and rules.on_repeat != "run":
         assert action.category == "unknown"
-    elif work.done_by and rules.on_repeat == "reuse":
-        assert action == Reuse(work.done_by)
+    elif effect.done_by and rules.on_repeat == "reuse":
+        assert action == Reuse(effect.done_by)
     else:
-        unapproved_repeat = work.done_by and rules.on_repeat != "run" and approved != "repeat"
+        unapproved_repeat = effect.done_by and rules.on_repeat != "run" and approved != "repeat"
         check_free(call, approved, action, final=call.failure == REFUSED, unapproved_repeat=unapproved_repeat)
 
 
-def check_doubt(rules, call, work, action):
+def check_doubt(rules, call, effect, action):
     """The model is told nothing, and only the provider's word or its memory of the key lets anything run."""
     kind, can_ask = type(action), rules.can_recover and not call.cannot_redo
-    answer = call.inquiry if call.inquiry and call.inquiry.attempt == work.attempt else None
-    remembers = rules.safe_for and work.safe_until == NOW + TICK and work.first_at > NOW - SPAN
+    answer = call.inquiry if call.inquiry and call.inquiry.attempt == effect.attempt else None
+    remembers = rules.safe_for and effect.safe_until == NOW + TICK and effect.first_at > NOW - SPAN
     if can_ask and answer == Inquiry(2, True, 0):
         assert kind is ClearDoubt
     elif can_ask and (not answer or answer.not_done):
@@ -121,7 +121,7 @@ def check_free(call, approved, action, *, final, unapproved_repeat=False):
 
 STATES = {
     "free": {Attempt, BackOff, AskPermission, Report, Reuse},
-    "executing": {WaitForTwin, AskAboutDoubt},
+    "executing": {WaitForOriginal, AskAboutDoubt},
     "overdue": {AskAboutDoubt},
     "doubt": {Attempt, BackOff, AskProvider, ClearDoubt, AskAboutDoubt},
     "retry": {Attempt, BackOff, AskPermission, Report, Reuse},
@@ -138,9 +138,9 @@ def test_every_state_and_action_is_enumerated():
 @pytest.mark.parametrize("state", STATES)
 def test_every_decision_about_a_side_effect(state):
     seen = set()
-    for rules, call, approved, work in product(RULES, CALLS, (None, "approval", "repeat"), works(state)):
-        action = policy.decide(rules, call, Facts(approved), work, NOW)
-        check_effect(rules, call, approved, work, action)
+    for rules, call, approved, effect in product(RULES, CALLS, (None, "approval", "repeat"), works(state)):
+        action = policy.decide(rules, call, Facts(approved), effect, NOW)
+        check_effect(rules, call, approved, effect, action)
         seen.add(type(action))
     assert seen == STATES[state]
 
@@ -149,8 +149,8 @@ def test_every_decision_about_a_side_effect(state):
 @pytest.mark.parametrize("fact", ["is_asked", "defaults_changed", "may_repeat", "restored"])
 def test_no_approval_lets_a_call_start_its_effect_while_something_is_left_to_ask(state, fact):
     calls = [call for call in CALLS if not call.inquiry]
-    for rules, call, work in product(RULES, calls, works(state)):
-        action = policy.decide(rules, call, Facts("repeat", **{fact: True}), work, NOW)
+    for rules, call, effect in product(RULES, calls, works(state)):
+        action = policy.decide(rules, call, Facts("repeat", **{fact: True}), effect, NOW)
         if fact == "is_asked":
             assert action == WaitForAnswer()
         elif isinstance(action, Attempt):
@@ -160,9 +160,9 @@ def test_no_approval_lets_a_call_start_its_effect_while_something_is_left_to_ask
 
 
 def test_defect_of_a_call_that_a_person_wanted_is_never_left_to_the_model():
-    for rules, work in product(RULES, [None, Work("key"), Work("key", "retry")]):
+    for rules, effect in product(RULES, [None, Effect("key"), Effect("key", "retry")]):
         call = CallState(MALFORMED, cannot_redo=True)
-        assert policy.decide(rules, call, Facts(was_answered=True), work, NOW) == Strand("bad arguments")
+        assert policy.decide(rules, call, Facts(was_answered=True), effect, NOW) == Strand("bad arguments")
 
 
 def test_table_has_every_event_and_refuses_any_other_pair():
@@ -179,15 +179,15 @@ def test_table_has_every_event_and_refuses_any_other_pair():
     ]
     for state, event in illegal:
         with pytest.raises(policy.IllegalTransition, match=f"{type(event).__name__}.*{state}"):
-            policy.after(Work("key", state), event, NOW)
+            policy.after(Effect("key", state), event, NOW)
 
 
 @pytest.mark.parametrize("state", STATES)
 def test_news_of_an_older_attempt_changes_nothing(state):
-    work = Work("key", state, attempt=2, call=FIRST)
+    effect = Effect("key", state, attempt=2, call=FIRST)
     kinds = (policy.Succeeded, policy.Unsent, policy.Refused, policy.ResendFailed, policy.PassedDeadline)
-    news = [*(kind(1) for kind in kinds), policy.Failed(1, "lost"), policy.Withdrawn(1, Work("key"))]
-    assert all(policy.after(work, event, NOW) is work for event in [*news, policy.CallDropped(SECOND)])
+    news = [*(kind(1) for kind in kinds), policy.Failed(1, "lost"), policy.Withdrawn(1, Effect("key"))]
+    assert all(policy.after(effect, event, NOW) is effect for event in [*news, policy.CallDropped(SECOND)])
 
 
 def test_every_decision_about_a_read():
@@ -206,11 +206,13 @@ def test_every_decision_about_a_read():
     ],
 )
 def test_attempt_of_a_lost_owner_may_execute_until_its_deadline(state, deadline, may_execute, answers):
-    work, decisions = Work("key", state, deadline=deadline), DECISIONS["unknown-outcome"]
-    assert policy.may_still_execute(work, NOW) == may_execute
-    assert not any(policy.can_answer(work, decision) for decision in decisions)
+    effect, decisions = Effect("key", state, deadline=deadline), DECISIONS["unknown-outcome"]
+    assert policy.may_still_execute(effect, NOW) == may_execute
+    assert not any(policy.can_answer(effect, decision) for decision in decisions)
     if may_execute:
-        assert {decision for decision in decisions if policy.can_answer(work._replace(lost=True), decision)} == answers
+        assert {
+            decision for decision in decisions if policy.can_answer(effect._replace(lost=True), decision)
+        } == answers
 
 
 @pytest.mark.parametrize(
@@ -236,7 +238,7 @@ def test_wait_ends_by_what_came_first_however_late_it_is_looked_at(until, delive
 
 
 class World(NamedTuple):
-    work: Work = Work("key")
+    effect: Effect = Effect("key")
     now: datetime = NOW
     effects: int = 0
     remembered: tuple[str, datetime] | None = None
@@ -247,37 +249,37 @@ class World(NamedTuple):
 
 def attempts(world, rules):
     """Every way in which an attempt can end."""
-    work, now = policy.after(world.work, policy.Started(rules, FIRST, "owner"), world.now), world.now
-    key = work.provider_key
+    effect, now = policy.after(world.effect, policy.Started(rules, FIRST, "owner"), world.now), world.now
+    key = effect.provider_key
     assert key not in world.refusals
     posted = world
     if not (rules.safe_for and world.remembered and world.remembered[0] == key and now < world.remembered[1]):
         posted = world._replace(effects=world.effects + 1, remembered=rules.safe_for and (key, now + SPAN))
-    yield posted._replace(work=policy.after(work, policy.Succeeded(work.attempt), now))
-    yield world._replace(work=policy.after(work, policy.failure_of(work, UNSENT), now))
-    refusals = world.refusals if work.doubted else world.refusals | {key}
-    yield world._replace(work=policy.after(work, policy.failure_of(work, REFUSED), now), refusals=refusals)
+    yield posted._replace(effect=policy.after(effect, policy.Succeeded(effect.attempt), now))
+    yield world._replace(effect=policy.after(effect, policy.failure_of(effect, UNSENT), now))
+    refusals = world.refusals if effect.doubted else world.refusals | {key}
+    yield world._replace(effect=policy.after(effect, policy.failure_of(effect, REFUSED), now), refusals=refusals)
     for outside in (world, posted):
-        yield outside._replace(work=policy.after(work, policy.failure_of(work, TIMED_OUT), now))
-        yield outside._replace(work=policy.after(work, policy.ProcessDied(), now))
+        yield outside._replace(effect=policy.after(effect, policy.failure_of(effect, TIMED_OUT), now))
+        yield outside._replace(effect=policy.after(effect, policy.ProcessDied(), now))
 
 
 def successors(world):
     """What any deploy, a truthful provider, a truthful operator or the passing of time can do next."""
-    work = world.work
+    effect = world.effect
     yield world._replace(now=world.now + SPAN * 0.6)
     for safe_for, can_recover in product((None, SPAN), BOTH):
         rules = Rules("reuse", safe_for, can_recover)
-        call = CallState(inquiry=Inquiry(work.attempt, not world.effects, 0))
-        match policy.decide(rules, call, Facts(), work, world.now):
+        call = CallState(inquiry=Inquiry(effect.attempt, not world.effects, 0))
+        match policy.decide(rules, call, Facts(), effect, world.now):
             case Attempt():
                 yield from attempts(world, rules)
             case ClearDoubt():
-                yield world._replace(work=policy.after(work, policy.NotFound(), world.now))
+                yield world._replace(effect=policy.after(effect, policy.NotFound(), world.now))
             case AskAboutDoubt():
                 truthful = {"done", "abandon"} if world.effects else policy.ANSWERS.keys() - {"done"}
                 for decision in truthful:
-                    yield world._replace(work=policy.after(work, policy.ANSWERS[decision], world.now))
+                    yield world._replace(effect=policy.after(effect, policy.ANSWERS[decision], world.now))
 
 
 def test_no_history_of_eight_events_doubles_an_effect_or_misstates_it():
@@ -287,8 +289,8 @@ def test_no_history_of_eight_events_doubles_an_effect_or_misstates_it():
         seen |= frontier
     for world in seen:
         allowed = {"free": [0], "retry": [0], "done": [1], "doubt": [0, 1], "abandoned": [0, 1]}
-        assert world.effects in allowed[world.work.state], world
-    assert len({(world.work.state, world.effects) for world in seen}) == 7
+        assert world.effects in allowed[world.effect.state], world
+    assert len({(world.effect.state, world.effects) for world in seen}) == 7
 
 
 @pytest.mark.parametrize(
@@ -301,4 +303,4 @@ def test_no_history_of_eight_events_doubles_an_effect_or_misstates_it():
     ],
 )
 def test_vanished_attempt_settles_from_the_last_moment_it_could_have_been_alive(state, deadline, ended_at):
-    assert policy.after(Work("key", state, deadline=deadline), policy.ProcessDied(), NOW).ended_at == ended_at
+    assert policy.after(Effect("key", state, deadline=deadline), policy.ProcessDied(), NOW).ended_at == ended_at

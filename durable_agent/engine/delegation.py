@@ -34,7 +34,7 @@ def tool_of(name: str, description: str | None, definition: Definition) -> Tool[
 async def _run_child(
     name: str, definition: Definition, parent: Setting, call: Entry, prompt: str, taken: int = 0
 ) -> Outcome:
-    run_id, root = call.child or _child_id(parent.lease.run_id, name, call.seq, taken), parent.place.root_run_id
+    run_id, root = call.child or _child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id
     if not prompt.strip():
         return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
     spec = RunSpec(
@@ -45,7 +45,7 @@ async def _run_child(
         parent.tenant,
         to_json(parent.metadata),
         definition.thread_tool,
-        parent=Parent(parent.lease, call.seq, root, str(call.with_data(child=run_id).data)),
+        parent=Parent(parent.tenure, call.seq, root, str(call.with_data(child=run_id).data)),
         unseen=call.unseen,
     )
     data = to_json({"child": run_id})

@@ -28,8 +28,8 @@ async def call_once(setting: Setting, entries: list[Entry]) -> ToolOutcome:
     outcome = transcript.outcome_of(entries[-1])
     session.answered(outcome.result)
     if outcome.category == "transient":
-        await session.write(runs.release, setting.lease, outcome.observation, None)
+        await session.write(runs.release, setting.tenure, outcome.observation, None)
     else:
-        await session.write(runs.complete, setting.lease, None)
+        await session.write(runs.complete, setting.tenure, None)
     session.released = True
     return outcome

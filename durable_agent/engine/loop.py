@@ -20,7 +20,7 @@ _ANSWER_ATTEMPTS = 3
 
 class Loop:
     def __init__(self, setting: Setting, claim: Claim) -> None:
-        self._setting, self._session, self._lease = setting, setting.session, setting.lease
+        self._setting, self._session, self._tenure = setting, setting.session, setting.tenure
         self._asker = Asker(setting, claim)
         self._entries = claim.entries
         self._invalid_answers = 0
@@ -49,9 +49,9 @@ class Loop:
             await self._ask_again(turn, invalid)
             return None
         self._session.answered(output)
-        self._entries += await self._session.write(runs.complete, self._lease, turn)
+        self._entries += await self._session.write(runs.complete, self._tenure, turn)
         self._session.released = True
-        return transcript.result_of(self._lease.run_id, self._entries, output, self._setting.budget.usage())
+        return transcript.result_of(self._tenure.run_id, self._entries, output, self._setting.budget.usage())
 
     async def _ask_again(self, turn: Turn, invalid: InvalidAnswer) -> None:
         definition = self._setting.definition
@@ -60,7 +60,7 @@ class Loop:
         words += ", with only JSON of the schema you were given." if is_typed else "."
         if definition.tools:
             words += " If you need a tool first, make a real tool call."
-        self._entries += await self._session.write(runs.reject, self._lease, turn, Entry(0, "prompt", storable(words)))
+        self._entries += await self._session.write(runs.reject, self._tenure, turn, Entry(0, "prompt", storable(words)))
         self._invalid_answers += 1
         if self._invalid_answers >= _ANSWER_ATTEMPTS:
             remedy = "a simpler output_type or another model" if is_typed else "another model"

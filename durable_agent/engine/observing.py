@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from durable_agent import policy, transcript
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
-from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.logs import logger
 from durable_agent.models.protocol import ModelRequest
@@ -24,11 +24,11 @@ End = Callable[[Any], None]
 class Observer(Protocol):
     def run(self, agent: str | None, setting: Setting, claim: Claim) -> End: ...
     def chat(self, setting: Setting, request: ModelRequest) -> End: ...
-    def attempt(self, setting: Setting, step: Step) -> End: ...
-    def recover(self, setting: Setting, step: Step) -> End: ...
+    def attempt(self, setting: Setting, ruling: Ruling) -> End: ...
+    def recover(self, setting: Setting, ruling: Ruling) -> End: ...
     def replayed(self, spec: RunSpec) -> None: ...
     def duplicate(self, setting: Setting, call: Entry, original: CallRef) -> None: ...
-    def doubt(self, setting: Setting, step: Step) -> None: ...
+    def doubt(self, setting: Setting, ruling: Ruling) -> None: ...
 
 
 observer: Observer | None = None
@@ -39,7 +39,7 @@ class Watch:
 
     def __init__(self, setting: Setting, begin: Callable[[Observer], End]) -> None:
         self.result: Any = None
-        self._run_id = setting.lease.run_id
+        self._run_id = setting.tenure.run_id
         self._end = _safely(self._run_id, begin, observer) if observer else None
 
     def __enter__(self) -> Self:
@@ -53,7 +53,7 @@ class Watch:
 class RunWatch(Watch):
     def __init__(self, agent: str | None, setting: Setting, claim: Claim) -> None:
         super().__init__(setting, lambda observer: observer.run(agent, setting, claim))
-        log.info("Run %r %s", self._run_id, "is resumed" if setting.lease.epoch > 1 else "starts")
+        log.info("Run %r %s", self._run_id, "is resumed" if setting.tenure.epoch > 1 else "starts")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, RunPausedError):
@@ -73,21 +73,21 @@ def replayed(spec: RunSpec) -> None:
     _tell(spec.run_id, lambda observer: observer.replayed(spec))
 
 
-def decided(setting: Setting, step: Step, doubted: set[int]) -> None:
+def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
     """`doubted` holds the attempts that this call has reported: one doubt can take many steps to settle."""
-    work = step.before or step.work
-    asks = isinstance(step.action, policy.AskAboutDoubt)
-    if work and (asks or work.state == "doubt") and work.attempt not in doubted:
-        doubted.add(work.attempt)
-        log.warning("An attempt of %r in run %r may or may not have happened", step.call.tool, setting.lease.run_id)
-        _tell(setting.lease.run_id, lambda observer: observer.doubt(setting, step))
+    effect = ruling.before or ruling.effect
+    asks = isinstance(ruling.action, policy.AskAboutDoubt)
+    if effect and (asks or effect.state == "doubt") and effect.attempt not in doubted:
+        doubted.add(effect.attempt)
+        log.warning("An attempt of %r in run %r may or may not have happened", ruling.call.tool, setting.tenure.run_id)
+        _tell(setting.tenure.run_id, lambda observer: observer.doubt(setting, ruling))
 
 
 def ended(setting: Setting, call: Entry) -> None:
     if call.data and (original := transcript.duplicate_of(call.data)):
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
-        log.info(words, call.tool, setting.lease.run_id, original.seq, original.run_id)
-        _tell(setting.lease.run_id, lambda observer: observer.duplicate(setting, call, original))
+        log.info(words, call.tool, setting.tenure.run_id, original.seq, original.run_id)
+        _tell(setting.tenure.run_id, lambda observer: observer.duplicate(setting, call, original))
 
 
 def _tell(run_id: str, news: Callable[[Observer], None]) -> None:

@@ -29,8 +29,8 @@ from durable_agent.errors import (
 from durable_agent.events import RunFailed
 from durable_agent.journal.storage.db import UnsettledCommit
 from durable_agent.journal.transitions import attempts, runs
-from durable_agent.journal.transitions.calls import Step
-from durable_agent.journal.transitions.rows import Lease
+from durable_agent.journal.transitions.calls import Ruling
+from durable_agent.journal.transitions.rows import Tenure
 from durable_agent.journal.transitions.runs import Busy, Claim, RunSpec
 from durable_agent.records import RunResult, ToolOutcome
 from durable_agent.tools.identity import Place
@@ -55,7 +55,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
     """Returns a `RunResult`, or a `ToolOutcome` for a run of one call."""
     claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
-    if not claim.lease:
+    if not claim.tenure:
         return await _replay(session, spec, definition, claim)
     setting = None
     try:
@@ -70,7 +70,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
                 session.store.owe(runs.note_deps, spec.run_id)
             setting = Setting(
                 session=session,
-                lease=claim.lease,
+                tenure=claim.tenure,
                 definition=definition,
                 thread_id=claim.thread_id,
                 tenant=spec.tenant,
@@ -97,7 +97,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
             # A worker has no caller to hand a tool's SystemExit to, and would meet it again at once.
             left = not isinstance(error, Exception) and (not spec.only_if_due or _is_stopped(session, error))
             again = spec.kind == "agent" and (spec.only_if_due if left else passing)
-            await _release(session, claim.lease, error, left, standing.retry if again else None)
+            await _release(session, claim.tenure, error, left, standing.retry if again else None)
         raise
 
 
@@ -154,16 +154,16 @@ async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) ->
     return found
 
 
-def _steps_in(result: Any) -> Iterator[Step]:
+def _rulings_in(result: Any) -> Iterator[Ruling]:
     """The steps that a transition decided. The caller never learnt of them, so it started none."""
-    if isinstance(result, Step):
+    if isinstance(result, Ruling):
         yield result
     elif type(result) in (tuple, list):
         for part in result:
-            yield from _steps_in(part)
+            yield from _rulings_in(part)
 
 
-async def _release(session: Session, lease: Lease, error: BaseException, left: bool, retry: Retry | None) -> None:
+async def _release(session: Session, tenure: Tenure, error: BaseException, left: bool, retry: Retry | None) -> None:
     # The messages of foreign exceptions may carry credentials, and the journal is read by many.
     why = type(error).__name__ + (f": {credentials.redact(str(error))}" if isinstance(error, DurableAgentError) else "")
     failed = None if left else why
@@ -171,9 +171,9 @@ async def _release(session: Session, lease: Lease, error: BaseException, left: b
     wait = asked if asked and is_number(asked) else 0
     if isinstance(error, JournalError | GeneratorExit):
         if isinstance(error, UnsettledCommit):
-            session.store.owe(attempts.withdraw_if_committed, lease, list(_steps_in(error.result)))
-        session.store.owe(runs.release, lease, failed, retry, wait)
+            session.store.owe(attempts.withdraw_if_committed, tenure, list(_rulings_in(error.result)))
+        session.store.owe(runs.release, tenure, failed, retry, wait)
         if failed and session.listener:
-            session.listener.put(RunFailed(run_id=lease.run_id, error=failed))
+            session.listener.put(RunFailed(run_id=tenure.run_id, error=failed))
     else:
-        await session.write(runs.release, lease, failed, retry, wait, isinstance(error, CodeChangedError), owed=True)
+        await session.write(runs.release, tenure, failed, retry, wait, isinstance(error, CodeChangedError), owed=True)

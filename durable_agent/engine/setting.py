@@ -10,8 +10,8 @@ from durable_agent.engine.limits import Limits
 from durable_agent.engine.model.output import OutputType
 from durable_agent.engine.runtime.session import Session
 from durable_agent.errors import InvalidInputError
-from durable_agent.journal.transitions.calls import Step
-from durable_agent.journal.transitions.rows import Lease
+from durable_agent.journal.transitions.calls import Ruling
+from durable_agent.journal.transitions.rows import Tenure
 from durable_agent.models.protocol import Model
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
@@ -40,7 +40,7 @@ class Definition(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Setting:
     session: Session
-    lease: Lease
+    tenure: Tenure
     definition: Definition
     thread_id: str | None
     tenant: str | None
@@ -57,21 +57,21 @@ class Setting:
     has_model: bool
     """A model asks for the calls, be it the engine's or a guarded framework's."""
 
-    def context(self, attempt: int, step: Step | None = None) -> ToolContext:
-        work, whose = step and step.work, (step and step.stranger) or self
+    def context(self, attempt: int, ruling: Ruling | None = None) -> ToolContext:
+        effect, whose = ruling and ruling.effect, (ruling and ruling.stranger) or self
         # A wait parks the run whose arguments are sent, so a result must be addressed there.
-        run_id = work.call.run_id if work and work.call else self.lease.run_id
-        key = work.provider_key if work else ""
+        run_id = effect.call.run_id if effect and effect.call else self.tenure.run_id
+        key = effect.provider_key if effect else ""
         return ToolContext(run_id, whose.thread_id, self.tenant, whose.metadata, attempt, key, self.deps)
 
     def require_deps(self, user: str) -> None:
         """Given None instead, a tool would be in doubt, and `recover` might find no trace of what was done."""
         if self.had_deps and self.deps is None:
             raise InvalidInputError(
-                f"Run {self.lease.run_id!r} had deps and now has none, so {user} was not called. Resume it with "
+                f"Run {self.tenure.run_id!r} had deps and now has none, so {user} was not called. Resume it with "
                 "deps, or --deps on the command line. If nothing uses them any more, any object will do."
             )
 
     def is_read(self, call: Entry) -> bool:
         tool = self.definition.tools.get(call.tool)
-        return not call.work and not (tool and tool.acts)
+        return not call.effect and not (tool and tool.acts)

@@ -16,7 +16,7 @@ from durable_agent.engine import observing
 from durable_agent.engine.observing import End
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunCancelledError, RunPausedError
-from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.models.attempts import ProviderModel
 from durable_agent.models.named import NamedModel
@@ -83,7 +83,7 @@ class _Telemetry:
     def run(self, agent: str | None, setting: Setting, claim: Claim) -> End:
         labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(setting.definition.model)}
         details = {
-            "durable_agent.resumed": setting.lease.epoch > 1,
+            "durable_agent.resumed": setting.tenure.epoch > 1,
             "durable_agent.replayed_steps": sum(entry.kind == "model" for entry in claim.entries),
         }
         end = self._begin(agent, labels, _place(setting) | details)
@@ -124,14 +124,14 @@ class _Telemetry:
 
         return self._begin(labels.get("gen_ai.request.model"), labels, details, describe, trace.SpanKind.CLIENT)
 
-    def attempt(self, setting: Setting, step: Step) -> End:
-        details = _place(setting, step.call) | {
-            "durable_agent.attempt": step.call.attempts,
-            "durable_agent.side_effect": step.work is not None,
+    def attempt(self, setting: Setting, ruling: Ruling) -> End:
+        details = _place(setting, ruling.call) | {
+            "durable_agent.attempt": ruling.call.attempts,
+            "durable_agent.side_effect": ruling.effect is not None,
         }
         content = _Content(setting)
-        if self._content and step.subject:
-            details["gen_ai.tool.call.arguments"] = content.arguments(step.subject.tool, step.subject.args)
+        if self._content and ruling.subject:
+            details["gen_ai.tool.call.arguments"] = content.arguments(ruling.subject.tool, ruling.subject.args)
 
         def describe(outcome: transcript.Outcome) -> _Attributes:
             return (
@@ -140,24 +140,24 @@ class _Telemetry:
                 else {}
             )
 
-        return self._begin(step.call.tool, {_OPERATION: "execute_tool", _TOOL: step.call.tool}, details, describe)
+        return self._begin(ruling.call.tool, {_OPERATION: "execute_tool", _TOOL: ruling.call.tool}, details, describe)
 
-    def recover(self, setting: Setting, step: Step) -> End:
+    def recover(self, setting: Setting, ruling: Ruling) -> End:
         def describe(answer: Any) -> _Attributes:
             known = "done" if isinstance(answer, Done) else "not-done" if isinstance(answer, NotDone) else "unknown"
             return {"durable_agent.outcome": known}
 
-        labels = {_OPERATION: "recover", _TOOL: step.call.tool}
-        return self._begin(step.call.tool, labels, _place(setting, step.call), describe)
+        labels = {_OPERATION: "recover", _TOOL: ruling.call.tool}
+        return self._begin(ruling.call.tool, labels, _place(setting, ruling.call), describe)
 
     def duplicate(self, setting: Setting, call: Entry, original: CallRef) -> None:
         self._duplicates.add(1, {_TOOL: call.tool})
         source = {"durable_agent.duplicate_of.run_id": original.run_id, "durable_agent.duplicate_of.seq": original.seq}
         self._mark_replay("execute_tool", call.tool, {_TOOL: call.tool, **_place(setting, call), **source})
 
-    def doubt(self, setting: Setting, step: Step) -> None:
-        self._doubts.add(1, {_TOOL: step.call.tool})
-        attributes = {_TOOL: step.call.tool, "durable_agent.seq": step.call.seq}
+    def doubt(self, setting: Setting, ruling: Ruling) -> None:
+        self._doubts.add(1, {_TOOL: ruling.call.tool})
+        attributes = {_TOOL: ruling.call.tool, "durable_agent.seq": ruling.call.seq}
         trace.get_current_span().add_event("durable_agent.doubt", _given(attributes))
 
     def _count_run(self, agent: str | None, outcome: str) -> None:
@@ -222,7 +222,7 @@ def _ids(run_id: str, thread_id: str | None, tenant: str | None) -> _Attributes:
 
 
 def _place(setting: Setting, call: Entry | None = None) -> _Attributes:
-    found = _ids(setting.lease.run_id, setting.thread_id, setting.tenant)
+    found = _ids(setting.tenure.run_id, setting.thread_id, setting.tenant)
     if call:
         found |= {"durable_agent.seq": call.seq, "gen_ai.tool.call.id": call.call_id, "gen_ai.tool.type": "function"}
     return found

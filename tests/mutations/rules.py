@@ -44,7 +44,8 @@ RULES = {
     "question-binds": Edit(
         "policy:decide",
         "if facts.is_asked and",
-        "if facts.is_asked and isinstance(decide(rules, call, facts._replace(is_asked=False), work, now), Asking) and",
+        "if facts.is_asked and "
+        "isinstance(decide(rules, call, facts._replace(is_asked=False), effect, now), Asking) and",
     ),
     "approval-covers-defaults": Edit("journal.transitions.calls:_decide", "bool(past.defaults and", "bool(False and"),
     "lost-tool-stops": Edit("policy:decide", "if facts.was_answered else", "if False else"),

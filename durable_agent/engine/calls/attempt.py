@@ -18,7 +18,7 @@ from durable_agent.engine.setting import Setting
 from durable_agent.errors import InvalidInputError, JournalError, PermanentError, RunPausedError, TransientError
 from durable_agent.journal.transitions import attempts
 from durable_agent.journal.transitions.attempts import Ending
-from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.logs import logger
 from durable_agent.policy import Failure
 from durable_agent.tools.definition import Tool
@@ -29,20 +29,20 @@ from durable_agent.transcript import Entry, Outcome, Result
 log = logger(__name__)
 
 
-async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
+async def attempt(setting: Setting, call: Call, ruling: Ruling) -> Entry | None:
     """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk."""
-    session, tool, state, work = setting.session, call.tool, call.plan.state, step.work
-    assert step.subject
-    values = call.values_of(step)
-    if work and values is not None and not work.doubted and work.defaults != call.plan.defaults:
+    session, tool, state, effect = setting.session, call.tool, call.plan.state, ruling.effect
+    assert ruling.subject
+    values = call.values_of(ruling)
+    if effect and values is not None and not effect.doubted and effect.defaults != call.plan.defaults:
         call.unused = values  # The next intent will have their trace.
-        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
         return None
-    if values is None or not tool or session.interrupted or (work and work.owner != session.store.backend.owner):
-        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+    if values is None or not tool or session.interrupted or (effect and effect.owner != session.store.backend.owner):
+        await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
         state.cannot_redo = values is None
         # A resend also has no values if a default has changed, and that does not make the call invalid.
-        if values is None and _is_own(setting, step) and not (work and work.doubted):
+        if values is None and _is_own(setting, ruling) and not (effect and effect.doubted):
             state.defect = state.defect or Failure("malformed", "The arguments are no longer valid.", harmless=True)
         return None
 
@@ -50,25 +50,25 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         if tool.delegation or tool.parameters.takes_context:
             setting.require_deps(tool.name)
     except InvalidInputError:
-        await session.write(attempts.withdraw, setting.lease, step, owed=True)
+        await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
         raise
 
     if tool.delegation:
         # Whatever stops the sub-agent stops this run too: told that it failed, the model would start another.
         began = time.perf_counter()
         with session.interruptible():
-            outcome = await tool.delegation.run(setting, step.call, **values)
-        return await session.write(attempts.record, setting.lease, step, Ending(outcome, _since(began)))
+            outcome = await tool.delegation.run(setting, ruling.call, **values)
+        return await session.write(attempts.record, setting.tenure, ruling, Ending(outcome, _since(began)))
 
-    context = partial(setting.context, step.call.attempts, step)
+    context = partial(setting.context, ruling.call.attempts, ruling)
     body = partial(to_the_end, tool.parameters.bind(tool.function, values, context))
     invocation = Invocation(body, tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure
     try:
-        with Watch(setting, lambda observer: observer.attempt(setting, step)) as watch:
-            if work:
-                with ancestry.holding(session.store, work.key):
+        with Watch(setting, lambda observer: observer.attempt(setting, ruling)) as watch:
+            if effect:
+                with ancestry.holding(session.store, effect.key):
                     verdict = outcome_of(await invocation.run(session.scope), tool.name)
             else:
                 with session.interruptible():
@@ -76,9 +76,9 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
             watch.result = verdict
     except BaseException as error:
         stop = _stops_the_run(error, session.interrupted)
-        if work and invocation.thread:
-            _leave_to_finish(setting, tool, step, invocation.thread, started)
-        if isinstance(error, GeneratorExit) or (stop and (not work or invocation.thread)):
+        if effect and invocation.thread:
+            _leave_to_finish(setting, tool, ruling, invocation.thread, started)
+        if isinstance(error, GeneratorExit) or (stop and (not effect or invocation.thread)):
             raise stop or error from None
         verdict = _failure(setting, tool, error, stop)
 
@@ -87,20 +87,20 @@ async def attempt(setting: Setting, call: Call, step: Step) -> Entry | None:
         call.failures += 1
         backoff = tool.options.retry.delay(call.failures, verdict.retry_after)
         state.failure, state.attempts_left, state.backoff = verdict, backoff is not None, backoff or 0
-        state.failure_was_own = _is_own(setting, step)
-        if work and invocation.thread:
+        state.failure_was_own = _is_own(setting, ruling)
+        if effect and invocation.thread:
             # The thread reports for itself. It has used up an attempt even if it does so before the run pauses.
             return None
     ending = Ending(verdict, _since(started), backoff)
-    ended = await session.write(attempts.record, setting.lease, step, ending, owed=work is not None)
+    ended = await session.write(attempts.record, setting.tenure, ruling, ending, owed=effect is not None)
     if stop:
         raise stop
     return ended
 
 
-def _is_own(setting: Setting, step: Step) -> bool:
+def _is_own(setting: Setting, ruling: Ruling) -> bool:
     """False when the attempt carries a twin's arguments."""
-    return not step.work or step.work.call == (setting.lease.run_id, step.call.seq)
+    return not ruling.effect or ruling.effect.call == (setting.tenure.run_id, ruling.call.seq)
 
 
 async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
@@ -113,7 +113,7 @@ async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
         empty = bool(await call_hook(hook, tool.rules.timeout, value)) if hook else is_nothing(result)
     except Exception:
         words = "is_empty of %r in run %r failed, so the result is passed on"
-        log.warning(words, tool.name, setting.lease.run_id, exc_info=True)
+        log.warning(words, tool.name, setting.tenure.run_id, exc_info=True)
         empty = is_nothing(result)
     return transcript.found_nothing(result) if empty else outcome
 
@@ -140,11 +140,13 @@ def _failure(
         (logging.INFO, None) if isinstance(error, PermanentError | TransientError) else (logging.WARNING, error)
     )
     words = "An attempt of %r in run %r failed: %s"
-    log.log(level, words, tool.name, setting.lease.run_id, type(error).__name__, exc_info=cause)
+    log.log(level, words, tool.name, setting.tenure.run_id, type(error).__name__, exc_info=cause)
     return classify(error, tool.options.errors)
 
 
-def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread: Future[Any], started: float) -> None:
+def _leave_to_finish(
+    setting: Setting, tool: Tool[..., Any], ruling: Ruling, thread: Future[Any], started: float
+) -> None:
     """A thread cannot be stopped. It keeps the journal open, and so this process alive, until it has reported."""
     store = setting.session.store.hold()
 
@@ -157,10 +159,10 @@ def _leave_to_finish(setting: Setting, tool: Tool[..., Any], step: Step, thread:
             verdict = Failure("transient", "It passed its deadline half done.", harmless=False)
         else:
             verdict = outcome_of(value, tool.name)
-        store.owe(attempts.record, setting.lease, step, Ending(verdict, _since(started)))
+        store.owe(attempts.record, setting.tenure, ruling, Ending(verdict, _since(started)))
         store.release()
 
-    store.owe(attempts.mark_overdue, step.work)
+    store.owe(attempts.mark_overdue, ruling.effect)
     thread.add_done_callback(report)
 
 

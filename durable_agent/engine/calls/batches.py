@@ -11,7 +11,7 @@ from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
 from durable_agent.journal.transitions import calls, pauses, precedents
-from durable_agent.journal.transitions.calls import Step, Turn
+from durable_agent.journal.transitions.calls import Ruling, Turn
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.transcript import Entry, Unseen
 
@@ -20,7 +20,7 @@ class Batches:
     """`entries` is the run's own list, in which each call is replaced as it ends."""
 
     def __init__(self, setting: Setting, entries: list[Entry]) -> None:
-        self._setting, self._session, self._lease = setting, setting.session, setting.lease
+        self._setting, self._session, self._tenure = setting, setting.session, setting.tenure
         self._entries = entries
         self._counted: set[int] = set()
         """Positions of the last reply's calls that the budget has counted."""
@@ -47,15 +47,15 @@ class Batches:
         for entry in turn.calls[:count]:
             planned.append(call := await plan(setting, entry))
             plans.append(call.plan)
-        reply, steps = await self._session.write(calls.record_reply, self._lease, turn, plans)
+        reply, rulings = await self._session.write(calls.record_reply, self._tenure, turn, plans)
         self._entries += reply
         first = len(self._entries)
-        for step in steps:
-            self._entries.append(step.call)
+        for ruling in rulings:
+            self._entries.append(ruling.call)
         self._counted = set(range(first, first + count))
-        if blocked := await self._run_batch(first, planned, steps):
+        if blocked := await self._run_batch(first, planned, rulings):
             await self._pause(first, blocked)
-        if blocked or count < len(steps):
+        if blocked or count < len(rulings):
             await self._finish(first)
 
     def _together(self, entries: Sequence[Entry], at: int) -> int:
@@ -86,10 +86,10 @@ class Batches:
             budget.check_calls()
         return admitted
 
-    async def _run_batch(self, at: int, planned: list[Call], steps: Sequence[Step | None]) -> list[Stuck]:
+    async def _run_batch(self, at: int, planned: list[Call], rulings: Sequence[Ruling | None]) -> list[Stuck]:
         lives = []
         for n, call in enumerate(planned):
-            lives.append(see_through(self._setting, call, self._entries[at + n].seq, steps[n]))
+            lives.append(see_through(self._setting, call, self._entries[at + n].seq, rulings[n]))
         # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
         ends = [await lives[0]] if len(lives) == 1 else await asyncio.gather(*map(caught, lives))
         blocked = []
@@ -98,7 +98,7 @@ class Batches:
                 self._entries[n] = end
                 observing.ended(self._setting, end)
                 if precedents.is_abandoned(end):
-                    self._setting.unseen.append(Unseen(self._lease.run_id, end.seq, end.tool, "abandoned"))
+                    self._setting.unseen.append(Unseen(self._tenure.run_id, end.seq, end.tool, "abandoned"))
             elif isinstance(end, Stuck):
                 blocked.append(end)
             else:
@@ -110,8 +110,8 @@ class Batches:
         waiting = [entry for entry in self._entries[at:] if not entry.category]
         if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
             plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
-            await self._session.write(calls.ask_ahead, self._lease, plans)
-        if stop := await self._session.write(pauses.pause, self._lease, blocked):
+            await self._session.write(calls.ask_ahead, self._tenure, plans)
+        if stop := await self._session.write(pauses.pause, self._tenure, blocked):
             self._session.released = True
             # A run that a tool started by hand may be in another journal, which only its own error can name.
             unnamed = not (stop.pending or stop.waits)

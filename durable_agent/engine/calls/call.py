@@ -13,7 +13,7 @@ from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.transitions import attempts, calls
-from durable_agent.journal.transitions.calls import Step
+from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.logs import logger
 from durable_agent.tools import retry
@@ -23,23 +23,23 @@ from durable_agent.transcript import Entry
 log = logger(__name__)
 
 
-async def see_through(setting: Setting, call: Call, seq: int, step: Step | None) -> Entry | Stuck:
+async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | None) -> Entry | Stuck:
     """`step` is the call's first one, if it was decided in its reply's commit."""
     session, state = setting.session, call.plan.state
-    twin_wait = 0.002
+    wait = 0.002
     doubted: set[int] = set()
     while True:
-        if not step:
+        if not ruling:
             if session.interrupted:
                 raise asyncio.CancelledError
-            step = await session.write(calls.advance, setting.lease, seq, call.plan)
-        observing.decided(setting, step, doubted)
-        match step.action:
+            ruling = await session.write(calls.advance, setting.tenure, seq, call.plan)
+        observing.decided(setting, ruling, doubted)
+        match ruling.action:
             case None:
-                return step.call
+                return ruling.call
             case policy.Attempt():
                 try:
-                    if ended := await attempt(setting, call, step):
+                    if ended := await attempt(setting, call, ruling):
                         return ended
                 except RunPausedError as nested:
                     return Stuck(seq, nested=nested, delegated=bool(call.tool and call.tool.delegation))
@@ -47,43 +47,43 @@ async def see_through(setting: Setting, call: Call, seq: int, step: Step | None)
                 with session.interruptible():
                     await retry.back_off(seconds)
                 state.backoff = 0
-            case policy.WaitForTwin():
+            case policy.WaitForOriginal():
                 ancestry.refuse_to_wait(
-                    session.store, step.work and step.work.key, f"the same call of {step.call.tool}"
+                    session.store, ruling.effect and ruling.effect.key, f"the same call of {ruling.call.tool}"
                 )
-                await session.sleep(twin_wait)
-                twin_wait = min(twin_wait * 2, 0.1)
+                await session.sleep(wait)
+                wait = min(wait * 2, 0.1)
             case policy.AskProvider(after):
-                await _ask_provider(setting, call, step, after)
+                await _ask_provider(setting, call, ruling, after)
             case policy.Park():
                 return Stuck(seq, parked=True)
             case policy.AskPermission() | policy.WaitForAnswer():
                 return Stuck(seq)
             case policy.AskAboutDoubt():
-                return Stuck(seq, executing=step.work.key if step.work and step.work.in_flight else None)
-        step = None
+                return Stuck(seq, executing=ruling.effect.key if ruling.effect and ruling.effect.in_flight else None)
+        ruling = None
 
 
-async def _ask_provider(setting: Setting, call: Call, step: Step, after: float) -> None:
-    tool, work, subject = call.tool, step.work, step.subject
-    assert tool and tool.options.recover and work and subject
+async def _ask_provider(setting: Setting, call: Call, ruling: Ruling, after: float) -> None:
+    tool, effect, subject = call.tool, ruling.effect, ruling.subject
+    assert tool and tool.options.recover and effect and subject
     await setting.session.sleep(after)
-    values = call.values_of(step)
+    values = call.values_of(ruling)
     if values is None:
         call.plan.state.cannot_redo = True
         return
     setting.require_deps(f"recover of {tool.name}")
     asked_at, last = asyncio.get_running_loop().time(), call.plan.state.inquiry
-    if last and last.attempt == work.attempt:
+    if last and last.attempt == effect.attempt:
         # The wall clock is read only once for each doubt, so that a jump of it cannot cut the wait short.
         too_early_by = last.too_early_by - max(asked_at - last.at, after)
     else:
-        too_early_by = policy.time_to_settle(tool.rules, work, clock.now())
-    context = setting.context(subject.attempts, step)
+        too_early_by = policy.time_to_settle(tool.rules, effect, clock.now())
+    context = setting.context(subject.attempts, ruling)
     answer: Any = None
     try:
         with (
-            observing.Watch(setting, lambda observer: observer.recover(setting, step)) as watch,
+            observing.Watch(setting, lambda observer: observer.recover(setting, ruling)) as watch,
             setting.session.interruptible(),
         ):
             answer = watch.result = await call_hook(tool.options.recover, tool.rules.timeout, values, context)
@@ -93,8 +93,8 @@ async def _ask_provider(setting: Setting, call: Call, step: Step, after: float) 
         if not isinstance(answer, Done | NotDone):
             words = "recover of %r in run %r returned a %s, not Done(...) or NotDone()"
             log.warning(words, tool.name, context.run_id, type(answer).__name__)
-    call.plan.state.inquiry = policy.Inquiry(work.attempt, isinstance(answer, NotDone), too_early_by, asked_at)
+    call.plan.state.inquiry = policy.Inquiry(effect.attempt, isinstance(answer, NotDone), too_early_by, asked_at)
     if isinstance(answer, Done):
         confirmed = transcript.returned(None, "The provider confirmed that this was done.")
         outcome = confirmed if answer.result is None else outcome_of(answer.result, tool.name)
-        await setting.session.write(attempts.record_recovery, work, outcome)
+        await setting.session.write(attempts.record_recovery, effect, outcome)

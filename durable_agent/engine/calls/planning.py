@@ -11,7 +11,7 @@ from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
 from durable_agent.journal.transitions import precedents
-from durable_agent.journal.transitions.calls import Plan, Step
+from durable_agent.journal.transitions.calls import Plan, Ruling
 from durable_agent.logs import logger
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category
@@ -39,12 +39,12 @@ class Call:
     """The validated `args`, as long as no user code has seen them. `plan.defaults` is their trace."""
     used: dict[str, Any] = field(default_factory=dict)
 
-    def values_of(self, step: Step) -> dict[str, Any] | None:
+    def values_of(self, ruling: Ruling) -> dict[str, Any] | None:
         """The values of the step's subject. None if they are no longer valid, or cannot be made as they were.
 
         They are validated afresh, so that no attempt or hook sees what another did to its arguments.
         """
-        subject, work = step.subject, step.work
+        subject, effect = ruling.subject, ruling.effect
         if not self.tool or not subject or subject.unreadable:
             return None
         values, self.unused = self.unused, None
@@ -55,12 +55,12 @@ class Call:
             except Exception:
                 return None
             self.plan = self.plan._replace(defaults=defaults.trace(values, arguments_of(self.args)))
-        if step.subject_defaults:
+        if ruling.subject_defaults:
             constants = identity.read(self.tool.parameters, subject.args, values).reading.constants
-            if precedents.changed(step.subject_defaults, constants):
+            if precedents.changed(ruling.subject_defaults, constants):
                 return None
-        if work and work.doubted and work.defaults:
-            values = defaults.as_traced(values, self.used, work.defaults)
+        if effect and effect.doubted and effect.defaults:
+            values = defaults.as_traced(values, self.used, effect.defaults)
         if values is None:
             log.warning("A default of %r is not what the attempt in doubt had, so a person is asked", self.tool.name)
         self.used = values or {}
@@ -76,8 +76,8 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     tool = setting.definition.tools.get(entry.tool)
     if entry.data and entry.child and not (tool and tool.delegation):
         raise CodeChangedError(
-            f"Run {setting.lease.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer among "
-            "its tools and may have done a part of it. Put it back, or cancel the run."
+            f"Run {setting.tenure.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer "
+            "among its tools and may have done a part of it. Put it back, or cancel the run."
         )
     state = CallState(cannot_redo=tool is None)
     rules = tool.rules if tool else Rules()
@@ -97,7 +97,7 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     if not named:
         return Call(tool, Plan(rules, state, None, arguments.reading.constants), 0, entry.args, values)
     unseen = _unseen(setting, tool, entry) if entry.data or setting.unseen else ()
-    imported = await _imported_twin(setting, tool, named) if setting.imported else None
+    imported = await _imported_original(setting, tool, named) if setting.imported else None
     trace = defaults.trace(values, arguments.sent)
     planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
     return Call(tool, planned, 0, entry.args, values)
@@ -136,7 +136,7 @@ def _unseen(setting: Setting, tool: Tool[..., Any], call: Entry) -> list[Unseen]
     return list(known.values())
 
 
-async def _imported_twin(setting: Setting, tool: Tool[..., Any], named: Identity) -> str | None:
+async def _imported_original(setting: Setting, tool: Tool[..., Any], named: Identity) -> str | None:
     """The arguments of a call that the imported history shows as finished, and that this one may repeat."""
     if tool.rules.on_repeat == "run":
         return None
@@ -162,7 +162,7 @@ def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str,
     except ValidationError as error:
         raise _Defect("malformed", f"Invalid arguments: {complaint(error)}.") from None
     except Exception as error:
-        log.warning("A validator of %r in run %r failed", tool.name, setting.lease.run_id, exc_info=True)
+        log.warning("A validator of %r in run %r failed", tool.name, setting.tenure.run_id, exc_info=True)
         raise _Defect("malformed", f"The arguments could not be validated: {type(error).__name__}.") from None
 
 
@@ -185,7 +185,7 @@ async def _identify(
     except (_Defect, JournalError, RunPausedError):
         raise
     except Exception as error:
-        log.warning("The key of %r in run %r could not be computed", tool.name, setting.lease.run_id, exc_info=True)
+        log.warning("The key of %r in run %r could not be computed", tool.name, setting.tenure.run_id, exc_info=True)
         raise _Defect("permanent", f"The call's key could not be computed: {classify(error, {}).message}.") from None
 
 
@@ -205,5 +205,5 @@ async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) 
             return bool(await call_hook(hook, tool.rules.timeout, values, context))
     except Exception:
         words = "needs_approval of %r in run %r failed, so a person is asked"
-        log.warning(words, tool.name, setting.lease.run_id, exc_info=True)
+        log.warning(words, tool.name, setting.tenure.run_id, exc_info=True)
         return True

@@ -89,7 +89,7 @@ class Asker:
                         continue
                     raise
                 words = "Run %r goes on without attachments, since the model took no request with them: %s"
-                log.warning(words, self._setting.lease.run_id, rejection)
+                log.warning(words, self._setting.tenure.run_id, rejection)
                 await self._append(omission)
                 return reply
             raise
@@ -149,7 +149,7 @@ class Asker:
         return False
 
     async def _append(self, entry: Entry) -> None:
-        self._entries.append(await self._setting.session.write(runs.append, self._setting.lease, entry))
+        self._entries.append(await self._setting.session.write(runs.append, self._setting.tenure, entry))
 
 
 def _check(reply: Reply, model: object) -> None:

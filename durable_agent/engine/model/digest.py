@@ -60,7 +60,7 @@ def _effect(call: Entry) -> _Effect | None:
     """A duplicate may be this thread's only sign of an effect, and a refusal must not be asked for again."""
     if call.data and "duplicate_of" in json.loads(call.data):
         return _Effect(call.tool, transcript.quoted(call.args, call.secrets), "done earlier", call.content or "")
-    if call.work or call.child or call.category in ("not-run", "unknown"):
+    if call.effect or call.child or call.category in ("not-run", "unknown"):
         return _Effect(call.tool, transcript.quoted(call.args, call.secrets), call.category or "", call.content or "")
     return None
 

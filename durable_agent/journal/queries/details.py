@@ -100,7 +100,7 @@ def _sat_out(db: Db, run_id: str, found: list[Note], at: int) -> bool:
 def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
     question, key, decision, decided_by = lookups.question(db, question_id, tenant)
     decided_at, covers = db.one("SELECT decided_at, covers FROM questions WHERE id = :id", id=question_id)
-    work = effects.load(db, key) if key else None
+    effect = effects.load(db, key) if key else None
     failures = _notes(db, question.run_id, "kind = 'attempt-failed'")
     waiting = db.all(
         f"""SELECT run_id FROM runs WHERE run_id IN (SELECT run_id FROM waiters WHERE question_id = :id)
@@ -116,7 +116,7 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
         _call(db, CallRef(question.run_id, question.seq)),
         [note for note in failures if note.data["call"] == question.seq],
         _repeated(db, covers),
-        bool(work and not decision and question.reason == "unknown-outcome" and _is_executing(db, work)),
+        bool(effect and not decision and question.reason == "unknown-outcome" and _is_executing(db, effect)),
         [] if decision else [run_id for (run_id,) in waiting],
     )
 
@@ -129,10 +129,10 @@ def _repeated(db: Db, covers: str | None) -> TimelineEntry | None:
     return min(calls, key=lambda call: (ranks.get(call.category, 3), not call.attempts), default=None)
 
 
-def _is_executing(db: Db, work: policy.Work) -> bool:
-    if not (work.in_flight and work.owner) or effects.has_vanished(db, work):
+def _is_executing(db: Db, effect: policy.Effect) -> bool:
+    if not (effect.in_flight and effect.owner) or effects.has_vanished(db, effect):
         return False
-    return not policy.can_answer(work._replace(lost=db.backend.fate(db, work.owner) == "lost"), "retry")
+    return not policy.can_answer(effect._replace(lost=db.backend.fate(db, effect.owner) == "lost"), "retry")
 
 
 def _notes(db: Db, run_id: str, where: str) -> list[Note]:
@@ -163,6 +163,6 @@ def _entry(row: Any) -> TimelineEntry:
         ms,
         transcript.usage(*used) if kind == "model" else None,
         transcript.duplicate_of(data),
-        policy.Work(key, generation=generation).provider_key if attempts and generation is not None else None,
+        policy.Effect(key, generation=generation).provider_key if attempts and generation is not None else None,
         Entry(seq, kind, data=data).child,
     )

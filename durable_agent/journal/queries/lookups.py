@@ -105,7 +105,7 @@ def _left_open(db: Db, run_id: str, call: Entry) -> Entry:
         run_id=run_id,
     )
     fate: transcript.RunFate = "cancelled" if status == "cancelled" else "asked" if is_asked else "unfinished"
-    return transcript.left_open(call, precedents.may_have_happened(db, call.work), fate)
+    return transcript.left_open(call, precedents.may_have_happened(db, call.effect), fate)
 
 
 def of_tenant(tenant: Tenant) -> str:

@@ -81,6 +81,6 @@ def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
 
 def _in_flight(row: Any, live: set[str]) -> InFlight:
     run_id, seq, tool, args, key, owner, started_at, state, generation, secrets = row
-    sent = policy.Work(key, generation=generation).provider_key
+    sent = policy.Effect(key, generation=generation).provider_key
     at, alive = datetime.fromisoformat(started_at), state != "doubt" and owner in live
     return InFlight(run_id, seq, tool, transcript.shown(args, secrets)[0], sent, owner, at, state, alive)

@@ -13,8 +13,8 @@ from durable_agent.journal.transitions import effects, family, permissions, prec
 from durable_agent.journal.transitions.family import Stranger
 from durable_agent.journal.transitions.permissions import Grounds
 from durable_agent.journal.transitions.precedents import Precedent
-from durable_agent.journal.transitions.rows import Lease
-from durable_agent.policy import CallState, Facts, Failure, Rules, Work
+from durable_agent.journal.transitions.rows import Tenure
+from durable_agent.policy import CallState, Effect, Facts, Failure, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Json
 from durable_agent.text import storable, to_json
@@ -51,17 +51,17 @@ class _Past(NamedTuple):
 
 class _Decided(NamedTuple):
     action: policy.Action
-    work: Work | None
+    effect: Effect | None
     grounds: Grounds | None
 
 
-class Step(NamedTuple):
+class Ruling(NamedTuple):
     """Where a call stands, and what the engine is to do. It has no `action` once it has ended."""
 
     call: Entry
     action: policy.Action | None = None
-    work: Work | None = None
-    before: Work | None = None
+    effect: Effect | None = None
+    before: Effect | None = None
     """The work before this step's intent, to which withdrawing returns it."""
     subject: Entry | None = None
     """The call whose arguments an attempt or `recover` must use."""
@@ -81,10 +81,10 @@ class Turn(NamedTuple):
     duration_ms: int
 
 
-def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tuple[list[Entry], list[Step]]:
+def record_reply(db: Db, tenure: Tenure, turn: Turn, first: Sequence[Plan]) -> tuple[list[Entry], list[Ruling]]:
     """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
-    reply, run_id = turn.reply, lease.run_id
-    last_seq, tools = rows.fence(db, lease)
+    reply, run_id = turn.reply, tenure.run_id
+    last_seq, tools = rows.fence(db, tenure)
     seq = last_seq + 1
     db.run(
         "UPDATE runs SET reply_seq = :seq, last_seq = :last, tools = :tools, updated_at = :now WHERE run_id = :run_id",
@@ -97,17 +97,17 @@ def record_reply(db: Db, lease: Lease, turn: Turn, first: Sequence[Plan]) -> tup
     if reply:
         reply = as_entry((seq, *reply[1:]))
         _insert_reply(db, run_id, reply, turn)
-    steps = []
+    rulings = []
     for n, asked in enumerate(turn.calls):
         call = as_entry((seq + 1 + n, *asked[1:]))
-        steps.append(_place(db, run_id, call, first[n] if n < len(first) else None))
-    return [reply] if reply else [], steps
+        rulings.append(_place(db, run_id, call, first[n] if n < len(first) else None))
+    return [reply] if reply else [], rulings
 
 
-def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
+def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Ruling:
     """Insert a call. One that starts at once, as most do, is inserted as started."""
     seq, ref = call.seq, CallRef(run_id, call.seq)
-    action, work, _ = _decide(db, ref, call, plan, _Past({})) if plan else (None, None, None)
+    action, effect, _ = _decide(db, ref, call, plan, _Past({})) if plan else (None, None, None)
     row = {"run_id": run_id, "seq": seq, "kind": "tool", "tool": call.tool, "call_id": call.call_id, "args": call.args}
     if call.data:
         row["data"] = call.data
@@ -115,15 +115,15 @@ def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Step:
         row["secrets"] = call.secrets
     if not (plan and isinstance(action, policy.Attempt)):
         db.insert("entries", row)
-        return _advance(db, run_id, call, plan) if plan else Step(call)
-    step = _intend(db, ref, call, plan, action, work)
-    row["attempts"], row["start_seq"], row["started_at"] = step.call.attempts, seq, db.stamp
-    if step.work:
-        row["work"], row["generation"] = step.work.key, step.work.generation
+        return _advance(db, run_id, call, plan) if plan else Ruling(call)
+    ruling = _intend(db, ref, call, plan, action, effect)
+    row["attempts"], row["start_seq"], row["started_at"] = ruling.call.attempts, seq, db.stamp
+    if ruling.effect:
+        row["work"], row["generation"] = ruling.effect.key, ruling.effect.generation
     if plan.constants:
         row["defaults"] = _encoded(_public(call, plan.constants))
     db.insert("entries", row)
-    return step
+    return ruling
 
 
 def _insert_reply(db: Db, run_id: str, reply: Entry, turn: Turn) -> None:
@@ -135,17 +135,17 @@ def _insert_reply(db: Db, run_id: str, reply: Entry, turn: Turn) -> None:
     db.insert("entries", row)
 
 
-def advance(db: Db, lease: Lease, seq: int, plan: Plan) -> Step:
-    rows.fence(db, lease)
-    return _advance(db, lease.run_id, rows.load_call(db, CallRef(lease.run_id, seq)), plan)
+def advance(db: Db, tenure: Tenure, seq: int, plan: Plan) -> Ruling:
+    rows.fence(db, tenure)
+    return _advance(db, tenure.run_id, rows.load_call(db, CallRef(tenure.run_id, seq)), plan)
 
 
-def ask_ahead(db: Db, lease: Lease, open_calls: Sequence[tuple[int, Plan]]) -> None:
+def ask_ahead(db: Db, tenure: Tenure, open_calls: Sequence[tuple[int, Plan]]) -> None:
     """Ask now for the approvals that a reply's later calls will need, so that a person sees them together."""
-    rows.fence(db, lease)
+    rows.fence(db, tenure)
     earlier = set()
     for seq, plan in open_calls:
-        ref = CallRef(lease.run_id, seq)
+        ref = CallRef(tenure.run_id, seq)
         call = rows.load_call(db, ref)
         if call.category:
             continue
@@ -178,22 +178,24 @@ def _past(db: Db, ref: CallRef) -> _Past:
 
 def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Decided:
     rules, identity, constants = plan.rules, plan.identity, plan.constants
-    work: Work | None
+    effect: Effect | None
     found: list[Precedent] = []
     if identity:
-        work, found = precedents.find(db, call, rules, identity)
+        effect, found = precedents.find(db, call, rules, identity)
         known = {earlier.ref for earlier in found}
-        unseen = (earlier for earlier in plan.unseen if earlier.ref not in known and earlier.ref != work.done_by)
+        unseen = (earlier for earlier in plan.unseen if earlier.ref not in known and earlier.ref != effect.done_by)
         found += precedents.among_unseen(db, call, identity, unseen) if plan.unseen else ()
     else:
-        work = effects.current(db, call.work) if call.work else None
-    done_by, state = work and work.done_by, plan.state
-    if work and work.call and work.state in (policy.DOUBT, policy.RETRY):
-        stranger = family.stranger(db, ref.run_id, work.call.run_id)
+        effect = effects.current(db, call.effect) if call.effect else None
+    done_by, state = effect and effect.done_by, plan.state
+    if effect and effect.call and effect.state in (policy.DOUBT, policy.RETRY):
+        stranger = family.stranger(db, ref.run_id, effect.call.run_id)
         if stranger and stranger.had_deps:
             # This run's deps may stand for another customer, who would be paid, or in whose account nothing is found.
             state = replace(state, cannot_redo=True)
-            found += precedents.alike(db, [work.call])  # A retry that a person has ordered is not pushed aside unasked.
+            found += precedents.alike(
+                db, [effect.call]
+            )  # A retry that a person has ordered is not pushed aside unasked.
     if identity and past.unread is not None and (dropped := set(identity.reading.unread) - set(past.unread)):
         defect = Failure("malformed", f"The tool would ignore {', '.join(sorted(dropped))}.", harmless=True)
         state = replace(state, defect=defect, cannot_redo=True)
@@ -201,51 +203,53 @@ def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Deci
     facts = Facts(
         approved=call.approved,
         is_asked=past.question is not None,
-        is_overtaken=bool(past.question and work and work.call and questions.predates(db, past.question, work.call)),
+        is_overtaken=bool(
+            past.question and effect and effect.call and questions.predates(db, past.question, effect.call)
+        ),
         was_answered=past.was_answered,
         defaults_changed=bool(past.defaults and constants is not None and precedents.changed(past.defaults, constants)),
         done_in_this_run=bool(done_by and family.root(db, done_by.run_id) == family.root(db, ref.run_id)),
         may_repeat=bool(found) or imported is not None,
         restored=bool(identity and plan.restored and not permissions.has_caught_up(db, ref, call, plan.restored)),
     )
-    action = policy.decide(rules, state, facts, work, db.now)
+    action = policy.decide(rules, state, facts, effect, db.now)
     if not isinstance(action, policy.AskPermission):
-        return _Decided(action, work, None)
+        return _Decided(action, effect, None)
     if action.is_same and done_by:
         found.insert(0, Precedent(done_by, "same", precedents.LIKENESS_APPROVED))
     needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
     restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
     grounds = Grounds(found, imported, restored, needs_approval, past.defaults, _public(call, constants or {}), unread)
-    return _Decided(action, work, grounds)
+    return _Decided(action, effect, grounds)
 
 
-def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
+def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Ruling:
     if call.category:
-        return Step(call)
+        return Ruling(call)
     ref = CallRef(run_id, call.seq)
     if call.data == transcript.WAITING:
         outcome = waits.outcome(db, ref, call)
-        return _end(db, ref, call, outcome) if outcome else Step(call, policy.Park())
-    if call.child and not call.work:
-        return Step(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
+        return _end(db, ref, call, outcome) if outcome else Ruling(call, policy.Park())
+    if call.child and not call.effect:
+        return Ruling(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
     past = _past(db, ref)
-    action, work, _ = decided = _decide(db, ref, call, plan, past)
+    action, effect, _ = decided = _decide(db, ref, call, plan, past)
 
     if isinstance(action, policy.ClearDoubt):
-        assert work and work.call
-        effects.apply(db, work, policy.NotFound())
-        rows.note(db, work.call.run_id, "recovered", call=work.call.seq, happened=False)
+        assert effect and effect.call
+        effects.apply(db, effect, policy.NotFound())
+        rows.note(db, effect.call.run_id, "recovered", call=effect.call.seq, happened=False)
         return _advance(db, run_id, call, plan)
     if isinstance(action, policy.Attempt):
         if plan.constants and plan.constants != past.defaults and not action.redo:
             _record_defaults(db, ref, _public(call, plan.constants))
-        return _mark_started(db, ref, _intend(db, ref, call, plan, action, work))
+        return _mark_started(db, ref, _intend(db, ref, call, plan, action, effect))
     if isinstance(action, policy.Reuse):
-        assert work
-        return _end(db, ref, call, precedents.duplicate(db, ref, call, plan.identity, work))
+        assert effect
+        return _end(db, ref, call, precedents.duplicate(db, ref, call, plan.identity, effect))
     if isinstance(action, policy.Report):
-        if work:
-            effects.apply(db, work, policy.CallDropped(ref))
+        if effect:
+            effects.apply(db, effect, policy.CallDropped(ref))
         return _end(db, ref, call, transcript.reported(action.category, rows.redacted(action.message, call)))
     if isinstance(action, policy.Strand):
         raise CodeChangedError(
@@ -254,25 +258,27 @@ def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Step:
             "as it was, or cancel it."
         )
 
-    if work and work.unsettled and call.work != work.key and not isinstance(action, policy.WaitForAnswer):
-        call = call._replace(work=work.key)
-        db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=work.key, **ref._asdict())
+    if effect and effect.unsettled and call.effect != effect.key and not isinstance(action, policy.WaitForAnswer):
+        call = call._replace(effect=effect.key)
+        db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=effect.key, **ref._asdict())
         if plan.constants and not past.defaults:
             # A deploy must not change what the call is waiting for.
             _record_defaults(db, ref, _public(call, plan.constants))
     if isinstance(action, policy.Asking):
         _ask(db, ref, call, decided, past)
-    step = Step(call, action, work)
+    ruling = Ruling(call, action, effect)
     return (
-        _on_behalf(db, ref, step, work.call) if isinstance(action, policy.AskProvider) and work and work.call else step
+        _on_behalf(db, ref, ruling, effect.call)
+        if isinstance(action, policy.AskProvider) and effect and effect.call
+        else ruling
     )
 
 
-def _on_behalf(db: Db, ref: CallRef, step: Step, sender: CallRef) -> Step:
+def _on_behalf(db: Db, ref: CallRef, ruling: Ruling, sender: CallRef) -> Ruling:
     """Name the call whose arguments the step is to use."""
     if sender == ref:
-        return step._replace(subject=step.call)
-    return step._replace(
+        return ruling._replace(subject=ruling.call)
+    return ruling._replace(
         subject=rows.load_call(db, sender),
         subject_defaults=rows.load_defaults(db, sender),
         stranger=family.stranger(db, ref.run_id, sender.run_id),
@@ -280,21 +286,21 @@ def _on_behalf(db: Db, ref: CallRef, step: Step, sender: CallRef) -> Step:
 
 
 def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> None:
-    action, work, grounds = decided
+    action, effect, grounds = decided
     if isinstance(action, policy.AskAboutDoubt):
-        assert work
-        if not work.lost:
+        assert effect
+        if not effect.lost:
             # A process that is seen alive past its deadline, as a frozen one is, may send its request at any time.
-            effects.apply(db, work, policy.PassedDeadline(work.attempt))
-        questions.ask_about_doubt(db, ref, work, action.detail)
+            effects.apply(db, effect, policy.PassedDeadline(effect.attempt))
+        questions.ask_about_doubt(db, ref, effect, action.detail)
     elif isinstance(action, policy.AskPermission):
         assert grounds
         if has_changed := precedents.changed(past.defaults, grounds.defaults):
             # What was approved, or was to be retried, is not what would now run.
             db.run("UPDATE entries SET approved = NULL WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
-        if work:
+        if effect:
             # The new defaults also rule out the retry of another call that this one was waiting for.
-            effects.apply(db, work, policy.CallDropped(work.call if has_changed and work.call else ref))
+            effects.apply(db, effect, policy.CallDropped(effect.call if has_changed and effect.call else ref))
         _record_defaults(db, ref, grounds.defaults)
         said = permissions.detail(db, ref, call, grounds), permissions.covered(db, call, grounds)
         questions.ask(db, ref, action.reason, *said)
@@ -320,33 +326,33 @@ def _encoded(constants: Json) -> str:
     return storable(to_json(constants))
 
 
-def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, work: Work | None) -> Step:
-    if not work:
-        return Step(call.attempted(None), action, subject=call)
-    sender = work.call if action.redo and work.call else ref
+def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, effect: Effect | None) -> Ruling:
+    if not effect:
+        return Ruling(call.attempted(None), action, subject=call)
+    sender = effect.call if action.redo and effect.call else ref
     started = policy.Started(plan.rules, sender, db.backend.owner, plan.defaults)
     # After a person's "retry" nothing has happened yet, so later calls are compared with the values that are sent now.
-    is_afresh = work.state == policy.RETRY and sender == ref and plan.identity and plan.identity.key == work.key
-    intent = effects.apply(db, work, started, plan.identity if is_afresh or not action.redo else None)
-    step = Step(call.attempted(work.key), action, intent, work, call)
-    return step if sender == ref else _on_behalf(db, ref, step, sender)
+    is_afresh = effect.state == policy.RETRY and sender == ref and plan.identity and plan.identity.key == effect.key
+    intent = effects.apply(db, effect, started, plan.identity if is_afresh or not action.redo else None)
+    ruling = Ruling(call.attempted(effect.key), action, intent, effect, call)
+    return ruling if sender == ref else _on_behalf(db, ref, ruling, sender)
 
 
-def _mark_started(db: Db, ref: CallRef, step: Step) -> Step:
+def _mark_started(db: Db, ref: CallRef, ruling: Ruling) -> Ruling:
     db.run(
         """UPDATE entries SET attempts = :attempts, work = :work, start_seq = coalesce(start_seq, :start_seq),
             generation = :generation, started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
         run_id=ref.run_id,
         seq=ref.seq,
-        attempts=step.call.attempts,
-        work=step.call.work,
-        generation=step.work and step.work.generation,
-        start_seq=ref.seq if step.call.attempts > 1 else rows.next_seq(db, ref.run_id),
+        attempts=ruling.call.attempts,
+        work=ruling.call.effect,
+        generation=ruling.effect and ruling.effect.generation,
+        start_seq=ref.seq if ruling.call.attempts > 1 else rows.next_seq(db, ref.run_id),
         now=db.stamp,
     )
-    return step
+    return ruling
 
 
-def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Step:
+def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Ruling:
     rows.close_question(db, ref)
-    return Step(call.ended(rows.end_call(db, ref, outcome) or outcome))
+    return Ruling(call.ended(rows.end_call(db, ref, outcome) or outcome))

@@ -43,7 +43,7 @@ def ask_about_doubts(db: Db, run_id: str) -> None:
     sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
     for seq, key, attempts in db.all(sql, run_id=run_id):
         ref = CallRef(run_id, seq)
-        work = effects.apply(db, effects.current(db, key), policy.CallDropped(ref))
+        effect = effects.apply(db, effects.current(db, key), policy.CallDropped(ref))
         # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
-        if work.unsettled and attempts:
-            questions.ask_about_doubt(db, ref, work, work.why or "its last attempt was still running")
+        if effect.unsettled and attempts:
+            questions.ask_about_doubt(db, ref, effect, effect.why or "its last attempt was still running")

@@ -8,7 +8,7 @@ from durable_agent import clock, policy
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.processes import Fate
 from durable_agent.journal.transitions import rows
-from durable_agent.policy import Work
+from durable_agent.policy import Effect
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity
 from durable_agent.text import storable
@@ -21,33 +21,35 @@ _LOAD = f"""SELECT {", ".join(_STATE)}, EXISTS (
 ) FROM work w WHERE key = :key"""
 
 
-def apply(db: Db, work: Work, event: policy.Event, identity: Identity | None = None, by: str | None = None) -> Work:
+def apply(
+    db: Db, effect: Effect, event: policy.Event, identity: Identity | None = None, by: str | None = None
+) -> Effect:
     """Record an event, and tell the runs that wait for the effect. Returns `work` itself if the event is ignored.
 
     A call that starts an attempt with its own arguments gives its `identity`. `by` names whoever reports a success.
     """
-    changed = policy.after(work, event, db.now)
-    if changed is work:
-        return work
-    _save(db, changed, identity, is_new=not work.attempt)
+    changed = policy.after(effect, event, db.now)
+    if changed is effect:
+        return effect
+    _save(db, changed, identity, is_new=not effect.attempt)
     # Whoever takes a person's answer closes that question with it.
-    if work.is_asked_about and work.call and not (changed.in_flight or isinstance(event, policy.Answered)):
+    if effect.is_asked_about and effect.call and not (changed.in_flight or isinstance(event, policy.Answered)):
         if changed.state != policy.DOUBT:
-            rows.close_question(db, work.call, *(("done", by) if isinstance(event, policy.Succeeded) else ()))
-        elif work.state != policy.EXECUTING or work.owner != db.backend.owner:
+            rows.close_question(db, effect.call, *(("done", by) if isinstance(event, policy.Succeeded) else ()))
+        elif effect.state != policy.EXECUTING or effect.owner != db.backend.owner:
             # The runs that paused while the attempt ran can now try `recover`, or send it again.
-            rows.wake_waiters(db, work.call)
+            rows.wake_waiters(db, effect.call)
     return changed
 
 
-def load(db: Db, key: str) -> Work:
+def load(db: Db, key: str) -> Effect:
     row = db.one(_LOAD, key=key)
     if not row:
-        return Work(key)
+        return Effect(key)
     state, generation, attempt, run_id, seq, done_run_id, done_seq, doubted, owner, why, defaults, *stamps, asked = row
     call, done_by = run_id and CallRef(run_id, seq), done_run_id and CallRef(done_run_id, done_seq)
     first_at, safe_until, deadline, ended_at = [stamp and datetime.fromisoformat(stamp) for stamp in stamps]
-    return Work(
+    return Effect(
         key,
         state,
         generation,
@@ -66,44 +68,44 @@ def load(db: Db, key: str) -> Work:
     )
 
 
-def current(db: Db, key: str) -> Work:
+def current(db: Db, key: str) -> Effect:
     """The effect as it stands, once it is known whether the process that executes it still lives."""
-    work = load(db, key)
-    fate = _fate(db, work)
+    effect = load(db, key)
+    fate = _fate(db, effect)
     if fate == "dead":
-        return apply(db, work, policy.ProcessDied())
-    return work._replace(lost=True) if fate == "lost" else work
+        return apply(db, effect, policy.ProcessDied())
+    return effect._replace(lost=True) if fate == "lost" else effect
 
 
-def has_vanished(db: Db, work: Work) -> bool:
-    return _fate(db, work) == "dead"
+def has_vanished(db: Db, effect: Effect) -> bool:
+    return _fate(db, effect) == "dead"
 
 
-def _fate(db: Db, work: Work) -> Fate | None:
-    if not (work.in_flight and work.owner):
+def _fate(db: Db, effect: Effect) -> Fate | None:
+    if not (effect.in_flight and effect.owner):
         return None
-    fate = db.backend.fate(db, work.owner)
-    return "dead" if fate == "lost" and not policy.may_still_execute(work, clock.now()) else fate
+    fate = db.backend.fate(db, effect.owner)
+    return "dead" if fate == "lost" and not policy.may_still_execute(effect, clock.now()) else fate
 
 
-def _save(db: Db, work: Work, identity: Identity | None, is_new: bool) -> None:
+def _save(db: Db, effect: Effect, identity: Identity | None, is_new: bool) -> None:
     """Only the columns that are not NULL are bound, since sqlite3 is slow to bind a None."""
     stored: dict[str, Any] = {
-        "key": work.key,
-        "state": work.state,
-        "generation": work.generation,
-        "attempt": work.attempt,
-        "doubted": int(work.doubted),
+        "key": effect.key,
+        "state": effect.state,
+        "generation": effect.generation,
+        "attempt": effect.attempt,
+        "doubted": int(effect.doubted),
     }
-    if work.call:
-        stored["run_id"], stored["seq"] = work.call
-    if work.done_by:
-        stored["done_run_id"], stored["done_seq"] = work.done_by
+    if effect.call:
+        stored["run_id"], stored["seq"] = effect.call
+    if effect.done_by:
+        stored["done_run_id"], stored["done_seq"] = effect.done_by
     for column in _TIMES:
-        if moment := getattr(work, column):
+        if moment := getattr(effect, column):
             stored[column] = clock.stamp(moment)
     for column in _TEXTS:
-        if text := getattr(work, column):
+        if text := getattr(effect, column):
             stored[column] = storable(text)
     if identity:
         stored["mark"], stored["traits"] = identity.mark, storable(identity.traits.encoded())

@@ -8,7 +8,7 @@ from durable_agent.errors import RunPausedError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.transitions import effects, questions, rows, runs, schedule, waits
-from durable_agent.journal.transitions.rows import Lease
+from durable_agent.journal.transitions.rows import Tenure
 from durable_agent.records import CallRef, Question, Wait
 
 
@@ -29,10 +29,10 @@ class Stop(NamedTuple):
     waits: list[Wait]
 
 
-def pause(db: Db, lease: Lease, stuck: Sequence[Stuck]) -> Stop | None:
+def pause(db: Db, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | None:
     """Returns what the run waits for, or None if there is news for one of the calls and the run goes on."""
-    rows.fence(db, lease)
-    run_id, dues = lease.run_id, [waits.next_due(db, lease.run_id)]
+    rows.fence(db, tenure)
+    run_id, dues = tenure.run_id, [waits.next_due(db, tenure.run_id)]
     for call in stuck:
         ref = CallRef(run_id, call.seq)
         if call.nested and not call.delegated:

@@ -138,7 +138,7 @@ def _compared(db: Db, ref: CallRef, call: Entry, grounds: Grounds, earlier: Prec
     story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}{elsewhere}")
     original = rows.load_call(db, earlier.ref)
     if not original.category and original.data != transcript.WAITING:
-        is_sent = precedents.may_have_happened(db, original.work)
+        is_sent = precedents.may_have_happened(db, original.effect)
         story += ". " + (
             "It was sent and never confirmed, so check with the provider" if is_sent else "It may still run"
         )

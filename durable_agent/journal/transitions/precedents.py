@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from durable_agent import forms, policy, repeats, transcript
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.transitions import effects, family, rows
-from durable_agent.policy import Rules, Work
+from durable_agent.policy import Effect, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Earlier, Identity
 from durable_agent.transcript import Entry, Unseen, arguments_of
@@ -30,9 +30,9 @@ class Precedent(NamedTuple):
     """What the earlier call's `waived` becomes if the person approves."""
 
 
-def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, list[Precedent]]:
+def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Effect, list[Precedent]]:
     """The call's own effect, and the earlier calls of which nobody can be sure whether it repeats them."""
-    own = effects.current(db, call.work) if call.work else None
+    own = effects.current(db, call.effect) if call.effect else None
     if own and own.holder:
         return own, []  # A call stays with the effect that it first met, whatever a deploy has made of its tool.
     if rules.on_repeat == "run":
@@ -42,19 +42,19 @@ def find(db: Db, call: Entry, rules: Rules, identity: Identity) -> tuple[Work, l
         verdict = repeats.compare(identity, earlier, rules.on_repeat != "ask")
         if verdict == "new":
             continue
-        work = effects.current(db, earlier.key)
-        if verdict == "same" and work.holder and (earlier.traits or _names_agree(db, call, rules, work.holder)):
-            return work, []
-        if work.holder:
-            holders.append(work.holder)
-        if work.holder or verdict == "unsure":
+        effect = effects.current(db, earlier.key)
+        if verdict == "same" and effect.holder and (earlier.traits or _names_agree(db, call, rules, effect.holder)):
+            return effect, []
+        if effect.holder:
+            holders.append(effect.holder)
+        if effect.holder or verdict == "unsure":
             # Even if it has not happened, other calls may wait for it, and would take this call's outcome for theirs.
-            taken.add(work.key)
+            taken.add(effect.key)
         else:
-            unused.append(work)  # It has not happened, but its count says which provider keys are used up.
-    own = next((work for work in unused if work.key not in taken), None)
+            unused.append(effect)  # It has not happened, but its count says which provider keys are used up.
+    own = next((effect for effect in unused if effect.key not in taken), None)
     if not own:
-        own = effects.current(db, identity.spare_key) if identity.key in taken else Work(identity.key)
+        own = effects.current(db, identity.spare_key) if identity.key in taken else Effect(identity.key)
     return own, alike(db, holders)
 
 
@@ -147,19 +147,19 @@ def is_abandoned(call: Entry) -> bool:
     return call.category == "unknown" and (call.content or "").startswith(_ABANDONED)
 
 
-def duplicate(db: Db, ref: CallRef, call: Entry, identity: Identity | None, work: Work) -> transcript.Outcome:
+def duplicate(db: Db, ref: CallRef, call: Entry, identity: Identity | None, effect: Effect) -> transcript.Outcome:
     """The outcome of a call whose effect is done already."""
-    assert work.done_by
-    original = rows.load_call(db, work.done_by)
-    did_as_asked = not (identity and identity.traits.key) or _agrees(db, call, identity, original, work)
-    shown = original if rows.share_a_thread(db, ref.run_id, work.done_by.run_id) else None
-    return transcript.duplicate(call, shown, work.done_by, did_as_asked)
+    assert effect.done_by
+    original = rows.load_call(db, effect.done_by)
+    did_as_asked = not (identity and identity.traits.key) or _agrees(db, call, identity, original, effect)
+    shown = original if rows.share_a_thread(db, ref.run_id, effect.done_by.run_id) else None
+    return transcript.duplicate(call, shown, effect.done_by, did_as_asked)
 
 
-def _agrees(db: Db, call: Entry, identity: Identity, original: Entry, work: Work) -> bool:
+def _agrees(db: Db, call: Entry, identity: Identity, original: Entry, effect: Effect) -> bool:
     """Whether the arguments outside the key are those that ran."""
-    assert work.done_by
-    (traits,) = db.one("SELECT traits FROM work WHERE key = :key", key=work.key)
+    assert effect.done_by
+    (traits,) = db.one("SELECT traits FROM work WHERE key = :key", key=effect.key)
     if traits and repeats.has_values_of(identity.reading, repeats.Traits.decoded(traits)):
         return True
     then, now, constants = arguments_of(original.args), arguments_of(call.args), identity.reading.constants
@@ -167,7 +167,7 @@ def _agrees(db: Db, call: Entry, identity: Identity, original: Entry, work: Work
         is_erased = original.data == transcript.ERASED
         return is_erased or forms.loose({**constants, **then}) == forms.loose({**constants, **now})
     # With the same JSON and the same constant defaults, only a generated value can differ.
-    return forms.exact(then) == forms.exact(now) and not changed(rows.load_defaults(db, work.done_by), constants)
+    return forms.exact(then) == forms.exact(now) and not changed(rows.load_defaults(db, effect.done_by), constants)
 
 
 def changed(then: repeats.Json, now: repeats.Json) -> str:

@@ -8,7 +8,7 @@ from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.transitions import effects, permissions, rows
-from durable_agent.policy import Work
+from durable_agent.policy import Effect
 from durable_agent.records import DECISIONS, CallRef, Decision, Question, Reason
 from durable_agent.text import storable
 from durable_agent.transcript import Result
@@ -29,9 +29,9 @@ def ask(db: Db, about: CallRef, reason: Reason, detail: str, covers: str) -> Non
     wait_on(db, about, _open(db, about, reason, detail, covers=covers))
 
 
-def ask_about_doubt(db: Db, asker: CallRef, work: Work, detail: str) -> None:
+def ask_about_doubt(db: Db, asker: CallRef, effect: Effect, detail: str) -> None:
     """Open a question, or join the one that is open. A doubt has one question, whichever call meets it."""
-    about = work.call or asker
+    about = effect.call or asker
     found = db.one(
         "SELECT id, reason, detail FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL",
         **about._asdict(),
@@ -42,11 +42,11 @@ def ask_about_doubt(db: Db, asker: CallRef, work: Work, detail: str) -> None:
         found = None
     if found and not found[2].startswith(storable(detail)):
         db.run("UPDATE questions SET detail = :detail WHERE id = :id", id=found[0], detail=storable(detail))
-    wait_on(db, asker, found[0] if found else _open(db, about, "unknown-outcome", detail, doubted=work))
+    wait_on(db, asker, found[0] if found else _open(db, about, "unknown-outcome", detail, doubted=effect))
 
 
 def _open(
-    db: Db, about: CallRef, reason: Reason, detail: str, covers: str | None = None, doubted: Work | None = None
+    db: Db, about: CallRef, reason: Reason, detail: str, covers: str | None = None, doubted: Effect | None = None
 ) -> int:
     (number,) = db.one(
         """INSERT INTO questions (run_id, seq, reason, work, idempotency_key, detail, covers, asked_at)
@@ -90,20 +90,20 @@ def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Questio
 
     ended = [about]
     if question.reason == "unknown-outcome":
-        work = effects.current(db, key)
-        if work.lost and not policy.can_answer(work, answer.decision):
+        effect = effects.current(db, key)
+        if effect.lost and not policy.can_answer(effect, answer.decision):
             raise DecisionError(
-                f"Question {question_id} cannot be answered {answer.decision!r} yet: {work.owner} may be executing "
-                f"the attempt until its deadline, {clock.stamp(work.deadline)}. Answer after that."
+                f"Question {question_id} cannot be answered {answer.decision!r} yet: {effect.owner} may be executing "
+                f"the attempt until its deadline, {clock.stamp(effect.deadline)}. Answer after that."
             )
-        if not policy.can_answer(work, answer.decision):
+        if not policy.can_answer(effect, answer.decision):
             raise DecisionError(
-                f"Question {question_id} cannot be answered yet: an attempt is still running in {work.owner}. "
+                f"Question {question_id} cannot be answered yet: an attempt is still running in {effect.owner}. "
                 "Wait for it to end, or end that process."
             )
-        work = effects.apply(db, work, policy.ANSWERS[answer.decision])
+        effect = effects.apply(db, effect, policy.ANSWERS[answer.decision])
         if lookups.run(db, question.run_id, ...).status == "cancelled":
-            effects.apply(db, work, policy.CallDropped(about))
+            effects.apply(db, effect, policy.CallDropped(about))
         if answer.decision in ("skip", "abandon"):
             ended += _twins(db, question_id, key, about)
     elif answer.decision == "approve":

@@ -10,28 +10,28 @@ from durable_agent.records import CallRef
 from durable_agent.text import storable, to_json
 from durable_agent.transcript import WAITING, Entry, Outcome, Parking, as_entry, shown
 
-ENTRY = ", ".join(f"e.{column}" for column in Entry._fields)
+ENTRY = ", ".join(f"e.{column}" for column in Entry._fields).replace("e.effect", "e.work")
 IS_MESSAGE = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission')"
 
 
-class Lease(NamedTuple):
+class Tenure(NamedTuple):
     """The right to write to a run. It has no expiry: the next owner's epoch ends it."""
 
     run_id: str
     epoch: int
 
 
-def fence(db: Db, lease: Lease) -> tuple[int, str | None]:
+def fence(db: Db, tenure: Tenure) -> tuple[int, str | None]:
     """Returns the run's `last_seq` and `tools`, which saves a reply a statement."""
-    row = db.one("SELECT status, epoch, owner, last_seq, tools FROM runs WHERE run_id = :run_id", run_id=lease.run_id)
+    row = db.one("SELECT status, epoch, owner, last_seq, tools FROM runs WHERE run_id = :run_id", run_id=tenure.run_id)
     status, epoch, owner, last_seq, tools = row or (None, None, None, 0, None)
     if status == "cancelled":
-        raise cancelled(lease.run_id)
-    if epoch != lease.epoch:
-        raise JournalError(f"Another process has taken over run {lease.run_id!r}. Call again to get its result.")
+        raise cancelled(tenure.run_id)
+    if epoch != tenure.epoch:
+        raise JournalError(f"Another process has taken over run {tenure.run_id!r}. Call again to get its result.")
     if owner != db.backend.owner:
         raise JournalError(
-            f"The connection to {db.backend.location} was lost, and with it the hold on run {lease.run_id!r}. "
+            f"The connection to {db.backend.location} was lost, and with it the hold on run {tenure.run_id!r}. "
             "Call again to continue it; nothing is repeated."
         )
     return last_seq, tools

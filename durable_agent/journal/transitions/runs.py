@@ -12,7 +12,7 @@ from durable_agent.journal.storage.db import Db
 from durable_agent.journal.transitions import calls, cancellations, family, precedents, rows, schedule
 from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.family import Spent
-from durable_agent.journal.transitions.rows import Lease
+from durable_agent.journal.transitions.rows import Tenure
 from durable_agent.records import CallRef
 from durable_agent.text import storable
 from durable_agent.tools.retry import Retry
@@ -22,7 +22,7 @@ from durable_agent.transcript import Entry, Unseen, arguments_of
 class Parent(NamedTuple):
     """The call that a sub-agent's run answers."""
 
-    lease: Lease
+    tenure: Tenure
     seq: int
     root_run_id: str
     call_data: str
@@ -63,7 +63,7 @@ class RunSpec(NamedTuple):
 class Claim(NamedTuple):
     """A run as it stands. It has no lease if it is completed."""
 
-    lease: Lease | None
+    tenure: Tenure | None
     entries: list[Entry]
     thread_id: str | None = None
     metadata: dict[str, Any] = {}  # noqa: RUF012 - never changed
@@ -108,7 +108,7 @@ _ROW = ", ".join(_Row._fields)
 
 def claim(db: Db, spec: RunSpec) -> Claim | Busy:
     if spec.parent:
-        rows.fence(db, spec.parent.lease)
+        rows.fence(db, spec.parent.tenure)
     row = _find(db, spec)
     if not row:
         prompt = _prompt_of(spec)
@@ -177,7 +177,7 @@ def _find(db: Db, spec: RunSpec) -> _Row | None:
     prompt = rows.load_call(db, CallRef(spec.run_id, 1)) if spec.prompt and not row.removed else None
     agent = spec.agent if row.agent else None
     said = ((agent, row.agent), (spec.thread_id, row.thread_id), _gists(spec, prompt))
-    parent = spec.parent and spec.parent.lease.run_id
+    parent = spec.parent and spec.parent.tenure.run_id
     if spec.tenant == row.tenant and row.parent_run_id and not parent:
         root = family.root(db, spec.run_id)
         raise RunConflictError(f"Run {spec.run_id!r} is a sub-agent's. Resume {root!r}, which runs it.")
@@ -214,51 +214,51 @@ def check_thread(spec: RunSpec) -> None:
         )
 
 
-def complete(db: Db, lease: Lease, answer: Turn | None) -> list[Entry]:
+def complete(db: Db, tenure: Tenure, answer: Turn | None) -> list[Entry]:
     if answer:
-        placed, _ = calls.record_reply(db, lease, answer, ())
+        placed, _ = calls.record_reply(db, tenure, answer, ())
     else:
         placed = []
-        rows.fence(db, lease)
-    let_go(db, lease.run_id, "completed", None)
+        rows.fence(db, tenure)
+    let_go(db, tenure.run_id, "completed", None)
     return placed
 
 
-def reject(db: Db, lease: Lease, answer: Turn, feedback: Entry) -> list[Entry]:
+def reject(db: Db, tenure: Tenure, answer: Turn, feedback: Entry) -> list[Entry]:
     """An answer of the wrong type, and what the model is told about it."""
-    placed, _ = calls.record_reply(db, lease, answer, ())
-    return [*placed, append(db, lease, feedback)]
+    placed, _ = calls.record_reply(db, tenure, answer, ())
+    return [*placed, append(db, tenure, feedback)]
 
 
-def append(db: Db, lease: Lease, entry: Entry) -> Entry:
+def append(db: Db, tenure: Tenure, entry: Entry) -> Entry:
     """Add words for the model, or a compaction."""
-    rows.fence(db, lease)
+    rows.fence(db, tenure)
     now = clock.stamp()
-    placed = entry._replace(seq=rows.next_seq(db, lease.run_id))
-    rows.insert(db, lease.run_id, placed, now)
+    placed = entry._replace(seq=rows.next_seq(db, tenure.run_id))
+    rows.insert(db, tenure.run_id, placed, now)
     return placed
 
 
 def release(
-    db: Db, lease: Lease, error: str | None, retry: Retry | None, retry_after: float = 0, stranded: bool = False
+    db: Db, tenure: Tenure, error: str | None, retry: Retry | None, retry_after: float = 0, stranded: bool = False
 ) -> None:
     """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it.
 
     A `stranded` run is one that this version of its agent cannot continue.
     """
-    row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **lease._asdict())
+    row = db.one("SELECT status FROM runs WHERE run_id = :run_id AND epoch = :epoch", **tenure._asdict())
     if row and row[0] == "running":
         passing = {"transient": True} if error and retry else {}
-        let_go(db, lease.run_id, "failed" if error else "running", error and storable(error), **passing)
+        let_go(db, tenure.run_id, "failed" if error else "running", error and storable(error), **passing)
         if stranded:
-            db.run("UPDATE runs SET stranded = 1 WHERE run_id = :run_id", run_id=lease.run_id)
+            db.run("UPDATE runs SET stranded = 1 WHERE run_id = :run_id", run_id=tenure.run_id)
         elif retry and error:
-            schedule.retry_later(db, lease.run_id, retry, retry_after)
+            schedule.retry_later(db, tenure.run_id, retry, retry_after)
         elif retry:
-            schedule.make_due(db, lease.run_id, clock.stamp())
+            schedule.make_due(db, tenure.run_id, clock.stamp())
     elif row and row[0] == "cancelled":
-        db.run("UPDATE runs SET owner = NULL WHERE run_id = :run_id", run_id=lease.run_id)
-        cancellations.ask_about_doubts(db, lease.run_id)
+        db.run("UPDATE runs SET owner = NULL WHERE run_id = :run_id", run_id=tenure.run_id)
+        cancellations.ask_about_doubts(db, tenure.run_id)
 
 
 def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
@@ -284,7 +284,7 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
         metadata=spec.metadata,
         owner=owner,
         kind=spec.kind,
-        parent=spec.parent and spec.parent.lease.run_id,
+        parent=spec.parent and spec.parent.tenure.run_id,
         root=spec.parent and spec.parent.root_run_id,
         epoch=1 if owner else 0,
         had_deps=int(spec.has_deps),
@@ -296,7 +296,7 @@ def _create(db: Db, spec: RunSpec, prompt: Entry, owner: str | None) -> int:
     rows.insert(db, spec.run_id, prompt, now)
     if spec.parent:
         sql = "UPDATE entries SET data = :data WHERE run_id = :run_id AND seq = :seq"
-        db.run(sql, data=spec.parent.call_data, run_id=spec.parent.lease.run_id, seq=spec.parent.seq)
+        db.run(sql, data=spec.parent.call_data, run_id=spec.parent.tenure.run_id, seq=spec.parent.seq)
     return int(position)
 
 
@@ -318,8 +318,8 @@ def _claimed(db: Db, spec: RunSpec, epoch: int, position: int, entries: list[Ent
     earlier = lookups.thread_entries(db, spec.tenant, str(spec.thread_id), before=position) if in_chat else ()
     marked = [entry for entry in entries[1:] if entry.data]
     below, estimated = _below(db, spec.run_id, marked), lookups.estimated_tokens(db, spec.run_id) if marked else 0
-    lease = Lease(spec.run_id, epoch)
-    claimed = Claim(lease, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
+    tenure = Tenure(spec.run_id, epoch)
+    claimed = Claim(tenure, entries, spec.thread_id, json.loads(spec.metadata), earlier, below, estimated)
     return _in_context(db, spec, claimed._replace(has_format_1=precedents.has_format_1(db)), is_new)
 
 

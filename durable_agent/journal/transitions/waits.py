@@ -27,7 +27,7 @@ def outcome(db: Db, ref: CallRef, call: Entry) -> Outcome | None:
     )
     ending = policy.after_wait(name is not None, _time(until), _time(delivered_at), clock.now())
     # The tool itself did its work, so the model must not read a missing result as a failure and try again.
-    missing: Category = "unknown" if call.work else "empty-result"
+    missing: Category = "unknown" if call.effect else "empty-result"
     if delivered_at and (format == _PASSED_ON or _is_taken(db, ref.run_id, name)):
         # The answer to one question must not pass for the answer to the next.
         said = f"The call was carried out, but the one result named {name!r} has gone to an earlier call."
