@@ -30,8 +30,7 @@ from durable_agent import (
     tool,
 )
 from durable_agent.journal.api import store_of
-from durable_agent.journal.queries import feed
-from durable_agent.journal.transitions import announcements, schedule
+from durable_agent.journal.queries import announcements, feed, schedule
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
 from durable_agent.worker.reader import Reader

@@ -31,6 +31,7 @@ from durable_agent.errors import (
 from durable_agent.integrations.celery_sweeper import sweep_for
 from durable_agent.journal.api import Journal, hold
 from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.schedule import due
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
@@ -204,6 +205,6 @@ def _receive(db: Db, spec: RunSpec) -> RunSpec | None:
     """The spec to execute, if the run is due or has a result to replay."""
     runs.submit(db, spec)
     schedule.requeue(db, [spec.run_id])
-    if schedule.due(db, [str(spec.agent)], 1, run_id=spec.run_id):
+    if due(db, [str(spec.agent)], 1, run_id=spec.run_id):
         return spec
     return spec._replace(only_if_due=False) if lookups.run(db, spec.run_id, spec.tenant).status == "completed" else None

@@ -11,9 +11,10 @@ from celery import bootsteps
 
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.api import Journal, hold
+from durable_agent.journal.queries import schedule
 from durable_agent.journal.storage.locations import Location
 from durable_agent.journal.storage.store import Store
-from durable_agent.journal.transitions import schedule
+from durable_agent.journal.transitions.schedule import adopt, retry_stranded
 from durable_agent.logs import logger
 from durable_agent.worker.dispatcher import POLL_SECONDS
 
@@ -92,7 +93,7 @@ class _Sweeper(bootsteps.StartStopStep):
 
     def _sweep(self, store: Store) -> None:
         if found := store.read(schedule.orphans, [self.agent]):
-            store.write(schedule.adopt, found)
+            store.write(adopt, found)
         self._offer_stranded(store)
         due, now = store.read(schedule.due, [self.agent], _WINDOW), time.monotonic()
         self._waiting = {run.run_id: self._waiting.get(run.run_id) or _Waiting(now) for run in due}
@@ -114,7 +115,7 @@ class _Sweeper(bootsteps.StartStopStep):
         self._stranded = {run.run_id: self._stranded.get(run.run_id) or _Waiting(now) for run in found}
         for run_id, waiting in self._stranded.items():
             if now - waiting.since >= 2.0**waiting.sent:
-                store.write(schedule.retry_stranded, run_id)
+                store.write(retry_stranded, run_id)
                 waiting.since, waiting.sent = now, waiting.sent + 1
 
 

@@ -21,11 +21,12 @@ from durable_agent.errors import (
     RunPausedError,
 )
 from durable_agent.events import Event, TextDelta, TextDiscarded
+from durable_agent.journal.queries import schedule
+from durable_agent.journal.queries.schedule import Due
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.store import Store
-from durable_agent.journal.transitions import schedule
 from durable_agent.journal.transitions.runs import RunSpec
-from durable_agent.journal.transitions.schedule import MAX_CRASHES, Due
+from durable_agent.journal.transitions.schedule import MAX_CRASHES, adopt
 from durable_agent.logs import logger
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
@@ -113,7 +114,7 @@ class Dispatcher:
     async def _find_crashes(self) -> None:
         if found := await self._read(schedule.orphans, self._names):
             session = Session(self._store)
-            await session.write(schedule.adopt, found)
+            await session.write(adopt, found)
             if session.interrupted:
                 raise asyncio.CancelledError
 

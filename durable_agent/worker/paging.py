@@ -10,8 +10,9 @@ from typing import Any
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.session import Session, caught
 from durable_agent.errors import JournalError, RunPausedError, paused_by
+from durable_agent.journal.queries import announcements
 from durable_agent.journal.storage.store import Store
-from durable_agent.journal.transitions import announcements
+from durable_agent.journal.transitions.announcements import end_announcement, take_announcement
 from durable_agent.logs import logger
 from durable_agent.records import Question
 from durable_agent.tools.retry import Retry
@@ -77,10 +78,10 @@ class Pager:
 
     async def _announce(self, asked: list[Question]) -> None:
         session, succeeded = Session(self._store), False
-        if asked := await session.write(announcements.take_announcement, asked):
+        if asked := await session.write(take_announcement, asked):
             try:
                 if not session.interrupted:
                     await call_hook(self._on_pause, _DEADLINE, paused_by(asked, self._store.flag))
                     succeeded = True
             finally:
-                await session.write(announcements.end_announcement, asked, succeeded, owed=True)
+                await session.write(end_announcement, asked, succeeded, owed=True)
