@@ -32,7 +32,7 @@ test: $(VENV)/.group-test
 FRAMEWORK_TESTS := test_adapter.py or test_guards.py or test_mcp.py or test_service.py or test_strict_providers.py \
 	or mcp.md or models.md
 test-lowest: $(VENV)/.group-uv
-	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore tests/%,$(filter %.py,$(FRAMEWORK_TESTS))))
+	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore-glob "*/%",$(filter %.py,$(FRAMEWORK_TESTS))))
 	$(call lowest,frameworks,test,$(FRAMEWORK_TESTS))
 
 # name, dependency group, which tests, more options

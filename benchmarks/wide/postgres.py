@@ -10,7 +10,7 @@ from benchmarks.peers.world import ANSWER, World, receipt
 from benchmarks.wide import calling, upkeep
 from benchmarks.wide.measuring import Case, Trial, expect
 from benchmarks.wide.workload import charge, charging, opened
-from tests import servers
+from tests.support import servers
 
 _STEPS = 10
 

@@ -23,8 +23,8 @@ from functools import partial
 from durable_agent import Journal, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
-from .. import servers
 from ..mutations.rules import RULES, without
+from ..support import servers
 from . import gateway, versions, worker
 from .audit import audit
 

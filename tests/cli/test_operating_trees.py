@@ -4,8 +4,8 @@ import json
 import runpy
 
 import pytest
+from inspector.test_inspector import crawl, mounted
 from test_cli import cli, crash, ledger, paste  # noqa: F401
-from test_inspector import crawl, mounted
 
 from durable_agent import Retry, RunPausedError, run_tool_sync, tool
 from durable_agent.console import ConsolePrinter

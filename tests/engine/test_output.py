@@ -135,7 +135,7 @@ def test_mypy_infers_the_output_type(tmp_path):
     (tmp_path / "typed_use.py").write_text(TYPED)
     (tmp_path / "mypy.ini").write_text(AS_A_USER)
     command = [sys.executable, "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "typed_use.py"]
-    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = re.findall(r'RunResult\[(.*)\]"', re.sub(r"\w+\.", "", done.stdout))
     assert found == ["str", "str", "A", "A", "list[int]", "A | B", "A | None"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import anyio
 import pytest
+from project.test_examples import run_example
 from pydantic import BaseModel
-from test_examples import run_example
 from test_observability import telemetry  # noqa: F401 - a fixture
 from world import PATIENCE, QUICK, REFUND, Gate, Gateway, Listener, asked, blocked, categories, crash, die, held_at, run
 

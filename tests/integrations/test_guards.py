@@ -742,7 +742,7 @@ def test_langchain_tools_without_a_schema_are_guarded(journal):
 
 
 def test_the_example_charges_twice_without_the_guard_and_once_with_it(capfd):
-    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "guard.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "guard.py"))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         example["main"]()
     output = capfd.readouterr().out

@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from processes import environment_for
 from world import Gateway, needs, run
 
 from durable_agent import SideEffectRetryBlockedError
@@ -47,7 +48,7 @@ def trace(folder, *args):
     calls = "trace=openat,write,pwrite64,ftruncate,fsync,fdatasync,?unlink,unlinkat"
     strace = ["strace", "-f", "--seccomp-bpf", "-z", "-y", "-xx", "-s", "70000", "-e", calls, "-o", folder / "trace"]
     program = "import sys, test_power_loss; test_power_loss.traced_run(*sys.argv[1:])"
-    subprocess.run([*strace, sys.executable, "-c", program, folder, *args], cwd=Path(__file__).parent, check=True)
+    subprocess.run([*strace, sys.executable, "-c", program, folder, *args], env=environment_for(traced_run), check=True)
     events = []
     for name, arguments in re.findall(r"^\d+ +(\w+)\((.*)\) += ", (folder / "trace").read_text(), re.MULTILINE):
         by_name = name in ("openat", "unlink", "unlinkat")

@@ -23,7 +23,8 @@ from durable_agent import (
     tool,
 )
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # The process that is killed has no pytest to do this.
+# The process that is killed has no pytest to do this.
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from world import BY_ORDER, Gateway, crash, die
 
 APIS = {"chat": OpenAIChat, "responses": OpenAIResponses}

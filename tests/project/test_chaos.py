@@ -13,7 +13,7 @@ from world import needs
 def chaos(*options):
     sizes = ["--kills", "20", "--effects", "200", "--open-chats", "12", "--max-seconds", "90"]
     command = [sys.executable, "-m", "tests.chaos", *sizes, *options]
-    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout, done.stderr
     return done, json.loads(done.stdout)
 

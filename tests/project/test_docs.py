@@ -18,7 +18,7 @@ import pytest
 from durable_agent import SideEffectRetryBlockedError, records, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block that needs a provider or a server says so in a comment above it, and is only compiled.
 PYTHON = re.compile(r"(<!-- not run.*?-->\n+)?```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)

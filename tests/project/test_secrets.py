@@ -20,12 +20,12 @@ from typing import Literal
 
 import frameworks
 import pytest
+from cli.test_cli import process
 from click.testing import CliRunner
+from engine.test_observability import Telemetry
+from inspector.test_inspector import crawl, mounted
 from provider import Provider, fails, says, tool_call
 from pydantic import BaseModel, Secret, SecretStr, field_validator
-from test_cli import process
-from test_inspector import crawl, mounted
-from test_observability import Telemetry
 from world import BY_ORDER, QUICK, asked, blocked, run
 
 import durable_agent

@@ -16,7 +16,7 @@ from pointer import aim_at, press, stop_animations
 
 from durable_agent import Journal
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 CUSTOMER, SUPERVISOR = "north customer-1", "north supervisor"
 
 

@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/journal-FORMAT.sql, a journal with a run in every state: `python tests/fixture_journal.py`.
+"""Writes tests/fixtures/journal-FORMAT.sql, a journal with a run in every state: `python tests/support/fixture_journal.py`.
 
 The dump of a released format is never rewritten: every later version has to resume it.
 """
@@ -17,7 +17,7 @@ from durable_agent import Journal, ModelError
 from durable_agent.journal.schema.formats import REVISIONS
 from durable_agent.testing import call
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def story(journal, name, *, gateway=None, order=None, then=(), go=run, **options):

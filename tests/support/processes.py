@@ -1,5 +1,6 @@
 """Real processes for tests, forked from a server that has done the imports."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -66,6 +67,12 @@ def together(function, each_args):
             child.__exit__()
 
 
+def environment_for(function):
+    """An environment in which a new interpreter can import the function's module and these helpers."""
+    folders = [Path(inspect.getfile(function)).parent, Path(__file__).parent]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
 @contextmanager
 def program(function, *args, launcher=()):
     """A whole interpreter, for what depends on how one starts and ends. Warnings are errors in it."""
@@ -74,7 +81,7 @@ def program(function, *args, launcher=()):
     untimed = "import logging; logging.getLogger('asyncio').addFilter(lambda r: not r.msg.startswith('Executing')); "
     command = [*launcher, sys.executable, "-X", "dev", "-W", "error", "-c", untimed + code, *map(str, args)]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, cwd=Path(__file__).parent, text=True, **pipes) as process:
+    with subprocess.Popen(command, env=environment_for(function), text=True, **pipes) as process:
         try:
             yield process
         finally:

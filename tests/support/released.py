@@ -18,7 +18,7 @@ from durable_agent import Journal, Retry, Tool, ToolCall, run_tool_sync, tool
 from durable_agent.testing import call
 
 COMMIT = "1746754"
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
 TYPES = {f"{name} ({n})": case for n, table in enumerate([SAME, DIFFERENT, UNSURE]) for name, case in table.items()}
 KINDS = {
     "args": {"idempotency": "args", "idempotency_window": "cross-run"},
@@ -93,11 +93,12 @@ def write(url):
 
 
 def written_by_the_release(url, folder, script="released.py"):
-    archive = subprocess.run(f"git archive {COMMIT} durable_agent", shell=True, cwd=TESTS.parent, capture_output=True)
+    root = SUPPORT.parents[1]
+    archive = subprocess.run(f"git archive {COMMIT} durable_agent", shell=True, cwd=root, capture_output=True)
     needs(archive.returncode == 0, f"git or the commit {COMMIT} is missing")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder, filter="data")
-    command = [sys.executable, TESTS / script, url, folder]
+    command = [sys.executable, SUPPORT / script, url, folder]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return pickle.loads(done.stdout)

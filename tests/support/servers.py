@@ -1,6 +1,6 @@
 """Real servers on loopback, started for the tests and stopped after them.
 
-`python tests/servers.py COMMAND...` runs a command with a new PostgreSQL's URL as its last argument.
+`python tests/support/servers.py COMMAND...` runs a command with a new PostgreSQL's URL as its last argument.
 """
 
 import glob

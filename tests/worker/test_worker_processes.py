@@ -6,9 +6,9 @@ import sys
 import time
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import pytest
+from processes import environment_for
 from world import PATIENCE, REFUND, Gateway, crash, die, eventually
 
 from durable_agent import Agent, DurableAgentError, Journal, ToolContext, Worker
@@ -30,7 +30,7 @@ def serve(journal, agent, start=(), wait=(), **options):
 
 def spawn(function, *args):
     program = f"import sys, {__name__} as module; module.{function.__name__}(*sys.argv[1:])"
-    return subprocess.Popen([sys.executable, "-c", program, *map(str, args)], cwd=Path(__file__).parent)
+    return subprocess.Popen([sys.executable, "-c", program, *map(str, args)], env=environment_for(function))
 
 
 def paying(ledger, hangs):
