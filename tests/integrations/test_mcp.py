@@ -24,11 +24,8 @@ pytestmark = pytest.mark.only_on("sqlite")  # The database has no bearing on the
 class Server:
     def __init__(self, home, transport):
         self.home, self.process, self.port = home, None, None
-        self.address = self.command = [
-            sys.executable,
-            str(Path(__file__).parents[1] / "support/mcp_server.py"),
-            str(home),
-        ]
+        script = Path(__file__).parents[1] / "support" / "mcp_server.py"
+        self.address = self.command = [sys.executable, str(script), str(home)]
         (home / "ledger").touch()
         if transport == "http":
             with socket.create_server(("127.0.0.1", 0)) as free:

@@ -9,7 +9,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 # The state machine imports its neighbours by the names that pytest gives them.
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "support")]
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import servers
 from conversations.machine import STEPS, Conversations, Turn

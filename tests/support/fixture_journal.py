@@ -1,5 +1,6 @@
-"""Writes tests/fixtures/journal-FORMAT.sql, a journal with a run in every state: `python tests/support/fixture_journal.py`.
+"""Writes tests/fixtures/journal-FORMAT.sql, a journal with a run in every state.
 
+Run it as `python tests/support/fixture_journal.py`.
 The dump of a released format is never rewritten: every later version has to resume it.
 """
 
