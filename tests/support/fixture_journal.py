@@ -1,5 +1,6 @@
-"""Writes tests/fixtures/journal-FORMAT.sql, a journal with a run in every state: `python tests/fixture_journal.py`.
+"""Writes tests/fixtures/journal-FORMAT.sql, a journal with a run in every state.
 
+Run it as `python tests/support/fixture_journal.py`.
 The dump of a released format is never rewritten: every later version has to resume it.
 """
 
@@ -17,7 +18,7 @@ from durable_agent import Journal, ModelError
 from durable_agent.journal.schema.formats import REVISIONS
 from durable_agent.testing import call
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def story(journal, name, *, gateway=None, order=None, then=(), go=run, **options):
