@@ -42,6 +42,10 @@ def upgrade() -> None:
     _partial_index("runs_stranded", "runs", "id", "stranded = 1")
     is_open = "thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)"
     _partial_index("runs_open_in_thread", "runs", "thread_key", is_open)
+    _partial_index("runs_due_by_tenant", "runs", "tenant, due_at, id", "due_at IS NOT NULL")
+    _partial_index("runs_taken", "runs", "status, agent, kind", "status = 'running' AND due_at IS NULL")
+    is_unfinished = "thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)"
+    _partial_index("runs_unfinished_in_thread", "runs", "thread_key, id", is_unfinished)
 
 
 def _mark_effects(connection: sa.Connection) -> None:
@@ -88,5 +92,5 @@ def _count(name: str) -> sa.Column[int]:
     return sa.Column(name, sa.Integer(), server_default=sa.text("0"), nullable=False)
 
 
-def _partial_index(name: str, table: str, column: str, where: str) -> None:
-    op.create_index(name, table, [column], sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+def _partial_index(name: str, table: str, columns: str, where: str) -> None:
+    op.create_index(name, table, columns.split(", "), sqlite_where=sa.text(where), postgresql_where=sa.text(where))

@@ -77,6 +77,14 @@ runs = Table(
     _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
     _index("runs_due_at_once", "due_at", where="due_at_once = 1 AND due_at IS NOT NULL"),
+    _index("runs_due_by_tenant", "tenant", "due_at", "id", where="due_at IS NOT NULL"),
+    _index("runs_taken", "status", "agent", "kind", where="status = 'running' AND due_at IS NULL"),
+    _index(
+        "runs_unfinished_in_thread",
+        "thread_key",
+        "id",
+        where="thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)",
+    ),
     _index("runs_stranded", "id", where="stranded = 1"),
     _index(
         "runs_open_in_thread",
