@@ -21,7 +21,6 @@ from durable_agent.engine.ownership import RUN_RETRY, execute
 from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.runtime.threads import block_on
 from durable_agent.errors import (
-    DurableAgentError,
     InvalidInputError,
     JournalError,
     RunBusyError,
@@ -30,9 +29,7 @@ from durable_agent.errors import (
 )
 from durable_agent.integrations.celery_sweeper import sweep_for
 from durable_agent.journal.api import Journal, hold
-from durable_agent.journal.queries import lookups
-from durable_agent.journal.queries.schedule import due
-from durable_agent.journal.storage.db import Db
+from durable_agent.journal.queries.schedule import due_among
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions import runs, schedule
@@ -43,6 +40,7 @@ from durable_agent.records import Message, RunInfo, Status
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
+from durable_agent.worker.status import status_of
 
 __all__ = ["AgentTask", "Outcome", "agent_task"]
 
@@ -111,36 +109,42 @@ class AgentTask(_Task):
             store.release()
 
     def _continue(self, store: Store, spec: RunSpec) -> Outcome:
-        failure: Exception | None = None
-        if ready := store.write(_receive, spec):
-            try:
-                # Celery raises its soft time limit from a signal handler, at any line of this thread.
-                output = block_on(self._execute(store, ready))
-                return Outcome(run_id=spec.run_id, status="completed", output=to_jsonable_python(output))
-            except (RunBusyError, RunPausedError):
-                pass
-            except SoftTimeLimitExceeded:
-                store.write(
-                    schedule.fail_interrupted, spec.run_id, "It passed its soft time limit.", self._provisions.retry
-                )
-            except (JournalError, RunCancelledError):
-                raise
-            except Exception as error:
-                failure = error
-        info = store.read(lookups.run, spec.run_id, spec.tenant)
-        if info.status == "failed" and info.due_at:
-            log.warning("Run %r will be tried again: %s", spec.run_id, info.error)
+        store.write(runs.submit, spec)
+        store.write(schedule.requeue, [spec.run_id])
+        error = self._attempt(store, spec) if store.read(due_among, [str(spec.agent)], [spec.run_id]) else None
+        status = store.read(status_of, spec.run_id, spec.tenant)
+        if status.will_be_retried:
+            log.warning("Run %r will be tried again: %s", spec.run_id, status.info.error)
             return Outcome(run_id=spec.run_id, status="queued", output=None)
-        if info.status == "completed" and not failure:
-            return self._continue(store, spec)  # It ended only just now.
-        if failure or info.status == "failed":
-            raise failure or DurableAgentError(f"Run {spec.run_id!r} failed: {info.error}")
-        return Outcome(run_id=spec.run_id, status=info.status, output=None)
+        # The error itself has a traceback, which the one that is rebuilt from the journal lacks.
+        if failure := error or status.failure:
+            raise failure
+        result = status.result(definition_of(self._agent))
+        return Outcome(
+            run_id=spec.run_id, status=status.info.status, output=result and to_jsonable_python(result.output)
+        )
 
-    async def _execute(self, store: Store, spec: RunSpec) -> Any:
+    def _attempt(self, store: Store, spec: RunSpec) -> Exception | None:
+        """Execute the run as far as it goes. Returns the error that failed it, if one did."""
+        try:
+            # Celery raises its soft time limit from a signal handler, at any line of this thread.
+            block_on(self._execute(store, spec))
+        except (RunBusyError, RunPausedError):
+            pass
+        except SoftTimeLimitExceeded:
+            store.write(
+                schedule.fail_interrupted, spec.run_id, "It passed its soft time limit.", self._provisions.retry
+            )
+        except (JournalError, RunCancelledError):
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    async def _execute(self, store: Store, spec: RunSpec) -> None:
         session = Session(store)
         standing = self._provisions.standing(Reader(store), spec.run_id)
-        return (await session.host(execute(session, spec, definition_of(self._agent), standing))).output
+        await session.host(execute(session, spec, definition_of(self._agent), standing))
 
 
 def agent_task(
@@ -199,12 +203,3 @@ def _registering_module() -> str:
     caller = callers[0].f_globals.get("__name__", __name__)
     # The main module is usually Celery's own command, and importing that would register nothing.
     return str(next((name for name in importing if name not in (None, "__main__")), caller))
-
-
-def _receive(db: Db, spec: RunSpec) -> RunSpec | None:
-    """The spec to execute, if the run is due or has a result to replay."""
-    runs.submit(db, spec)
-    schedule.requeue(db, [spec.run_id])
-    if due(db, [str(spec.agent)], 1, run_id=spec.run_id):
-        return spec
-    return spec._replace(only_if_due=False) if lookups.run(db, spec.run_id, spec.tenant).status == "completed" else None

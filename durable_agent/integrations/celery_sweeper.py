@@ -17,11 +17,12 @@ from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions.schedule import adopt, retry_stranded
 from durable_agent.logs import logger
 from durable_agent.worker.dispatcher import POLL_SECONDS
+from durable_agent.worker.turns import Turns
 
 log = logger(__name__)
 
 _WINDOW = 200
-"""Only the runs that have been due longest are looked at."""
+"""How many due runs are watched at once. Tenants take turns to fill the window, so none floods the queue."""
 _QUEUE_PATIENCE = 10.0
 _MAX_RESEND_SECONDS = 60.0
 
@@ -32,6 +33,7 @@ os.register_at_fork(before=_sweeping.acquire, after_in_parent=_sweeping.release,
 
 @dataclass(slots=True)
 class _Waiting:
+    tenant: str | None
     since: float
     """When the run was first seen to be due, or last sent."""
     sent: int = 0
@@ -55,6 +57,7 @@ class _Sweeper(bootsteps.StartStopStep):
         self._app = parent.app
         self._waiting: dict[str, _Waiting] = {}
         self._stranded: dict[str, _Waiting] = {}
+        self._turns = Turns([self.agent])
         self._stopped = threading.Event()
         self._connection: Any = None
 
@@ -95,24 +98,32 @@ class _Sweeper(bootsteps.StartStopStep):
         if found := store.read(schedule.orphans, [self.agent]):
             store.write(adopt, found)
         self._offer_stranded(store)
-        due, now = store.read(schedule.due, [self.agent], _WINDOW), time.monotonic()
-        self._waiting = {run.run_id: self._waiting.get(run.run_id) or _Waiting(now) for run in due}
-        if not due:
+        now = time.monotonic()
+        self._move_window(store, now)
+        if not self._waiting:
             return
         task = self._app.tasks[self.task_name]
         route = self._app.amqp.router.route({"queue": task.queue} if getattr(task, "queue", None) else {}, task.name)
         empty = not route["queue"](self._connection.default_channel).queue_declare().message_count
-        for run in due:
-            waiting = self._waiting[run.run_id]
+        for run_id, waiting in self._waiting.items():
             if waiting.needs_message(now, empty):
-                keywords = {"run_id": run.run_id, "tenant": run.tenant}
+                keywords = {"run_id": run_id, "tenant": waiting.tenant}
                 task.apply_async(kwargs=keywords, connection=self._connection, retry=False, ignore_result=True)
                 waiting.since, waiting.sent = now, waiting.sent + 1
+
+    def _move_window(self, store: Store, now: float) -> None:
+        """Drop the runs that a worker has taken, and let in as many others."""
+        still_due = store.read(schedule.due_among, [self.agent], list(self._waiting))
+        self._waiting = {run_id: waiting for run_id, waiting in self._waiting.items() if run_id in still_due}
+        self._turns.want_survey()
+        if room := _WINDOW - len(self._waiting):
+            for run in store.read(self._turns.take, room, lambda run: run.run_id not in still_due):
+                self._waiting[run.run_id] = _Waiting(run.tenant, now)
 
     def _offer_stranded(self, store: Store) -> None:
         """The broker chooses the worker, so a run that one version cannot continue is offered again and again."""
         found, now = store.read(schedule.stranded, [self.agent]), time.monotonic()
-        self._stranded = {run.run_id: self._stranded.get(run.run_id) or _Waiting(now) for run in found}
+        self._stranded = {run.run_id: self._stranded.get(run.run_id) or _Waiting(run.tenant, now) for run in found}
         for run_id, waiting in self._stranded.items():
             if now - waiting.since >= 2.0**waiting.sent:
                 store.write(retry_stranded, run_id)

@@ -1,13 +1,20 @@
 """Backoff, for tools and models alike."""
 
 import random
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
 from durable_agent.checks import is_count, is_number, require
 
 _LONGEST_RETRY_AFTER = 300.0
+
+Waiter = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
+waiter: ContextVar[Waiter | None] = ContextVar("waiter", default=None)
+"""Is handed each backoff to sit out. A worker's run sets one, to give up its place meanwhile."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,4 +50,5 @@ class Retry:
 
 async def back_off(seconds: float) -> None:
     """Every wait between attempts goes through here."""
-    await anyio.sleep(seconds)
+    sleep, wait = partial(anyio.sleep, seconds), waiter.get()
+    await (wait(sleep) if wait else sleep())

@@ -13,18 +13,17 @@ from durable_agent.agent import Agent, definition_of
 from durable_agent.checks import is_count, is_number, require
 from durable_agent.engine.model.answers import InvalidAnswer
 from durable_agent.engine.model.prompts import Prompt
-from durable_agent.engine.ownership import RUN_RETRY, recorded_result
+from durable_agent.engine.ownership import RUN_RETRY
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.session import outlast
-from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
+from durable_agent.errors import InvalidInputError, RunBusyError, RunPausedError
 from durable_agent.events import Event, RunCompleted
 from durable_agent.journal.api import Journal, check_following, store_of
-from durable_agent.journal.queries import details, feed, lookups
+from durable_agent.journal.queries import feed, lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.writer import Job
-from durable_agent.journal.transitions import rows, runs
+from durable_agent.journal.transitions import runs
 from durable_agent.keywords import RunKeywords, check_callback, spec_of
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
 from durable_agent.tools.retry import Retry
@@ -33,6 +32,7 @@ from durable_agent.worker.paging import Pager
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
+from durable_agent.worker.status import status_of
 
 _START_KEYWORDS = ("run_id", "prompt", "history", "thread_id", "tenant", "metadata")
 
@@ -164,7 +164,7 @@ class Worker:
         committed.set_running_or_notify_cancel()
         store_of(journal).submit(Job(runs.submit, (spec,), committed))
         await asyncio.wrap_future(committed)
-        dispatcher.wake()
+        dispatcher.wake(spec.tenant)
         return RunHandle(spec.run_id, spec.tenant, self)
 
     async def result(self, run_id: str, *, tenant: Tenant = ...) -> RunResult[Any]:
@@ -174,21 +174,16 @@ class Worker:
         with parts.signals.subscribed(run_id) as inbox, self._holding():
             while True:
                 last = parts.signals.closed
-                info, pending, completed = await parts.read(_standing, run_id, tenant)
-                if info.removed:
-                    raise RunConflictError(f"Run {run_id!r} was {info.status} and has been {info.removed}.")
-                if info.status == "cancelled":
-                    raise rows.cancelled(run_id)
-                if pending:
-                    raise errors.paused_by(pending, parts.journal.flag)
+                status = await parts.read(status_of, run_id, tenant)
+                if status.pending:
+                    raise errors.paused_by(status.pending, parts.journal.flag)
                 # If another version of the agent could not continue the run, this worker is about to try.
-                is_stranded = (info.error or "").startswith(errors.CodeChangedError.__name__)
-                is_next = is_stranded and info.agent in self._agents and run_id not in parts.dispatcher.unfit
-                if info.status == "failed" and not info.due_at and (last or not is_next):
-                    raise await parts.read(_failure, info)
-                agent = self._agent(info.agent or "")
-                if completed:
-                    return recorded_result(run_id, definition_of(agent), completed)
+                is_stranded = isinstance(status.failure, errors.CodeChangedError)
+                is_next = is_stranded and status.info.agent in self._agents and run_id not in parts.dispatcher.unfit
+                if status.failure and (last or not is_next):
+                    raise status.failure
+                if result := status.result(definition_of(self._agent(status.info.agent or ""))):
+                    return result
                 if last:
                     raise RunBusyError(
                         f"The worker shut down before run {run_id!r} ended. The next worker continues it: ask there."
@@ -234,7 +229,7 @@ class Worker:
         journal, dispatcher, *_ = self._running
         answer = partial(journal.resolve, result=result, message=message, by=by, note=note, tenant=tenant)
         question: Question = await call_hook(answer, None, question_id, decision)
-        dispatcher.wake()
+        dispatcher.wake(question.tenant)
         return question
 
     async def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
@@ -316,22 +311,3 @@ def _name_of(agent: Agent[Any]) -> str:
             "A Worker finds its runs by their agent's name. Give the agent a name: Agent(name=...)."
         )
     return agent.name
-
-
-def _standing(db: Db, run_id: str, tenant: Tenant) -> tuple[RunInfo, list[Question], runs.Claim | None]:
-    info = lookups.run(db, run_id, tenant)
-    # A run that is due has news, and one that only a tool has parked needs nobody.
-    pending = lookups.pending(db, run_id, tenant) if info.status == "paused" and not info.is_due else []
-    return info, pending, runs.completed(db, run_id) if info.status == "completed" else None
-
-
-def _failure(db: Db, info: RunInfo) -> DurableAgentError:
-    """The error that failed the run, which may have been raised in another process."""
-    name, _, message = (info.error or "").partition(": ")
-    kind = getattr(errors, name, None)
-    if kind is errors.ModelError:
-        failures = [note for note in details.notes(db, info.run_id, ...) if note.kind == "failed"]
-        return errors.ModelError(message, any(note.data.get("transient") for note in failures[-1:]))
-    if isinstance(kind, type) and issubclass(kind, DurableAgentError):
-        return kind(message)
-    return DurableAgentError(f"Run {info.run_id!r} failed: {info.error}")

@@ -3,14 +3,14 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.agent import Agent, definition_of
 from durable_agent.engine.ownership import execute
 from durable_agent.engine.runtime.listener import Listener
+from durable_agent.engine.runtime.places import Occupant, Places, Ticket
 from durable_agent.engine.runtime.session import Session, caught
 from durable_agent.errors import (
     CodeChangedError,
@@ -22,28 +22,35 @@ from durable_agent.errors import (
 )
 from durable_agent.events import Event, TextDelta, TextDiscarded
 from durable_agent.journal.queries import schedule
+from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.queries.schedule import Due
-from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions.runs import RunSpec
-from durable_agent.journal.transitions.schedule import MAX_CRASHES, adopt
+from durable_agent.journal.transitions.schedule import adopt
 from durable_agent.logs import logger
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
+from durable_agent.worker.suspects import Suspects
+from durable_agent.worker.turns import Turns
 
 log = logger(__name__)
 
 POLL_SECONDS = 0.5
-_LAST_TRY = MAX_CRASHES - 1
+_SUSPECT_POLL_SECONDS = 0.02
 _BATCH = 25
 """Runs taken in one turn of the event loop, so that a backlog does not stall it."""
+_RUNS_PER_PLACE = 30
+"""A run that waits needs no place but stays in memory. This bounds how many runs a worker holds."""
+_NEW_RUNS = object()
+"""At the places, the runs that have yet to start take turns with each tenant's runs that are back from a wait."""
 
 
 @dataclass(slots=True)
 class _Active:
     session: Session
     task: asyncio.Task[None]
+    tenant: str | None
     crashes: int
     position: int = 0
     """Its last journaled event, if it is streamed."""
@@ -68,33 +75,24 @@ class Dispatcher:
         """Runs that could not be taken. They wait for the next poll, or they would be tried without pause."""
         self.unfit: set[str] = set()
         """The stranded runs that this worker's code cannot continue. They are left to another version."""
-        self._woken = asyncio.Event()
+        self._places, self._turns = Places(concurrency), Turns(self._names)
+        self._stranded: list[Due] = []
+        """The stranded runs that this worker has yet to try."""
+        self._news: set[Tenant] = set()
+        """Whose runs may have become due. It is kept apart from `_turns`, which a read uses in another thread."""
+        self._woken, self._has_suspects = asyncio.Event(), asyncio.Event()
         self._draining = False
 
-    def wake(self) -> None:
+    def wake(self, tenant: Tenant = ...) -> None:
+        """A run of this tenant, or of any, may have become due."""
+        self._news.add(tenant)
         self._woken.set()
 
     async def serve(self) -> None:
-        loop, look_around_at, failing = asyncio.get_running_loop(), 0.0, False
-        while True:
-            self._woken.clear()
-            try:
-                if loop.time() >= look_around_at:
-                    look_around_at = loop.time() + POLL_SECONDS
-                    self._resting.clear()
-                    await self._find_crashes()
-                    await self._take_stranded()
-                await self._take_due()
-                failing = False
-            except Exception as error:  # Were this task to end, the service would look well and run nothing.
-                trace = None if isinstance(error, JournalError) else error
-                log.log(
-                    logging.DEBUG if failing else logging.ERROR, "The worker keeps trying: %s", error, exc_info=trace
-                )
-                failing = True
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(look_around_at):
-                    await self._woken.wait()
+        async with asyncio.TaskGroup() as duties:
+            duties.create_task(_repeat(self._look_around, POLL_SECONDS))
+            duties.create_task(_repeat(self._fill_places, 0))
+            duties.create_task(_repeat(self._clear_suspects, _SUSPECT_POLL_SECONDS))
 
     async def drain(self, grace: float) -> None:
         """Stop each run at its next safe place. An effect that outlasts the grace period is left in doubt."""
@@ -111,47 +109,81 @@ class Dispatcher:
         if self.active:
             await asyncio.wait([run.task for run in self.active.values()], timeout=seconds)
 
-    async def _find_crashes(self) -> None:
-        if found := await self._read(schedule.orphans, self._names):
+    async def _look_around(self) -> None:
+        """Find what other processes, their deaths and the clock have made due."""
+        self._resting.clear()
+        if orphans := await self._read(schedule.orphans, self._names):
             session = Session(self._store)
-            await session.write(adopt, found)
+            await session.write(adopt, orphans)
             if session.interrupted:
                 raise asyncio.CancelledError
-
-    async def _take_stranded(self) -> None:
         unfit = set(self.unfit)
-        found = await self._read(schedule.stranded, self._names)
-        self.unfit -= unfit - {run.run_id for run in found}
-        fresh = [run for run in found if run.run_id not in self.unfit and run.run_id not in self.active]
-        for run in fresh[: 0 if self._draining else min(self._concurrency - len(self.active), _BATCH)]:
-            self._launch(run)
+        stranded = await self._read(schedule.stranded, self._names)
+        self.unfit -= unfit - {run.run_id for run in stranded}
+        self._stranded = [run for run in stranded if run.run_id not in self.unfit]
+        self.wake()
 
-    async def _take_due(self) -> None:
-        room = min(self._concurrency - len(self.active), _BATCH)
-        if room <= 0:
+    async def _clear_suspects(self) -> None:
+        """The journal resets a run's crashes when the run progresses. Another suspect can then have its try."""
+        await self._has_suspects.wait()
+        suspects = {run_id: run for run_id, run in self.active.items() if run.crashes}
+        if not suspects:
+            self._has_suspects.clear()
             return
-        suspects = Counter(run.crashes for run in self.active.values())
-        limits = {crashes: self._at_once(crashes) - suspects[crashes] for crashes in range(MAX_CRASHES)}
-        if any(suspects[crashes] for crashes in range(1, _LAST_TRY)):
-            limits[_LAST_TRY] = 0
-        # Those that are being taken are still due until their claim is committed.
-        skipped = self._resting | {run_id for run_id, run in self.active.items() if not run.session.claimed}
-        found = await self._read(_select, self._names, room, limits, skipped)
-        fresh = [run for run in found if run.run_id not in self.active and not self._draining]
-        for run in fresh:
-            self._launch(run)
-        if fresh and len(found) == _BATCH:
-            self.wake()
+        for run_id, crashes in (await self._read(schedule.crashes_of, list(suspects))).items():
+            if not crashes:
+                suspects[run_id].crashes = 0
+                self.wake()
 
-    def _at_once(self, crashes: int) -> int:
-        """One run that kills the process takes its neighbours with it. Ever fewer together tells them apart."""
-        return 1 if crashes == _LAST_TRY else max(self._concurrency // 10 ** max(crashes - 1, 0), 1)
+    async def _fill_places(self) -> None:
+        await self._woken.wait()
+        tickets = [self._places.ask(_NEW_RUNS)]
+        try:
+            await tickets[0].wait()
+            tickets += [self._places.ask(_NEW_RUNS) for _ in range(min(self._places.free, _BATCH - 1))]
+            self._woken.clear()
+            for run in await self._choose(len(tickets)):
+                if not self._draining:
+                    self._launch(run, tickets.pop())
+            if self._turns.has_more or self._stranded:
+                self._woken.set()
+        finally:
+            for ticket in tickets:
+                self._places.give_back(ticket)
 
-    def _launch(self, run: Due) -> None:
+    async def _choose(self, room: int) -> list[Due]:
+        news, self._news = self._news, set()
+        self._turns.join(tenant for tenant in news if tenant is not ...)
+        if ... in news:
+            self._turns.want_survey()
+        # A run of ours is due until its claim is committed, and again if the connection that held it is lost.
+        skipped = self._resting | self.active.keys()
+        held = Counter(run.tenant for run in self.active.values())
+        spare = _RUNS_PER_PLACE * self._concurrency - len(self.active)
+        suspects = Suspects(self._concurrency, (run.crashes for run in self.active.values()))
+
+        def admit(run: Due) -> bool:
+            return run.run_id not in skipped and suspects.admit(run.crashes)
+
+        def may_start(tenant: str | None) -> bool:
+            # No tenant holds more than it leaves to the others, so its waiting runs cannot shut them out.
+            return held[tenant] < spare
+
+        # With nothing to spare, `may_start` turns every tenant away until a run ends or the next poll comes.
+        room = max(min(room, spare), 1)
+        untried, self._stranded = self._stranded[:room], self._stranded[room:]
+        skipped |= self.unfit.intersection(run.run_id for run in untried)
+        stranded = [run for run in untried if may_start(run.tenant) and admit(run)]
+        return stranded or await self._read(self._turns.take, room, admit, may_start)
+
+    def _launch(self, run: Due, ticket: Ticket) -> None:
         listener = Listener(run.run_id, self._publish) if self._stream else None
         session = Session(self._store.hold(), listener, self._stream)
-        task = asyncio.create_task(self._execute(session, run))
-        self.active[run.run_id] = _Active(session, task, run.crashes)
+        session.occupant = Occupant(self._places, ticket, run.tenant)
+        task = asyncio.create_task(self._execute(session, session.occupant, run))
+        self.active[run.run_id] = _Active(session, task, run.tenant, run.crashes)
+        if run.crashes:
+            self._has_suspects.set()
 
     async def _publish(self, event: Event) -> None:
         run = self.active[event.run_id]
@@ -161,14 +193,15 @@ class Dispatcher:
             run.position = event.seq or run.position
             self._signals.changed(event.run_id, followers_only=True)
 
-    async def _execute(self, session: Session, run: Due) -> None:
+    async def _execute(self, session: Session, occupant: Occupant, run: Due) -> None:
         definition = definition_of(self._agents[run.agent])
         spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", definition.thread_tool, only_if_due=True)
         standing = self._provisions.standing(self._read, run.run_id)
         try:
             ending = await caught(session.host(execute(session, spec, definition, standing)))
         finally:
-            del self.active[run.run_id]
+            was_suspect = self.active.pop(run.run_id).crashes
+            occupant.leave()
             session.store.release()
         if isinstance(ending, CodeChangedError):
             self.unfit.add(run.run_id)
@@ -180,21 +213,17 @@ class Dispatcher:
             expected = isinstance(ending, DurableAgentError)
             log.warning("Run %r failed: %s", run.run_id, type(ending).__name__, exc_info=None if expected else ending)
         self._signals.changed(run.run_id)
-        self.wake()
+        self.wake(... if was_suspect else run.tenant)
 
 
-def _select(db: Db, names: list[str], room: int, limits: dict[int, int], skipped: set[str]) -> list[Due]:
-    """The runs to take now, within the limit for each count of crashes."""
-    found = schedule.due(db, names, room + len(skipped))
-    if any(run.crashes > 1 for run in found):
-        # Suspects that must wait their turn would otherwise hide the runs behind them.
-        order = [*range(_LAST_TRY - 1, 0, -1), _LAST_TRY, 0]
-        found = [run for crashes in order for run in schedule.due(db, names, room + len(skipped), crashes)]
-    taken: list[Due] = []
-    for run in found:
-        if run.run_id not in skipped and len(taken) < room and limits[run.crashes] > 0:
-            limits[run.crashes] -= 1
-            taken.append(run)
-            if run.crashes:
-                limits[_LAST_TRY] = 0  # Another suspect's crash must not be what parks a run.
-    return taken
+async def _repeat(duty: Callable[[], Awaitable[None]], pause: float) -> None:
+    failing = False
+    while True:
+        try:
+            await duty()
+            failing = False
+        except Exception as error:  # Were this task to end, the service would look well and run nothing.
+            trace = None if isinstance(error, JournalError) else error
+            log.log(logging.DEBUG if failing else logging.ERROR, "The worker keeps trying: %s", error, exc_info=trace)
+            failing = True
+        await asyncio.sleep(POLL_SECONDS if failing else pause)

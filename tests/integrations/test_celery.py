@@ -130,7 +130,7 @@ def test_a_late_outcome_continues_the_run(shop):
 def test_only_a_passing_failure_is_retried(shop):
     with pytest.raises(ModelError, match="no reply"):
         shop.send("broken", "broken")
-    with pytest.raises(Exception, match="failed: ModelError"):
+    with pytest.raises(ModelError, match="no reply"):
         shop.send("broken", "broken")
     assert shop.send("flaky", "flaky")["status"] == "queued"
     shop.reaches("flaky", "completed")

@@ -1,6 +1,5 @@
 """The calls of one reply: neighbouring reads together, everything else in order, and a pause where one is stuck."""
 
-import asyncio
 from collections.abc import Sequence
 
 from durable_agent.engine import observing
@@ -91,7 +90,7 @@ class Batches:
         for n, call in enumerate(planned):
             lives.append(see_through(self._setting, call, self._entries[at + n].seq, rulings[n]))
         # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
-        ends = [await lives[0]] if len(lives) == 1 else await asyncio.gather(*map(caught, lives))
+        ends = [await lives[0]] if len(lives) == 1 else await self._session.gather(list(map(caught, lives)))
         blocked = []
         for n, end in enumerate(ends, at):
             if isinstance(end, Entry):

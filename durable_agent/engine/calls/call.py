@@ -44,14 +44,14 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
                 except RunPausedError as nested:
                     return Stuck(seq, nested=nested, delegated=bool(call.tool and call.tool.delegation))
             case policy.BackOff(seconds):
-                with session.interruptible():
+                with session.interruptible(), session.backing_off():
                     await retry.back_off(seconds)
                 state.backoff = 0
             case policy.WaitForOriginal():
                 ancestry.refuse_to_wait(
                     session.store, ruling.effect and ruling.effect.key, f"the same call of {ruling.call.tool}"
                 )
-                await session.sleep(wait)
+                await session.sleep_between_polls(wait)
                 wait = min(wait * 2, 0.1)
             case policy.AskProvider(after):
                 await _ask_provider(setting, call, ruling, after)

@@ -100,6 +100,7 @@ class Asker:
         assert model
         try:
             with (
+                session.backing_off(),
                 Watch(self._setting, lambda observer: observer.chat(self._setting, request)) as watch,
                 session.interruptible(session.scope),
             ):

@@ -6,14 +6,15 @@ instead, and that takes effect only inside `interruptible()`. So nothing is cut 
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import anyio
 
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.listener import Listener
+from durable_agent.engine.runtime.places import Occupant
 from durable_agent.engine.runtime.scopes import Interruptible, KeptScope, new_scope
 from durable_agent.events import Event
 from durable_agent.journal.queries import feed
@@ -21,6 +22,7 @@ from durable_agent.journal.storage.commits import Commit, Mailbox
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import Job
+from durable_agent.tools import retry
 
 T = TypeVar("T")
 
@@ -54,6 +56,8 @@ class Session:
         self._scopes: set[anyio.CancelScope] = set()
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
+        self.occupant: Occupant | None = None
+        """Set by a worker, whose runs hold a place only while they work."""
 
     @functools.cached_property
     def _mailbox(self) -> Mailbox:
@@ -63,6 +67,7 @@ class Session:
     def child(self) -> Iterator["Session"]:
         """For a sub-agent, which is cut off when this run is, and not otherwise."""
         child = Session(self.store.hold(), may_be_dropped=self._may_be_dropped)
+        child.occupant = self.occupant
         self._children.add(child)
         try:
             yield child
@@ -123,8 +128,26 @@ class Session:
         return Interruptible(kept or new_scope(), self._scopes)
 
     async def sleep(self, seconds: float) -> None:
+        sleep = functools.partial(anyio.sleep, seconds)
         with self.interruptible():
-            await anyio.sleep(seconds)
+            await (self.occupant.wait(sleep) if self.occupant and seconds else sleep())
+
+    async def sleep_between_polls(self, seconds: float) -> None:
+        with self.occupant.polling() if self.occupant else nullcontext(0.0) as shortest:
+            await self.sleep(max(seconds, shortest))
+
+    @contextmanager
+    def backing_off(self) -> Iterator[None]:
+        """A backoff inside the block needs no place. One inside a tool does, since the tool's deadline is running."""
+        token = retry.waiter.set(self.occupant.wait if self.occupant else None)
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # The task is being collected, outside its own context.
+                retry.waiter.reset(token)
+
+    async def gather(self, bodies: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        return await (self.occupant.gather(bodies) if self.occupant else asyncio.gather(*bodies))
 
     def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> Awaitable[T]:
         """Done when the transition is on disk. An `owed` one outlives a failure: see `Job`."""

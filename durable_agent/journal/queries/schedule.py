@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from durable_agent import clock
+from durable_agent.journal.queries import lookups
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.transitions import effects
 
 AHEAD_OF_THE_CLOCK = "due_at_once = 1 AND due_at > :now"
+_DUE = "run_id, agent, tenant, crashes"
+_IN_ORDER = "ORDER BY r.tenant, r.due_at, r.id"
 
 
 class Due(NamedTuple):
@@ -32,30 +35,74 @@ class Orphans(NamedTuple):
     """Some run was to go on at once, at a time that has since moved into the future."""
 
 
-def due(db: Db, agents: Sequence[str], limit: int, crashes: int | None = None, run_id: str | None = None) -> list[Due]:
-    """Longest due first. A thread's runs take their turns in the order in which they were started."""
-    among, names = among_agents(agents)
+def due(db: Db, agents: Sequence[str], tenant: str | None, limit: int) -> list[Due]:
+    """One tenant's runs that can be taken now, longest due first."""
+    can_be_taken, params = _can_be_taken(agents)
+    # With `tenant = :tenant`, PostgreSQL may take the order from `runs_by_due_at`, and read through every other
+    # tenant's backlog. A list keeps the tenant a part of the order, which only `runs_due_by_tenant` then provides.
+    whose = "r.tenant IS NULL" if tenant is None else "r.tenant IN (:tenant, :tenant)"
+    sql = f"SELECT {_DUE} FROM runs r WHERE {whose} AND {can_be_taken} {_IN_ORDER} LIMIT {limit:d}"
+    return list(map(Due._make, db.all(sql, **params, **lookups.bind_tenant(tenant))))
+
+
+def due_among(db: Db, agents: Sequence[str], run_ids: Sequence[str]) -> set[str]:
+    """Those of a few hundred runs that can be taken now."""
+    can_be_taken, params = _can_be_taken(agents)
+    listed, ids = _listed("run", run_ids)
+    # In the WHERE clause, the condition would tempt the planner to go through all due runs instead of these.
+    found = db.all(f"SELECT r.run_id, {can_be_taken} FROM runs r WHERE r.run_id IN {listed}", **params, **ids)
+    return {run_id for run_id, is_due in found if is_due}
+
+
+def tenants_with_due_runs(db: Db, agents: Sequence[str]) -> list[str | None]:
+    """The tenants that have a run that can be taken now. The one whose run has been due longest comes first."""
+    can_be_taken, params = _can_be_taken(agents)
+    if not db.one("SELECT 1 FROM runs WHERE due_at <= :now ORDER BY due_at LIMIT 1", **params):
+        return []
+
+    def first(whose: str) -> str:
+        return f"(SELECT r.id FROM runs r WHERE {whose} AND {can_be_taken} {_IN_ORDER} LIMIT 1)"
+
+    # Each step jumps through the index to the next tenant, so the length of a tenant's queue costs nothing.
+    tenant_before = "(SELECT tenant FROM runs WHERE id = firsts.id)"
     found = db.all(
-        f"""SELECT r.run_id, r.agent, r.tenant, r.crashes FROM runs r
-        WHERE r.due_at <= :now AND r.agent IN {among} AND r.kind = 'agent' AND NOT EXISTS (
-            SELECT 1 FROM runs e WHERE e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {among}
-                AND e.kind = 'agent'
-                AND (e.status = 'running' OR e.due_at <= :now OR (e.status = 'failed' AND e.due_at > :now)))
-            {"" if crashes is None else f"AND r.crashes = {crashes:d}"}
-            {"" if run_id is None else "AND r.run_id = :run_id"}
-        ORDER BY r.due_at, r.id LIMIT :limit""",
-        run_id=run_id,
-        now=clock.stamp(),
-        limit=limit,
-        **names,
+        f"""WITH RECURSIVE firsts (id) AS (
+            SELECT {first("r.tenant IS NOT NULL")}
+            UNION ALL SELECT {first(f"r.tenant > {tenant_before}")} FROM firsts WHERE id IS NOT NULL)
+        SELECT (SELECT tenant FROM runs WHERE id = heads.id)
+        FROM (SELECT id FROM firsts UNION ALL SELECT {first("r.tenant IS NULL")}) AS heads
+        WHERE id IS NOT NULL ORDER BY (SELECT due_at FROM runs WHERE id = heads.id), id""",
+        **params,
     )
-    return list(map(Due._make, found))
+    return [tenant for (tenant,) in found]
+
+
+def _can_be_taken(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The condition on a run `r`. The runs of a thread go in the order in which they were started."""
+    among, names = among_agents(agents)
+    # The first line of the inner condition is that of `runs_unfinished_in_thread`, so finished runs are never read.
+    # It is not NOT EXISTS, which PostgreSQL may turn into a join that reads the whole queue for a single run.
+    condition = f"""r.due_at <= :now AND r.agent IN {among} AND r.kind = 'agent' AND (r.thread_key IS NULL OR (
+        SELECT e.id FROM runs e
+        WHERE e.thread_key IS NOT NULL AND (e.status = 'running' OR e.due_at IS NOT NULL)
+            AND e.thread_key = r.thread_key AND e.agent IN {among} AND e.kind = 'agent'
+            AND (e.status IN ('running', 'failed') OR e.due_at <= :now)
+        ORDER BY e.id LIMIT 1) = r.id)"""
+    return condition, {"now": clock.stamp(), **names}
+
+
+def crashes_of(db: Db, run_ids: Sequence[str]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for at in range(0, len(run_ids), 500):
+        listed, ids = _listed("run", run_ids[at : at + 500])
+        found.update(db.all(f"SELECT run_id, crashes FROM runs WHERE run_id IN {listed}", **ids))
+    return found
 
 
 def stranded(db: Db, agents: Sequence[str]) -> list[Due]:
     """The runs that some version of their agent could not continue. Another version may be able to."""
     among, names = among_agents(agents)
-    sql = f"""SELECT run_id, agent, tenant, crashes FROM runs
+    sql = f"""SELECT {_DUE} FROM runs
         WHERE stranded = 1 AND kind = 'agent' AND agent IN {among} ORDER BY id"""
     return list(map(Due._make, db.all(sql, **names)))
 
@@ -77,6 +124,7 @@ def _vanished(db: Db) -> list[str]:
 
 def _crashed(db: Db, agents: Sequence[str]) -> list[str]:
     among, names = among_agents(agents)
+    # The first two conditions are those of `runs_taken`, so queued runs are never read.
     where = f"status = 'running' AND due_at IS NULL AND kind = 'agent' AND agent IN {among}"
     owners = [owner for (owner,) in db.all(f"SELECT DISTINCT coalesce(owner, '') FROM runs WHERE {where}", **names)]
     return [
@@ -90,5 +138,10 @@ def _crashed(db: Db, agents: Sequence[str]) -> list[str]:
 
 
 def among_agents(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    names = {f"agent_{n}": agent for n, agent in enumerate(agents)}
-    return f"({', '.join(f':{name}' for name in names)})", names
+    return _listed("agent", agents)
+
+
+def _listed(prefix: str, values: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """A list for IN, and its parameters."""
+    params = {f"{prefix}_{n}": value for n, value in enumerate(values)}
+    return f"({', '.join(f':{name}' for name in params) or 'NULL'})", params

@@ -1,0 +1,59 @@
+"""Where a run stands for somebody who wants its result. `Worker.result` and a Celery task both answer from this."""
+
+from typing import Any, NamedTuple
+
+from durable_agent import errors
+from durable_agent.engine.ownership import recorded_result
+from durable_agent.engine.setting import Definition
+from durable_agent.errors import DurableAgentError, RunConflictError
+from durable_agent.journal.queries import details, lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.transitions import rows, runs
+from durable_agent.records import Question, RunInfo, RunResult
+
+
+class RunStatus(NamedTuple):
+    """If none of the last three is set, the run goes on by itself."""
+
+    info: RunInfo
+    pending: list[Question]
+    """The questions that a person must answer first."""
+    failure: DurableAgentError | None
+    """Why the run has failed, if no retry is scheduled."""
+    completed: runs.Claim | None
+
+    @property
+    def will_be_retried(self) -> bool:
+        return self.info.status == "failed" and not self.failure
+
+    def result(self, definition: Definition) -> RunResult[Any] | None:
+        return self.completed and recorded_result(self.info.run_id, definition, self.completed)
+
+
+def status_of(db: Db, run_id: str, tenant: Tenant) -> RunStatus:
+    """Raises for a run that can never give a result, because it was cancelled or removed."""
+    info = lookups.run(db, run_id, tenant)
+    if info.removed:
+        raise RunConflictError(f"Run {run_id!r} was {info.status} and has been {info.removed}.")
+    if info.status == "cancelled":
+        raise rows.cancelled(run_id)
+    return RunStatus(
+        info,
+        # A run that is due has news, and one that only a tool has parked needs nobody.
+        lookups.pending(db, run_id, tenant) if info.status == "paused" and not info.is_due else [],
+        _failure(db, info) if info.status == "failed" and not info.due_at else None,
+        runs.completed(db, run_id) if info.status == "completed" else None,
+    )
+
+
+def _failure(db: Db, info: RunInfo) -> DurableAgentError:
+    """The error that failed the run, which may have been raised in another process."""
+    name, _, message = (info.error or "").partition(": ")
+    kind = getattr(errors, name, None)
+    if kind is errors.ModelError:
+        failures = [note for note in details.notes(db, info.run_id, ...) if note.kind == "failed"]
+        return errors.ModelError(message, any(note.data.get("transient") for note in failures[-1:]))
+    if isinstance(kind, type) and issubclass(kind, DurableAgentError):
+        return kind(message)
+    return DurableAgentError(f"Run {info.run_id!r} failed: {info.error}")
