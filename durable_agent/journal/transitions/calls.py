@@ -97,6 +97,7 @@ def record_reply(db: Db, tenure: Tenure, turn: Turn, first: Sequence[Plan]) -> t
     if reply:
         reply = as_entry((seq, *reply[1:]))
         _insert_reply(db, run_id, reply, turn)
+        rows.clear_crashes(db, run_id)
     rulings = []
     for n, asked in enumerate(turn.calls):
         call = as_entry((seq + 1 + n, *asked[1:]))

@@ -83,6 +83,15 @@ def load_call(db: Db, ref: CallRef) -> Entry:
     return as_entry(db.one(sql, run_id=ref.run_id, seq=ref.seq))
 
 
+def clear_crashes(db: Db, run_id: str) -> None:
+    """A reply or an outcome shows that the run's tree is not what kills its process at this point."""
+    db.run(
+        """UPDATE runs SET crashes = 0
+        WHERE run_id = (SELECT coalesce(root_run_id, run_id) FROM runs WHERE run_id = :run_id) AND crashes > 0""",
+        run_id=run_id,
+    )
+
+
 def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> Outcome | None:
     """Give a call its outcome, unless it has one. It needs no lease: whoever learns the truth records it.
 
@@ -119,6 +128,7 @@ def end_call(db: Db, ref: CallRef, outcome: Outcome, duration_ms: int | None = N
         duration_ms=duration_ms,
         end_seq=last_seq if is_free else _take_seq(db, ref.run_id, last_seq + 1),
     )
+    clear_crashes(db, ref.run_id)
     if outcome.category == "unknown":
         db.run(
             """UPDATE runs SET has_unknown = 1
