@@ -79,6 +79,11 @@ class Session(Db):
         """Several statements in one round trip. Returns the cursor, at the first one's result."""
         return self.cursor.execute(sql, prepare=False)
 
+    def follow_indexes(self) -> None:
+        # The statistics of a queue are from when it was empty, so the planner expects one row where a burst has put
+        # thousands, and would read and sort them all to find the first.
+        self.script("SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off")
+
     def close(self) -> None:
         with suppress(psycopg.Error):
             super().close()
