@@ -45,6 +45,7 @@ class Turns:
         may_start: Callable[[str | None], bool] = lambda tenant: True,
     ) -> list[Due]:
         """Up to `room` runs. A run is taken if `admit` says yes, and a tenant loses its turn if `may_start` says no."""
+        db.follow_indexes()
         # A survey costs a step for each tenant, so the next one waits until each of those has had a turn.
         if self._survey_is_wanted and self._turns_until_survey <= 0:
             self.join(schedule.tenants_with_due_runs(db, self._agents))

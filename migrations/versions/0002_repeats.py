@@ -46,6 +46,7 @@ def upgrade() -> None:
     _partial_index("runs_taken", "runs", "status, agent, kind", "status = 'running' AND due_at IS NULL")
     is_unfinished = "thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)"
     _partial_index("runs_unfinished_in_thread", "runs", "thread_key, id", is_unfinished)
+    _partial_index("open_doubts", "questions", "work", "decision IS NULL AND reason = 'unknown-outcome'")
 
 
 def _mark_effects(connection: sa.Connection) -> None:

@@ -21,17 +21,18 @@ class Unannounced(NamedTuple):
 
 def unannounced(db: Db, agents: Sequence[str], after: int, limit: int) -> list[Unannounced]:
     """The first ones whose id is above `after`."""
-    return _find(db, agents, f"q.id > :after ORDER BY q.id LIMIT {limit:d}", after=after)
+    return _find(db, agents, f"q.announced = 0 AND q.id > :after ORDER BY q.id LIMIT {limit:d}", after=after)
 
 
 def newest(db: Db, agents: Sequence[str], limit: int) -> list[Unannounced]:
     """The last ones, in the order in which they were asked."""
-    return _find(db, agents, f"q.id > 0 ORDER BY q.id DESC LIMIT {limit:d}")[::-1]
+    return _find(db, agents, f"q.announced = 0 ORDER BY q.id DESC LIMIT {limit:d}")[::-1]
 
 
 def of_run(db: Db, agents: Sequence[str], run_id: str) -> list[Question]:
     """The questions to announce for one run."""
-    found = sorted(_find(db, agents, "q.run_id = :run_id", run_id=run_id))
+    # With `announced = 0`, PostgreSQL may look for the run by reading all of `questions_to_announce`.
+    found = sorted(_find(db, agents, "q.announced < 1 AND q.run_id = :run_id", run_id=run_id))
     return [lookups.question(db, question.id, ...)[0] for question in found if question.is_free]
 
 
@@ -41,11 +42,12 @@ def is_free(db: Db, holder: str | None) -> bool:
 
 def _find(db: Db, agents: Sequence[str], which: str, **params: Any) -> list[Unannounced]:
     among, names = among_agents(agents)
+    db.follow_indexes()
     # It is not EXISTS, which PostgreSQL may turn into a join that reads every question for a single page.
     found = db.all(
         f"""SELECT q.id, q.run_id, q.announcer,
             (SELECT CASE status WHEN 'cancelled' THEN owner END FROM runs WHERE run_id = q.run_id)
-        FROM questions q WHERE q.decision IS NULL AND q.announced = 0 AND (
+        FROM questions q WHERE q.decision IS NULL AND (
             SELECT 1 FROM waiters w JOIN runs r ON r.run_id = w.run_id
             JOIN runs root ON root.run_id = coalesce(r.root_run_id, r.run_id)
             WHERE w.question_id = q.id AND root.agent IN {among} AND r.status <> 'running' LIMIT 1

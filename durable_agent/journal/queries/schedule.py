@@ -36,7 +36,7 @@ class Orphans(NamedTuple):
 
 
 def due(db: Db, agents: Sequence[str], tenant: str | None, limit: int) -> list[Due]:
-    """One tenant's runs that can be taken now, longest due first."""
+    """One tenant's runs that can be taken now, longest due first. Call `db.follow_indexes` before it."""
     can_be_taken, params = _can_be_taken(agents)
     # With `tenant = :tenant`, PostgreSQL may take the order from `runs_by_due_at`, and read through every other
     # tenant's backlog. A list keeps the tenant a part of the order, which only `runs_due_by_tenant` then provides.
@@ -49,13 +49,17 @@ def due_among(db: Db, agents: Sequence[str], run_ids: Sequence[str]) -> set[str]
     """Those of a few hundred runs that can be taken now."""
     can_be_taken, params = _can_be_taken(agents)
     listed, ids = _listed("run", run_ids)
+    db.follow_indexes()
     # In the WHERE clause, the condition would tempt the planner to go through all due runs instead of these.
     found = db.all(f"SELECT r.run_id, {can_be_taken} FROM runs r WHERE r.run_id IN {listed}", **params, **ids)
     return {run_id for run_id, is_due in found if is_due}
 
 
 def tenants_with_due_runs(db: Db, agents: Sequence[str]) -> list[str | None]:
-    """The tenants that have a run that can be taken now. The one whose run has been due longest comes first."""
+    """The tenants that have a run that can be taken now. The one whose run has been due longest comes first.
+
+    Call `db.follow_indexes` before it.
+    """
     can_be_taken, params = _can_be_taken(agents)
     if not db.one("SELECT 1 FROM runs WHERE due_at <= :now ORDER BY due_at LIMIT 1", **params):
         return []
@@ -85,9 +89,9 @@ def _can_be_taken(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
     condition = f"""r.due_at <= :now AND r.agent IN {among} AND r.kind = 'agent' AND (r.thread_key IS NULL OR (
         SELECT e.id FROM runs e
         WHERE e.thread_key IS NOT NULL AND (e.status = 'running' OR e.due_at IS NOT NULL)
-            AND e.thread_key = r.thread_key AND e.agent IN {among} AND e.kind = 'agent'
+            AND e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {among} AND e.kind = 'agent'
             AND (e.status IN ('running', 'failed') OR e.due_at <= :now)
-        ORDER BY e.id LIMIT 1) = r.id)"""
+        ORDER BY e.id DESC LIMIT 1) IS NULL)"""
     return condition, {"now": clock.stamp(), **names}
 
 
@@ -109,7 +113,8 @@ def stranded(db: Db, agents: Sequence[str]) -> list[Due]:
 
 def orphans(db: Db, agents: Sequence[str]) -> Orphans | None:
     """A read, so that a worker with nothing to do writes nothing."""
-    is_ahead = db.one(f"SELECT 1 FROM runs WHERE {AHEAD_OF_THE_CLOCK} LIMIT 1", now=clock.stamp())
+    db.follow_indexes()
+    is_ahead = db.one(f"SELECT 1 FROM runs WHERE {AHEAD_OF_THE_CLOCK} ORDER BY due_at LIMIT 1", now=clock.stamp())
     found = Orphans(_crashed(db, agents), _vanished(db), bool(is_ahead))
     return found if any(found) else None
 

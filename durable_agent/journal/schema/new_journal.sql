@@ -152,6 +152,7 @@ CREATE TABLE writers (
 	PRIMARY KEY (owner)
 );
 CREATE UNIQUE INDEX one_open_question_per_call ON questions (run_id, seq) WHERE decision IS NULL;
+CREATE INDEX open_doubts ON questions (work) WHERE decision IS NULL AND reason = 'unknown-outcome';
 CREATE INDEX questions_by_call ON questions (run_id, seq);
 CREATE INDEX questions_to_announce ON questions (id) WHERE decision IS NULL AND announced = 0;
 CREATE INDEX releases_by_run ON releases (run_id);

@@ -179,6 +179,7 @@ questions = Table(
     _text("announcer"),
     _text("covers"),  # What an approval settles. See `permissions`.
     _index("questions_to_announce", "id", where="decision IS NULL AND announced = 0"),
+    _index("open_doubts", "work", where="decision IS NULL AND reason = 'unknown-outcome'"),
     Index("questions_by_call", "run_id", "seq"),
     _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),
     # An old link or command must never answer a new question.
