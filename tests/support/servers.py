@@ -40,6 +40,10 @@ class Postgres:
         # The server refuses to run as root.
         self.user = {"user": "postgres", "group": "postgres"} if os.geteuid() == 0 else {}
 
+    def url_through(self, port):
+        """The URL by way of a proxy that listens on this port."""
+        return self.url.replace(f":{self.port}/", f":{port}/")
+
     def create(self):
         (self.folder / "password").write_text(PASSWORD)
         if self.user:
@@ -105,7 +109,7 @@ def pgbouncer(server, mode):
         with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **server.user) as pool:
             try:
                 assert any("process up" in line for line in pool.stderr)
-                yield server.url.replace(f":{server.port}/", f":{port}/")
+                yield server.url_through(port)
             finally:
                 pool.kill()
 
