@@ -54,7 +54,7 @@ chaos: $(VENV)/.group-test
 mutations: $(VENV)/.group-test
 	$(BIN)/python -m tests.mutations $(ARGS)
 
-# Beside LangGraph and DBOS, in a few minutes. The method and the options: make bench ARGS=--help
+# Beside LangGraph, DBOS and Restate, in a few minutes. The method and the options: make bench ARGS=--help
 bench: $(VENV)/.group-bench
 	@$(BIN)/python -m benchmarks.peers $(ARGS)
 

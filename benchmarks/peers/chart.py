@@ -5,7 +5,7 @@ from html import escape
 from benchmarks.peers.processes import CONFIGS
 from benchmarks.peers.report import Summary
 
-_WIDTH, _LEFT, _SPAN, _TOP, _ROW = 660, 200, 300, 36, 28
+_WIDTH, _LEFT, _SPAN, _TOP, _ROW = 700, 240, 300, 36, 28
 _INK, _BAR = "#737d89", "#2f81f7"
 _TITLE = "Lead over the better of LangGraph and DBOS"
 

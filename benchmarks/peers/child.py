@@ -12,19 +12,18 @@ import time
 
 from benchmarks.peers.world import ANSWER, System, World, expect, receipt
 
-_FULL = 2
-
 
 class Child:
-    def __init__(self, module: str, variant: str, journal_mode: str) -> None:
+    def __init__(self, module: str, variant: str) -> None:
         self._kind: type[System] = importlib.import_module(f"benchmarks.peers.{module}").System
         self._variant = variant
-        self._journal_mode = journal_mode
 
-    def open(self, path: str, steps: int, mishap: str | None = None, ledger: str | None = None) -> float:
+    def open(self, location: str, steps: int, mishap: str | None = None, ledger: str | None = None) -> float:
+        """Return the time at which the agent was defined and the journal not yet touched."""
         self._world = World(steps, mishap, ledger)
+        self._system = self._kind(self._variant, self._world)
         began = time.monotonic()
-        self._system = self._kind(path, self._variant, self._world)
+        self._system.open(location)
         return began
 
     def run(self, orders: list[str]) -> tuple[float, float, list[str]]:
@@ -42,8 +41,7 @@ class Child:
         expect("effects", sorted(self._world.charges), sorted((o, n) for o in orders for n in steps[first_step:]))
         for order in orders:
             expect(f"recorded results of {order}", self._system.recorded(order), [receipt(order, n) for n in steps])
-        expect("PRAGMA synchronous", self._system.pragma("synchronous"), _FULL)
-        expect("PRAGMA journal_mode", self._system.pragma("journal_mode"), self._journal_mode)
+        self._system.check_syncs()
 
     def close(self) -> None:
         self._system.close()

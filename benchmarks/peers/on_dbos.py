@@ -1,7 +1,8 @@
 """DBOS: a sync workflow with the model and the tool as steps.
 
-At its best it has one pooled connection in WAL mode, and after a crash its recovery queue is woken, not left to
-poll once a second. At its default it is given a URL and nothing else.
+At its best on SQLite it has one pooled connection in WAL mode, and after a crash its recovery queue is woken, not
+left to poll once a second. At its best on PostgreSQL it has the pool of `_POSTGRES_POOL`. At its default it is given
+a URL and nothing else.
 """
 
 import sqlite3
@@ -12,7 +13,15 @@ import sqlalchemy
 from dbos import DBOS, DBOSConfig, SetWorkflowID
 from dbos._utils import INTERNAL_QUEUE_NAME
 
-from benchmarks.peers.world import PATIENCE, World, in_threads
+from benchmarks.peers.world import PATIENCE, World, expect_postgres_syncs, expect_sqlite_syncs, in_threads, is_postgres
+
+_POSTGRES_POOL = {
+    # With 100 runs at once, pools of 5, 10, 40 and 90 were all slower.
+    "pool_size": 20,
+    "pool_timeout": PATIENCE,
+    # By default each statement is preceded by a ping, which doubles the round trips.
+    "pool_pre_ping": False,
+}
 
 
 def _tuned_engine(path: str) -> sqlalchemy.Engine:
@@ -29,11 +38,9 @@ def _tuned_engine(path: str) -> sqlalchemy.Engine:
 
 
 class System:
-    def __init__(self, path: str, variant: str, world: World) -> None:
+    def __init__(self, variant: str, world: World) -> None:
         self._is_tuned = variant == "best"
         self._entered = threading.Event()
-        config: DBOSConfig = {"name": "bench", "application_version": "1", "enable_otlp": False, "log_level": "ERROR"}
-        dbos = DBOS(config=config | self.database(path))
 
         @DBOS.step(name="model")
         def model(messages: list[Any]) -> dict[str, Any]:
@@ -52,12 +59,21 @@ class System:
             return reply["content"]
 
         self._agent = agent
+
+    def open(self, location: str) -> None:
+        self._location = location
+        config: DBOSConfig = {"name": "bench", "application_version": "1", "enable_otlp": False, "log_level": "ERROR"}
+        dbos = DBOS(config=config | self._database(location))
         DBOS.launch()
         self._engine = dbos._sys_db.engine
 
-    def database(self, path: str) -> DBOSConfig:
-        url: DBOSConfig = {"system_database_url": f"sqlite:///{path}"}
-        return url | {"system_database_engine": _tuned_engine(path)} if self._is_tuned else url
+    def _database(self, location: str) -> DBOSConfig:
+        url: DBOSConfig = {"system_database_url": location if is_postgres(location) else f"sqlite:///{location}"}
+        if not self._is_tuned:
+            return url
+        if is_postgres(location):
+            return url | {"db_engine_kwargs": _POSTGRES_POOL}
+        return url | {"system_database_engine": _tuned_engine(location)}
 
     def run(self, orders: list[str]) -> list[str]:
         return in_threads(self._run, orders)
@@ -79,9 +95,15 @@ class System:
         steps = DBOS.list_workflow_steps(order)
         return [step["output"]["content"] for step in steps if step["function_name"] == "tool"]
 
-    def pragma(self, name: str) -> object:
+    def check_syncs(self) -> None:
+        if is_postgres(self._location):
+            expect_postgres_syncs(self._first_value)
+        else:
+            expect_sqlite_syncs(lambda name: self._first_value(f"PRAGMA {name}"), "wal" if self._is_tuned else "delete")
+
+    def _first_value(self, sql: str) -> object:
         with self._engine.connect() as connection:
-            return connection.exec_driver_sql(f"PRAGMA {name}").scalar()
+            return connection.exec_driver_sql(sql).scalar()
 
     def close(self) -> None:
         DBOS.destroy(destroy_registry=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from benchmarks.peers.world import ANSWER, World
+from benchmarks.peers.world import ANSWER, World, expect_postgres_syncs, expect_sqlite_syncs, is_postgres
 from durable_agent import (
     Agent,
     ApprovalRequiredError,
@@ -27,7 +27,7 @@ class Script:
 
 
 class System:
-    def __init__(self, path: str, variant: str, world: World) -> None:
+    def __init__(self, variant: str, world: World) -> None:
         async def charge_async(order: str, n: int) -> str:
             return world.charge(order, n)
 
@@ -36,7 +36,10 @@ class System:
 
         charge = tool(charge_async if variant == "async" else charge_sync, name="charge")
         self._agent = Agent(model=Script(world), tools=[charge], limits=Limits(max_steps=None))
-        self._journal = Journal(path)
+
+    def open(self, location: str) -> None:
+        self._location = location
+        self._journal = Journal(location)
         self._loop = asyncio.Runner()
 
     def run(self, orders: list[str]) -> list[str]:
@@ -56,6 +59,15 @@ class System:
 
     def recorded(self, order: str) -> list[str]:
         return [entry.content or "" for entry in self._journal.timeline(order) if entry.kind == "tool"]
+
+    def check_syncs(self) -> None:
+        if is_postgres(self._location):
+            expect_postgres_syncs(self._first_value)
+        else:
+            expect_sqlite_syncs(self.pragma)
+
+    def _first_value(self, sql: str) -> object:
+        return self._journal._store.write(lambda db: db.one(sql))[0]
 
     def pragma(self, name: str) -> object:
         # No public method runs SQL on the connection that writes.

@@ -15,7 +15,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy
 
-from benchmarks.peers.world import PATIENCE, World, in_threads
+from benchmarks.peers.world import PATIENCE, World, expect_sqlite_syncs, in_threads
 
 
 def _extended(messages: list[Any], writes: Sequence[list[Any]]) -> list[Any]:
@@ -32,7 +32,7 @@ class DeltaState(TypedDict):
 
 
 class System:
-    def __init__(self, path: str, variant: str, world: World) -> None:
+    def __init__(self, variant: str, world: World) -> None:
         self._field = field = dict.get if variant == "best" else getattr
         self._message = message = _kept_plain if variant == "best" else dict
 
@@ -51,11 +51,15 @@ class System:
         graph.add_node("tool", tool, retry_policy=retry if world.mishap == "timeout" else None)
         graph.add_edge(START, "model")
         graph.add_edge("tool", "model")
-        self._connection = sqlite3.connect(path, check_same_thread=False, timeout=PATIENCE)
+        self._graph = graph.compile()
+
+    def open(self, location: str) -> None:
+        self._connection = sqlite3.connect(location, check_same_thread=False, timeout=PATIENCE)
         self._connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         saver = SqliteSaver(self._connection)
         saver.setup()
-        self._graph = graph.compile(checkpointer=saver)
+        # Compiling is part of defining the agent, so it was done before there was a saver to give it.
+        self._graph.checkpointer = saver
 
     def run(self, orders: list[str]) -> list[str]:
         return in_threads(self._run, orders)
@@ -74,8 +78,8 @@ class System:
         messages = self._graph.get_state(_config(order)).values["messages"]
         return [self._field(message, "content") for message in messages[2::2]]
 
-    def pragma(self, name: str) -> object:
-        return self._connection.execute(f"PRAGMA {name}").fetchone()[0]
+    def check_syncs(self) -> None:
+        expect_sqlite_syncs(lambda name: self._connection.execute(f"PRAGMA {name}").fetchone()[0])
 
     def close(self) -> None:
         self._connection.close()

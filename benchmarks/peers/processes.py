@@ -5,9 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +16,6 @@ class Config(NamedTuple):
     label: str
     module: str
     variant: str
-    journal_mode: str = "wal"
 
     @property
     def is_peer(self) -> bool:
@@ -31,7 +28,8 @@ CONFIGS = {
     "langgraph": Config("LangGraph, best", "on_langgraph", "best"),
     "dbos": Config("DBOS, best", "on_dbos", "best"),
     "langgraph-default": Config("LangGraph, default", "on_langgraph", "default"),
-    "dbos-default": Config("DBOS, default", "on_dbos", "default", "delete"),
+    "dbos-default": Config("DBOS, default", "on_dbos", "default"),
+    "restate": Config("Restate", "on_restate", "best"),
 }
 
 
@@ -42,18 +40,12 @@ def _environment() -> dict[str, str]:
     return kept | {"LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
 
 
-@contextmanager
-def new_journal() -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        yield os.path.join(folder, "journal.db")
-
-
 class Process:
     """The other end of child.py."""
 
     def __init__(self, config: Config) -> None:
         self._label = config.label
-        command = [sys.executable, "-m", "benchmarks.peers.child", config.module, config.variant, config.journal_mode]
+        command = [sys.executable, "-m", "benchmarks.peers.child", config.module, config.variant]
         pipe, root = subprocess.PIPE, Path(__file__).parents[2]
         self._popen = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=root, env=_environment())
 

@@ -4,7 +4,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.peers.processes import Process, new_journal
+from benchmarks.peers.journals import new_file
+from benchmarks.peers.processes import Process
 from benchmarks.peers.workloads import Contestant
 from benchmarks.peers.world import NotDoneError
 
@@ -22,7 +23,7 @@ class Outcome(NamedTuple):
 
 def outcome_of(contestant: Contestant, mishap: str) -> Outcome:
     (process,) = contestant.warm(1)
-    with new_journal() as path:
+    with new_file() as path:
         ledger = Path(path).with_name("ledger")
         ledger.touch()
         if mishap == "die-in-tool":

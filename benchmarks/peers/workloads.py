@@ -6,11 +6,12 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.peers.processes import Config, Process, new_journal
+from benchmarks.peers.journals import DistantPostgres, new_file, new_restate
+from benchmarks.peers.processes import CONFIGS, Config, Process
 
 _LONG = 1000
 
@@ -18,24 +19,46 @@ _LONG = 1000
 class Contestant(ExitStack):
     """One configuration with its warm processes, which are idle and hold no journal between samples."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, postgres: DistantPostgres) -> None:
         super().__init__()
         self.config = config
+        self._postgres = postgres
+        self._new_local_journal = new_restate if config == CONFIGS["restate"] else new_file
         self._warm: list[Process] = []
         self._sizes: list[float] = []
 
     def warm(self, count: int) -> list[Process]:
         if new := [self.enter_context(closing(Process(self.config))) for _ in range(count - len(self._warm))]:
-            _measure(new, steps=10, batches=1, runs=4)
+            with self._new_local_journal() as location:
+                _measure(new, location, steps=10, batches=1, runs=4)
             self._warm += new
         return self._warm[:count]
 
-    def short(self) -> float:
-        return _measure(self.warm(1), steps=20, batches=10, runs=1)[0] * 1000 / 20
+    def short(self, on_postgres: bool = False) -> float:
+        return self._seconds(on_postgres, processes=1, steps=20, batches=10, runs=1) * 1000 / 20
+
+    def crowd(self, on_postgres: bool = False) -> float:
+        return 1000 / self._seconds(on_postgres, processes=1, steps=10, batches=1, runs=100)
+
+    def processes(self, on_postgres: bool = False) -> float:
+        return 1000 / self._seconds(on_postgres, processes=4, steps=10, batches=1, runs=25)
+
+    def _seconds(self, on_postgres: bool, *, processes: int, steps: int, batches: int, runs: int) -> float:
+        """The median time of a batch."""
+        warm = self.warm(processes)
+        new_journal = self._postgres.new_database if on_postgres else self._new_local_journal
+        # On a server the first batch opens connections and prepares statements, which a service does only once.
+        untimed = 0 if new_journal is new_file else 1
+        with new_journal() as location:
+            times = _measure(warm, location, steps=steps, batches=untimed + batches, runs=runs)
+        return statistics.median(times[untimed:])
 
     def long(self) -> float:
-        seconds, size = _measure(self.warm(1), steps=_LONG, batches=1, runs=1)
-        self._sizes.append(size / 1e6)
+        with new_file() as path:
+            (seconds,) = _measure(self.warm(1), path, steps=_LONG, batches=1, runs=1)
+            self._sizes.append(
+                sum(file.stat().st_size for file in Path(path).parent.rglob("*") if file.is_file()) / 1e6
+            )
         return seconds * 1000 / _LONG
 
     def size(self) -> float:
@@ -43,25 +66,22 @@ class Contestant(ExitStack):
             self.long()
         return self._sizes.pop()
 
-    def crowd(self) -> float:
-        return 1000 / _measure(self.warm(1), steps=10, batches=1, runs=100)[0]
-
-    def processes(self) -> float:
-        return 1000 / _measure(self.warm(4), steps=10, batches=1, runs=25)[0]
-
     def resume(self) -> float:
-        (process,) = self.warm(1)
-        with new_journal() as path:
+        self.warm(1)  # It leaves the bytecode cached.
+        with new_file() as path:
             shutil.copytree(self._crashed, Path(path).parent, dirs_exist_ok=True, copy_function=_copy_synced)
-            began = process.ask("open", path, _LONG + 1)
-            called_at, answer = process.ask("resume", "order")
-            process.ask("check", ["order"], [answer], _LONG)
-            process.ask("close")
+            with closing(Process(self.config)) as process:
+                # Both are sent at once, so that the process does not wait for this one while the clock runs.
+                process.send("open", path, _LONG + 1)
+                process.send("resume", "order")
+                began = process.receive()
+                called_at, answer = process.receive()
+                process.ask("check", ["order"], [answer], _LONG)
         return (called_at - began) * 1000
 
     @cached_property
     def _crashed(self) -> Path:
-        path = self.enter_context(new_journal())
+        path = self.enter_context(new_file())
         with closing(Process(self.config)) as victim:
             victim.ask("open", path, _LONG, "die-in-model")
             victim.run_until_killed("order")
@@ -69,7 +89,7 @@ class Contestant(ExitStack):
 
     def start(self) -> float:
         self.warm(1)  # It leaves the bytecode cached.
-        with new_journal() as path:
+        with new_file() as path:
             began = time.monotonic()
             with closing(Process(self.config)) as process:
                 process.send("open", path, 1)
@@ -86,47 +106,69 @@ def _copy_synced(source: str, target: str) -> None:
         os.fsync(copy.fileno())
 
 
-def _measure(processes: list[Process], *, steps: int, batches: int, runs: int) -> tuple[float, int]:
-    """The median seconds of a batch, in which each process has `runs` at once, and the closed journal's bytes."""
+def _measure(processes: list[Process], location: str, *, steps: int, batches: int, runs: int) -> list[float]:
+    """The seconds of each batch, in which each process has `runs` at once. The journal is then checked and closed."""
     times = []
     done: dict[Process, tuple[list[str], list[str]]] = {process: ([], []) for process in processes}
-    with new_journal() as path:
+    for process in processes:
+        process.ask("open", location, steps)
+    for batch in range(batches):
+        for number, process in enumerate(processes):
+            orders = [f"order-{batch}-{number}-{run}" for run in range(runs)]
+            done[process][0].extend(orders)
+            process.send("run", orders)
+        starts, ends, answers = zip(*[process.receive() for process in processes], strict=True)
+        times.append(max(ends) - min(starts))
+        for process, its_answers in zip(processes, answers, strict=True):
+            done[process][1].extend(its_answers)
+    for call in (lambda process: ("check", *done[process]), lambda _: ("close",)):
         for process in processes:
-            process.ask("open", path, steps)
-        for batch in range(batches):
-            for number, process in enumerate(processes):
-                orders = [f"order-{batch}-{number}-{run}" for run in range(runs)]
-                done[process][0].extend(orders)
-                process.send("run", orders)
-            starts, ends, answers = zip(*[process.receive() for process in processes], strict=True)
-            times.append(max(ends) - min(starts))
-            for process, its_answers in zip(processes, answers, strict=True):
-                done[process][1].extend(its_answers)
-        for call in (lambda process: ("check", *done[process]), lambda _: ("close",)):
-            for process in processes:
-                process.send(*call(process))
-            for process in processes:
-                process.receive()
-        size = sum(file.stat().st_size for file in Path(path).parent.rglob("*") if file.is_file())
-    return statistics.median(times), size
+            process.send(*call(process))
+        for process in processes:
+            process.receive()
+    return times
+
+
+class Target(NamedTuple):
+    """The lead that this engine must reach with one kind of tool, and the lead that it aims for."""
+
+    must_reach: float
+    aim: float
+    tool: str = "async"
+    over_restate: bool = False
+
+
+ON_SQLITE = ("async", "sync", "langgraph", "dbos", "langgraph-default", "dbos-default")
+_WITH_RESTATE = (*ON_SQLITE, "restate")
+_ON_POSTGRES = ("async", "sync", "dbos", "dbos-default")
 
 
 class Workload(NamedTuple):
     title: str
     unit: str
-    target: float
     sample: Callable[[Contestant], float]
+    targets: list[Target]
+    systems: tuple[str, ...] = ON_SQLITE
+    database: str = "sqlite"
 
     def lead(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "steps/s" else theirs / ours
 
 
+def _on_postgres(title: str, unit: str, sample: Callable[..., float], target: Target) -> Workload:
+    return Workload(f"PostgreSQL: {title}", unit, partial(sample, on_postgres=True), [target], _ON_POSTGRES, "postgres")
+
+
+_CROWD_TARGETS = [Target(12, 25), Target(10, 20, tool="sync"), Target(6, 12, over_restate=True)]
 WORKLOADS = {
-    "short": Workload("One run of 20 steps", "ms/step", 2, Contestant.short),
-    "long": Workload("One run of 1,000 steps", "ms/step", 2, Contestant.long),
-    "crowd": Workload("100 concurrent runs", "steps/s", 10, Contestant.crowd),
-    "processes": Workload("4 processes, one file", "steps/s", 10, Contestant.processes),
-    "resume": Workload("Resume after 1,000 steps", "ms", 2, Contestant.resume),
-    "size": Workload("Journal size at 1,000 steps", "MB", 1.2, Contestant.size),
-    "start": Workload("Process start to first result", "s", 1, Contestant.start),
+    "short": Workload("One run of 20 steps", "ms/step", Contestant.short, [Target(2, 3)], _WITH_RESTATE),
+    "long": Workload("One run of 1,000 steps", "ms/step", Contestant.long, [Target(2, 3)]),
+    "crowd": Workload("100 concurrent runs", "steps/s", Contestant.crowd, _CROWD_TARGETS, _WITH_RESTATE),
+    "processes": Workload("4 processes, one file", "steps/s", Contestant.processes, [Target(12, 18)]),
+    "resume": Workload("Resume after 1,000 steps", "ms", Contestant.resume, [Target(1.5, 2)]),
+    "size": Workload("Journal size at 1,000 steps", "MB", Contestant.size, [Target(1.2, 1.5)]),
+    "start": Workload("Process start to first result", "s", Contestant.start, [Target(1.5, 2)]),
+    "pg-short": _on_postgres("one run of 20 steps", "ms/step", Contestant.short, Target(2, 3.5)),
+    "pg-crowd": _on_postgres("100 concurrent runs", "steps/s", Contestant.crowd, Target(6, 15)),
+    "pg-processes": _on_postgres("4 processes", "steps/s", Contestant.processes, Target(6, 15)),
 }

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 ANSWER = "done"
 PATIENCE = 600
 """Seconds that a peer may wait for its database, so that contention slows it and never fails it."""
+_SYNCHRONOUS_FULL = 2
 
 
 class NotDoneError(Exception):
@@ -19,6 +20,22 @@ class NotDoneError(Exception):
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
         raise NotDoneError(f"{what}: expected {wanted!r:.200}, found {found!r:.200}")
+
+
+def is_postgres(location: str) -> bool:
+    return location.startswith("postgresql://")
+
+
+def expect_sqlite_syncs(pragma: Callable[[str], object], journal_mode: str = "wal") -> None:
+    expect("PRAGMA synchronous", pragma("synchronous"), _SYNCHRONOUS_FULL)
+    expect("PRAGMA journal_mode", pragma("journal_mode"), journal_mode)
+
+
+def expect_postgres_syncs(first_value: Callable[[str], object]) -> None:
+    for name in ("fsync", "synchronous_commit"):
+        expect(name, first_value(f"SELECT current_setting('{name}')"), "on")
+    # A commit to an unlogged table is not synced, whatever the settings say.
+    expect("unlogged tables", first_value("SELECT count(*) FROM pg_class WHERE relpersistence = 'u'"), 0)
 
 
 def receipt(order: str, n: int) -> str:
@@ -68,9 +85,13 @@ class World:
 
 
 class System(Protocol):
-    """An open journal with an agent on it. A run's id is also its prompt and its order."""
+    """An agent and its journal. A run's id is also its prompt and its order."""
 
-    def __init__(self, path: str, variant: str, world: World) -> None: ...
+    def __init__(self, variant: str, world: World) -> None:
+        """Define the agent, as an application does when it is imported. This must not touch a journal."""
+
+    def open(self, location: str) -> None:
+        """Open the journal at a path or URL, and do whatever else is needed before a run can start."""
 
     def run(self, orders: list[str]) -> list[str]:
         """Run them all at once, and return their answers."""
@@ -80,8 +101,8 @@ class System(Protocol):
     def recorded(self, order: str) -> list[str]:
         """The tool's results, read from the journal."""
 
-    def pragma(self, name: str) -> object:
-        """As the connection that writes reports it."""
+    def check_syncs(self) -> None:
+        """Raise `NotDoneError` unless commits are synced. Settings are read from a connection that writes."""
 
     def close(self) -> None: ...
 

@@ -1,16 +1,14 @@
-"""PostgreSQL on loopback with fsync on, beside DBOS on the same server."""
+"""How this engine's cost grows on PostgreSQL, with fsync on and 1 ms away. `make bench` compares it with DBOS."""
 
 import asyncio
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from contextlib import contextmanager
 
-from benchmarks.peers.world import ANSWER, World, receipt
 from benchmarks.wide import calling, upkeep
-from benchmarks.wide.measuring import Case, Trial, expect
+from benchmarks.wide.measuring import Case, Trial
 from benchmarks.wide.workload import charge, charging, opened
-from tests.support import servers
+from tests.support import delay, servers
 
 _STEPS = 10
 
@@ -19,8 +17,8 @@ _STEPS = 10
 def serving() -> Iterator[str]:
     if not servers.postgres_programs():
         raise SystemExit("The postgres cases need PostgreSQL. Install it, for example with: apt-get install postgresql")
-    with servers.postgres(durable=True) as server:
-        yield server.url
+    with servers.postgres(durable=True) as server, delay.delayed(server.port) as port:
+        yield server.url_through(port)
 
 
 def _new_schema() -> str:
@@ -37,36 +35,7 @@ def many_runs(trial: Trial) -> None:
             asyncio.run(upkeep.at_once(trial.size, _STEPS, journal))
 
 
-def _on_dbos(trial: Trial, runs: int, steps: int) -> None:
-    from benchmarks.peers import on_dbos
-
-    class OnPostgres(on_dbos.System):
-        def database(self, path: str) -> Any:
-            return {"system_database_url": path, "dbos_system_schema": _new_schema()}
-
-    world, orders = World(steps), [f"order-{n}" for n in range(runs)]
-    with closing(OnPostgres(trial.url, "default", world)) as system:
-        system.run(["first"])
-        world.charges.clear()
-        with trial.timed(runs * steps):
-            expect(system.run(orders), [ANSWER] * runs)
-        expect(sorted(world.charges), sorted((order, n) for order in orders for n in range(steps)))
-        expect(system.recorded(orders[-1]), [receipt(orders[-1], n) for n in range(steps)])
-
-
-def one_dbos_run(trial: Trial) -> None:
-    _on_dbos(trial, 1, trial.size)
-
-
-def many_dbos_runs(trial: Trial) -> None:
-    _on_dbos(trial, trial.size, _STEPS)
-
-
-_RUN = Case("postgres-run", one_run, (20, 200), "steps", "step", server="postgres")
-_LOAD = Case("postgres-load", many_runs, (10, 100), "runs", "step", server="postgres")
 CASES = [
-    _RUN,
-    _RUN._replace(name="postgres-run/dbos", work=one_dbos_run, peer_of=_RUN.name),
-    _LOAD,
-    _LOAD._replace(name="postgres-load/dbos", work=many_dbos_runs, peer_of=_LOAD.name),
+    Case("postgres-run", one_run, (20, 200), "steps", "step", server="postgres"),
+    Case("postgres-load", many_runs, (10, 100), "runs", "step", server="postgres"),
 ]
