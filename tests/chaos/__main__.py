@@ -17,18 +17,22 @@ import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 
 from durable_agent import Journal, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
 from ..mutations.rules import RULES, without
-from ..support import servers
+from ..support import delay, servers
 from . import gateway, versions, worker
 from .audit import audit
 
 WORKERS = 4
+MOST_KILLS_AHEAD = 10
+DEFAULTS = {"restarts": 0, "effects": 10000, "max_seconds": 1200}
+DEFAULTS_ON_POSTGRES = {"restarts": 10, "effects": 4000, "max_seconds": 2400}
+"""Work is slower at a distance, so the same number of kills is spread over fewer effects."""
 
 
 class Children:
@@ -84,14 +88,16 @@ def storm(options, children, start_worker, board, server):
             finished = sum(board.finished[board.first_open : board.chats])
             board.chats = min(board.first_open + finished + options.open_chats, worker.MAX_CHATS)
             victim = dice.randrange(WORKERS)
-            # On a slow machine the kills wait for the work, or no worker would live long enough to do any.
-            ahead = tally["kills"] / options.kills > board.effects / options.effects
-            if dice.random() < (0.1 if ahead else 0.8):
+            # The faults wait for the work. Otherwise, on a slow machine or with a distant server, no worker would
+            # live long enough to do any.
+            kills_ahead = tally["kills"] - options.kills * board.effects / options.effects
+            may_strike = kills_ahead < MOST_KILLS_AHEAD
+            if may_strike and dice.random() < (0.1 if kills_ahead > 0 else 0.8):
                 frozen.pop(pids[victim], None)
                 children.kill(pids[victim])
                 pids[victim] = start_worker()
                 tally["kills"] += 1
-            elif not frozen and (dice.random() < 0.1 or not tally["freezes"]):
+            elif may_strike and not frozen and (dice.random() < 0.1 or not tally["freezes"]):
                 os.kill(pids[victim], signal.SIGSTOP)
                 frozen[pids[victim]] = now + dice.uniform(0, gateway.EXPIRY)
                 tally["freezes"] += 1
@@ -113,8 +119,7 @@ def integrity(location):
         return db.execute("PRAGMA integrity_check").fetchone()[0]
 
 
-def chaos(options, scratch, server):
-    location = server.url if server else options.journal or os.path.join(scratch, "runs.db")
+def chaos(options, scratch, location, server):
     with Journal(location) as journal:
         if journal.runs(limit=1):
             sys.exit("That journal has runs in it. Give --journal a new one.")
@@ -131,7 +136,8 @@ def chaos(options, scratch, server):
         figures = storm(options, children, partial(children.start, work), board, server)
         time.sleep(gateway.EXPIRY)  # A second refund may still be on its way.
         books = gateway.ask(address, verb="ledger")
-    faults, questions = audit(location, board.chats, books["ledger"])
+    # The audit makes several reads for each run, one after another, so it goes around the proxy.
+    faults, questions = audit(server.url if server else location, board.chats, books["ledger"])
     faults["worker_errors"] = children.failures
     figures |= {"effects": board.effects, "chats": board.chats, "deploys": board.effects // worker.EFFECTS_PER_DEPLOY}
     report = {**figures, "mishaps": books["mishaps"], "questions": questions, **faults}
@@ -150,16 +156,20 @@ def positive(text):
     return int(text)
 
 
+def default_of(option):
+    return f"(default: {DEFAULTS[option]}, or {DEFAULTS_ON_POSTGRES[option]} with --postgres)"
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--postgres", action="store_true", help="start a PostgreSQL server for the journal")
+    where.add_argument("--postgres", action="store_true", help="start a PostgreSQL server, a round trip of 1 ms away")
     where.add_argument("--journal", help="a new journal's path or URL (default: a temporary file)")
-    parser.add_argument("--restarts", type=int, default=0, help="crash that server this many times")
+    parser.add_argument("--restarts", type=int, help=f"crash that server this many times {default_of('restarts')}")
     parser.add_argument("--kills", type=positive, default=2000, help="at least this many (default: %(default)s)")
-    parser.add_argument("--effects", type=positive, default=10000, help="at least this many (default: %(default)s)")
+    parser.add_argument("--effects", type=positive, help=f"at least this many {default_of('effects')}")
     parser.add_argument("--open-chats", type=positive, default=64, help="on offer at once (default: %(default)s)")
-    parser.add_argument("--max-seconds", type=positive, default=1200, help="then give up (default: %(default)s)")
+    parser.add_argument("--max-seconds", type=positive, help=f"then give up {default_of('max_seconds')}")
     parser.add_argument("--mishaps", type=int, choices=range(91), default=7, metavar="PERCENT", help="of requests")
     parser.add_argument("--seed", type=int, default=0, help="for the faults; the scheduler adds its own chance")
     parser.add_argument("--sabotage", choices=["double", "lose"], help="make a tool lie, to see the verdict fail")
@@ -167,16 +177,23 @@ def main():
     options = parser.parse_args()
     if options.restarts and not options.postgres:
         parser.error("--restarts needs --postgres")
+    for option, value in (DEFAULTS_ON_POSTGRES if options.postgres else DEFAULTS).items():
+        if getattr(options, option) is None:
+            setattr(options, option, value)
     if options.postgres and not servers.postgres_programs():
         parser.error("PostgreSQL is not installed")
     faulthandler.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # A frozen worker cannot end itself.
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        servers.postgres() if options.postgres else nullcontext() as server,
-        without(options.without) if options.without else nullcontext(),
-    ):
-        report = chaos(options, scratch, server)
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        if options.postgres:
+            server = stack.enter_context(servers.postgres())
+            location = server.url_through(stack.enter_context(delay.delayed(server.port)))
+        else:
+            server, location = None, options.journal or os.path.join(scratch, "runs.db")
+        if options.without:
+            stack.enter_context(without(options.without))
+        report = chaos(options, scratch, location, server)
     print(json.dumps(report, indent=2))
     sys.exit(not report["passed"])
 

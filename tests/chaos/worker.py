@@ -13,6 +13,7 @@ from .versions import VERSIONS
 MAX_CHATS = 200_000
 EFFECTS_PER_DEPLOY = 30
 _TASKS = 6
+_LEAST_BACKOFF, _MOST_BACKOFF = 0.02, 5.0
 
 
 class Board(ctypes.Structure):
@@ -45,6 +46,7 @@ async def work(agents, location, address, board, *, outages):
 
 
 async def _drive(agents, journal, address, board):
+    backoff = _LEAST_BACKOFF
     while True:
         choice = [chat for chat in range(board.first_open, board.chats) if not board.finished[chat]]
         if not choice:
@@ -56,11 +58,15 @@ async def _drive(agents, journal, address, board):
         try:
             pauses = await _take_turns(agents[version], journal, chat)
         except RunBusyError:
-            await asyncio.sleep(0.02)
+            # Near the end every task wants the same few chats. On a distant server, tasks that came straight back
+            # would always hold a chat's first run between them, and none would get as far as its second.
+            await asyncio.sleep(random.uniform(0, 2 * backoff))
+            backoff = min(4 * backoff, _MOST_BACKOFF)
         except (ModelError, CodeChangedError):
             if not version.lacks:
                 raise
         else:
+            backoff = _LEAST_BACKOFF
             if not pauses:
                 board.finished[chat] = True
             for question in {question.id: question for pause in pauses for question in pause.pending}.values():
