@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, closing
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from durable_agent import credentials, transcript
@@ -87,7 +87,6 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
             with (
                 ancestry.holding(session.store, spec.run_id),
                 observing.RunWatch(spec.agent, setting, claim),
-                closing(session.scope),
             ):
                 return await (call_once(setting, claim.entries) if spec.direct else Loop(setting, claim).run())
     except BaseException as error:

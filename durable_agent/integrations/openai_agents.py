@@ -1,18 +1,21 @@
 """The guarantee for the function tools of the OpenAI Agents SDK."""
 
 import copy
+import inspect
 import json
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Unpack, cast
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, Unpack, cast, get_args, get_origin
+
+from pydantic import BaseModel
 
 try:
     from agents import AgentsException, FunctionTool, Tool
     from agents.function_schema import function_schema
     from agents.tool import maybe_invoke_function_tool_failure_error_function, set_function_tool_failure_error_function
     from agents.tool_context import ToolContext
-    from agents.util._approvals import evaluate_function_tool_approval
 except ImportError as error:
     raise ImportError("This guard needs the OpenAI Agents SDK: pip install 'durable-agent[openai-agents]'") from error
 
@@ -23,6 +26,8 @@ from durable_agent.integrations.guard_history import History
 from durable_agent.integrations.guard_replay import Execution
 
 __all__ = ["guard_tools", "guarded_call"]
+
+_JSON_TYPES = (NoneType, bool, int, float, str, list, dict)
 
 _executions: dict[int, Execution] = {}
 
@@ -59,7 +64,8 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
         )
     # By default the SDK turns an exception into a string, which would be recorded as the result.
     inner = set_function_tool_failure_error_function(copy.copy(tool), None)
-    parameters, function = _parameters(tool), getattr(tool, "__wrapped__", None) or tool.on_invoke_tool
+    model = _model_of(tool)
+    parameters, function = _parameters(tool, model), getattr(tool, "__wrapped__", None) or tool.on_invoke_tool
 
     async def on_invoke_tool(context: ToolContext[Any], arguments: str) -> Any:
         async def invoke(other: Json | None) -> Any:
@@ -74,8 +80,11 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
             return (await guard.run(call)).value
 
     async def needs_approval(context: Any, args: Json, call_id: str) -> bool:
-        # The SDK also asks when validation would change the arguments, but only for an invoker of its own.
-        return (await evaluate_function_tool_approval(inner, context, json.dumps(args), call_id)).outcome != "invoke"
+        # The SDK asks a person unless its policy sees what the tool would get, but only for an invoker of its own.
+        if model and not _arrives_unchanged(model, args):
+            return True
+        needs = cast(Any, inner.needs_approval)(context, args, call_id)
+        return bool(await needs if inspect.isawaitable(needs) else needs)
 
     guarded = copy.copy(inner)
     if callable(inner.needs_approval):
@@ -111,9 +120,42 @@ def _history(context: ToolContext[Any], execution: Execution) -> History:
     return history
 
 
-def _parameters(tool: FunctionTool) -> ForeignParameters:
-    schema, function = tool.params_json_schema, getattr(tool, "__wrapped__", None)
+def _model_of(tool: FunctionTool) -> type[BaseModel] | None:
+    """What the SDK validates the arguments with. A tool that was not made from a function has only a schema."""
+    function = getattr(tool, "__wrapped__", None)
     if function is None:
-        return ForeignParameters.of_schema(schema, tool.name)
+        return None
     read = function_schema(function, name_override=tool.name, use_docstring_info=False, strict_json_schema=False)
-    return ForeignParameters(schema, lambda text: read.params_pydantic_model(**json.loads(text)))
+    return read.params_pydantic_model
+
+
+def _parameters(tool: FunctionTool, model: type[BaseModel] | None) -> ForeignParameters:
+    if model is None:
+        return ForeignParameters.of_schema(tool.params_json_schema, tool.name)
+    return ForeignParameters(tool.params_json_schema, lambda text: model(**json.loads(text)))
+
+
+def _arrives_unchanged(model: type[BaseModel], args: Json) -> bool:
+    """Whether the tool would get exactly these values. None of the user's validators is run to find out."""
+    for field in model.model_fields.values():
+        if field.default_factory not in (None, list, dict) or not _is_plain(field.rebuild_annotation()):
+            return False
+    try:
+        return json.dumps(dict(model(**args)), sort_keys=True) == json.dumps(args, sort_keys=True)
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_plain(annotation: Any) -> bool:
+    """Whether a type is made of JSON's own types, with no validator and no pattern."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        rules = [rule for note in parts[1:] for rule in getattr(note, "metadata", [note])]
+        return _is_plain(parts[0]) and not any(map(_runs_code, rules))
+    if origin is Literal:
+        return all(type(value) in _JSON_TYPES for value in parts)
+    return (origin or annotation) in (*_JSON_TYPES, Any, Union, UnionType) and all(map(_is_plain, parts))
+
+
+def _runs_code(rule: object) -> bool:
+    return any(getattr(rule, name, None) for name in ("func", "pattern", "__get_pydantic_core_schema__"))

@@ -31,7 +31,7 @@ class Endpoint:
                 raise InvalidInputError("A client has its own base_url and api_key: pass either it or them.")
         self._base_url = None if base_url is None else _checked_url(str(base_url), "base_url")
         self._api_key = None if api_key is None else _checked_key(api_key, "api_key")
-        self._client = client
+        self._given = client
 
     async def client(self) -> "AsyncOpenAI":
         return await client_of(self, self._build)
@@ -39,7 +39,7 @@ class Endpoint:
     def _build(self, pool: Pool) -> "AsyncOpenAI":
         from openai import AsyncOpenAI
 
-        if self._client is None:
+        if self._given is None:
             url = self._base_url or _checked_url(os.getenv("OPENAI_BASE_URL") or _OPENAI, "OPENAI_BASE_URL")
             key = self._api_key
             if not key and _is_trusted(url):
@@ -55,11 +55,12 @@ class Endpoint:
             return AsyncOpenAI(
                 base_url=url, api_key=key, default_headers=headers, max_retries=0, http_client=pool.http()
             )
-        credentials.remember(self._client.api_key)
+        credentials.remember(self._given.api_key)
         # The SDK makes this class only when it was given no http_client, so there are no settings to lose.
-        if type(self._client._client).__name__ == "AsyncHttpxClientWrapper":
-            return self._client.with_options(max_retries=0, http_client=pool.http())
-        return self._client.with_options(max_retries=0, default_headers=NO_KEEP_ALIVE)
+        # It has no public way to ask. Should these names go, requests still work, each on a new connection.
+        if type(getattr(self._given, "_client", None)).__name__ == "AsyncHttpxClientWrapper":
+            return self._given.with_options(max_retries=0, http_client=pool.http())
+        return self._given.with_options(max_retries=0, default_headers=NO_KEEP_ALIVE)
 
 
 def is_openai(url: str) -> bool:

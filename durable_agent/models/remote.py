@@ -89,7 +89,7 @@ class RemoteModel(ProviderModel["AsyncOpenAI"]):
                 reply = self._read(answer, origin)
         except Exception as error:
             fault = error if isinstance(error, faults.Fault) else faults.raised(error)
-            fault.secrets = [client.api_key, client.base_url.password, getattr(client, "_azure_ad_token", None)]
+            fault.secrets = [client.api_key, client.base_url.password]
             fault.secrets += credentials_in(error.request if isinstance(error, APIError) else sent)
             fault.heeded = heeded
             raise fault from None

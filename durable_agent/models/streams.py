@@ -1,7 +1,7 @@
 """Reading an event stream into the answer that an unstreamed request would have had."""
 
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -27,19 +27,14 @@ class Assembly(Protocol):
 
 async def read(response: Any, assembly: Assembly) -> Any:
     """`response` is the HTTP library's. The SDK's own iterator hides [DONE], and builds a model of each event."""
-    from openai._streaming import SSEDecoder
-
     if "json" in response.headers.get("content-type", ""):  # An error, or a server that does not stream.
         return decode(await response.aread())
     done = False
-    async with aclosing(_chunks(response)) as chunks:
-        events: Any = SSEDecoder().aiter_bytes(chunks)
-        async with aclosing(events):
-            async for event in events:
-                data = event.data.strip()
-                if done := data == "[DONE]" or _take(event.event, data, assembly):
-                    break
-            await _drain(chunks)
+    async with aclosing(response.aiter_bytes()) as chunks, aclosing(_events(chunks)) as events:
+        async for name, data in events:
+            if done := data == "[DONE]" or _take(name, data, assembly):
+                break
+        await _drain(chunks)
     if (answer := assembly.answer(done)) is None:
         raise faults.unreadable("its stream ended before the reply did")
     return answer
@@ -63,14 +58,40 @@ def _take(name: str | None, data: str, assembly: Assembly) -> bool:
         return assembly.add(event)
 
 
-async def _chunks(response: Any) -> AsyncGenerator[bytes, None]:
-    async with aclosing(response.aiter_bytes()) as chunks:
-        async for chunk in chunks:
-            yield chunk
-    yield b"\n\n"  # Some servers leave out the blank line that ends their last event.
+async def _events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[tuple[str | None, str], None]:
+    """The name and the data of each server-sent event.
+
+    The libraries for this refuse a stream with the wrong content type, and drop a last event that has no blank line.
+    """
+    name: str | None = None
+    data: list[str] = []
+    async with aclosing(_lines(chunks)) as lines:
+        async for line in lines:
+            field, _, value = line.partition(":")
+            if field == "data":
+                data.append(value.removeprefix(" "))
+            elif field == "event":
+                name = value.removeprefix(" ")
+            elif not line:
+                yield name, "\n".join(data).strip()
+                name, data = None, []
+    yield name, "\n".join(data).strip()
 
 
-async def _drain(chunks: AsyncGenerator[bytes, None]) -> None:
+async def _lines(chunks: AsyncIterator[bytes]) -> AsyncGenerator[str, None]:
+    """Only CR, LF and CRLF end a line. The HTTP library's own lines also end at U+2028, which a reply may contain."""
+    line, is_after_cr = bytearray(), False
+    async for chunk in chunks:
+        for part in chunk.removeprefix(b"\n" if is_after_cr else b"").splitlines(keepends=True):
+            line += part
+            if part.endswith((b"\r", b"\n")):
+                yield line.decode().rstrip("\r\n")
+                line.clear()
+        is_after_cr = chunk.endswith(b"\r")
+    yield line.decode()
+
+
+async def _drain(chunks: AsyncIterator[bytes]) -> None:
     try:
         with anyio.move_on_after(_DRAIN_SECONDS):
             async for _ in chunks:

@@ -222,3 +222,27 @@ async def test_cancelled_task_cuts_off_a_later_model_call_and_leaves_the_run_res
     assert (journal.run("run").status, len(gateway.ledger)) == ("crashed", 1)
     assert categories(await agent.run(run_id="run", journal=journal)) == ["ok", "ok"]
     assert len(gateway.ledger) == 2
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("swallower", ["model", "read"])
+async def test_cancelled_caller_is_let_go_although_the_cancellation_was_swallowed_once(journal, swallower):
+    started = asyncio.Event()
+
+    async def stubborn():
+        started.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    class Stubborn:
+        async def complete(self, request):
+            await stubborn()
+
+    model = Stubborn() if swallower == "model" else ScriptedModel([call("stubborn"), "done"])
+    agent = Agent(model=model, tools=[tool(stubborn, side_effect=False, timeout=None)])
+    running = asyncio.create_task(agent.run(run_id="run", prompt="Go", journal=journal))
+    await started.wait()
+    running.cancel()
+    await asyncio.wait([running], timeout=PATIENCE)
+    assert running.cancelled()

@@ -16,7 +16,7 @@ import warnings
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import frameworks
 import pytest
@@ -433,6 +433,31 @@ def test_the_agents_sdk_still_asks_for_its_own_approval(journal):
         for keywords in (None, guard(journal)):
             assert frameworks.openai_agents(charge, args, keywords, needs_approval=large) != "charged"
     assert frameworks.openai_agents(charge, ARGS | {"amount": 5}, guard(journal), needs_approval=large) == "charged"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "amount", "asks"),
+    [
+        (int, "5", True),
+        (float, 5, True),
+        (Decimal, 5, True),
+        (Annotated[int, AfterValidator(abs)], 5, True),
+        (list[Annotated[int, AfterValidator(abs)]], [5], True),
+        (Annotated[str, Field(pattern="5")], "5", True),
+        (Annotated[int, Field(gt=0)], -5, True),
+        (Annotated[int, Field(gt=0)], 5, False),
+        (list[int] | None, [5], False),
+        (Literal["all"], "all", False),
+    ],
+)
+@pytest.mark.only_on("sqlite")
+def test_the_agents_sdk_asks_unless_its_policy_sees_what_the_tool_gets(journal, annotation, amount, asks):
+    def charge(amount: annotation) -> str:
+        return "charged"
+
+    for keywords in (None, guard(journal)):
+        heard = frameworks.openai_agents(charge, {"amount": amount}, keywords, needs_approval=lambda *_: False)
+        assert (heard != "charged") == asks
 
 
 def crashing(crashes):

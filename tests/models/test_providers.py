@@ -302,8 +302,11 @@ def test_azure_client_streams_responses(run):
     assert (sent.path, sent.headers["api-key"], sent.body["model"]) == ("/openai/responses?api-version=v9", "k", "prod")
 
 
+@pytest.mark.parametrize("token", [{"azure_ad_token_provider": lambda: "hush-entra"}, {"azure_ad_token": "hush-entra"}])
 @pytest.mark.parametrize("status", [200, 401])
-def test_credentials_from_anywhere_in_an_echoed_request_reach_neither_error_nor_journal(api, run, journal, status):
+def test_credentials_from_anywhere_in_an_echoed_request_reach_neither_error_nor_journal(
+    api, run, journal, status, token
+):
     def echo(request):
         error = fails(status, f"{request.path} {parse_qs(request.path)} {request.headers}")
         return streams(error.body) if api.stream and status == 200 else error
@@ -312,7 +315,7 @@ def test_credentials_from_anywhere_in_an_echoed_request_reach_neither_error_nor_
         client = AsyncAzureOpenAI(
             azure_endpoint=provider.url,
             api_version="2025-04-01-preview",
-            azure_ad_token_provider=lambda: "hush-entra",
+            **token,
             default_query={"code": "a/b+c hush=="},
             default_headers={"Cookie": "id=hush-cookie", "X-Gateway": "hush-gateway"},
         )

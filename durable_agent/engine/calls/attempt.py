@@ -69,7 +69,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> Entry | None:
         with Watch(setting, lambda observer: observer.attempt(setting, ruling)) as watch:
             if effect:
                 with ancestry.holding(session.store, effect.key):
-                    verdict = outcome_of(await invocation.run(session.scope), tool.name)
+                    verdict = outcome_of(await invocation.run(), tool.name)
             else:
                 with session.interruptible():
                     verdict = await _read(setting, tool, await invocation.run())

@@ -101,7 +101,7 @@ class Asker:
         try:
             with (
                 Watch(self._setting, lambda observer: observer.chat(self._setting, request)) as watch,
-                session.interruptible(session.scope),
+                session.interruptible(),
             ):
                 reply = watch.result = await model.complete(request)
                 _check(reply, model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import signal
 import traceback
 from collections.abc import AsyncIterator, Callable
@@ -12,7 +13,8 @@ from functools import partial
 from types import AsyncGeneratorType
 from typing import Any
 
-from durable_agent.engine.runtime.scopes import KeptScope, new_scope
+import anyio
+
 from durable_agent.engine.runtime.threads import in_thread
 from durable_agent.errors import NotAppliedError, ToolTimeout
 from durable_agent.tools.definition import is_async
@@ -30,40 +32,58 @@ class Invocation:
     def __init__(self, function: Callable[[], Any], on_loop: bool, timeout: timedelta | None) -> None:
         self._function = function
         self._on_loop = on_loop
-        self._timeout = timeout and timeout.total_seconds()
+        self._timeout = timeout.total_seconds() if timeout else math.inf
         self.thread: Future[Any] | None = None
 
-    async def run(self, kept: KeptScope | None = None) -> Any:
-        with kept or new_scope() as scope:
-            if self._timeout:
-                scope.deadline = asyncio.get_running_loop().time() + self._timeout
-            try:
-                value = self._function() if self._on_loop else await self._run_in_thread()
-                while type(value) is _Awaited or (type(value) not in FINISHED and inspect.isawaitable(value)):
-                    value = await value
-            except SystemExit as error:
-                if _is_from_a_signal(error):
-                    raise
-                raise Exited(f"It called sys.exit({error.code!r}).") from error
-            return value
-        raise ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")
+    async def run(self) -> Any:
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        try:
+            value = self._function() if self._on_loop else await self._run_in_thread(deadline)
+            return await self._await(value, deadline) if _is_pending(value) else value
+        except SystemExit as error:
+            if _is_from_a_signal(error):
+                raise
+            raise Exited(f"It called sys.exit({error.code!r}).") from error
 
-    async def _run_in_thread(self) -> Any:
+    async def _await(self, value: Any, deadline: float) -> Any:
+        # Unlike asyncio.timeout, anyio's scope cancels again if the function swallows the cancellation. It also shows
+        # the function its deadline, and fails one that leaves open a scope which could cut off a later effect.
+        with anyio.CancelScope(deadline=deadline):
+            while _is_pending(value):
+                value = await value
+            return value
+        raise self._overdue()
+
+    async def _run_in_thread(self, deadline: float) -> Any:
         # Not asyncio.wrap_future, which cannot carry a StopIteration and would never wake.
-        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(_: object) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(finished.set)
+                loop.call_soon_threadsafe(woken.set)
 
         try:
             thread = self.thread = in_thread(self._function)
         except RuntimeError as error:
             raise NotAppliedError("No thread could be started for it.") from error
         thread.add_done_callback(wake)
-        await finished.wait()
+        alarm = loop.call_at(deadline, woken.set) if deadline < math.inf else None
+        try:
+            await woken.wait()
+        finally:
+            if alarm:
+                alarm.cancel()
+        if not thread.done():
+            raise self._overdue()
         self.thread = None
         return thread.result()
+
+    def _overdue(self) -> ToolTimeout:
+        return ToolTimeout(f"The attempt passed its deadline of {self._timeout:g} s.")
+
+
+def _is_pending(value: Any) -> bool:
+    return type(value) not in FINISHED and inspect.isawaitable(value)
 
 
 def _is_from_a_signal(error: SystemExit) -> bool:

@@ -14,7 +14,6 @@ import anyio
 
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.listener import Listener
-from durable_agent.engine.runtime.scopes import Interruptible, KeptScope, new_scope
 from durable_agent.events import Event
 from durable_agent.journal.queries import feed
 from durable_agent.journal.storage.commits import Commit, Mailbox
@@ -23,6 +22,40 @@ from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import Job
 
 T = TypeVar("T")
+
+_CLEANUP_SECONDS = 1.0
+"""How long an interrupted block may go on before it is cancelled again, in case it has swallowed the cancellation."""
+
+
+class Interruptible:
+    """A `with` block whose task may be cancelled. It is in `blocks` while it runs, and is never cancelled after."""
+
+    def __init__(self, blocks: set["Interruptible"]) -> None:
+        self._blocks = blocks
+        self._next_cancel: asyncio.Handle | None = None
+        self._cancels = 0
+
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._task = task
+        self._blocks.add(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._blocks.discard(self)
+        if self._next_cancel:
+            self._next_cancel.cancel()
+        for _ in range(self._cancels):
+            self._task.uncancel()
+
+    def cut_off(self) -> None:
+        # A task that cancelled itself would get the error at its next await, which may come after the block.
+        self._next_cancel = self._next_cancel or self._task.get_loop().call_soon(self._cancel)
+
+    def _cancel(self) -> None:
+        self._cancels += 1
+        self._task.cancel()
+        self._next_cancel = self._task.get_loop().call_later(_CLEANUP_SECONDS, self._cancel)
 
 
 class _Droppable(asyncio.Task[Any]):
@@ -48,10 +81,8 @@ class Session:
         self.store = store
         self.listener, self.streams = listener, streams
         self.claimed = self.released = self.interrupted = False
-        self.scope = KeptScope()
-        """For model calls and side effects, which the run's own task makes one at a time."""
         self._task: asyncio.Task[Any] | None = None
-        self._scopes: set[anyio.CancelScope] = set()
+        self._blocks: set[Interruptible] = set()
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
 
@@ -106,8 +137,8 @@ class Session:
 
     def interrupt(self) -> None:
         self.interrupted = True
-        for scope in self._scopes:
-            scope.cancel()
+        for block in self._blocks:
+            block.cut_off()
 
     def abort(self) -> None:
         """Cut off even a side effect, which is then in doubt."""
@@ -117,10 +148,10 @@ class Session:
         if self._task:
             self._task.cancel()
 
-    def interruptible(self, kept: KeptScope | None = None) -> Interruptible:
+    def interruptible(self) -> Interruptible:
         if self.interrupted:
             raise asyncio.CancelledError
-        return Interruptible(kept or new_scope(), self._scopes)
+        return Interruptible(self._blocks)
 
     async def sleep(self, seconds: float) -> None:
         with self.interruptible():
