@@ -9,11 +9,14 @@ from typing_extensions import TypeForm
 
 from durable_agent.checks import MAX_TEXT_CHARS, check_id, check_size, require
 from durable_agent.engine import delegation
+from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
+from durable_agent.engine.loop import Loop
+from durable_agent.engine.model.asking import Instructions
 from durable_agent.engine.model.output import output_type_of
+from durable_agent.engine.ownership import RUN_RETRY
 from durable_agent.engine.runtime.session import outlast
 from durable_agent.engine.runtime.threads import block_on
-from durable_agent.engine.setting import Definition, Instructions
 from durable_agent.events import Event
 from durable_agent.keywords import RunKeywords, spec_of, tools_by_name
 from durable_agent.launch import launch
@@ -36,7 +39,7 @@ class Agent(Generic[Output]):
     """Text, or a function of the run's `ToolContext` that is called once for each resume."""
     output_type: TypeForm[Output] = _TEXT
     limits: Limits = _DEFAULT_LIMITS
-    _definition: Definition = field(init=False, repr=False, compare=False)
+    _driver: Driver = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -49,9 +52,9 @@ class Agent(Generic[Output]):
             require(takes(self.instructions, 1), "instructions", "a string or fn(ctx)", self.instructions)
         require(isinstance(self.limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", self.limits)
         output = output_type_of(str if self.output_type is None else self.output_type)
-        definition = Definition(model, tools_by_name(self.tools), self.instructions, output, self.limits)
+        driver = Loop(model, tools_by_name(self.tools), self.instructions, output, self.limits)
         object.__setattr__(self, "tools", tuple(self.tools))
-        object.__setattr__(self, "_definition", definition)
+        object.__setattr__(self, "_driver", driver)
 
     async def run(self, **keywords: Unpack[RunKeywords]) -> RunResult[Output]:
         """Start a run, resume it, or return its recorded result. Anything but a completed run raises."""
@@ -83,26 +86,25 @@ class Agent(Generic[Output]):
     def as_tool(self, description: str | None = None) -> Tool[[str], Any]:
         """This agent as a tool of another, under its name, with one parameter: `prompt`."""
         require(self.name, "The name of a sub-agent", "given, as in Agent(name=...)", self.name)
-        made = delegation.tool_of(str(self.name), description, self._definition)
+        made = delegation.tool_of(str(self.name), description, self._driver)
         made.recipe = self.as_tool, (description,)
         return made
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_definition"}
+        return {name: value for name, value in vars(self).items() if name != "_driver"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
 
     async def _run(self, keywords: RunKeywords, streams: bool = False) -> RunResult[Output]:
-        spec = spec_of(keywords, self.name, self._definition)
-        result: RunResult[Output] = await launch(spec, self._definition, keywords, streams)
-        return result
+        spec = spec_of(keywords, self.name, self._driver)
+        return await launch(spec, self._driver, keywords, retry=RUN_RETRY, streams=streams)
 
 
-def definition_of(agent: Agent[Any]) -> Definition:
+def driver_of(agent: Agent[Any]) -> Driver:
     """For the workers, which execute an agent's runs without `run`."""
-    return agent._definition
+    return agent._driver
 
 
 async def run_durable(

@@ -9,10 +9,7 @@ from pydantic_core import to_json
 from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.engine import direct
-from durable_agent.engine.limits import Limits
-from durable_agent.engine.model.output import output_type_of
 from durable_agent.engine.runtime.threads import block_on
-from durable_agent.engine.setting import Definition
 from durable_agent.errors import InvalidInputError
 from durable_agent.keywords import CallKeywords, call_spec, tools_by_name
 from durable_agent.launch import launch
@@ -24,8 +21,6 @@ from durable_agent.tools.parameters import complaint
 from durable_agent.tools.reading import parts_of
 from durable_agent.tools.spelling import plain_spelling
 from durable_agent.transcript import Unseen, shown
-
-_UNLIMITED = Limits(max_steps=None)
 
 
 async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords: Unpack[CallKeywords]) -> ToolOutcome:
@@ -49,13 +44,13 @@ async def launch_call(
     beside: Container[str] = (),
 ) -> ToolOutcome:
     """A guard says which earlier calls its model has not seen finish, and which runs it asked for in the same reply."""
-    definition = Definition(None, {tool.name: tool}, None, output_type_of(str), _UNLIMITED)
-    spec = call_spec(keywords, direct.prompt_for(tool.name, text, identity.meaning(tool.name, arguments)), definition)
+    driver = direct.OneCall(tool)
+    spec = call_spec(keywords, direct.prompt_for(tool.name, text, identity.meaning(tool.name, arguments)), driver)
     released = released_keys.meanings(tool.name, arguments.received, arguments.sent, tool.parameters.defaults)
     spec = spec._replace(is_guarded=is_guarded, unseen=unseen, beside=beside, released_meanings=released)
     # A framework may raise one call's pause without waiting for the others, and the program may then end.
-    outcome: ToolOutcome = await launch(spec, definition, keywords, may_be_dropped=is_guarded)
-    return outcome
+    result = await launch(spec, driver, keywords, retry=None, may_be_dropped=is_guarded)
+    return result.calls[-1]
 
 
 def run_tool_sync(tool: Callable[..., Any], args: Mapping[str, Any], **keywords: Unpack[CallKeywords]) -> ToolOutcome:

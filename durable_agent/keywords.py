@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
 
 from durable_agent.checks import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
+from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.prompts import Prompt, prompt_entry
-from durable_agent.engine.setting import Definition
 from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
 from durable_agent.journal.api import Journal
@@ -44,14 +44,14 @@ class RunKeywords(CallKeywords, total=False):
     """Chat Completions messages that came before the prompt, to start a thread from."""
 
 
-def spec_of(keywords: RunKeywords, agent: str | None, definition: Definition) -> RunSpec:
+def spec_of(keywords: RunKeywords, agent: str | None, driver: Driver) -> RunSpec:
     _refuse_unknown(keywords, RunKeywords)
-    return _spec(keywords, prompt_entry(keywords.get("prompt"), keywords.get("history")), agent, definition)
+    return _spec(keywords, prompt_entry(keywords.get("prompt"), keywords.get("history")), agent, driver)
 
 
-def call_spec(keywords: CallKeywords, prompt: Entry, definition: Definition) -> RunSpec:
+def call_spec(keywords: CallKeywords, prompt: Entry, driver: Driver) -> RunSpec:
     _refuse_unknown(keywords, CallKeywords)
-    return _spec(keywords, prompt, None, definition)._replace(direct=True)
+    return _spec(keywords, prompt, None, driver)._replace(direct=True)
 
 
 def tools_by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
@@ -82,7 +82,7 @@ def _refuse_unknown(keywords: Mapping[str, object], known: type) -> None:
         raise InvalidInputError(f"A run has no keyword {min(unknown)!r}. Besides the agent's, they are: {names}.")
 
 
-def _spec(keywords: CallKeywords, prompt: Entry | None, agent: str | None, definition: Definition) -> RunSpec:
+def _spec(keywords: CallKeywords, prompt: Entry | None, agent: str | None, driver: Driver) -> RunSpec:
     require("journal" in keywords, "journal", 'given, as in journal="runs.db"', None)
     check_id("run_id", keywords.get("run_id"))
     thread_id, tenant = keywords.get("thread_id"), keywords.get("tenant")
@@ -102,7 +102,7 @@ def _spec(keywords: CallKeywords, prompt: Entry | None, agent: str | None, defin
         thread_id,
         tenant,
         _metadata(keywords.get("metadata")),
-        definition.thread_tool,
+        driver.thread_tool,
         has_deps=keywords.get("deps") is not None,
     )
     if prompt:

@@ -1,10 +1,11 @@
 """What a run has spent, with its sub-agents. It must keep within its own limits and those of every run above it."""
 
 import json
-import sys
+from decimal import Decimal
 
 from durable_agent import transcript
 from durable_agent.engine.limits import Limits
+from durable_agent.errors import LimitExceededError
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.sizes import CHARS_PER_TOKEN, with_estimate
@@ -18,8 +19,6 @@ class Budget:
         # Those above have already read from the journal what this run spent before.
         self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
         replies = [entry for entry in claim.entries if entry.kind == "model"]
-        self.earlier_replies = len(replies)
-        """The run's own, before this resume."""
         self._steps = claim.below.steps + len(replies)
         self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
         self._usage, self._uncounted = claim.below.usage, replies
@@ -36,14 +35,31 @@ class Budget:
         return self._usage
 
     def take_step(self) -> None:
-        """Before the model is asked, so that sub-agents at work together cannot each take the last step."""
+        """Before the model is asked, so that sub-agents that run together cannot each take the last step."""
         for budget in self._line:
-            limits = budget._limits
-            limits.check(budget._run_id, "max_steps", budget._steps + 1)
-            if limits.max_tokens or limits.max_cost:
-                limits.check_spending(budget._run_id, budget.usage(), budget._estimated_tokens)
+            budget._check_step()
         for budget in self._line:
             budget._steps += 1
+
+    def _check_step(self) -> None:
+        limits, estimated = self._limits, self._estimated_tokens
+        if limits.max_steps is not None and self._steps >= limits.max_steps:
+            raise self._reached("max_steps")
+        if limits.max_tokens is not None and self.usage().total_tokens + estimated >= limits.max_tokens:
+            note = f", with an estimate of {estimated:,} for tokens that the provider did not count"
+            raise self._reached("max_tokens", note if estimated else "")
+        if limits.max_cost is not None:
+            if (cost := self.usage().cost) is None:
+                raise LimitExceededError(
+                    f"Run {self._run_id!r} has max_cost={limits.max_cost}, but the price of one of its replies is not "
+                    "known. Call again with max_tokens instead."
+                )
+            if cost >= Decimal(str(limits.max_cost)):
+                raise self._reached("max_cost")
+
+    def _reached(self, name: str, note: str = "") -> LimitExceededError:
+        limit = f"{name}={getattr(self._limits, name)}{note}"
+        return LimitExceededError(f"Run {self._run_id!r} reached {limit}. Call again with a higher limit to continue.")
 
     def add(self, reply: Entry) -> None:
         for budget in self._line:
@@ -58,17 +74,21 @@ class Budget:
             budget._estimated_tokens += tokens
 
     def take_calls(self, wanted: int) -> int:
-        """As many as the limits allow."""
+        """Count as many of the wanted calls as the limits allow, and return how many that is."""
         for budget in self._line:
-            limit = budget._limits.max_tool_calls
-            wanted = min(wanted, sys.maxsize if limit is None else max(limit - budget._calls, 0))
+            wanted = budget._allowed_calls(wanted)
         for budget in self._line:
             budget._calls += wanted
         return wanted
 
     def check_calls(self) -> None:
         for budget in self._line:
-            budget._limits.check(budget._run_id, "max_tool_calls", budget._calls + 1)
+            if not budget._allowed_calls(1):
+                raise budget._reached("max_tool_calls")
+
+    def _allowed_calls(self, wanted: int) -> int:
+        limit = self._limits.max_tool_calls
+        return wanted if limit is None else max(min(wanted, limit - self._calls), 0)
 
 
 def _never_estimated(claim: Claim) -> int:

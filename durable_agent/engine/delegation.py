@@ -1,4 +1,4 @@
-"""Sub-agents: a tool whose work is a run of its own."""
+"""Sub-agents: a tool whose call is a run of its own."""
 
 import hashlib
 from contextlib import nullcontext
@@ -7,33 +7,31 @@ from typing import Any, NoReturn
 
 from durable_agent import transcript
 from durable_agent.checks import MAX_ID_BYTES
+from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.prompts import prompt_entry
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
-from durable_agent.engine.setting import Definition, Setting
+from durable_agent.engine.setting import Setting
 from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
 from durable_agent.journal.transitions.runs import Parent, RunSpec
-from durable_agent.records import RunResult
 from durable_agent.text import to_json
 from durable_agent.tools.definition import Delegation, Tool, tool
 from durable_agent.tools.results import encode
 from durable_agent.transcript import Entry, Outcome
 
 
-def tool_of(name: str, description: str | None, definition: Definition) -> Tool[[str], Any]:
+def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], Any]:
     def ask(prompt: str) -> NoReturn:
         raise InvalidInputError(f"{name!r} is a sub-agent, which only a run can call. Use the agent's own run().")
 
     said = description or f"Hand a task to the {name} agent and get its answer. It sees only the prompt."
     # Not a side effect itself: starting it again resumes it, and each of its own effects is guarded.
     made = tool(ask, name=name, description=said, side_effect=False, timeout=None)
-    acts = any(inner.acts for inner in definition.tools.values())
-    made.delegation = Delegation(partial(_run_child, name, definition), acts, definition.thread_tool)
+    acts = any(inner.acts for inner in driver.tools.values())
+    made.delegation = Delegation(partial(_run_child, name, driver), acts, driver.thread_tool)
     return made
 
 
-async def _run_child(
-    name: str, definition: Definition, parent: Setting, call: Entry, prompt: str, taken: int = 0
-) -> Outcome:
+async def _run_child(name: str, driver: Driver, parent: Setting, call: Entry, prompt: str, taken: int = 0) -> Outcome:
     run_id, root = call.child or _child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id
     if not prompt.strip():
         return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
@@ -44,20 +42,20 @@ async def _run_child(
         parent.thread_id,
         parent.tenant,
         to_json(parent.metadata),
-        definition.thread_tool,
+        driver.thread_tool,
         parent=Parent(parent.tenure, call.seq, root, str(call.with_data(child=run_id).data)),
         unseen=call.unseen,
     )
     data = to_json({"child": run_id})
-    standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, above=parent.budget)
+    standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, retry=None, above=parent.budget)
     try:
         with parent.session.child() as session:
-            result: RunResult[Any] = await session.host(execute(session, spec, definition, standing))
+            result = await session.host(execute(session, spec, driver, standing))
     except RunConflictError:
         if call.child or session.claimed:
             raise
         # Anybody may have given that id to a run of their own, also another tenant.
-        return await _run_child(name, definition, parent, call, prompt, taken + 1)
+        return await _run_child(name, driver, parent, call, prompt, taken + 1)
     except RunCancelledError:
         said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
         return transcript.reported("unknown", said)._replace(data=data)

@@ -4,8 +4,6 @@ from dataclasses import dataclass, fields
 from decimal import Decimal
 
 from durable_agent.checks import is_count, is_number, require
-from durable_agent.errors import LimitExceededError
-from durable_agent.records import Usage
 from durable_agent.tools.results import excerpt
 
 
@@ -34,30 +32,6 @@ class Limits:
                 require(
                     value is None or is_count(value, least), f"Limits.{field.name}", f"{least} or more, or None", value
                 )
-
-    def check_spending(self, run_id: str, used: Usage, estimated_tokens: int) -> None:
-        if self.max_tokens is not None and used.total_tokens + estimated_tokens >= self.max_tokens:
-            note = f", with an estimate of {estimated_tokens:,} for tokens that the provider did not count"
-            raise self._reached(run_id, "max_tokens", note if estimated_tokens else "")
-        if self.max_cost is None:
-            return
-        if used.cost is None:
-            raise LimitExceededError(
-                f"Run {run_id!r} has max_cost={self.max_cost}, but the price of one of its replies is not known. "
-                "Call again with max_tokens instead."
-            )
-        if used.cost >= Decimal(str(self.max_cost)):
-            raise self._reached(run_id, "max_cost")
-
-    def check(self, run_id: str, name: str, needed: float) -> None:
-        limit = getattr(self, name)
-        if limit is not None and needed > limit:
-            raise self._reached(run_id, name)
-
-    def _reached(self, run_id: str, name: str, note: str = "") -> LimitExceededError:
-        return LimitExceededError(
-            f"Run {run_id!r} reached {name}={getattr(self, name)}{note}. Call again with a higher limit to continue."
-        )
 
     def abridge(self, observation: str) -> str:
         limit = self.max_result_chars

@@ -1,70 +1,75 @@
 """The ReAct loop: ask the model, see its calls through, and again until it answers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from durable_agent import transcript
 from durable_agent.engine.calls.batches import Batches
+from durable_agent.engine.driver import Driver
+from durable_agent.engine.limits import Limits
 from durable_agent.engine.model.answers import InvalidAnswer, check_is_answer
-from durable_agent.engine.model.asking import Asker
+from durable_agent.engine.model.asking import Asker, Instructions
+from durable_agent.engine.model.output import OutputType
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ModelError
 from durable_agent.journal.transitions import runs
-from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.runs import Claim
+from durable_agent.models.protocol import Model
 from durable_agent.records import RunResult
 from durable_agent.text import storable
+from durable_agent.tools.definition import Tool
 from durable_agent.transcript import Entry
 
 _ANSWER_ATTEMPTS = 3
 
 
-class Loop:
-    def __init__(self, setting: Setting, claim: Claim) -> None:
-        self._setting, self._session, self._tenure = setting, setting.session, setting.tenure
-        self._asker = Asker(setting, claim)
-        self._entries = claim.entries
-        self._invalid_answers = 0
+class Loop(Driver):
+    """The driver of an agent: its settings, checked and ready to use."""
 
-    async def run(self) -> RunResult[Any]:
-        budget, batches = self._setting.budget, Batches(self._setting, self._entries)
-        step = budget.earlier_replies
+    model: Model
+
+    def __init__(
+        self,
+        model: Model,
+        tools: Mapping[str, Tool[..., Any]],
+        instructions: Instructions,
+        output: OutputType,
+        limits: Limits,
+    ) -> None:
+        super().__init__(tools, limits, model)
+        self._instructions, self._output = instructions, output
+
+    async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
+        session, budget, entries = setting.session, setting.budget, claim.entries
+        asker = Asker(setting, claim, self.model, self._instructions, self._output.instructions, self.limits)
+        batches = Batches(setting, entries)
         await batches.resume()
-        while True:
-            budget.take_step()
-            turn = await self._asker.ask(step)
-            assert turn.reply
-            step += 1
-            budget.add(turn.reply)
-            if turn.calls:
+        for _ in range(_ANSWER_ATTEMPTS):
+            while (turn := await asker.ask()).calls:
                 await batches.run(turn)
-            elif result := await self._take_answer(turn, turn.reply.content or ""):
-                return result
+            assert turn.reply
+            text = turn.reply.content or ""
+            try:
+                check_is_answer(text, self.tools, self._output.fields)
+                output = self.read_output(text)
+            except InvalidAnswer as invalid:
+                entries += await session.write(runs.reject, setting.tenure, turn, self._objection(invalid))
+                problem = str(invalid)
+            else:
+                entries += await session.finish(output, runs.complete, setting.tenure, turn)
+                return transcript.result_of(setting.tenure.run_id, entries, output, budget.usage())
+        remedy = "a simpler output_type or another model" if self._output.instructions else "another model"
+        raise ModelError(
+            f"The model's last {_ANSWER_ATTEMPTS} answers were not valid. The last one: {problem}. "
+            f"Call again for more tries, perhaps with {remedy}."
+        )
 
-    async def _take_answer(self, turn: Turn, text: str) -> RunResult[Any] | None:
-        definition = self._setting.definition
-        try:
-            check_is_answer(text, definition.tools, definition.output.fields)
-            output = definition.output.read(text)
-        except InvalidAnswer as invalid:
-            await self._ask_again(turn, invalid)
-            return None
-        self._session.answered(output)
-        self._entries += await self._session.write(runs.complete, self._tenure, turn)
-        self._session.released = True
-        return transcript.result_of(self._tenure.run_id, self._entries, output, self._setting.budget.usage())
+    def read_output(self, text: str) -> Any:
+        return self._output.read(text)
 
-    async def _ask_again(self, turn: Turn, invalid: InvalidAnswer) -> None:
-        definition = self._setting.definition
-        is_typed = bool(definition.output.instructions)
+    def _objection(self, invalid: InvalidAnswer) -> Entry:
         words = f"Your answer is not valid: {invalid}. Answer again"
-        words += ", with only JSON of the schema you were given." if is_typed else "."
-        if definition.tools:
+        words += ", with only JSON of the schema you were given." if self._output.instructions else "."
+        if self.tools:
             words += " If you need a tool first, make a real tool call."
-        self._entries += await self._session.write(runs.reject, self._tenure, turn, Entry(0, "prompt", storable(words)))
-        self._invalid_answers += 1
-        if self._invalid_answers >= _ANSWER_ATTEMPTS:
-            remedy = "a simpler output_type or another model" if is_typed else "another model"
-            raise ModelError(
-                f"The model's last {_ANSWER_ATTEMPTS} answers were not valid. The last one: {invalid}. "
-                f"Call again for more tries, perhaps with {remedy}."
-            ) from None
+        return Entry(0, "prompt", storable(words))

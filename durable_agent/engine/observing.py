@@ -1,7 +1,7 @@
 """What the engine tells the log, and an observer if there is one. Neither can change the course of a run."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, Self
 
 from durable_agent import policy, transcript
@@ -10,8 +10,9 @@ from durable_agent.errors import RunPausedError
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.logs import logger
-from durable_agent.models.protocol import ModelRequest
+from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.records import CallRef
+from durable_agent.tools.definition import Tool
 from durable_agent.transcript import Entry
 
 # Ids and names are always logged with %r, so that none can forge a line.
@@ -22,8 +23,8 @@ End = Callable[[Any], None]
 
 
 class Observer(Protocol):
-    def run(self, agent: str | None, setting: Setting, claim: Claim) -> End: ...
-    def chat(self, setting: Setting, request: ModelRequest) -> End: ...
+    def run(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> End: ...
+    def chat(self, setting: Setting, model: Model, request: ModelRequest) -> End: ...
     def attempt(self, setting: Setting, ruling: Ruling) -> End: ...
     def recover(self, setting: Setting, ruling: Ruling) -> End: ...
     def replayed(self, spec: RunSpec) -> None: ...
@@ -31,7 +32,18 @@ class Observer(Protocol):
     def doubt(self, setting: Setting, ruling: Ruling) -> None: ...
 
 
+class Probe:
+    """Gives the engine the function to call for a tool or a model. The crash kit's own probe wraps each of them."""
+
+    def tool(self, tool: Tool[..., Any]) -> Callable[..., Any]:
+        return tool.function
+
+    def model(self, model: Model) -> Callable[[ModelRequest], Awaitable[Reply]]:
+        return model.complete
+
+
 observer: Observer | None = None
+probe = Probe()
 
 
 class Watch:
@@ -51,8 +63,8 @@ class Watch:
 
 
 class RunWatch(Watch):
-    def __init__(self, agent: str | None, setting: Setting, claim: Claim) -> None:
-        super().__init__(setting, lambda observer: observer.run(agent, setting, claim))
+    def __init__(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> None:
+        super().__init__(setting, lambda observer: observer.run(agent, model, setting, claim))
         log.info("Run %r %s", self._run_id, "is resumed" if setting.tenure.epoch > 1 else "starts")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -74,7 +86,7 @@ def replayed(spec: RunSpec) -> None:
 
 
 def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
-    """`doubted` holds the attempts that this call has reported: one doubt can take many steps to settle."""
+    """`doubted` holds the attempts that this call has reported: one doubt can take many rulings to settle."""
     effect = ruling.before or ruling.effect
     asks = isinstance(ruling.action, policy.AskAboutDoubt)
     if effect and (asks or effect.state == "doubt") and effect.attempt not in doubted:

@@ -6,21 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
-from durable_agent import credentials, transcript
+from durable_agent import credentials
 from durable_agent.checks import is_number
 from durable_agent.engine import observing
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.calls import imported
-from durable_agent.engine.direct import call_once
-from durable_agent.engine.loop import Loop
-from durable_agent.engine.model.answers import InvalidAnswer
+from durable_agent.engine.driver import Driver
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.session import Session
-from durable_agent.engine.setting import Definition, Setting
+from durable_agent.engine.setting import Setting
 from durable_agent.errors import (
     CodeChangedError,
     DurableAgentError,
-    InvalidInputError,
     JournalError,
     ModelError,
     RunBusyError,
@@ -32,7 +29,7 @@ from durable_agent.journal.transitions import attempts, runs
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.rows import Tenure
 from durable_agent.journal.transitions.runs import Busy, Claim, RunSpec
-from durable_agent.records import RunResult, ToolOutcome
+from durable_agent.records import RunResult
 from durable_agent.tools.identity import Place
 from durable_agent.tools.retry import Retry
 
@@ -41,27 +38,31 @@ RUN_RETRY = Retry(attempts=10, initial=2, max_delay=300)
 
 
 class Standing(NamedTuple):
-    """What a caller brings to a run, besides the agent."""
+    """What a caller brings to a run, besides its driver."""
 
     open_deps: Callable[[], AbstractAsyncContextManager[Any]]
     busy_timeout: float | None
-    retry: Retry = RUN_RETRY
-    """How a worker is to retry the run, should it fail for a passing reason."""
+    retry: Retry | None
+    """How a worker is to retry the run, should it fail for a passing reason. None if no worker continues it."""
     above: Budget | None = None
     """The budget of the run whose sub-agent this is."""
 
 
-async def execute(session: Session, spec: RunSpec, definition: Definition, standing: Standing) -> Any:
-    """Returns a `RunResult`, or a `ToolOutcome` for a run of one call."""
+async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Standing) -> RunResult[Any]:
+    """Claim the run and have the driver continue it. A completed run gives its recorded result."""
     claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
     if not claim.tenure:
-        return await _replay(session, spec, definition, claim)
+        result = driver.recorded(spec.run_id, claim)
+        session.answered(result.output)
+        await session.replay_events()
+        observing.replayed(spec)
+        return result
     setting = None
     try:
         runs.check_thread(spec._replace(thread_id=claim.thread_id))
         await session.replay_events()
-        budget = Budget(spec.run_id, definition.limits, claim, standing.above, definition.model)
+        budget = Budget(spec.run_id, driver.limits, claim, standing.above, driver.model)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
             if deps is not None:
@@ -71,7 +72,7 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
             setting = Setting(
                 session=session,
                 tenure=claim.tenure,
-                definition=definition,
+                tools=driver.tools,
                 thread_id=claim.thread_id,
                 tenant=spec.tenant,
                 metadata=claim.metadata,
@@ -82,35 +83,22 @@ async def execute(session: Session, spec: RunSpec, definition: Definition, stand
                 unseen=list(claim.unseen),
                 imported=imported.calls_of(claim),
                 restored=claim.restored,
-                has_model=not spec.direct or spec.is_guarded,
+                has_model=driver.model is not None or spec.is_guarded,
             )
             with (
                 ancestry.holding(session.store, spec.run_id),
-                observing.RunWatch(spec.agent, setting, claim),
+                observing.RunWatch(spec.agent, driver.model, setting, claim),
             ):
-                return await (call_once(setting, claim.entries) if spec.direct else Loop(setting, claim).run())
+                return await driver.run(setting, claim)
     except BaseException as error:
         if not session.released:
             # Deps that cannot be had, like a journal that cannot be reached, are likely to be back soon.
             passing = _is_passing(error) or (not setting and not isinstance(error, DurableAgentError))
             # A worker has no caller to hand a tool's SystemExit to, and would meet it again at once.
             left = not isinstance(error, Exception) and (not spec.only_if_due or _is_stopped(session, error))
-            again = spec.kind == "agent" and (spec.only_if_due if left else passing)
+            again = spec.only_if_due if left else passing
             await _release(session, claim.tenure, error, left, standing.retry if again else None)
         raise
-
-
-async def _replay(session: Session, spec: RunSpec, definition: Definition, claim: Claim) -> Any:
-    result: ToolOutcome | RunResult[Any]
-    if spec.direct:
-        result = transcript.outcome_of(claim.entries[-1])
-        session.answered(result.result)
-    else:
-        result = recorded_result(spec.run_id, definition, claim)
-        session.answered(result.output)
-    await session.replay_events()
-    observing.replayed(spec)
-    return result
 
 
 def _is_passing(error: BaseException) -> bool:
@@ -122,17 +110,6 @@ def _is_stopped(session: Session, error: BaseException) -> bool:
     if session.interrupted or isinstance(error, GeneratorExit):
         return True
     return bool((task := asyncio.current_task()) and task.cancelling())
-
-
-def recorded_result(run_id: str, definition: Definition, claim: Claim) -> RunResult[Any]:
-    entries, usage = claim.entries, claim.below.usage + transcript.total_usage(claim.entries)
-    try:
-        return transcript.result_of(run_id, entries, definition.output.read(entries[-1].content or ""), usage)
-    except InvalidAnswer as invalid:
-        raise InvalidInputError(
-            f"Run {run_id!r} has completed, and its answer does not fit this output_type: {invalid}. "
-            "Pass the type that it ran with, or none to get its text."
-        ) from None
 
 
 async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) -> Claim:
@@ -154,7 +131,7 @@ async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) ->
 
 
 def _rulings_in(result: Any) -> Iterator[Ruling]:
-    """The steps that a transition decided. The caller never learnt of them, so it started none."""
+    """The rulings in a transition's result. The caller never learnt of them, so it acted on none."""
     if isinstance(result, Ruling):
         yield result
     elif type(result) in (tuple, list):

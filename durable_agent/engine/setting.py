@@ -1,47 +1,26 @@
-"""What stays the same while one caller executes a run."""
+"""What any call needs to know about its run. It stays the same while one caller executes the run."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.calls.imported import ImportedCall
-from durable_agent.engine.limits import Limits
-from durable_agent.engine.model.output import OutputType
 from durable_agent.engine.runtime.session import Session
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.rows import Tenure
-from durable_agent.models.protocol import Model
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.identity import Place
 from durable_agent.transcript import Entry, Unseen
-
-Instructions = str | Callable[[ToolContext], str | Awaitable[str | None] | None] | None
-
-
-class Definition(NamedTuple):
-    """An agent's settings, checked and ready to use."""
-
-    model: Model | None
-    """None for a run of one call."""
-    tools: Mapping[str, Tool[..., Any]]
-    instructions: Instructions
-    output: OutputType
-    limits: Limits
-
-    @property
-    def thread_tool(self) -> str | None:
-        """A tool whose window is the thread, also one of a sub-agent."""
-        return next(filter(None, (tool.thread_tool for tool in self.tools.values())), None)
 
 
 @dataclass(frozen=True, slots=True)
 class Setting:
     session: Session
     tenure: Tenure
-    definition: Definition
+    tools: Mapping[str, Tool[..., Any]]
     thread_id: str | None
     tenant: str | None
     metadata: dict[str, Any]
@@ -73,5 +52,5 @@ class Setting:
             )
 
     def is_read(self, call: Entry) -> bool:
-        tool = self.definition.tools.get(call.tool)
+        tool = self.tools.get(call.tool)
         return not call.effect and not (tool and tool.acts)

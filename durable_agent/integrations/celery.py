@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("Celery tasks need Celery: pip install 'durable-agent[celery]'") from error
 
-from durable_agent.agent import Agent, definition_of
+from durable_agent.agent import Agent, driver_of
 from durable_agent.checks import require
 from durable_agent.engine.model.prompts import Prompt
 from durable_agent.engine.ownership import RUN_RETRY, execute
@@ -98,7 +98,7 @@ class AgentTask(_Task):
 
     def _spec(self, run_id: str, **keywords: Any) -> RunSpec:
         given = cast(RunKeywords, {"run_id": run_id, "journal": self._journal, **keywords})
-        return spec_of(given, self._agent.name, definition_of(self._agent))
+        return spec_of(given, self._agent.name, driver_of(self._agent))
 
     def _deliver(self, spec: RunSpec) -> Outcome:
         store = hold(self._journal)
@@ -139,7 +139,7 @@ class AgentTask(_Task):
     async def _execute(self, store: Store, spec: RunSpec) -> Any:
         session = Session(store)
         standing = self._provisions.standing(Reader(store), spec.run_id)
-        return (await session.host(execute(session, spec, definition_of(self._agent), standing))).output
+        return (await session.host(execute(session, spec, driver_of(self._agent), standing))).output
 
 
 def agent_task(

@@ -80,8 +80,8 @@ class _Telemetry:
         self._duplicates = meter.create_counter("durable_agent.duplicates", "{call}", "Duplicates not executed.")
         self._doubts = meter.create_counter("durable_agent.doubts", "{attempt}", "Effects met with unknown outcome.")
 
-    def run(self, agent: str | None, setting: Setting, claim: Claim) -> End:
-        labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(setting.definition.model)}
+    def run(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> End:
+        labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(model)}
         details = {
             "durable_agent.resumed": setting.tenure.epoch > 1,
             "durable_agent.replayed_steps": sum(entry.kind == "model" for entry in claim.entries),
@@ -100,8 +100,8 @@ class _Telemetry:
         self._mark_replay("invoke_agent", spec.agent, {"gen_ai.agent.name": spec.agent, **details})
         self._count_run(spec.agent, "replayed")
 
-    def chat(self, setting: Setting, request: ModelRequest) -> End:
-        labels = _given({_OPERATION: "chat", **_model(setting.definition.model)})
+    def chat(self, setting: Setting, model: Model, request: ModelRequest) -> End:
+        labels = _given({_OPERATION: "chat", **_model(model)})
         details = _place(setting) | {"durable_agent.step": request.step}
         content = _Content(setting)
         if self._content:
@@ -240,7 +240,7 @@ class _Content:
     """What one span records of a conversation. A secret argument is left out of it, wherever else it is said too."""
 
     def __init__(self, setting: Setting) -> None:
-        self._tools = setting.definition.tools
+        self._tools = setting.tools
         self.secrets: list[str] = []
 
     def json(self, value: Any) -> str:

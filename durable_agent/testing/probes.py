@@ -3,8 +3,6 @@
 They see every run in the process: also a sub-agent's, and one that a tool starts.
 """
 
-import copy
-import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
@@ -12,10 +10,9 @@ from functools import partial
 from typing import Any
 
 from durable_agent import Model, Tool, clock
-from durable_agent.engine import ownership
+from durable_agent.engine import observing
 from durable_agent.engine.runtime.invoke import to_the_end
 from durable_agent.engine.runtime.session import Session
-from durable_agent.engine.setting import Setting
 from durable_agent.journal.storage.writer import Job, Writer
 
 Cross = Callable[[str], None]
@@ -40,15 +37,8 @@ def watch_boundaries(cross: Cross, on_effect: Callable[[str], None]) -> None:
         for name in names:
             cross(f"after {name}")
 
-    def watched_setting(*args: Any, **kwargs: Any) -> Setting:
-        setting = Setting(*args, **kwargs)
-        given = setting.definition
-        tools = {name: _watched_tool(tool, cross, on_effect) for name, tool in given.tools.items()}
-        model: Any = given.model and _WatchedModel(given.model, cross)
-        return dataclasses.replace(setting, definition=given._replace(model=model, tools=tools))
-
     Writer._commit = watched_commit  # type: ignore[method-assign]
-    vars(ownership)["Setting"] = watched_setting
+    observing.probe = _Boundaries(cross, on_effect)
 
 
 def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:
@@ -66,22 +56,17 @@ def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:
     Session.sleep = skipping  # type: ignore[method-assign]
 
 
-class _WatchedModel:
-    def __init__(self, model: Model, cross: Cross) -> None:
-        self._model = model
-        self.complete = _watched(model.complete, "model call", cross)
+class _Boundaries(observing.Probe):
+    def __init__(self, cross: Cross, on_effect: Callable[[str], None]) -> None:
+        self._cross, self._on_effect = cross, on_effect
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
+    def tool(self, tool: Tool[..., Any]) -> Any:
+        if tool.options.side_effect:
+            return _watched(tool.function, f"tool {tool.name}", self._cross, partial(self._on_effect, tool.name))
+        return _watched(tool.function, f"read {tool.name}", self._cross)
 
-
-def _watched_tool(tool: Tool[..., Any], cross: Cross, on_effect: Callable[[str], None]) -> Tool[..., Any]:
-    watched = copy.copy(tool)
-    if tool.options.side_effect:
-        watched.function = _watched(tool.function, f"tool {tool.name}", cross, partial(on_effect, tool.name))
-    else:
-        watched.function = _watched(tool.function, f"read {tool.name}", cross)
-    return watched
+    def model(self, model: Model) -> Any:
+        return _watched(model.complete, "model call", self._cross)
 
 
 def _watched(function: Callable[..., Any], name: str, cross: Cross, returned: Callable[[], None] = lambda: None) -> Any:

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
 from durable_agent import errors
-from durable_agent.agent import Agent, definition_of
+from durable_agent.agent import Agent, driver_of
 from durable_agent.checks import is_count, is_number, require
 from durable_agent.engine.model.answers import InvalidAnswer
 from durable_agent.engine.model.prompts import Prompt
-from durable_agent.engine.ownership import RUN_RETRY, recorded_result
+from durable_agent.engine.ownership import RUN_RETRY
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.session import outlast
 from durable_agent.errors import DurableAgentError, InvalidInputError, RunBusyError, RunConflictError, RunPausedError
@@ -158,7 +158,7 @@ class Worker:
                 f"start has no keyword {min(unknown)!r}. Besides agent, they are: {', '.join(_START_KEYWORDS)}. "
                 "Other settings belong to the Agent or the Worker."
             )
-        spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, definition_of(chosen))
+        spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, driver_of(chosen))
         # Once queued, the write happens even if the caller is cancelled, and the next poll finds the run.
         committed: Future[None] = Future()
         committed.set_running_or_notify_cancel()
@@ -188,7 +188,7 @@ class Worker:
                     raise await parts.read(_failure, info)
                 agent = self._agent(info.agent or "")
                 if completed:
-                    return recorded_result(run_id, definition_of(agent), completed)
+                    return driver_of(agent).recorded(run_id, completed)
                 if last:
                     raise RunBusyError(
                         f"The worker shut down before run {run_id!r} ended. The next worker continues it: ask there."
@@ -287,7 +287,7 @@ class Worker:
         info = await read(lookups.run, event.run_id, ...)
         if agent := self._agents.get(info.agent or ""):
             with suppress(InvalidAnswer):  # The type has changed since, and a follower still needs the end.
-                return replace(event, output=definition_of(agent).output.read(event.output or ""))
+                return replace(event, output=driver_of(agent).read_output(event.output or ""))
         return event
 
     async def _stop(self) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from durable_agent.agent import Agent, definition_of
+from durable_agent.agent import Agent, driver_of
 from durable_agent.engine.ownership import execute
 from durable_agent.engine.runtime.listener import Listener
 from durable_agent.engine.runtime.session import Session, caught
@@ -161,11 +161,11 @@ class Dispatcher:
             self._signals.changed(event.run_id, followers_only=True)
 
     async def _execute(self, session: Session, run: Due) -> None:
-        definition = definition_of(self._agents[run.agent])
-        spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", definition.thread_tool, only_if_due=True)
+        driver = driver_of(self._agents[run.agent])
+        spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", driver.thread_tool, only_if_due=True)
         standing = self._provisions.standing(self._read, run.run_id)
         try:
-            ending = await caught(session.host(execute(session, spec, definition, standing)))
+            ending = await caught(session.host(execute(session, spec, driver, standing)))
         finally:
             del self.active[run.run_id]
             session.store.release()

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import logging
 import time
 from concurrent.futures import Future
@@ -9,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from durable_agent import credentials, transcript
+from durable_agent.engine import observing
 from durable_agent.engine.calls.planning import Call
-from durable_agent.engine.calls.returned import outcome_of
-from durable_agent.engine.observing import Watch
+from durable_agent.engine.model.prompts import MAX_ATTACHED_BYTES, Attachment, ImageUrl, prompt_entry
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import Invocation, call_hook, to_the_end
 from durable_agent.engine.setting import Setting
@@ -21,8 +22,11 @@ from durable_agent.journal.transitions.attempts import Ending
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.logs import logger
 from durable_agent.policy import Failure
+from durable_agent.text import storable, to_json
+from durable_agent.tools import waits
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
+from durable_agent.tools.foreign import Missing
 from durable_agent.tools.results import is_nothing
 from durable_agent.transcript import Entry, Outcome, Result
 
@@ -61,12 +65,12 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> Entry | None:
         return await session.write(attempts.record, setting.tenure, ruling, Ending(outcome, _since(began)))
 
     context = partial(setting.context, ruling.call.attempts, ruling)
-    body = partial(to_the_end, tool.parameters.bind(tool.function, values, context))
+    body = partial(to_the_end, tool.parameters.bind(observing.probe.tool(tool), values, context))
     invocation = Invocation(body, tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure
     try:
-        with Watch(setting, lambda observer: observer.attempt(setting, ruling)) as watch:
+        with observing.Watch(setting, lambda observer: observer.attempt(setting, ruling)) as watch:
             if effect:
                 with ancestry.holding(session.store, effect.key):
                     verdict = outcome_of(await invocation.run(), tool.name)
@@ -101,6 +105,38 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> Entry | None:
 def _is_own(setting: Setting, ruling: Ruling) -> bool:
     """False when the attempt carries a twin's arguments."""
     return not ruling.effect or ruling.effect.call == (setting.tenure.run_id, ruling.call.seq)
+
+
+def outcome_of(value: Any, tool: str) -> Outcome:
+    """What a tool has returned, as the outcome of its call. It never fails.
+
+    The result has a label in the place of each picture or file, and `data` has their content.
+    """
+    attached: dict[int, str | Missing] = {}
+    parts: list[Any] = []
+
+    def label(part: object) -> str | Missing | None:
+        if not isinstance(part, Attachment | ImageUrl):
+            return None
+        if id(part) not in attached:
+            attached[id(part)] = _attach(part, parts)
+        return attached[id(part)]
+
+    outcome = waits.outcome_of(value, f"Tool {tool!r}", label)
+    return outcome._replace(data=storable(to_json({"parts": parts}))) if parts and outcome.format else outcome
+
+
+def _attach(attachment: Attachment | ImageUrl, parts: list[Any]) -> str | Missing:
+    try:
+        prompt = prompt_entry([attachment], None)
+    except InvalidInputError as error:
+        return Missing("an attachment that a model cannot be sent", str(error))
+    assert prompt and prompt.data
+    if len(prompt.data) + len(to_json(parts)) > 2 * MAX_ATTACHED_BYTES:
+        return Missing("an attachment beyond the size limit of one result", "Return fewer or smaller ones.")
+    parts += json.loads(prompt.data)["parts"]
+    name = "image" if isinstance(attachment, ImageUrl) else attachment.name or attachment.media_type
+    return f"[attachment {len(parts)}: {name}]"
 
 
 async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from durable_agent.engine import observing
 from durable_agent.engine.calls.call import see_through
-from durable_agent.engine.calls.planning import Call, plainly_spelled, plan, with_unseen
-from durable_agent.engine.calls.secret_arguments import remember_secrets, with_secrets
+from durable_agent.engine.calls.planning import Call, annotated, plan, remember_secrets
 from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
@@ -14,6 +13,9 @@ from durable_agent.journal.transitions import calls, pauses, precedents
 from durable_agent.journal.transitions.calls import Ruling, Turn
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.transcript import Entry, Unseen
+
+_Batch = Sequence[tuple[Call, Ruling | None]]
+"""Calls that run together, each with its first ruling if the commit of their reply has made one."""
 
 
 class Batches:
@@ -35,44 +37,36 @@ class Batches:
         await self._finish(first)
 
     async def run(self, turn: Turn) -> None:
-        """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
+        """Journal a reply, with the first ruling on the calls that start at once, and see all its calls through."""
         setting = self._setting
-        if setting.definition.model:
-            turn = turn._replace(calls=[plainly_spelled(setting, call) for call in turn.calls])
-        if setting.unseen:
-            turn = turn._replace(calls=[with_unseen(setting, call) for call in turn.calls])
-        turn = with_secrets(setting, turn)
+        turn = turn._replace(calls=[annotated(setting, call) for call in turn.calls])
+        remember_secrets(turn.calls)
         count = setting.budget.take_calls(self._together(turn.calls, 0))
-        planned, plans = [], []
-        for entry in turn.calls[:count]:
-            planned.append(call := await plan(setting, entry))
-            plans.append(call.plan)
+        planned = [await plan(setting, entry) for entry in turn.calls[:count]]
+        plans = [call.plan for call in planned]
         reply, rulings = await self._session.write(calls.record_reply, self._tenure, turn, plans)
-        self._entries += reply
-        first = len(self._entries)
-        for ruling in rulings:
-            self._entries.append(ruling.call)
+        first = len(self._entries) + len(reply)
+        self._entries += [*reply, *(ruling.call for ruling in rulings)]
         self._counted = set(range(first, first + count))
-        if blocked := await self._run_batch(first, planned, rulings):
-            await self._pause(first, blocked)
-        if blocked or count < len(rulings):
-            await self._finish(first)
+        await self._finish(first, list(zip(planned, rulings, strict=False)))
 
     def _together(self, entries: Sequence[Entry], at: int) -> int:
+        """How many calls, from this one on, run as one batch."""
         end = at + 1
-        if end < len(entries) and self._setting.is_read(entries[at]):
-            while end < len(entries) and self._setting.is_read(entries[end]):
-                end += 1
+        while end < len(entries) and self._setting.is_read(entries[at]) and self._setting.is_read(entries[end]):
+            end += 1
         return end - at
 
-    async def _finish(self, at: int) -> None:
+    async def _finish(self, at: int, batch: _Batch = ()) -> None:
+        """See the calls from `at` on through. `batch` is the first of them, if it has had its rulings already."""
         while at < len(self._entries):
-            if self._entries[at].category:
+            if not batch and self._entries[at].category:
                 at += 1
                 continue
-            planned = [await plan(self._setting, entry) for entry in self._admit(at)]
-            if blocked := await self._run_batch(at, planned, [None] * len(planned)):
+            batch = batch or [(await plan(self._setting, entry), None) for entry in self._admit(at)]
+            if blocked := await self._run_batch(at, batch):
                 await self._pause(at, blocked)
+            batch = ()
 
     def _admit(self, at: int) -> list[Entry]:
         """The next batch, as far as the limits allow."""
@@ -86,10 +80,10 @@ class Batches:
             budget.check_calls()
         return admitted
 
-    async def _run_batch(self, at: int, planned: list[Call], rulings: Sequence[Ruling | None]) -> list[Stuck]:
-        lives = []
-        for n, call in enumerate(planned):
-            lives.append(see_through(self._setting, call, self._entries[at + n].seq, rulings[n]))
+    async def _run_batch(self, at: int, batch: _Batch) -> list[Stuck]:
+        lives = [
+            see_through(self._setting, call, self._entries[n].seq, ruling) for n, (call, ruling) in enumerate(batch, at)
+        ]
         # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
         ends = [await lives[0]] if len(lives) == 1 else await asyncio.gather(*map(caught, lives))
         blocked = []

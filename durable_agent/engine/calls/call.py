@@ -5,9 +5,8 @@ from typing import Any
 
 from durable_agent import clock, policy, transcript
 from durable_agent.engine import observing
-from durable_agent.engine.calls.attempt import attempt
+from durable_agent.engine.calls.attempt import attempt, outcome_of
 from durable_agent.engine.calls.planning import Call
-from durable_agent.engine.calls.returned import outcome_of
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
@@ -24,7 +23,7 @@ log = logger(__name__)
 
 
 async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | None) -> Entry | Stuck:
-    """`step` is the call's first one, if it was decided in its reply's commit."""
+    """`ruling` is the call's first one, if it was decided in its reply's commit."""
     session, state = setting.session, call.plan.state
     wait = 0.002
     doubted: set[int] = set()

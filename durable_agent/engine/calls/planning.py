@@ -1,12 +1,14 @@
 """Before a call is attempted: find its tool, validate it, name its effect, and see whether it needs approval."""
 
+import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
 
-from durable_agent import repeats
+from durable_agent import credentials, repeats
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
@@ -16,14 +18,14 @@ from durable_agent.logs import logger
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category
 from durable_agent.repeats import Identity
-from durable_agent.text import shorten
+from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools import defaults, identity
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.spelling import plain_spelling
-from durable_agent.transcript import Entry, Unseen, arguments_of
+from durable_agent.transcript import Entry, Unseen, arguments_of, shown
 
 log = logger(__name__)
 
@@ -40,7 +42,7 @@ class Call:
     used: dict[str, Any] = field(default_factory=dict)
 
     def values_of(self, ruling: Ruling) -> dict[str, Any] | None:
-        """The values of the step's subject. None if they are no longer valid, or cannot be made as they were.
+        """The values of the ruling's subject. None if they are no longer valid, or cannot be made as they were.
 
         They are validated afresh, so that no attempt or hook sees what another did to its arguments.
         """
@@ -73,7 +75,7 @@ class _Defect(Exception):
 
 
 async def plan(setting: Setting, entry: Entry) -> Call:
-    tool = setting.definition.tools.get(entry.tool)
+    tool = setting.tools.get(entry.tool)
     if entry.data and entry.child and not (tool and tool.delegation):
         raise CodeChangedError(
             f"Run {setting.tenure.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer "
@@ -83,7 +85,7 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     rules = tool.rules if tool else Rules()
     try:
         if not tool:
-            known = ", ".join(setting.definition.tools) or "none"
+            known = ", ".join(setting.tools) or "none"
             raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
         values = _validate(setting, tool, entry)
         if not (tool.options.side_effect or tool.options.needs_approval or entry.approved):
@@ -103,22 +105,40 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     return Call(tool, planned, 0, entry.args, values)
 
 
-def plainly_spelled(setting: Setting, call: Entry) -> Entry:
-    """The call as it is to be journaled."""
-    tool = setting.definition.tools.get(call.tool)
-    args = plain_spelling(tool.parameters, call.args) if tool else call.args
-    return call if args is call.args else call._replace(args=args)
+def annotated(setting: Setting, call: Entry) -> Entry:
+    """A new call as it is to be journaled, with the facts about it that could not be found out later."""
+    return _with_secrets(setting, _with_unseen(setting, call))
 
 
-def with_unseen(setting: Setting, call: Entry) -> Entry:
+def _with_secrets(setting: Setting, call: Entry) -> Entry:
+    """Note which arguments are secret, for the readers of the journal, who have no tool to ask."""
+    # A call under a name that no tool has may have been meant for any of them.
+    meant = [setting.tools[call.tool]] if call.tool in setting.tools else setting.tools.values()
+    secrecies = [tool.secrecy for tool in meant if tool.secrecy.has_secrets]
+    if not secrecies:
+        return call
+    if call.unreadable:  # The complaint quotes the broken text, in which nobody can tell where the secret is.
+        call = call.with_data(unreadable="The arguments are not one valid JSON object within the limits.")
+    paths = [path for secrecy in secrecies for path in json.loads(secrecy.declared(call.args) or "[]")]
+    return call._replace(secrets=storable(to_json(paths)) if paths else None)
+
+
+def remember_secrets(calls: Iterable[Entry]) -> None:
+    """A tool or a hook that is about to get them may quote them in an exception, which is logged."""
+    for call in calls:
+        if call.secrets or credentials.may_hold_secret(call.args):
+            credentials.remember_arguments(shown(call.args, call.secrets)[1])
+
+
+def _with_unseen(setting: Setting, call: Entry) -> Entry:
     """Note what the model had not seen finish. By the time that the call is judged, those calls may have ended."""
-    tool = setting.definition.tools.get(call.tool)
-    if not (tool and tool.acts):
+    tool = setting.tools.get(call.tool)
+    if not (setting.unseen and tool and tool.acts):
         return call
     # A sub-agent may be asked to do the same with any of its tools.
     unseen = [earlier for earlier in setting.unseen if tool.delegation or earlier.tool == call.tool]
     if setting.has_model and not tool.delegation:
-        gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.definition.tools)
+        gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.tools)
         unseen += [earlier._replace(why="hidden") for earlier in gone]
     return call.with_data(unseen=unseen) if unseen else call
 

@@ -3,13 +3,15 @@
 import random
 import string
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 from durable_agent import clock
 from durable_agent.checks import MAX_CALLS_PER_REPLY, MAX_ID_BYTES, MAX_TEXT_CHARS, check_size, require
+from durable_agent.engine import observing
+from durable_agent.engine.limits import Limits
 from durable_agent.engine.model import omissions
 from durable_agent.engine.model.history import History, undoing
-from durable_agent.engine.observing import Watch
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
@@ -17,11 +19,14 @@ from durable_agent.journal.transitions import runs
 from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.logs import logger
-from durable_agent.models.protocol import ModelRequest, Reply, ToolCall
+from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
 from durable_agent.models.sizes import CHARS_PER_TOKEN
 from durable_agent.records import Message, Usage
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools.arguments import read_arguments
+from durable_agent.tools.context import ToolContext
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.spelling import plain_spelling
 from durable_agent.transcript import Entry
 
 log = logger(__name__)
@@ -30,21 +35,36 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _NEARLY_FULL = 0.9
 _NO_USAGE = Usage()
 
+Instructions = str | Callable[[ToolContext], str | Awaitable[str | None] | None] | None
+
 
 class Asker:
-    def __init__(self, setting: Setting, claim: Claim) -> None:
-        definition = setting.definition
-        self._setting, self._definition, self._entries = setting, definition, claim.entries
-        self._history = History(claim.earlier, claim.entries, definition.limits, definition.tools)
-        self._schemas = [tool.schema for tool in definition.tools.values()]
+    """`output_instructions` tell the model what form its answer must have."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        claim: Claim,
+        model: Model,
+        instructions: Instructions,
+        output_instructions: str | None,
+        limits: Limits,
+    ) -> None:
+        self._setting, self._model, self._entries = setting, model, claim.entries
+        self._instructions, self._output_instructions = instructions, output_instructions
+        self._history = History(claim.earlier, claim.entries, limits, setting.tools)
+        self._schemas = [tool.schema for tool in setting.tools.values()]
+        self._step = sum(entry.kind == "model" for entry in claim.entries)
         self._system: str | None = None
-        self._budget = definition.limits.max_context_tokens
+        self._budget = limits.max_context_tokens
         self._fixed_chars = 0
         self._chars_per_token = CHARS_PER_TOKEN
 
-    async def ask(self, step: int) -> Turn:
+    async def ask(self) -> Turn:
+        """Get the next reply, if the limits allow one more. The caller journals it."""
+        self._setting.budget.take_step()
         if self._system is None:
-            self._system = await self._instructions()
+            self._system = await self._system_text()
             if self._budget and (last := self._history.last_request()):
                 self._calibrate(*last)
         if self._budget:
@@ -53,7 +73,7 @@ class Asker:
         while True:
             asked_at, began = clock.stamp(), time.perf_counter()
             try:
-                reply = await self._reply(self._system, step)
+                reply = await self._reply(self._system)
                 break
             except ModelRefusedError:
                 if self._setting.thread_id is not None:
@@ -74,16 +94,19 @@ class Asker:
         if reply.estimated_tokens:
             self._setting.budget.add_estimate(reply.estimated_tokens)
         duration_ms = round((time.perf_counter() - began) * 1000)
-        return Turn(_reply_entry(reply), _call_entries(reply.calls), asked_at, duration_ms)
+        entry = _reply_entry(reply)
+        self._setting.budget.add(entry)
+        self._step += 1
+        return Turn(entry, _call_entries(reply.calls, self._setting.tools), asked_at, duration_ms)
 
-    async def _reply(self, system: str, step: int) -> Reply:
+    async def _reply(self, system: str) -> Reply:
         """An omission is journaled only once the provider has accepted the request without what it leaves out."""
         try:
-            return await self._complete(self._history.request(system), step)
+            return await self._complete(self._history.request(system))
         except ModelError as rejection:
             for omission, history in self._history.remedies(rejection) if omissions.is_rejection(rejection) else ():
                 try:
-                    reply = await self._complete(history.request(system), step)
+                    reply = await self._complete(history.request(system))
                 except ModelError as error:
                     if omissions.is_rejection(error):
                         continue
@@ -94,16 +117,15 @@ class Asker:
                 return reply
             raise
 
-    async def _complete(self, messages: list[Message], step: int) -> Reply:
-        session, model = self._setting.session, self._definition.model
-        request = ModelRequest(messages, self._schemas, step, session.listener, session.streams)
-        assert model
+    async def _complete(self, messages: list[Message]) -> Reply:
+        session, model = self._setting.session, self._model
+        request = ModelRequest(messages, self._schemas, self._step, session.listener, session.streams)
         try:
             with (
-                Watch(self._setting, lambda observer: observer.chat(self._setting, request)) as watch,
+                observing.Watch(self._setting, lambda observer: observer.chat(self._setting, model, request)) as watch,
                 session.interruptible(),
             ):
-                reply = watch.result = await model.complete(request)
+                reply = watch.result = await observing.probe.model(model)(request)
                 _check(reply, model)
         except BaseException as error:
             if session.listener:
@@ -115,15 +137,15 @@ class Asker:
             raise
         return self._setting.budget.counted(request, reply)
 
-    async def _instructions(self) -> str:
-        given = self._definition.instructions
+    async def _system_text(self) -> str:
+        given = self._instructions
         if callable(given):
             self._setting.require_deps("its instructions function")
             with self._setting.session.interruptible():
                 given = await call_hook(given, None, self._setting.context(0))
             require(isinstance(given, str | None), "What the instructions function returns", "a string", given)
             check_size("instructions", given, MAX_TEXT_CHARS)
-        text = "\n\n".join(filter(None, (given, self._definition.output.instructions)))
+        text = "\n\n".join(filter(None, (given, self._output_instructions)))
         if self._budget:
             self._fixed_chars = len(text) + len(str(self._schemas))
         return storable(text)
@@ -183,14 +205,17 @@ def _reply_data(reply: Reply) -> str:
     return storable(to_json({name: value for name, value in data.items() if value}))
 
 
-def _call_entries(asked: Sequence[ToolCall]) -> list[Entry]:
+def _call_entries(asked: Sequence[ToolCall], tools: Mapping[str, Tool[..., Any]]) -> list[Entry]:
     entries, ids = [], set()
     for call in asked:
+        name = storable(shorten(call.name, MAX_ID_BYTES))
         args, problem = read_arguments(call.arguments)
+        if name in tools:
+            args = plain_spelling(tools[name].parameters, args)
         # Providers refuse a history in which one reply uses an id twice. Mistral wants nine letters and digits.
         usable = call.id and call.id not in ids and len(call.id) <= MAX_ID_BYTES
         call_id = storable(call.id) if call.id and usable else "".join(random.choices(_ID_CHARACTERS, k=9))
         ids.add(call_id)
         data = storable(to_json({"unreadable": problem})) if problem else None
-        entries.append(Entry(0, "tool", None, data, storable(shorten(call.name, MAX_ID_BYTES)), call_id, args))
+        entries.append(Entry(0, "tool", None, data, name, call_id, args))
     return entries

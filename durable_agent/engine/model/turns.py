@@ -45,32 +45,9 @@ class Turns:
             if message["role"] == "user":
                 self._add_user(message)
             elif message["role"] == "assistant":
-                calls = message.get("tool_calls") or []
-                results = messages[at + 1 : at + 1 + len(calls)]
-                if len(calls) == 1 and self._is_valid(message, calls[0], results[0]):
-                    # Most turns are like this, and copying each would slow the resume of a long run by a third.
-                    self._ids[calls[0]["id"]] = 1
-                    self.messages += (message, results[0])
-                else:
-                    self._add_reply(message, results)
+                self._add_reply(message, messages[at + 1 : at + 1 + len(message.get("tool_calls") or ())])
             elif message["role"] != "tool":
                 self._add_rules(text_of(message["content"]))
-
-    def _is_valid(self, reply: Message, call: dict[str, Any], result: Message) -> bool:
-        """Whether a reply with one call, and that call's result, can be sent as they are."""
-        said, answer, call_id = reply["content"], result["content"], call["id"]
-        return bool(
-            not self._is_users_turn
-            and (said is None or (type(said) is str and said.strip()))
-            and type(answer) is str
-            and answer.strip()
-            and len(result) == 3
-            and call.get("type") == "function"
-            and call["function"]["name"] in self._tools
-            and type(call_id) is str
-            and call_id not in self._ids
-            and _ID.fullmatch(call_id)
-        )
 
     def _add_rules(self, text: str) -> None:
         """Only an imported history has these, so they are all known before a thread's first request."""

@@ -176,6 +176,13 @@ class Session:
         listener.journaled(events)
         return result
 
+    async def finish(self, output: Any, transition: Callable[..., T], *args: Any) -> T:
+        """Commit the transition that ends the run with this output and lets go of it."""
+        self.answered(output)
+        result = await self.write(transition, *args)
+        self.released = True
+        return result
+
     def answered(self, output: Any) -> None:
         if self.listener:
             self.listener.output = output
