@@ -82,7 +82,7 @@ def erase(journal: Journal, run_id: str | None, thread: str | None, tenant: Tena
 @click.option("--note", callback=as_text, help="Why, for the record.")
 @_guarded
 def release(journal: Journal, run_id: str, seq: int, note: str | None, tenant: Tenant, **flags: bool) -> None:
-    """Let the work of a call be done again.
+    """Let the effect of a call happen again.
 
     SEQ is the call's number in the run's timeline.
     """
@@ -94,7 +94,7 @@ def release(journal: Journal, run_id: str, seq: int, note: str | None, tenant: T
         calls = (call_text(e.tool, e.args) for e in journal.timeline(plan.run_id) if e.seq == plan.seq)
         return (
             f"the key of {next(calls, plan.tool)}, call {plan.seq} of run {plan.run_id!r}. "
-            "The next call for that work has its effect a second time."
+            "The next equal call has the effect a second time."
         )
 
     _carry_out(act, ("release", "Released"), words, **flags)

@@ -23,7 +23,7 @@ class ToolContext(Generic[Deps]):
     attempt: int
     """1 for the call's first attempt, counted across resumes."""
     idempotency_key: str
-    """Pass it to the provider. Empty for reads and in `needs_approval`, where no work is claimed."""
+    """Pass it to the provider. Empty for reads and in `needs_approval`, where no effect is claimed."""
     deps: Deps = field(repr=False)
 
     @property

@@ -119,7 +119,7 @@ class Options:
         elif self.side_effect and self.is_empty:
             problem = "is_empty applies to reads: a side effect that returns is ok. Add side_effect=False or remove it."
         elif keyed and self.idempotency:
-            problem = "idempotency and idempotency_key both say which calls are the same work. Keep one of them."
+            problem = "idempotency and idempotency_key both say which calls are duplicates. Keep one of them."
         elif keyed and not self.idempotency_window:
             problem = 'idempotency_key needs an idempotency_window. Add "run", "thread" or "cross-run".'
         elif self.idempotency_window and not keyed and self.idempotency != "args":

@@ -61,7 +61,7 @@ class SchemaParameters:
 
         checked = {keyword: value for keyword, value in whole.items() if keyword != "$schema"}
         if "properties" in schema and not schema.keys() & (_OPENERS | _COMBINERS):
-            # An argument that the tool ignores would mislead the model, and make a duplicate look like new work.
+            # An argument that the tool ignores would mislead the model, and make a duplicate look like a new effect.
             checked["additionalProperties"] = False
         extend: Any = validators.extend
         keywords = {"multipleOf": _multiple_of, "pattern": _pattern}

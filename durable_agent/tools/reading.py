@@ -105,29 +105,29 @@ class _Reader:
         self.is_opaque = False
         """The parameter has a part whose content cannot be seen, so the JSON that was sent has to stand for it."""
 
-    def parameter(self, name: str, value: Any, twin: Any, sent: Any, aliased: Any, fixed: bool | None) -> Any:
+    def parameter(self, name: str, value: Any, again: Any, sent: Any, aliased: Any, fixed: bool | None) -> Any:
         self.is_opaque = False
         try:
-            data = self.value(value, twin, sent, (name,), fixed)
+            data = self.value(value, again, sent, (name,), fixed)
         except Exception:
             data = self._opaque(type(value).__qualname__)
         return {"value": data, "sent": aliased if sent is ABSENT else sent} if self.is_opaque else data
 
-    def value(self, value: Any, twin: Any, sent: Any, path: tuple[str, ...], fixed: bool | None) -> Any:
+    def value(self, value: Any, again: Any, sent: Any, path: tuple[str, ...], fixed: bool | None) -> Any:
         """`fixed` is None for a value that was sent, True for a constant default and False for a generated one."""
         if fixed is None and type(value) in SCALARS:
             return value
         if isinstance(value, RootModel):
-            return self.value(value.root, getattr(twin, "root", None), sent, path, fixed)
+            return self.value(value.root, getattr(again, "root", None), sent, path, fixed)
         if (parts := None if type(value) in SCALARS else parts_of(value)) is None:
             data = self._leaf(value)
             if fixed is not None:
-                self._filled(path, value, data, fixed and forms.exact(data) == forms.exact(self._leaf(twin)))
+                self._filled(path, value, data, fixed and forms.exact(data) == forms.exact(self._leaf(again)))
             return data
-        if value is twin and parts and isinstance(sent, str | int):
+        if value is again and parts and isinstance(sent, str | int):
             # A validator has looked up a live record. The effect may change it, and another may have equal fields.
             return self._opaque(type(value).__qualname__)
-        others = parts_of(twin) or {}
+        others = parts_of(again) or {}
         if isinstance(value, list | tuple | deque) and not hasattr(value, "_fields"):
             items = dict(enumerate(sent)) if isinstance(sent, list) else {}
             if not parts and fixed:

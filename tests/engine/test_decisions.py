@@ -79,7 +79,7 @@ def test_second_click_on_an_old_retry_does_not_answer_the_next_question(journal)
 
 
 @pytest.mark.parametrize("options", [BY_ORDER, {}], ids=["key", "default"])
-def test_skip_goes_on_and_frees_the_work_under_a_new_key(journal, options):
+def test_skip_goes_on_and_frees_the_effect_under_a_new_key(journal, options):
     gateway = Gateway()
     refund = gateway.refund_tool(before=[TimeoutError()], **options)
     journal.resolve(blocked(journal, [refund], REFUND).id, "skip")
@@ -88,7 +88,7 @@ def test_skip_goes_on_and_frees_the_work_under_a_new_key(journal, options):
 
 
 @pytest.mark.parametrize("options", [BY_ORDER, {}], ids=["key", "default"])
-def test_abandon_goes_on_and_the_work_is_never_tried_again(journal, options):
+def test_abandon_goes_on_and_the_effect_is_never_tried_again(journal, options):
     gateway = Gateway()
     refund = gateway.refund_tool(after=[TimeoutError()], **options)
     journal.resolve(blocked(journal, [refund], REFUND, thread_id="chat").id, "abandon")

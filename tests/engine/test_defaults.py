@@ -97,12 +97,12 @@ def test_recover_is_asked_about_the_last_of_several_generated_values(journal):
     assert (outcome.result, outcome.attempts, len(bank.references)) == ("found", 2, 1)
 
 
-def test_twin_that_carries_out_a_retry_leaves_a_trace_too(journal):
+def test_duplicate_that_carries_out_a_retry_leaves_a_trace_too(journal):
     bank, keyed = Bank(), {"lost": (1, 2), "idempotency_key": lambda args: "rent", "idempotency_window": "cross-run"}
     journal.resolve(blocked(journal, [bank.tool(**keyed)], SEND).id, "retry")
-    twin = call("send", transfers=[{"amount": "80"}])
-    blocked(journal, [bank.tool(**keyed)], twin, run_id="twin")
-    blocked(journal, [bank.tool(recover=bank.find, **keyed)], twin, run_id="twin")
+    duplicate = call("send", transfers=[{"amount": "80"}])
+    blocked(journal, [bank.tool(**keyed)], duplicate, run_id="second")
+    blocked(journal, [bank.tool(recover=bank.find, **keyed)], duplicate, run_id="second")
     assert len(bank.references) == 2
 
 

@@ -335,13 +335,13 @@ def test_repeat_is_compared_with_the_values_that_a_retry_sent_after_a_deploy(jou
     assert (asked(journal, deploy(Decimal, []), *script).reason, paid) == ("repeat", [80])
 
 
-def test_twin_does_not_carry_out_a_retry_with_another_default(journal):
+def test_duplicate_does_not_carry_out_a_retry_with_another_default(journal):
     paid = []
     journal.resolve(blocked(journal, payer(paid, "JPY", [TimeoutError()], **ACROSS_RUNS), PAY).id, "retry")
-    twin = call("pay", to="acme", amount=50000, currency="JPY")
-    run(journal, payer(paid, "USD", **ACROSS_RUNS), twin, run_id="twin")
+    duplicate = call("pay", to="acme", amount=50000, currency="JPY")
+    run(journal, payer(paid, "USD", **ACROSS_RUNS), duplicate, run_id="second")
     [first] = run(journal, payer(paid, "USD", **ACROSS_RUNS), PAY).calls
-    assert (paid, first.duplicate_of.run_id) == ([(50000, "JPY")], "twin")
+    assert (paid, first.duplicate_of.run_id) == ([(50000, "JPY")], "second")
 
 
 @pytest.mark.anyio

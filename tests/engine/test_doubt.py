@@ -176,7 +176,7 @@ def test_thread_that_outlives_its_deadline_blocks_everyone_then_records_its_own_
     )
     question = blocked(journal, [refund], REFUND)
     assert blocked(journal, [refund], REFUND).id == question.id
-    assert blocked(journal, [refund], REFUND, run_id="twin").id == question.id
+    assert blocked(journal, [refund], REFUND, run_id="second").id == question.id
     for decision in ("done", "retry", "skip", "abandon"):
         with pytest.raises(DecisionError):
             journal.resolve(question.id, decision)
@@ -184,7 +184,7 @@ def test_thread_that_outlives_its_deadline_blocks_everyone_then_records_its_own_
     eventually(lambda: not journal.pending())
     [outcome] = run(journal, [refund], REFUND).calls
     assert (outcome.category, outcome.result) == ("ok", "RF-1")
-    assert run(journal, [refund], REFUND, run_id="twin").calls[0].result == "RF-1"
+    assert run(journal, [refund], REFUND, run_id="second").calls[0].result == "RF-1"
     assert (len(gateway.keys), gateway.total, inquiries) == (1, 80, [])
 
 
@@ -203,24 +203,24 @@ def test_late_refusal_closes_the_question(journal):
     assert gateway.total == 0
 
 
-def test_same_work_from_another_run_meets_the_same_question(journal):
+def test_equal_call_from_another_run_meets_the_same_question(journal):
     gateway = Gateway()
     refund = gateway.refund_tool(after=[TimeoutError()], **BY_ORDER)
     question = blocked(journal, [refund], REFUND)
-    assert blocked(journal, [refund], REFUND, run_id="twin").id == question.id
+    assert blocked(journal, [refund], REFUND, run_id="second").id == question.id
     journal.resolve(question.id, "done", result="RF-1")
-    assert [run(journal, [refund], REFUND, run_id=name).calls[0].result for name in ("twin", "run")] == ["RF-1"] * 2
+    assert [run(journal, [refund], REFUND, run_id=name).calls[0].result for name in ("second", "run")] == ["RF-1"] * 2
     assert gateway.total == 80
 
 
-def test_twin_retries_and_recovers_with_the_doubted_attempts_arguments_and_key(journal):
+def test_duplicate_retries_and_recovers_with_the_doubted_attempts_arguments_and_key(journal):
     gateway, inquiries = Gateway(), []
     first = gateway.refund_tool(before=[TimeoutError()], retry_safe=True, retry=ONCE, **BY_ORDER)
     question = blocked(journal, [first], REFUND)
     second = gateway.refund_tool(
         retry_safe=True, recover=lambda args, ctx: inquiries.append((args["amount"], ctx.idempotency_key)), **BY_ORDER
     )
-    [outcome] = run(journal, [second], call("refund", order_id="A", amount=5), run_id="twin").calls
+    [outcome] = run(journal, [second], call("refund", order_id="A", amount=5), run_id="second").calls
     assert inquiries == [(80, question.idempotency_key)]
     assert (gateway.total, gateway.keys) == (80, [question.idempotency_key] * 2)
     assert "80" in outcome.observation

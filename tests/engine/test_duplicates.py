@@ -1,4 +1,4 @@
-"""The same work, asked for twice, happens once."""
+"""The same effect, asked for twice, happens once."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,22 +9,22 @@ from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, categories, 
 from durable_agent import InvalidInputError, PermanentError
 from durable_agent.testing import call
 
-TWINS = [replace(REFUND, id=f"call_{number}") for number in range(5)]
+EQUAL_CALLS = [replace(REFUND, id=f"call_{number}") for number in range(5)]
 
 
-@pytest.mark.parametrize("replies", [TWINS, [TWINS]], ids=["later", "in one reply"])
+@pytest.mark.parametrize("replies", [EQUAL_CALLS, [EQUAL_CALLS]], ids=["later", "in one reply"])
 @pytest.mark.parametrize("options", [{"idempotency": "args"}, BY_ORDER], ids=["args", "key"])
 def test_charge_repeated_under_new_call_ids_happens_once(journal, replies, options):
     gateway = Gateway()
-    first, *twins = run(journal, [gateway.refund_tool(**options)], *replies).calls
+    first, *duplicates = run(journal, [gateway.refund_tool(**options)], *replies).calls
     assert (gateway.total, first.duplicate_of, first.observation) == (80, None, "RF-1")
-    assert [(twin.category, twin.result, twin.attempts, twin.duplicate_of) for twin in twins] == [
-        ("ok", "RF-1", 0, ("run", first.seq))
-    ] * 4
-    assert all("RF-1" in twin.observation and twin.observation != "RF-1" for twin in twins)
+    assert [
+        (duplicate.category, duplicate.result, duplicate.attempts, duplicate.duplicate_of) for duplicate in duplicates
+    ] == [("ok", "RF-1", 0, ("run", first.seq))] * 4
+    assert all("RF-1" in duplicate.observation and duplicate.observation != "RF-1" for duplicate in duplicates)
 
 
-@pytest.mark.parametrize("replies", [TWINS[:2], [TWINS[:2]]], ids=["later", "in one reply"])
+@pytest.mark.parametrize("replies", [EQUAL_CALLS[:2], [EQUAL_CALLS[:2]]], ids=["later", "in one reply"])
 @pytest.mark.parametrize(("decision", "category", "total"), [("approve", "ok", 160), ("deny", "not-run", 80)])
 def test_repeat_of_a_tool_that_says_nothing_asks_a_human(journal, replies, decision, category, total):
     gateway = Gateway(honours_keys=True)
@@ -45,13 +45,13 @@ def test_repeat_question_reaches_across_a_thread_but_not_beyond(journal):
     assert gateway.total == 240
 
 
-def test_every_call_is_new_work_when_the_tool_says_so(journal):
+def test_every_call_is_a_new_effect_when_the_tool_says_so(journal):
     gateway = Gateway(honours_keys=True)
     run(journal, [gateway.refund_tool(idempotency="call")], [REFUND, REFUND], REFUND)
     assert gateway.total == 240
 
 
-def test_refund_with_an_added_note_is_the_same_work_and_the_model_learns_what_ran(journal):
+def test_refund_with_an_added_note_is_the_same_effect_and_the_model_learns_what_ran(journal):
     gateway = Gateway()
     first = call("refund", order_id="A", amount=80, note="torn box")
     model = Listener([first, call("refund", order_id="A", amount=95, note="and late"), "done"])
@@ -72,7 +72,7 @@ def test_different_calls_with_one_provider_id_or_none_both_run(journal, call_id,
 
 
 @pytest.mark.parametrize(("window", "effects"), [("run", 3), ("thread", 2), ("cross-run", 1)])
-def test_window_says_how_far_work_is_shared(journal, window, effects):
+def test_window_says_how_far_an_effect_is_shared(journal, window, effects):
     gateway = Gateway()
     refund = gateway.refund_tool(idempotency="args", idempotency_window=window)
     for run_id, thread_id in [("one", "chat"), ("two", "chat"), ("three", "other")]:
@@ -86,7 +86,7 @@ def test_thread_window_without_a_thread_is_refused_before_the_run_starts(journal
     assert journal.runs() == []
 
 
-def test_two_tools_with_one_key_are_different_work(journal):
+def test_two_tools_with_one_key_are_different_effects(journal):
     gateway = Gateway(honours_keys=True)
     tools = [gateway.refund_tool(**BY_ORDER), gateway.refund_tool(name="credit", **BY_ORDER)]
     run(journal, tools, REFUND, replace(REFUND, name="credit"))
@@ -94,7 +94,7 @@ def test_two_tools_with_one_key_are_different_work(journal):
 
 
 @pytest.mark.parametrize("refused", [False, True])
-def test_twin_waits_for_an_original_that_is_still_executing(journal, refused):
+def test_duplicate_waits_for_an_original_that_is_still_executing(journal, refused):
     gateway, gate = Gateway(), Gate()
 
     def slow():
@@ -104,11 +104,11 @@ def test_twin_waits_for_an_original_that_is_still_executing(journal, refused):
 
     refund = gateway.refund_tool(before=[slow], **BY_ORDER)
     with ThreadPoolExecutor(1) as pool, held_at(gate, journal, [refund], REFUND) as original:
-        twin = pool.submit(run, journal, [refund], REFUND, run_id="twin")
-        eventually(lambda: len(journal.runs()) == 2 and len(journal.timeline("twin")) == 3)
-        assert (len(gateway.keys), twin.done()) == (1, False)
+        duplicate = pool.submit(run, journal, [refund], REFUND, run_id="second")
+        eventually(lambda: len(journal.runs()) == 2 and len(journal.timeline("second")) == 3)
+        assert (len(gateway.keys), duplicate.done()) == (1, False)
     assert categories(original.result()) == ["permanent" if refused else "ok"]
-    [outcome] = twin.result().calls
+    [outcome] = duplicate.result().calls
     assert (outcome.result, outcome.duplicate_of is None, gateway.total) == ("RF-1", refused, 80)
 
 
@@ -117,5 +117,5 @@ def test_duplicate_needs_no_approval(journal):
     refund = gateway.refund_tool(needs_approval=True, **BY_ORDER)
     journal.resolve(asked(journal, [refund], REFUND, REFUND).id, "approve")
     assert categories(run(journal, [refund], REFUND, REFUND)) == ["ok", "ok"]
-    assert categories(run(journal, [refund], REFUND, run_id="twin")) == ["ok"]
+    assert categories(run(journal, [refund], REFUND, run_id="second")) == ["ok"]
     assert gateway.total == 80

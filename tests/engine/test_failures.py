@@ -173,7 +173,7 @@ def test_request_that_never_reached_the_provider_is_retried_under_the_same_key(j
     assert len(set(gateway.keys)) == 1
 
 
-def test_work_that_never_reached_the_provider_is_fed_back_and_free_again(journal):
+def test_effect_that_never_reached_the_provider_is_fed_back_and_free_again(journal):
     gateway = Gateway()
     result = run(journal, [gateway.refund_tool(before=[NotAppliedError("down")] * 3, **BY_ORDER)], REFUND, REFUND)
     assert categories(result) == ["transient", "ok"]

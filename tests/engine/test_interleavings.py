@@ -1,4 +1,4 @@
-"""Rare meetings of twins, deadlines, deploys and cancels, each pinned as one example."""
+"""Rare meetings of duplicates, deadlines, deploys and cancels, each pinned as one example."""
 
 import asyncio
 import threading
@@ -69,7 +69,7 @@ def test_overdue_attempt_that_fails_just_before_the_pause_leaves_its_run_due(jou
     assert (run(journal, tools, REFUND).calls[0].result, journal.pending(), gateway.total) == ("RF-1", [], 80)
 
 
-def test_valid_call_is_not_called_malformed_because_its_twin_no_longer_validates(journal):
+def test_valid_call_is_not_called_malformed_because_its_duplicate_no_longer_validates(journal):
     gateway = Gateway()
     old = gateway.refund_tool(before=[TransientError("lost")], **BY_ORDER)
     question = blocked(journal, [old], call("refund", order_id="A", amount=80, note="late"), run_id="first")
@@ -84,7 +84,7 @@ def test_valid_call_is_not_called_malformed_because_its_twin_no_longer_validates
     assert (outcome.category, gateway.total) == ("ok", 80)
 
 
-def test_call_that_settles_its_twins_doubt_leaves_no_approval_to_give(journal):
+def test_call_that_settles_its_duplicates_doubt_leaves_no_approval_to_give(journal):
     gateway = Gateway(honours_keys=True)
     options = {"retry_safe": True, "needs_approval": True, "retry": Retry(attempts=1), **BY_ORDER}
     tools = [gateway.refund_tool(after=[TransientError("lost")], **options)]

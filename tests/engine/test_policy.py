@@ -53,7 +53,7 @@ CALLS = [
 ]
 
 
-def works(state):
+def effects_in(state):
     """Each time that bears on this state, on both sides of its limit."""
     times = [{}]
     if state in ("executing", "overdue"):
@@ -138,7 +138,7 @@ def test_every_state_and_action_is_enumerated():
 @pytest.mark.parametrize("state", STATES)
 def test_every_decision_about_a_side_effect(state):
     seen = set()
-    for rules, call, approved, effect in product(RULES, CALLS, (None, "approval", "repeat"), works(state)):
+    for rules, call, approved, effect in product(RULES, CALLS, (None, "approval", "repeat"), effects_in(state)):
         action = policy.decide(rules, call, Facts(approved), effect, NOW)
         check_effect(rules, call, approved, effect, action)
         seen.add(type(action))
@@ -149,7 +149,7 @@ def test_every_decision_about_a_side_effect(state):
 @pytest.mark.parametrize("fact", ["is_asked", "defaults_changed", "may_repeat", "restored"])
 def test_no_approval_lets_a_call_start_its_effect_while_something_is_left_to_ask(state, fact):
     calls = [call for call in CALLS if not call.inquiry]
-    for rules, call, effect in product(RULES, calls, works(state)):
+    for rules, call, effect in product(RULES, calls, effects_in(state)):
         action = policy.decide(rules, call, Facts("repeat", **{fact: True}), effect, NOW)
         if fact == "is_asked":
             assert action == WaitForAnswer()

@@ -68,7 +68,7 @@ def refund_when_told(journal, ledger, reached, go):
     return run(journal, [refund], REFUND)
 
 
-def test_frozen_owner_keeps_its_run_and_its_work_for_any_time(journal, journal_url, ledger, tmp_path):
+def test_frozen_owner_keeps_its_run_and_its_effect_for_any_time(journal, journal_url, ledger, tmp_path):
     reached, go = context.Event(), tmp_path / "go"
     eager = Gateway(ledger).refund_tool(retry_safe=True, recover=lambda args, ctx: Done("guess"), **BY_ORDER)
     with Child(refund_when_told, journal_url, ledger, reached, go) as owner:
@@ -77,14 +77,14 @@ def test_frozen_owner_keeps_its_run_and_its_work_for_any_time(journal, journal_u
         with freeze_time("2100-01-01", tick=True, real_asyncio=True):
             with pytest.raises(RunBusyError):
                 run(journal, [eager], REFUND, busy_timeout=0.05)
-            question = blocked(journal, [eager], REFUND, run_id="twin")
+            question = blocked(journal, [eager], REFUND, run_id="second")
             with pytest.raises(DecisionError, match="still running"):
                 journal.resolve(question.id, "retry")
             assert journal.run("run").status == "running"
         go.touch()
         owner.signal(signal.SIGCONT)
         assert owner.result().calls[0].result == "RF-1"
-    assert run(journal, [eager], REFUND, run_id="twin").calls[0].result == "RF-1"
+    assert run(journal, [eager], REFUND, run_id="second").calls[0].result == "RF-1"
     assert posted(ledger) == 1
 
 
@@ -95,7 +95,7 @@ def test_request_of_an_owner_seen_alive_past_its_deadline_gets_time_to_settle(jo
         assert reached.wait(PATIENCE)
         owner.signal(signal.SIGSTOP)
         with freeze_time("2100-01-01", tick=True, real_asyncio=True):
-            blocked(journal, [asking], REFUND, run_id="twin")
+            blocked(journal, [asking], REFUND, run_id="second")
             owner.signal(signal.SIGKILL)
             assert run(journal, [asking], REFUND).calls[0].result == "posted late"
     assert posted(ledger) == 0

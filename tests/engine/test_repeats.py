@@ -253,7 +253,7 @@ def test_spellings_that_race_for_one_key_pay_once(journal):
     gateway, gate = Gateway(), Gate()
     tools = [gateway.refund_tool(before=[gate], **BY_ORDER)]
     with held_at(gate, journal, tools, REFUND):
-        assert asked(journal, tools, call("refund", order_id="a", amount=80), run_id="twin").reason == "repeat"
+        assert asked(journal, tools, call("refund", order_id="a", amount=80), run_id="second").reason == "repeat"
     assert gateway.total == 80
 
 
@@ -339,7 +339,7 @@ def told_to_the_other_customer(journal, tools, **where):
 
 
 @pytest.mark.parametrize("thread_id", ["a", None])
-def test_duplicate_from_another_thread_learns_only_that_the_work_is_done(journal, thread_id):
+def test_duplicate_from_another_thread_learns_only_that_the_effect_is_done(journal, thread_id):
     gateway = Gateway()
     tools = [gateway.refund_tool(**BY_ORDER)]
     run(journal, tools, PRIVATE, thread_id=thread_id)

@@ -93,8 +93,8 @@ def test_keys_and_doubts_are_shared_with_agents(journal):
     gateway = Gateway()
     refund = gateway.refund_tool(after=[None, TimeoutError()], **BY_ORDER)
     run(journal, [refund], REFUND)
-    twin = run_tool_sync(refund, ARGS, run_id="twin", journal=journal)
-    assert (twin.result, twin.duplicate_of.run_id) == ("RF-1", "run")
+    duplicate = run_tool_sync(refund, ARGS, run_id="second", journal=journal)
+    assert (duplicate.result, duplicate.duplicate_of.run_id) == ("RF-1", "run")
     with pytest.raises(RunConflictError):
         run_tool_sync(refund, ARGS, run_id="run", journal=journal)
     with pytest.raises(SideEffectRetryBlockedError):

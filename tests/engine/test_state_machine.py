@@ -19,7 +19,7 @@ from unittest.mock import patch
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
-from ledger import Ledger, work_of
+from ledger import Ledger, wanted_by
 from machines import EXAMPLES, JournalMachine, mostly, new_journals, picks, search
 from pydantic import Field
 from world import Listener
@@ -159,7 +159,7 @@ class Machine(JournalMachine):
         self.direct = {}
         """The one call of each run that `run_tool` makes."""
         self.out_of_sight = Counter()
-        """The work of calls whose receipt no timeline will show: they missed a deadline, or never ended."""
+        """The effects of calls whose receipt no timeline will show: they missed a deadline, or never ended."""
 
     # What can happen
 
@@ -206,13 +206,13 @@ class Machine(JournalMachine):
         """The operator never lies, but may not know."""
         pending = self.journal.pending()
         question = pending[pick % len(pending)]
-        work, key = self.work_of(question.tool, question, **question.args), question.idempotency_key
+        wanted, key = self.wanted_by(question.tool, question, **question.args), question.idempotency_key
         self.ledger.said_to_run |= goes_on
         if question.reason != "unknown-outcome":
             self.journal.resolve(question.id, "approve" if goes_on else "deny")
             if goes_on:
-                self.ledger.approved.add(work)
-                self.ledger.repeats[work] += question.reason == "repeat"
+                self.ledger.approved.add(wanted)
+                self.ledger.repeats[wanted] += question.reason == "repeat"
         elif not knows:
             self.journal.resolve(question.id, "abandon")
             self.ledger.abandoned.add(key)
@@ -269,7 +269,7 @@ class Machine(JournalMachine):
 
     def unended(self, run, status=None):
         return Counter(
-            self.work_of(entry.tool, run, **entry.args)
+            self.wanted_by(entry.tool, run, **entry.args)
             for entry in self.journal.timeline(run.run_id)
             if entry.tool in self.options and not entry.category
             if (entry.status == status if status else entry.attempts)
@@ -281,8 +281,8 @@ class Machine(JournalMachine):
     def nothing_is_doubled(self):
         assert not self.ledger.faults
         assert len({effect.key for effect in self.ledger.effects}) == len(self.ledger.effects)
-        for work, count in Counter(effect.work for effect in self.ledger.effects).items():
-            assert count <= 1 + self.ledger.repeats[work] or self.options[work.tool].get("idempotency") == "call"
+        for wanted, count in Counter(effect.wanted for effect in self.ledger.effects).items():
+            assert count <= 1 + self.ledger.repeats[wanted] or self.options[wanted.tool].get("idempotency") == "call"
 
     @invariant()
     def outcomes_are_true_and_final(self):
@@ -310,8 +310,8 @@ class Machine(JournalMachine):
 
     def check_outcome(self, run, entry):
         if "outside this conversation" in entry.content:
-            work = self.work_of(entry.tool, run, **entry.args)
-            amounts = {effect.amount for effect in self.ledger.effects if effect.work == work}
+            wanted = self.wanted_by(entry.tool, run, **entry.args)
+            amounts = {effect.amount for effect in self.ledger.effects if effect.wanted == wanted}
             assert amounts and "receipt" not in entry.content
             assert entry.args["amount"] in amounts or entry.category == "not-run"
             assert self.thread_of[root_of(entry.duplicate_of.run_id)] != run.thread_id
@@ -319,12 +319,12 @@ class Machine(JournalMachine):
             entry.content.endswith("has not arrived yet.") or self.missed_its_deadline(entry.duplicate_of)
         ):
             assert "receipt" not in entry.content
-            assert self.work_of(entry.tool, run, **entry.args) in {effect.work for effect in self.ledger.effects}
+            assert self.wanted_by(entry.tool, run, **entry.args) in {effect.wanted for effect in self.ledger.effects}
         elif self.missed_its_deadline((run.run_id, entry.seq)):
-            self.out_of_sight[self.work_of(entry.tool, run, **entry.args)] += 1
+            self.out_of_sight[self.wanted_by(entry.tool, run, **entry.args)] += 1
         elif entry.category == "ok":
             [effect] = [effect for effect in self.ledger.effects if entry.content.endswith(effect.receipt)]
-            assert effect.work == self.work_of(entry.tool, run, **entry.args)
+            assert effect.wanted == self.wanted_by(entry.tool, run, **entry.args)
             assert effect.amount == entry.args["amount"]
         elif entry.category == "malformed":
             assert entry.args["amount"] > self.deployed.largest_amount
@@ -352,13 +352,13 @@ class Machine(JournalMachine):
         reported = [text for _, text in self.outcomes.values() if re.fullmatch(r"receipt-\d+", text)]
         happened = [effect for effect in self.ledger.effects if effect.key not in self.ledger.abandoned]
         assert len(set(reported)) == len(reported)
-        assert Counter(effect.work for effect in happened if effect.receipt not in reported) <= self.out_of_sight
+        assert Counter(effect.wanted for effect in happened if effect.receipt not in reported) <= self.out_of_sight
 
     # Callers
 
-    def work_of(self, tool, where, order, amount):
+    def wanted_by(self, tool, where, order, amount):
         root = Run(root_of(where.run_id), where.thread_id, where.tenant)
-        return work_of(self.options[tool], tool, root, order, amount)
+        return wanted_by(self.options[tool], tool, root, order, amount)
 
     def take_turn(self, run, turn):
         if turn.dies_at is None and "killed" not in turn.mishaps:
@@ -418,7 +418,7 @@ class Machine(JournalMachine):
             self.ledger.results[run.run_id] = result
 
     def interfere(self, key, action, pick):
-        # Past the deadline, so that a twin is told to ask a person instead of waiting for this very thread.
+        # Past the deadline, so that a duplicate is told to ask a person instead of waiting for this very thread.
         self.ledger.now += timedelta(minutes=11)
         if action == "cancel":
             self.cancel(pick)
@@ -438,14 +438,14 @@ class Machine(JournalMachine):
 
     def effect(self, root, mishaps, meanwhile, name, order, amount, ctx):
         ledger = self.ledger
-        work, key, mishap = self.work_of(name, ctx, order, amount), ctx.idempotency_key, next(mishaps, None)
+        wanted, key, mishap = self.wanted_by(name, ctx, order, amount), ctx.idempotency_key, next(mishaps, None)
         ledger.requests += 1
-        ledger.expect(work in ledger.approved or not self.needs_approval, f"{work} ran without approval")
-        ledger.expect(key not in ledger.abandoned, f"{work} ran after it was abandoned")
-        ledger.expect(root not in ledger.cancelled, f"{work} began after its run was cancelled")
-        ledger.expect(not {work, root} & self.executing, f"{work} or its run is executing twice at once")
+        ledger.expect(wanted in ledger.approved or not self.needs_approval, f"{wanted} ran without approval")
+        ledger.expect(key not in ledger.abandoned, f"{wanted} ran after it was abandoned")
+        ledger.expect(root not in ledger.cancelled, f"{wanted} began after its run was cancelled")
+        ledger.expect(not {wanted, root} & self.executing, f"{wanted} or its run is executing twice at once")
         if event := next(meanwhile, None):
-            self.executing = {work, root}
+            self.executing = {wanted, root}
             try:
                 contextvars.Context().run(self.interfere, key, *event)
             except BaseException:
@@ -454,7 +454,7 @@ class Machine(JournalMachine):
         self.moment()
         if mishap in FAILS_BEFORE:
             raise FAILS_BEFORE[mishap](mishap)
-        receipt = ledger.post(work, amount, key, honours_key=self.deployed.retry_safe)
+        receipt = ledger.post(wanted, amount, key, honours_key=self.deployed.retry_safe)
         if mishap in WAITS and mishap != "sleeps":
             ledger.callbacks.append((ctx.run_id, receipt))
         if mishap == "hears early":
@@ -478,7 +478,7 @@ def journals(journal_url):
     return new_journals(journal_url)
 
 
-def test_work_that_waits_is_shared_with_sub_agents_under_every_identity(journals):
+def test_effect_that_waits_is_shared_with_sub_agents_under_every_identity(journals):
     """The short search favours a few identities, so this history is played for each."""
     for identity, wait in zip(IDENTITIES, cycle(WAITS), strict=False):
         machine = Machine(journals)

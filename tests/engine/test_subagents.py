@@ -389,7 +389,7 @@ def test_example_pays_each_employee_once_across_a_kill(tmp_path):
     assert output.endswith("Bank: E-1 $3000, E-2 $3200, E-3 $2800\n")
 
 
-def test_call_that_is_always_new_work_runs_after_resending_a_cancelled_childs(journal):
+def test_call_that_is_always_a_new_effect_runs_after_resending_a_cancelled_childs(journal):
     gateway = Gateway(honours_keys=True)
     refund = gateway.refund_tool(after=[TimeoutError()], idempotency="call", retry_safe=True, retry=Retry(attempts=1))
     clerk = Agent(name="clerk", model=Listener([REFUND, "Paid."]), tools=[refund])

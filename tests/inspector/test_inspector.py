@@ -80,8 +80,8 @@ def test_operator_opens_a_blocked_run_answers_it_and_sees_it_finish(journal, sta
 
     gateway, gate = Gateway(), Gate()
     tools = [read_mail, gateway.refund_tool(before=[TransientError("no answer"), gate])]
-    work = (journal, tools, call("read_mail"), REFUND)
-    question = blocked(*work, run_id=ODD_ID)
+    story = (journal, tools, call("read_mail"), REFUND)
+    question = blocked(*story, run_id=ODD_ID)
     page, complaints = browser.new_page(), []
     page.on("console", lambda message: complaints.append(message.text))
     page.goto(start()[1])
@@ -92,7 +92,7 @@ def test_operator_opens_a_blocked_run_answers_it_and_sees_it_finish(journal, sta
     page.get_by_text("Its questions are settled").wait_for()
 
     page.locator("summary", has_text="read_mail").press("Enter")
-    with held_at(gate, *work, run_id=ODD_ID):
+    with held_at(gate, *story, run_id=ODD_ID):
         page.get_by_text("in flight").wait_for()
     page.locator("#heading").get_by_text("completed").wait_for()
 
@@ -215,8 +215,8 @@ def test_answer_that_arrives_twice_is_not_reported_as_unrecorded(journal):
 
 @sqlite
 def test_back_button_shows_typed_text_beside_its_own_question_only(journal, start, browser):
-    works = {name: (journal, [Gateway().refund_tool(after=[TransientError()])], REFUND) for name in "abc"}
-    a, b, c = (blocked(*work, run_id=name).id for name, work in works.items())
+    stories = {name: (journal, [Gateway().refund_tool(after=[TransientError()])], REFUND) for name in "abc"}
+    a, b, c = (blocked(*story, run_id=name).id for name, story in stories.items())
     page = browser.new_page()
     page.goto(start()[1])
     for number, result in ((c, "RF-C"), (a, "RF-A")):
@@ -234,7 +234,7 @@ def test_back_button_shows_typed_text_beside_its_own_question_only(journal, star
     assert page.locator(f"#result-{c}").is_visible()
     page.locator(f"#question-{c}").get_by_role("button", name="It happened").click()
     page.get_by_text(f"Question {c} was answered").wait_for()
-    assert [run(*work, run_id=name).calls[0].result for name, work in works.items()] == ["RF-A", None, "RF-C"]
+    assert [run(*story, run_id=name).calls[0].result for name, story in stories.items()] == ["RF-A", None, "RF-C"]
 
 
 @sqlite
@@ -315,8 +315,8 @@ def test_nothing_is_answered_without_a_user_who_may_and_a_form_of_our_own(journa
 
 @sqlite
 def test_refused_answer_says_why_and_keeps_what_was_typed(journal):
-    work = (journal, [Gateway().refund_tool(after=[TransientError()])], REFUND)
-    question, client = blocked(*work), mounted(journal)
+    story = (journal, [Gateway().refund_tool(after=[TransientError()])], REFUND)
+    question, client = blocked(*story), mounted(journal)
     for decision, why in (("retry", "fits only"), ("done", "not JSON")):
         refused = answer(client, question, decision, result="RF-1", json="on")
         assert why in refused.text and ">RF-1</textarea>" in refused.text
@@ -325,7 +325,7 @@ def test_refused_answer_says_why_and_keeps_what_was_typed(journal):
     late = answer(mounted(journal, User("other")), question, "retry", note="asked the bank")
     assert late.status_code == 409
     assert "already answered 'done' by ops" in html.unescape(late.text) and "asked the bank" in late.text
-    assert run(*work).calls[0].result == {"id": 1, "eth": "1.000000000000000001"}
+    assert run(*story).calls[0].result == {"id": 1, "eth": "1.000000000000000001"}
 
 
 @sqlite

@@ -120,16 +120,16 @@ def test_other_arguments_work_or_tenant_are_charged_and_a_repeat_is_not(agent, j
 
 
 @every_agent
-def test_parallel_twins_charge_once_and_a_block_among_parallel_calls_reaches_the_caller(agent, journal):
-    gateway, other, same_work = Gateway(), ARGS | {"amount": 1}, guard(journal, idempotency="args")
+def test_parallel_duplicates_charge_once_and_a_block_among_parallel_calls_reaches_the_caller(agent, journal):
+    gateway, other, by_args = Gateway(), ARGS | {"amount": 1}, guard(journal, idempotency="args")
     charge = charging(gateway, None, ConnectionError())
-    assert agent(charge, [ARGS, ARGS], same_work) == "RF-1"
-    question_of(agent, charge, [ARGS, other, other], same_work)
+    assert agent(charge, [ARGS, ARGS], by_args) == "RF-1"
+    question_of(agent, charge, [ARGS, other, other], by_args)
     assert gateway.total == 81
 
 
 @every_agent
-def test_a_default_that_is_new_each_time_does_not_make_new_work(agent, journal):
+def test_a_default_that_is_new_each_time_does_not_make_a_new_effect(agent, journal):
     gateway = Gateway()
 
     class Order(BaseModel):
@@ -166,7 +166,7 @@ def test_a_validated_default_can_be_spelled_out(agent, journal):
 
 @every_agent
 @pytest.mark.parametrize("way", ["model", "null", "alias"])
-def test_a_value_that_is_filled_in_makes_no_new_work_the_next_day(agent, way, journal):
+def test_a_value_that_is_filled_in_makes_no_new_effect_the_next_day(agent, way, journal):
     gateway = Gateway()
 
     class Order(BaseModel):
@@ -207,7 +207,7 @@ def test_a_value_that_is_filled_in_makes_no_new_work_the_next_day(agent, way, jo
 
 
 @every_agent
-def test_a_reference_that_a_validator_generates_makes_no_new_work(agent, journal):
+def test_a_reference_that_a_validator_generates_makes_no_new_effect(agent, journal):
     gateway = Gateway()
 
     class Mail(BaseModel):
@@ -228,7 +228,7 @@ def test_a_reference_that_a_validator_generates_makes_no_new_work(agent, journal
     assert gateway.total == 2
 
 
-def test_a_generated_parameter_beside_an_alias_makes_no_new_work(journal):
+def test_a_generated_parameter_beside_an_alias_makes_no_new_effect(journal):
     gateway, days = Gateway(), ["Monday"]
 
     def charge(order_id: OrderId, day: Annotated[str, Field(default_factory=lambda: days[-1])]) -> str:
@@ -325,7 +325,7 @@ def test_recover_is_not_asked_about_a_generated_value_that_the_tool_never_had(ag
 
 @pytest.mark.only_on("postgres")
 @every_way_in
-def test_on_postgresql_a_doubt_blocks_and_done_work_is_repeated_only_once_released(agent, journal, journal_url):
+def test_on_postgresql_a_doubt_blocks_and_a_done_effect_is_repeated_only_once_released(agent, journal, journal_url):
     gateway = Gateway()
     charge = charging(gateway, ConnectionError())
     question = question_of(agent, charge, ARGS, guard(journal_url))
@@ -697,7 +697,7 @@ def test_a_generated_default_that_a_pydantic_ai_hook_has_changed_does_not_run(ho
 
 
 @every_agent
-def test_released_work_is_done_once_more_whichever_call_asks(agent, journal, journal_url):
+def test_released_effect_is_done_once_more_whichever_call_asks(agent, journal, journal_url):
     charge, other = charging(Gateway()), ARGS | {"amount": 5}
 
     def heard(args):

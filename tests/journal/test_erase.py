@@ -1,4 +1,4 @@
-"""Erased content is gone from every byte on disk, and its work is still not repeated."""
+"""Erased content is gone from every byte on disk, and its effect is still not repeated."""
 
 import sqlite3
 import subprocess
@@ -79,15 +79,15 @@ def test_repeats_stay_blocked_and_hear_the_truth(journal, on_disk, pruned_first)
     assert (gateway.total, on_disk()) == (80, False)
 
 
-def test_what_a_twin_heard_about_the_erased_call_goes_too(journal, on_disk):
+def test_what_a_duplicate_heard_about_the_erased_call_goes_too(journal, on_disk):
     failures = [TransientError(SECRET)] * 2
     tools = [Gateway().refund_tool(after=failures, retry_safe=True, retry=Retry(attempts=1), **BY_ORDER)]
     blocked(journal, tools, PRIVATE_REFUND)
-    question = blocked(journal, tools, REFUND, run_id="twin")
+    question = blocked(journal, tools, REFUND, run_id="second")
     journal.resolve(question.id, "abandon", message=SECRET)
     journal.erase("run")
     assert not on_disk()
-    assert run(journal, tools, REFUND, run_id="twin").calls[0].category == "unknown"
+    assert run(journal, tools, REFUND, run_id="second").calls[0].category == "unknown"
     assert run(journal, tools, REFUND, run_id="later").calls[0].category == "unknown"
 
 

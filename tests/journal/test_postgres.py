@@ -148,7 +148,7 @@ def test_backup_is_a_sqlite_journal_that_blocks_repeats_and_keeps_doubts(postgre
     assert len(gateway.ledger) == 2
 
 
-def test_erased_content_is_in_no_row_and_its_work_is_not_repeated(postgres_url, every_row):
+def test_erased_content_is_in_no_row_and_its_effect_is_not_repeated(postgres_url, every_row):
     gateway = Gateway()
     tools = [gateway.refund_tool(**BY_ORDER)]
     with Journal(postgres_url) as journal:

@@ -102,10 +102,10 @@ def test_evidence_of_a_doubt_outlives_pruning_and_records_the_answer(journal):
     gateway = Gateway()
     tools = [gateway.refund_tool(before=[NotAppliedError("down")], after=[TransientError("slow")], **BY_ORDER)]
     question = blocked(journal, tools, REFUND)
-    blocked(journal, tools, REFUND, run_id="twin")
+    blocked(journal, tools, REFUND, run_id="second")
     seen = journal.evidence(question.id)
     assert [(note.data["attempt"], note.data["in_doubt"]) for note in seen.attempts] == [(1, False), (2, True)]
-    assert (seen.decision, seen.executing, seen.waiting_runs) == (None, False, ["run", "twin"])
+    assert (seen.decision, seen.executing, seen.waiting_runs) == (None, False, ["run", "second"])
     assert (seen.call.status, seen.call.idempotency_key) == ("in-doubt", gateway.keys[-1])
     with pytest.raises(DecisionError, match="no question"):
         journal.evidence(question.id, tenant="other")

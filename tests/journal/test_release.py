@@ -1,4 +1,4 @@
-"""An operator lets one piece of work be done again."""
+"""An operator lets one effect happen again."""
 
 from datetime import timedelta
 
@@ -12,7 +12,7 @@ SEQ = 3
 """The first call of a run follows its prompt and a reply."""
 
 
-def test_released_work_is_done_once_more_under_a_new_key(journal):
+def test_released_effect_is_done_once_more_under_a_new_key(journal):
     gateway = Gateway(honours_keys=True)
     tools, both = [gateway.refund_tool(**BY_ORDER)], [REFUND, call("refund", order_id="B", amount=1)]
     run(journal, tools, both)
@@ -51,7 +51,7 @@ def test_dry_run_other_tenant_and_wrong_seq_release_nothing(journal):
     assert (gateway.total, journal.releases()) == (80, [])
 
 
-def test_work_in_flight_is_refused(journal):
+def test_effect_in_flight_is_refused(journal):
     gate = Gate()
     tools = [Gateway().refund_tool(before=[gate], **BY_ORDER)]
     with held_at(gate, journal, tools, REFUND), pytest.raises(DecisionError, match="in flight"):
@@ -70,13 +70,13 @@ def test_doubt_is_refused_until_it_is_abandoned(journal):
     assert (gateway.total, len(set(gateway.keys))) == (80, 2)
 
 
-def test_twin_that_waited_for_the_first_outcome_does_not_get_the_release(journal):
+def test_duplicate_that_waited_for_the_first_outcome_does_not_get_the_release(journal):
     gateway = Gateway()
     tools = [gateway.refund_tool(after=[TimeoutError()], **BY_ORDER)]
     blocked(journal, tools, REFUND)
-    journal.resolve(blocked(journal, tools, REFUND, run_id="twin").id, "done")
-    with pytest.raises(DecisionError, match="'twin' has waited"):
+    journal.resolve(blocked(journal, tools, REFUND, run_id="second").id, "done")
+    with pytest.raises(DecisionError, match="'second' has waited"):
         journal.release("run", SEQ)
-    run(journal, tools, REFUND, run_id="twin")
+    run(journal, tools, REFUND, run_id="second")
     journal.release("run", SEQ)
     assert gateway.total == 80

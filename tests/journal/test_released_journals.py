@@ -60,7 +60,7 @@ def test_different_call_that_format_1_gave_the_same_key_asks(upgraded, later):
     assert len(done) == 1
 
 
-@pytest.mark.parametrize("name", ["retry", "resend", "recover", "twin"])
+@pytest.mark.parametrize("name", ["retry", "resend", "recover", "second"])
 def test_open_doubt_keeps_its_provider_key(upgraded, name):
     (journal, keys), gateway = upgraded, Gateway()
 
@@ -68,9 +68,9 @@ def test_open_doubt_keeps_its_provider_key(upgraded, name):
         gateway.keys.append(ctx.idempotency_key)
         return Done()
 
-    options = {"retry": {}, "resend": {"retry_safe": True}, "recover": {"recover": recover}, "twin": BY_ORDER}[name]
-    tools, run_id = [gateway.refund_tool(**options)], "another" if name == "twin" else name
-    if name in ("retry", "twin"):
+    options = {"retry": {}, "resend": {"retry_safe": True}, "recover": {"recover": recover}, "second": BY_ORDER}[name]
+    tools, run_id = [gateway.refund_tool(**options)], "another" if name == "second" else name
+    if name in ("retry", "second"):
         question = blocked(journal, tools, REFUND, run_id=run_id, thread_id=name)
         assert (question.run_id, question.idempotency_key) == (name, keys[name])
         journal.resolve(question.id, "retry")

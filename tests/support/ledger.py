@@ -8,8 +8,8 @@ from typing import NamedTuple
 KEYS_LAST = timedelta(hours=24)
 
 
-class Work(NamedTuple):
-    """What the manual calls the same work, worked out with none of the engine's code."""
+class Wanted(NamedTuple):
+    """What the manual calls the same effect, worked out with none of the engine's code."""
 
     tenant: str | None
     tool: str
@@ -18,17 +18,17 @@ class Work(NamedTuple):
     amount: int | None
 
 
-def work_of(options, tool, where, order, amount):
+def wanted_by(options, tool, where, order, amount):
     """`where` is anything with a run's `run_id`, `thread_id` and `tenant`."""
     asks = options.get("idempotency") != "call"
     window = options.get("idempotency_window", "thread" if asks and where.thread_id else "run")
     within = {"run": where.run_id, "thread": where.thread_id, "cross-run": None}[window]
-    return Work(where.tenant, tool, within, order, None if options.get("idempotency_key") else amount)
+    return Wanted(where.tenant, tool, within, order, None if options.get("idempotency_key") else amount)
 
 
 class Effect(NamedTuple):
     receipt: str
-    work: Work
+    wanted: Wanted
     amount: int
     key: str
 
@@ -41,8 +41,8 @@ class Ledger:
     effects: list[Effect] = field(default_factory=list)
     remembered: dict[str, datetime] = field(default_factory=dict)
     requests: int = 0
-    approved: set[Work] = field(default_factory=set)
-    repeats: Counter[Work] = field(default_factory=Counter)
+    approved: set[Wanted] = field(default_factory=set)
+    repeats: Counter[Wanted] = field(default_factory=Counter)
     abandoned: set[str] = field(default_factory=set)
     cancelled: set[str] = field(default_factory=set)
     faults: list[str] = field(default_factory=list)
@@ -52,12 +52,12 @@ class Ledger:
         if not holds:
             self.faults.append(fault)
 
-    def post(self, work, amount, key, *, honours_key):
+    def post(self, wanted, amount, key, *, honours_key):
         if honours_key and key in self.remembered and self.now < self.remembered[key] + KEYS_LAST:
             return self.find(key)
         if honours_key:
             self.remembered[key] = self.now
-        self.effects.append(Effect(f"receipt-{len(self.effects)}", work, amount, key))
+        self.effects.append(Effect(f"receipt-{len(self.effects)}", wanted, amount, key))
         return self.effects[-1].receipt
 
     def find(self, key):

@@ -79,7 +79,7 @@ def write(url):
 
         run(journal, unsure_tools([], "USD"), call("pay", amount=5), call("update", patch={"phone": None}), run_id="x")
         gateway, keys = Gateway(), {}
-        for name, options in {"retry": {}, "resend": {"retry_safe": True}, "recover": {}, "twin": BY_ORDER}.items():
+        for name, options in {"retry": {}, "resend": {"retry_safe": True}, "recover": {}, "second": BY_ORDER}.items():
             refund = gateway.refund_tool(before=[TimeoutError()], retry=Retry(attempts=1), **options)
             keys[name] = blocked(journal, [refund], REFUND, run_id=name, thread_id=name).idempotency_key
         refund = gateway.refund_tool(before=[TimeoutError()])

@@ -1,4 +1,4 @@
-"""What counts as the same work, and the key that the provider sees."""
+"""What counts as the same effect, and the key that the provider sees."""
 
 import uuid
 from collections.abc import Iterable
@@ -31,12 +31,12 @@ def keys_used(journal, annotation, spellings, **options):
 
 @pytest.mark.parametrize("options", [{}, {"idempotency_key": ("a", "b"), "idempotency_window": "run"}])
 @pytest.mark.parametrize(("annotation", "spellings"), SAME.values(), ids=SAME)
-def test_spellings_of_one_value_are_one_piece_of_work(journal, annotation, spellings, options):
+def test_spellings_of_one_value_are_one_effect(journal, annotation, spellings, options):
     assert len(keys_used(journal, annotation, spellings, **options)) == 1
 
 
 @pytest.mark.parametrize(("annotation", "spellings"), DIFFERENT.values(), ids=DIFFERENT)
-def test_different_values_are_different_work(journal, annotation, spellings):
+def test_different_values_are_different_effects(journal, annotation, spellings):
     assert len(set(keys_used(journal, annotation, spellings))) == len(spellings)
 
 
@@ -58,7 +58,7 @@ def test_call_that_may_or_may_not_be_the_same_asks_a_person(journal, annotation,
 
 
 @pytest.mark.parametrize("case", ["model with __iter__", "alias", "members of a union", "custom type", "iterable"])
-def test_different_values_of_a_key_parameter_are_different_work(journal, case):
+def test_different_values_of_a_key_parameter_are_different_effects(journal, case):
     annotation, spellings = DIFFERENT[case]
     keys = keys_used(journal, annotation, spellings, idempotency_key="a", idempotency_window="run")
     assert len(set(keys)) == len(spellings)
@@ -75,7 +75,7 @@ def test_list_that_a_factory_always_makes_can_be_spelled_out(journal, factory, t
     [lambda: date.today(), lambda on=date.today: on(), (lambda on: lambda: on())(date.today)],
     ids=["global", "parameter", "closure"],
 )
-def test_date_that_is_sent_on_the_day_when_it_is_the_default_is_the_same_work_later(journal, factory):
+def test_date_that_is_sent_on_the_day_when_it_is_the_default_is_the_same_effect_later(journal, factory):
     done = []
     for day in ("2030-01-01", "2030-01-02"):
 
@@ -138,7 +138,7 @@ def test_key_with_a_generated_part_asks_the_next_day(journal, kind, text, key):
     assert len(done) == 2
 
 
-def test_key_function_that_adds_the_date_names_each_days_work(journal):
+def test_key_function_that_adds_the_date_names_each_days_effect(journal):
     done = []
 
     @tool(idempotency_key=lambda args: (args["to"], date.today()), idempotency_window="cross-run")
@@ -154,7 +154,7 @@ def test_key_function_that_adds_the_date_names_each_days_work(journal):
 @pytest.mark.parametrize(
     "options", [{"idempotency": "args"}, {"idempotency_key": "order", "idempotency_window": "run"}]
 )
-def test_record_that_a_validator_looks_up_is_the_same_work_after_the_effect_has_changed_it(journal, options):
+def test_record_that_a_validator_looks_up_is_the_same_effect_after_the_effect_has_changed_it(journal, options):
     orders = {"A": Line(price=80), "B": Line(price=80)}
 
     @tool(**options)
@@ -165,7 +165,7 @@ def test_record_that_a_validator_looks_up_is_the_same_work_after_the_effect_has_
     assert [order.quantity for order in orders.values()] == [0, 0]
 
 
-def test_naming_the_work_leaves_an_iterable_argument_whole(journal):
+def test_naming_the_effect_leaves_an_iterable_argument_whole(journal):
     sent = []
 
     def notify(recipients: Iterable[str]):

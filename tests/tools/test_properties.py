@@ -90,7 +90,7 @@ def test_a_moment_is_the_same_in_every_zone(moment, minutes):
     assert canonical(moment + timedelta(microseconds=1)) != canonical(moment)
 
 
-def test_no_part_of_a_work_key_can_pass_for_another():
+def test_no_part_of_an_effect_key_can_pass_for_another():
     texts = ["", "-", "s", "s0:", "run"]
     parts = [
         (a, b, c, d, e)
@@ -125,7 +125,7 @@ class Unlock:
     kind: "Literal['unlock']" = "unlock"
 
 
-def test_members_of_a_union_that_differ_only_in_their_tag_are_different_work(journal):
+def test_members_of_a_union_that_differ_only_in_their_tag_are_different_effects(journal):
     done, kinds = [], ["freeze", "unfreeze", "lock", "unlock"]
 
     @tool(idempotency="args")
@@ -137,7 +137,7 @@ def test_members_of_a_union_that_differ_only_in_their_tag_are_different_work(jou
     assert canonical(Freeze(card="1")) == canonical(Freeze(kind="freeze", card="1"))
 
 
-# Journals and providers hold keys like these. If one changes, work that is done would be done again.
+# Journals and providers hold keys like these. If one changes, an effect that is done would happen again.
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def refund_tool(ledger, schema=SCHEMA, **options):
     return Tool.from_schema(lambda args, ctx: ledger.append(args), schema, name="refund", **options)
 
 
-def test_defaults_at_any_depth_make_no_new_work(journal):
+def test_defaults_at_any_depth_make_no_new_effect(journal):
     ledger = []
     first, other = {"lines": [{"sku": "a"}]}, {"lines": [{"sku": "a", "count": 2}]}
     same = {"amount": 500.0, "lines": [{"count": 1, "sku": "a"}]}

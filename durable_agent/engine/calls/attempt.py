@@ -103,7 +103,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> Entry | None:
 
 
 def _is_own(setting: Setting, ruling: Ruling) -> bool:
-    """False when the attempt carries a twin's arguments."""
+    """False when the attempt carries the arguments of another, equal call."""
     return not ruling.effect or ruling.effect.call == (setting.tenure.run_id, ruling.call.seq)
 
 

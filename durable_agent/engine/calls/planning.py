@@ -211,7 +211,7 @@ async def _identify(
 
 def _check_key(key: Any, what: str) -> None:
     if identity.is_blank(key):
-        raise _Defect("malformed", f"{what} must not be empty: it says which work this is.")
+        raise _Defect("malformed", f"{what} must not be empty: it says which effect this is.")
 
 
 async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) -> bool:

@@ -9,7 +9,7 @@ _held: ContextVar[tuple[list[object], ...]] = ContextVar("held", default=())
 
 
 class holding:
-    """`name` is a run's id or a work's key."""
+    """`name` is a run's id or an effect's key."""
 
     __slots__ = ("_mark", "_token")
 
@@ -29,5 +29,5 @@ def refuse_to_wait(store: Store, name: object, what: str) -> None:
     if [store, name] in _held.get():
         raise RunBusyError(
             f"A run inside a tool would wait for ever for {what}, which it is itself part of. "
-            "Give the inner run its own run id, thread and work."
+            "Give the inner run its own run id, thread and effects."
         )

@@ -35,10 +35,10 @@ function patch(old, fresh) {
   for (const text of texts) text.remove();
   let last = null;
   for (const node of [...fresh.childNodes]) {
-    const twin = spare.get(key(node))?.shift();
-    if (twin) patch(twin, node);
+    const existing = spare.get(key(node))?.shift();
+    if (existing) patch(existing, node);
     else old.insertBefore(node, last ? last.nextSibling : old.firstChild);
-    last = twin ?? node;
+    last = existing ?? node;
   }
   for (const node of [...spare.values()].flat()) {
     const inUse = node.matches(".question") && [...node.querySelectorAll("textarea")].some((field) => field.value);
