@@ -13,6 +13,8 @@ from durable_agent.tools.parameters import Parameters
 from durable_agent.tools.reading import ABSENT
 from durable_agent.transcript import arguments_of
 
+_NARROWER: dict[Window | None, tuple[Window, ...]] = {"cross-run": ("run", "thread"), "thread": ("run",)}
+
 
 class Arguments(NamedTuple):
     """One call's arguments: as JSON, as the tool would receive them, and as plain data."""
@@ -54,10 +56,10 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
     scope = place.scope(window, tool.name)
     loose = forms.loose(sent)
     mark = forms.mark(scope, loose)
+    whole_marks = [mark]
     # A deploy may have widened the window, as one that gives the tool a cross-run key does.
-    named = tool.options.idempotency_window
-    narrower: tuple[Window, ...] = ("run", "thread") if named == "cross-run" else ("run",) if named == "thread" else ()
-    whole_marks = [mark, *(forms.mark(place.scope(each, tool.name), loose) for each in narrower)]
+    for narrower in _NARROWER.get(tool.options.idempotency_window, ()):
+        whole_marks.append(forms.mark(place.scope(narrower, tool.name), loose))
     key_digest, values_form = None, forms.exact(whole.data)
     if tool.rules.is_keyed:
         values, given, data = _key_parts(tool, arguments, returned_key)
@@ -78,15 +80,18 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         whole_marks,
         marks,
         [forms.key(each, form) for form in released() for each in scopes] if place.has_format_1 else [],
-        traits_of(tool, whole, values_form, key_digest)._replace(sent=key[:12]),
+        traits_of(tool, whole, values_form, key_digest, key[:12]),
         whole,
         by_function=returned_key is not ABSENT,
     )
 
 
-def traits_of(tool: Tool[..., Any], whole: Reading, values_form: str, key_digest: str | None = None) -> Traits:
+def traits_of(
+    tool: Tool[..., Any], whole: Reading, values_form: str, key_digest: str | None = None, sent: str | None = None
+) -> Traits:
     """`values_form` is the exact form of the reading's data."""
-    return Traits(_function(tool.qualname), list(whole.data), forms.digest(values_form), list(whole.unset), key_digest)
+    function, values = _function(tool.qualname), forms.digest(values_form)
+    return Traits(function, list(whole.data), values, list(whole.unset), key_digest, sent)
 
 
 def meaning(tool: str, arguments: Arguments) -> str:

@@ -10,7 +10,6 @@ a resume, and the provider's prompt cache keeps working.
 
 import hashlib
 import re
-from collections import Counter
 from collections.abc import Container, Sequence
 from copy import copy
 from typing import Any
@@ -37,7 +36,8 @@ class Turns:
         self.messages: list[Message] = [{"role": "system", "content": instructions}] if instructions.strip() else []
         self._tools = tools
         self._is_users_turn = True
-        self._ids: Counter[str] = Counter()
+        self._ids: dict[str, int] = {}
+        """How often each call id has been met."""
 
     def add(self, messages: Sequence[Message]) -> None:
         """Each call must come with its result. The given messages are not changed."""
@@ -109,9 +109,9 @@ class Turns:
         """Models use an id again in a later reply, and Anthropic refuses a request that has one twice."""
         call_id = given
         while call_id in self._ids or not _ID.fullmatch(call_id):
-            self._ids[given] += 1
-            call_id = hashlib.sha256(f"{self._ids[given]} {given}".encode(errors="replace")).hexdigest()[:9]
-        self._ids[call_id] += 1
+            times = self._ids[given] = self._ids.get(given, 0) + 1
+            call_id = hashlib.sha256(f"{times} {given}".encode(errors="replace")).hexdigest()[:9]
+        self._ids[call_id] = 1
         return call_id
 
     def _name(self, given: str) -> str:
