@@ -16,7 +16,7 @@ from dbos._utils import INTERNAL_QUEUE_NAME
 from benchmarks.peers.world import PATIENCE, World, expect_postgres_syncs, expect_sqlite_syncs, in_threads, is_postgres
 
 _POSTGRES_POOL = {
-    # With 100 runs at once, pools of 5, 10, 40 and 90 were all slower.
+    # A smaller pool leaves runs waiting for a connection, and a larger one has more threads competing for the GIL.
     "pool_size": 20,
     "pool_timeout": PATIENCE,
     # By default each statement is preceded by a ping, which doubles the round trips.

@@ -10,7 +10,9 @@ import json
 import re
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection, HTTPMessage
 from typing import Any
 
@@ -66,11 +68,12 @@ class System:
         # Hypercorn's own limits would make runs queue for a stream, and close the connection between batches.
         config.h2_max_concurrent_streams, config.keep_alive_max_requests = 1000, 10**9
         config.keep_alive_timeout = PATIENCE
-        self._closing = threading.Event()
+        self._closing: Future[None] = Future()
         serving = hypercorn.asyncio.serve(
-            self._app, config, shutdown_trigger=lambda: asyncio.to_thread(self._closing.wait)
+            self._app, config, shutdown_trigger=partial(asyncio.wrap_future, self._closing)
         )
-        self._service = threading.Thread(target=asyncio.run, args=(serving,))
+        # It is a daemon so that a failed check ends this process, which is how the parent learns of the failure.
+        self._service = threading.Thread(target=asyncio.run, args=(serving,), daemon=True)
         self._service.start()
         _request(self._admin, "POST", "/deployments", {"uri": f"http://127.0.0.1:{port}"})
         self._syncs_before = self._syncs()
@@ -103,5 +106,5 @@ class System:
         return int(counts[0])
 
     def close(self) -> None:
-        self._closing.set()
+        self._closing.set_result(None)
         self._service.join()
