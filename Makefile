@@ -32,7 +32,7 @@ test: $(VENV)/.group-test
 FRAMEWORK_TESTS := test_adapter.py or test_guards.py or test_mcp.py or test_service.py or test_strict_providers.py \
 	or mcp.md or models.md
 test-lowest: $(VENV)/.group-uv
-	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore tests/%,$(filter %.py,$(FRAMEWORK_TESTS))))
+	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore-glob "*/%",$(filter %.py,$(FRAMEWORK_TESTS))))
 	$(call lowest,frameworks,test,$(FRAMEWORK_TESTS))
 
 # name, dependency group, which tests, more options
@@ -54,7 +54,7 @@ chaos: $(VENV)/.group-test
 mutations: $(VENV)/.group-test
 	$(BIN)/python -m tests.mutations $(ARGS)
 
-# Beside LangGraph and DBOS, in a few minutes. The method and the options: make bench ARGS=--help
+# Beside LangGraph, DBOS and Restate, in a few minutes. The method and the options: make bench ARGS=--help
 bench: $(VENV)/.group-bench
 	@$(BIN)/python -m benchmarks.peers $(ARGS)
 

@@ -8,15 +8,15 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any
 
+from benchmarks.peers.journals import new_file
 from benchmarks.peers.on_engine import System
-from benchmarks.peers.processes import new_journal
 from benchmarks.peers.world import ANSWER, World, expect
-from durable_agent.journal.storage.commits import Commit
+from durable_agent.journal.storage import writer
+from durable_agent.journal.storage.sqlite.link import SQLiteLink
 from durable_agent.journal.storage.writer import Writer
-from durable_agent.journal.transitions import attempts, calls
 
 STEPS, RUNS = 1000, 5
-ENGINE, HAND_OVER, BEGIN, SQL, COMMIT = "engine", "hand-overs", "checks and begin", "transitions", "commits"
+ENGINE, HAND_OVER, DECIDE, SQL, COMMIT = "engine", "hand-overs", "transitions", "statements", "commits"
 marks: list[tuple[str, float]] = []
 
 
@@ -33,8 +33,9 @@ def mark(owner: Any, name: str, during: str, after: str) -> None:
 
 
 def one_run() -> Counter[str]:
-    with new_journal() as path:
-        system = System(path, "async", World(STEPS))
+    with new_file() as path:
+        system = System("async", World(STEPS))
+        system.open(path)
         marks.clear()
         expect("answers", system.run(["order"]), [ANSWER])
         spent: Counter[str] = Counter()
@@ -46,10 +47,10 @@ def one_run() -> Counter[str]:
 
 if __name__ == "__main__":
     mark(Writer, "submit", HAND_OVER, HAND_OVER)
-    mark(Writer, "_commit", BEGIN, HAND_OVER)
-    mark(calls, "record_reply", SQL, COMMIT)
-    mark(attempts, "record", SQL, COMMIT)
-    mark(Commit, "set_result", HAND_OVER, ENGINE)
+    mark(Writer, "_commit", DECIDE, HAND_OVER)
+    mark(SQLiteLink, "save", SQL, SQL)
+    mark(SQLiteLink, "commit", COMMIT, DECIDE)
+    mark(writer, "_settle", HAND_OVER, ENGINE)
     one_run()
     for phase, seconds in sum((one_run() for _ in range(RUNS)), Counter()).most_common():
         print(f"{seconds * 1e6 / STEPS / RUNS:5.0f} µs  {phase}")

@@ -4,11 +4,12 @@ import hashlib
 import multiprocessing
 import os
 from contextlib import suppress
+from functools import partial
 
 from durable_agent import DurableAgentError, Journal, Limits, TransientError, run_durable_sync, tool
 from durable_agent.journal.api import hold
 from durable_agent.journal.schema import tables
-from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.db import Connection
 from durable_agent.testing import ScriptedModel, call
 
 RUNS = 100_000
@@ -51,9 +52,9 @@ def build(location: str) -> None:
         journal.cancel("cancelled")
         store = hold(journal)
         for first in range(0, RUNS, 10_000):
-            store.write(_multiply, range(first, min(first + 10_000, RUNS)))
+            store.maintain(partial(_multiply, numbers=range(first, min(first + 10_000, RUNS))))
         if "://" in location:
-            store.write(lambda db: db.run("ANALYZE"))  # As PostgreSQL would have by itself, had it grown slowly.
+            store.maintain(lambda db: db.run("ANALYZE"))  # As PostgreSQL would have by itself, had it grown slowly.
         store.release()
 
 
@@ -78,7 +79,7 @@ def _tag(n: int) -> str:
     return hashlib.sha256(str(n).encode()).hexdigest()[:12]
 
 
-def _multiply(db: Db, numbers: range) -> None:
+def _multiply(db: Connection, numbers: range) -> None:
     originals = [name for name, share in PER_HUNDRED.items() for _ in range(share)]
     if "://" not in db.backend.location:
         db.run("PRAGMA cache_size = -300000")
@@ -99,7 +100,7 @@ def _multiply(db: Db, numbers: range) -> None:
         "idempotency_key": "c.tag || substr(t.idempotency_key, 13)",
         "question_id": "(SELECT id FROM questions q WHERE q.run_id = c.copy AND q.seq = t.seq)",
     }
-    for table in ("runs", "entries", "work", "questions", "waiters"):
+    for table in ("runs", "entries", "attempts", "work", "questions", "waiters"):
         columns = [column.name for column in tables.metadata.tables[table].columns if column.name != "id"]
         db.run(
             f"""INSERT INTO {table} ({", ".join(columns)})

@@ -13,6 +13,10 @@ def stamp(moment: datetime | None = None) -> str:
     return _remembered(moment) if moment else _format(now())
 
 
+def parse(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
 def _format(moment: datetime) -> str:
     """`isoformat` would take a twenty-fifth of a step's time."""
     return f"{_second(moment.toordinal(), moment.hour, moment.minute, moment.second)}.{moment.microsecond // 1000:03}Z"

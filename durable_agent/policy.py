@@ -28,10 +28,13 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Final, Literal, NamedTuple
 
+from durable_agent import transcript
 from durable_agent.records import CallRef, Category, Decision, Reason
 
 _ASK_AGAIN_SECONDS = 2.0
 
+Fate = Literal["alive", "dead", "lost"]
+"""What is known of a process. A lost one may be either."""
 State = Literal["free", "executing", "overdue", "doubt", "retry", "done", "abandoned"]
 FREE: Final = "free"
 EXECUTING: Final = "executing"
@@ -94,8 +97,6 @@ class Effect(NamedTuple):
     """A trace of the defaults that an unsettled attempt was given."""
     lost: bool = False
     """Its owner is out of touch, and may have died or may still be executing it. Never stored."""
-    is_asked_about: bool = False
-    """A question about its doubt is open. Never stored."""
 
     @property
     def provider_key(self) -> str:
@@ -113,6 +114,10 @@ class Effect(NamedTuple):
     @property
     def unsettled(self) -> bool:
         return self.in_flight or self.state == DOUBT
+
+    @property
+    def may_have_happened(self) -> bool:
+        return self.state not in (FREE, RETRY)
 
     @property
     def holder(self) -> CallRef | None:
@@ -369,7 +374,9 @@ class CallState:
     """False when the failed attempt carried the arguments of another call for the same effect."""
     attempts_left: bool = True
     backoff: float = 0.0
+    """The seconds that are still to be waited before the next attempt."""
     inquiry: Inquiry | None = None
+    has_backed_off: bool = False
 
 
 class Facts(NamedTuple):
@@ -461,7 +468,7 @@ class Park:
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
 Action = Park | Attempt | BackOff | WaitForOriginal | AskProvider | ClearDoubt | Asking | Reuse | Report | Strand
 
-GIVEN_UP = Report("unknown", "Nobody can tell whether this happened. It will not be tried again.")
+GIVEN_UP = Report("unknown", transcript.GIVEN_UP)
 
 
 def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
@@ -511,9 +518,9 @@ def after_wait(
     return "waiting"
 
 
-def may_still_execute(effect: Effect, now: datetime) -> bool:
-    """Of an attempt whose owner is out of touch."""
-    return not effect.ends_by or now <= effect.ends_by
+def has_vanished(effect: Effect, fate: Fate, now: datetime) -> bool:
+    """Whether the attempt in flight is certainly over. An owner that is out of touch may go on until the deadline."""
+    return fate == "dead" or (fate == "lost" and effect.ends_by is not None and now > effect.ends_by)
 
 
 def can_answer(effect: Effect, decision: Decision) -> bool:

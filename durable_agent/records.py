@@ -153,6 +153,20 @@ class RunInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Attempt:
+    """One execution of the tool of the call at position `call`. The first has the `number` 1."""
+
+    call: int
+    number: int
+    started_at: datetime
+    after_backoff: bool
+    """It was made once the backoff after the attempt before it had passed."""
+    ending: Literal["returned", "failed", "in-doubt"] | None
+    """None while it runs, and if its process died."""
+    duration_ms: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Branch:
     """A run in a tree of sub-agents, whose root has depth 0. `usage` includes the runs below it."""
 

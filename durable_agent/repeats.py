@@ -190,6 +190,11 @@ def differences(earlier: Json, later: Json) -> str:
     return "; ".join(_differences(earlier, later))
 
 
+def changed(then: Json, now: Json) -> str:
+    """How recorded defaults now come out, in words. A default that was added since is no change."""
+    return differences(then, {name: now[name] for name in then if name in now})
+
+
 def _differences(earlier: Json, later: Json) -> Iterator[str]:
     for name in dict.fromkeys([*earlier, *later]):
         then, now = earlier.get(name, _ABSENT), later.get(name, _ABSENT)

@@ -4,15 +4,13 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from durable_agent import credentials
 from durable_agent.records import CallRef, Category, Message, RunResult, ToolOutcome, Usage
 from durable_agent.text import storable, to_json
 
-ERASED = '{"erased":true}'
-"""The `data` of a call that is kept for its key, without its arguments and result."""
+GIVEN_UP = "Nobody can tell whether this happened. It will not be tried again."
 DONE_AND_ERASED = "This was already done earlier, so it was not run again. Its arguments and result have been erased."
 DONE_ELSEWHERE = (
     "This was already done earlier, outside this conversation, so it was not run again. "
@@ -20,9 +18,6 @@ DONE_ELSEWHERE = (
 )
 _LEFT_OUT = "[An attachment is left out here: it could not be shown to you.]"
 RunFate = Literal["cancelled", "asked", "unfinished"]
-
-WAITING = '{"waiting":true}'
-"""The `data` of a call that has parked its run."""
 
 
 class Result(NamedTuple):
@@ -46,6 +41,8 @@ class Outcome(NamedTuple):
     format: Literal["text", "json"] | None = None
     result_at: int = 0
     data: str | None = None
+    """What the tool has attached, as JSON."""
+    duplicate_of: CallRef | None = None
     parking: Parking | None = None
     """The tool has finished, but its call stays open until this wait is over."""
 
@@ -71,70 +68,130 @@ class Unseen(NamedTuple):
         return CallRef(self.run_id, self.seq)
 
 
-class Entry(NamedTuple):
-    """A prompt, reply or call as the journal holds it. A call with no `category` is still open."""
+class PromptEntry(NamedTuple):
+    """Words for the model. An entry gets its `run_id`, `seq` and `started_at` when it is journaled."""
 
-    seq: int
-    kind: str
-    content: str | None = None
+    content: str
     data: str | None = None
-    tool: str = ""
-    call_id: str = ""
-    args: str = "{}"
-    category: Category | None = None
-    format: Literal["text", "json"] | None = None
-    result_at: int = 0
-    attempts: int = 0
-    effect: str | None = None
-    approved: Literal["approval", "repeat"] | None = None
+    """Its parts and the history that came with it, or the call that a run with no model makes, as JSON."""
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+    kind: Literal["prompt"] = "prompt"
+
+
+class ReplyEntry(NamedTuple):
+    content: str | None
+    data: str | None = None
+    """The fields that only its provider reads, as JSON."""
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     cost: str | None = None
-    secrets: str | None = None
-    """The paths of the arguments that the call's tool declares secret, as JSON."""
+    estimated_tokens: int = 0
+    duration_ms: int | None = None
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+    kind: Literal["model"] = "model"
 
     @property
     def usage(self) -> Usage:
         return usage(self.input_tokens, self.output_tokens, self.cached_tokens, self.cost)
+
+
+class CallEntry(NamedTuple):
+    """A call, which is open until it has a `category`. `journal/schema/tables.py` says what the fields mean."""
+
+    tool: str
+    args: str
+    call_id: str = ""
+    secrets: str | None = None
+    unreadable: str | None = None
+    unseen: str | None = None
+    defaults: str | None = None
+    approved: Literal["approval", "repeat"] | None = None
+    questioned: int = 0
+    waived: int = 0
+    attempts: int = 0
+    effect: str | None = None
+    generation: int | None = None
+    child: str | None = None
+    waiting: int = 0
+    category: Category | None = None
+    content: str | None = None
+    format: Literal["text", "json"] | None = None
+    result_at: int = 0
+    data: str | None = None
+    original_run_id: str | None = None
+    original_seq: int | None = None
+    erased: int = 0
+    start_seq: int | None = None
+    end_seq: int | None = None
+    duration_ms: int | None = None
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+    kind: Literal["tool"] = "tool"
+
+    @property
+    def ref(self) -> CallRef:
+        return CallRef(self.run_id, self.seq)
 
     @property
     def result(self) -> Result | None:
         return Result((self.content or "")[self.result_at :], self.format) if self.format else None
 
     @property
-    def unreadable(self) -> str | None:
-        """Why what the model sent could not be kept as this open call's arguments."""
-        return json.loads(self.data).get("unreadable") if self.data else None
+    def duplicate_of(self) -> CallRef | None:
+        return CallRef(self.original_run_id, self.original_seq or 0) if self.original_run_id else None
 
     @property
-    def child(self) -> str | None:
-        """The run of the sub-agent that this call has started."""
-        return json.loads(self.data).get("child") if self.data and self.kind == "tool" else None
+    def unseen_calls(self) -> list[Unseen]:
+        return [Unseen(*earlier) for earlier in json.loads(self.unseen)] if self.unseen else []
 
     @property
-    def unseen(self) -> list[Unseen]:
-        """The earlier calls that the model had not seen finish when it asked for this open call."""
-        return [Unseen(*earlier) for earlier in json.loads(self.data).get("unseen", ())] if self.data else []
-
-    def with_data(self, **more: Any) -> "Entry":
-        return self._replace(data=storable(to_json(json.loads(self.data or "{}") | more)))
+    def constants(self) -> dict[str, Any]:
+        """The constant defaults that the call was last shown or attempted with."""
+        return json.loads(self.defaults) if self.defaults else {}
 
     @property
     def is_begun(self) -> bool:
         return bool(self.category or self.attempts)
 
-    # These two go by the order of the fields: `_replace` is slower, and other processes wait while they run.
-    def attempted(self, effect: str | None) -> "Entry":
-        return as_entry((*self[:10], self.attempts + 1, effect, *self[12:]))
-
-    def ended(self, outcome: Outcome) -> "Entry":
-        category, content, format, result_at, data, _ = outcome
-        return as_entry((*self[:2], content, data, *self[4:7], category, format, result_at, *self[10:]))
+    @property
+    def is_abandoned(self) -> bool:
+        return self.category == "unknown" and (self.content or "").startswith(f"[unknown] {GIVEN_UP}")
 
 
-as_entry: Callable[[Iterable[Any]], Entry] = partial(tuple.__new__, Entry)
-"""From all of its fields. It is `Entry._make` without a Python call for each row of a long history."""
+NoteKind = Literal[
+    "compaction",
+    "omission",
+    "attempt-failed",
+    "recovered",
+    "decision",
+    "released",
+    "resumed",
+    "paused",
+    "interrupted",
+    "crashed",
+    "failed",
+    "completed",
+    "cancelled",
+]
+
+
+class NoteEntry(NamedTuple):
+    """Anything else that happened in a run. The model reads none of it, though the first two shape its history."""
+
+    kind: NoteKind
+    data: str
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+
+
+Entry = PromptEntry | ReplyEntry | CallEntry | NoteEntry
 
 
 class AssistantMessage(dict[str, Any]):
@@ -183,11 +240,11 @@ def total_usage(entries: Iterable[Entry]) -> Usage:
     )
 
 
-def returned(result: Result | None, preface: str = "", category: Category = "ok", data: str | None = None) -> Outcome:
+def returned(result: Result | None, preface: str = "", category: Category = "ok") -> Outcome:
     if result is None:
-        return Outcome(category, storable(preface.strip()), data=data)
+        return Outcome(category, storable(preface.strip()))
     preface = storable(preface)
-    return Outcome(category, preface + result.text, result.format, len(preface), data)
+    return Outcome(category, preface + result.text, result.format, len(preface))
 
 
 def parked(parking: Parking) -> Outcome:
@@ -202,39 +259,36 @@ def reported(category: Category, message: str) -> Outcome:
     return Outcome(category, storable(f"[{category}] {message}"))
 
 
-def duplicate(call: Entry, original: Entry | None, ref: CallRef, did_as_asked: bool) -> Outcome:
-    """There is no `original` to show if it may be another customer's."""
-    told = partial(returned, category="ok" if did_as_asked else "not-run", data=to_json({"duplicate_of": ref}))
-    if not original:
-        return told(None, DONE_ELSEWHERE)
-    if original.data == ERASED:
-        return told(None, DONE_AND_ERASED)
+def duplicate(call: CallEntry, original: CallEntry, may_show: bool, did_as_asked: bool) -> Outcome:
+    """The `original` is not shown if it may be another customer's."""
+    result, preface = _told_of(call, original) if may_show else (None, DONE_ELSEWHERE)
+    return returned(result, preface, "ok" if did_as_asked else "not-run")._replace(duplicate_of=original.ref)
+
+
+def _told_of(call: CallEntry, original: CallEntry) -> tuple[Result | None, str]:
+    if original.erased:
+        return None, DONE_AND_ERASED
     same = arguments_of(call.args) == arguments_of(original.args)
     ran = quoted(original.args, original.secrets or call.secrets)
     ran_with = "" if same else f" The arguments that ran were {ran}."
     preface = f"This was already done earlier, so it was not run again.{ran_with}"
-    if original.data == WAITING:
-        return told(None, f"{preface} Its result has not arrived yet.")
-    return told(original.result, preface + " Result: " * bool(original.result))
+    if original.waiting:
+        return None, f"{preface} Its result has not arrived yet."
+    return original.result, preface + " Result: " * bool(original.result)
 
 
-def duplicate_of(data: str | None) -> CallRef | None:
-    original = data and json.loads(data).get("duplicate_of")
-    return CallRef(*original) if original else None
-
-
-def left_open(call: Entry, may_have_happened: bool, fate: RunFate) -> Entry:
+def left_open(call: CallEntry, may_have_happened: bool, fate: RunFate) -> CallEntry:
     """How later runs of a thread see a call that its own run never finished."""
-    if call.data == WAITING:
-        return call.ended(reported("unknown", "This was carried out, but its result has not arrived yet."))
-    if may_have_happened or call.child:
-        return call.ended(reported("unknown", "This may or may not have happened; it has not been confirmed yet."))
-    if fate == "cancelled":
-        return call.ended(reported("not-run", "The run was cancelled before this call ran, and it never will."))
-    waits = "It waits for a person's answer" if fate == "asked" else "It waits for its run to continue"
-    return call.ended(
-        reported("not-run", f"This has not run yet. {waits}, and may still run. Do not ask for it again.")
-    )
+    if call.waiting:
+        told = reported("unknown", "This was carried out, but its result has not arrived yet.")
+    elif may_have_happened or call.child:
+        told = reported("unknown", "This may or may not have happened; it has not been confirmed yet.")
+    elif fate == "cancelled":
+        told = reported("not-run", "The run was cancelled before this call ran, and it never will.")
+    else:
+        waits = "It waits for a person's answer" if fate == "asked" else "It waits for its run to continue"
+        told = reported("not-run", f"This has not run yet. {waits}, and may still run. Do not ask for it again.")
+    return call._replace(category=told.category, content=told.content)
 
 
 def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -> list[Message]:
@@ -242,16 +296,15 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
     messages: list[Message] = []
     reply: Message = {}
     for entry in entries:
-        _, kind, content, data, tool, call_id, args = entry[:7]
-        if kind == "tool":
-            asked = {"id": call_id, "type": "function", "function": {"name": tool, "arguments": args}}
+        if entry.kind == "tool":
+            asked = {"id": entry.call_id, "type": "function", "function": {"name": entry.tool, "arguments": entry.args}}
             reply.setdefault("tool_calls", []).append(asked)
-            parts = json.loads(data).get("parts") if data else None
-            result = _with_parts(content or "", parts, abridge) if parts else abridge(content or "")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
-        elif kind == "model":
-            reply = {"role": "assistant", "content": content}
-            if data and (native := json.loads(data).get("native")):
+            parts = json.loads(entry.data).get("parts") if entry.data else None
+            result = _with_parts(entry.content or "", parts, abridge) if parts else abridge(entry.content or "")
+            messages.append({"role": "tool", "tool_call_id": entry.call_id, "content": result})
+        elif entry.kind == "model":
+            reply = {"role": "assistant", "content": entry.content}
+            if entry.data and (native := json.loads(entry.data).get("native")):
                 reply = AssistantMessage(reply)
                 reply.native = native
             messages.append(reply)
@@ -280,7 +333,7 @@ def text_of(content: str | list[dict[str, Any]] | None) -> str:
 
 def without_attachments(entry: Entry, only_links: bool = False) -> Entry:
     """A prompt or a call with a label in place of each attachment, or of each that the provider has to fetch."""
-    if entry.kind not in ("prompt", "tool") or not entry.data:
+    if not isinstance(entry, PromptEntry | CallEntry) or not entry.data:
         return entry
     data = json.loads(entry.data)
     shown = data | {"parts": _labelled(data.get("parts"), only_links)}
@@ -307,11 +360,11 @@ def _is_link(part: dict[str, Any]) -> bool:
     return "file_id" in source or not str(source.get("url", "data:")).lower().startswith("data:")
 
 
-def outcome_of(call: Entry) -> ToolOutcome:
+def outcome_of(call: CallEntry) -> ToolOutcome:
     assert call.category
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
-    args, original = shown(call.args, call.secrets)[0], duplicate_of(call.data)
+    args, original = shown(call.args, call.secrets)[0], call.duplicate_of
     return ToolOutcome(call.seq, call.tool, args, call.category, value, call.content or "", call.attempts, original)
 
 

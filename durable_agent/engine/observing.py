@@ -1,18 +1,19 @@
 """What the engine tells the log, and an observer if there is one. Neither can change the course of a run."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, Self
 
-from durable_agent import policy, transcript
+from durable_agent import policy
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.logs import logger
-from durable_agent.models.protocol import ModelRequest
+from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.records import CallRef
-from durable_agent.transcript import Entry
+from durable_agent.tools.definition import Tool
+from durable_agent.transcript import CallEntry
 
 # Ids and names are always logged with %r, so that none can forge a line.
 log = logger(__name__)
@@ -22,16 +23,27 @@ End = Callable[[Any], None]
 
 
 class Observer(Protocol):
-    def run(self, agent: str | None, setting: Setting, claim: Claim) -> End: ...
-    def chat(self, setting: Setting, request: ModelRequest) -> End: ...
+    def run(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> End: ...
+    def chat(self, setting: Setting, model: Model, request: ModelRequest) -> End: ...
     def attempt(self, setting: Setting, ruling: Ruling) -> End: ...
     def recover(self, setting: Setting, ruling: Ruling) -> End: ...
     def replayed(self, spec: RunSpec) -> None: ...
-    def duplicate(self, setting: Setting, call: Entry, original: CallRef) -> None: ...
+    def duplicate(self, setting: Setting, call: CallEntry, original: CallRef) -> None: ...
     def doubt(self, setting: Setting, ruling: Ruling) -> None: ...
 
 
+class Probe:
+    """Gives the engine the function to call for a tool or a model. The crash kit's own probe wraps each of them."""
+
+    def tool(self, tool: Tool[..., Any]) -> Callable[..., Any]:
+        return tool.function
+
+    def model(self, model: Model) -> Callable[[ModelRequest], Awaitable[Reply]]:
+        return model.complete
+
+
 observer: Observer | None = None
+probe = Probe()
 
 
 class Watch:
@@ -51,8 +63,8 @@ class Watch:
 
 
 class RunWatch(Watch):
-    def __init__(self, agent: str | None, setting: Setting, claim: Claim) -> None:
-        super().__init__(setting, lambda observer: observer.run(agent, setting, claim))
+    def __init__(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> None:
+        super().__init__(setting, lambda observer: observer.run(agent, model, setting, claim))
         log.info("Run %r %s", self._run_id, "is resumed" if setting.tenure.epoch > 1 else "starts")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -74,7 +86,7 @@ def replayed(spec: RunSpec) -> None:
 
 
 def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
-    """`doubted` holds the attempts that this call has reported: one doubt can take many steps to settle."""
+    """`doubted` holds the attempts that this call has reported: one doubt can take many rulings to settle."""
     effect = ruling.before or ruling.effect
     asks = isinstance(ruling.action, policy.AskAboutDoubt)
     if effect and (asks or effect.state == "doubt") and effect.attempt not in doubted:
@@ -83,8 +95,8 @@ def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
         _tell(setting.tenure.run_id, lambda observer: observer.doubt(setting, ruling))
 
 
-def ended(setting: Setting, call: Entry) -> None:
-    if call.data and (original := transcript.duplicate_of(call.data)):
+def ended(setting: Setting, call: CallEntry) -> None:
+    if original := call.duplicate_of:
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
         log.info(words, call.tool, setting.tenure.run_id, original.seq, original.run_id)
         _tell(setting.tenure.run_id, lambda observer: observer.duplicate(setting, call, original))

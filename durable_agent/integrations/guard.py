@@ -22,6 +22,7 @@ from durable_agent.journal.api import Journal, hold
 from durable_agent.journal.queries import guarded
 from durable_agent.journal.storage.locations import Location
 from durable_agent.journal.storage.store import Store
+from durable_agent.journal.transitions import guards
 from durable_agent.keywords import CallKeywords
 from durable_agent.records import ToolOutcome
 from durable_agent.tools import identity
@@ -173,7 +174,7 @@ class Guard:
     async def end_turn(self, execution: Execution) -> None:
         """The agent has answered its user, so whoever asks for these calls again is making a new request."""
         if run_ids := [run_id for progress in list(execution.works.values()) for run_id in list(progress.taken)]:
-            await self._in_journal(lambda store: store.write(guarded.note, run_ids, {"is_over": True}))
+            await self._in_journal(lambda store: store.write(guards.note, run_ids, {"is_over": True}))
 
     async def _in_journal(self, act: Callable[[Store], T]) -> T:
         def held() -> T:
@@ -198,7 +199,7 @@ def _take(store: Store, request: Request) -> Choice:
 
 
 def _note(store: Store, request: Request, choice: Choice) -> None:
-    store.write(guarded.note, [choice.run_id], request.notes, request.mark)
+    store.write(guards.note, [choice.run_id], request.notes, request.mark)
 
 
 def _overrides(tool: Tool[..., Any], request: Request, choice: Choice) -> ToolKeywords:

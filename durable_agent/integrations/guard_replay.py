@@ -29,7 +29,7 @@ from functools import cached_property
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
-from durable_agent import forms, repeats, transcript
+from durable_agent import forms, repeats
 from durable_agent.integrations.guard_arguments import meanings_of
 from durable_agent.integrations.guard_history import History, form_of
 from durable_agent.journal.queries import guarded
@@ -309,7 +309,7 @@ class Request:
         for call in others:
             if not call.may_be_repeated:
                 continue
-            is_open = not call.category and call.data != transcript.WAITING
+            is_open = not call.category and not call.waiting
             if not is_open and (not self._resembles(arguments_of(call.args)) or self._is_shown(call)):
                 continue
             if form_of(call.args) not in self._parallel and not guarded.is_released(db, call):

@@ -25,7 +25,7 @@ from durable_agent.records import CallRef, Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import Done, NotDone
-from durable_agent.transcript import Entry
+from durable_agent.transcript import CallEntry
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -80,8 +80,8 @@ class _Telemetry:
         self._duplicates = meter.create_counter("durable_agent.duplicates", "{call}", "Duplicates not executed.")
         self._doubts = meter.create_counter("durable_agent.doubts", "{attempt}", "Effects met with unknown outcome.")
 
-    def run(self, agent: str | None, setting: Setting, claim: Claim) -> End:
-        labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(setting.definition.model)}
+    def run(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> End:
+        labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(model)}
         details = {
             "durable_agent.resumed": setting.tenure.epoch > 1,
             "durable_agent.replayed_steps": sum(entry.kind == "model" for entry in claim.entries),
@@ -100,8 +100,8 @@ class _Telemetry:
         self._mark_replay("invoke_agent", spec.agent, {"gen_ai.agent.name": spec.agent, **details})
         self._count_run(spec.agent, "replayed")
 
-    def chat(self, setting: Setting, request: ModelRequest) -> End:
-        labels = _given({_OPERATION: "chat", **_model(setting.definition.model)})
+    def chat(self, setting: Setting, model: Model, request: ModelRequest) -> End:
+        labels = _given({_OPERATION: "chat", **_model(model)})
         details = _place(setting) | {"durable_agent.step": request.step}
         content = _Content(setting)
         if self._content:
@@ -150,7 +150,7 @@ class _Telemetry:
         labels = {_OPERATION: "recover", _TOOL: ruling.call.tool}
         return self._begin(ruling.call.tool, labels, _place(setting, ruling.call), describe)
 
-    def duplicate(self, setting: Setting, call: Entry, original: CallRef) -> None:
+    def duplicate(self, setting: Setting, call: CallEntry, original: CallRef) -> None:
         self._duplicates.add(1, {_TOOL: call.tool})
         source = {"durable_agent.duplicate_of.run_id": original.run_id, "durable_agent.duplicate_of.seq": original.seq}
         self._mark_replay("execute_tool", call.tool, {_TOOL: call.tool, **_place(setting, call), **source})
@@ -221,7 +221,7 @@ def _ids(run_id: str, thread_id: str | None, tenant: str | None) -> _Attributes:
     return {"durable_agent.run_id": run_id, "gen_ai.conversation.id": thread_id, "durable_agent.tenant": tenant}
 
 
-def _place(setting: Setting, call: Entry | None = None) -> _Attributes:
+def _place(setting: Setting, call: CallEntry | None = None) -> _Attributes:
     found = _ids(setting.tenure.run_id, setting.thread_id, setting.tenant)
     if call:
         found |= {"durable_agent.seq": call.seq, "gen_ai.tool.call.id": call.call_id, "gen_ai.tool.type": "function"}
@@ -240,7 +240,7 @@ class _Content:
     """What one span records of a conversation. A secret argument is left out of it, wherever else it is said too."""
 
     def __init__(self, setting: Setting) -> None:
-        self._tools = setting.definition.tools
+        self._tools = setting.tools
         self.secrets: list[str] = []
 
     def json(self, value: Any) -> str:

@@ -13,15 +13,16 @@ from durable_agent import clock, transcript
 from durable_agent.checks import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.errors import JournalError
 from durable_agent.events import Event
-from durable_agent.journal.queries import details, feed, lists, lookups, summaries
+from durable_agent.journal.queries import details, feed, history, lists, lookups, summaries
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.retention import backup, erase, prune
 from durable_agent.journal.schema import formats
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import cancellations, questions, releases, waits
+from durable_agent.journal.transitions import answers, cancellations, releases, waits
 from durable_agent.records import (
+    Attempt,
     Branch,
     CallRef,
     Decision,
@@ -131,6 +132,11 @@ class Journal:
         _check_run(run_id, tenant)
         return self._store.read(details.notes, run_id, tenant)
 
+    def attempts(self, run_id: str, *, tenant: Tenant = ...) -> list[Attempt]:
+        """Each execution of a tool in the run, in the order of the calls."""
+        _check_run(run_id, tenant)
+        return self._store.read(details.attempts, run_id, tenant)
+
     def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> Iterator[Event]:
         """A run's events above `after`, then new ones as they come, until it completes, fails or is cancelled."""
         check_following(run_id, after, tenant)
@@ -147,7 +153,7 @@ class Journal:
         """A conversation as its next run would see it. A thread belongs to one tenant."""
         check_id("thread_id", thread_id)
         _check_ids(tenant=tenant)
-        return transcript.messages_of(self._store.read(lookups.thread_entries, tenant, thread_id))
+        return transcript.messages_of(self._store.read(history.of_thread, str(lookups.thread_key(tenant, thread_id))))
 
     def pending(
         self, run_id: str | None = None, *, limit: int | None = None, after: int | None = None, tenant: Tenant = ...
@@ -156,7 +162,7 @@ class Journal:
         _check_ids(run_id=run_id, tenant=tenant)
         _check_limit(limit)
         _check_question("after", 0 if after is None else after)
-        return self._store.read(details.pending, run_id, tenant, limit, after or 0)
+        return self._store.read(lookups.pending, run_id, tenant, limit, after or 0)
 
     def evidence(self, question_id: int, *, tenant: Tenant = ...) -> Evidence:
         """All that bears on a question, open or answered."""
@@ -181,13 +187,13 @@ class Journal:
         require(result is None or decision == "done", "result", 'left out unless the decision is "done"', result)
         _check_ids(tenant=tenant)
         message, by, note = _words(message=message, by=by, note=note)
-        answer = questions.Answer(decision, None if result is None else encode(result), message, by, note)
-        return self._store.write(questions.resolve, question_id, answer, tenant)
+        answer = answers.Answer(decision, None if result is None else encode(result), message, by, note)
+        return self._store.write(answers.resolve, question_id, answer, tenant)
 
     def waits(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Wait]:
         """The calls that have parked their runs: all of them, or those of one run and its sub-agents."""
         _check_ids(run_id=run_id, tenant=tenant)
-        return self._store.read(waits.open_waits, run_id, tenant)
+        return self._store.read(lookups.open_waits, run_id, tenant)
 
     def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
         """Give a run the result that it waits for, or will. False if it has one already, or it is too late."""
@@ -241,13 +247,12 @@ class Journal:
         _check_run(run_id, tenant)
         require(is_count(seq) and seq < 2**31, "seq", "the position of a call in the timeline, a whole number", seq)
         by, note = _words(by=by, note=note)
-        act = self._store.read if dry_run else self._store.write
-        return act(releases.release, CallRef(run_id, seq), by, note, tenant, dry_run)
+        return self._store.write(releases.release, CallRef(run_id, seq), by, note, tenant, dry_run)
 
     def releases(self, *, tenant: Tenant = ...) -> list[Release]:
         """The audit record of `release`, oldest first."""
         _check_ids(tenant=tenant)
-        return self._store.read(releases.releases, tenant)
+        return self._store.read(lookups.releases, tenant)
 
     def backup(self, path: str | os.PathLike[str], *, tenant: Tenant = ...) -> None:
         """Write the journal as of one moment to a new file, while runs go on."""

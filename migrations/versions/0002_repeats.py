@@ -1,13 +1,16 @@
-"""Format 2: what calls are compared by, and what an approval covers. No stored key changes."""
+"""Format 2: what calls are compared by, what an approval covers, typed entries and attempts. No stored key changes."""
 
+import json
+from collections.abc import Iterator
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
 
-from durable_agent import forms
-from durable_agent.text import to_json
-from durable_agent.transcript import ERASED, arguments_of
+from durable_agent import clock, forms
+from durable_agent.text import storable, to_json
+from durable_agent.transcript import arguments_of
 
 revision = "0002"
 down_revision = "0001"
@@ -21,10 +24,31 @@ def upgrade() -> None:
     op.add_column("entries", sa.Column("defaults", sa.Text()))
     op.add_column("entries", _count("waived"))
     op.add_column("entries", sa.Column("secrets", sa.Text()))
+    op.add_column("entries", _count("estimated_tokens"))
+    for name in ("unreadable", "unseen", "child", "original_run_id"):
+        op.add_column("entries", sa.Column(name, sa.Text()))
+    op.add_column("entries", sa.Column("original_seq", sa.Integer()))
+    for name in ("waiting", "erased", "questioned"):
+        op.add_column("entries", _count(name))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
     op.add_column("questions", sa.Column("covers", sa.Text()))
+    op.add_column("waits", sa.Column("root_run_id", sa.Text()))
+    for table in ("runs", "work"):
+        op.add_column(table, sa.Column("version", sa.BigInteger(), server_default=sa.text("1"), nullable=False))
+    op.execute("ALTER TABLE runs DROP COLUMN progress")
+    op.create_table(
+        "attempts",
+        sa.Column("run_id", sa.Text(), primary_key=True),
+        sa.Column("seq", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("number", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("started_at", sa.Text(), nullable=False),
+        _count("after_backoff"),
+        sa.Column("ending", sa.Text()),
+        sa.Column("duration_ms", sa.BigInteger()),
+        sqlite_with_rowid=False,
+    )
 
     op.execute("""
         UPDATE runs SET has_unknown = 1 WHERE run_id IN (
@@ -32,22 +56,108 @@ def upgrade() -> None:
             UNION SELECT r.root_run_id FROM entries e JOIN runs r ON r.run_id = e.run_id WHERE e.category = 'unknown')
     """)
     op.execute("UPDATE runs SET due_at_once = 1 WHERE status = 'running' AND due_at IS NOT NULL")
+    op.execute("UPDATE entries SET questioned = 1 WHERE (run_id, seq) IN (SELECT run_id, seq FROM questions)")
+    op.execute("""
+        UPDATE waits SET root_run_id = coalesce(r.root_run_id, r.run_id) FROM runs r WHERE r.run_id = waits.run_id
+    """)
+    _type_entries(op.get_bind())
+    _list_attempts(op.get_bind())
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
 
+    op.create_index("waits_in_tree", "waits", ["root_run_id", "name"])
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")
     _partial_index("work_of_format_1", "work", "scope", "traits IS NULL")
     _partial_index("runs_due_at_once", "runs", "due_at", "due_at_once = 1 AND due_at IS NOT NULL")
+    _partial_index("runs_held_in_thread", "runs", "thread_key", "thread_key IS NOT NULL AND owner IS NOT NULL")
     _partial_index("runs_stranded", "runs", "id", "stranded = 1")
     is_open = "thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)"
     _partial_index("runs_open_in_thread", "runs", "thread_key", is_open)
+    _partial_index("runs_due_by_tenant", "runs", "tenant, due_at, id", "due_at IS NOT NULL")
+    _partial_index("runs_taken", "runs", "status, agent, kind", "status = 'running' AND due_at IS NULL")
+    is_unfinished = "thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)"
+    _partial_index("runs_unfinished_in_thread", "runs", "thread_key, id", is_unfinished)
+    _partial_index("open_doubts", "questions", "work", "decision IS NULL AND reason = 'unknown-outcome'")
+
+
+def _entries(connection: sa.Connection, columns: str, where: str) -> Iterator[list[Any]]:
+    """In batches of rows that start with `run_id` and `seq`."""
+    select = sa.text(f"""
+        SELECT run_id, seq, {columns} FROM entries WHERE (run_id, seq) > (:run_id, :seq) AND {where}
+        ORDER BY run_id, seq LIMIT :limit
+    """)
+    after = {"run_id": "", "seq": 0}
+    while found := connection.execute(select, after | {"limit": _BATCH}).all():
+        yield list(found)
+        after = {"run_id": found[-1][0], "seq": found[-1][1]}
+
+
+def _type_entries(connection: sa.Connection) -> None:
+    """Format 1 kept all that is particular to a reply or a call in one JSON object."""
+    update = sa.text("""
+        UPDATE entries SET data = :data, estimated_tokens = :estimated_tokens, unreadable = :unreadable, child = :child,
+            original_run_id = :original_run_id, original_seq = :original_seq, waiting = :waiting, erased = :erased
+        WHERE run_id = :run_id AND seq = :seq
+    """)
+    for found in _entries(connection, "data", "kind IN ('model', 'tool') AND data IS NOT NULL"):
+        if changed := [
+            {"run_id": run_id, "seq": seq, **typed} for run_id, seq, data in found if (typed := _typed(data))
+        ]:
+            connection.execute(update, changed)
+
+
+def _typed(text: str) -> dict[str, Any] | None:
+    data = json.loads(text)
+    names = set(data)
+    typed = {name: int(data.pop(name, 0)) for name in ("estimated_tokens", "waiting", "erased")}
+    words = {name: data.pop(name, None) for name in ("unreadable", "child")}
+    run_id, seq = data.pop("duplicate_of", (None, None))
+    if names == set(data):
+        return None
+    words["data"] = to_json(data) if data else None
+    stored = {name: value and storable(value) for name, value in words.items()}
+    return typed | stored | {"original_run_id": run_id, "original_seq": seq}
+
+
+def _list_attempts(connection: sa.Connection) -> None:
+    """Format 1 has a call's first start, its last duration, and a note for each failure. The rest is not known."""
+    op.execute("""
+        INSERT INTO attempts (run_id, seq, number, started_at, ending, duration_ms)
+        SELECT run_id, seq, attempts, started_at, CASE WHEN duration_ms IS NOT NULL OR waiting = 1 THEN 'returned' END,
+            duration_ms
+        FROM entries WHERE kind = 'tool' AND attempts > 0 AND started_at IS NOT NULL
+    """)
+    insert = sa.text("""
+        INSERT INTO attempts (run_id, seq, number, started_at, ending, duration_ms)
+        VALUES (:run_id, :call, :attempt, :started_at, :ending, :duration_ms) ON CONFLICT (run_id, seq, number)
+        DO UPDATE SET started_at = excluded.started_at, ending = excluded.ending, duration_ms = excluded.duration_ms
+    """)
+    # The next attempt is taken to have come as it was planned.
+    follow = sa.text("""
+        UPDATE attempts SET started_at = :next_at, after_backoff = :backed_off
+        WHERE run_id = :run_id AND seq = :call AND number = :attempt + 1
+    """)
+    for found in _entries(connection, "started_at, data", "kind = 'attempt-failed'"):
+        failures = [_failure(run_id, datetime.fromisoformat(at), json.loads(data)) for run_id, _, at, data in found]
+        connection.execute(insert, failures)
+        connection.execute(follow, failures)
+
+
+def _failure(run_id: str, at: datetime, note: dict[str, Any]) -> dict[str, Any]:
+    return note | {
+        "run_id": run_id,
+        "started_at": clock.stamp(at - timedelta(milliseconds=note["duration_ms"])),
+        "ending": "in-doubt" if note["in_doubt"] else "failed",
+        "next_at": clock.stamp(at + timedelta(seconds=note["backoff"] or 0)),
+        "backed_off": int(bool(note["backoff"])),
+    }
 
 
 def _mark_effects(connection: sa.Connection) -> None:
     """An effect whose arguments are erased gets no mark. Its key alone stops its repeats."""
     select = sa.text("""
-        SELECT w.key, w.scope, r.tenant, r.thread_id, coalesce(r.root_run_id, r.run_id), e.tool, e.args, e.data
+        SELECT w.key, w.scope, r.tenant, r.thread_id, coalesce(r.root_run_id, r.run_id), e.tool, e.args, e.erased
         FROM work w
         JOIN entries e ON e.run_id = coalesce(w.done_run_id, w.run_id) AND e.seq = coalesce(w.done_seq, w.seq)
         JOIN runs r ON r.run_id = e.run_id
@@ -56,7 +166,7 @@ def _mark_effects(connection: sa.Connection) -> None:
     update = sa.text("UPDATE work SET mark = :mark, values_mark = :in_thread WHERE key = :key")
     after = ""
     while found := connection.execute(select, {"after": after, "limit": _BATCH}).all():
-        if marks := [_marks(*row[:-1]) for row in found if row[-1] != ERASED]:
+        if marks := [_marks(*row[:-1]) for row in found if not row[-1]]:
             connection.execute(update, marks)
         after = found[-1][0]
 
@@ -88,5 +198,5 @@ def _count(name: str) -> sa.Column[int]:
     return sa.Column(name, sa.Integer(), server_default=sa.text("0"), nullable=False)
 
 
-def _partial_index(name: str, table: str, column: str, where: str) -> None:
-    op.create_index(name, table, [column], sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+def _partial_index(name: str, table: str, columns: str, where: str) -> None:
+    op.create_index(name, table, columns.split(", "), sqlite_where=sa.text(where), postgresql_where=sa.text(where))

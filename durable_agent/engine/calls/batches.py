@@ -1,19 +1,21 @@
 """The calls of one reply: neighbouring reads together, everything else in order, and a pause where one is stuck."""
 
-import asyncio
 from collections.abc import Sequence
+from itertools import takewhile
 
 from durable_agent.engine import observing
 from durable_agent.engine.calls.call import see_through
-from durable_agent.engine.calls.planning import Call, plainly_spelled, plan, with_unseen
-from durable_agent.engine.calls.secret_arguments import remember_secrets, with_secrets
+from durable_agent.engine.calls.planning import Call, annotated, plan, remember_secrets
 from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import paused_by
-from durable_agent.journal.transitions import calls, pauses, precedents
+from durable_agent.journal.transitions import calls, pauses
 from durable_agent.journal.transitions.calls import Ruling, Turn
 from durable_agent.journal.transitions.pauses import Stuck
-from durable_agent.transcript import Entry, Unseen
+from durable_agent.transcript import CallEntry, Entry, Unseen
+
+_Batch = Sequence[tuple[Call, Ruling | None]]
+"""Calls that run together, each with its first ruling if the commit of their reply has made one."""
 
 
 class Batches:
@@ -22,82 +24,74 @@ class Batches:
     def __init__(self, setting: Setting, entries: list[Entry]) -> None:
         self._setting, self._session, self._tenure = setting, setting.session, setting.tenure
         self._entries = entries
+        self._calls: list[CallEntry] = []
+        """Those of the last reply, with which `entries` ends. No other call can be open."""
         self._counted: set[int] = set()
-        """Positions of the last reply's calls that the budget has counted."""
+        """Which of them the budget has counted."""
 
     async def resume(self) -> None:
-        # Only the last reply can have open calls.
-        first = len(self._entries)
-        while self._entries[first - 1].kind == "tool":
-            first -= 1
-        self._counted = {n for n in range(first, len(self._entries)) if self._entries[n].is_begun}
-        remember_secrets(self._entries[first:])
-        await self._finish(first)
+        last = takewhile(lambda entry: entry.kind == "tool", reversed(self._entries))
+        self._calls = [entry for entry in last if entry.kind == "tool"][::-1]
+        self._counted = {n for n, call in enumerate(self._calls) if call.is_begun}
+        remember_secrets(self._calls)
+        await self._finish()
 
     async def run(self, turn: Turn) -> None:
-        """Journal a reply, with the first step of the calls that start at once, and see all its calls through."""
+        """Journal a reply, with the first ruling on the calls that start at once, and see all its calls through."""
         setting = self._setting
-        if setting.definition.model:
-            turn = turn._replace(calls=[plainly_spelled(setting, call) for call in turn.calls])
-        if setting.unseen:
-            turn = turn._replace(calls=[with_unseen(setting, call) for call in turn.calls])
-        turn = with_secrets(setting, turn)
+        turn = turn._replace(calls=[annotated(setting, call) for call in turn.calls])
+        remember_secrets(turn.calls)
         count = setting.budget.take_calls(self._together(turn.calls, 0))
-        planned, plans = [], []
-        for entry in turn.calls[:count]:
-            planned.append(call := await plan(setting, entry))
-            plans.append(call.plan)
+        planned = [await plan(setting, entry) for entry in turn.calls[:count]]
+        plans = [call.plan for call in planned]
         reply, rulings = await self._session.write(calls.record_reply, self._tenure, turn, plans)
-        self._entries += reply
-        first = len(self._entries)
-        for ruling in rulings:
-            self._entries.append(ruling.call)
-        self._counted = set(range(first, first + count))
-        if blocked := await self._run_batch(first, planned, rulings):
-            await self._pause(first, blocked)
-        if blocked or count < len(rulings):
-            await self._finish(first)
+        self._calls, self._counted = [ruling.call for ruling in rulings], set(range(count))
+        self._entries += [*reply, *self._calls]
+        await self._finish(list(zip(planned, rulings, strict=False)))
 
-    def _together(self, entries: Sequence[Entry], at: int) -> int:
+    def _together(self, entries: Sequence[CallEntry], at: int) -> int:
+        """How many calls, from this one on, run as one batch."""
         end = at + 1
-        if end < len(entries) and self._setting.is_read(entries[at]):
-            while end < len(entries) and self._setting.is_read(entries[end]):
-                end += 1
+        while end < len(entries) and self._setting.is_read(entries[at]) and self._setting.is_read(entries[end]):
+            end += 1
         return end - at
 
-    async def _finish(self, at: int) -> None:
-        while at < len(self._entries):
-            if self._entries[at].category:
+    async def _finish(self, batch: _Batch = ()) -> None:
+        """See the open calls through. `batch` is the first of them, if it has had its rulings already."""
+        at = 0
+        while at < len(self._calls):
+            if not batch and self._calls[at].category:
                 at += 1
                 continue
-            planned = [await plan(self._setting, entry) for entry in self._admit(at)]
-            if blocked := await self._run_batch(at, planned, [None] * len(planned)):
+            batch = batch or [(await plan(self._setting, entry), None) for entry in self._admit(at)]
+            if blocked := await self._run_batch(at, batch):
                 await self._pause(at, blocked)
+            batch = ()
 
-    def _admit(self, at: int) -> list[Entry]:
+    def _admit(self, at: int) -> list[CallEntry]:
         """The next batch, as far as the limits allow."""
         budget, admitted = self._setting.budget, []
-        for n in range(at, at + self._together(self._entries, at)):
+        for n in range(at, at + self._together(self._calls, at)):
             if n not in self._counted and not budget.take_calls(1):
                 break
             self._counted.add(n)
-            admitted.append(self._entries[n])
+            admitted.append(self._calls[n])
         if not admitted:
             budget.check_calls()
         return admitted
 
-    async def _run_batch(self, at: int, planned: list[Call], rulings: Sequence[Ruling | None]) -> list[Stuck]:
-        lives = []
-        for n, call in enumerate(planned):
-            lives.append(see_through(self._setting, call, self._entries[at + n].seq, rulings[n]))
+    async def _run_batch(self, at: int, batch: _Batch) -> list[Stuck]:
+        lives = [
+            see_through(self._setting, call, self._calls[n].seq, ruling) for n, (call, ruling) in enumerate(batch, at)
+        ]
         # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
-        ends = [await lives[0]] if len(lives) == 1 else await asyncio.gather(*map(caught, lives))
+        ends = [await lives[0]] if len(lives) == 1 else await self._session.gather(list(map(caught, lives)))
         blocked = []
         for n, end in enumerate(ends, at):
-            if isinstance(end, Entry):
-                self._entries[n] = end
+            if isinstance(end, CallEntry):
+                self._calls[n] = self._entries[n - len(self._calls)] = end
                 observing.ended(self._setting, end)
-                if precedents.is_abandoned(end):
+                if end.is_abandoned:
                     self._setting.unseen.append(Unseen(self._tenure.run_id, end.seq, end.tool, "abandoned"))
             elif isinstance(end, Stuck):
                 blocked.append(end)
@@ -107,7 +101,7 @@ class Batches:
 
     async def _pause(self, at: int, blocked: list[Stuck]) -> None:
         """Returns only if there was news for a call before the pause could be committed."""
-        waiting = [entry for entry in self._entries[at:] if not entry.category]
+        waiting = [entry for entry in self._calls[at:] if not entry.category]
         if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
             plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
             await self._session.write(calls.ask_ahead, self._tenure, plans)

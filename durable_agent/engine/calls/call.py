@@ -5,9 +5,8 @@ from typing import Any
 
 from durable_agent import clock, policy, transcript
 from durable_agent.engine import observing
-from durable_agent.engine.calls.attempt import attempt
+from durable_agent.engine.calls.attempt import attempt, outcome_of
 from durable_agent.engine.calls.planning import Call
-from durable_agent.engine.calls.returned import outcome_of
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
@@ -18,13 +17,13 @@ from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.logs import logger
 from durable_agent.tools import retry
 from durable_agent.tools.context import Done, NotDone
-from durable_agent.transcript import Entry
+from durable_agent.transcript import CallEntry
 
 log = logger(__name__)
 
 
-async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | None) -> Entry | Stuck:
-    """`step` is the call's first one, if it was decided in its reply's commit."""
+async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | None) -> CallEntry | Stuck:
+    """`ruling` is the call's first one, if it was decided in its reply's commit."""
     session, state = setting.session, call.plan.state
     wait = 0.002
     doubted: set[int] = set()
@@ -44,14 +43,14 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
                 except RunPausedError as nested:
                     return Stuck(seq, nested=nested, delegated=bool(call.tool and call.tool.delegation))
             case policy.BackOff(seconds):
-                with session.interruptible():
+                with session.interruptible(), session.backing_off():
                     await retry.back_off(seconds)
-                state.backoff = 0
+                state.backoff, state.has_backed_off = 0, True
             case policy.WaitForOriginal():
                 ancestry.refuse_to_wait(
                     session.store, ruling.effect and ruling.effect.key, f"the same call of {ruling.call.tool}"
                 )
-                await session.sleep(wait)
+                await session.sleep_between_polls(wait)
                 wait = min(wait * 2, 0.1)
             case policy.AskProvider(after):
                 await _ask_provider(setting, call, ruling, after)

@@ -1,29 +1,30 @@
 """Before a call is attempted: find its tool, validate it, name its effect, and see whether it needs approval."""
 
+import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
 
-from durable_agent import repeats
+from durable_agent import credentials, repeats
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
-from durable_agent.journal.transitions import precedents
 from durable_agent.journal.transitions.calls import Plan, Ruling
 from durable_agent.logs import logger
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category
 from durable_agent.repeats import Identity
-from durable_agent.text import shorten
+from durable_agent.text import shorten, storable, to_json
 from durable_agent.tools import defaults, identity
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.spelling import plain_spelling
-from durable_agent.transcript import Entry, Unseen, arguments_of
+from durable_agent.transcript import CallEntry, Unseen, arguments_of, shown
 
 log = logger(__name__)
 
@@ -40,7 +41,7 @@ class Call:
     used: dict[str, Any] = field(default_factory=dict)
 
     def values_of(self, ruling: Ruling) -> dict[str, Any] | None:
-        """The values of the step's subject. None if they are no longer valid, or cannot be made as they were.
+        """The values of the ruling's subject. None if they are no longer valid, or cannot be made as they were.
 
         They are validated afresh, so that no attempt or hook sees what another did to its arguments.
         """
@@ -55,9 +56,9 @@ class Call:
             except Exception:
                 return None
             self.plan = self.plan._replace(defaults=defaults.trace(values, arguments_of(self.args)))
-        if ruling.subject_defaults:
+        if subject.ref != ruling.call.ref and subject.constants:
             constants = identity.read(self.tool.parameters, subject.args, values).reading.constants
-            if precedents.changed(ruling.subject_defaults, constants):
+            if repeats.changed(subject.constants, constants):
                 return None
         if effect and effect.doubted and effect.defaults:
             values = defaults.as_traced(values, self.used, effect.defaults)
@@ -72,9 +73,9 @@ class _Defect(Exception):
         self.failure = Failure(category, f"{message} Nothing was run.", harmless=True)
 
 
-async def plan(setting: Setting, entry: Entry) -> Call:
-    tool = setting.definition.tools.get(entry.tool)
-    if entry.data and entry.child and not (tool and tool.delegation):
+async def plan(setting: Setting, entry: CallEntry) -> Call:
+    tool = setting.tools.get(entry.tool)
+    if entry.child and not (tool and tool.delegation):
         raise CodeChangedError(
             f"Run {setting.tenure.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer "
             "among its tools and may have done a part of it. Put it back, or cancel the run."
@@ -83,7 +84,7 @@ async def plan(setting: Setting, entry: Entry) -> Call:
     rules = tool.rules if tool else Rules()
     try:
         if not tool:
-            known = ", ".join(setting.definition.tools) or "none"
+            known = ", ".join(setting.tools) or "none"
             raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
         values = _validate(setting, tool, entry)
         if not (tool.options.side_effect or tool.options.needs_approval or entry.approved):
@@ -96,41 +97,59 @@ async def plan(setting: Setting, entry: Entry) -> Call:
         state.needs_approval = bool(entry.approved) or await _needs_approval(setting, tool, entry)
     if not named:
         return Call(tool, Plan(rules, state, None, arguments.reading.constants), 0, entry.args, values)
-    unseen = _unseen(setting, tool, entry) if entry.data or setting.unseen else ()
+    unseen = _unseen(setting, tool, entry) if entry.unseen or setting.unseen else ()
     imported = await _imported_original(setting, tool, named) if setting.imported else None
     trace = defaults.trace(values, arguments.sent)
     planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
     return Call(tool, planned, 0, entry.args, values)
 
 
-def plainly_spelled(setting: Setting, call: Entry) -> Entry:
-    """The call as it is to be journaled."""
-    tool = setting.definition.tools.get(call.tool)
-    args = plain_spelling(tool.parameters, call.args) if tool else call.args
-    return call if args is call.args else call._replace(args=args)
+def annotated(setting: Setting, call: CallEntry) -> CallEntry:
+    """A new call as it is to be journaled, with the facts about it that could not be found out later."""
+    return _with_secrets(setting, _with_unseen(setting, call))
 
 
-def with_unseen(setting: Setting, call: Entry) -> Entry:
+def _with_secrets(setting: Setting, call: CallEntry) -> CallEntry:
+    """Note which arguments are secret, for the readers of the journal, who have no tool to ask."""
+    # A call under a name that no tool has may have been meant for any of them.
+    meant = [setting.tools[call.tool]] if call.tool in setting.tools else setting.tools.values()
+    secrecies = [tool.secrecy for tool in meant if tool.secrecy.has_secrets]
+    if not secrecies:
+        return call
+    if call.unreadable:  # The complaint quotes the broken text, in which nobody can tell where the secret is.
+        call = call._replace(unreadable="The arguments are not one valid JSON object within the limits.")
+    paths = [path for secrecy in secrecies for path in json.loads(secrecy.declared(call.args) or "[]")]
+    return call._replace(secrets=storable(to_json(paths)) if paths else None)
+
+
+def remember_secrets(calls: Iterable[CallEntry]) -> None:
+    """A tool or a hook that is about to get them may quote them in an exception, which is logged."""
+    for call in calls:
+        if call.secrets or credentials.may_hold_secret(call.args):
+            credentials.remember_arguments(shown(call.args, call.secrets)[1])
+
+
+def _with_unseen(setting: Setting, call: CallEntry) -> CallEntry:
     """Note what the model had not seen finish. By the time that the call is judged, those calls may have ended."""
-    tool = setting.definition.tools.get(call.tool)
-    if not (tool and tool.acts):
+    tool = setting.tools.get(call.tool)
+    if not (setting.unseen and tool and tool.acts):
         return call
     # A sub-agent may be asked to do the same with any of its tools.
     unseen = [earlier for earlier in setting.unseen if tool.delegation or earlier.tool == call.tool]
     if setting.has_model and not tool.delegation:
-        gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.definition.tools)
+        gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.tools)
         unseen += [earlier._replace(why="hidden") for earlier in gone]
-    return call.with_data(unseen=unseen) if unseen else call
+    return call._replace(unseen=storable(to_json(unseen))) if unseen else call
 
 
-def _unseen(setting: Setting, tool: Tool[..., Any], call: Entry) -> list[Unseen]:
+def _unseen(setting: Setting, tool: Tool[..., Any], call: CallEntry) -> list[Unseen]:
     if tool.rules.is_keyed or tool.rules.on_repeat == "run":
         # Its own calls are told apart by its options, which know nothing of calls under another name.
-        return [earlier for earlier in call.unseen if earlier.tool != call.tool]
+        return [earlier for earlier in call.unseen_calls if earlier.tool != call.tool]
     # A call of the same reply may have been abandoned since.
     abandoned = [earlier for earlier in setting.unseen if earlier.why == "abandoned" and earlier.tool == call.tool]
     known: dict[object, Unseen] = {}
-    for earlier in (*call.unseen, *abandoned):
+    for earlier in (*call.unseen_calls, *abandoned):
         if earlier.why == "open" or earlier.ref not in known:
             known[earlier.ref] = earlier
     return list(known.values())
@@ -146,7 +165,7 @@ async def _imported_original(setting: Setting, tool: Tool[..., Any], named: Iden
                 earlier.is_read = True
                 with suppress(_Defect):
                     args = plain_spelling(tool.parameters, earlier.args)
-                    values = _validate(setting, tool, Entry(0, "tool", args=args))
+                    values = _validate(setting, tool, CallEntry(tool.name, args))
                     _, then = await _identify(setting, tool, args, values)
                     earlier.effect = then.as_earlier if then else None
             if earlier.effect and repeats.compare(named, earlier.effect, tool.rules.on_repeat != "ask") != "new":
@@ -154,7 +173,7 @@ async def _imported_original(setting: Setting, tool: Tool[..., Any], named: Iden
     return None
 
 
-def _validate(setting: Setting, tool: Tool[..., Any], entry: Entry) -> dict[str, Any]:
+def _validate(setting: Setting, tool: Tool[..., Any], entry: CallEntry) -> dict[str, Any]:
     if problem := entry.unreadable:
         raise _Defect("malformed", problem)
     try:
@@ -191,10 +210,10 @@ async def _identify(
 
 def _check_key(key: Any, what: str) -> None:
     if identity.is_blank(key):
-        raise _Defect("malformed", f"{what} must not be empty: it says which work this is.")
+        raise _Defect("malformed", f"{what} must not be empty: it says which effect this is.")
 
 
-async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: Entry) -> bool:
+async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: CallEntry) -> bool:
     hook = tool.options.needs_approval
     if isinstance(hook, bool):
         return hook

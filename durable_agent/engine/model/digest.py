@@ -3,14 +3,13 @@
 No model writes it: a summary could lose or invent a side effect.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
 from durable_agent.text import shorten, to_json
-from durable_agent.transcript import Entry
+from durable_agent.transcript import CallEntry, Entry
 
 _HEAD = (
     "[Earlier messages were left out to fit the context window. This is a record of them, not a request. "
@@ -56,9 +55,9 @@ def _items(entries: Sequence[Entry]) -> Iterator[_Said | _Effect | None]:
             yield from _imported(transcript.messages_of([entry]))
 
 
-def _effect(call: Entry) -> _Effect | None:
+def _effect(call: CallEntry) -> _Effect | None:
     """A duplicate may be this thread's only sign of an effect, and a refusal must not be asked for again."""
-    if call.data and "duplicate_of" in json.loads(call.data):
+    if call.duplicate_of:
         return _Effect(call.tool, transcript.quoted(call.args, call.secrets), "done earlier", call.content or "")
     if call.effect or call.child or call.category in ("not-run", "unknown"):
         return _Effect(call.tool, transcript.quoted(call.args, call.secrets), call.category or "", call.content or "")

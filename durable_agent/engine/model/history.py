@@ -17,7 +17,7 @@ from durable_agent.models.sizes import chars_of
 from durable_agent.records import Message
 from durable_agent.text import to_json
 from durable_agent.tools.results import excerpt
-from durable_agent.transcript import Entry
+from durable_agent.transcript import Entry, NoteEntry
 
 _LEAST_RESULT_CHARS = 200
 
@@ -48,7 +48,7 @@ class History:
         self._sent = len(messages)
         return self._turns.messages.copy()
 
-    def remedies(self, error: ModelError) -> Iterator[tuple[Entry, "History"]]:
+    def remedies(self, error: ModelError) -> Iterator[tuple[NoteEntry, "History"]]:
         """Omissions to try after the provider has rejected a request, each with the history that it would leave."""
         for omission in omissions.remedies([*self._earlier, *self._entries], error):
             yield omission, History(self._earlier, [*self._entries, omission], self._limits, self._tools)
@@ -86,10 +86,12 @@ class History:
     def last_request(self) -> tuple[int, int] | None:
         """The characters of history that the last recorded reply was asked with, and the tokens that it counted."""
         everything = self._everything()
-        at = next((n for n in reversed(range(len(everything))) if everything[n].input_tokens), None)
-        return None if at is None else (sum(map(chars_of, self._view(everything[:at]))), everything[at].input_tokens)
+        for at, entry in reversed(list(enumerate(everything))):
+            if entry.kind == "model" and entry.input_tokens:
+                return sum(map(chars_of, self._view(everything[:at]))), entry.input_tokens
+        return None
 
-    def compaction(self, chars: int) -> Entry | None:
+    def compaction(self, chars: int) -> NoteEntry | None:
         """An entry that brings all that is not pinned down to about `chars`, or None if it cannot get much shorter."""
         everything = self._everything()
         messages = transcript.messages_of(everything, self._limits.abridge)
@@ -98,7 +100,7 @@ class History:
         cut = _choose([0 if n in pinned else chars_of(message) for n, message in enumerate(messages)], messages, chars)
         if sum(map(chars_of, self._compacted(everything, cut))) - self.pinned_chars >= 0.9 * loose:
             return None
-        return Entry(0, "compaction", data=to_json(cut._asdict()))
+        return NoteEntry("compaction", to_json(cut._asdict()))
 
     def _view(self, entries: list[Entry]) -> list[Message]:
         at = _compaction_in_force(entries)
@@ -133,8 +135,8 @@ def _result_chars(call: Entry) -> int:
     return chars_of(transcript.messages_of([call])[0])
 
 
-def undoing(compactions: int) -> Entry:
-    return Entry(0, "compaction", data=to_json({"undoes": compactions}))
+def undoing(compactions: int) -> NoteEntry:
+    return NoteEntry("compaction", to_json({"undoes": compactions}))
 
 
 def _compaction_in_force(entries: list[Entry]) -> int | None:

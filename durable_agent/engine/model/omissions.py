@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError
 from durable_agent.text import to_json
-from durable_agent.transcript import Entry, without_attachments
+from durable_agent.transcript import Entry, NoteEntry, without_attachments
 
 # Providers have no common code for an attachment that they cannot fetch, decode or show to this model.
 _ABOUT_ATTACHMENTS = re.compile(
@@ -21,8 +21,8 @@ _ABOUT_THE_REQUEST = re.compile(r"\b(400|415|422|bad request|invalid|unsupported
 _REFUSED = "is left out, because the provider refused to reply to it."
 
 
-def _omission(what: str) -> Entry:
-    return Entry(0, "omission", data=to_json({"omits": what}))
+def _omission(what: str) -> NoteEntry:
+    return NoteEntry("omission", to_json({"omits": what}))
 
 
 REFUSAL = _omission("refused messages")
@@ -34,7 +34,7 @@ def is_rejection(error: ModelError) -> bool:
     return not (error.transient or isinstance(error, ContextOverflowError | ModelRefusedError))
 
 
-def remedies(entries: Sequence[Entry], error: ModelError) -> Iterator[Entry]:
+def remedies(entries: Sequence[Entry], error: ModelError) -> Iterator[NoteEntry]:
     """The omissions that might get a rejected request accepted, the smallest loss first.
 
     A tool's attachment that no reply has followed is suspect in any invalid request. The others were accepted once.
@@ -84,5 +84,5 @@ def _withheld(entry: Entry) -> Entry:
     if entry.kind == "tool" and entry.category in ("ok", "permanent", "transient"):
         ending = "succeeded" if entry.category == "ok" else "failed"
         words = f"[{entry.category}] The call {ending}. Its result {_REFUSED}"
-        return entry.with_data(parts=None)._replace(content=words)
+        return entry._replace(content=words, data=None)
     return entry

@@ -14,7 +14,7 @@ from durable_agent.checks import MAX_TEXT_CHARS, check_size, require
 from durable_agent.errors import InvalidInputError
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import Entry
+from durable_agent.transcript import PromptEntry
 
 MAX_ATTACHED_BYTES = 50_000_000
 
@@ -87,7 +87,7 @@ _TEXT_TYPE = re.compile(
 )
 
 
-def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> Entry | None:
+def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> PromptEntry | None:
     if prompt is None:
         require(history is None, "history", "given with a prompt, or left out to resume", history)
         return None
@@ -107,7 +107,7 @@ def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> En
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"prompt and history must hold only JSON values: {error}.") from None
     check_size("prompt with its attachments and history", stored, 2 * MAX_ATTACHED_BYTES)
-    return Entry(1, "prompt", storable(text), stored)
+    return PromptEntry(storable(text), stored)
 
 
 def _part(part: Part) -> dict[str, Any]:

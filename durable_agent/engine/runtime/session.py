@@ -6,23 +6,58 @@ instead, and that takes effect only inside `interruptible()`. So nothing is cut 
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import anyio
 
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.listener import Listener
-from durable_agent.engine.runtime.scopes import Interruptible, KeptScope, new_scope
+from durable_agent.engine.runtime.places import Occupant
 from durable_agent.events import Event
 from durable_agent.journal.queries import feed
-from durable_agent.journal.storage.commits import Commit, Mailbox
-from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.batch import afterwards, followed_by
 from durable_agent.journal.storage.store import Store
-from durable_agent.journal.storage.writer import Job
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.writer import Commit, Write
+from durable_agent.tools import retry
 
 T = TypeVar("T")
+
+_CLEANUP_SECONDS = 1.0
+"""How long an interrupted block may go on before it is cancelled again, in case it has swallowed the cancellation."""
+
+
+class Interruptible:
+    """A `with` block whose task may be cancelled. It is in `blocks` while it runs, and is never cancelled after."""
+
+    def __init__(self, blocks: set["Interruptible"]) -> None:
+        self._blocks = blocks
+        self._next_cancel: asyncio.Handle | None = None
+        self._cancels = 0
+
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._task = task
+        self._blocks.add(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._blocks.discard(self)
+        if self._next_cancel:
+            self._next_cancel.cancel()
+        for _ in range(self._cancels):
+            self._task.uncancel()
+
+    def cut_off(self) -> None:
+        # A task that cancelled itself would get the error at its next await, which may come after the block.
+        self._next_cancel = self._next_cancel or self._task.get_loop().call_soon(self._cancel)
+
+    def _cancel(self) -> None:
+        self._cancels += 1
+        self._task.cancel()
+        self._next_cancel = self._task.get_loop().call_later(_CLEANUP_SECONDS, self._cancel)
 
 
 class _Droppable(asyncio.Task[Any]):
@@ -48,21 +83,18 @@ class Session:
         self.store = store
         self.listener, self.streams = listener, streams
         self.claimed = self.released = self.interrupted = False
-        self.scope = KeptScope()
-        """For model calls and side effects, which the run's own task makes one at a time."""
         self._task: asyncio.Task[Any] | None = None
-        self._scopes: set[anyio.CancelScope] = set()
+        self._blocks: set[Interruptible] = set()
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
-
-    @functools.cached_property
-    def _mailbox(self) -> Mailbox:
-        return Mailbox.of_running_loop()
+        self.occupant: Occupant | None = None
+        """Set by a worker, whose runs hold a place only while they work."""
 
     @contextmanager
     def child(self) -> Iterator["Session"]:
         """For a sub-agent, which is cut off when this run is, and not otherwise."""
         child = Session(self.store.hold(), may_be_dropped=self._may_be_dropped)
+        child.occupant = self.occupant
         self._children.add(child)
         try:
             yield child
@@ -106,8 +138,8 @@ class Session:
 
     def interrupt(self) -> None:
         self.interrupted = True
-        for scope in self._scopes:
-            scope.cancel()
+        for block in self._blocks:
+            block.cut_off()
 
     def abort(self) -> None:
         """Cut off even a side effect, which is then in doubt."""
@@ -117,32 +149,47 @@ class Session:
         if self._task:
             self._task.cancel()
 
-    def interruptible(self, kept: KeptScope | None = None) -> Interruptible:
+    def interruptible(self) -> Interruptible:
         if self.interrupted:
             raise asyncio.CancelledError
-        return Interruptible(kept or new_scope(), self._scopes)
+        return Interruptible(self._blocks)
 
     async def sleep(self, seconds: float) -> None:
+        sleep = functools.partial(anyio.sleep, seconds)
         with self.interruptible():
-            await anyio.sleep(seconds)
+            await (self.occupant.wait(sleep) if self.occupant and seconds else sleep())
 
-    def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> Awaitable[T]:
-        """Done when the transition is on disk. An `owed` one outlives a failure: see `Job`."""
-        if self.listener and self.listener.after is not None:
-            return self._commit_with_events(self.listener, transition, args, owed)
-        return self._commit(transition, args, owed)
+    async def sleep_between_polls(self, seconds: float) -> None:
+        with self.occupant.polling() if self.occupant else nullcontext(0.0) as shortest:
+            await self.sleep(max(seconds, shortest))
 
-    async def _commit_with_events(
-        self, listener: Listener, transition: Callable[..., T], args: tuple[Any, ...], owed: bool
-    ) -> T:
-        after = listener.after or 0
+    @contextmanager
+    def backing_off(self) -> Iterator[None]:
+        """A backoff inside the block needs no place. One inside a tool does, since the tool's deadline is running."""
+        token = retry.waiter.set(self.occupant.wait if self.occupant else None)
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # The task is being collected, outside its own context.
+                retry.waiter.reset(token)
 
-        @functools.wraps(transition)
-        def with_events(db: Db, *args: Any) -> tuple[T, list[Event]]:
-            return transition(db, *args), feed.since(db, listener.run_id, after)
+    async def gather(self, bodies: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        return await (self.occupant.gather(bodies) if self.occupant else asyncio.gather(*bodies))
 
-        result, events = await self._commit(with_events, args, owed)
-        listener.journaled(events)
+    async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
+        """Done when the transition is on disk. An `owed` one outlives a failure: see `Write`."""
+        if not self.listener or self.listener.after is None:
+            return await self._commit(transition, args, owed)
+        news = functools.partial(feed.since, run_id=self.listener.run_id, after=self.listener.after)
+        result, events = await self._commit(followed_by(transition, news), args, owed)
+        self.listener.journaled(events)
+        return result
+
+    async def finish(self, output: Any, transition: Callable[..., T], *args: Any) -> T:
+        """Commit the transition that ends the run with this output and lets go of it."""
+        self.answered(output)
+        result = await self.write(transition, *args)
+        self.released = True
         return result
 
     def answered(self, output: Any) -> None:
@@ -153,11 +200,11 @@ class Session:
         """Tell the listener what happened before, and from now on what each commit adds."""
         if self.listener:
             self.listener.after = 0
-            self.listener.journaled(await self._commit(feed.since, (self.listener.run_id, 0, True), False))
+            self.listener.journaled(await self._commit(_past_events, (self.listener.run_id,), False))
 
     async def _commit(self, transition: Callable[..., T], args: tuple[Any, ...], owed: bool) -> T:
-        commit = Commit(self._mailbox)
-        self.store.submit(Job(transition, args, commit, owed))
+        commit = Commit()
+        self.store.submit(Write(transition, args, waiter=commit, owed=owed))
         try:
             await commit
         except asyncio.CancelledError:
@@ -165,6 +212,10 @@ class Session:
             self.interrupt()
         result: T = commit.result()
         return result
+
+
+def _past_events(tx: Transaction, run_id: str) -> list[Event]:
+    return afterwards(lambda db: feed.since(db, run_id, 0, replayed=True))
 
 
 async def outlast(task: asyncio.Task[Any]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from durable_agent import credentials, events, transcript
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import rows
-from durable_agent.transcript import Entry, as_entry
+from durable_agent.journal.schema.rows import ENTRIES, REPLIES
+from durable_agent.journal.storage.db import Db, among, in_parts
+from durable_agent.transcript import Entry
 
 POLL_SECONDS = 0.2
 
@@ -29,9 +29,8 @@ def follow(db: Db, run_id: str, after: int, tenant: Tenant, replayed: bool) -> t
 def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
     """For each run, a value that changes whenever there is something new to follow."""
     found: dict[str, object] = {}
-    for at in range(0, len(run_ids), 500):
-        ids = {f"id_{n}": run_id for n, run_id in enumerate(run_ids[at : at + 500])}
-        sql = f"SELECT run_id, last_seq, owner, due_at, removed FROM runs WHERE run_id IN (:{', :'.join(ids)})"
+    for listed, ids in (among("id", part) for part in in_parts(run_ids)):
+        sql = f"SELECT run_id, last_seq, owner, due_at, removed FROM runs WHERE run_id IN {listed}"
         found |= {row[0]: tuple(row) for row in db.all(sql, **ids)}
     return found
 
@@ -39,44 +38,42 @@ def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
 def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:
     """The events whose `seq` is above `after`, in order."""
     # A call's row is older than its start and its end, but never older than the last reply before them.
-    found = db.all(
-        f"""SELECT e.start_seq, e.end_seq, {rows.ENTRY} FROM entries e
+    entries = db.rows(
+        ENTRIES,
+        """FROM entries e
         WHERE e.run_id = :run_id AND (e.seq > :after OR e.start_seq > :after OR e.end_seq > :after)
             AND e.seq >= coalesce((SELECT seq FROM entries WHERE run_id = :run_id AND seq <= :after AND kind = 'model'
                 ORDER BY seq DESC LIMIT 1), 0)""",
         run_id=run_id,
         after=after,
     )
-    entries = [(as_entry(row[2:]), row[0], row[1]) for row in found]
     # An answer and the run's completion share a commit, so they are neighbours.
-    answer = next((entry.seq - 1 for entry, _, _ in entries if entry.kind == "completed"), None)
-    made = [event for placed in entries for event in _events(db, run_id, *placed, answer, replayed)]
+    answer = next((entry.seq - 1 for entry in entries if entry.kind == "completed"), None)
+    made = [event for entry in entries for event in _events(db, entry, answer, replayed)]
     return sorted((event for event in made if (event.seq or 0) > after), key=lambda event: event.seq or 0)
 
 
-def _events(
-    db: Db, run_id: str, entry: Entry, start_seq: int | None, end_seq: int | None, answer: int | None, replayed: bool
-) -> Iterator[events.Event]:
-    at: dict[str, Any] = {"run_id": run_id, "seq": entry.seq, "replayed": replayed}
+def _events(db: Db, entry: Entry, answer: int | None, replayed: bool) -> Iterator[events.Event]:
+    at: dict[str, Any] = {"run_id": entry.run_id, "seq": entry.seq, "replayed": replayed}
     match entry.kind:
         case "model":
             yield events.ModelReplied(**at, text=entry.content, usage=entry.usage, final=entry.seq == answer)
         case "tool":
             args, hidden = transcript.shown(entry.args, entry.secrets)
-            if start_seq:
-                at["seq"] = start_seq
+            if entry.start_seq:
+                at["seq"] = entry.start_seq
                 yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=args)
-            if end_seq:
-                at["seq"] = end_seq
+            if entry.end_seq:
+                at["seq"] = entry.end_seq
                 outcome = transcript.outcome_of(entry)
                 if hidden:  # A result may echo its call's secret.
                     result, observation = credentials.remove([outcome.result, outcome.observation], hidden)
                     outcome = replace(outcome, result=result, observation=observation)
                 yield events.CallFinished(**at, call=entry.seq, outcome=outcome)
         case "completed":
-            sql = """SELECT content FROM entries WHERE run_id = :run_id AND kind IN ('model', 'tool')
-                ORDER BY seq DESC LIMIT 1"""
-            yield events.RunCompleted(**at, output=db.one(sql, run_id=run_id)[0])
+            rest = "FROM entries e WHERE run_id = :run_id AND kind IN ('model', 'tool') ORDER BY seq DESC LIMIT 1"
+            [last] = db.rows(REPLIES.only("run_id", "seq", "content"), rest, run_id=entry.run_id)
+            yield events.RunCompleted(**at, output=last.content)
         case "failed":
             yield events.RunFailed(**at, error=json.loads(entry.data or "")["error"])
         case kind if kind in _NOTES:

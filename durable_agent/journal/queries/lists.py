@@ -11,7 +11,7 @@ from durable_agent.checks import require
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema import labels
-from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.db import Db, among
 from durable_agent.records import Kind, RunInfo, Status
 
 _SEARCH_CHARS = 1000
@@ -38,21 +38,16 @@ def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunI
     conditions = list(_conditions(db, wanted, tenant))
     live = None
     if wanted.status in ("queued", "running", "crashed"):
-        live = alive(db, {owner for (owner,) in db.all("SELECT DISTINCT owner FROM runs WHERE status = 'running'")})
+        owners = db.all("SELECT DISTINCT owner FROM runs WHERE status = 'running'")
+        live = lookups.alive(db, {owner for (owner,) in owners})
         conditions.append(_held_as(wanted.status, live))
     where = " AND ".join(sql for sql, _ in conditions)
-    found = db.all(
-        f"SELECT {lookups.RUN} FROM runs WHERE {where} ORDER BY id DESC {lookups.at_most(limit)}",
+    found = db.rows(
+        lookups.LISTED_RUNS,
+        f"FROM runs r WHERE {where} ORDER BY id DESC {lookups.at_most(limit)}",
         **{name: value for _, params in conditions for name, value in params.items()},
     )
-    return infos(db, found, live)
-
-
-def infos(db: Db, found: list[Any], live: set[str] | None = None) -> list[RunInfo]:
-    """Of rows of `lookups.RUN`. Each owner is asked about once, unless the `live` ones are known."""
-    if live is None:
-        live = alive(db, {row[6] for row in found if row[1] == "running"})
-    return [lookups.run_info(row, row[6] in live) for row in found]
+    return lookups.infos(db, found, live)
 
 
 def similar_ids(db: Db, run_id: str, tenant: Tenant) -> list[str]:
@@ -122,14 +117,10 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[_Condition]:
 
 def _held_as(status: Status, live: set[str]) -> _Condition:
     """Only the locks can tell these three apart."""
-    owners = {f"owner_{n}": owner for n, owner in enumerate(live)}
-    held = f"coalesce(owner, '') IN (:{', :'.join(owners)})" if owners else "1 = 0"
+    listed, owners = among("owner", live)
+    held = f"coalesce(owner, '') IN {listed}" if owners else "1 = 0"
     unheld = f"NOT ({held}) AND due_at IS {'NOT NULL' if status == 'queued' else 'NULL'}"
     return held if status == "running" else unheld, owners
-
-
-def alive(db: Db, owners: set[str | None]) -> set[str]:
-    return {owner for owner in owners if owner and db.backend.is_alive(db, owner)}
 
 
 def _containing(text: str) -> str:

@@ -1,20 +1,21 @@
 """The journal in figures: what state its runs are in, and how its tools fare."""
 
-import json
 import math
 from collections import Counter, defaultdict
 from datetime import datetime
 from typing import Any, get_args
 
-from durable_agent import policy, transcript
-from durable_agent.journal.queries import lists, lookups
+from durable_agent import transcript
+from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema import codec
+from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import InFlight, Overview, Stats, Status, ToolStats
+from durable_agent.transcript import CallEntry
 
 # The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
 _EFFECTS = """
-    SELECT e.run_id, e.seq, e.tool, e.args, w.key, w.owner, e.started_at, w.state, w.generation, e.secrets
     FROM (
         SELECT work FROM questions q WHERE decision IS NULL AND reason = 'unknown-outcome'
             AND (SELECT state FROM work w WHERE w.key = q.work) IN ('executing', 'overdue')
@@ -40,33 +41,30 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     sql = f"""SELECT owner, due_at IS NOT NULL, count(*) FROM runs
         WHERE status = 'running' AND parent_run_id IS NULL AND {own} GROUP BY 1, 2"""
     running = db.all(sql, **params)
-    effects = db.all(f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params)
-    live = lists.alive(db, {row[0] for row in running} | {row[5] for row in effects if row[7] != "doubt"})
+    effects = db.rows(
+        codec.joined(CALLS, EFFECTS), f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params
+    )
+    live = lookups.alive(db, {row[0] for row in running} | {row.owner for _, row in effects if row.state != "doubt"})
     for owner, is_due, count in running:
         if owner not in live:
             counts["running"] -= count
             counts["queued" if is_due else "crashed"] += count
     of_own_runs = "" if tenant is ... else f"AND EXISTS (SELECT 1 FROM runs r WHERE r.run_id = q.run_id AND {own})"
     (questions,) = db.one(f"SELECT count(*) FROM questions q WHERE decision IS NULL {of_own_runs}", **params)
-    return Overview(counts, questions, [_in_flight(row, live) for row in effects])
+    return Overview(counts, questions, [_in_flight(call, row, live) for call, row in effects])
 
 
 def tool_stats(db: Db, runs: int, tenant: Tenant) -> Stats:
     newest = f"""SELECT run_id FROM runs WHERE removed IS NULL AND {lookups.of_tenant(tenant)}
         ORDER BY id DESC {lookups.at_most(runs)}"""
     (covered,) = db.one(f"SELECT count(*) FROM ({newest}) newest", **lookups.bind_tenant(tenant))
-    found = db.all(
-        f"""SELECT kind, tool, category, duration_ms, data FROM entries
-        WHERE run_id IN ({newest}) AND kind IN ('tool', 'attempt-failed')""",
-        **lookups.bind_tenant(tenant),
-    )
+    own, params = f"FROM entries e WHERE run_id IN ({newest})", lookups.bind_tenant(tenant)
     calls = defaultdict(list)
-    failures: Counter[str] = Counter()
-    for kind, tool, *call, data in found:
-        if kind == "tool":
-            calls[tool].append((*call, transcript.duplicate_of(data)))
-        else:
-            failures[json.loads(data)["tool"]] += 1
+    for tool, *call in db.all(f"SELECT tool, category, duration_ms, original_run_id {own} AND kind = 'tool'", **params):
+        calls[tool].append(call)
+    sql = f"""SELECT e.tool, count(*) FROM attempts a JOIN entries e ON e.run_id = a.run_id AND e.seq = a.seq
+        WHERE a.run_id IN ({newest}) AND a.ending <> 'returned' GROUP BY e.tool"""
+    failures = Counter(dict(db.all(sql, **params)))
     tools = [_tool_stats(tool, made, failures[tool]) for tool, made in calls.items()]
     return Stats(covered, sorted(tools, key=lambda stats: (-stats.calls, stats.tool)))
 
@@ -79,8 +77,8 @@ def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
     return ToolStats(tool, len(calls), dict(categories.most_common()), failures, duplicates, median, p95)
 
 
-def _in_flight(row: Any, live: set[str]) -> InFlight:
-    run_id, seq, tool, args, key, owner, started_at, state, generation, secrets = row
-    sent = policy.Effect(key, generation=generation).provider_key
-    at, alive = datetime.fromisoformat(started_at), state != "doubt" and owner in live
-    return InFlight(run_id, seq, tool, transcript.shown(args, secrets)[0], sent, owner, at, state, alive)
+def _in_flight(call: CallEntry, row: EffectRow, live: set[str]) -> InFlight:
+    args, at = transcript.shown(call.args, call.secrets)[0], datetime.fromisoformat(str(call.started_at))
+    assert row.state in ("executing", "overdue", "doubt")
+    alive = row.state != "doubt" and row.owner in live
+    return InFlight(call.run_id, call.seq, call.tool, args, row.effect.provider_key, row.owner, at, row.state, alive)

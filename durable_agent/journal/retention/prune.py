@@ -1,33 +1,51 @@
-"""Removing finished runs, down to what the promise still needs of them."""
+"""Removing finished runs, down to what the promise still needs of them.
+
+Each batch takes a few statements, whatever its size, and locks only its own runs and threads.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Db
+from durable_agent.journal.schema.rows import IS_HISTORY
+from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
+from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import cancellations, family, rows
+from durable_agent.journal.transitions import cancellations
 from durable_agent.records import Removal
 
 _ENTRIES_PER_BATCH = 1000
 _DUE = "status IN ('completed', 'cancelled') AND updated_at <= :cutoff"
+_UNSETTLED = "w.state IN ('executing', 'overdue', 'doubt')"
+_IS_NEEDED = f"""(EXISTS (SELECT 1 FROM work w WHERE w.key = entries.work AND (
+        w.run_id = entries.run_id AND w.seq = entries.seq AND ({_UNSETTLED} OR w.scope <> 'run' AND w.state <> 'free')
+        OR w.scope <> 'run' AND w.done_run_id = entries.run_id AND w.done_seq = entries.seq))
+    OR EXISTS (SELECT 1 FROM questions q
+        WHERE q.run_id = entries.run_id AND q.seq = entries.seq AND q.decision IS NULL
+            AND q.reason = 'unknown-outcome'))"""
+"""A call that holds the arguments of a doubt, or that stands for an effect which another run may ask for."""
 
 Group = list[str]
-"""Runs that go together or not at all."""
+"""Runs that go together or not at all. A conversation must not lose a part, and a sub-agent holds its root's keys."""
 
 
 def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool) -> Removal:
-    removal = Removal()
-    for batch in batches(store.read(_candidates, cutoff, tenant)):
-        removal += (store.read if dry_run else store.write)(_prune_batch, batch, cutoff, dry_run)
-        if not dry_run:
-            time.sleep(TURN_FOR_OTHERS)
-    if not dry_run:
-        with journal_errors(store.backend):
-            store.backend.give_space_back()
+    removal, ahead = Removal(), batches(store.scan(_candidates, cutoff, tenant))
+    if dry_run:
+        return sum((store.read(_measure_due, batch, cutoff) for batch in ahead), removal)
+    with journal_errors(store.backend):
+        with store.backend.maintaining() as transaction:
+            for batch in ahead:
+                # A run's owner may have died after it was cancelled, leaving a doubt that nobody has asked about.
+                if cancelled := store.read(_with_open_calls, batch):
+                    store.write(_ask_about_doubts, cancelled)
+                with transaction() as db:
+                    removal += _prune_batch(db, batch, cutoff)
+                time.sleep(TURN_FOR_OTHERS)
+        store.backend.give_space_back()
     return removal
 
 
@@ -43,56 +61,49 @@ def batches(sized: Sequence[tuple[Group, int]]) -> Iterator[list[Group]]:
         yield batch
 
 
-def is_active(db: Db, run_id: str) -> bool:
+def each_of(db: Db, sql: str, run_ids: Sequence[str], **params: object) -> list[Any]:
+    """The rows of a query in which `{runs}` stands for a list of these runs."""
+    parts = (among("run", part) for part in in_parts(run_ids))
+    return [row for listed, ids in parts for row in db.all(sql.replace("{runs}", listed), **ids, **params)]
+
+
+def active(db: Db, run_ids: Sequence[str]) -> set[str]:
     """A cancelled run may still be held, and an attempt may outlive its caller."""
-    owners = db.all(
-        """SELECT owner FROM runs WHERE run_id = :run_id UNION
-        SELECT w.owner FROM entries e JOIN work w ON w.key = e.work
-        WHERE e.run_id = :run_id AND e.category IS NULL AND w.state IN ('executing', 'overdue')""",
-        run_id=run_id,
-    )
-    return any(owner and db.backend.is_alive(db, owner) for (owner,) in owners)
+    sql = """SELECT run_id, owner FROM runs WHERE run_id IN {runs} AND owner IS NOT NULL UNION
+        SELECT e.run_id, w.owner FROM entries e JOIN work w ON w.key = e.work
+        WHERE e.run_id IN {runs} AND e.category IS NULL AND w.state IN ('executing', 'overdue')"""
+    found = each_of(db, sql, run_ids)
+    live = lookups.alive(db, {owner for _, owner in found})
+    return {run_id for run_id, owner in found if owner in live}
 
 
-def _needed_calls(db: Db, run_id: str) -> set[int]:
-    """The calls that hold the arguments of a doubt, or that stand for work which another run may ask for."""
-    found = db.all(
-        """SELECT e.seq FROM entries e JOIN work w ON w.key = e.work WHERE e.run_id = :run_id AND (
-            (w.run_id = e.run_id AND w.seq = e.seq AND w.state IN ('executing', 'overdue', 'doubt'))
-            OR (w.scope <> 'run' AND w.run_id = e.run_id AND w.seq = e.seq AND w.state <> 'free')
-            OR (w.scope <> 'run' AND w.done_run_id = e.run_id AND w.done_seq = e.seq))
-        UNION SELECT seq FROM questions WHERE run_id = :run_id AND decision IS NULL""",
-        run_id=run_id,
-    )
-    return {seq for (seq,) in found}
+def measure(db: Db, run_ids: Sequence[str]) -> Removal:
+    """What reducing these runs to tombstones would do."""
+    sql = f"""SELECT (SELECT count(*) FROM entries e WHERE run_id IN {{runs}} AND {IS_HISTORY}),
+        (SELECT count(*) FROM entries WHERE run_id IN {{runs}} AND kind = 'tool' AND {_IS_NEEDED})"""
+    counts = (Removal(entries=int(entries), calls_kept=int(kept)) for entries, kept in each_of(db, sql, run_ids))
+    return sum(counts, Removal(runs=len(run_ids)))
 
 
-def measure(db: Db, run_id: str) -> Removal:
-    """What reducing the run to a tombstone would do."""
-    (entries,) = db.one(f"SELECT count(*) FROM entries e WHERE run_id = :run_id AND {rows.IS_MESSAGE}", run_id=run_id)
-    return Removal(runs=1, entries=entries, calls_kept=len(_needed_calls(db, run_id)))
-
-
-def reduce_to_tombstone(db: Db, run_id: str, how: Literal["pruned", "erased"]) -> None:
-    needed = ", ".join(f"{seq:d}" for seq in {0, *_needed_calls(db, run_id)})
-    closed = "FROM questions WHERE run_id = :run_id AND decision IS NOT NULL"
-    for sql in (
-        # The tombstone refuses the run's id, so nothing can ask for work of its own window again.
-        """DELETE FROM work WHERE key IN (SELECT work FROM entries WHERE run_id = :run_id)
-        AND scope = 'run' AND state NOT IN ('executing', 'overdue', 'doubt')""",
-        f"DELETE FROM entries WHERE run_id = :run_id AND seq NOT IN ({needed})",
-        f"DELETE FROM waiters WHERE question_id IN (SELECT id {closed})",
-        *(f"DELETE FROM {table} WHERE run_id = :run_id" for table in ("waiters", "waits", "deliveries")),
-        f"DELETE {closed}",
-    ):
-        db.run(sql, run_id=run_id)
-    db.run(
-        """UPDATE runs SET removed = :how, removed_seq = last_seq, metadata = '{}', error = NULL, owner = NULL,
-            tools = NULL, title = NULL, search = NULL
-        WHERE run_id = :run_id""",
-        run_id=run_id,
-        how=how,
-    )
+def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["pruned", "erased"]) -> None:
+    for runs, ids in (among("run", part) for part in in_parts(run_ids)):
+        closed = f"FROM questions WHERE run_id IN {runs} AND decision IS NOT NULL"
+        for sql in (
+            # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
+            f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {runs})
+            AND scope = 'run' AND NOT {_UNSETTLED}""",
+            f"DELETE FROM entries WHERE run_id IN {runs} AND NOT (kind = 'tool' AND {_IS_NEEDED})",
+            f"DELETE FROM waiters WHERE question_id IN (SELECT id {closed})",
+            *(
+                f"DELETE FROM {table} WHERE run_id IN {runs}"
+                for table in ("attempts", "waiters", "waits", "deliveries")
+            ),
+            f"DELETE {closed}",
+            f"""UPDATE runs SET removed = CASE removed WHEN 'erased' THEN removed ELSE :how END, removed_seq = last_seq,
+                metadata = '{{}}', error = NULL, owner = NULL, tools = NULL, title = NULL, search = NULL,
+                version = version + 1 WHERE run_id IN {runs}""",
+        ):
+            db.run(sql, how=how, **ids)
 
 
 def _candidates(db: Db, cutoff: str, tenant: Tenant) -> list[tuple[Group, int]]:
@@ -111,33 +122,47 @@ def _candidates(db: Db, cutoff: str, tenant: Tenant) -> list[tuple[Group, int]]:
     return [(group, sum(sizes[run_id] for run_id in group)) for group in groups.values()]
 
 
-def _prune_batch(db: Db, batch: list[Group], cutoff: str, dry_run: bool) -> Removal:
-    removal = Removal()
-    for group in batch:
-        for run_id, removed in _still_due(db, group[0], cutoff):
-            if not dry_run:
-                # Its owner may have died after it was cancelled, leaving a doubt that nobody has asked about.
-                cancellations.ask_about_doubts(db, run_id)
-            if not removed:
-                removal += measure(db, run_id)
-            if not dry_run:
-                reduce_to_tombstone(db, run_id, removed or "pruned")
+def _with_open_calls(db: Db, batch: list[Group]) -> list[str]:
+    sql = """SELECT DISTINCT e.run_id FROM runs r JOIN entries e ON e.run_id = r.run_id
+        WHERE r.run_id IN {runs} AND r.status = 'cancelled' AND e.category IS NULL AND e.work IS NOT NULL"""
+    return [run_id for (run_id,) in each_of(db, sql, [run_id for group in batch for run_id in group])]
+
+
+def _ask_about_doubts(tx: Transaction, run_ids: list[str]) -> None:
+    tx.each(run_ids, lambda run_id: cancellations.ask_about_doubts(tx, run_id))
+
+
+def _prune_batch(db: Connection, batch: list[Group], cutoff: str) -> Removal:
+    sql = "SELECT run_id, thread_key FROM runs WHERE run_id IN {runs}"
+    threads = dict(each_of(db, sql, [group[0] for group in batch]))
+    locks = [[("thread", threads[group[0]] or group[0]), *(("runs", run_id) for run_id in group)] for group in batch]
+    held = db.lock(lock for wanted in locks for lock in wanted)
+    # A group that another process is changing just now is left for the next time.
+    free = [group for group, wanted in zip(batch, locks, strict=True) if held.isdisjoint(wanted)]
+    whole, new = _still_due(db, free, cutoff)
+    removal = measure(db, new)
+    reduce_to_tombstones(db, whole, "pruned")
     return removal
 
 
-def _still_due(db: Db, run_id: str, cutoff: str) -> list[tuple[str, Literal["pruned", "erased"] | None]]:
-    """The run with the rest of its thread and its tree, or nothing.
+def _measure_due(db: Db, batch: list[Group], cutoff: str) -> Removal:
+    return measure(db, _still_due(db, batch, cutoff)[1])
 
-    A conversation must not lose a part, and a finished sub-agent holds keys of its root's window.
-    """
-    thread, removed = db.one("SELECT thread_key, removed FROM runs WHERE run_id = :run_id", run_id=run_id)
-    if removed:
-        where, params = "run_id = :run_id", {"run_id": run_id}
-    elif thread:  # Sub-agents are in their root's thread.
-        where, params = "thread_key = :key AND removed IS NULL", {"key": thread}
-    else:
-        where, params = f"run_id IN ({family.TREE})", {"run_id": family.root(db, run_id)}
-    found = db.all(f"SELECT run_id, removed, {_DUE} FROM runs WHERE {where}", cutoff=cutoff, **params)
-    if all(due for _, _, due in found) and not any(is_active(db, member) for member, _, _ in found):
-        return [(member, how) for member, how, _ in found]
-    return []
+
+def _still_due(db: Db, batch: list[Group], cutoff: str) -> tuple[list[str], list[str]]:
+    """The runs of the groups that can go, and those of them that are no tombstones yet."""
+    run_ids = [run_id for group in batch for run_id in group]
+    sql = f"SELECT run_id, removed FROM runs WHERE run_id IN {{runs}} AND {_DUE}"
+    due = dict(each_of(db, sql, run_ids, cutoff=cutoff))
+    # A group is whole if each run of its thread, and each parent and child of its runs, is in it.
+    sql = """SELECT r.run_id, o.run_id FROM runs r JOIN runs o ON o.thread_key = r.thread_key
+        WHERE r.run_id IN {runs} AND r.removed IS NULL AND o.removed IS NULL"""
+    related = each_of(db, sql, [group[0] for group in batch])
+    sql = """SELECT parent_run_id, run_id FROM runs WHERE parent_run_id IN {runs} AND removed IS NULL
+        UNION ALL SELECT run_id, parent_run_id FROM runs
+        WHERE run_id IN {runs} AND parent_run_id IS NOT NULL AND removed IS NULL"""
+    related += each_of(db, sql, run_ids)
+    staying = active(db, run_ids) | {run_id for run_id, other in related if other not in due}
+    whole = [group for group in batch if all(run_id in due and run_id not in staying for run_id in group)]
+    going = [run_id for group in whole for run_id in group]
+    return going, [run_id for run_id in going if not due[run_id]]

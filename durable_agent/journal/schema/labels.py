@@ -4,17 +4,20 @@ import functools
 from collections.abc import Iterable
 
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.transcript import Entry
+from durable_agent.transcript import CallEntry, PromptEntry
 
 _TITLE_CHARS = 200
 _TOOL_CHARS = 100
 """Longer than any tool's name. A model may invent a name of any length."""
 
 
-def of_new_run(run_id: str, thread_id: str | None, metadata: str, prompt: Entry) -> dict[str, str]:
-    title = shorten(_one_line((prompt.content or "").lstrip()[: 10 * _TITLE_CHARS]), _TITLE_CHARS)
+def title_of(prompt: PromptEntry) -> str:
+    return shorten(_one_line(prompt.content.lstrip()[: 10 * _TITLE_CHARS]), _TITLE_CHARS)
+
+
+def searched(run_id: str, thread_id: str | None, metadata: str, title: str) -> str:
     # Folded text has no line feed, so no match spans two of these.
-    return {"title": title, "search": "\n".join(map(fold, (run_id, thread_id or "", metadata, title)))}
+    return "\n".join(map(fold, (run_id, thread_id or "", metadata, title)))
 
 
 def fold(text: str) -> str:
@@ -22,7 +25,7 @@ def fold(text: str) -> str:
     return storable(_one_line(text).casefold())
 
 
-def with_tools(known: str | None, calls: Iterable[Entry]) -> str:
+def with_tools(known: str | None, calls: Iterable[CallEntry]) -> str:
     known = known or ""
     for call in calls:
         if (mark := tool_mark(call.tool)) not in known:

@@ -1,4 +1,15 @@
 -- Written by: python -m durable_agent.journal.schema.tables
+CREATE TABLE attempts (
+	run_id TEXT NOT NULL,
+	seq INTEGER NOT NULL,
+	number INTEGER NOT NULL,
+	started_at TEXT NOT NULL,
+	after_backoff INTEGER DEFAULT 0 NOT NULL,
+	ending TEXT,
+	duration_ms BIGINT,
+	PRIMARY KEY (run_id, seq, number)
+)
+ WITHOUT ROWID;
 CREATE TABLE deliveries (
 	run_id TEXT NOT NULL,
 	name TEXT NOT NULL,
@@ -34,6 +45,15 @@ CREATE TABLE entries (
 	defaults TEXT,
 	waived INTEGER DEFAULT 0 NOT NULL,
 	secrets TEXT,
+	estimated_tokens INTEGER DEFAULT 0 NOT NULL,
+	unreadable TEXT,
+	unseen TEXT,
+	child TEXT,
+	original_run_id TEXT,
+	original_seq INTEGER,
+	waiting INTEGER DEFAULT 0 NOT NULL,
+	erased INTEGER DEFAULT 0 NOT NULL,
+	questioned INTEGER DEFAULT 0 NOT NULL,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
@@ -92,7 +112,6 @@ CREATE TABLE runs (
 	due_at TEXT,
 	crashes INTEGER DEFAULT 0 NOT NULL,
 	failures INTEGER DEFAULT 0 NOT NULL,
-	progress INTEGER DEFAULT 0 NOT NULL,
 	removed TEXT,
 	removed_seq INTEGER DEFAULT 0 NOT NULL,
 	reply_seq INTEGER DEFAULT 0 NOT NULL,
@@ -103,6 +122,7 @@ CREATE TABLE runs (
 	has_unknown INTEGER DEFAULT 0 NOT NULL,
 	restored INTEGER DEFAULT 0 NOT NULL,
 	stranded INTEGER DEFAULT 0 NOT NULL,
+	version BIGINT DEFAULT 1 NOT NULL,
 	PRIMARY KEY (id)
 );
 CREATE TABLE waiters (
@@ -119,6 +139,7 @@ CREATE TABLE waits (
 	since TEXT NOT NULL,
 	format TEXT,
 	result TEXT,
+	root_run_id TEXT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE work (
@@ -142,6 +163,7 @@ CREATE TABLE work (
 	mark BIGINT,
 	values_mark BIGINT,
 	traits TEXT,
+	version BIGINT DEFAULT 1 NOT NULL,
 	PRIMARY KEY ("key")
 )
  WITHOUT ROWID;
@@ -152,6 +174,7 @@ CREATE TABLE writers (
 	PRIMARY KEY (owner)
 );
 CREATE UNIQUE INDEX one_open_question_per_call ON questions (run_id, seq) WHERE decision IS NULL;
+CREATE INDEX open_doubts ON questions (work) WHERE decision IS NULL AND reason = 'unknown-outcome';
 CREATE INDEX questions_by_call ON questions (run_id, seq);
 CREATE INDEX questions_to_announce ON questions (id) WHERE decision IS NULL AND announced = 0;
 CREATE INDEX releases_by_run ON releases (run_id);
@@ -161,9 +184,14 @@ CREATE UNIQUE INDEX runs_by_run_id ON runs (run_id);
 CREATE INDEX runs_by_status ON runs (status, id, tenant, removed);
 CREATE INDEX runs_by_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL;
 CREATE INDEX runs_due_at_once ON runs (due_at) WHERE due_at_once = 1 AND due_at IS NOT NULL;
+CREATE INDEX runs_due_by_tenant ON runs (tenant, due_at, id) WHERE due_at IS NOT NULL;
+CREATE INDEX runs_held_in_thread ON runs (thread_key) WHERE thread_key IS NOT NULL AND owner IS NOT NULL;
 CREATE INDEX runs_open_in_thread ON runs (thread_key) WHERE thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1);
 CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;
+CREATE INDEX runs_taken ON runs (status, agent, kind) WHERE status = 'running' AND due_at IS NULL;
+CREATE INDEX runs_unfinished_in_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL);
 CREATE INDEX waiters_by_question ON waiters (question_id);
+CREATE INDEX waits_in_tree ON waits (root_run_id, name);
 CREATE INDEX work_by_mark ON work (mark);
 CREATE INDEX work_by_values_mark ON work (values_mark) WHERE values_mark IS NOT NULL;
 CREATE INDEX work_of_format_1 ON work (scope) WHERE traits IS NULL;

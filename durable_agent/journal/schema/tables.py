@@ -31,6 +31,11 @@ def _count(name: str) -> Column[int]:
     return Column(name, Integer, nullable=False, server_default=text("0"))
 
 
+def _version() -> Column[int]:
+    """Raised by each commit that changes the row, or a row that belongs to it. See `storage/transaction.py`."""
+    return Column("version", BigInteger, nullable=False, server_default=text("1"))
+
+
 def _index(name: str, *columns: str, where: str, **options: Any) -> Index:
     return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where), **options)
 
@@ -57,9 +62,8 @@ runs = Table(
     _count("last_seq"),
     _count("had_deps"),  # Some caller gave it deps, which its tools presumably need.
     _text("due_at"),  # From when a worker should continue it.
-    _count("crashes"),  # This and the next: in a row, since the run had `progress` replies and outcomes.
-    _count("failures"),
-    _count("progress"),
+    _count("crashes"),  # Consecutive crashes. Reset when the run's tree records a new reply or outcome.
+    _count("failures"),  # The same for failures that may pass.
     _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
     _count("removed_seq"),
     # Copies that spare the lists a visit to `entries`; `labels` makes the last three.
@@ -71,12 +75,22 @@ runs = Table(
     _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
     _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
     _count("stranded"),  # Some version of the agent could not continue the run.
+    _version(),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
     _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
+    _index("runs_held_in_thread", "thread_key", where="thread_key IS NOT NULL AND owner IS NOT NULL"),
     _index("runs_due_at_once", "due_at", where="due_at_once = 1 AND due_at IS NOT NULL"),
+    _index("runs_due_by_tenant", "tenant", "due_at", "id", where="due_at IS NOT NULL"),
+    _index("runs_taken", "status", "agent", "kind", where="status = 'running' AND due_at IS NULL"),
+    _index(
+        "runs_unfinished_in_thread",
+        "thread_key",
+        "id",
+        where="thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)",
+    ),
     _index("runs_stranded", "id", where="stranded = 1"),
     _index(
         "runs_open_in_thread",
@@ -87,7 +101,7 @@ runs = Table(
 
 # Everything that happened in a run, in order: the prompt, replies and calls, and between them notes on
 # failed attempts, pauses, decisions and resumes. A call's row is updated as it starts and ends, and each of
-# those moments takes a `seq` too.
+# those moments takes a `seq` too. `transcript.py` has a type for each kind, which names the columns that it uses.
 entries = Table(
     "entries",
     metadata,
@@ -100,8 +114,8 @@ entries = Table(
     _text("format"),
     _count("result_at"),
     _count("attempts"),
-    _text("work"),
-    Column("generation", Integer),  # Of the work, when the call last attempted it.
+    _text("work"),  # The key of the call's effect.
+    Column("generation", Integer),  # Of the effect, when the call last attempted it.
     _text("approved"),
     _count("input_tokens"),
     _count("output_tokens"),
@@ -118,9 +132,32 @@ entries = Table(
     _text("defaults"),  # The constant defaults that the call was last shown or attempted with.
     _count("waived"),  # Which later calls no longer ask because of this one. See `precedents`.
     _text("secrets"),  # The paths of the arguments that the call's tool declares secret.
+    _count("estimated_tokens"),  # What the provider of a reply did not count.
+    _text("unreadable"),  # Why what the model sent could not be kept as the call's arguments.
+    _text("unseen"),  # The earlier calls that the model had not seen finish when it asked for this open one.
+    _text("child"),  # The run of the sub-agent that the call has started.
+    _text("original_run_id"),  # With the next, the call that this one is a duplicate of.
+    Column("original_seq", Integer),
+    _count("waiting"),  # The call's tool has finished, and has parked the run.
+    _count("erased"),  # The call is kept for its key, without its arguments and its result.
+    _count("questioned"),  # A question has been asked about the call.
 )
 
-# One row for each piece of work in the outside world: `policy.Work`.
+# One row for each execution of a tool, written with its intent.
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    _text("started_at", required=True),
+    _count("after_backoff"),  # It was made once the backoff after the attempt before it had passed.
+    _text("ending"),  # 'returned', 'failed' or 'in-doubt'. NULL while it runs, and if its process died.
+    Column("duration_ms", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+# One row for each effect in the outside world: `policy.Effect`.
 work = Table(
     "work",
     metadata,
@@ -145,6 +182,7 @@ work = Table(
     Column("mark", BigInteger),
     Column("values_mark", BigInteger),  # NULL where it equals `mark`.
     _text("traits"),
+    _version(),
     Index("work_by_mark", "mark"),
     _index("work_by_values_mark", "values_mark", where="values_mark IS NOT NULL"),
     _index("work_of_format_1", "scope", where="traits IS NULL"),
@@ -171,13 +209,14 @@ questions = Table(
     _text("announcer"),
     _text("covers"),  # What an approval settles. See `permissions`.
     _index("questions_to_announce", "id", where="decision IS NULL AND announced = 0"),
+    _index("open_doubts", "work", where="decision IS NULL AND reason = 'unknown-outcome'"),
     Index("questions_by_call", "run_id", "seq"),
     _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),
     # An old link or command must never answer a new question.
     sqlite_autoincrement=True,
 )
 
-# Which calls wait on a question: the one that it is about, and its twins.
+# Which calls wait on a question: the one that it is about, and the equal calls that share its doubt.
 waiters = Table(
     "waiters",
     metadata,
@@ -198,6 +237,8 @@ waits = Table(
     _text("since", required=True),
     _text("format"),
     _text("result"),
+    _text("root_run_id"),
+    Index("waits_in_tree", "root_run_id", "name"),
 )
 
 deliveries = Table(
@@ -227,6 +268,7 @@ releases = Table(
 )
 
 # For PostgreSQL: each writing session, and its last commit, which settles one whose acknowledgement was lost.
+# `commits` is -1 once the session's process has given up on it, and it can then commit nothing more.
 writers = Table(
     "writers",
     metadata,

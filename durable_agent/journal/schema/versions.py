@@ -25,6 +25,11 @@ def revision_of(db: Db, tables: set[str], location: str) -> str | None:
     return str(row[0])
 
 
+def has_format_1(db: Db) -> bool:
+    """Whether any effect was recorded by format 1. No writer makes that true, so it is asked once on connecting."""
+    return bool(db.one("SELECT 1 FROM work WHERE traits IS NULL LIMIT 1"))
+
+
 def require_current(revision: str | None, location: str) -> None:
     if revision is None:
         raise JournalError(f"{location} is empty: no run has used it as a journal. Check the path.")

@@ -1,22 +1,37 @@
-"""What a transition sees of the database, and what a database must provide."""
+"""What a database must provide: queries, locks, loading and saving rows, and knowing who is alive."""
 
 import functools
 import re
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from durable_agent import clock
 from durable_agent.errors import JournalError
-from durable_agent.journal.storage.processes import Fate
+from durable_agent.journal.schema.codec import Lookup, Shape, Source
+from durable_agent.policy import Fate
 
 TURN_FOR_OTHERS = 0.006
 """A pause between batches of upkeep: longer than a process that waits to write sleeps between its tries."""
 _NAME = re.compile(r"(?<![:\w]):(\w+)")
+WRITE_PATIENCE = 60.0
+"""The seconds for which a write waits for another process."""
+
+T = TypeVar("T")
 Values = Sequence[Any]
+Lock = tuple[str, Any]
+"""What kind of thing is locked, and which one."""
+Wanted = Mapping[Lookup[Any], Sequence[Any]]
+Assumed = Mapping[Lookup[Any], Mapping[Any, int]]
+"""For each value of a lookup, the version of the head row that it finds, or 0 if it finds nothing."""
+Changes = Sequence[tuple[Shape, Sequence[Values]]]
+
+
+class Loaded(NamedTuple):
+    rows: Mapping[Lookup[Any], Sequence[Values]]
+    refused: set[Lock]
+    question_ids: Sequence[int]
 
 
 class UnsettledCommit(JournalError):
@@ -30,11 +45,37 @@ class UnsettledCommit(JournalError):
         return JournalError, self.args
 
 
-class Db:
-    """One connection. Statements are plain SQL with `:name` parameters, the same for every database.
+class Missing(Exception):
+    """What was asked for has not been fetched yet. It has been noted, and the caller will be run again."""
 
-    They go straight to the driver's cursor: SQLAlchemy's result objects cost more than the statements do.
-    """
+
+class Stale(Exception):
+    """Nothing was written, because another process or a lost connection came in between. It is safe to decide again."""
+
+
+class Db(ABC):
+    """Runs queries. They are plain SQL with `:name` parameters, the same for every database."""
+
+    backend: "Backend"
+
+    @abstractmethod
+    def all(self, sql: str, /, **params: Any) -> list[Any]: ...
+
+    def one(self, sql: str, /, **params: Any) -> Any:
+        """The first row, or None."""
+        rows = self.all(sql, **params)
+        return rows[0] if rows else None
+
+    def rows(self, source: Source[T], rest: str, /, **params: Any) -> list[T]:
+        """The only way to read content. `rest` is the query from its FROM on."""
+        return list(map(source.decode, self.all(f"SELECT {', '.join(source.selected)} {rest}", **params)))
+
+    def follow_indexes(self) -> None:  # noqa: B027
+        """For the rest of this read, take rows in the order of an index instead of sorting them. SQLite does anyway."""
+
+
+class Connection(Db):
+    """Statements go straight to the driver's cursor: SQLAlchemy's result objects cost more than the statements do."""
 
     _numbered = False
     """Whether the driver marks a parameter as `$1` instead of `?`."""
@@ -44,57 +85,71 @@ class Db:
         self._connection = backend.connect()
         self.cursor: Any = self._connection.cursor()
         self._execute: Callable[[str, Values], Any] = self.cursor.execute
-        self._send = self._execute
-        self.set_time()
 
-    def set_time(self) -> None:
-        """Everything in one transaction happens at one moment."""
-        self.now = clock.now()
-        self.stamp = clock.stamp(self.now)
-
-    def run(self, sql: str, /, **params: Any) -> None:
-        """For a statement whose result is not needed. A later one may raise its failure."""
-        statement, values_of = _positional(sql, self._numbered)
-        self._send(statement, values_of(params))
-
-    def insert(self, table: str, row: dict[str, Any]) -> None:
-        """Where speed counts, leave out what is NULL: sqlite3 takes as long to bind one as to run a short statement."""
-        self._send(_insert(table, self._numbered, *row), tuple(row.values()))
-
-    def execute(self, sql: str, params: dict[str, Any]) -> Any:
+    def run(self, sql: str, /, **params: Any) -> Any:
         """Returns a cursor. Use it up before the next statement."""
-        statement, values_of = _positional(sql, self._numbered)
-        return self._execute(statement, values_of(params))
-
-    def changes(self, sql: str, /, **params: Any) -> bool:
-        """Whether the statement changed a row."""
-        return bool(self.execute(sql, params).rowcount)
+        return self._execute(*positional(sql, params, self._numbered))
 
     def all(self, sql: str, /, **params: Any) -> list[Any]:
-        rows: list[Any] = self.execute(sql, params).fetchall()
+        rows: list[Any] = self.run(sql, **params).fetchall()
         return rows
 
-    def one(self, sql: str, /, **params: Any) -> Any:
-        """The first row, or None."""
-        rows = self.execute(sql, params).fetchall()
-        return rows[0] if rows else None
+    def lock(self, locks: Iterable[Lock]) -> set[Lock]:
+        """In `Backend.maintaining`, take the locks that transitions take. Returns those that others hold."""
+        return set()
 
     def close(self) -> None:
         self.cursor.close()
         self._connection.close()
 
 
-@functools.lru_cache(maxsize=512)
-def _positional(sql: str, numbered: bool) -> tuple[str, Callable[[dict[str, Any]], Values]]:
+def positional(sql: str, params: dict[str, Any], numbered: bool) -> tuple[str, Values]:
     """psycopg's fast path has no names, and sqlite3 lets go of the GIL to look up each one."""
+    statement, names = _without_names(sql, numbered)
+    return statement, [params[name] for name in names]
+
+
+@functools.lru_cache(maxsize=512)
+def _without_names(sql: str, numbered: bool) -> tuple[str, list[str]]:
     names = list(dict.fromkeys(_NAME.findall(sql))) if numbered else _NAME.findall(sql)
-    statement = _NAME.sub(lambda name: f"${names.index(name[1]) + 1}" if numbered else "?", sql)
-    return statement, itemgetter(*names) if len(names) > 1 else lambda params: [params[name] for name in names]
+    return _NAME.sub(lambda name: f"${names.index(name[1]) + 1}" if numbered else "?", sql), names
 
 
-@functools.lru_cache(maxsize=256)
-def _insert(table: str, numbered: bool, *columns: str) -> str:
-    return _positional(f"INSERT INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})", numbered)[0]
+def among(name: str, values: Iterable[object]) -> tuple[str, dict[str, Any]]:
+    """What follows IN to test for any of the values, and its parameters."""
+    params = {f"{name}_{n}": value for n, value in enumerate(values)}
+    return f"({', '.join(f':{name}' for name in params) or 'NULL'})", params
+
+
+def in_parts(values: Sequence[T]) -> list[Sequence[T]]:
+    """Few enough at a time for one statement's parameters, or for one commit."""
+    return [values[at : at + 500] for at in range(0, len(values), 500)]
+
+
+class Link(Protocol):
+    """The database's side of one `Transaction`."""
+
+    @property
+    def backend(self) -> "Backend": ...
+
+    @property
+    def db(self) -> Db:
+        """For queries. It may raise `Missing`, to have them all answered by the next `load` or `answer_queries`."""
+
+    @property
+    def has_format_1(self) -> bool:
+        """Only a journal that holds effects of format 1 is worth working out their names for."""
+
+    def load(self, locks: Iterable[Lock], wanted: Wanted, question_ids: int) -> Loaded:
+        """Take the locks that are free, and then read. Each row ends with its version, or with 0 if it is no head."""
+
+    def save(self, locks: Iterable[Lock], assumed: Assumed, changes: Changes) -> None:
+        """Write only if all the locks are free and all that was assumed holds. If not, this or a later call raises."""
+
+    def answer_queries(self) -> None: ...
+
+    def commit(self) -> None:
+        """It is on disk when this returns."""
 
 
 class Backend(ABC):
@@ -121,12 +176,27 @@ class Backend(ABC):
         return "alive" if self.is_alive(db, owner) else "dead"
 
     @abstractmethod
-    def write(self, changes: Callable[[Db], None]) -> None:
-        """One transaction, which is on disk when this returns. The first one creates or migrates the journal."""
+    def writing(self) -> AbstractContextManager[Link]:
+        """One transaction, which is rolled back if the block raises. The first creates or migrates the journal."""
+
+    @abstractmethod
+    def maintaining(self) -> AbstractContextManager[Callable[[], AbstractContextManager[Connection]]]:
+        """For upkeep, which changes many rows with SQL of its own. It gives a function that opens a transaction.
+
+        Such a transaction must `lock` what it changes, and raise the `version` of each run and effect that it changes.
+        """
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Db]:
         """A snapshot. It never creates or migrates anything, and never waits for a writer."""
+
+    @abstractmethod
+    def scanning(self) -> AbstractContextManager[Connection]:
+        """A snapshot on a connection of its own, for a long read that must not keep the others waiting."""
+
+    @abstractmethod
+    def may_be_one_rows_fault(self, error: Exception) -> bool:
+        """Whether a commit that failed with this error might succeed without some of its changes."""
 
     @abstractmethod
     def revision(self) -> str | None:

@@ -5,12 +5,16 @@ A server sees no difference between a client that died and one whose connection 
 
 import hashlib
 import os
+import secrets
 import socket
 from pathlib import Path
-from typing import Literal
 
-Fate = Literal["alive", "dead", "lost"]
-"""A lost process may be either."""
+from durable_agent.policy import Fate
+
+
+def new_owner_name() -> str:
+    """The random part tells this process from an earlier one that had its pid."""
+    return f"{socket.gethostname()}:{os.getpid()}/{secrets.token_hex(6)}"
 
 
 def birthmark() -> str:

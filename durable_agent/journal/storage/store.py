@@ -12,9 +12,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from durable_agent import imports
 from durable_agent.errors import JournalError
-from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.db import Connection, Db
 from durable_agent.journal.storage.locations import Name, backend_at
-from durable_agent.journal.storage.writer import Job, Writer, journal_errors
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.writer import Write, Writer, journal_errors
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Store:
         self._holders = 0
         self._leaving: set[object] = set()
         self._writer = Writer(backend, self._retire)
-        self.submit: Callable[[Job], None] = self._writer.submit
+        self.submit: Callable[[Write], None] = self._writer.submit
 
     @classmethod
     def open(cls, name: Name) -> "Store":
@@ -82,23 +83,33 @@ class Store:
         if retired:
             self._writer.stop()
 
-    def write(self, transition: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def write(self, transition: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **_: P.kwargs) -> T:
         """Blocks until the transition is on disk."""
         waiter: Future[T] = Future()
-        self.submit(Job(lambda db: transition(db, *args, **kwargs), (), waiter))
+        self.submit(Write(transition, args, waiter=waiter))
         return waiter.result()
 
     def read(self, query: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         with journal_errors(self.backend), self.backend.reading() as db:
             return query(db, *args, **kwargs)
 
+    def scan(self, query: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """`read` for a query that may take long."""
+        with journal_errors(self.backend), self.backend.scanning() as db:
+            return query(db, *args, **kwargs)
+
+    def maintain(self, change: Callable[[Connection], T]) -> T:
+        """One transaction of SQL. See `Backend.maintaining`."""
+        with journal_errors(self.backend), self.backend.maintaining() as transaction, transaction() as db:
+            return change(db)
+
     def prepare(self) -> None:
         """Create or migrate the journal now, which otherwise the first write does. Blocks."""
-        self.write(lambda db: None)
+        self.write(lambda tx: None)
 
     def owe(self, transition: Callable[..., Any], *args: Any) -> None:
         """Record something that has happened, without waiting."""
-        self.submit(Job(transition, args, None, owed=True))
+        self.submit(Write(transition, args, owed=True))
 
     def check_up_to_date(self) -> None:
         """Raises while something that has happened cannot be recorded."""

@@ -1,41 +1,50 @@
 """The thread that commits whatever is queued in one transaction, so that many runs share one sync."""
 
+import asyncio
 import queue
+import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.errors import DurableAgentError, JournalError
-from durable_agent.journal.storage.commits import Commit, Mailbox, News
-from durable_agent.journal.storage.db import Backend, Db, UnsettledCommit
+from durable_agent.journal.storage.batch import Batches, Job
+from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, UnsettledCommit
+from durable_agent.journal.storage.transaction import Locked
 from durable_agent.logs import logger
 
 log = logger(__name__)
 
+on_boundary: Callable[[str], None] | None = None
+"""Is told before and after each transition is committed. The crash kit kills its process there."""
+
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
-_CROWD = 64
-"""Half as many tasks keep a loop busy for longer than a quick disk takes to sync."""
+_LARGEST_BATCH = 200
+"""It bounds the locks that a commit holds, and the tasks that one turn of an event loop wakes."""
+
+
+class Commit(asyncio.Future[Any]):
+    """What a task awaits for a queued write. The write happens whatever becomes of that task."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        """The task must learn the result, so its cancellation arrives only with that."""
+        return False
 
 
 @dataclass(slots=True)
-class Job:
-    """A transition. It may run more than once before it commits, so it must change nothing but the database."""
-
-    transition: Callable[..., Any]
-    args: tuple[Any, ...]
-    waiter: Commit | Future[Any] | None
+class Write(Job):
+    waiter: Commit | Future[Any] | None = None
     owed: bool = False
     """It records what has already happened, so it is tried again for as long as the journal is open."""
     failing_since: float | None = None
-    result: Any = None
-    error: BaseException | None = None
+    retry_at: float = 0.0
 
 
 @contextmanager
@@ -56,46 +65,37 @@ def _unusable(backend: Backend, error: Exception) -> JournalError:
 
 
 class Writer:
-    """`on_idle` is called when nothing has been queued for a while. The thread ends if it returns True.
-
-    Transitions and tasks both need the GIL, and a sync does not. So a crowd is committed in two halves, and each half
-    hears of its commit when the other's sync begins.
-    """
+    """`on_idle` is called when nothing has been queued for a while. The thread ends if it returns True."""
 
     def __init__(self, backend: Backend, on_idle: Callable[[], bool]) -> None:
-        self._backend = backend
-        self._on_idle = on_idle
-        self._jobs: deque[Job] = deque()
+        self._backend, self._batches, self._on_idle = backend, Batches(backend), on_idle
+        self._queue: deque[Write] = deque()
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """True asks for a commit, False for a last one."""
-        self._ringing: Mailbox | None = None
+        self._ringing: asyncio.AbstractEventLoop | None = None
         self._alone = False
-        """The last commit had one job, so there is probably nobody to wait for."""
-        self._syncs_quickly = True
-        """The last commit spent less time on the lock and the disk than on its transitions."""
-        self._held: list[Callable[[], None]] = []
-        self._owed: list[Job] = []
+        """The last commit had one write, so there is probably nobody to wait for."""
+        self._owed: list[Write] = []
+        self._locked: list[Write] = []
+        """These wait for a lock of another process, while the rest go on."""
         self.trouble: BaseException | None = None
-        """Why the owed jobs could not be written, while there are any."""
+        """Why the owed writes could not be made, while there are any."""
         self._thread = threading.Thread(target=self._serve, name="durable-agent writer", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
-        self._jobs.append(job)
-        if (self._alone and len(self._jobs) == 1) or not isinstance(job.waiter, Commit):
+    def submit(self, write: Write) -> None:
+        self._queue.append(write)
+        if (self._alone and len(self._queue) == 1) or not isinstance(write.waiter, Commit):
             self._bell.put(True)
-        elif (mailbox := job.waiter.mailbox) is not self._ringing:
-            # Once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
+        elif (loop := write.waiter.get_loop()) is not self._ringing:
+            # Ring once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
             # smaller batch, and fight the loop for the GIL at every statement.
-            self._ringing = mailbox
-            mailbox.loop.call_soon(self._ring, mailbox)
+            self._ringing = loop
+            loop.call_soon(self._ring)
 
-    def _ring(self, mailbox: Mailbox) -> None:
-        if mailbox.busy:  # Those that shared the last commit are to share the next.
-            mailbox.loop.call_soon(self._ring, mailbox)
-        else:
-            self._ringing = None
-            self._bell.put(True)
+    def _ring(self) -> None:
+        self._ringing = None
+        self._bell.put(True)
 
     def stop(self) -> None:
         """Commit what is queued, then close the journal."""
@@ -108,91 +108,107 @@ class Writer:
         return bool(self._owed) and not self._backend.is_gone()
 
     def _serve(self) -> None:
-        while self._serve_once():
-            pass
+        is_stopping = False
+        while not is_stopping or self._queue or self._locked:
+            rings = self._wait()
+            self._serve_once()
+            is_idle = not (rings or self._queue or self._locked or self.owes)
+            is_stopping = is_stopping or not all(rings) or (is_idle and self._on_idle())
         if self._owed:
             log.error("%d records could not be written to %s", len(self._owed), self._backend.location)
         self._backend.close()
 
-    def _serve_once(self) -> bool:
-        try:
-            rings = [self._bell.get(timeout=_RETRY_SECONDS if self._owed else _IDLE_SECONDS)]
-        except queue.Empty:
-            rings = []
+    def _wait(self) -> list[bool]:
+        seconds = _RETRY_SECONDS if self._owed else _IDLE_SECONDS
+        if self._locked:
+            seconds = max(min(write.retry_at for write in self._locked) - time.monotonic(), 0)
+        rings = []
+        with suppress(queue.Empty):
+            rings.append(self._bell.get(timeout=min(seconds, _IDLE_SECONDS)))
         while not self._bell.empty():
             rings.append(self._bell.get())
-        jobs, self._owed = self._owed, []
-        count, is_last = len(self._jobs), not all(rings)
-        is_whole_crowd = count >= _CROWD and not self._held
-        if is_whole_crowd and self._syncs_quickly and not is_last:
-            count //= 2
-            self._bell.put(True)
-        for _ in range(count):
-            jobs.append(self._jobs.popleft())
-        if jobs:
-            self._alone = len(jobs) == 1
-            self._commit(jobs)
-            self._answer(jobs)
-        return not is_last if rings else self.owes or not self._on_idle()
+        return rings
 
-    def _commit(self, jobs: list[Job]) -> None:
-        asked, began, applied = time.perf_counter(), 0.0, 0.0
+    def _serve_once(self) -> None:
+        writes, self._owed = self._owed, []
+        if self._locked:
+            now = time.monotonic()
+            writes += [write for write in self._locked if write.retry_at <= now]
+            self._locked = [write for write in self._locked if write.retry_at > now]
+        writes += [self._queue.popleft() for _ in range(len(self._queue))]
+        for at in range(0, len(writes), _LARGEST_BATCH):
+            batch, self._alone = writes[at : at + _LARGEST_BATCH], len(writes) == 1
+            _cross("before", batch)
+            self._commit(batch)
+            _cross("after", batch)
+            self._answer(batch)
 
-        def apply(db: Db) -> None:
-            nonlocal began, applied
-            began = time.perf_counter()
-            db.set_time()
-            for job in jobs:
-                job.result, job.error = job.transition(db, *job.args), None
-            applied = time.perf_counter()
-            self._post_held()
-
+    def _commit(self, writes: Sequence[Write]) -> None:
         try:
-            self._backend.write(apply)
-            self._syncs_quickly = time.perf_counter() - asked < 2 * (applied - began)
+            self._batches.commit(writes)
+        except UnsettledCommit as error:
+            for write in writes:
+                write.error = UnsettledCommit(str(error), write.result)
         except Exception as error:
-            if began and len(jobs) > 1 and not isinstance(error, UnsettledCommit):
-                # Halving finds the one that fails, without the cost of a savepoint for every job.
-                self._commit(jobs[: len(jobs) // 2])
-                self._commit(jobs[len(jobs) // 2 :])
+            if len(writes) > 1 and self._backend.may_be_one_rows_fault(error):
+                # Halving finds the write that fails, without the cost of a savepoint for each.
+                self._commit(writes[: len(writes) // 2])
+                self._commit(writes[len(writes) // 2 :])
                 return
             failure = _unusable(self._backend, error) if isinstance(error, self._backend.driver_errors) else error
-            for job in jobs:
-                job.error = UnsettledCommit(str(error), job.result) if isinstance(error, UnsettledCommit) else failure
+            for write in writes:
+                write.error = failure
 
-    def _answer(self, jobs: list[Job]) -> None:
-        self._post_held()
-        mail: dict[Mailbox, list[News]] = {}
-        for job in jobs:
-            if job.error and self._keeps_waiting(job):
+    def _answer(self, writes: Sequence[Write]) -> None:
+        news: dict[asyncio.AbstractEventLoop, list[tuple[Commit, Any, BaseException | None]]] = {}
+        for write in writes:
+            if write.error and self._keeps_waiting(write):
                 continue
-            waiter, job.waiter = job.waiter, None
+            waiter, write.waiter = write.waiter, None
             if isinstance(waiter, Commit):
-                mail.setdefault(waiter.mailbox, []).append((waiter, job.result, job.error))
-            elif waiter and job.error:
-                waiter.set_exception(job.error)
+                news.setdefault(waiter.get_loop(), []).append((waiter, write.result, write.error))
             elif waiter:
-                waiter.set_result(job.result)
+                _settle([(waiter, write.result, write.error)])
         if not self._owed:
             self.trouble = None
-        for mailbox, news in mail.items():
-            # The other half may not have queued all of its writes yet.
-            if len(news) >= _CROWD // 2 and len(self._jobs) >= _CROWD // 4:
-                self._held.append(mailbox.hold(news))
-            else:
-                mailbox.post(news)
+        for loop, settled in news.items():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_settle, settled)
 
-    def _post_held(self) -> None:
-        while self._held:
-            self._held.pop()()
-
-    def _keeps_waiting(self, job: Job) -> bool:
-        """Of a job that has failed. An owed one is kept for another try even once its waiter is told."""
-        if job.owed and isinstance(job.error, JournalError):
-            self._owed.append(job)
-            self.trouble = job.error
-            job.failing_since = job.failing_since or time.monotonic()
-            return time.monotonic() - job.failing_since < _OWED_PATIENCE and not self._backend.is_gone()
-        if not job.waiter and not isinstance(job.error, DurableAgentError):
-            log.error("A journal write failed", exc_info=job.error)
+    def _keeps_waiting(self, write: Write) -> bool:
+        """Of a write that has failed. An owed one is kept for another try even once its waiter is told."""
+        now = time.monotonic()
+        write.failing_since = write.failing_since or now
+        waited = now - write.failing_since
+        if isinstance(write.error, Locked):
+            if waited < WRITE_PATIENCE:
+                # At random, so that two processes which each hold a part of what the other needs do not meet again.
+                write.retry_at = now + min(0.002 + waited / 4, _RETRY_SECONDS) * random.random()
+                self._locked.append(write)
+                return True
+            write.error = JournalError(
+                f"Another process has held a run or an effect in {self._backend.location} for {WRITE_PATIENCE:.0f} s; "
+                "it may be frozen. Let it continue or end it, then call again. Nothing is repeated."
+            )
+        if write.owed and isinstance(write.error, JournalError):
+            self._owed.append(write)
+            self.trouble = write.error
+            return waited < _OWED_PATIENCE and not self._backend.is_gone()
+        if not write.waiter and not isinstance(write.error, DurableAgentError):
+            log.error("A journal write failed", exc_info=write.error)
         return False
+
+
+def _settle(news: Sequence[tuple[Commit | Future[Any], Any, BaseException | None]]) -> None:
+    for waiter, result, error in news:
+        if error:
+            waiter.set_exception(error)
+        else:
+            waiter.set_result(result)
+
+
+def _cross(side: str, writes: Sequence[Write]) -> None:
+    if on_boundary:
+        # Each transition is named, since which of them share a commit differs from run to run.
+        for write in writes:
+            on_boundary(f"{side} commit {getattr(write.transition, '__name__', 'write').strip('<>_')}")

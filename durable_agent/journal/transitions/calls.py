@@ -3,22 +3,24 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
-from durable_agent import policy, transcript
+from durable_agent import policy, repeats, transcript
 from durable_agent.errors import CodeChangedError
 from durable_agent.journal.schema import labels
-from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import effects, family, permissions, precedents, questions, rows, waits
+from durable_agent.journal.schema.rows import CALLS, LIKENESS_APPROVED, AttemptRow, QuestionRow
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import effects, entries, family, permissions, precedents, questions, waits
+from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.journal.transitions.family import Stranger
 from durable_agent.journal.transitions.permissions import Grounds
 from durable_agent.journal.transitions.precedents import Precedent
-from durable_agent.journal.transitions.rows import Tenure
 from durable_agent.policy import CallState, Effect, Facts, Failure, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Json
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import Entry, Unseen, as_entry
+from durable_agent.transcript import CallEntry, ReplyEntry, Unseen
 
 
 class Plan(NamedTuple):
@@ -38,35 +40,16 @@ class Plan(NamedTuple):
     """How many times its run has been restored from a backup."""
 
 
-class _Past(NamedTuple):
-    """What has been recorded about an open call, besides its entry."""
-
-    defaults: Json
-    question: int | None = None
-    """The open question about whether it may run."""
-    was_answered: bool = False
-    unread: Sequence[str] | None = None
-    """`Reading.unread` as it was when a person last approved the call."""
-
-
-class _Decided(NamedTuple):
-    action: policy.Action
-    effect: Effect | None
-    grounds: Grounds | None
-
-
 class Ruling(NamedTuple):
     """Where a call stands, and what the engine is to do. It has no `action` once it has ended."""
 
-    call: Entry
+    call: CallEntry
     action: policy.Action | None = None
     effect: Effect | None = None
     before: Effect | None = None
-    """The work before this step's intent, to which withdrawing returns it."""
-    subject: Entry | None = None
+    """The effect before this ruling's intent, to which withdrawing returns it."""
+    subject: CallEntry | None = None
     """The call whose arguments an attempt or `recover` must use."""
-    subject_defaults: Json | None = None
-    """The constant defaults that the subject had, if it is another call."""
     stranger: Stranger | None = None
     """The subject's run, if that is in another thread."""
 
@@ -74,246 +57,212 @@ class Ruling(NamedTuple):
 class Turn(NamedTuple):
     """A reply and its calls, before they have their places."""
 
-    reply: Entry | None
-    """None when the program, not a model, asks for the call."""
-    calls: Sequence[Entry]
-    asked_at: str
-    duration_ms: int
+    reply: ReplyEntry | None
+    """None when the program, not a model, asks for the calls."""
+    calls: Sequence[CallEntry]
 
 
-def record_reply(db: Db, tenure: Tenure, turn: Turn, first: Sequence[Plan]) -> tuple[list[Entry], list[Ruling]]:
-    """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
-    reply, run_id = turn.reply, tenure.run_id
-    last_seq, tools = rows.fence(db, tenure)
-    seq = last_seq + 1
-    db.run(
-        "UPDATE runs SET reply_seq = :seq, last_seq = :last, tools = :tools, updated_at = :now WHERE run_id = :run_id",
-        run_id=run_id,
-        seq=seq,
-        last=seq + len(turn.calls) + bool(turn.calls),
-        tools=labels.with_tools(tools, turn.calls),
-        now=db.stamp,
-    )
-    if reply:
-        reply = as_entry((seq, *reply[1:]))
-        _insert_reply(db, run_id, reply, turn)
-    rulings = []
-    for n, asked in enumerate(turn.calls):
-        call = as_entry((seq + 1 + n, *asked[1:]))
-        rulings.append(_place(db, run_id, call, first[n] if n < len(first) else None))
-    return [reply] if reply else [], rulings
-
-
-def _place(db: Db, run_id: str, call: Entry, plan: Plan | None) -> Ruling:
-    """Insert a call. One that starts at once, as most do, is inserted as started."""
-    seq, ref = call.seq, CallRef(run_id, call.seq)
-    action, effect, _ = _decide(db, ref, call, plan, _Past({})) if plan else (None, None, None)
-    row = {"run_id": run_id, "seq": seq, "kind": "tool", "tool": call.tool, "call_id": call.call_id, "args": call.args}
-    if call.data:
-        row["data"] = call.data
-    if call.secrets:
-        row["secrets"] = call.secrets
-    if not (plan and isinstance(action, policy.Attempt)):
-        db.insert("entries", row)
-        return _advance(db, run_id, call, plan) if plan else Ruling(call)
-    ruling = _intend(db, ref, call, plan, action, effect)
-    row["attempts"], row["start_seq"], row["started_at"] = ruling.call.attempts, seq, db.stamp
-    if ruling.effect:
-        row["work"], row["generation"] = ruling.effect.key, ruling.effect.generation
-    if plan.constants:
-        row["defaults"] = _encoded(_public(call, plan.constants))
-    db.insert("entries", row)
-    return ruling
-
-
-def _insert_reply(db: Db, run_id: str, reply: Entry, turn: Turn) -> None:
-    row = {"run_id": run_id, "seq": reply.seq, "kind": "model", "started_at": turn.asked_at}
-    row["duration_ms"] = turn.duration_ms
-    for column in ("content", "data", "cost", "input_tokens", "output_tokens", "cached_tokens"):
-        if (value := getattr(reply, column)) not in (None, 0):  # Those are the columns' defaults.
-            row[column] = value
-    db.insert("entries", row)
-
-
-def advance(db: Db, tenure: Tenure, seq: int, plan: Plan) -> Ruling:
-    rows.fence(db, tenure)
-    return _advance(db, tenure.run_id, rows.load_call(db, CallRef(tenure.run_id, seq)), plan)
-
-
-def ask_ahead(db: Db, tenure: Tenure, open_calls: Sequence[tuple[int, Plan]]) -> None:
-    """Ask now for the approvals that a reply's later calls will need, so that a person sees them together."""
-    rows.fence(db, tenure)
-    earlier = set()
-    for seq, plan in open_calls:
-        ref = CallRef(tenure.run_id, seq)
-        call = rows.load_call(db, ref)
-        if call.category:
-            continue
-        past = _past(db, ref)
-        decided = _decide(db, ref, call, plan, past)
-        action, identity = decided.action, plan.identity
-        # Don't ask about a duplicate yet: if the first call succeeds, it needs no approval, or another question.
-        likeness = identity and identity.values_marks[0]
-        follows_twin = likeness and likeness in earlier and plan.rules.on_repeat != "run"
-        earlier.add(likeness)
-        is_due = isinstance(action, policy.AskPermission) and (action.is_same or not follows_twin)
-        if is_due or isinstance(action, policy.WaitForAnswer):
-            _ask(db, ref, call, decided, past)
-
-
-def _past(db: Db, ref: CallRef) -> _Past:
-    defaults, question, was_answered, covers = db.one(
-        """SELECT defaults,
-            (SELECT id FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL
-                AND reason <> 'unknown-outcome'),
-            EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IN ('approve', 'retry')),
-            (SELECT covers FROM questions WHERE run_id = :run_id AND seq = :seq AND decision = 'approve'
-                ORDER BY id DESC LIMIT 1)
-        FROM entries WHERE run_id = :run_id AND seq = :seq""",
-        run_id=ref.run_id,
-        seq=ref.seq,
-    )
-    return _Past(json.loads(defaults) if defaults else {}, question, bool(was_answered), permissions.unread(covers))
-
-
-def _decide(db: Db, ref: CallRef, call: Entry, plan: Plan, past: _Past) -> _Decided:
-    rules, identity, constants = plan.rules, plan.identity, plan.constants
+class _Decided(NamedTuple):
+    action: policy.Action
     effect: Effect | None
-    found: list[Precedent] = []
-    if identity:
-        effect, found = precedents.find(db, call, rules, identity)
-        known = {earlier.ref for earlier in found}
-        unseen = (earlier for earlier in plan.unseen if earlier.ref not in known and earlier.ref != effect.done_by)
-        found += precedents.among_unseen(db, call, identity, unseen) if plan.unseen else ()
-    else:
-        effect = effects.current(db, call.effect) if call.effect else None
-    done_by, state = effect and effect.done_by, plan.state
-    if effect and effect.call and effect.state in (policy.DOUBT, policy.RETRY):
-        stranger = family.stranger(db, ref.run_id, effect.call.run_id)
-        if stranger and stranger.had_deps:
-            # This run's deps may stand for another customer, who would be paid, or in whose account nothing is found.
-            state = replace(state, cannot_redo=True)
-            found += precedents.alike(
-                db, [effect.call]
-            )  # A retry that a person has ordered is not pushed aside unasked.
-    if identity and past.unread is not None and (dropped := set(identity.reading.unread) - set(past.unread)):
-        defect = Failure("malformed", f"The tool would ignore {', '.join(sorted(dropped))}.", harmless=True)
-        state = replace(state, defect=defect, cannot_redo=True)
-    imported = None if call.approved == "repeat" else plan.imported
-    facts = Facts(
-        approved=call.approved,
-        is_asked=past.question is not None,
-        is_overtaken=bool(
-            past.question and effect and effect.call and questions.predates(db, past.question, effect.call)
-        ),
-        was_answered=past.was_answered,
-        defaults_changed=bool(past.defaults and constants is not None and precedents.changed(past.defaults, constants)),
-        done_in_this_run=bool(done_by and family.root(db, done_by.run_id) == family.root(db, ref.run_id)),
-        may_repeat=bool(found) or imported is not None,
-        restored=bool(identity and plan.restored and not permissions.has_caught_up(db, ref, call, plan.restored)),
-    )
-    action = policy.decide(rules, state, facts, effect, db.now)
-    if not isinstance(action, policy.AskPermission):
-        return _Decided(action, effect, None)
-    if action.is_same and done_by:
-        found.insert(0, Precedent(done_by, "same", precedents.LIKENESS_APPROVED))
-    needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
-    restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
-    grounds = Grounds(found, imported, restored, needs_approval, past.defaults, _public(call, constants or {}), unread)
-    return _Decided(action, effect, grounds)
+    grounds: Grounds | None
+    question: QuestionRow | None
+    """The open question about whether the call may run."""
 
 
-def _advance(db: Db, run_id: str, call: Entry, plan: Plan) -> Ruling:
+def record_reply(
+    tx: Transaction, tenure: Tenure, turn: Turn, first: Sequence[Plan]
+) -> tuple[list[ReplyEntry], list[Ruling]]:
+    """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
+    run = entries.fence(tx, tenure)
+    run_id, seq, count = run.run_id, run.last_seq + 1, len(turn.calls)
+    tools = labels.with_tools(run.tools, turn.calls)
+    tx.update(run, reply_seq=seq, last_seq=seq + count + bool(count), tools=tools, updated_at=tx.stamp)
+    placed = [tx.put(turn.reply._replace(run_id=run_id, seq=seq))] if turn.reply else []
+    if placed:
+        entries.count_progress(tx, run)
+    calls = [tx.put(call._replace(run_id=run_id, seq=at)) for at, call in enumerate(turn.calls, seq + 1)]
+
+    def begin(planned: tuple[CallEntry, Plan | None]) -> Ruling:
+        call, plan = planned
+        return _advance(tx, call, plan, is_new=True) if plan else Ruling(call)
+
+    return placed, tx.each(zip_longest(calls, first), begin)
+
+
+def advance(tx: Transaction, tenure: Tenure, seq: int, plan: Plan) -> Ruling:
+    entries.fence(tx, tenure)
+    return _advance(tx, entries.call_at(tx, CallRef(tenure.run_id, seq)), plan)
+
+
+def ask_ahead(tx: Transaction, tenure: Tenure, open_calls: Sequence[tuple[int, Plan]]) -> None:
+    """Ask now for the approvals that a reply's later calls will need, so that a person sees them together."""
+    entries.fence(tx, tenure)
+    earlier = set()
+
+    def ask(open_call: tuple[int, Plan]) -> None:
+        seq, plan = open_call
+        call = entries.call_at(tx, CallRef(tenure.run_id, seq))
+        if call.category:
+            return
+        # Don't ask about a duplicate yet: if the first call succeeds, it needs no approval, or another question.
+        likeness = plan.identity and plan.identity.values_marks[0]
+        is_duplicate = likeness and likeness in earlier and plan.rules.on_repeat != "run"
+        earlier.add(likeness)
+        decided = _decide(tx, call, plan)
+        is_due = isinstance(decided.action, policy.AskPermission) and (decided.action.is_same or not is_duplicate)
+        if is_due or isinstance(decided.action, policy.WaitForAnswer):
+            _ask(tx, call, decided)
+
+    tx.each(open_calls, ask)
+
+
+def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False) -> Ruling:
     if call.category:
         return Ruling(call)
-    ref = CallRef(run_id, call.seq)
-    if call.data == transcript.WAITING:
-        outcome = waits.outcome(db, ref, call)
-        return _end(db, ref, call, outcome) if outcome else Ruling(call, policy.Park())
+    if call.waiting:
+        outcome = waits.outcome(tx, call)
+        return _end(tx, call, outcome) if outcome else Ruling(call, policy.Park())
     if call.child and not call.effect:
         return Ruling(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
-    past = _past(db, ref)
-    action, effect, _ = decided = _decide(db, ref, call, plan, past)
+    action, effect, _, _ = decided = _decide(tx, call, plan)
 
+    if isinstance(action, policy.Attempt):
+        return _start(tx, call, plan, action, effect, is_new)
     if isinstance(action, policy.ClearDoubt):
         assert effect and effect.call
-        effects.apply(db, effect, policy.NotFound())
-        rows.note(db, effect.call.run_id, "recovered", call=effect.call.seq, happened=False)
-        return _advance(db, run_id, call, plan)
-    if isinstance(action, policy.Attempt):
-        if plan.constants and plan.constants != past.defaults and not action.redo:
-            _record_defaults(db, ref, _public(call, plan.constants))
-        return _mark_started(db, ref, _intend(db, ref, call, plan, action, effect))
+        effects.apply(tx, effect, policy.NotFound())
+        entries.note(tx, effect.call.run_id, "recovered", call=effect.call.seq, happened=False)
+        return _advance(tx, call, plan)
     if isinstance(action, policy.Reuse):
         assert effect
-        return _end(db, ref, call, precedents.duplicate(db, ref, call, plan.identity, effect))
+        return _end(tx, call, precedents.duplicate(tx, call, plan.identity, effect))
     if isinstance(action, policy.Report):
         if effect:
-            effects.apply(db, effect, policy.CallDropped(ref))
-        return _end(db, ref, call, transcript.reported(action.category, rows.redacted(action.message, call)))
+            effects.apply(tx, effect, policy.CallDropped(call.ref))
+        return _end(tx, call, transcript.reported(action.category, entries.redacted(action.message, call)))
     if isinstance(action, policy.Strand):
         raise CodeChangedError(
             f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
-            f"{run_id!r}. {rows.redacted(action.problem, call)} Resume the run with code that has the tool "
+            f"{call.run_id!r}. {entries.redacted(action.problem, call)} Resume the run with code that has the tool "
             "as it was, or cancel it."
         )
 
     if effect and effect.unsettled and call.effect != effect.key and not isinstance(action, policy.WaitForAnswer):
-        call = call._replace(effect=effect.key)
-        db.run("UPDATE entries SET work = :key WHERE run_id = :run_id AND seq = :seq", key=effect.key, **ref._asdict())
-        if plan.constants and not past.defaults:
-            # A deploy must not change what the call is waiting for.
-            _record_defaults(db, ref, _public(call, plan.constants))
+        # A deploy must not change what the call is waiting for.
+        defaults = call.defaults if call.constants or not plan.constants else _encoded(_public(call, plan.constants))
+        call = tx.update(call, effect=effect.key, defaults=defaults)
     if isinstance(action, policy.Asking):
-        _ask(db, ref, call, decided, past)
+        _ask(tx, call, decided)
     ruling = Ruling(call, action, effect)
-    return (
-        _on_behalf(db, ref, ruling, effect.call)
-        if isinstance(action, policy.AskProvider) and effect and effect.call
-        else ruling
+    return _on_behalf(tx, ruling, effect.call) if isinstance(action, policy.AskProvider) and effect else ruling
+
+
+def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
+    identity, state, constants = plan.identity, plan.state, call.constants
+    effect: Effect | None
+    found: list[Precedent] = []
+    if identity:
+        effect, found = precedents.find(tx, call, plan.rules, identity)
+        if plan.unseen:
+            known = {effect.done_by, *(earlier.ref for earlier in found)}
+            found += precedents.among_unseen(tx, call, identity, (one for one in plan.unseen if one.ref not in known))
+    else:
+        effect = effects.current(tx, call.effect) if call.effect else None
+    if effect and effect.call and effect.state in (policy.DOUBT, policy.RETRY):
+        stranger = family.stranger(tx, call.run_id, effect.call.run_id)
+        if stranger and stranger.had_deps:
+            # This run's deps may stand for another customer, who would be paid, or in whose account nothing is found.
+            state = replace(state, cannot_redo=True)
+            found += precedents.alike(tx, [effect.call])  # A retry that a person ordered is not pushed aside unasked.
+    asked = questions.about(tx, call)
+    if asked and identity and (dropped := permissions.newly_unread(asked, identity.reading.unread)):
+        defect = Failure("malformed", f"The tool would ignore {', '.join(dropped)}.", harmless=True)
+        state = replace(state, defect=defect, cannot_redo=True)
+    question = asked[-1] if asked and not asked[-1].decision and asked[-1].reason != "unknown-outcome" else None
+    done_by, imported = effect and effect.done_by, None if call.approved == "repeat" else plan.imported
+    facts = Facts(
+        approved=call.approved,
+        is_asked=question is not None,
+        is_overtaken=bool(question and effect and effect.call and _predates(tx, question, effect.call)),
+        was_answered=bool(asked) and any(each.decision in ("approve", "retry") for each in asked),
+        defaults_changed=bool(constants and plan.constants is not None and repeats.changed(constants, plan.constants)),
+        done_in_this_run=bool(done_by and len({entries.run_of(tx, ref.run_id).root for ref in (done_by, call)}) == 1),
+        may_repeat=bool(found) or imported is not None,
+        restored=bool(identity and plan.restored and not permissions.has_caught_up(tx, call, plan.restored)),
     )
+    action = policy.decide(plan.rules, state, facts, effect, tx.now)
+    if not isinstance(action, policy.AskPermission):
+        return _Decided(action, effect, None, question)
+    if action.is_same and done_by:
+        found.insert(0, Precedent(done_by, "same", LIKENESS_APPROVED))
+    needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
+    restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
+    grounds = Grounds(found, imported, restored, needs_approval, constants, _public(call, plan.constants or {}), unread)
+    return _Decided(action, effect, grounds, question)
 
 
-def _on_behalf(db: Db, ref: CallRef, ruling: Ruling, sender: CallRef) -> Ruling:
-    """Name the call whose arguments the step is to use."""
-    if sender == ref:
-        return ruling._replace(subject=ruling.call)
-    return ruling._replace(
-        subject=rows.load_call(db, sender),
-        subject_defaults=rows.load_defaults(db, sender),
-        stranger=family.stranger(db, ref.run_id, sender.run_id),
+def _predates(tx: Transaction, question: QuestionRow, ref: CallRef) -> bool:
+    """Whether the question was asked before this call was first attempted."""
+    call = tx.get(CALLS, ref)
+    return bool(call and call.started_at and question.asked_at <= call.started_at)
+
+
+def _start(
+    tx: Transaction, call: CallEntry, plan: Plan, action: policy.Attempt, effect: Effect | None, is_new: bool
+) -> Ruling:
+    """Record the intent of an attempt."""
+    intent, sender = None, effect.call if effect and effect.call and action.redo else call.ref
+    if effect:
+        # After a person's "retry" nothing has happened yet, so later calls are compared with the values sent now.
+        is_own = sender == call.ref and plan.identity and plan.identity.key == effect.key
+        identity = plan.identity if not action.redo or (effect.state == policy.RETRY and is_own) else None
+        intent = effects.apply(tx, effect, policy.Started(plan.rules, sender, tx.owner, plan.defaults), identity)
+    call = tx.update(
+        call,
+        attempts=call.attempts + 1,
+        effect=intent and intent.key,
+        generation=intent and intent.generation,
+        defaults=_encoded(_public(call, plan.constants)) if plan.constants and not action.redo else call.defaults,
+        # A call that starts in its reply's commit needs no position of its own for that.
+        start_seq=call.start_seq or (call.seq if is_new else entries.next_seq(tx, call.run_id)),
+        started_at=call.started_at or tx.stamp,
     )
+    tx.put(AttemptRow(call.run_id, call.seq, call.attempts, tx.stamp, int(plan.state.has_backed_off)))
+    ruling = Ruling(call, action, intent, effect, call)
+    return ruling if sender == call.ref else _on_behalf(tx, ruling, sender)
 
 
-def _ask(db: Db, ref: CallRef, call: Entry, decided: _Decided, past: _Past) -> None:
-    action, effect, grounds = decided
+def _on_behalf(tx: Transaction, ruling: Ruling, sender: CallRef | None) -> Ruling:
+    """Name the call whose arguments are to be used."""
+    assert sender
+    stranger = family.stranger(tx, ruling.call.run_id, sender.run_id)
+    return ruling._replace(subject=entries.call_at(tx, sender), stranger=stranger)
+
+
+def _ask(tx: Transaction, call: CallEntry, decided: _Decided) -> None:
+    action, effect, grounds, question = decided
     if isinstance(action, policy.AskAboutDoubt):
         assert effect
         if not effect.lost:
             # A process that is seen alive past its deadline, as a frozen one is, may send its request at any time.
-            effects.apply(db, effect, policy.PassedDeadline(effect.attempt))
-        questions.ask_about_doubt(db, ref, effect, action.detail)
+            effects.apply(tx, effect, policy.PassedDeadline(effect.attempt))
+        questions.ask_about_doubt(tx, call.ref, effect, action.detail)
     elif isinstance(action, policy.AskPermission):
         assert grounds
-        if has_changed := precedents.changed(past.defaults, grounds.defaults):
-            # What was approved, or was to be retried, is not what would now run.
-            db.run("UPDATE entries SET approved = NULL WHERE run_id = :run_id AND seq = :seq", **ref._asdict())
+        # With other defaults, what was approved or was to be retried is not what would now run.
+        has_changed = repeats.changed(grounds.defaults_then, grounds.defaults)
+        tx.update(call, approved=None if has_changed else call.approved, defaults=_encoded(grounds.defaults))
         if effect:
             # The new defaults also rule out the retry of another call that this one was waiting for.
-            effects.apply(db, effect, policy.CallDropped(effect.call if has_changed and effect.call else ref))
-        _record_defaults(db, ref, grounds.defaults)
-        said = permissions.detail(db, ref, call, grounds), permissions.covered(db, call, grounds)
-        questions.ask(db, ref, action.reason, *said)
-    elif past.question is not None:
-        questions.wait_on(db, ref, past.question)
+            effects.apply(tx, effect, policy.CallDropped(effect.call if has_changed and effect.call else call.ref))
+        said = permissions.detail(tx, call, grounds), permissions.covered(tx, call, grounds)
+        questions.ask(tx, call.ref, action.reason, *said)
+    elif question:
+        questions.wait_on(tx, call.ref, question.id)
 
 
-def _record_defaults(db: Db, ref: CallRef, constants: Json) -> None:
-    sql = "UPDATE entries SET defaults = :defaults WHERE run_id = :run_id AND seq = :seq"
-    db.run(sql, defaults=_encoded(constants), **ref._asdict())
-
-
-def _public(call: Entry, constants: Json) -> Json:
+def _public(call: CallEntry, constants: Json) -> Json:
     """Without the defaults of declared secrets. Pydantic leaves a plain string as it is, also for a `SecretStr`."""
     if not call.secrets:
         return constants
@@ -326,33 +275,6 @@ def _encoded(constants: Json) -> str:
     return storable(to_json(constants))
 
 
-def _intend(db: Db, ref: CallRef, call: Entry, plan: Plan, action: policy.Attempt, effect: Effect | None) -> Ruling:
-    if not effect:
-        return Ruling(call.attempted(None), action, subject=call)
-    sender = effect.call if action.redo and effect.call else ref
-    started = policy.Started(plan.rules, sender, db.backend.owner, plan.defaults)
-    # After a person's "retry" nothing has happened yet, so later calls are compared with the values that are sent now.
-    is_afresh = effect.state == policy.RETRY and sender == ref and plan.identity and plan.identity.key == effect.key
-    intent = effects.apply(db, effect, started, plan.identity if is_afresh or not action.redo else None)
-    ruling = Ruling(call.attempted(effect.key), action, intent, effect, call)
-    return ruling if sender == ref else _on_behalf(db, ref, ruling, sender)
-
-
-def _mark_started(db: Db, ref: CallRef, ruling: Ruling) -> Ruling:
-    db.run(
-        """UPDATE entries SET attempts = :attempts, work = :work, start_seq = coalesce(start_seq, :start_seq),
-            generation = :generation, started_at = coalesce(started_at, :now) WHERE run_id = :run_id AND seq = :seq""",
-        run_id=ref.run_id,
-        seq=ref.seq,
-        attempts=ruling.call.attempts,
-        work=ruling.call.effect,
-        generation=ruling.effect and ruling.effect.generation,
-        start_seq=ref.seq if ruling.call.attempts > 1 else rows.next_seq(db, ref.run_id),
-        now=db.stamp,
-    )
-    return ruling
-
-
-def _end(db: Db, ref: CallRef, call: Entry, outcome: transcript.Outcome) -> Ruling:
-    rows.close_question(db, ref)
-    return Ruling(call.ended(rows.end_call(db, ref, outcome) or outcome))
+def _end(tx: Transaction, call: CallEntry, outcome: transcript.Outcome) -> Ruling:
+    questions.close(tx, call.ref)
+    return Ruling(entries.end_call(tx, call.ref, outcome) or call)

@@ -1,49 +1,46 @@
 """Ending a run and its sub-agents for good, without losing a doubt."""
 
-from durable_agent import clock, policy
+from durable_agent import policy
 from durable_agent.errors import RunConflictError
-from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import effects, family, questions, rows
-from durable_agent.records import CallRef
+from durable_agent.journal.schema.rows import OPEN_CALLS, OPEN_QUESTIONS, Run
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import effects, entries, family, questions
+from durable_agent.transcript import CallEntry
 
 
-def cancel(db: Db, run_id: str, tenant: Tenant) -> None:
+def cancel(tx: Transaction, run_id: str, tenant: Tenant) -> None:
     """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
-    info = lookups.run(db, run_id, tenant)
-    if info.status == "completed":
+    run = entries.run_of(tx, run_id, tenant)
+    if run.status == "completed":
         raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
-    for member in (run_id, *family.below(db, run_id)):
-        _cancel(db, member, lookups.run(db, member, ...).status)
-    if info.status != "cancelled":
-        family.wake(db, info.parent_run_id)
+    tx.each(family.tree(tx, run), lambda member: _cancel(tx, member))
+    if run.status != "cancelled" and run.parent_run_id:
+        family.wake(tx, run.parent_run_id)
 
 
-def _cancel(db: Db, run_id: str, status: str) -> None:
-    if status == "completed":
+def _cancel(tx: Transaction, run: Run) -> None:
+    if run.status == "completed":
         return
-    if status == "cancelled":
-        ask_about_doubts(db, run_id)  # Its owner may have died since.
+    if run.status == "cancelled":
+        ask_about_doubts(tx, run.run_id)  # Its owner may have died since.
         return
-    db.run("UPDATE runs SET status = 'cancelled', due_at = NULL, stranded = 0 WHERE run_id = :run_id", run_id=run_id)
-    db.run("DELETE FROM waiters WHERE run_id = :run_id", run_id=run_id)
-    db.run(
-        """UPDATE questions SET decision = 'closed', decided_at = :now
-        WHERE run_id = :run_id AND decision IS NULL AND reason <> 'unknown-outcome'""",
-        run_id=run_id,
-        now=clock.stamp(),
-    )
-    ask_about_doubts(db, run_id)
-    rows.note(db, run_id, "cancelled")
+    tx.update(run, status="cancelled", due_at=None, stranded=0)
+    questions.stop_waiting(tx, run.run_id)
+    for question in tx.find(OPEN_QUESTIONS, run.run_id):
+        if question.reason != "unknown-outcome":
+            tx.update(question, decision="closed", decided_at=tx.stamp)
+    ask_about_doubts(tx, run.run_id)
+    entries.note(tx, run.run_id, "cancelled")
 
 
-def ask_about_doubts(db: Db, run_id: str) -> None:
+def ask_about_doubts(tx: Transaction, run_id: str) -> None:
     """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
-    sql = "SELECT seq, work, attempts FROM entries WHERE run_id = :run_id AND category IS NULL AND work IS NOT NULL"
-    for seq, key, attempts in db.all(sql, run_id=run_id):
-        ref = CallRef(run_id, seq)
-        effect = effects.apply(db, effects.current(db, key), policy.CallDropped(ref))
+
+    def ask(call: CallEntry) -> None:
+        effect = effects.apply(tx, effects.current(tx, str(call.effect)), policy.CallDropped(call.ref))
         # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
-        if effect.unsettled and attempts:
-            questions.ask_about_doubt(db, ref, effect, effect.why or "its last attempt was still running")
+        if effect.unsettled and call.attempts:
+            questions.ask_about_doubt(tx, call.ref, effect, effect.why or "its last attempt was still running")
+
+    tx.each([call for call in tx.find(OPEN_CALLS, run_id) if call.effect], ask)

@@ -1,24 +1,12 @@
 """A run and the runs of its sub-agents, which are started, limited, cancelled and removed through it."""
 
 import json
-from decimal import Decimal
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from durable_agent import clock, transcript
-from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import rows
-from durable_agent.records import Usage
-
-TREE = """WITH RECURSIVE tree (run_id) AS (
-    SELECT CAST(:run_id AS text) UNION ALL SELECT r.run_id FROM runs r JOIN tree ON r.parent_run_id = tree.run_id
-) SELECT run_id FROM tree"""
-"""The run `:run_id` and every run below it."""
-
-
-class Spent(NamedTuple):
-    steps: int = 0
-    calls: int = 0
-    usage: Usage = Usage(cost=Decimal(0))
+from durable_agent.journal.schema.rows import CHILDREN, Run
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions.entries import run_of
 
 
 class Stranger(NamedTuple):
@@ -29,37 +17,48 @@ class Stranger(NamedTuple):
     had_deps: bool
 
 
-def below(db: Db, run_id: str) -> list[str]:
-    return [member for (member,) in db.all(TREE, run_id=run_id) if member != run_id]
+def tree(tx: Transaction, run: Run) -> list[Run]:
+    """The run and all below it, parents first. Those that can still start a sub-agent are locked."""
+
+    def children(parent: Run) -> list[Run]:
+        if parent.status != "completed":
+            run_of(tx, parent.run_id)
+        return tx.find(CHILDREN, parent.run_id)
+
+    members, level = [], [run]
+    while level:
+        members += level
+        level = [child for found in tx.each(level, children) for child in found]
+    return members
 
 
-def root(db: Db, run_id: str) -> str:
-    (found,) = db.one("SELECT coalesce(root_run_id, run_id) FROM runs WHERE run_id = :run_id", run_id=run_id)
-    return str(found)
+def above(tx: Transaction, run: Run) -> Iterator[Run]:
+    """The nearest first."""
+    while run.parent_run_id:
+        run = run_of(tx, run.parent_run_id)
+        yield run
 
 
-def stranger(db: Db, run_id: str, other: str) -> Stranger | None:
+def share_a_thread(tx: Transaction, one: str, other: str) -> bool:
+    """Whether one run may be told about another's call. Two runs that have no thread may."""
+    return one == other or run_of(tx, one).thread_key == run_of(tx, other).thread_key
+
+
+def stranger(tx: Transaction, run_id: str, other: str) -> Stranger | None:
     """The `other` run, if it is in another thread than this one."""
-    if rows.share_a_thread(db, run_id, other):
+    if share_a_thread(tx, run_id, other):
         return None
-    sql = "SELECT thread_id, metadata, had_deps FROM runs WHERE run_id = :run_id"
-    thread_id, metadata, had_deps = db.one(sql, run_id=root(db, other))
-    return Stranger(thread_id, json.loads(metadata), bool(had_deps))
+    root = run_of(tx, run_of(tx, other).root)
+    return Stranger(root.thread_id, json.loads(root.metadata), bool(root.had_deps))
 
 
-def spent_below(db: Db, run_id: str) -> Spent:
-    found = db.all(
-        f"""SELECT kind, input_tokens, output_tokens, cached_tokens, cost FROM entries
-        WHERE run_id IN ({TREE}) AND run_id <> :run_id AND (kind = 'model' OR category IS NOT NULL OR attempts > 0)""",
-        run_id=run_id,
-    )
-    replies = [transcript.usage(*used) for kind, *used in found if kind == "model"]
-    return Spent(len(replies), len(found) - len(replies), sum(replies, Spent().usage))
-
-
-def wake(db: Db, run_id: str | None) -> None:
+def wake(tx: Transaction, run_id: str) -> None:
     """There is news for a run. Workers continue only roots, so every paused run above it becomes due too."""
-    while run_id:
-        sql = "UPDATE runs SET due_at = :now, due_at_once = 1 WHERE run_id = :run_id AND status = 'paused'"
-        db.run(sql, run_id=run_id, now=clock.stamp())
-        (run_id,) = db.one("SELECT parent_run_id FROM runs WHERE run_id = :run_id", run_id=run_id)
+    run = run_of(tx, run_id)
+    for member in (run, *above(tx, run)):
+        if member.status == "paused":
+            make_due(tx, member, tx.stamp)
+
+
+def make_due(tx: Transaction, run: Run, at: str) -> None:
+    tx.update(run, due_at=at, due_at_once=int(at <= tx.stamp))

@@ -6,10 +6,17 @@ from typing import NamedTuple
 from durable_agent import clock
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.queries import lookups
+from durable_agent.journal.schema.rows import QUESTIONS, WAITERS_OF_RUN, WAITS
+from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import effects, questions, rows, runs, schedule, waits
-from durable_agent.journal.transitions.rows import Tenure
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import effects, entries, family, questions, runs, waits
+from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.records import CallRef, Question, Wait
+from durable_agent.transcript import CallEntry
+
+_NEWS = ""
+"""In place of the time at which a call can go on. It sorts before any."""
 
 
 class Stuck(NamedTuple):
@@ -21,7 +28,7 @@ class Stuck(NamedTuple):
     delegated: bool = False
     """The run inside is a sub-agent's."""
     executing: str | None = None
-    """The key of the work, if an attempt at it was still in flight when its question was asked."""
+    """The key of the effect, if an attempt at it was still in flight when its question was asked."""
 
 
 class Stop(NamedTuple):
@@ -29,49 +36,53 @@ class Stop(NamedTuple):
     waits: list[Wait]
 
 
-def pause(db: Db, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | None:
+def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | None:
     """Returns what the run waits for, or None if there is news for one of the calls and the run goes on."""
-    rows.fence(db, tenure)
-    run_id, dues = tenure.run_id, [waits.next_due(db, tenure.run_id)]
-    for call in stuck:
-        ref = CallRef(run_id, call.seq)
-        if call.nested and not call.delegated:
-            dues.append(_wait_on_nested(db, ref, call.nested))
-        elif _has_news(db, ref, call):
-            return None
-        elif call.executing and not effects.load(db, call.executing).in_flight:
-            # It ended before there was a paused run to wake. Now `recover` or another attempt may settle it.
-            dues.append(clock.stamp())
-    stop = Stop(lookups.pending(db, run_id, ...), waits.open_waits(db, run_id, ...))
-    runs.let_go(db, run_id, "paused", None, questions=[question.id for question in stop.pending])
+    run = entries.fence(tx, tenure)
+    still_open = {question.id for question in questions.awaited_by(tx, run.run_id)}
+    asking = {waiter.seq for waiter in tx.find(WAITERS_OF_RUN, run.run_id) if waiter.question_id in still_open}
+    dues = tx.each(stuck, lambda how: _due(tx, entries.call_at(tx, CallRef(run.run_id, how.seq)), how, asking))
+    if _NEWS in dues:
+        return None
+    ids = [question.id for question in questions.awaited_by(tx, run.run_id)]
+    runs.let_go(tx, run, "paused", None, questions=ids)
     if due_at := min(filter(None, dues), default=None):
-        schedule.make_due(db, run_id, due_at)
-    return stop
+        family.make_due(tx, run, due_at)
+
+    def stop(db: Db) -> Stop:
+        if lookups.run_row(db, run.run_id).status == "cancelled":  # By a later transition of the same commit.
+            raise entries.cancelled(run.run_id)
+        return Stop(lookups.questions(db, ids), lookups.open_waits(db, run.run_id, ...))
+
+    return afterwards(stop)
 
 
-def _has_news(db: Db, ref: CallRef, call: Stuck) -> bool:
-    if call.parked:
-        return waits.outcome(db, ref, rows.load_call(db, ref)) is not None
-    if not call.delegated:
-        return not _is_asked(db, ref)
-    child = lookups.run(db, str(rows.load_call(db, ref).child), ...)
-    for question in lookups.pending(db, child.run_id, ...):
-        questions.wait_on(db, ref, question.id)
-    return child.status != "paused" or child.is_due
+def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str | None:
+    """When the call can go on without anybody's answer, if that is known. `asking` calls wait on an open question."""
+    if how.parked:
+        wait = tx.get(WAITS, call.ref)
+        return _NEWS if not wait or waits.outcome(tx, call) else wait.until
+    if how.delegated:
+        child = entries.run_of(tx, str(call.child))
+        if child.status != "paused" or (child.due_at and child.due_at <= tx.stamp):
+            return _NEWS
+        for question in questions.awaited_by(tx, child.run_id):
+            questions.wait_on(tx, call.ref, question.id)
+        return child.due_at
+    if how.nested:
+        return _wait_on_nested(tx, call.ref, how.nested)
+    if call.seq not in asking:
+        return _NEWS
+    # If it ended before there was a paused run to wake, `recover` or another attempt may now settle it.
+    return tx.stamp if how.executing and not effects.load(tx, how.executing).in_flight else None
 
 
-def _wait_on_nested(db: Db, ref: CallRef, nested: RunPausedError) -> str | None:
-    """Returns when the run is due. The one that its tool started may be in another journal."""
-    sql = "SELECT 1 FROM questions WHERE id = :id AND run_id = :run_id"
-    here = [question.id for question in nested.pending if db.one(sql, id=question.id, run_id=question.run_id)]
-    for question_id in here:
-        questions.wait_on(db, ref, question_id)
-    if here and not _is_asked(db, ref):
-        return clock.stamp()
+def _wait_on_nested(tx: Transaction, ref: CallRef, nested: RunPausedError) -> str | None:
+    """The run that the tool started may be in another journal."""
+    found = tx.each(nested.pending, lambda question: tx.get(QUESTIONS, (question.run_id, question.id)))
+    here = list(filter(None, found))
+    for question in here:
+        questions.wait_on(tx, ref, question.id)
+    if here and all(question.decision for question in here):
+        return tx.stamp
     return min((clock.stamp(wait.until) for wait in getattr(nested, "waits", ()) if wait.until), default=None)
-
-
-def _is_asked(db: Db, ref: CallRef) -> bool:
-    sql = """SELECT 1 FROM waiters w JOIN questions q ON q.id = w.question_id
-        WHERE w.run_id = :run_id AND w.seq = :seq AND q.decision IS NULL"""
-    return bool(db.one(sql, **ref._asdict()))

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import forms, repeats, transcript
-from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import family, precedents, rows
+from durable_agent.journal.schema.rows import APPROVALS, CALLS, QuestionRow
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import entries, family, precedents, questions
 from durable_agent.journal.transitions.precedents import Precedent
-from durable_agent.records import CallRef, Question
+from durable_agent.records import CallRef
 from durable_agent.repeats import Json
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.transcript import Entry, arguments_of
+from durable_agent.transcript import CallEntry, arguments_of
 
 _MOST_DESCRIBED = 3
 _STORIES = {
@@ -37,9 +38,9 @@ class Grounds(NamedTuple):
     unread: Sequence[str]
 
 
-def detail(db: Db, ref: CallRef, call: Entry, grounds: Grounds) -> str:
+def detail(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
     """It follows "the call has not run:"."""
-    said = [_compared(db, ref, call, grounds, earlier) for earlier in grounds.precedents[:_MOST_DESCRIBED]]
+    said = [_compared(tx, call, grounds, earlier) for earlier in grounds.precedents[:_MOST_DESCRIBED]]
     if (more := len(grounds.precedents) - _MOST_DESCRIBED) > 0:
         said.append(f"it may repeat {more:,} more such calls")
     if grounds.imported is not None:
@@ -52,109 +53,99 @@ def detail(db: Db, ref: CallRef, call: Entry, grounds: Grounds) -> str:
         )
     if grounds.needs_approval:
         said.append("it also needs approval, which approving this question gives" if said else "it needs approval")
-    if change := precedents.changed(grounds.defaults_then, grounds.defaults):
+    if change := repeats.changed(grounds.defaults_then, grounds.defaults):
         said.append(f"its defaults have changed: {change}")
     if shown := {name: value for name, value in grounds.defaults.items() if forms.loose(value)}:
         said.append(f"it runs with the defaults {_listed(shown, 2000)}")
     return ". ".join([said[0], *(part[0].upper() + part[1:] for part in said[1:])])
 
 
-def covered(db: Db, call: Entry, grounds: Grounds) -> str:
+def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
     """What an approval of the question will settle, for `approve` to read."""
     sent = forms.exact(arguments_of(call.args))
-    is_same = grounds.imported is not None or any(
-        earlier.why == "same" or forms.exact(arguments_of(rows.load_call(db, earlier.ref).args)) == sent
-        for earlier in grounds.precedents
-    )
+
+    def is_equal(earlier: Precedent) -> bool:
+        return earlier.why == "same" or forms.exact(arguments_of(entries.call_at(tx, earlier.ref).args)) == sent
+
+    is_same = grounds.imported is not None or any(tx.each(grounds.precedents, is_equal))
     calls = [[*earlier.ref, earlier.waiver] for earlier in grounds.precedents]
     return storable(to_json({"calls": calls, "same": is_same, "restored": grounds.restored, "unread": grounds.unread}))
 
 
-def earlier_calls(covers: str | None) -> list[CallRef]:
-    return [CallRef(run_id, seq) for run_id, seq, _ in json.loads(covers or "{}").get("calls", ())]
+def repeats_what_is_done(tx: Transaction, question: QuestionRow) -> bool:
+    found = tx.each(question.earlier_calls, lambda ref: tx.get(CALLS, ref))
+    return question.reason == "repeat" and any(call and call.category == "ok" for call in found)
 
 
-def repeats_what_is_done(db: Db, question: Question) -> bool:
-    (covers,) = db.one("SELECT covers FROM questions WHERE id = :id", id=question.id)
-    sql = "SELECT 1 FROM entries WHERE run_id = :run_id AND seq = :seq AND category = 'ok'"
-    return question.reason == "repeat" and any(db.one(sql, **ref._asdict()) for ref in earlier_calls(covers))
+def newly_unread(asked: Sequence[QuestionRow], unread: Sequence[str]) -> list[str]:
+    """The arguments that the tool would now ignore, though it read them when a person last approved the call."""
+    approvals = [question for question in asked if question.decision == "approve"]
+    then = approvals[-1].covered.get("unread") if approvals else None
+    return [] if then is None else sorted(set(unread) - set(then))
 
 
-def unread(covers: str | None) -> Sequence[str] | None:
-    names: Sequence[str] | None = json.loads(covers or "{}").get("unread")
-    return names
-
-
-def approve(db: Db, question: Question) -> None:
-    (text,) = db.one("SELECT covers FROM questions WHERE id = :id", id=question.id)
+def approve(tx: Transaction, question: QuestionRow) -> None:
+    call = entries.call_at(tx, question.about)
     # A repeat that format 1 asked about was always of the same effect.
-    covers: Json = json.loads(text) if text else {"calls": [], "same": question.reason == "repeat"}
-    db.run(
-        """UPDATE entries SET approved = CASE approved WHEN 'repeat' THEN approved ELSE :approved END
-        WHERE run_id = :run_id AND seq = :seq""",
-        approved="repeat" if covers.get("same") else "approval",
-        run_id=question.run_id,
-        seq=question.seq,
-    )
-    for run_id, seq, waiver in covers["calls"]:
-        sql = "UPDATE entries SET waived = :waiver WHERE run_id = :run_id AND seq = :seq AND waived < :waiver"
-        db.run(sql, run_id=run_id, seq=seq, waiver=waiver)
-        if waiver:
-            _warn(db, CallRef(run_id, seq), question)
+    covers = question.covered or {"calls": [], "same": question.reason == "repeat"}
+    tx.update(call, approved="repeat" if covers.get("same") or call.approved == "repeat" else "approval")
+
+    def waive(covered: tuple[str, int, int]) -> None:
+        run_id, seq, waiver = covered
+        if waiver and (earlier := tx.get(CALLS, (run_id, seq))):
+            tx.update(earlier, waived=max(earlier.waived, waiver))
+            _warn(tx, earlier.ref, question)
+
+    tx.each(covers["calls"], waive)
 
 
-def _warn(db: Db, earlier: CallRef, approved: Question) -> None:
+def _warn(tx: Transaction, earlier: CallRef, approved: QuestionRow) -> None:
     """Whoever answers the earlier call's open question must learn that a later call may have taken its place."""
-    sql = "SELECT id, detail, covers FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL"
-    if found := db.one(sql, **earlier._asdict()):
-        number, detail, text = found
-        covers = json.loads(text or "{}")
-        covers["calls"] = [*covers.get("calls", ()), [approved.run_id, approved.seq, 0]]
-        detail += (
-            f". A person has since approved call {approved.seq} of run {approved.run_id!r}, "
+    if question := questions.open_about(tx, earlier):
+        covers = question.covered | {"calls": [*question.covered.get("calls", ()), [*approved.about, 0]]}
+        detail = (
+            f"{question.detail}. A person has since approved call {approved.seq} of run {approved.run_id!r}, "
             "which may have taken its place"
         )
-        sql = "UPDATE questions SET detail = :detail, covers = :covers WHERE id = :id"
-        db.run(sql, id=number, detail=storable(detail), covers=storable(to_json(covers)))
+        tx.update(question, detail=detail, covers=to_json(covers))
 
 
-def has_caught_up(db: Db, ref: CallRef, call: Entry, restored: int) -> bool:
+def has_caught_up(tx: Transaction, call: CallEntry, restored: int) -> bool:
     """Whether a person has found, since the latest restore, that a call of this tool had not happened.
 
     That says nothing about the other tools: after a refusal, the run may have gone on to use them.
     """
-    found = db.all(
-        f"""SELECT q.covers FROM questions q JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
-        WHERE q.run_id IN ({family.TREE}) AND q.decision = 'approve' AND e.tool = :tool""",
-        run_id=family.root(db, ref.run_id),
-        tool=call.tool,
-    )
-    return any(json.loads(covers or "{}").get("restored") == restored for (covers,) in found)
+    members = family.tree(tx, entries.run_of(tx, entries.run_of(tx, call.run_id).root))
+    approvals = [
+        question for found in tx.each(members, lambda run: tx.find(APPROVALS, run.run_id)) for question in found
+    ]
+    recent = [question for question in approvals if question.covered.get("restored") == restored]
+    return call.tool in tx.each(recent, lambda question: entries.call_at(tx, question.about).tool)
 
 
-def _compared(db: Db, ref: CallRef, call: Entry, grounds: Grounds, earlier: Precedent) -> str:
-    stranger = family.stranger(db, ref.run_id, earlier.ref.run_id)
+def _compared(tx: Transaction, call: CallEntry, grounds: Grounds, earlier: Precedent) -> str:
+    stranger = family.stranger(tx, call.run_id, earlier.ref.run_id)
     elsewhere = f" in another thread, {stranger.thread_id!r}" if stranger and stranger.thread_id else ""
     story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}{elsewhere}")
-    original = rows.load_call(db, earlier.ref)
-    if not original.category and original.data != transcript.WAITING:
-        is_sent = precedents.may_have_happened(db, original.effect)
+    original = entries.call_at(tx, earlier.ref)
+    if not original.category and not original.waiting:
+        is_sent = precedents.may_have_happened(tx, original)
         story += ". " + (
             "It was sent and never confirmed, so check with the provider" if is_sent else "It may still run"
         )
-    if original.data == transcript.ERASED:
+    if original.erased:
         return f"{story}. The arguments of that call have been erased"
     then, now = arguments_of(original.args), arguments_of(call.args)
     if earlier.why == "same" and then == now:
         return story
-    change = precedents.changed(rows.load_defaults(db, earlier.ref), grounds.defaults)
+    change = repeats.changed(original.constants, grounds.defaults)
     if forms.exact(then) != forms.exact(now) or earlier.why != "alike":
         return f"{story}. {_both(original, call)}"
     cause = f"the default of {change}" if change else "a default, a validator, a type or the tool's function differs"
     return f"{story}. {_both(original, call)}, but {cause}"
 
 
-def _both(original: Entry, call: Entry) -> str:
+def _both(original: CallEntry, call: CallEntry) -> str:
     # A deploy may have declared a secret between the two calls.
     declared = to_json([path for each in (original, call) for path in json.loads(each.secrets or "[]")])
     then, now = (transcript.shown(each.args, declared)[0] for each in (original, call))

@@ -1,171 +1,96 @@
-"""Transitions that ask a person, and that take the answer."""
+"""Opening and closing questions, and the runs that wait for them. `answers.py` takes a person's answer."""
 
-from typing import NamedTuple
+from typing import Any
 
-from durable_agent import clock, policy, transcript
-from durable_agent.errors import DecisionError
-from durable_agent.journal.queries import lookups
-from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.storage.db import Db
-from durable_agent.journal.transitions import effects, permissions, rows
+from durable_agent.journal.schema.rows import (
+    CALLS,
+    OPEN_QUESTIONS,
+    QUESTION_BY_ID,
+    QUESTIONS,
+    QUESTIONS_OF_CALL,
+    WAITERS,
+    WAITERS_OF_QUESTION,
+    WAITERS_OF_RUN,
+    QuestionRow,
+    Waiter,
+)
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import entries, family
 from durable_agent.policy import Effect
-from durable_agent.records import DECISIONS, CallRef, Decision, Question, Reason
+from durable_agent.records import CallRef, Reason
 from durable_agent.text import storable
-from durable_agent.transcript import Result
-
-OPERATOR_SAYS = "The operator says: "
+from durable_agent.transcript import CallEntry
 
 
-class Answer(NamedTuple):
-    decision: Decision
-    result: Result | None
-    message: str | None
-    by: str | None
-    note: str | None
+def by_id(tx: Transaction, question_id: int) -> QuestionRow | None:
+    found = tx.find(QUESTION_BY_ID, question_id)
+    return tx.get(QUESTIONS, (found[0].run_id, question_id)) if found else None
 
 
-def ask(db: Db, about: CallRef, reason: Reason, detail: str, covers: str) -> None:
+def about(tx: Transaction, call: CallEntry | None) -> list[QuestionRow]:
+    """Oldest first."""
+    return tx.find(QUESTIONS_OF_CALL, call.ref) if call and call.questioned else []
+
+
+def open_about(tx: Transaction, ref: CallRef) -> QuestionRow | None:
+    """A call has at most one open question."""
+    asked = about(tx, tx.get(CALLS, ref))
+    return asked[-1] if asked and not asked[-1].decision else None
+
+
+def awaited_by(tx: Transaction, run_id: str) -> list[QuestionRow]:
+    """The open questions about a run's calls, and those about other runs' calls that it waits on. Oldest first."""
+    own = {question.id: question for question in tx.find(OPEN_QUESTIONS, run_id)}
+    others = {waiter.question_id for waiter in tx.find(WAITERS_OF_RUN, run_id)} - own.keys()
+    found = tx.each(others, lambda question_id: by_id(tx, question_id))
+    return sorted([*own.values(), *(question for question in found if question and not question.decision)])
+
+
+def ask(tx: Transaction, ref: CallRef, reason: Reason, detail: str, covers: str) -> None:
     """Open a question about whether a call may run."""
-    wait_on(db, about, _open(db, about, reason, detail, covers=covers))
+    tx.put(Waiter(*ref, _open(tx, ref, reason, detail, covers=covers).id))
 
 
-def ask_about_doubt(db: Db, asker: CallRef, effect: Effect, detail: str) -> None:
+def ask_about_doubt(tx: Transaction, asker: CallRef, effect: Effect, detail: str) -> None:
     """Open a question, or join the one that is open. A doubt has one question, whichever call meets it."""
-    about = effect.call or asker
-    found = db.one(
-        "SELECT id, reason, detail FROM questions WHERE run_id = :run_id AND seq = :seq AND decision IS NULL",
-        **about._asdict(),
-    )
-    if found and found[1] != "unknown-outcome":
-        # An answer to the old question would have been given without knowing this.
-        rows.close_question(db, about)
-        found = None
-    if found and not found[2].startswith(storable(detail)):
-        db.run("UPDATE questions SET detail = :detail WHERE id = :id", id=found[0], detail=storable(detail))
-    wait_on(db, asker, found[0] if found else _open(db, about, "unknown-outcome", detail, doubted=effect))
+    ref = effect.call or asker
+    question = open_about(tx, ref)
+    if not (question and question.reason == "unknown-outcome"):
+        close(tx, ref)  # An answer to an earlier question would have been given without knowing this.
+        question = _open(tx, ref, "unknown-outcome", detail, effect=effect.key, idempotency_key=effect.provider_key)
+    elif not question.detail.startswith(storable(detail)):
+        tx.update(question, detail=detail)
+    wait_on(tx, asker, question.id)
 
 
-def _open(
-    db: Db, about: CallRef, reason: Reason, detail: str, covers: str | None = None, doubted: Effect | None = None
-) -> int:
-    (number,) = db.one(
-        """INSERT INTO questions (run_id, seq, reason, work, idempotency_key, detail, covers, asked_at)
-        VALUES (:run_id, :seq, :reason, :work, :idempotency_key, :detail, :covers, :now) RETURNING id""",
-        **about._asdict(),
-        reason=reason,
-        work=doubted and doubted.key,
-        idempotency_key=doubted and doubted.provider_key,
-        detail=storable(detail),
-        covers=covers,
-        now=clock.stamp(),
-    )
-    return int(number)
+def _open(tx: Transaction, ref: CallRef, reason: Reason, detail: str, **more: Any) -> QuestionRow:
+    tx.update(entries.call_at(tx, ref), questioned=1)
+    return tx.put(QuestionRow(tx.new_question_id(), *ref, reason, storable(detail), tx.stamp, **more))
 
 
-def wait_on(db: Db, waiter: CallRef, question_id: int) -> None:
-    db.run(
-        "INSERT INTO waiters (run_id, seq, question_id) VALUES (:run_id, :seq, :id) ON CONFLICT DO NOTHING",
-        **waiter._asdict(),
-        id=question_id,
-    )
+def wait_on(tx: Transaction, waiter: CallRef, question_id: int) -> None:
+    if not tx.get(WAITERS, (*waiter, question_id)):
+        tx.put(Waiter(*waiter, question_id))
 
 
-def predates(db: Db, question_id: int, call: CallRef) -> bool:
-    """Whether the question was asked before this call was first attempted."""
-    sql = """SELECT 1 FROM questions q, entries e
-        WHERE q.id = :id AND e.run_id = :run_id AND e.seq = :seq AND q.asked_at <= e.started_at"""
-    return bool(db.one(sql, id=question_id, **call._asdict()))
+def stop_waiting(tx: Transaction, run_id: str) -> None:
+    for waiter in tx.find(WAITERS_OF_RUN, run_id):
+        tx.delete(waiter)
 
 
-def resolve(db: Db, question_id: int, answer: Answer, tenant: Tenant) -> Question:
-    question, key, earlier, earlier_by = lookups.question(db, question_id, tenant)
-    about, choices = CallRef(question.run_id, question.seq), DECISIONS[question.reason]
-    if answer.decision not in choices:
-        raise DecisionError(
-            f"Question {question_id} ({question.reason}) takes {', '.join(choices)}; not {answer.decision}."
-        )
-    if earlier:
-        _check_same(db, question, answer, earlier, earlier_by)
-        return question
-
-    ended = [about]
-    if question.reason == "unknown-outcome":
-        effect = effects.current(db, key)
-        if effect.lost and not policy.can_answer(effect, answer.decision):
-            raise DecisionError(
-                f"Question {question_id} cannot be answered {answer.decision!r} yet: {effect.owner} may be executing "
-                f"the attempt until its deadline, {clock.stamp(effect.deadline)}. Answer after that."
-            )
-        if not policy.can_answer(effect, answer.decision):
-            raise DecisionError(
-                f"Question {question_id} cannot be answered yet: an attempt is still running in {effect.owner}. "
-                "Wait for it to end, or end that process."
-            )
-        effect = effects.apply(db, effect, policy.ANSWERS[answer.decision])
-        if lookups.run(db, question.run_id, ...).status == "cancelled":
-            effects.apply(db, effect, policy.CallDropped(about))
-        if answer.decision in ("skip", "abandon"):
-            ended += _twins(db, question_id, key, about)
-    elif answer.decision == "approve":
-        permissions.approve(db, question)
-
-    rows.wake_waiters(db, about)
-    db.run(
-        """UPDATE questions SET decision = :decision, message = :message, note = :note, decided_by = :by,
-            decided_at = :now WHERE id = :id""",
-        id=question_id,
-        decision=answer.decision,
-        message=answer.message,
-        note=answer.note,
-        by=answer.by,
-        now=clock.stamp(),
-    )
-    rows.note(
-        db, about.run_id, "decision", call=about.seq, question=question_id, decision=answer.decision, by=answer.by
-    )
-    if answer.message:
-        for ref in ended:
-            rows.leave_word(db, ref, OPERATOR_SAYS + answer.message)
-    if answer.decision == "deny" and permissions.repeats_what_is_done(db, question):
-        # Told only of the denial, the model would take the effect for missing, and say so or try other words.
-        rows.leave_word(db, about, "An earlier call like it was carried out.")
-    if outcome := _outcome(answer):
-        for ref in ended:
-            rows.end_call(db, ref, outcome)
-            rows.close_question(db, ref)
-    return question
+def close(tx: Transaction, ref: CallRef, decision: str = "closed", by: str | None = None) -> None:
+    """Events have overtaken the open question about this call, if there is one."""
+    if question := open_about(tx, ref):
+        wake_waiters(tx, question)
+        tx.update(question, decision=decision, decided_by=by, decided_at=tx.stamp)
 
 
-def _check_same(db: Db, question: Question, answer: Answer, earlier: str, by: str | None) -> None:
-    if earlier == "closed":
-        raise DecisionError(f"Question {question.id} no longer needs an answer. Look at run {question.run_id!r} again.")
-    recorded = rows.load_call(db, CallRef(question.run_id, question.seq)).result
-    other_result = answer.result is not None and answer.result != recorded
-    if earlier != answer.decision or other_result:
-        who = f" by {by}" if by else ""
-        how = " with another result" if earlier == answer.decision else ""
-        raise DecisionError(f"Question {question.id} was already answered {earlier!r}{who}{how}. That decision stands.")
+def wake_waiters(tx: Transaction, question: QuestionRow) -> None:
+    """There is news for the runs that have paused on this question."""
 
+    def wake(waiter: Waiter) -> None:
+        run = entries.run_of(tx, waiter.run_id)
+        if run.status == "paused" and tx.get(WAITERS, waiter):
+            family.make_due(tx, run, tx.stamp)
 
-def _twins(db: Db, question_id: int, key: str, about: CallRef) -> list[CallRef]:
-    found = db.all(
-        """SELECT w.run_id, w.seq FROM waiters w JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
-        WHERE w.question_id = :id AND e.work = :key AND e.category IS NULL""",
-        id=question_id,
-        key=key,
-    )
-    # A call from another thread may be another customer's. It is judged anew when its run goes on.
-    return [CallRef(*row) for row in found if row != about and rows.share_a_thread(db, row[0], about.run_id)]
-
-
-def _outcome(answer: Answer) -> transcript.Outcome | None:
-    """None for the decisions after which the call is attempted."""
-    if answer.decision == "done":
-        return transcript.returned(answer.result, "" if answer.result else "An operator confirmed that this was done.")
-    if answer.decision == "skip":
-        return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
-    if answer.decision == "abandon":
-        return transcript.reported(policy.GIVEN_UP.category, policy.GIVEN_UP.message)
-    if answer.decision == "deny":
-        return transcript.reported("not-run", "An operator denied this call, so it was not run.")
-    return None
+    tx.each(tx.find(WAITERS_OF_QUESTION, question.id), wake)

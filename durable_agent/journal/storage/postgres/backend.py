@@ -1,10 +1,9 @@
 """A journal in its own schema of a PostgreSQL database.
 
 One session both writes and holds the advisory lock that shows this process as alive, so every commit proves that
-the lock was held. Writers take turns, as on SQLite, which is what lets the transitions be the same.
+the lock was held. `link.py` has what that session says to the server.
 """
 
-import hashlib
 import os
 import sqlite3
 import threading
@@ -20,15 +19,23 @@ from sqlalchemy.exc import DBAPIError
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema import formats, tables, versions
 from durable_agent.journal.storage import processes
-from durable_agent.journal.storage.db import Backend, Db, UnsettledCommit
+from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link, Stale, UnsettledCommit
 from durable_agent.journal.storage.postgres import sessions
-from durable_agent.journal.storage.postgres.pipeline import Refused
-from durable_agent.journal.storage.postgres.sessions import Session
-from durable_agent.journal.storage.processes import Fate
-from durable_agent.journal.storage.sqlite.locks import WRITE_PATIENCE, new_owner_name
+from durable_agent.journal.storage.postgres.link import PostgresLink, Queries
+from durable_agent.journal.storage.postgres.pipeline import Pipeline, Refused
+from durable_agent.journal.storage.postgres.sessions import Session, lock_key
+from durable_agent.policy import Fate
 
+# The writer finds every row through an index. Its plans are made once, perhaps while the tables are still empty.
+_WRITER_SETTINGS = """SET durable_agent.sound = 'true'; SET plan_cache_mode = force_generic_plan; SET jit = off;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"""
+_CONFLICTS = ("40001", "40P01", "55P03")
+"""A serialisation failure, a deadlock and a lock's timeout, after each of which the transaction is made again."""
+_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+# By default the planner reads every entry to spare itself a thousand look-ups, at 25 times the cost.
+_INDEXED_READS = "SET random_page_cost = 1.1; SET jit = off"
 _READ_BACK_PATIENCE = 10.0
-_inherited: list[Db] = []
+_inherited: list[Session] = []
 """Kept for ever in a forked child: closing one would end its parent's session."""
 
 
@@ -39,12 +46,13 @@ class Postgres(Backend):
         self.location = location
         self._schema = str(url.query.get("schema", "durable_agent"))
         self.engine = sessions.engine_for(url.difference_update_query(["schema"]))
-        self._turn_key = _lock_key(hashlib.sha256(self._schema.encode()).hexdigest())
         self._owner = ""
         self._held_lock: int | None = None
         """The key of the lock that the latest writer session took."""
         self._commits = 0
         self._writer: Session | None = None
+        self._pipeline: Pipeline | None = None
+        self._has_format_1 = False
         self._reader: Session | None = None
         self._writer_turn = threading.Lock()
         self._reader_turn = threading.RLock()
@@ -57,43 +65,77 @@ class Postgres(Backend):
         return self.engine.raw_connection()
 
     def is_alive(self, db: Db, owner: str) -> bool:
-        if owner == self._owner and db is self._writer:
-            return True
-        (free,) = db.one("SELECT pg_try_advisory_xact_lock_shared(:key)", key=_lock_key(owner.rpartition("/")[2]))
+        if owner == self._owner and isinstance(db, Queries):
+            return True  # The session that holds the lock would be granted it again.
+        (free,) = db.one("SELECT pg_try_advisory_xact_lock_shared(:key)", key=lock_key(owner.rpartition("/")[2]))
         # The server takes a moment to notice a death.
         return not free and _local_fate(owner) != "dead"
 
     def fate(self, db: Db, owner: str) -> Fate:
         return "alive" if self.is_alive(db, owner) else _local_fate(owner)
 
-    def write(self, changes: Callable[[Db], None]) -> None:
+    @contextmanager
+    def writing(self) -> Iterator[Link]:
         with self._writer_turn:
-            db = self._begin()
+            earlier = self._writer
+            session, pipeline = self._writer_session()
+            self._commits += 1
+            owner, number, link = self._owner, self._commits, None
             try:
-                changes(db)
-                self._commit(db)
-            except BaseException:
-                with suppress(psycopg.Error):
-                    _roll_back(db)
+                link = PostgresLink(session, pipeline, number, self._has_format_1)
+                yield link
+            except BaseException as error:
+                if isinstance(error, psycopg.Error) and not isinstance(error, Refused):
+                    self._drop_writer()
+                    if link and link.writes and link.has_sent_commit and self._has_committed(owner, number):
+                        return
+                    if session is earlier:
+                        raise Stale from error
+                elif link and not link.has_sent_commit:
+                    self._roll_back(pipeline)
+                if isinstance(error, Refused) and error.sqlstate in _CONFLICTS:
+                    raise Stale from error
                 raise
 
+    def may_be_one_rows_fault(self, error: Exception) -> bool:
+        return self._writer is not None and not isinstance(error, JournalError)
+
     @contextmanager
-    def _own_session(self) -> Iterator[Db]:
+    def maintaining(self) -> Iterator[Callable[[], AbstractContextManager[Connection]]]:
+        """On a session of its own, so that this process's runs do not wait for it."""
+
+        @contextmanager
+        def transaction() -> Iterator[Connection]:
+            with db.connection.transaction():
+                yield db
+
+        with self._own_session() as db:
+            _limit_idling(db)
+            db.script(_INDEXED_READS)
+            yield transaction
+
+    @contextmanager
+    def _own_session(self) -> Iterator[Session]:
         with self._opening() as db, closing(db):
             yield db
 
     @contextmanager
+    def scanning(self) -> Iterator[Connection]:
+        with closing(self._open_reader()) as db:
+            db.script(_SNAPSHOT)
+            yield db
+
+    @contextmanager
     def reading(self) -> Iterator[Db]:
-        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         with self._reader_turn:
             if self._reader:
                 try:
-                    self._reader.script(begin)
+                    self._reader.script(_SNAPSHOT)
                 except psycopg.Error:
                     self._drop_reader()
             if not self._reader:
                 self._reader = self._open_reader()
-                self._reader.script(begin)
+                self._reader.script(_SNAPSHOT)
             try:
                 yield self._reader
             finally:
@@ -118,7 +160,7 @@ class Postgres(Backend):
         with create_engine("sqlite://", creator=lambda: copy).begin() as connection:
             tables.create(connection)
         copy.execute("BEGIN")
-        with self.reading() as db:
+        with self.scanning() as db:
             for name, table in tables.metadata.tables.items():
                 columns, marks = ", ".join(table.columns.keys()), ", ".join("?" * len(table.columns))
                 rows = db.cursor.stream(f"SELECT {columns} FROM {name}")
@@ -143,68 +185,52 @@ class Postgres(Backend):
 
     def close(self) -> None:
         with self._writer_turn, self._reader_turn:
-            if self._writer:
+            if self._pipeline:
                 with suppress(psycopg.Error):
-                    self._writer.changes("DELETE FROM writers WHERE owner = :owner", owner=self._owner)
+                    self._pipeline.send("DELETE FROM writers WHERE owner = $1", [self._owner])
+                    self._pipeline.wait()
             self._drop_writer()
             self._drop_reader()
 
     def _drop_writer(self) -> None:
         if self._writer:
             self._writer.close()
-        self._writer = None
+        self._writer = self._pipeline = None
 
     def _drop_reader(self) -> None:
         if self._reader:
             self._reader.close()
         self._reader = None
 
-    def _begin(self) -> Session:
-        if self._writer:
-            try:
-                return self._take_turn(self._writer)
-            except Refused:
-                _roll_back(self._writer)
-                raise
-            except psycopg.Error:
-                self._drop_writer()
-        self._writer = self._open_writer()
-        return self._take_turn(self._writer)
-
-    def _take_turn(self, db: Session) -> Session:
-        db.run("BEGIN")
-        if db.one(f"SELECT pg_backend_pid(), pg_advisory_xact_lock({self._turn_key})")[0] != db.connection.server_pid:
-            self._drop_writer()
-            raise sessions.shared_sessions(self)
-        return db
-
-    def _commit(self, db: Session) -> None:
-        self._commits += 1
-        number = self._commits
-        db.run(
-            """UPDATE writers SET commits = :number, since = now()
-            WHERE owner = :owner AND pg_current_xact_id_if_assigned() IS NOT NULL""",
-            owner=self._owner,
-            number=number,
-        )
+    def _writer_session(self) -> tuple[Session, Pipeline]:
         try:
-            db.execute("COMMIT", {})
-        except Refused:
-            raise  # It was rolled back. The session holds other runs, and is sound.
+            if self._pipeline:
+                self._pipeline.check_connection()
         except psycopg.Error:
             self._drop_writer()
-            if not self._has_committed(self._owner, number):
-                raise
+        if not (self._writer and self._pipeline):
+            self._writer = self._open_writer()
+            self._pipeline = Pipeline(self._writer.connection)
+        return self._writer, self._pipeline
+
+    def _roll_back(self, pipeline: Pipeline) -> None:
+        try:
+            pipeline.send("ROLLBACK", ())
+            with suppress(Refused):
+                pipeline.wait()
+        except psycopg.Error:
+            self._drop_writer()
 
     def _has_committed(self, owner: str, number: int) -> bool:
-        """The acknowledgement was lost. Once the turn is free, that transaction has ended one way or the other."""
+        """The acknowledgement was lost. If the commit is still on its way, it will find its session's row closed."""
         give_up_at = time.monotonic() + _READ_BACK_PATIENCE
         while True:
             try:
-                db = self._begin()
-                found = db.one("SELECT commits FROM writers WHERE owner = :owner", owner=owner)
-                _roll_back(db)
-                return bool(found and found[0] == number)
+                _, pipeline = self._writer_session()
+                pipeline.send("UPDATE writers SET commits = -1 WHERE owner = $1 AND commits < $2", [owner, number])
+                found = pipeline.send("SELECT 1 FROM writers WHERE owner = $1 AND commits = $2", [owner, number])
+                pipeline.wait()
+                return bool(found.rows())
             except (psycopg.Error, DBAPIError, JournalError) as error:
                 self._drop_writer()
                 if time.monotonic() > give_up_at:
@@ -219,14 +245,13 @@ class Postgres(Backend):
 
     def _open_writer(self) -> Session:
         """Under a new name: what the last session held may have been taken over since."""
-        self._owner = owner = f"{new_owner_name()}.{processes.birthmark()}"
+        self._owner = owner = f"{processes.new_owner_name()}.{processes.birthmark()}"
         with self._opening() as db:
             self._end_abandoned_session(db)
-            # A process that freezes in the middle of its turn would otherwise stop every other for good.
-            db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
+            _limit_idling(db)
             if self._revision(db) != formats.REVISIONS[-1]:
                 self._migrate(db)
-            self._held_lock = _lock_key(owner.rpartition("/")[2])
+            self._held_lock = lock_key(owner.rpartition("/")[2])
             db.run("SELECT pg_advisory_lock(:key)", key=self._held_lock)
             db.run("INSERT INTO writers (owner, since) VALUES (:owner, now())", owner=owner)
             # Each commit renews `since`, so a row that is still needed for a read-back is never this old.
@@ -234,7 +259,8 @@ class Postgres(Backend):
             for (other,) in db.all(f"SELECT owner FROM writers WHERE {old}"):
                 if not self.is_alive(db, other):
                     db.run(f"DELETE FROM writers WHERE owner = :owner AND {old}", owner=other)
-            db.start_pipeline()
+            self._has_format_1 = versions.has_format_1(db)
+            db.script(_WRITER_SETTINGS)
         return db
 
     def _end_abandoned_session(self, db: Session) -> None:
@@ -252,7 +278,7 @@ class Postgres(Backend):
 
     def _migrate(self, db: Session) -> None:
         with self.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection:
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({self._turn_key})")
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({db.journal_key})")
             revision = self._revision(db)
             # Creating needs a right on the database that a role with a ready schema may lack.
             if not db.one("SELECT 1 FROM pg_namespace WHERE nspname = :name", name=self._schema):
@@ -265,8 +291,7 @@ class Postgres(Backend):
     def _open_reader(self) -> Session:
         with self._opening() as db:
             versions.require_current(self._revision(db), self.location)
-            # By default the planner reads every entry to spare itself a thousand look-ups, at 25 times the cost.
-            db.script("SET random_page_cost = 1.1; SET jit = off")
+            db.script(_INDEXED_READS)
         return db
 
     def _revision(self, db: Db) -> str | None:
@@ -274,13 +299,9 @@ class Postgres(Backend):
         return versions.revision_of(db, {name for (name,) in found}, self.location)
 
 
-def _roll_back(db: Session) -> None:
-    db.execute("ROLLBACK", {})
-
-
-def _lock_key(hex_digits: str) -> int:
-    """Far above the small numbers that applications tend to lock."""
-    return 0x0DA << 48 | int(hex_digits[:12], 16)
+def _limit_idling(db: Session) -> None:
+    """A process that freezes in the middle of a transaction would otherwise keep its locks for good."""
+    db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
 
 
 def _local_fate(owner: str) -> Fate:

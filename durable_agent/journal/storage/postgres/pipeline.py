@@ -1,44 +1,47 @@
 """Statements that go to PostgreSQL without waiting for the answers to earlier ones.
 
 This is libpq's pipeline mode with a Sync message after every statement. psycopg's own `pipeline()` leaves those out,
-and until it gets one the server does not count a session as idle: a frozen writer would keep its turn for ever.
+and until it gets one the server does not count a session as idle: a frozen writer would keep its locks for ever.
 """
 
 import select
-from collections.abc import Iterator
+from collections import deque
 from typing import Any
 
 import psycopg
 import psycopg.abc
-from psycopg.adapt import PyFormat, Transformer
-from psycopg.pq import ConnStatus, ExecStatus
+from psycopg.adapt import Transformer
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from durable_agent.journal.storage.db import Values
 from durable_agent.journal.storage.postgres.stalls import WatchedConnection
 
-_MOST_PREPARED = 200
-_MOST_UNREAD = 500
-"""Few enough for the socket to hold their answers. A server that waits to send them is not idle either."""
+_MOST_PREPARED = 500
 
 
 class Refused(psycopg.DatabaseError):
     """The server has answered every statement, and one has failed. After any other error, nothing is known."""
 
 
-class _Answer:
-    """As much of a cursor as `Db` uses."""
+class Answer:
+    """To one statement. It comes with the pipeline's next `wait`."""
 
-    def __init__(self, result: PGresult, transformer: psycopg.abc.Transformer) -> None:
-        self.rowcount = result.command_tuples
-        self._result, self._transformer = result, transformer
+    def __init__(self, transformer: psycopg.abc.Transformer) -> None:
+        self.result: PGresult | None = None
+        self._transformer = transformer
+        self._rows: list[Any] | None = None
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.fetchall())
+    @property
+    def has_come(self) -> bool:
+        return self.result is not None
 
-    def fetchall(self) -> list[Any]:
-        self._transformer.set_pgresult(self._result)
-        return self._transformer.load_rows(0, self._result.ntuples, tuple)
+    def rows(self) -> list[Any]:
+        assert self.result
+        if self._rows is None:
+            self._transformer.set_pgresult(self.result)
+            self._rows = self._transformer.load_rows(0, self.result.ntuples, tuple)
+        return self._rows
 
 
 class Pipeline:
@@ -47,65 +50,66 @@ class Pipeline:
     def __init__(self, connection: WatchedConnection) -> None:
         self._connection = connection
         self._wire, self._transformer = connection.pgconn, Transformer(connection)
-        self._prepared: dict[object, bytes] = {}
-        self._unread = 0
+        self._prepared: dict[str, bytes] = {}
+        self._preparing: dict[Answer, str] = {}
+        self._unanswered: deque[Answer] = deque()
+        self._count = 0
         self._wire.enter_pipeline_mode()
 
-    def execute(self, sql: str, values: Values) -> _Answer:
-        self.send(sql, values)
-        return self._read()
-
-    def send(self, sql: str, values: Values) -> None:
-        """A failure is raised by whichever call reads the answers."""
-        if self._unread >= _MOST_UNREAD:
-            self._read()
-        dumped = self._transformer.dump_sequence(values, [PyFormat.TEXT] * len(values))
-        types = self._transformer.types
-        if values and (name := self._prepared.get((sql, types)) or self._prepare(sql, types)):
-            self._wire.send_query_prepared(name, dumped)
+    def send(self, sql: str, values: Values) -> Answer:
+        """The server works out the type of each value from its place in the statement."""
+        texts = [None if value is None else str(value).encode() for value in values]
+        if values and (name := self._prepared.get(sql) or self._prepare(sql)):
+            self._wire.send_query_prepared(name, texts)
         else:
-            self._wire.send_query_params(sql.encode(), dumped, types)
-        self._sync()
+            self._wire.send_query_params(sql.encode(), texts)
+        return self._sync()
 
-    def _read(self) -> _Answer:
-        """Wait for all answers. Returns the last one, or raises the first failure."""
-        results: list[PGresult] = []
+    def wait(self) -> None:
+        """For all answers. Raises the first failure."""
+        failed = None
         try:
-            while self._unread:
-                self._read_one(results)
+            while self._unanswered:
+                while self._wire.is_busy():
+                    self._wait(select.POLLIN)
+                result = self._wire.get_result()
+                if result and result.status == ExecStatus.PIPELINE_SYNC:
+                    self._preparing.pop(self._unanswered.popleft(), None)
+                elif result and result.status == ExecStatus.FATAL_ERROR:
+                    failed = failed or result
+                    self._prepared.pop(self._preparing.get(self._unanswered[0], ""), None)
+                elif result:
+                    self._unanswered[0].result = result
+                elif self._wire.status == ConnStatus.BAD:
+                    raise psycopg.OperationalError("the connection is lost")
         finally:
-            # Also when the connection is lost, since the server may have said why.
-            if failed := next((result for result in results if result.status == ExecStatus.FATAL_ERROR), None):
-                kind = psycopg.OperationalError if self._unread else Refused
-                raise kind(failed.error_message.decode(errors="replace").strip())
-        return _Answer(results[-1], self._transformer)
+            if failed:  # Also when the connection is lost, since the server may have said why.
+                # The rest of the server's message may quote the values.
+                message = (failed.error_field(DiagnosticField.MESSAGE_PRIMARY) or failed.error_message).decode()
+                error = (psycopg.OperationalError if self._unanswered else Refused)(message.strip())
+                error.sqlstate = (failed.error_field(DiagnosticField.SQLSTATE) or b"").decode()
+                raise error
 
-    def _read_one(self, results: list[PGresult]) -> None:
-        while self._wire.is_busy():
-            self._wait(select.POLLIN)
-        result = self._wire.get_result()
-        if result and result.status == ExecStatus.PIPELINE_SYNC:
-            self._unread -= 1
-        elif result:
-            results.append(result)
-        elif self._wire.status == ConnStatus.BAD:
-            raise psycopg.OperationalError("the connection is lost")
+    def check_connection(self) -> None:
+        """Raises if the server has closed it. Finding that out from a commit would leave the commit's fate unknown."""
+        while self._connection.poll(select.POLLIN, 0):
+            self._wire.consume_input()
 
-    def _prepare(self, sql: str, types: tuple[int, ...] | None) -> bytes | None:
+    def _prepare(self, sql: str) -> bytes | None:
         if len(self._prepared) >= _MOST_PREPARED:
             return None
-        name = b"durable_agent_%d" % len(self._prepared)
-        self._wire.send_prepare(name, sql.encode(), types)
-        self._sync()
-        self._read()
-        self._prepared[sql, types] = name
+        self._count += 1
+        name = self._prepared[sql] = b"durable_agent_%d" % self._count
+        self._wire.send_prepare(name, sql.encode())
+        self._preparing[self._sync()] = sql
         return name
 
-    def _sync(self) -> None:
+    def _sync(self) -> Answer:
         self._wire.pipeline_sync()
-        self._unread += 1
+        self._unanswered.append(answer := Answer(self._transformer))
         while self._wire.flush():
             self._wait(select.POLLIN | select.POLLOUT)
+        return answer
 
     def _wait(self, events: int) -> None:
         self._connection.wait_for_socket(events)

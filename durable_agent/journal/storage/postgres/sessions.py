@@ -1,7 +1,8 @@
 """Opening sessions on a PostgreSQL server, set up so that its defaults cannot weaken the journal."""
 
 import functools
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -10,11 +11,10 @@ from sqlalchemy import URL, Engine, NullPool, create_engine, event
 from sqlalchemy.exc import ArgumentError
 
 from durable_agent.errors import InvalidInputError, JournalError
-from durable_agent.journal.storage.db import Backend, Db
+from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Lock
 from durable_agent.journal.storage.postgres import urls
-from durable_agent.journal.storage.postgres.pipeline import Pipeline
 from durable_agent.journal.storage.postgres.stalls import WatchedConnection
-from durable_agent.journal.storage.sqlite.locks import WRITE_PATIENCE
+from durable_agent.text import to_json
 
 _OLDEST_SERVER = 14
 _VANISHED_AFTER_MS = 30_000
@@ -34,6 +34,27 @@ _SETTINGS = f"""
     SET default_transaction_isolation = 'read committed'; SET DateStyle = 'ISO';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
 """
+
+TRY_LOCKS = """SELECT at - 1 FROM json_array_elements_text($2) WITH ORDINALITY AS given (name, at)
+    WHERE NOT (pg_try_advisory_xact_lock_shared($1) AND pg_try_advisory_xact_lock(hashtextextended(name, $1)))"""
+"""Given the journal's key and `lock_names`, it lists the positions of those that another transaction holds."""
+MOST_LOCKS = 2000
+"""The server keeps all locks in one table of a fixed size. A transaction that needs more than this takes `LOCK_ALL`."""
+LOCK_ALL = "SELECT set_config('lock_timeout', '500ms', true), pg_advisory_xact_lock($1)"
+
+
+def lock_names(locks: Sequence[Lock]) -> str:
+    return to_json([f"{kind} {name}" for kind, name in locks])
+
+
+def lock_key(hex_digits: str) -> int:
+    """Far above the small numbers that applications tend to lock."""
+    return 0x0DA << 48 | int(hex_digits[:12], 16)
+
+
+def _journal_key(schema: str) -> int:
+    """Every writer holds this lock shared, and a migration holds it alone."""
+    return lock_key(hashlib.sha256(schema.encode()).hexdigest())
 
 
 @functools.lru_cache(maxsize=16)
@@ -61,23 +82,30 @@ def engine_for(url: URL) -> Engine:
     return engine
 
 
-class Session(Db):
+class Session(Connection):
     _numbered = True
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, schema: str) -> None:
         super().__init__(backend)
         self.connection: WatchedConnection = self.cursor.connection
         raw: Any = psycopg.RawCursor(self.connection)
-        self._execute = self._send = raw.execute
+        self._execute, self.journal_key = raw.execute, _journal_key(schema)
 
-    def start_pipeline(self) -> None:
-        """From now on `run` and `insert` do not wait for the server, and `script` cannot be used."""
-        pipeline = Pipeline(self.connection)
-        self._execute, self._send = pipeline.execute, pipeline.send
+    def lock(self, locks: Iterable[Lock]) -> set[Lock]:
+        tried, key = list(set(locks)), self.journal_key
+        if len(tried) > MOST_LOCKS:
+            self._execute("SELECT pg_advisory_xact_lock($1)", [key])
+            return set()
+        return {tried[at] for (at,) in self._execute(TRY_LOCKS, [key, lock_names(tried)])}
 
     def script(self, sql: str) -> Any:
         """Several statements in one round trip. Returns the cursor, at the first one's result."""
         return self.cursor.execute(sql, prepare=False)
+
+    def follow_indexes(self) -> None:
+        # The statistics of a queue are from when it was empty, so the planner expects one row where a burst has put
+        # thousands, and would read and sort them all to find the first.
+        self.script("SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off")
 
     def close(self) -> None:
         with suppress(psycopg.Error):
@@ -87,7 +115,7 @@ class Session(Db):
 @contextmanager
 def opening(backend: Backend, schema: str) -> Iterator[Session]:
     """A new session, which outlives the block unless that fails."""
-    db = Session(backend)
+    db = Session(backend, schema)
     try:
         info = db.connection.info
         if (version := info.server_version // 10000) < _OLDEST_SERVER:
@@ -101,7 +129,7 @@ def opening(backend: Backend, schema: str) -> Iterator[Session]:
             )
         # A pooler makes up the pid that it tells its clients. The check comes before any setting, since the
         # journal's search_path would stay on a shared session and hide the application's own tables.
-        if db.connection.server_pid != info.backend_pid and _is_shared(db):
+        if db.connection.server_pid != info.backend_pid and _is_shared(db, schema):
             raise shared_sessions(backend)
         db.script(f'{_SETTINGS} SET tcp_user_timeout = {_VANISHED_AFTER_MS}; SET search_path = "{schema}"')
         yield db
@@ -117,9 +145,9 @@ def shared_sessions(backend: Backend) -> JournalError:
     )
 
 
-def _is_shared(db: Session) -> bool:
+def _is_shared(db: Session, schema: str) -> bool:
     """Such a pool gives a second client the first one's session, or the first one another."""
-    with closing(Session(db.backend)) as other:
+    with closing(Session(db.backend, schema)) as other:
         other.script("BEGIN")
         first = db.connection.server_pid
         shared = other.connection.current_pid() == first or db.connection.current_pid() != first

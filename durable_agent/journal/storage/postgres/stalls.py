@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 import psycopg
 
-from durable_agent.journal.storage.sqlite.locks import WRITE_PATIENCE
+from durable_agent.journal.storage.db import WRITE_PATIENCE
 
 T = TypeVar("T")
 
@@ -63,17 +63,17 @@ class WatchedConnection(psycopg.Connection[Any]):
     def wait_for_socket(self, events: int) -> None:
         """Block until one of these `select.poll` events. If the connection stalls, close it and raise."""
         heard_at = time.monotonic()
-        while not self._poll(events, SILENCE * 1000):
+        while not self.poll(events, SILENCE * 1000):
             self._close_if_stalled(heard_at)
 
-    def _poll(self, events: int, milliseconds: float) -> bool:
+    def poll(self, events: int, milliseconds: float) -> bool:
         poll = select.poll()
         poll.register(self.pgconn.socket, events)
         return bool(poll.poll(milliseconds))
 
     def _close_if_stalled(self, heard_at: float) -> None:
         # The server is also idle if it has just finished, and then its answer is on the way.
-        if self._may_be_working(time.monotonic() - heard_at) or self._poll(select.POLLIN, _LATE_ANSWER_MS):
+        if self._may_be_working(time.monotonic() - heard_at) or self.poll(select.POLLIN, _LATE_ANSWER_MS):
             return
         self.pgconn.finish()
         raise psycopg.errors.ConnectionTimeout(

@@ -5,16 +5,16 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema import formats, versions
-from durable_agent.journal.storage.db import Backend, Db
+from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link
 from durable_agent.journal.storage.sqlite import files, upkeep
-from durable_agent.journal.storage.sqlite.locks import WRITE_PATIENCE, Locks
+from durable_agent.journal.storage.sqlite.link import SQLiteLink
+from durable_agent.journal.storage.sqlite.locks import Locks
 
 NEW_JOURNAL = Path(formats.__file__).with_name("new_journal.sql")
 """What `schema.create` says to SQLite. `python -m durable_agent.journal.schema.tables` writes it."""
@@ -22,7 +22,8 @@ NEW_JOURNAL = Path(formats.__file__).with_name("new_journal.sql")
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
 # A resume reads each page once, and a page of fresh memory costs more than reading it again. Changed pages may
 # outgrow the cache, so that a large commit does not write them twice.
-_WRITER_SETTINGS = "PRAGMA cache_size = 100; PRAGMA cache_spill = 2000"
+# The log grows for as long as a reader holds an old snapshot, and without a limit it would keep that size.
+_WRITER_SETTINGS = "PRAGMA cache_size = 100; PRAGMA cache_spill = 2000; PRAGMA journal_size_limit = 4194304"
 
 
 class SQLite(Backend):
@@ -37,10 +38,12 @@ class SQLite(Backend):
         self._locks = Locks(path)
         self._file: files.Identity = None
         self._open: files.OpenFiles | None = None
-        self._writer: Db | None = None
-        self._reader: Db | None = None
+        self._writer: Connection | None = None
+        self._reader: Connection | None = None
         self._writer_turn = threading.Lock()
         self._reader_turn = threading.RLock()
+        self._scanner_turn = threading.Lock()
+        self._has_format_1 = False
 
     @property
     def owner(self) -> str:
@@ -49,27 +52,52 @@ class SQLite(Backend):
     def is_alive(self, db: Db, owner: str) -> bool:
         return self._locks.is_alive(owner)
 
-    def write(self, changes: Callable[[Db], None]) -> None:
-        def transaction(db: Db) -> None:
-            db.cursor.execute("BEGIN IMMEDIATE")
-            changes(db)
-            db.cursor.execute("COMMIT")
+    @contextmanager
+    def writing(self) -> Iterator[Link]:
+        with self._lend_writer() as db:
+            yield SQLiteLink(db, self._has_format_1, self._locks.acquire)
 
-        self._alone(transaction)
+    def maintaining(self) -> AbstractContextManager[Callable[[], AbstractContextManager[Connection]]]:
+        return nullcontext(self._transaction)
 
-    def _alone(self, task: Callable[[Db], Any]) -> Any:
-        """Lend the writing connection, while no other process writes."""
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        with self._alone() as db:
+            db.run("BEGIN IMMEDIATE")
+            yield db
+            db.run("COMMIT")
+
+    @contextmanager
+    def _alone(self) -> Iterator[Connection]:
+        with self._lend_writer() as db:
+            self._locks.acquire()
+            yield db
+
+    @contextmanager
+    def _lend_writer(self) -> Iterator[Connection]:
+        """The borrower takes the write lock when it needs it, so that others need not wait while it decides."""
         with self._writer_turn:
             self._check_place()
             db = self._writer or self._connect_writer()
-            self._locks.acquire()
             try:
-                return task(db)
+                yield db
             except BaseException:
                 db.cursor.connection.rollback()
                 raise
             finally:
                 self._locks.release()
+
+    def may_be_one_rows_fault(self, error: Exception) -> bool:
+        return self._writer is not None and not isinstance(error, JournalError)
+
+    @contextmanager
+    def scanning(self) -> Iterator[Connection]:
+        with self._scanner_turn:
+            with self.reading():  # It checks the file and its format.
+                db = Connection(self)
+            with closing(db):
+                db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
+                yield db
 
     @contextmanager
     def reading(self) -> Iterator[Db]:
@@ -115,11 +143,12 @@ class SQLite(Backend):
         upkeep.wipe(self._alone, self.location)
 
     def copy_into(self, copy: sqlite3.Connection) -> None:
-        with self.reading() as db:
+        with self.scanning() as db:
             db.cursor.connection.backup(copy)
 
     def pause_for_fork(self) -> None:
         # A child that inherits an open connection believes that it holds locks which it does not.
+        self._scanner_turn.acquire()
         self._writer_turn.acquire()
         self._reader_turn.acquire()
         self._disconnect()
@@ -130,6 +159,7 @@ class SQLite(Backend):
         else:
             self._reader_turn.release()
             self._writer_turn.release()
+            self._scanner_turn.release()
 
     def close(self) -> None:
         with self._writer_turn, self._reader_turn:
@@ -151,17 +181,18 @@ class SQLite(Backend):
             raise
         return connection
 
-    def _connect_writer(self) -> Db:
+    def _connect_writer(self) -> Connection:
         files.check_writable(self.location)
         db = self._reopen_writer() or self._open_writer()
         self._open = files.OpenFiles(self.location, self._file)
         db.cursor.executescript(_WRITER_SETTINGS)
+        self._has_format_1 = versions.has_format_1(db)
         return db
 
-    def _reopen_writer(self) -> Db | None:
+    def _reopen_writer(self) -> Connection | None:
         """The short way back after a rest, unless something else has been copied over the file."""
         if self._file is not None:
-            db = Db(self)
+            db = Connection(self)
             try:
                 if self._revision_in(db) == formats.REVISIONS[-1] and db.one("PRAGMA journal_mode") == ("wal",):
                     self._writer = db
@@ -170,7 +201,7 @@ class SQLite(Backend):
                     db.close()
         return self._writer
 
-    def _open_writer(self) -> Db:
+    def _open_writer(self) -> Connection:
         if self._file is None:
             files.create(self.location)
         self._revision()  # Another program's file is refused before anything appears beside it.
@@ -178,7 +209,7 @@ class SQLite(Backend):
         self._locks.acquire()
         try:
             revision = self._revision()
-            db = Db(self)
+            db = Connection(self)
             try:
                 self._prepare(db, revision)
             except BaseException:
@@ -189,7 +220,7 @@ class SQLite(Backend):
         self._writer = db
         return db
 
-    def _prepare(self, db: Db, revision: str | None) -> None:
+    def _prepare(self, db: Connection, revision: str | None) -> None:
         if revision is None:
             db.run("PRAGMA auto_vacuum = INCREMENTAL")
         _switch_to_wal(db.cursor)
@@ -211,7 +242,7 @@ class SQLite(Backend):
             assert error.orig
             raise error.orig from None
 
-    def _open_reader(self) -> Db:
+    def _open_reader(self) -> Connection:
         if not os.path.exists(self.location):
             raise JournalError(f"There is no journal at {self.location}. Check the path.")
         versions.require_current(self._revision(), self.location)
@@ -222,7 +253,7 @@ class SQLite(Backend):
         """A current journal's connection stays open for reading. Closing the last one would copy the whole log."""
         files.check_kind(self.location)
         with self._reader_turn:
-            db, revision = self._reader or Db(self), None
+            db, revision = self._reader or Connection(self), None
             try:
                 db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
                 revision = self._revision_in(db)

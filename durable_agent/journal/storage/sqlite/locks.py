@@ -5,19 +5,12 @@ The kernel drops a lock when its process dies, however it dies, and keeps it whi
 
 import fcntl
 import os
-import secrets
-import socket
 import time
 from contextlib import suppress
 
 from durable_agent.errors import JournalError
-
-WRITE_PATIENCE = 60.0
-
-
-def new_owner_name() -> str:
-    """The random part tells this process from an earlier one that had its pid."""
-    return f"{socket.gethostname()}:{os.getpid()}/{secrets.token_hex(6)}"
+from durable_agent.journal.storage.db import WRITE_PATIENCE
+from durable_agent.journal.storage.processes import new_owner_name
 
 
 class Locks:
@@ -29,8 +22,8 @@ class Locks:
         self._write_fd: int | None = None
         self._own_fd: int | None = None
 
-    def acquire(self) -> None:
-        """Become the one process that may write or checkpoint, and show as alive from now on.
+    def acquire(self) -> float:
+        """Become the one process that may write or checkpoint, and show as alive. Returns the seconds waited.
 
         SQLite's own lock is not enough: before 3.51.3, a write that races another connection's checkpoint
         can corrupt the file.
@@ -42,7 +35,7 @@ class Locks:
                 os.mkdir(self._folder, mode | (mode & 0o444) >> 2)
             self._write_fd = self._open(os.path.join(self._folder, "write"))
         # A blocking flock has no deadline, and the holder may be frozen.
-        began = None
+        began, waited = None, 0.0
         while not _try_lock(self._write_fd, fcntl.LOCK_EX):
             began = began or time.monotonic()
             waited = time.monotonic() - began
@@ -59,6 +52,7 @@ class Locks:
             except BaseException:
                 self.release()
                 raise
+        return waited
 
     def try_acquire(self) -> bool:
         """`acquire` without the wait, for a process that has written before."""

@@ -1,0 +1,125 @@
+"""What a run starts from: its own entries, its thread's, and the calls that its model has not seen finish."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+from durable_agent import transcript
+from durable_agent.journal.queries.lookups import TREE
+from durable_agent.journal.schema import codec
+from durable_agent.journal.schema.rows import CALLS, EFFECTS, ENTRIES, IS_HISTORY, RUNS, Run
+from durable_agent.journal.storage.db import Db
+from durable_agent.records import Usage
+from durable_agent.transcript import CallEntry, Entry, Unseen
+
+_POSITION = "(SELECT id FROM runs WHERE run_id = :run_id)"
+_UNSEEN = codec.joined(
+    CALLS.only("run_id", "seq", "tool", "category", "content", "waiting"),
+    RUNS.only("run_id", "root_run_id", "status", "owner"),
+    codec.values("top.kind", f"top.id <= {_POSITION}"),
+)
+
+
+class Spent(NamedTuple):
+    steps: int = 0
+    calls: int = 0
+    usage: Usage = Usage(cost=Decimal(0))
+    estimated_tokens: int = 0
+    """What the providers did not count."""
+
+
+def entries(db: Db, run_id: str) -> list[Entry]:
+    return db.rows(ENTRIES, f"FROM entries e WHERE e.run_id = :run_id AND {IS_HISTORY} ORDER BY e.seq", run_id=run_id)
+
+
+def spent_below(db: Db, run_id: str, own: Sequence[Entry]) -> Spent:
+    """By the sub-agents of the run that has these entries."""
+    if not any(entry.kind == "tool" and entry.child for entry in own):
+        return Spent()
+    found = db.all(
+        f"""SELECT kind, estimated_tokens, input_tokens, output_tokens, cached_tokens, cost FROM entries
+        WHERE run_id IN ({TREE}) AND run_id <> :run_id AND (kind = 'model' OR category IS NOT NULL OR attempts > 0)""",
+        run_id=run_id,
+    )
+    replies = [transcript.usage(*used) for kind, _, *used in found if kind == "model"]
+    return Spent(len(replies), len(found) - len(replies), sum(replies, Spent().usage), sum(row[1] for row in found))
+
+
+def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]:
+    """The runs of a thread, or those `before` one of them, as a history in which every call has ended."""
+    found = db.rows(
+        ENTRIES,
+        f"""FROM runs r JOIN entries e ON e.run_id = r.run_id
+        WHERE r.thread_key = :key {f"AND r.id < {_POSITION}" if before else ""}
+            AND r.removed IS NULL AND r.kind = 'agent' AND {IS_HISTORY} ORDER BY r.id, e.seq""",
+        key=thread_key,
+        run_id=before,
+    )
+    for at, entry in enumerate(found):
+        if entry.kind == "tool" and not entry.category:
+            found[at] = _left_open(db, entry)
+        elif entry.data and entry.kind in ("prompt", "tool") and not _has_reply(found, at):
+            # An attachment may be why there was no reply, and the provider would refuse every later run for it too.
+            found[at] = transcript.without_attachments(entry)
+    return found
+
+
+def _has_reply(found: list[Entry], at: int) -> bool:
+    kinds = (found[n].kind for n in range(at + 1, len(found)))
+    return next((kind for kind in kinds if kind in ("prompt", "model")), None) == "model"
+
+
+def _left_open(db: Db, call: CallEntry) -> CallEntry:
+    status, is_asked = db.one(
+        """SELECT status, EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND decision IS NULL)
+        FROM runs WHERE run_id = :run_id""",
+        run_id=call.run_id,
+    )
+    fate: transcript.RunFate = "cancelled" if status == "cancelled" else "asked" if is_asked else "unfinished"
+    found = db.rows(EFFECTS, "FROM work w WHERE key = :key", key=call.effect) if call.effect else ()
+    return transcript.left_open(call, any(row.effect.may_have_happened for row in found), fate)
+
+
+def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
+    """The calls, in the thread of this root or else in its tree, that a run's model is not shown as finished."""
+    where = "r.thread_key = :key" if root.thread_key else f"r.run_id IN ({TREE})"
+    # Nobody has heard what a sub-agent that never answered has done, so its finished effects count too.
+    is_unheard = "r.kind = 'sub-agent' AND r.status <> 'completed'"
+    found = db.rows(
+        _UNSEEN,
+        f"""FROM runs r JOIN runs top ON top.run_id = coalesce(r.root_run_id, r.run_id)
+        JOIN entries e ON e.run_id = r.run_id
+            AND e.seq > CASE WHEN r.has_unknown = 1 OR {is_unheard} THEN 0 ELSE r.reply_seq END
+        WHERE {where} AND (r.status <> 'completed' OR r.has_unknown = 1) AND e.kind = 'tool'
+            AND (e.category IS NULL OR e.category = 'unknown' OR e.work IS NOT NULL AND {is_unheard})
+        ORDER BY r.id, e.seq""",
+        key=root.thread_key,
+        run_id=root.run_id,
+    )
+    unseen = []
+    for call, run, (top_kind, is_earlier) in found:
+        if call.category == "unknown":
+            if call.is_abandoned:
+                unseen.append(Unseen(call.run_id, call.seq, call.tool, "abandoned"))
+        elif (run.root == root.run_id and run.status != "cancelled") or call.waiting:
+            continue  # The runs of one tree take turns to act, and each hears what those before it have done.
+        elif not has_model:
+            # A program makes its calls on purpose, also side by side. Only one that was left behind is suspect.
+            if not (call.category or (run.owner and db.backend.is_alive(db, run.owner))):
+                unseen.append(Unseen(call.run_id, call.seq, call.tool, "hidden"))
+        elif is_earlier or top_kind == "tool":
+            unseen.append(Unseen(call.run_id, call.seq, call.tool, "hidden" if call.category else "open"))
+    return unseen
+
+
+def later_in_thread(db: Db, root: Run) -> list[Unseen]:
+    """A run that is resumed does not see what the thread's later runs have done meanwhile."""
+    found = db.all(
+        f"""SELECT e.run_id, e.seq, e.tool FROM runs r JOIN entries e ON e.run_id = r.run_id
+        WHERE r.thread_key = :key AND r.id > {_POSITION} AND r.kind <> 'tool' AND e.kind = 'tool'
+            AND (r.root_run_id IS NULL OR (SELECT id FROM runs WHERE run_id = r.root_run_id) > {_POSITION})
+            AND (e.work IS NOT NULL OR e.category IS NULL) ORDER BY r.id, e.seq""",
+        key=root.thread_key,
+        run_id=root.run_id,
+    )
+    return [Unseen(run_id, seq, tool, "hidden") for run_id, seq, tool in found]

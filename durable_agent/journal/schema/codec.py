@@ -1,0 +1,163 @@
+"""Between a row in Python and its columns. All that users and models wrote passes through here, in both directions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from operator import attrgetter, itemgetter, ne
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from durable_agent.text import storable
+
+R = TypeVar("R", bound=tuple[Any, ...])
+R_co = TypeVar("R_co", covariant=True)
+Verb = Literal["delete", "update", "insert"]
+
+
+class Source(Protocol[R_co]):
+    """What a query can select, to get typed rows."""
+
+    @property
+    def selected(self) -> Sequence[str]: ...
+
+    def decode(self, values: Sequence[Any]) -> R_co: ...
+
+
+class Table(Generic[R]):
+    """How one type of row is stored. Queries refer to the table by its `alias`.
+
+    Each row belongs to the *head* row that the first field of its `key` names: a run, or an effect. A head's lock and
+    its version cover all the rows that belong to it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        alias: str,
+        row: type[R],
+        key: tuple[str, ...],
+        *,
+        head: "Table[Any] | None" = None,
+        content: Sequence[str] = (),
+        columns: Mapping[str, str] = {},
+        where: str = "",
+        is_open: Callable[[R], object] = lambda row: False,
+        keeps_order: bool = False,
+    ) -> None:
+        """
+        Args:
+            content: The fields that may hold what a user, a model or a tool wrote.
+            columns: The columns that are not named like their fields.
+            where: Which rows of the table are of this type, if it holds several.
+            is_open: Whether a run that is being executed is likely to change the row again.
+            keeps_order: The database numbers these rows, so they are inserted in the order in which they were made.
+        """
+        kind: Any = row
+        self.name, self.alias, self.row, self.key, self.is_open = name, alias, row, key, is_open
+        self.head: Table[Any] = head or self
+        self.fields: tuple[str, ...] = kind._fields
+        self.columns = tuple(columns.get(field, field) for field in self.fields)
+        self.selected = [f"{alias}.{column}" for column in self.columns]
+        self.key_of: Callable[[R], Any] = attrgetter(*key)
+        self.head_of: Callable[[R], str] = attrgetter(key[0])
+        self.by_key = Lookup(self, *key, where=where)
+        self._content, self._keeps_order, self._make = content, keeps_order, kind._make
+        self._blank = tuple(0 if kind._field_defaults.get(field) == 0 else None for field in self.fields)
+        self._shapes: dict[tuple[Verb, tuple[bool, ...]], Shape] = {}
+
+    def column(self, field: str) -> str:
+        return self.columns[self.fields.index(field)]
+
+    def decode(self, values: Sequence[Any]) -> R:
+        row: R = self._make(values)
+        return row
+
+    def only(self, *fields: str) -> Source[R]:
+        """The same rows with None in all other fields, for a query that reads many and needs little of each."""
+        # The last value stands in for each field that was left out.
+        pick = itemgetter(*(fields.index(field) if field in fields else -1 for field in self.fields))
+        selected = [f"{self.alias}.{self.column(field)}" for field in fields]
+        return _Selection([*selected, "NULL"], lambda values: self.decode(pick(values)))
+
+    def without(self, *fields: str) -> Source[R]:
+        return self.only(*(field for field in self.fields if field not in fields))
+
+    def shape(self, old: R | None, new: R | None) -> "Shape":
+        """Only the columns that differ are written, so the indexes on the others are left alone."""
+        verb: Verb = "delete" if new is None else "insert" if old is None else "update"
+        differs = tuple(map(ne, old or self._blank, new or ()))
+        if verb == "insert" and self._keeps_order:
+            differs = (True,) * len(differs)  # One statement then takes all the rows.
+        if not (shape := self._shapes.get((verb, differs))):
+            shape = self._shapes[verb, differs] = Shape(self, verb, list(compress(self.fields, differs)), self._content)
+        return shape
+
+
+class Shape:
+    """One statement's way of changing rows. An update's or a delete's values end with those of the row's key."""
+
+    def __init__(self, table: Table[Any], verb: Verb, fields: list[str], content: Sequence[str]) -> None:
+        self.table, self.verb = table, verb
+        self.written = [table.column(field) for field in fields]
+        self.matched = [] if verb == "insert" else [table.column(field) for field in table.key]
+        self._at = [table.columns.index(column) for column in self.written + self.matched]
+        self._content = [at for at, field in enumerate(fields) if field in content]
+
+    def encode(self, row: tuple[Any, ...]) -> list[Any]:
+        values = list(map(row.__getitem__, self._at))
+        for at in self._content:
+            values[at] = values[at] and storable(values[at])
+        return values
+
+
+class Lookup(Generic[R]):
+    """A way of finding rows by the value of some fields. `where` and `test` say the same, in SQL and in Python.
+
+    A lookup that starts with the table's head is covered by that head's lock. Any other gives rows that another process
+    may be changing. If it is `locked`, its value has a lock of its own, so that no such row can appear meanwhile.
+    """
+
+    def __init__(
+        self,
+        table: Table[R],
+        *fields: str,
+        where: str = "",
+        test: Callable[[R], object] = lambda row: True,
+        limit: int | None = None,
+        locked: str | None = None,
+    ) -> None:
+        self.table, self.where, self.test, self.limit, self.locked = table, where, test, limit, locked
+        self.columns = [table.column(field) for field in fields]
+        self.value_of: Callable[[R], Any] = attrgetter(*fields)
+        self.is_within_head = fields[0] == table.key[0]
+        self.finds_head = self.is_within_head and table.head is table
+
+
+class _Selection(NamedTuple):
+    selected: Sequence[str]
+    decode: Callable[[Sequence[Any]], Any]
+
+
+def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any]) -> Source[Any]:
+    """For a table that holds several types of row, which its `kind` column tells apart."""
+    tables = (*kinds.values(), otherwise)
+    selected = list(dict.fromkeys([f"{otherwise.alias}.kind", *(name for each in tables for name in each.selected)]))
+    readers = {table: (table.decode, itemgetter(*map(selected.index, table.selected))) for table in tables}
+
+    def decode(values: Sequence[Any]) -> Any:
+        make, pick = readers[kinds.get(values[0], otherwise)]
+        return make(pick(values))
+
+    return _Selection(selected, decode)
+
+
+def values(*expressions: str) -> Source[tuple[Any, ...]]:
+    """Whatever else a query works out beside its rows. None of it may be content."""
+    return _Selection(expressions, tuple)
+
+
+def joined(*sources: Source[Any]) -> Source[Any]:
+    """A tuple with one row of each source."""
+    parts, selected = [], list[str]()
+    for source in sources:
+        parts.append((source.decode, slice(len(selected), len(selected) + len(source.selected))))
+        selected += source.selected
+    return _Selection(selected, lambda values: tuple(decode(values[part]) for decode, part in parts))

@@ -1,0 +1,294 @@
+"""The journal's rows as Python values, and the ways of finding them. `tables.py` says what each column means."""
+
+import json
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from durable_agent import clock, policy
+from durable_agent.journal.schema.codec import Lookup, Source, Table, one_of
+from durable_agent.records import CallRef, Kind, Reason
+from durable_agent.repeats import Identity
+from durable_agent.transcript import CallEntry, Entry, NoteEntry, PromptEntry, ReplyEntry
+
+UNRELATED_APPROVED, LIKENESS_APPROVED = 1, 2
+"""What a call's `waived` says: a person has let a different call run beside it, or a similar one."""
+
+
+class Run(NamedTuple):
+    run_id: str
+    status: Literal["running", "paused", "failed", "completed", "cancelled"]
+    kind: Kind
+    agent: str | None
+    tenant: str | None
+    thread_id: str | None
+    thread_key: str | None
+    parent_run_id: str | None
+    root_run_id: str | None
+    metadata: str
+    title: str | None
+    search: str | None
+    created_at: str
+    updated_at: str
+    owner: str | None = None
+    epoch: int = 0
+    last_seq: int = 0
+    reply_seq: int = 0
+    tools: str | None = None
+    error: str | None = None
+    had_deps: int = 0
+    due_at: str | None = None
+    due_at_once: int = 0
+    crashes: int = 0
+    failures: int = 0
+    has_unknown: int = 0
+    restored: int = 0
+    stranded: int = 0
+    removed: Literal["pruned", "erased"] | None = None
+
+    @property
+    def root(self) -> str:
+        return self.root_run_id or self.run_id
+
+    @property
+    def is_over(self) -> bool:
+        return self.status in ("completed", "cancelled")
+
+
+class AttemptRow(NamedTuple):
+    run_id: str
+    seq: int
+    number: int
+    started_at: str
+    after_backoff: int = 0
+    ending: Literal["returned", "failed", "in-doubt"] | None = None
+    duration_ms: int | None = None
+
+
+class EffectRow(NamedTuple):
+    key: str
+    state: policy.State
+    generation: int = 0
+    attempt: int = 0
+    run_id: str | None = None
+    seq: int | None = None
+    done_run_id: str | None = None
+    done_seq: int | None = None
+    doubted: int = 0
+    first_at: str | None = None
+    safe_until: str | None = None
+    deadline: str | None = None
+    ended_at: str | None = None
+    owner: str | None = None
+    why: str | None = None
+    defaults: str | None = None
+    scope: str = ""
+    mark: int | None = None
+    values_mark: int | None = None
+    traits: str | None = None
+
+    @classmethod
+    def of(cls, effect: policy.Effect, old: "EffectRow | None", identity: Identity | None) -> "EffectRow":
+        """What later calls are compared with comes from `identity` if there is one, and otherwise stays as it was."""
+        mark: int | None
+        traits: str | None
+        if identity:
+            scope, mark, traits = old.scope if old else identity.window, identity.mark, identity.traits.encoded()
+            values_mark = None if identity.values_marks[0] == mark else identity.values_marks[0]
+        else:
+            assert old
+            scope, mark, values_mark, traits = old.scope, old.mark, old.values_mark, old.traits
+        run_id, seq = effect.call or (None, None)
+        done_run_id, done_seq = effect.done_by or (None, None)
+        return cls(
+            key=effect.key,
+            state=effect.state,
+            generation=effect.generation,
+            attempt=effect.attempt,
+            run_id=run_id,
+            seq=seq,
+            done_run_id=done_run_id,
+            done_seq=done_seq,
+            doubted=int(effect.doubted),
+            first_at=_stamp(effect.first_at),
+            safe_until=_stamp(effect.safe_until),
+            deadline=_stamp(effect.deadline),
+            ended_at=_stamp(effect.ended_at),
+            owner=effect.owner,
+            why=effect.why,
+            defaults=effect.defaults,
+            scope=scope,
+            mark=mark,
+            values_mark=values_mark,
+            traits=traits,
+        )
+
+    @property
+    def effect(self) -> policy.Effect:
+        return policy.Effect(
+            key=self.key,
+            state=self.state,
+            generation=self.generation,
+            attempt=self.attempt,
+            call=CallRef(self.run_id, self.seq or 0) if self.run_id else None,
+            done_by=CallRef(self.done_run_id, self.done_seq or 0) if self.done_run_id else None,
+            doubted=bool(self.doubted),
+            first_at=clock.parse(self.first_at),
+            safe_until=clock.parse(self.safe_until),
+            deadline=clock.parse(self.deadline),
+            ended_at=clock.parse(self.ended_at),
+            owner=self.owner,
+            why=self.why,
+            defaults=self.defaults,
+        )
+
+
+def _stamp(moment: datetime | None) -> str | None:
+    return clock.stamp(moment) if moment else None
+
+
+class QuestionRow(NamedTuple):
+    id: int
+    run_id: str
+    seq: int
+    reason: Reason
+    detail: str
+    asked_at: str
+    effect: str | None = None
+    idempotency_key: str | None = None
+    covers: str | None = None
+    decision: str | None = None
+    message: str | None = None
+    note: str | None = None
+    decided_by: str | None = None
+    decided_at: str | None = None
+    announced: int = 0
+    announcer: str | None = None
+
+    @property
+    def about(self) -> CallRef:
+        return CallRef(self.run_id, self.seq)
+
+    @property
+    def covered(self) -> dict[str, Any]:
+        return dict(json.loads(self.covers or "{}"))
+
+    @property
+    def earlier_calls(self) -> list[CallRef]:
+        """Those that the call may be repeating."""
+        return [CallRef(run_id, seq) for run_id, seq, _ in self.covered.get("calls", ())]
+
+
+class Waiter(NamedTuple):
+    run_id: str
+    seq: int
+    question_id: int
+
+
+class WaitRow(NamedTuple):
+    run_id: str
+    seq: int
+    root_run_id: str
+    name: str | None
+    until: str | None
+    since: str
+    result: str | None
+    format: Literal["text", "json"] | None
+
+
+class Delivery(NamedTuple):
+    run_id: str
+    name: str
+    delivered_at: str
+    result: str | None
+    format: Literal["text", "json", "passed-on"] | None
+    """A result that has moved to a sub-agent is "passed-on". Its row stays, so that a repeat is refused."""
+
+
+class ReleaseRow(NamedTuple):
+    run_id: str
+    seq: int
+    tenant: str | None
+    tool: str
+    idempotency_key: str
+    released_by: str | None
+    note: str | None
+    released_at: str
+
+
+_PLACE = ("run_id", "seq")
+RUNS = Table("runs", "r", Run, ("run_id",), content=("metadata", "title", "search", "error"), keeps_order=True)
+EFFECTS = Table("work", "w", EffectRow, ("key",), content=("why", "defaults", "traits"))
+PROMPTS = Table("entries", "e", PromptEntry, _PLACE, head=RUNS, content=("content", "data"))
+REPLIES = Table("entries", "e", ReplyEntry, _PLACE, head=RUNS, content=("content", "data"))
+NOTES = Table("entries", "e", NoteEntry, _PLACE, head=RUNS, content=("data",))
+CALLS = Table(
+    "entries",
+    "e",
+    CallEntry,
+    _PLACE,
+    head=RUNS,
+    content=("args", "content", "data", "defaults", "unreadable"),
+    columns={"effect": "work"},
+    where="e.kind = 'tool'",
+    is_open=lambda call: not call.category,
+)
+ATTEMPTS = Table("attempts", "a", AttemptRow, (*_PLACE, "number"), head=RUNS, is_open=lambda row: not row.ending)
+QUESTIONS = Table(
+    "questions",
+    "q",
+    QuestionRow,
+    ("run_id", "id"),
+    head=RUNS,
+    content=("detail", "covers", "message", "note"),
+    columns={"effect": "work"},
+)
+WAITERS = Table("waiters", "waiter", Waiter, (*_PLACE, "question_id"), head=RUNS)
+WAITS = Table("waits", "wait", WaitRow, _PLACE, head=RUNS, content=("result",))
+DELIVERIES = Table("deliveries", "d", Delivery, ("run_id", "name"), head=RUNS, content=("result",))
+RELEASES = Table("releases", "x", ReleaseRow, (*_PLACE, "idempotency_key"), head=RUNS, content=("note",))
+
+_TABLES: tuple[Table[Any], ...] = (
+    *(RUNS, EFFECTS, PROMPTS, REPLIES, NOTES, CALLS, ATTEMPTS),
+    *(QUESTIONS, WAITERS, WAITS, DELIVERIES, RELEASES),
+)
+TABLE_OF = {table.row: table for table in _TABLES}
+ENTRIES: Source[Entry] = one_of({"prompt": PROMPTS, "model": REPLIES, "tool": CALLS}, NOTES)
+IS_HISTORY = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission')"
+"""The entries from which a model's history is made."""
+
+CHILDREN = Lookup(RUNS, "parent_run_id")
+THREAD_HOLDERS = Lookup(
+    RUNS,
+    "thread_key",
+    where="r.owner IS NOT NULL AND r.kind = 'agent'",
+    test=lambda run: run.owner and run.kind == "agent",
+    locked="thread",
+)
+THREAD_HISTORY = Lookup(
+    RUNS,
+    "thread_key",
+    where="r.removed IS NULL AND r.kind = 'agent'",
+    test=lambda run: not run.removed and run.kind == "agent",
+    limit=1,
+    locked="thread",
+)
+EFFECTS_BY_MARK = Lookup(EFFECTS, "mark", locked="mark")
+SOME_EFFECTS_BY_MARK = Lookup(EFFECTS, "mark", locked="mark", limit=100)
+EFFECTS_BY_VALUES = Lookup(EFFECTS, "values_mark", locked="mark")
+OPEN_CALLS = Lookup(CALLS, "run_id", where="e.kind = 'tool' AND e.category IS NULL", test=CALLS.is_open)
+OPEN_CALLS_FOR_EFFECT = Lookup(
+    CALLS,
+    "effect",
+    # No index leads from an effect to its calls, so the search starts from the runs that can have any.
+    where="""e.category IS NULL
+        AND e.run_id IN (SELECT run_id FROM runs WHERE status IN ('running', 'paused', 'failed'))""",
+    test=CALLS.is_open,
+)
+QUESTION_BY_ID = Lookup(QUESTIONS, "id")
+QUESTIONS_OF_CALL = Lookup(QUESTIONS, *_PLACE)
+OPEN_QUESTIONS = Lookup(QUESTIONS, "run_id", where="q.decision IS NULL", test=lambda asked: not asked.decision)
+APPROVALS = Lookup(QUESTIONS, "run_id", where="q.decision = 'approve'", test=lambda asked: asked.decision == "approve")
+WAITERS_OF_RUN = Lookup(WAITERS, "run_id")
+WAITERS_OF_QUESTION = Lookup(WAITERS, "question_id")
+WAITS_IN_TREE = Lookup(WAITS, "root_run_id", "name")
+WAITS_NAMED = Lookup(WAITS, "run_id", "name")

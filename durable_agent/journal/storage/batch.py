@@ -1,0 +1,109 @@
+"""One commit for many transitions: load the rows that they need, decide, and save."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from durable_agent.errors import DurableAgentError
+from durable_agent.journal.storage.db import Backend, Db, Link, Missing, Stale
+from durable_agent.journal.storage.transaction import Locked, Memory, Transaction
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_MOST_WARY = 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Afterwards:
+    read: Callable[[Db], Any]
+
+
+def afterwards(read: Callable[[Db], T]) -> T:
+    """For a transition to return. Its caller then gets the result of this query instead.
+
+    The query runs once the whole batch is saved, while the locks are still held. It too may run more than once.
+    """
+    return cast(T, _Afterwards(read))
+
+
+def followed_by(transition: Callable[..., T], read: Callable[[Db], U]) -> Callable[..., tuple[T, U]]:
+    """The same transition, which also gives the result of a query."""
+
+    @functools.wraps(transition)
+    def both(tx: Transaction, *args: Any) -> tuple[T, U]:
+        result = transition(tx, *args)
+        return afterwards(lambda db: (result.read(db) if isinstance(result, _Afterwards) else result, read(db)))
+
+    return both
+
+
+@dataclass(slots=True)
+class Job:
+    """A transition with its arguments, and what came of it. It may run many times before it is committed."""
+
+    transition: Callable[..., Any]
+    args: tuple[Any, ...]
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Batches:
+    """Commits one batch after another, and carries what it knows from each to the next."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._memory: Memory = {}
+        self._wary = 0
+        """For this many commits, no search is assumed to find nothing."""
+
+    def commit(self, jobs: Sequence[Job]) -> None:
+        """A job that is left with `Locked` has changed nothing, and is to be tried again."""
+        for _ in range(2):
+            try:
+                return self._commit(jobs)
+            except Stale:
+                # A wrong guess costs the whole batch its work, so the larger it was, the longer until the next.
+                self._wary = min(len(jobs), _MOST_WARY)
+        for job in jobs:
+            job.error = Locked()
+        return None
+
+    def _commit(self, jobs: Sequence[Job]) -> None:
+        guesses = not self._wary and not any(isinstance(job.error, Locked) for job in jobs)
+        self._wary = max(self._wary - 1, 0)
+        try:
+            with self._backend.writing() as link:
+                tx, undecided = Transaction(link, self._memory, guesses), jobs
+                while undecided := [job for job in undecided if not _decide(tx, job)]:
+                    tx.load()
+                tx.save()
+                unread = [job for job in jobs if isinstance(job.result, _Afterwards)]
+                while unread := [job for job in unread if not _read(link, job)]:
+                    link.answer_queries()
+                link.commit()
+        except BaseException:
+            self._memory.clear()  # It holds the changes that were not committed.
+            raise
+        tx.remember()
+
+
+def _decide(tx: Transaction, job: Job) -> bool:
+    try:
+        job.result, job.error = tx.run(job.transition, job.args), None
+    except Missing:
+        return False
+    except Exception as error:
+        job.result, job.error = None, error
+    return True
+
+
+def _read(link: Link, job: Job) -> bool:
+    try:
+        job.result = job.result.read(link.db)
+    except Missing:
+        return False
+    except DurableAgentError as error:
+        job.result, job.error = None, error
+    return True

@@ -1,0 +1,293 @@
+"""The rows of one commit, in memory: what a transition reads and changes instead of the database.
+
+A *transition* is a function that takes a `Transaction` and does no I/O. When it asks for a row that is not loaded yet,
+the transaction notes that and raises `Missing`. The changes that the transition has made so far are taken back, all
+that the batch has asked for is loaded at once, and the transition runs again. So the number of trips to the database
+depends on how deep a decision goes, and not on how many transitions share the commit.
+
+Rows are locked as they are loaded, and stay so until the commit. Two things may be *assumed* instead of loaded:
+
+- that the runs and effects which this process owns are as its last commit left them, and
+- that a search finds nothing, where the transition says that this is likely.
+
+Saving locks these too and checks them first. If one is wrong, nothing is written, and the batch is decided again with
+nothing assumed. So the usual step of a run needs no load at all, and yet is never decided on old rows.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from durable_agent import clock
+from durable_agent.journal.schema.codec import Lookup, R, Shape, Table
+from durable_agent.journal.schema.rows import TABLE_OF
+from durable_agent.journal.storage.db import Link, Lock, Missing
+from durable_agent.policy import Fate
+
+T = TypeVar("T")
+U = TypeVar("U")
+_Key = tuple[Table[Any], Any]
+_VERBS = ("delete", "update", "insert")
+"""In this order, a question is closed before the next one about its call is opened, as a unique index demands."""
+
+
+class Locked(Exception):
+    """Another process holds a lock that the transition needs."""
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """A head row with the rows that belong to it, as far as they are known. None stands for a row that is not there."""
+
+    head: _Key
+    version: int
+    """It is 0 if the database has no such head."""
+    rows: dict[_Key, Any] = field(default_factory=dict)
+
+
+Memory = dict[Lock, Group]
+"""What this process owns, from one commit to the next."""
+
+
+class Transaction:
+    def __init__(self, link: Link, memory: Memory, guesses: bool) -> None:
+        self._link, self._memory, self._guesses = link, memory, guesses
+        self.owner, self.location, self.has_format_1 = link.backend.owner, link.backend.location, link.has_format_1
+        self._groups: dict[Lock, Group] = {}
+        self._found: dict[tuple[Lookup[Any], Any], list[Any]] = {}
+        self._loaded: list[tuple[Group, _Key]] = []
+        self._assumed: defaultdict[Lookup[Any], dict[Any, int]] = defaultdict(dict)
+        self._wanted: defaultdict[Lookup[Any], dict[Any, None]] = defaultdict(dict)
+        self._refused: set[Lock] = set()
+        self._log: list[tuple[Group, _Key, Any]] = []
+        """Each change, with the row as it was before."""
+        self._changed: dict[Lookup[Any], _ChangedRows] = {}
+        self._question_ids: list[int] = []
+        self._ids_used = self._ids_wanted = 0
+        self._is_short = False
+        self._set_time()
+
+    # For transitions
+
+    def get(self, table: Table[R], key: Any, likely_none: bool = False) -> R | None:
+        """The row with this key, locked."""
+        head = key if table.head is table else key[0]
+        group = self._group(table.head, head, likely_none)
+        if group and ((table, key) in group.rows or not group.version):
+            row: R | None = group.rows.get((table, key))
+            return row
+        raise self._want(table.by_key, key)
+
+    def find(self, lookup: Lookup[R], value: Any, likely_none: bool = False) -> list[R]:
+        """The rows that have this value, in the order of their keys. `Lookup` says whether they are locked."""
+        table, found = lookup.table, self._found.get((lookup, value))
+        if lookup.finds_head:
+            return [row] if (row := self.get(table, value, likely_none)) else []
+        if lookup.is_within_head:
+            group = self._group(table.head, value[0] if isinstance(value, tuple) else value)
+            found = [] if group and not group.version else found
+        elif found is None and likely_none and self._guesses:
+            found = self._found[lookup, value] = []
+            self._assumed[lookup][value] = 0
+        if found is None:
+            raise self._want(lookup, value)
+        changed = self._changed.get(lookup) or self._changed.setdefault(lookup, _ChangedRows(lookup))
+        rows = changed.with_value(value, self._log)
+        if not (found or rows):
+            return []
+        for row in found:
+            key, group = table.key_of(row), self._groups.get((table.head.name, table.head_of(row)))
+            rows[key] = group.rows.get((table, key), row) if group else row
+        current = (rows[key] for key in sorted(rows))
+        return [row for row in current if row and lookup.value_of(row) == value and lookup.test(row)]
+
+    def each(self, items: Iterable[T], function: Callable[[T], U]) -> list[U]:
+        """Call the function for each item. Unlike in a plain loop, what all of them need is loaded at once."""
+        results, is_whole = [], True
+        for item in items:
+            try:
+                results.append(function(item))
+            except Missing:
+                is_whole, self._is_short = False, True
+        if not is_whole:
+            raise Missing
+        return results
+
+    def put(self, row: R) -> R:
+        """Add a row, or replace one that has been loaded. The caller has looked for its key, or has taken a new one."""
+        table = TABLE_OF[type(row)]
+        group, key = self._group_of(table, row), (table, table.key_of(row))
+        self._change(group, key, row)
+        return row
+
+    def update(self, row: R, /, **changes: Any) -> R:
+        """Change some fields of a row that `get` or `find` has given. Any changes made to it since then are kept."""
+        table = TABLE_OF[type(row)]
+        group, key = self._group_of(table, row), (table, table.key_of(row))
+        changed: R = group.rows[key]._replace(**changes)
+        self._change(group, key, changed)
+        return changed
+
+    def delete(self, row: tuple[Any, ...]) -> None:
+        table = TABLE_OF[type(row)]
+        self._change(self._group_of(table, row), (table, table.key_of(row)), None)
+
+    def new_question_id(self) -> int:
+        """Until the ids are loaded it gives a stand-in, so that one trip fetches all that the transition needs."""
+        self._ids_used += 1
+        if self._ids_used <= len(self._question_ids):
+            return self._question_ids[self._ids_used - 1]
+        self._ids_wanted += 1
+        self._is_short = True
+        return -self._ids_used
+
+    def is_alive(self, owner: str | None) -> bool:
+        return owner is not None and (owner == self.owner or self._link.backend.is_alive(self._link.db, owner))
+
+    def fate(self, owner: str) -> Fate:
+        return "alive" if owner == self.owner else self._link.backend.fate(self._link.db, owner)
+
+    # For the batch
+
+    def run(self, transition: Callable[..., T], args: tuple[Any, ...]) -> T:
+        """All of a transition, or nothing of it if this raises."""
+        changes, ids_used, self._is_short = len(self._log), self._ids_used, False
+        try:
+            result = transition(self, *args)
+            if self._is_short:
+                raise Missing
+            return result
+        except Exception as error:
+            while len(self._log) > changes:
+                group, key, old = self._log.pop()
+                group.rows[key] = old
+            for changed in self._changed.values():
+                changed.forget_from(changes)
+            self._ids_used = ids_used
+            if self._is_short and not isinstance(error, Locked):
+                raise Missing from None  # It went on without some of its rows, so its error means nothing.
+            raise
+
+    def load(self) -> None:
+        """Lock and fetch all that was missing."""
+        wanted, ids = {lookup: list(values) for lookup, values in self._wanted.items()}, self._ids_wanted
+        self._wanted.clear()
+        self._ids_wanted = 0
+        found, refused, new_ids = self._link.load(_locks_for(wanted), wanted, ids)
+        self._refused |= refused
+        self._question_ids += new_ids
+        for lookup in sorted(wanted, key=lambda lookup: not lookup.finds_head):
+            by_value: dict[Any, list[tuple[Any, int]]] = {value: [] for value in wanted[lookup]}
+            for *values, version in found[lookup]:
+                row = lookup.table.decode(values)
+                by_value[lookup.value_of(row)].append((row, version))
+            for value, rows in by_value.items():
+                if (lock := _lock_for(lookup, value)) not in self._refused:
+                    self._take(lookup, value, lock, rows)
+        self._set_time()
+
+    def save(self) -> None:
+        originals: dict[_Key, tuple[Group, Any]] = {}
+        for group, key, old in self._log:
+            originals.setdefault(key, (group, old))
+        originals = {key: was for key, was in originals.items() if was[0].rows[key] != was[1]}
+        for group in {group: None for group, _ in originals.values()}:
+            # Writing a head row raises its version, which tells other processes that what they remember is old.
+            originals.setdefault(group.head, (group, group.rows[group.head]))
+            group.version += 1
+        changes: defaultdict[Shape, list[list[Any]]] = defaultdict(list)
+        for key, (group, old) in originals.items():
+            new = group.rows[key]
+            shape = key[0].shape(old, new)
+            changes[shape].append(shape.encode(new or old))
+        ordered = sorted(changes.items(), key=lambda change: _VERBS.index(change[0].verb))
+        self._link.save(_locks_for(self._assumed), self._assumed, ordered)
+
+    def remember(self) -> None:
+        """After the commit: keep the open rows of what this process owns."""
+        for group, key in self._loaded + [(group, key) for group, key, _ in self._log]:
+            if key != group.head and not ((row := group.rows.get(key)) and key[0].is_open(row)):
+                group.rows.pop(key, None)
+        for lock, group in self._groups.items():
+            if (head := group.rows[group.head]) and head.owner == self.owner:
+                self._memory[lock] = group
+            else:
+                self._memory.pop(lock, None)
+
+    def _set_time(self) -> None:
+        self.now = clock.now()
+        self.stamp = clock.stamp(self.now)
+
+    def _group(self, table: Table[Any], name: str, likely_none: bool = False) -> Group | None:
+        lock = table.name, name
+        if group := self._groups.get(lock):
+            return group
+        if not (group := self._memory.get(lock)) and likely_none and self._guesses:
+            group = Group((table, name), 0, {(table, name): None})
+        if group:
+            self._groups[lock], self._assumed[table.by_key][name] = group, group.version
+        else:
+            self._want(table.by_key, name)
+        return group
+
+    def _group_of(self, table: Table[R], row: R) -> Group:
+        if group := self._group(table.head, table.head_of(row)):
+            return group
+        raise Missing
+
+    def _want(self, lookup: Lookup[Any], value: Any) -> Missing:
+        if self._refused and _lock_for(lookup, value) in self._refused:
+            raise Locked
+        self._wanted[lookup][value] = None
+        return Missing()
+
+    def _take(self, lookup: Lookup[Any], value: Any, lock: Lock | None, rows: list[tuple[Any, int]]) -> None:
+        table = lookup.table
+        if lookup.finds_head:
+            assert lock
+            row, version = rows[0] if rows else (None, 0)
+            # Another transition may have assumed the row since this one asked for it. Saving will check that.
+            self._groups.setdefault(lock, Group((table, value), version, {(table, value): row}))
+            return
+        self._found.setdefault((lookup, value), [row for row, _ in rows])
+        if lookup.is_within_head:
+            assert lock
+            group = self._groups[lock]
+            known = {table.key_of(row): row for row, _ in rows} or ({value: None} if lookup is table.by_key else {})
+            for key, row in known.items():
+                group.rows.setdefault((table, key), row)
+                self._loaded.append((group, (table, key)))
+
+    def _change(self, group: Group, key: _Key, row: Any) -> None:
+        self._log.append((group, key, group.rows.get(key)))
+        group.rows[key] = row
+
+
+class _ChangedRows:
+    """Lets a lookup find the rows that this very commit has changed. It catches up only when it is asked."""
+
+    def __init__(self, lookup: Lookup[Any]) -> None:
+        self._lookup, self._read = lookup, 0
+        self._by_value: defaultdict[Any, list[tuple[Group, _Key]]] = defaultdict(list)
+
+    def with_value(self, value: Any, log: list[tuple[Group, _Key, Any]]) -> dict[Any, Any]:
+        """By key, the rows that have had the value at some time."""
+        for group, key, _ in log[self._read :]:
+            if key[0] is self._lookup.table and (row := group.rows[key]):
+                self._by_value[self._lookup.value_of(row)].append((group, key))
+        self._read = len(log)
+        return {key[1]: group.rows[key] for group, key in self._by_value.get(value, ())}
+
+    def forget_from(self, position: int) -> None:
+        self._read = min(self._read, position)
+
+
+def _lock_for(lookup: Lookup[Any], value: Any) -> Lock | None:
+    if lookup.is_within_head:
+        return lookup.table.head.name, value[0] if isinstance(value, tuple) else value
+    return (lookup.locked, value) if lookup.locked else None
+
+
+def _locks_for(wanted: dict[Lookup[Any], Any]) -> Iterable[Lock]:
+    return filter(None, (_lock_for(lookup, value) for lookup, values in wanted.items() for value in values))

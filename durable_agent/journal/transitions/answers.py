@@ -1,0 +1,118 @@
+"""The transition that takes a person's answer to a question."""
+
+from typing import NamedTuple
+
+from durable_agent import clock, policy, transcript
+from durable_agent.errors import DecisionError
+from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema.rows import CALLS, WAITERS_OF_QUESTION, QuestionRow, Waiter
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import effects, entries, family, permissions, questions
+from durable_agent.records import DECISIONS, CallRef, Decision, Question
+from durable_agent.transcript import CallEntry, Result
+
+OPERATOR_SAYS = "The operator says: "
+
+
+class Answer(NamedTuple):
+    decision: Decision
+    result: Result | None
+    message: str | None
+    by: str | None
+    note: str | None
+
+
+def resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -> Question:
+    question = questions.by_id(tx, question_id)
+    if not question or tenant not in (..., entries.run_of(tx, question.run_id).tenant):
+        raise lookups.no_such_question(question_id)
+    call, choices = entries.call_at(tx, question.about), DECISIONS[question.reason]
+    if answer.decision not in choices:
+        raise DecisionError(
+            f"Question {question_id} ({question.reason}) takes {', '.join(choices)}; not {answer.decision}."
+        )
+    if question.decision:
+        _check_same(question, call, answer)
+    else:
+        _apply(tx, question, answer)
+    return lookups.question_of(question, entries.run_of(tx, question.run_id), call)
+
+
+def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
+    about, (decision, _, message, by, note) = question.about, answer
+    ended = [about]
+    if question.reason == "unknown-outcome":
+        _settle(tx, question, decision)
+        if decision in ("skip", "abandon"):
+            ended += _equal_calls(tx, question)
+    elif decision == "approve":
+        permissions.approve(tx, question)
+
+    questions.wake_waiters(tx, question)
+    tx.update(question, decision=decision, message=message, note=note, decided_by=by, decided_at=tx.stamp)
+    entries.note(tx, about.run_id, "decision", call=about.seq, question=question.id, decision=decision, by=by)
+    if message:
+        for ref in ended:
+            entries.leave_word(tx, ref, OPERATOR_SAYS + message)
+    if decision == "deny" and permissions.repeats_what_is_done(tx, question):
+        # Told only of the denial, the model would take the effect for missing, and say so or try other words.
+        entries.leave_word(tx, about, "An earlier call like it was carried out.")
+    if outcome := _outcome(answer):
+        for ref in ended:
+            entries.end_call(tx, ref, outcome)
+            questions.close(tx, ref)
+
+
+def _settle(tx: Transaction, question: QuestionRow, decision: Decision) -> None:
+    effect = effects.current(tx, str(question.effect))
+    if effect.lost and not policy.can_answer(effect, decision):
+        raise DecisionError(
+            f"Question {question.id} cannot be answered {decision!r} yet: {effect.owner} may be executing "
+            f"the attempt until its deadline, {clock.stamp(effect.deadline)}. Answer after that."
+        )
+    if not policy.can_answer(effect, decision):
+        raise DecisionError(
+            f"Question {question.id} cannot be answered yet: an attempt is still running in {effect.owner}. "
+            "Wait for it to end, or end that process."
+        )
+    effect = effects.apply(tx, effect, policy.ANSWERS[decision])
+    if entries.run_of(tx, question.run_id).status == "cancelled":
+        effects.apply(tx, effect, policy.CallDropped(question.about))
+
+
+def _check_same(question: QuestionRow, call: CallEntry, answer: Answer) -> None:
+    if question.decision == "closed":
+        raise DecisionError(f"Question {question.id} no longer needs an answer. Look at run {question.run_id!r} again.")
+    if question.decision != answer.decision or answer.result not in (None, call.result):
+        who = f" by {question.decided_by}" if question.decided_by else ""
+        how = " with another result" if question.decision == answer.decision else ""
+        raise DecisionError(
+            f"Question {question.id} was already answered {question.decision!r}{who}{how}. That decision stands."
+        )
+
+
+def _equal_calls(tx: Transaction, question: QuestionRow) -> list[CallRef]:
+    """Those that wait for the same doubt, and end with it."""
+
+    def sharing(waiter: Waiter) -> CallRef | None:
+        call = tx.get(CALLS, (waiter.run_id, waiter.seq))
+        if not call or call.category or call.effect != question.effect or call.ref == question.about:
+            return None
+        # A call from another thread may be another customer's. It is judged anew when its run goes on.
+        return call.ref if family.share_a_thread(tx, call.run_id, question.run_id) else None
+
+    return list(filter(None, tx.each(tx.find(WAITERS_OF_QUESTION, question.id), sharing)))
+
+
+def _outcome(answer: Answer) -> transcript.Outcome | None:
+    """None for the decisions after which the call is attempted."""
+    if answer.decision == "done":
+        return transcript.returned(answer.result, "" if answer.result else "An operator confirmed that this was done.")
+    if answer.decision == "skip":
+        return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
+    if answer.decision == "abandon":
+        return transcript.reported(policy.GIVEN_UP.category, policy.GIVEN_UP.message)
+    if answer.decision == "deny":
+        return transcript.reported("not-run", "An operator denied this call, so it was not run.")
+    return None

@@ -1,0 +1,133 @@
+"""What most transitions are made of: checking a run's owner, adding an entry, and ending a call."""
+
+from typing import Any, NamedTuple, TypeVar
+
+from durable_agent import credentials
+from durable_agent.errors import JournalError, RunCancelledError
+from durable_agent.journal.queries.lookups import Tenant, no_such_run
+from durable_agent.journal.schema.rows import CALLS, RUNS, WAITS, Run, WaitRow
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.records import CallRef
+from durable_agent.text import to_json
+from durable_agent.transcript import CallEntry, NoteEntry, NoteKind, Outcome, Parking, PromptEntry, shown
+
+E = TypeVar("E", PromptEntry, NoteEntry)
+
+
+class Tenure(NamedTuple):
+    """The right to write to a run. It has no expiry: the next owner's epoch ends it."""
+
+    run_id: str
+    epoch: int
+
+
+def run_of(tx: Transaction, run_id: str, tenant: Tenant = ...) -> Run:
+    run = tx.get(RUNS, run_id)
+    if not run or tenant not in (..., run.tenant):
+        raise no_such_run(run_id)
+    return run
+
+
+def call_at(tx: Transaction, ref: CallRef) -> CallEntry:
+    call = tx.get(CALLS, ref)
+    assert call, ref
+    return call
+
+
+def fence(tx: Transaction, tenure: Tenure) -> Run:
+    """The run, if this process still owns it."""
+    run = run_of(tx, tenure.run_id)
+    if run.status == "cancelled":
+        raise cancelled(run.run_id)
+    if run.epoch != tenure.epoch:
+        raise JournalError(f"Another process has taken over run {run.run_id!r}. Call again to get its result.")
+    if run.owner != tx.owner:
+        raise JournalError(
+            f"The connection to {tx.location} was lost, and with it the hold on run {run.run_id!r}. "
+            "Call again to continue it; nothing is repeated."
+        )
+    return run
+
+
+def cancelled(run_id: str) -> RunCancelledError:
+    return RunCancelledError(f"Run {run_id!r} was cancelled for good. Use a new run id to start afresh.")
+
+
+def next_seq(tx: Transaction, run_id: str) -> int:
+    """Take a new position in a run."""
+    run = run_of(tx, run_id)
+    return tx.update(run, last_seq=run.last_seq + 1, updated_at=tx.stamp).last_seq
+
+
+def append(tx: Transaction, run_id: str, entry: E) -> E:
+    return tx.put(entry._replace(run_id=run_id, seq=next_seq(tx, run_id), started_at=tx.stamp))
+
+
+def note(tx: Transaction, run_id: str, kind: NoteKind, **data: Any) -> None:
+    # The late news of an attempt must not put content back into an erased run.
+    if run_of(tx, run_id).removed != "erased":
+        append(tx, run_id, NoteEntry(kind, to_json(data)))
+
+
+def count_progress(tx: Transaction, run: Run) -> None:
+    """A reply or an outcome shows that the run is not what kills its process, and renews its attempts."""
+    root = run_of(tx, run.root_run_id) if run.root_run_id else run
+    if root.crashes or root.failures:
+        tx.update(root, crashes=0, failures=0)
+
+
+def end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> CallEntry | None:
+    """Give a call its outcome, unless it has one. It needs no tenure: whoever learns the truth records it.
+
+    Returns the call if this has ended it.
+    """
+    call = tx.get(CALLS, ref)
+    if not call or call.category:
+        return None
+    if outcome.parking:
+        _park(tx, call, outcome.parking)
+        return None
+    if call.content:
+        outcome = outcome.with_word(call.content)
+    run = run_of(tx, ref.run_id)
+    count_progress(tx, run)
+    if outcome.category == "unknown":
+        for run_id in (run.run_id, run.root):
+            tx.update(run_of(tx, run_id), has_unknown=1)
+    # A reply keeps one position free after its calls. An only call ends there if nothing has come between.
+    is_free = (run.reply_seq, run.last_seq) == (ref.seq - 1, ref.seq + 1)
+    original_run_id, original_seq = outcome.duplicate_of or (None, None)
+    return tx.update(
+        call,
+        category=outcome.category,
+        content=outcome.content,
+        format=outcome.format,
+        result_at=outcome.result_at,
+        data=outcome.data,
+        original_run_id=original_run_id,
+        original_seq=original_seq,
+        duration_ms=duration_ms,
+        end_seq=run.last_seq if is_free else next_seq(tx, ref.run_id),
+        waiting=0,
+        unseen=None,
+        unreadable=None,
+    )
+
+
+def _park(tx: Transaction, call: CallEntry, parking: Parking) -> None:
+    tx.update(call, waiting=1)
+    if not tx.get(WAITS, call.ref):
+        text, format = parking.result or (None, None)
+        root = run_of(tx, call.run_id).root
+        tx.put(WaitRow(call.run_id, call.seq, root, parking.name, parking.until, tx.stamp, text, format))
+
+
+def leave_word(tx: Transaction, ref: CallRef, word: str) -> None:
+    """Keep an operator's message with an open call, for the model to read with its outcome."""
+    if (call := tx.get(CALLS, ref)) and not call.category:
+        tx.update(call, content=f"{call.content} {word}" if call.content else word)
+
+
+def redacted(message: str, call: CallEntry) -> str:
+    """What an error of this call says, fit to be stored and read by the model."""
+    return credentials.redact(message, *shown(call.args, call.secrets)[1])
