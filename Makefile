@@ -11,7 +11,7 @@ LOWEST ?= $(VENV)-lowest
 # A file stays in one process, so that its servers start once. tests/conftest.py orders the files.
 PARALLEL := -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo service test chaos mutations bench bench-wide lint test-live test-lowest test-install
+.PHONY: demo service test chaos mutations bench bench-wide bench-load lint test-live test-lowest test-install
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -61,6 +61,10 @@ bench: $(VENV)/.group-bench
 # Every way of using the engine, small and large. Some of it: make bench-wide ARGS="sdk postgres"
 bench-wide: $(VENV)/.group-bench
 	@$(BIN)/python -m benchmarks.wide $(ARGS)
+
+# Backlogs, waiting runs and upkeep, each also at ten times its size. Some of it: make bench-load ARGS="--postgres wait"
+bench-load: $(VENV)/.group-test
+	@$(BIN)/python -m benchmarks.load $(ARGS)
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check

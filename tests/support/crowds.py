@@ -6,9 +6,12 @@ import os
 import signal
 import socket
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
+from datetime import timedelta
+from functools import partial
+from urllib.parse import urlsplit
 
-from durable_agent import Agent, NotDone, ToolContext, Worker, tool
+from durable_agent import Agent, Limits, NotDone, RunWaitingError, ToolContext, WaitFor, Worker, tool
 from durable_agent.testing import ScriptedModel, call
 
 
@@ -147,3 +150,66 @@ async def ask_questions(journal, count):
         while worker.journal.runs(due=True, limit=1) or worker.journal.runs(status="running", limit=1):
             await asyncio.sleep(0.1)
     return agent
+
+
+async def wake_sub_agents_one_by_one(journal, count, metadata=None):
+    """One reply starts that many sub-agents, which all wait. The run is resumed after each one's result."""
+
+    @tool(side_effect=False)
+    async def hear() -> WaitFor:
+        """Wait for news."""
+        return WaitFor("news")
+
+    clerk = Agent(name="clerk", model=ScriptedModel([call("hear"), "done"]), tools=[hear])
+    script = [[call("clerk", prompt=f"Task {n}.") for n in range(count)], "done"]
+    boss = Agent(name="boss", model=ScriptedModel(script), tools=[clerk.as_tool()], limits=Limits(max_steps=None))
+    resume = partial(boss.run, run_id="boss", journal=journal)
+    with suppress(RunWaitingError):
+        await resume(prompt="Help.", metadata=metadata)
+    waits = journal.waits("boss")
+    assert len(waits) == count
+    for wait in waits:
+        assert journal.deliver(wait.run_id, "news", "Here it is.")
+        with suppress(RunWaitingError):
+            await resume()
+    assert journal.run("boss").status == "completed"
+
+
+def notes_in(url):
+    return sql(url, "SELECT count(*) FROM entries WHERE kind NOT IN ('prompt', 'model', 'tool')")[0][0]
+
+
+async def complete_runs(journal, tenant, count, answer_chars=10):
+    """Runs of one effect and an answer. It is random, so that no database can compress it much."""
+
+    async def pay() -> str:
+        return "paid"
+
+    agent = shop(lambda request: os.urandom(answer_chars // 2).hex() if request.step else call("pay"), pay)
+    for first in range(0, count, 20):
+        batch = runs(f"{tenant}-{first}", min(count - first, 20), tenant=tenant)
+        await asyncio.gather(*(agent.run(journal=journal, **keywords) for keywords in batch))
+
+
+def prune_old(journal):
+    return journal.prune(timedelta(0), tenant="old").runs
+
+
+def port_of(url):
+    return urlsplit(url).port
+
+
+def at_port(url, port):
+    return url.replace(f":{port_of(url)}/", f":{port}/")
+
+
+async def wal_around_a_long_reader(journal, path, megabytes):
+    """The bytes of the WAL once that much was written behind a reader, and after some more runs without it."""
+    await complete_runs(journal, "before", 1)
+    with closing(sqlite3.connect(path, isolation_level=None)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT count(*) FROM runs").fetchall()
+        await complete_runs(journal, "behind", 10 * megabytes, answer_chars=100_000)
+        peak = os.path.getsize(f"{path}-wal")
+    await complete_runs(journal, "after", 100)
+    return peak, os.path.getsize(f"{path}-wal")
