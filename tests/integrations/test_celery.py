@@ -168,6 +168,18 @@ def test_a_lost_message_is_replaced_and_a_waiting_one_is_not(broker, tmp_path):
         assert redis.llen("unserved") == 2
 
 
+def test_tenants_take_turns_at_being_sent_again(broker, tmp_path):
+    with opened(broker, str(tmp_path / "runs.db"), tmp_path, "turns") as shop, Redis.from_url(broker) as redis:
+        for number in range(250):
+            shop.task.start(run_id=f"huge-{number}", prompt="pay", tenant="huge")
+        shop.task.start(run_id="small", prompt="pay", tenant="small")
+        redis.delete("turns")
+        shop.hire(SHOP_QUEUE="elsewhere")
+        eventually(lambda: redis.llen("turns") >= 200)
+        sent = [json.loads(message)["headers"]["kwargsrepr"] for message in redis.lrange("turns", 0, -1)]
+    assert (len(sent), sum("small" in keywords for keywords in sent)) == (200, 1)
+
+
 def test_a_task_that_would_be_unsafe_is_refused(tmp_path):
     app, journal = Celery(set_as_current=False), tmp_path / "runs.db"
     agent = Agent(name="shop", model=ScriptedModel([]))
