@@ -80,7 +80,9 @@ class Dispatcher:
         """The stranded runs that this worker has yet to try."""
         self._news: set[Tenant] = set()
         """Whose runs may have become due. It is kept apart from `_turns`, which a read uses in another thread."""
-        self._woken, self._has_suspects = asyncio.Event(), asyncio.Event()
+        self._woken = asyncio.Event()
+        self._suspect_waits = asyncio.Event()
+        """Set while a suspect may not start because of those that are executing."""
         self._draining = False
 
     def wake(self, tenant: Tenant = ...) -> None:
@@ -121,15 +123,13 @@ class Dispatcher:
         stranded = await self._read(schedule.stranded, self._names)
         self.unfit -= unfit - {run.run_id for run in stranded}
         self._stranded = [run for run in stranded if run.run_id not in self.unfit]
+        self._suspect_waits.clear()  # The look that follows sets it again if need be.
         self.wake()
 
     async def _clear_suspects(self) -> None:
         """The journal resets a run's crashes when the run progresses. Another suspect can then have its try."""
-        await self._has_suspects.wait()
+        await self._suspect_waits.wait()
         suspects = {run_id: run for run_id, run in self.active.items() if run.crashes}
-        if not suspects:
-            self._has_suspects.clear()
-            return
         for run_id, crashes in (await self._read(schedule.crashes_of, list(suspects))).items():
             if not crashes:
                 suspects[run_id].crashes = 0
@@ -174,7 +174,10 @@ class Dispatcher:
         untried, self._stranded = self._stranded[:room], self._stranded[room:]
         skipped |= self.unfit.intersection(run.run_id for run in untried)
         stranded = [run for run in untried if may_start(run.tenant) and admit(run)]
-        return stranded or await self._read(self._turns.take, room, admit, may_start)
+        chosen = stranded or await self._read(self._turns.take, room, admit, may_start)
+        if suspects.has_refused:
+            self._suspect_waits.set()
+        return chosen
 
     def _launch(self, run: Due, ticket: Ticket) -> None:
         listener = Listener(run.run_id, self._publish) if self._stream else None
@@ -182,8 +185,6 @@ class Dispatcher:
         session.occupant = Occupant(self._places, ticket, run.tenant)
         task = asyncio.create_task(self._execute(session, session.occupant, run))
         self.active[run.run_id] = _Active(session, task, run.tenant, run.crashes)
-        if run.crashes:
-            self._has_suspects.set()
 
     async def _publish(self, event: Event) -> None:
         run = self.active[event.run_id]

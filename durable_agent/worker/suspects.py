@@ -18,6 +18,7 @@ class Suspects:
     def __init__(self, concurrency: int, crashes: Iterable[int]) -> None:
         self._concurrency = concurrency
         self._executing = Counter(count for count in crashes if count)
+        self.has_refused = False
 
     def admit(self, crashes: int) -> bool:
         """Tell whether a run with this many crashes may start, and count it if so."""
@@ -27,7 +28,10 @@ class Suspects:
             # One more crash gives the run up, so that crash must not be another suspect's.
             has_room = not self._executing
         else:
-            has_room = self._executing[crashes] < max(self._concurrency // 10 ** (crashes - 1), 1)
+            # One crash says nothing about a run, and such runs may wait long for the effects that it left in flight.
+            has_room = crashes == 1 or self._executing[crashes] < max(self._concurrency // 10 ** (crashes - 1), 1)
         if has_room:
             self._executing[crashes] += 1
+        else:
+            self.has_refused = True
         return has_room

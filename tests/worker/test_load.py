@@ -365,7 +365,7 @@ async def test_effects_of_a_vanished_machine_hold_no_place(journal_url, journal)
     await queue(journal, runs("lost", 10))
     await asyncio.to_thread(crowds.kill_worker, journal_url, 10, "tool")
     agent = paying(lambda run_id: paid.append(run_id) or forever(), **crowds.RECOVERABLE)
-    async with Worker(journal, [agent], concurrency=10) as worker:
+    async with Worker(journal, [agent], concurrency=2) as worker:
         await until(lambda: len(journal.runs(status="running")) == 10)
         await soon(finish(worker, "other"))
         assert (len(journal.runs(status="running")), paid, journal.pending()) == (10, [], [])
