@@ -28,8 +28,10 @@ class _Link(socketserver.BaseRequestHandler):
         with socket.create_connection(("127.0.0.1", proxy.target)) as server, suppress(ConnectionError):
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            source = server
             while True:
-                source = select.select([client, server], [], [])[0][0]
+                before, source = source, select.select([client, server], [], [])[0][0]
+                proxy.round_trips += before is server and source is client
                 if self.stalled or proxy.stalled:
                     proxy.closing.wait()
                     return
@@ -55,6 +57,8 @@ class _Link(socketserver.BaseRequestHandler):
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
     plan, down, cuts = None, False, 0
+    round_trips = 0
+    """How often, on any connection, a client has spoken after the server."""
     stalled = False
     """Connections are accepted and stay open at both ends, but nothing more is forwarded."""
     vanishes = False

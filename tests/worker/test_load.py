@@ -4,17 +4,22 @@ These tests count work or check an order. The same situations are timed, at full
 """
 
 import asyncio
+import itertools
+import sqlite3
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 
 import crowds
 import pytest
 from crowds import finish, forever, paying, prompt_of, queue, runs, shop, start_all
+from delay import delayed
 from effort import Effort
 from provider import Provider, fails, says
-from world import PATIENCE
+from proxy import proxy_to
+from world import PATIENCE, Gate
 
-from durable_agent import Agent, NotAppliedError, OpenAIChat, Retry, ToolContext, Worker, tool
+from durable_agent import Agent, Journal, NotAppliedError, OpenAIChat, Retry, ToolContext, Worker, tool
 from durable_agent.journal.queries import announcements, feed, schedule
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
@@ -461,3 +466,79 @@ async def test_new_question_is_announced_before_old_ones_that_fail_and_all_are_o
         is_down = False
         await until(lambda: len(paged) >= 401)
     assert Counter(paged) == Counter(["new", *(f"asks-{n}" for n in range(400))])
+
+
+# Sub-agents
+
+
+async def test_result_for_one_sub_agent_leaves_no_notes_in_those_that_wait_on(journal, journal_url):
+    await crowds.wake_sub_agents_one_by_one(journal, 25)
+    # For each result: the sub-agent's pause, resume and end, and the root's resume and pause.
+    assert crowds.notes_in(journal_url) <= 6 * 25
+
+
+async def test_metadata_is_stored_once_for_a_tree_and_seen_in_all_of_it(journal, journal_url):
+    metadata = {"order": "x" * 2000}
+    await crowds.wake_sub_agents_one_by_one(journal, 5, metadata)
+    assert [branch.run.metadata for branch in journal.tree("boss")] == [metadata] * 6
+    assert crowds.sql(journal_url, "SELECT sum(length(metadata)) FROM runs")[0][0] < 2 * 2000
+
+
+# Upkeep
+
+
+async def test_worker_goes_on_while_its_process_makes_a_backup(journal, database, tmp_path, monkeypatch):
+    connect, gate = sqlite3.connect, Gate()
+
+    def connect_to_a_slow_disk(path, *args, **options):
+        """Hold up the writing of the copy, when the backup has begun to read the journal."""
+        copy = connect(path, *args, **options)
+        if str(path).startswith(str(tmp_path / "backups")):
+            if database == "postgres":
+                copy.set_trace_callback(lambda statement: statement.startswith("INSERT INTO entries") and gate())
+            else:
+                locks.callback((lock := connect(path, isolation_level=None, check_same_thread=False)).close)
+                lock.execute("BEGIN EXCLUSIVE")
+                gate.open()
+                gate()
+        return copy
+
+    (tmp_path / "backups").mkdir()
+    async with Worker(journal, [shop(["done"])]) as worker:
+        await soon(finish(worker, "before"))
+        monkeypatch.setattr(sqlite3, "connect", connect_to_a_slow_disk)
+        with ExitStack() as locks:
+            locks.callback(gate.open)
+            backup = asyncio.create_task(asyncio.to_thread(journal.backup, tmp_path / "backups" / "runs.db"))
+            await asyncio.to_thread(gate.wait_until_reached)
+            for n in range(3):
+                await asyncio.wait_for(finish(worker, f"during-{n}"), PATIENCE / 3)
+            assert not backup.done()
+        await soon(backup)
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    with Journal(tmp_path / "backups" / "runs.db") as copy:
+        assert copy.run("before").status == "completed"
+
+
+@on_postgres
+async def test_pruning_a_distant_journal_keeps_a_live_run_waiting_for_few_round_trips(journal, journal_url):
+    await crowds.complete_runs(journal, "old", 306)
+    with (
+        proxy_to(crowds.port_of(journal_url)) as proxy,
+        delayed(proxy.port, one_way=0.001) as port,
+        Journal(crowds.at_port(journal_url, port)) as distant,
+    ):
+        agent = shop(["done"])
+        await agent.run(run_id="warm", journal=distant, prompt="Help.")
+        pruning, trips = asyncio.create_task(asyncio.to_thread(crowds.prune_old, distant)), [proxy.round_trips]
+        while not pruning.done():
+            await agent.run(run_id=f"live-{len(trips)}", journal=distant, prompt="Help.")
+            trips.append(proxy.round_trips)
+        assert await pruning == 306
+    assert max(after - before for before, after in itertools.pairwise(trips)) < 200
+
+
+@pytest.mark.only_on("sqlite")
+async def test_wal_shrinks_once_a_long_reader_has_left(journal, journal_url):
+    peak, after = await crowds.wal_around_a_long_reader(journal, journal_url, megabytes=40)
+    assert after < 20e6 < 40e6 < peak
