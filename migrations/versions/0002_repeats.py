@@ -19,7 +19,7 @@ _BATCH = 5000
 
 
 def upgrade() -> None:
-    for name in ("due_at_once", "has_unknown", "restored", "stranded"):
+    for name in ("due_at_once", "has_unknown", "restored", "stranded", "asleep"):
         op.add_column("runs", _count(name))
     op.add_column("entries", sa.Column("defaults", sa.Text()))
     op.add_column("entries", _count("waived"))

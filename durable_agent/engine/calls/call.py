@@ -55,7 +55,7 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
             case policy.AskProvider(after):
                 await _ask_provider(setting, call, ruling, after)
             case policy.Park():
-                return Stuck(seq, parked=True)
+                return Stuck(seq, parked=True, delegated=not ruling.call.waiting)
             case policy.AskPermission() | policy.WaitForAnswer():
                 return Stuck(seq)
             case policy.AskAboutDoubt():

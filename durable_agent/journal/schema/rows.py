@@ -43,11 +43,16 @@ class Run(NamedTuple):
     has_unknown: int = 0
     restored: int = 0
     stranded: int = 0
+    asleep: int = 0
     removed: Literal["pruned", "erased"] | None = None
 
     @property
     def root(self) -> str:
         return self.root_run_id or self.run_id
+
+    def has_news(self, now: str) -> bool:
+        """Of a run that has paused: whether it has been woken, resumed or cancelled since."""
+        return self.status != "paused" or bool(self.due_at and (self.due_at_once or self.due_at <= now))
 
     @property
     def is_over(self) -> bool:

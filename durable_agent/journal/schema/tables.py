@@ -75,6 +75,7 @@ runs = Table(
     _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
     _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
     _count("stranded"),  # Some version of the agent could not continue the run.
+    _count("asleep"),  # It has paused, and resuming it cannot change anything until it is due.
     _version(),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.

@@ -124,7 +124,11 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         outcome = waits.outcome(tx, call)
         return _end(tx, call, outcome) if outcome else Ruling(call, policy.Park())
     if call.child and not call.effect:
-        return Ruling(call, policy.Attempt(), subject=call)  # Resuming a sub-agent is no further attempt.
+        child = entries.run_of(tx, call.child)
+        # Resuming a sub-agent is no further attempt.
+        return Ruling(
+            call, policy.Park() if child.asleep and not child.has_news(tx.stamp) else policy.Attempt(), subject=call
+        )
     action, effect, _, _ = decided = _decide(tx, call, plan)
 
     if isinstance(action, policy.Attempt):

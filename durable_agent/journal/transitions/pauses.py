@@ -41,10 +41,20 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | Non
     run = entries.fence(tx, tenure)
     still_open = {question.id for question in questions.awaited_by(tx, run.run_id)}
     asking = {waiter.seq for waiter in tx.find(WAITERS_OF_RUN, run.run_id) if waiter.question_id in still_open}
-    dues = tx.each(stuck, lambda how: _due(tx, entries.call_at(tx, CallRef(run.run_id, how.seq)), how, asking))
+
+    def call_of(how: Stuck) -> CallEntry:
+        return entries.call_at(tx, CallRef(run.run_id, how.seq))
+
+    dues = tx.each(stuck, lambda how: _due(tx, call_of(how), how, asking))
     if _NEWS in dues:
         return None
-    ids = [question.id for question in questions.awaited_by(tx, run.run_id)]
+    awaited = questions.awaited_by(tx, run.run_id)
+    ids = [question.id for question in awaited]
+    # New code may be able to settle a doubt, and no news comes from a run that a tool has started in another journal.
+    is_asleep = all(question.reason != "unknown-outcome" for question in awaited) and all(
+        entries.run_of(tx, str(call_of(how).child)).asleep if how.delegated else not how.nested for how in stuck
+    )
+    tx.update(run, asleep=int(is_asleep))
     runs.let_go(tx, run, "paused", None, questions=ids)
     if due_at := min(filter(None, dues), default=None):
         family.make_due(tx, run, due_at)
@@ -59,16 +69,16 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | Non
 
 def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str | None:
     """When the call can go on without anybody's answer, if that is known. `asking` calls wait on an open question."""
-    if how.parked:
-        wait = tx.get(WAITS, call.ref)
-        return _NEWS if not wait or waits.outcome(tx, call) else wait.until
     if how.delegated:
         child = entries.run_of(tx, str(call.child))
-        if child.status != "paused" or (child.due_at and child.due_at <= tx.stamp):
+        if child.has_news(tx.stamp):
             return _NEWS
         for question in questions.awaited_by(tx, child.run_id):
             questions.wait_on(tx, call.ref, question.id)
         return child.due_at
+    if how.parked:
+        wait = tx.get(WAITS, call.ref)
+        return _NEWS if not wait or waits.outcome(tx, call) else wait.until
     if how.nested:
         return _wait_on_nested(tx, call.ref, how.nested)
     if call.seq not in asking:
