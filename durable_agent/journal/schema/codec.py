@@ -58,17 +58,24 @@ class Table(Generic[R]):
         self.selected = [f"{alias}.{column}" for column in self.columns]
         self.key_of: Callable[[R], Any] = attrgetter(*key)
         self.head_of: Callable[[R], str] = attrgetter(key[0])
-        self.by_key = Lookup(self, *key, where=where)
-        self._content, self._keeps_order, self._make = content, keeps_order, kind._make
+        self._content, self._keeps_order = content, keeps_order
+        self._positions = {field: at for at, field in enumerate(self.fields)}
         self._blank = tuple(0 if kind._field_defaults.get(field) == 0 else None for field in self.fields)
-        self._shapes: dict[tuple[Verb, tuple[bool, ...]], Shape] = {}
+        self._shapes: dict[tuple[Verb, bytes], Shape] = {}
+        self.by_key = Lookup(self, *key, where=where)
 
     def column(self, field: str) -> str:
-        return self.columns[self.fields.index(field)]
+        return self.columns[self._positions[field]]
 
     def decode(self, values: Sequence[Any]) -> R:
-        row: R = self._make(values)
-        return row
+        return tuple.__new__(self.row, values)
+
+    def changed(self, row: R, changes: Mapping[str, Any]) -> R:
+        """`row._replace`, at a cost that follows the number of changes and not the number of fields."""
+        values = list(row)
+        for field, value in changes.items():
+            values[self._positions[field]] = value
+        return tuple.__new__(self.row, values)
 
     def only(self, *fields: str) -> Source[R]:
         """The same rows with None in all other fields, for a query that reads many and needs little of each."""
@@ -83,9 +90,9 @@ class Table(Generic[R]):
     def shape(self, old: R | None, new: R | None) -> "Shape":
         """Only the columns that differ are written, so the indexes on the others are left alone."""
         verb: Verb = "delete" if new is None else "insert" if old is None else "update"
-        differs = tuple(map(ne, old or self._blank, new or ()))
+        differs = bytes(map(ne, old or self._blank, new or ()))
         if verb == "insert" and self._keeps_order:
-            differs = (True,) * len(differs)  # One statement then takes all the rows.
+            differs = b"\1" * len(differs)  # One statement then takes all the rows.
         if not (shape := self._shapes.get((verb, differs))):
             shape = self._shapes[verb, differs] = Shape(self, verb, list(compress(self.fields, differs)), self._content)
         return shape
@@ -98,11 +105,12 @@ class Shape:
         self.table, self.verb = table, verb
         self.written = [table.column(field) for field in fields]
         self.matched = [] if verb == "insert" else [table.column(field) for field in table.key]
-        self._at = [table.columns.index(column) for column in self.written + self.matched]
+        positions = [table.columns.index(column) for column in self.written + self.matched]
+        self._pick = itemgetter(*positions) if len(positions) > 1 else lambda row: (row[positions[0]],)
         self._content = [at for at, field in enumerate(fields) if field in content]
 
     def encode(self, row: tuple[Any, ...]) -> list[Any]:
-        values = list(map(row.__getitem__, self._at))
+        values = list(self._pick(row))
         for at in self._content:
             values[at] = values[at] and storable(values[at])
         return values

@@ -17,6 +17,7 @@ nothing assumed. So the usual step of a run needs no load at all, and yet is nev
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeVar
 
 from durable_agent import clock
@@ -56,7 +57,7 @@ class Transaction:
         self.owner, self.location, self.has_format_1 = link.backend.owner, link.backend.location, link.has_format_1
         self._groups: dict[Lock, Group] = {}
         self._found: dict[tuple[Lookup[Any], Any], list[Any]] = {}
-        self._loaded: list[tuple[Group, _Key]] = []
+        self._loaded: list[tuple[Group, _Key, Any]] = []
         self._assumed: defaultdict[Lookup[Any], dict[Any, int]] = defaultdict(dict)
         self._wanted: defaultdict[Lookup[Any], dict[Any, None]] = defaultdict(dict)
         self._refused: set[Lock] = set()
@@ -72,11 +73,11 @@ class Transaction:
 
     def get(self, table: Table[R], key: Any, likely_none: bool = False) -> R | None:
         """The row with this key, locked."""
-        head = key if table.head is table else key[0]
-        group = self._group(table.head, head, likely_none)
-        if group and ((table, key) in group.rows or not group.version):
+        name = key if table.head is table else key[0]
+        if group := self._groups.get((table.head.name, name)) or self._assume(table.head, name, likely_none):
             row: R | None = group.rows.get((table, key))
-            return row
+            if row or not group.version or (table, key) in group.rows:
+                return row
         raise self._want(table.by_key, key)
 
     def find(self, lookup: Lookup[R], value: Any, likely_none: bool = False) -> list[R]:
@@ -85,7 +86,8 @@ class Transaction:
         if lookup.finds_head:
             return [row] if (row := self.get(table, value, likely_none)) else []
         if lookup.is_within_head:
-            group = self._group(table.head, value[0] if isinstance(value, tuple) else value)
+            name = value[0] if isinstance(value, tuple) else value
+            group = self._groups.get((table.head.name, name)) or self._assume(table.head, name)
             found = [] if group and not group.version else found
         elif found is None and likely_none and self._guesses:
             found = self._found[lookup, value] = []
@@ -114,24 +116,30 @@ class Transaction:
             raise Missing
         return results
 
-    def put(self, row: R) -> R:
+    def put(self, row: R, /, **changes: Any) -> R:
         """Add a row, or replace one that has been loaded. The caller has looked for its key, or has taken a new one."""
         table = TABLE_OF[type(row)]
+        row = table.changed(row, changes) if changes else row
         group, key = self._group_of(table, row), (table, table.key_of(row))
-        self._change(group, key, row)
+        self._log.append((group, key, group.rows.get(key)))
+        group.rows[key] = row
         return row
 
     def update(self, row: R, /, **changes: Any) -> R:
         """Change some fields of a row that `get` or `find` has given. Any changes made to it since then are kept."""
         table = TABLE_OF[type(row)]
         group, key = self._group_of(table, row), (table, table.key_of(row))
-        changed: R = group.rows[key]._replace(**changes)
-        self._change(group, key, changed)
+        old = group.rows[key]
+        self._log.append((group, key, old))
+        changed: R = table.changed(old, changes)
+        group.rows[key] = changed
         return changed
 
     def delete(self, row: tuple[Any, ...]) -> None:
         table = TABLE_OF[type(row)]
-        self._change(self._group_of(table, row), (table, table.key_of(row)), None)
+        group, key = self._group_of(table, row), (table, table.key_of(row))
+        self._log.append((group, key, group.rows.get(key)))
+        group.rows[key] = None
 
     def new_question_id(self) -> int:
         """Until the ids are loaded it gives a stand-in, so that one trip fetches all that the transition needs."""
@@ -188,26 +196,29 @@ class Transaction:
         self._set_time()
 
     def save(self) -> None:
-        originals: dict[_Key, tuple[Group, Any]] = {}
-        for group, key, old in self._log:
-            originals.setdefault(key, (group, old))
-        originals = {key: was for key, was in originals.items() if was[0].rows[key] != was[1]}
-        for group in {group: None for group, _ in originals.values()}:
-            # Writing a head row raises its version, which tells other processes that what they remember is old.
-            originals.setdefault(group.head, (group, group.rows[group.head]))
-            group.version += 1
+        originals = {key: old for _, key, old in reversed(self._log)}
         changes: defaultdict[Shape, list[list[Any]]] = defaultdict(list)
-        for key, (group, old) in originals.items():
-            new = group.rows[key]
-            shape = key[0].shape(old, new)
-            changes[shape].append(shape.encode(new or old))
+        has_new_head: dict[Group, bool] = {}
+        for group, key, _ in self._log:
+            if (old := originals.pop(key, ...)) is not ... and (new := group.rows[key]) != old:
+                shape = key[0].shape(old, new)
+                changes[shape].append(shape.encode(new or old))
+                has_new_head[group] = has_new_head.get(group) or key == group.head
+        for group, is_written in has_new_head.items():
+            # Writing a head raises its version, which tells its owner that what it remembers is old. Nobody else
+            # remembers it, so the owner need not write it for that alone.
+            head = group.rows[group.head]
+            if not is_written and head.owner != self.owner:
+                shape, is_written = group.head[0].shape(head, head), True
+                changes[shape].append(shape.encode(head))
+            group.version += is_written
         ordered = sorted(changes.items(), key=lambda change: _VERBS.index(change[0].verb))
         self._link.save(_locks_for(self._assumed), self._assumed, ordered)
 
     def remember(self) -> None:
         """After the commit: keep the open rows of what this process owns."""
-        for group, key in self._loaded + [(group, key) for group, key, _ in self._log]:
-            if key != group.head and not ((row := group.rows.get(key)) and key[0].is_open(row)):
+        for group, key, _ in chain(self._loaded, self._log):
+            if key[0].head is not key[0] and not ((row := group.rows.get(key)) and key[0].is_open(row)):
                 group.rows.pop(key, None)
         for lock, group in self._groups.items():
             if (head := group.rows[group.head]) and head.owner == self.owner:
@@ -219,10 +230,9 @@ class Transaction:
         self.now = clock.now()
         self.stamp = clock.stamp(self.now)
 
-    def _group(self, table: Table[Any], name: str, likely_none: bool = False) -> Group | None:
+    def _assume(self, table: Table[Any], name: str, likely_none: bool = False) -> Group | None:
+        """A group that is not loaded, if it is remembered or likely to be absent. Otherwise it is asked for."""
         lock = table.name, name
-        if group := self._groups.get(lock):
-            return group
         if not (group := self._memory.get(lock)) and likely_none and self._guesses:
             group = Group((table, name), 0, {(table, name): None})
         if group:
@@ -232,7 +242,8 @@ class Transaction:
         return group
 
     def _group_of(self, table: Table[R], row: R) -> Group:
-        if group := self._group(table.head, table.head_of(row)):
+        name = table.head_of(row)
+        if group := self._groups.get((table.head.name, name)) or self._assume(table.head, name):
             return group
         raise Missing
 
@@ -257,11 +268,7 @@ class Transaction:
             known = {table.key_of(row): row for row, _ in rows} or ({value: None} if lookup is table.by_key else {})
             for key, row in known.items():
                 group.rows.setdefault((table, key), row)
-                self._loaded.append((group, (table, key)))
-
-    def _change(self, group: Group, key: _Key, row: Any) -> None:
-        self._log.append((group, key, group.rows.get(key)))
-        group.rows[key] = row
+                self._loaded.append((group, (table, key), row))
 
 
 class _ChangedRows:
@@ -273,11 +280,13 @@ class _ChangedRows:
 
     def with_value(self, value: Any, log: list[tuple[Group, _Key, Any]]) -> dict[Any, Any]:
         """By key, the rows that have had the value at some time."""
+        table, value_of = self._lookup.table, self._lookup.value_of
         for group, key, _ in log[self._read :]:
-            if key[0] is self._lookup.table and (row := group.rows[key]):
-                self._by_value[self._lookup.value_of(row)].append((group, key))
+            if key[0] is table and (row := group.rows[key]):
+                self._by_value[value_of(row)].append((group, key))
         self._read = len(log)
-        return {key[1]: group.rows[key] for group, key in self._by_value.get(value, ())}
+        found = self._by_value.get(value)
+        return {key[1]: group.rows[key] for group, key in found} if found else {}
 
     def forget_from(self, position: int) -> None:
         self._read = min(self._read, position)

@@ -78,10 +78,10 @@ def record_reply(
     run_id, seq, count = run.run_id, run.last_seq + 1, len(turn.calls)
     tools = labels.with_tools(run.tools, turn.calls)
     tx.update(run, reply_seq=seq, last_seq=seq + count + bool(count), tools=tools, updated_at=tx.stamp)
-    placed = [tx.put(turn.reply._replace(run_id=run_id, seq=seq))] if turn.reply else []
+    placed = [tx.put(turn.reply, run_id=run_id, seq=seq)] if turn.reply else []
     if placed:
         entries.count_progress(tx, run)
-    calls = [tx.put(call._replace(run_id=run_id, seq=at)) for at, call in enumerate(turn.calls, seq + 1)]
+    calls = [tx.put(call, run_id=run_id, seq=at) for at, call in enumerate(turn.calls, seq + 1)]
 
     def begin(planned: tuple[CallEntry, Plan | None]) -> Ruling:
         call, plan = planned

@@ -60,7 +60,7 @@ def next_seq(tx: Transaction, run_id: str) -> int:
 
 
 def append(tx: Transaction, run_id: str, entry: E) -> E:
-    return tx.put(entry._replace(run_id=run_id, seq=next_seq(tx, run_id), started_at=tx.stamp))
+    return tx.put(entry, run_id=run_id, seq=next_seq(tx, run_id), started_at=tx.stamp)
 
 
 def note(tx: Transaction, run_id: str, kind: NoteKind, **data: Any) -> None:

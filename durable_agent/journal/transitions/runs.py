@@ -265,7 +265,7 @@ def _create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | No
     )
     if parent:
         tx.update(entries.call_at(tx, parent.call), child=run.run_id)
-    return tx.put(run), tx.put(prompt._replace(run_id=run.run_id, seq=1, started_at=tx.stamp))
+    return tx.put(run), tx.put(prompt, run_id=run.run_id, seq=1, started_at=tx.stamp)
 
 
 def complete(tx: Transaction, tenure: Tenure, answer: Turn | None) -> list[ReplyEntry]:

@@ -83,7 +83,7 @@ def _delivery_for(tx: Transaction, wait: WaitRow) -> Delivery | None:
         is_fit = kept and kept.format != "passed-on" and kept.delivered_at <= (wait.until or kept.delivered_at)
         if kept and is_fit and not tx.find(WAITS_NAMED, (run.run_id, wait.name)):
             tx.update(kept, result=None, format="passed-on")
-            return tx.put(kept._replace(run_id=wait.run_id))
+            return tx.put(kept, run_id=wait.run_id)
     return None
 
 

@@ -91,7 +91,7 @@ class Postgres(Backend):
                         return
                     if session is earlier:
                         raise Stale from error
-                elif link and not link.has_sent_commit:
+                else:
                     self._roll_back(pipeline)
                 if isinstance(error, Refused) and error.sqlstate in _CONFLICTS:
                     raise Stale from error
@@ -215,9 +215,7 @@ class Postgres(Backend):
 
     def _roll_back(self, pipeline: Pipeline) -> None:
         try:
-            pipeline.send("ROLLBACK", ())
-            with suppress(Refused):
-                pipeline.wait()
+            pipeline.roll_back()
         except psycopg.Error:
             self._drop_writer()
 

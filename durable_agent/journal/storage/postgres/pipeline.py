@@ -1,23 +1,26 @@
 """Statements that go to PostgreSQL without waiting for the answers to earlier ones.
 
-This is libpq's pipeline mode with a Sync message after every statement. psycopg's own `pipeline()` leaves those out,
-and until it gets one the server does not count a session as idle: a frozen writer would keep its locks for ever.
+This is libpq's pipeline mode. The server counts a session as idle only after a Sync message, so a writer that froze
+halfway through sending would keep its locks for ever. Here all that lies between two Syncs is either small enough to
+leave in one piece, or is a single statement. psycopg's own `pipeline()` gives no such control.
 """
 
 import select
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import psycopg
 import psycopg.abc
 from psycopg.adapt import Transformer
-from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from durable_agent.journal.storage.db import Values
 from durable_agent.journal.storage.postgres.stalls import WatchedConnection
 
 _MOST_PREPARED = 500
+_ONE_PIECE = 16_000
 
 
 class Refused(psycopg.DatabaseError):
@@ -45,41 +48,46 @@ class Answer:
 
 
 class Pipeline:
-    """It takes the connection over. Outside BEGIN and COMMIT, a statement runs even if the one before it failed."""
+    """It takes the connection over."""
 
     def __init__(self, connection: WatchedConnection) -> None:
         self._connection = connection
         self._wire, self._transformer = connection.pgconn, Transformer(connection)
         self._prepared: dict[str, bytes] = {}
         self._preparing: dict[Answer, str] = {}
-        self._unanswered: deque[Answer] = deque()
-        self._count = 0
+        self._unanswered: deque[Answer | None] = deque()
+        """None stands for a Sync."""
+        self._count = self._unsent = 0
         self._wire.enter_pipeline_mode()
 
     def send(self, sql: str, values: Values) -> Answer:
         """The server works out the type of each value from its place in the statement."""
         texts = [None if value is None else str(value).encode() for value in values]
-        if values and (name := self._prepared.get(sql) or self._prepare(sql)):
+        size = len(sql) + sum(len(text or b"") for text in texts)
+        if self._unsent and self._unsent + size > _ONE_PIECE:
+            self._sync()
+        if name := self._prepared.get(sql) or (values and self._prepare(sql)):
             self._wire.send_query_prepared(name, texts)
         else:
             self._wire.send_query_params(sql.encode(), texts)
-        return self._sync()
+        self._unanswered.append(answer := Answer(self._transformer))
+        self._unsent += size
+        if self._unsent > _ONE_PIECE:
+            self._sync()
+        return answer
 
     def wait(self) -> None:
-        """For all answers. Raises the first failure."""
+        """For all answers. Raises the first failure, after which the later statements have done nothing."""
         failed = None
         try:
+            if self._unsent:
+                self._sync()
             while self._unanswered:
                 while self._wire.is_busy():
                     self._wait(select.POLLIN)
-                result = self._wire.get_result()
-                if result and result.status == ExecStatus.PIPELINE_SYNC:
-                    self._preparing.pop(self._unanswered.popleft(), None)
-                elif result and result.status == ExecStatus.FATAL_ERROR:
-                    failed = failed or result
-                    self._prepared.pop(self._preparing.get(self._unanswered[0], ""), None)
-                elif result:
-                    self._unanswered[0].result = result
+                if result := self._wire.get_result():
+                    failed = failed or (result if result.status == ExecStatus.FATAL_ERROR else None)
+                    self._take(result)
                 elif self._wire.status == ConnStatus.BAD:
                     raise psycopg.OperationalError("the connection is lost")
         finally:
@@ -90,10 +98,25 @@ class Pipeline:
                 error.sqlstate = (failed.error_field(DiagnosticField.SQLSTATE) or b"").decode()
                 raise error
 
+    def roll_back(self) -> None:
+        with suppress(Refused):
+            self.wait()
+        if self._wire.transaction_status != TransactionStatus.IDLE:
+            self.send("ROLLBACK", ())
+            self.wait()
+
     def check_connection(self) -> None:
         """Raises if the server has closed it. Finding that out from a commit would leave the commit's fate unknown."""
         while self._connection.poll(select.POLLIN, 0):
             self._wire.consume_input()
+
+    def _take(self, result: PGresult) -> None:
+        if not self._unanswered[0] and result.status != ExecStatus.PIPELINE_SYNC:
+            return  # The server's last words, as it ends the session.
+        if answer := self._unanswered.popleft():
+            answer.result = result
+            if (sql := self._preparing.pop(answer, None)) and result.status != ExecStatus.COMMAND_OK:
+                del self._prepared[sql]
 
     def _prepare(self, sql: str) -> bytes | None:
         if len(self._prepared) >= _MOST_PREPARED:
@@ -101,15 +124,16 @@ class Pipeline:
         self._count += 1
         name = self._prepared[sql] = b"durable_agent_%d" % self._count
         self._wire.send_prepare(name, sql.encode())
-        self._preparing[self._sync()] = sql
+        self._unanswered.append(answer := Answer(self._transformer))
+        self._preparing[answer] = sql
         return name
 
-    def _sync(self) -> Answer:
+    def _sync(self) -> None:
         self._wire.pipeline_sync()
-        self._unanswered.append(answer := Answer(self._transformer))
+        self._unanswered.append(None)
+        self._unsent = 0
         while self._wire.flush():
             self._wait(select.POLLIN | select.POLLOUT)
-        return answer
 
     def _wait(self, events: int) -> None:
         self._connection.wait_for_socket(events)
