@@ -10,6 +10,7 @@ from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.engine import direct
 from durable_agent.engine.runtime.threads import block_on
+from durable_agent.entries import Unseen
 from durable_agent.errors import InvalidInputError
 from durable_agent.keywords import CallKeywords, call_spec, tools_by_name
 from durable_agent.launch import launch
@@ -20,7 +21,7 @@ from durable_agent.tools.definition import Tool
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.reading import parts_of
 from durable_agent.tools.spelling import plain_spelling
-from durable_agent.transcript import Unseen, shown
+from durable_agent.transcript import shown
 
 
 async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords: Unpack[CallKeywords]) -> ToolOutcome:

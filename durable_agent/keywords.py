@@ -8,6 +8,7 @@ from typing import Any, Required, TypedDict
 from durable_agent.checks import MAX_DEPTH, MAX_JSON_CHARS, check_id, check_size, is_number, is_too_deep, require
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.prompts import Prompt, prompt_entry
+from durable_agent.entries import PromptEntry
 from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
 from durable_agent.journal.api import Journal
@@ -17,7 +18,6 @@ from durable_agent.records import Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool, takes, tool
 from durable_agent.tools.parameters import is_unbound_method
-from durable_agent.transcript import PromptEntry
 
 
 class CallKeywords(TypedDict, total=False):

@@ -28,7 +28,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Final, Literal, NamedTuple
 
-from durable_agent import transcript
+from durable_agent import entries
 from durable_agent.records import CallRef, Category, Decision, Reason
 
 _ASK_AGAIN_SECONDS = 2.0
@@ -468,7 +468,7 @@ class Park:
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
 Action = Park | Attempt | BackOff | WaitForOriginal | AskProvider | ClearDoubt | Asking | Reuse | Report | Strand
 
-GIVEN_UP = Report("unknown", transcript.GIVEN_UP)
+GIVEN_UP = Report("unknown", entries.GIVEN_UP)
 
 
 def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:

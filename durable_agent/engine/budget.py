@@ -4,12 +4,12 @@ from decimal import Decimal
 
 from durable_agent import transcript
 from durable_agent.engine.limits import Limits
+from durable_agent.entries import Entry, NoteEntry, ReplyEntry
 from durable_agent.errors import LimitExceededError
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.models.sizes import CHARS_PER_TOKEN, with_estimate
 from durable_agent.records import Usage
-from durable_agent.transcript import Entry, NoteEntry, ReplyEntry
 
 
 class Budget:

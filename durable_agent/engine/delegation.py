@@ -11,11 +11,11 @@ from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.prompts import prompt_entry
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, Outcome
 from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
 from durable_agent.journal.transitions.runs import Parent, RunSpec
 from durable_agent.tools.definition import Delegation, Tool, tool
 from durable_agent.tools.results import encode
-from durable_agent.transcript import CallEntry, Outcome
 
 
 def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], Any]:

@@ -8,13 +8,13 @@ from durable_agent.engine.calls.batches import Batches
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, PromptEntry
 from durable_agent.journal.transitions import runs
 from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.records import RunResult, Usage
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool
-from durable_agent.transcript import CallEntry, PromptEntry
 
 _UNLIMITED = Limits(max_steps=None)
 

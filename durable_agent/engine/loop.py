@@ -11,6 +11,7 @@ from durable_agent.engine.model.answers import InvalidAnswer, check_is_answer
 from durable_agent.engine.model.asking import Asker, Instructions
 from durable_agent.engine.model.output import OutputType
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import PromptEntry
 from durable_agent.errors import ModelError
 from durable_agent.journal.transitions import runs
 from durable_agent.journal.transitions.runs import Claim
@@ -18,7 +19,6 @@ from durable_agent.models.protocol import Model
 from durable_agent.records import RunResult
 from durable_agent.text import storable
 from durable_agent.tools.definition import Tool
-from durable_agent.transcript import PromptEntry
 
 _ANSWER_ATTEMPTS = 3
 

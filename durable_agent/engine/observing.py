@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self
 
 from durable_agent import policy
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.runs import Claim, RunSpec
@@ -13,7 +14,6 @@ from durable_agent.logs import logger
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.records import CallRef
 from durable_agent.tools.definition import Tool
-from durable_agent.transcript import CallEntry
 
 # Ids and names are always logged with %r, so that none can forge a line.
 log = logger(__name__)

@@ -7,13 +7,13 @@ from typing import Any
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.calls.imported import ImportedCall
 from durable_agent.engine.runtime.session import Session
+from durable_agent.entries import CallEntry, Unseen
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.identity import Place
-from durable_agent.transcript import CallEntry, Unseen
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,7 @@ from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 from durable_agent import forms, repeats
+from durable_agent.entries import Unseen
 from durable_agent.integrations.guard_arguments import meanings_of
 from durable_agent.integrations.guard_history import History, form_of
 from durable_agent.journal.queries import guarded
@@ -40,7 +41,7 @@ from durable_agent.repeats import Traits
 from durable_agent.tools import identity, released_keys
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.identity import Arguments
-from durable_agent.transcript import Unseen, arguments_of
+from durable_agent.transcript import arguments_of
 
 
 class _Place(NamedTuple):

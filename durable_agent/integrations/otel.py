@@ -15,6 +15,7 @@ from durable_agent.checks import require
 from durable_agent.engine import observing
 from durable_agent.engine.observing import End
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, Outcome
 from durable_agent.errors import RunCancelledError, RunPausedError
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.runs import Claim, RunSpec
@@ -25,7 +26,6 @@ from durable_agent.records import CallRef, Message
 from durable_agent.text import storable, to_json
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import Done, NotDone
-from durable_agent.transcript import CallEntry
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -133,7 +133,7 @@ class _Telemetry:
         if self._content and ruling.subject:
             details["gen_ai.tool.call.arguments"] = content.arguments(ruling.subject.tool, ruling.subject.args)
 
-        def describe(outcome: transcript.Outcome) -> _Attributes:
+        def describe(outcome: Outcome) -> _Attributes:
             return (
                 {"gen_ai.tool.call.result": credentials.remove(outcome.content, content.secrets)}
                 if self._content

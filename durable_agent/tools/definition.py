@@ -25,6 +25,7 @@ from typing import (
 )
 
 from durable_agent.checks import is_number, require
+from durable_agent.entries import Outcome
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
 from durable_agent.records import Window
@@ -33,7 +34,6 @@ from durable_agent.tools.failures import Meanings
 from durable_agent.tools.parameters import Parameters, parameters_of, signature_of
 from durable_agent.tools.retry import Retry
 from durable_agent.tools.secrecy import secrecy_of
-from durable_agent.transcript import Outcome
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

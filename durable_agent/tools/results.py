@@ -10,11 +10,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from durable_agent.checks import MAX_DEPTH, MAX_TEXT_CHARS
+from durable_agent.entries import Result
 from durable_agent.logs import logger
 from durable_agent.text import storable
 from durable_agent.tools import foreign
 from durable_agent.tools.plain_data import FINISHED, Converter, StandIn, hidden_fields, unreadable
-from durable_agent.transcript import Result
 
 log = logger(__name__)
 

@@ -9,12 +9,12 @@ from typing import Any, cast
 
 from durable_agent import clock, transcript
 from durable_agent.checks import check_id, is_number, require
+from durable_agent.entries import Outcome, Parking, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.logs import logger
 from durable_agent.tools.foreign import Missing
 from durable_agent.tools.plain_data import StandIn
 from durable_agent.tools.results import encode
-from durable_agent.transcript import Outcome, Parking, Result
 
 log = logger(__name__)
 

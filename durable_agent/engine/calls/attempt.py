@@ -16,6 +16,7 @@ from durable_agent.engine.model.prompts import MAX_ATTACHED_BYTES, Attachment, I
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import Invocation, call_hook, to_the_end
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import InvalidInputError, JournalError, PermanentError, RunPausedError, TransientError
 from durable_agent.journal.transitions import attempts
 from durable_agent.journal.transitions.attempts import Ending
@@ -28,7 +29,6 @@ from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.foreign import Missing
 from durable_agent.tools.results import is_nothing
-from durable_agent.transcript import CallEntry, Outcome, Result
 
 log = logger(__name__)
 

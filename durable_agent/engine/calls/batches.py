@@ -8,11 +8,11 @@ from durable_agent.engine.calls.call import see_through
 from durable_agent.engine.calls.planning import Call, annotated, plan, remember_secrets
 from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, Entry, Unseen
 from durable_agent.errors import paused_by
 from durable_agent.journal.transitions import calls, pauses
 from durable_agent.journal.transitions.calls import Ruling, Turn
 from durable_agent.journal.transitions.pauses import Stuck
-from durable_agent.transcript import CallEntry, Entry, Unseen
 
 _Batch = Sequence[tuple[Call, Ruling | None]]
 """Calls that run together, each with its first ruling if the commit of their reply has made one."""

@@ -10,6 +10,7 @@ from durable_agent.engine.calls.planning import Call
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.transitions import attempts, calls
 from durable_agent.journal.transitions.calls import Ruling
@@ -17,7 +18,6 @@ from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.logs import logger
 from durable_agent.tools import retry
 from durable_agent.tools.context import Done, NotDone
-from durable_agent.transcript import CallEntry
 
 log = logger(__name__)
 

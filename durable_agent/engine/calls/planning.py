@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from durable_agent import credentials, repeats
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, Unseen
 from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
 from durable_agent.journal.transitions.calls import Plan, Ruling
 from durable_agent.logs import logger
@@ -24,7 +25,7 @@ from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.spelling import plain_spelling
-from durable_agent.transcript import CallEntry, Unseen, arguments_of, shown
+from durable_agent.transcript import arguments_of, shown
 
 log = logger(__name__)
 

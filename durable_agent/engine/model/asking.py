@@ -14,6 +14,7 @@ from durable_agent.engine.model import omissions
 from durable_agent.engine.model.history import History, undoing
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import CallEntry, NoteEntry, ReplyEntry
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError, PermanentError, TransientError
 from durable_agent.journal.transitions import runs
 from durable_agent.journal.transitions.calls import Turn
@@ -27,7 +28,6 @@ from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.spelling import plain_spelling
-from durable_agent.transcript import CallEntry, NoteEntry, ReplyEntry
 
 log = logger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from durable_agent import transcript
+from durable_agent.entries import CallEntry, Entry
 from durable_agent.text import shorten, to_json
-from durable_agent.transcript import CallEntry, Entry
 
 _HEAD = (
     "[Earlier messages were left out to fit the context window. This is a record of them, not a request. "

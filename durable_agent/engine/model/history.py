@@ -12,12 +12,12 @@ from durable_agent import transcript
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.model import digest, omissions
 from durable_agent.engine.model.turns import Turns
+from durable_agent.entries import Entry, NoteEntry
 from durable_agent.errors import ModelError
 from durable_agent.models.sizes import chars_of
 from durable_agent.records import Message
 from durable_agent.text import to_json
 from durable_agent.tools.results import excerpt
-from durable_agent.transcript import Entry, NoteEntry
 
 _LEAST_RESULT_CHARS = 200
 

@@ -8,9 +8,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from durable_agent.entries import Entry, NoteEntry
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError
 from durable_agent.text import to_json
-from durable_agent.transcript import Entry, NoteEntry, without_attachments
+from durable_agent.transcript import without_attachments
 
 # Providers have no common code for an attachment that they cannot fetch, decode or show to this model.
 _ABOUT_ATTACHMENTS = re.compile(

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from durable_agent.checks import MAX_TEXT_CHARS, check_size, require
+from durable_agent.entries import PromptEntry
 from durable_agent.errors import InvalidInputError
 from durable_agent.records import Message
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import PromptEntry
 
 MAX_ATTACHED_BYTES = 50_000_000
 

@@ -7,13 +7,13 @@ from decimal import Decimal
 from typing import Any
 
 from durable_agent import clock, credentials, policy, transcript
+from durable_agent.entries import CallEntry, PromptEntry, ReplyEntry, usage
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
 from durable_agent.journal.schema import codec, formats
 from durable_agent.journal.schema.rows import ATTEMPTS, EFFECTS, ENTRIES, NOTES, QUESTIONS, QuestionRow
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Attempt, Branch, CallRef, Evidence, Note, RunInfo, TimelineEntry, Usage
-from durable_agent.transcript import CallEntry, PromptEntry, ReplyEntry
 
 # Not the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
 _WITH_STATUS = codec.joined(ENTRIES, codec.values(formats.ENTRY_STATUS))
@@ -32,7 +32,7 @@ def tree(db: Db, run_id: str, tenant: Tenant) -> list[Branch]:
     sql = f"""SELECT run_id, input_tokens, output_tokens, cached_tokens, cost FROM entries
         WHERE run_id IN ({TREE}) AND kind = 'model'"""
     for member_id, *reply in db.all(sql, run_id=top):
-        used[member_id] += transcript.usage(*reply)
+        used[member_id] += usage(*reply)
     children = defaultdict(list)
     for member in reversed(members[1:]):  # A run is younger than its parent, so its own sum is complete by now.
         children[member.parent_run_id].append(member)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from durable_agent import credentials, events, transcript
+from durable_agent.entries import Entry
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import ENTRIES, REPLIES
 from durable_agent.journal.storage.db import Db, among, in_parts
-from durable_agent.transcript import Entry
 
 POLL_SECONDS = 0.2
 

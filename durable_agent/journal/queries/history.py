@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from durable_agent import transcript
+from durable_agent.entries import CallEntry, Entry, Unseen, usage
 from durable_agent.journal.queries.lookups import TREE
 from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, ENTRIES, IS_HISTORY, RUNS, Run
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Usage
-from durable_agent.transcript import CallEntry, Entry, Unseen
 
 _POSITION = "(SELECT id FROM runs WHERE run_id = :run_id)"
 _UNSEEN = codec.joined(
@@ -41,7 +41,7 @@ def spent_below(db: Db, run_id: str, own: Sequence[Entry]) -> Spent:
         WHERE run_id IN ({TREE}) AND run_id <> :run_id AND (kind = 'model' OR category IS NOT NULL OR attempts > 0)""",
         run_id=run_id,
     )
-    replies = [transcript.usage(*used) for kind, _, *used in found if kind == "model"]
+    replies = [usage(*used) for kind, _, *used in found if kind == "model"]
     return Spent(len(replies), len(found) - len(replies), sum(replies, Spent().usage), sum(row[1] for row in found))
 
 

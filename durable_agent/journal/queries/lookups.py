@@ -7,13 +7,13 @@ from types import EllipsisType
 from typing import Any
 
 from durable_agent import clock, transcript
+from durable_agent.entries import CallEntry
 from durable_agent.errors import DecisionError, RunNotFoundError
 from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import CALLS, QUESTIONS, RELEASES, RUNS, QuestionRow, ReleaseRow, Run
 from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Question, Release, RunInfo, Wait
 from durable_agent.text import to_json
-from durable_agent.transcript import CallEntry
 
 Tenant = str | EllipsisType | None
 """`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""

@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import Any, get_args
 
 from durable_agent import transcript
+from durable_agent.entries import CallEntry
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import InFlight, Overview, Stats, Status, ToolStats
-from durable_agent.transcript import CallEntry
 
 # The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
 _EFFECTS = """

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import transcript
+from durable_agent.entries import CallEntry, NoteEntry
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
@@ -19,7 +20,6 @@ from durable_agent.journal.storage.writer import journal_errors
 from durable_agent.journal.transitions import answers, cancellations, effects, entries, family, permissions
 from durable_agent.records import Removal
 from durable_agent.text import to_json
-from durable_agent.transcript import CallEntry, NoteEntry
 
 _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = NULL,
     defaults = NULL, secrets = NULL, unreadable = NULL, unseen = NULL, child = NULL, waiting = 0, erased = 1"""

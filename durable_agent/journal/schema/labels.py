@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterable
 
+from durable_agent.entries import CallEntry, PromptEntry
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.transcript import CallEntry, PromptEntry
 
 _TITLE_CHARS = 200
 _TOOL_CHARS = 100

@@ -5,10 +5,10 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from durable_agent import clock, policy
+from durable_agent.entries import CallEntry, Entry, NoteEntry, PromptEntry, ReplyEntry
 from durable_agent.journal.schema.codec import Lookup, Source, Table, one_of
 from durable_agent.records import CallRef, Kind, Reason
 from durable_agent.repeats import Identity
-from durable_agent.transcript import CallEntry, Entry, NoteEntry, PromptEntry, ReplyEntry
 
 UNRELATED_APPROVED, LIKENESS_APPROVED = 1, 2
 """What a call's `waived` says: a person has let a different call run beside it, or a similar one."""

@@ -101,7 +101,7 @@ runs = Table(
 
 # Everything that happened in a run, in order: the prompt, replies and calls, and between them notes on
 # failed attempts, pauses, decisions and resumes. A call's row is updated as it starts and ends, and each of
-# those moments takes a `seq` too. `transcript.py` has a type for each kind, which names the columns that it uses.
+# those moments takes a `seq` too. `entries.py` has a type for each kind, which names the columns that it uses.
 entries = Table(
     "entries",
     metadata,

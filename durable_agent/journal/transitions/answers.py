@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from durable_agent import clock, policy, transcript
+from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import DecisionError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
@@ -10,7 +11,6 @@ from durable_agent.journal.schema.rows import CALLS, WAITERS_OF_QUESTION, Questi
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import effects, entries, family, permissions, questions
 from durable_agent.records import DECISIONS, CallRef, Decision, Question
-from durable_agent.transcript import CallEntry, Result
 
 OPERATOR_SAYS = "The operator says: "
 
@@ -105,7 +105,7 @@ def _equal_calls(tx: Transaction, question: QuestionRow) -> list[CallRef]:
     return list(filter(None, tx.each(tx.find(WAITERS_OF_QUESTION, question.id), sharing)))
 
 
-def _outcome(answer: Answer) -> transcript.Outcome | None:
+def _outcome(answer: Answer) -> Outcome | None:
     """None for the decisions after which the call is attempted."""
     if answer.decision == "done":
         return transcript.returned(answer.result, "" if answer.result else "An operator confirmed that this was done.")

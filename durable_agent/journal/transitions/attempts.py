@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import policy, transcript
+from durable_agent.entries import CallEntry, Outcome
 from durable_agent.journal.schema.rows import ATTEMPTS, CALLS
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import effects, entries, family
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.policy import Effect, Failure
-from durable_agent.transcript import CallEntry, Outcome
 
 
 class Ending(NamedTuple):

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from durable_agent import policy, repeats, transcript
+from durable_agent.entries import CallEntry, Outcome, ReplyEntry, Unseen
 from durable_agent.errors import CodeChangedError
 from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.rows import CALLS, LIKENESS_APPROVED, AttemptRow, QuestionRow
@@ -20,7 +21,6 @@ from durable_agent.policy import CallState, Effect, Facts, Failure, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Json
 from durable_agent.text import storable, to_json
-from durable_agent.transcript import CallEntry, ReplyEntry, Unseen
 
 
 class Plan(NamedTuple):
@@ -275,6 +275,6 @@ def _encoded(constants: Json) -> str:
     return storable(to_json(constants))
 
 
-def _end(tx: Transaction, call: CallEntry, outcome: transcript.Outcome) -> Ruling:
+def _end(tx: Transaction, call: CallEntry, outcome: Outcome) -> Ruling:
     questions.close(tx, call.ref)
     return Ruling(entries.end_call(tx, call.ref, outcome) or call)

@@ -1,12 +1,12 @@
 """Ending a run and its sub-agents for good, without losing a doubt."""
 
 from durable_agent import policy
+from durable_agent.entries import CallEntry
 from durable_agent.errors import RunConflictError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import OPEN_CALLS, OPEN_QUESTIONS, Run
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import effects, entries, family, questions
-from durable_agent.transcript import CallEntry
 
 
 def cancel(tx: Transaction, run_id: str, tenant: Tenant) -> None:

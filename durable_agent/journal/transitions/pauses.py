@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import clock
+from durable_agent.entries import CallEntry
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.schema.rows import QUESTIONS, WAITERS_OF_RUN, WAITS
@@ -13,7 +14,6 @@ from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import effects, entries, family, questions, runs, waits
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.records import CallRef, Question, Wait
-from durable_agent.transcript import CallEntry
 
 _NEWS = ""
 """In place of the time at which a call can go on. It sorts before any."""

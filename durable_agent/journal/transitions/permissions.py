@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from durable_agent import forms, repeats, transcript
+from durable_agent.entries import CallEntry
 from durable_agent.journal.schema.rows import APPROVALS, CALLS, QuestionRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import entries, family, precedents, questions
@@ -12,7 +13,7 @@ from durable_agent.journal.transitions.precedents import Precedent
 from durable_agent.records import CallRef
 from durable_agent.repeats import Json
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.transcript import CallEntry, arguments_of
+from durable_agent.transcript import arguments_of
 
 _MOST_DESCRIBED = 3
 _STORIES = {

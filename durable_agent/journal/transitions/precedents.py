@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from durable_agent import forms, repeats, transcript
+from durable_agent.entries import CallEntry, Outcome, Unseen
 from durable_agent.journal.schema.rows import (
     CALLS,
     EFFECTS,
@@ -19,7 +20,7 @@ from durable_agent.journal.transitions import effects, entries, family
 from durable_agent.policy import Effect, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Earlier, Identity
-from durable_agent.transcript import CallEntry, Unseen, arguments_of
+from durable_agent.transcript import arguments_of
 
 _NOT_HAPPENED = ("transient", "permanent", "malformed", "unknown-tool", "not-run")
 
@@ -96,7 +97,7 @@ def may_have_happened(tx: Transaction, call: CallEntry) -> bool:
     return call.effect is not None and effects.load(tx, call.effect).may_have_happened
 
 
-def duplicate(tx: Transaction, call: CallEntry, identity: Identity | None, effect: Effect) -> transcript.Outcome:
+def duplicate(tx: Transaction, call: CallEntry, identity: Identity | None, effect: Effect) -> Outcome:
     """The outcome of a call whose effect is done already."""
     assert effect.done_by
     original = entries.call_at(tx, effect.done_by)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from durable_agent.entries import CallEntry
 from durable_agent.journal.schema.rows import (
     CALLS,
     OPEN_QUESTIONS,
@@ -19,7 +20,6 @@ from durable_agent.journal.transitions import entries, family
 from durable_agent.policy import Effect
 from durable_agent.records import CallRef, Reason
 from durable_agent.text import storable
-from durable_agent.transcript import CallEntry
 
 
 def by_id(tx: Transaction, question_id: int) -> QuestionRow | None:

@@ -1,6 +1,7 @@
 """Letting an effect that is done, or abandoned, be done again on purpose."""
 
 from durable_agent import policy
+from durable_agent.entries import CallEntry
 from durable_agent.errors import DecisionError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
@@ -9,7 +10,6 @@ from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import effects, entries
 from durable_agent.policy import Effect
 from durable_agent.records import CallRef, Release
-from durable_agent.transcript import CallEntry
 
 
 def release(tx: Transaction, ref: CallRef, by: str | None, note: str | None, tenant: Tenant, dry_run: bool) -> Release:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Container, Sequence
 from typing import Any, Literal, NamedTuple
 
+from durable_agent.entries import Entry, PromptEntry, ReplyEntry, Unseen
 from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.history import Spent
@@ -17,7 +18,7 @@ from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.entries import E, Tenure
 from durable_agent.records import CallRef, Kind
 from durable_agent.tools.retry import Retry
-from durable_agent.transcript import Entry, PromptEntry, ReplyEntry, Unseen, arguments_of
+from durable_agent.transcript import arguments_of
 
 
 class Parent(NamedTuple):

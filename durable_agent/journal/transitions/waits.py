@@ -1,13 +1,13 @@
 """Transitions of calls that have parked their run, and of the results that they wait for."""
 
 from durable_agent import clock, policy, transcript
+from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import DELIVERIES, WAITS, WAITS_IN_TREE, WAITS_NAMED, Delivery, WaitRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import entries, family
 from durable_agent.records import CallRef, Category
-from durable_agent.transcript import CallEntry, Outcome, Result
 
 
 def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:

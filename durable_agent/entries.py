@@ -1,0 +1,187 @@
+"""The entries that a run is made of, with a type for each kind, and the outcome that ends a call."""
+
+import json
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+from durable_agent.records import CallRef, Category, Usage
+
+GIVEN_UP = "Nobody can tell whether this happened. It will not be tried again."
+
+
+class Result(NamedTuple):
+    """A tool's return value: a string as it is, anything else as JSON."""
+
+    text: str
+    format: Literal["text", "json"]
+
+
+class Parking(NamedTuple):
+    name: str | None
+    until: str | None
+    result: Result | None
+
+
+class Outcome(NamedTuple):
+    """The end of a call. The result is the tail of the observation, so that it is stored once."""
+
+    category: Category
+    content: str
+    format: Literal["text", "json"] | None = None
+    result_at: int = 0
+    data: str | None = None
+    """What the tool has attached, as JSON."""
+    duplicate_of: CallRef | None = None
+    parking: Parking | None = None
+    """The tool has finished, but its call stays open until this wait is over."""
+
+    def with_word(self, word: str) -> "Outcome":
+        """Add an operator's message, leaving the category first and the result last."""
+        if not self.format:
+            return self._replace(content=f"{self.content} {word}")
+        head = f"{self.content[: self.result_at]}{word}\n"
+        return self._replace(content=head + self.content[self.result_at :], result_at=len(head))
+
+
+class Unseen(NamedTuple):
+    """An earlier call that the model has not seen finish, and so may be asking for again in other words."""
+
+    run_id: str
+    seq: int
+    tool: str
+    why: Literal["open", "abandoned", "hidden"]
+    """After an "open" call, any call of the tool asks. After the other two, only a reworded one does."""
+
+    @property
+    def ref(self) -> CallRef:
+        return CallRef(self.run_id, self.seq)
+
+
+class PromptEntry(NamedTuple):
+    """Words for the model. An entry gets its `run_id`, `seq` and `started_at` when it is journaled."""
+
+    content: str
+    data: str | None = None
+    """Its parts and the history that came with it, or the call that a run with no model makes, as JSON."""
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+    kind: Literal["prompt"] = "prompt"
+
+
+class ReplyEntry(NamedTuple):
+    content: str | None
+    data: str | None = None
+    """The fields that only its provider reads, as JSON."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cost: str | None = None
+    estimated_tokens: int = 0
+    duration_ms: int | None = None
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+    kind: Literal["model"] = "model"
+
+    @property
+    def usage(self) -> Usage:
+        return usage(self.input_tokens, self.output_tokens, self.cached_tokens, self.cost)
+
+
+class CallEntry(NamedTuple):
+    """A call, which is open until it has a `category`. `journal/schema/tables.py` says what the fields mean."""
+
+    tool: str
+    args: str
+    call_id: str = ""
+    secrets: str | None = None
+    unreadable: str | None = None
+    unseen: str | None = None
+    defaults: str | None = None
+    approved: Literal["approval", "repeat"] | None = None
+    questioned: int = 0
+    waived: int = 0
+    attempts: int = 0
+    effect: str | None = None
+    generation: int | None = None
+    child: str | None = None
+    waiting: int = 0
+    category: Category | None = None
+    content: str | None = None
+    format: Literal["text", "json"] | None = None
+    result_at: int = 0
+    data: str | None = None
+    original_run_id: str | None = None
+    original_seq: int | None = None
+    erased: int = 0
+    start_seq: int | None = None
+    end_seq: int | None = None
+    duration_ms: int | None = None
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+    kind: Literal["tool"] = "tool"
+
+    @property
+    def ref(self) -> CallRef:
+        return CallRef(self.run_id, self.seq)
+
+    @property
+    def result(self) -> Result | None:
+        return Result((self.content or "")[self.result_at :], self.format) if self.format else None
+
+    @property
+    def duplicate_of(self) -> CallRef | None:
+        return CallRef(self.original_run_id, self.original_seq or 0) if self.original_run_id else None
+
+    @property
+    def unseen_calls(self) -> list[Unseen]:
+        return [Unseen(*earlier) for earlier in json.loads(self.unseen)] if self.unseen else []
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The constant defaults that the call was last shown or attempted with."""
+        return json.loads(self.defaults) if self.defaults else {}
+
+    @property
+    def is_begun(self) -> bool:
+        return bool(self.category or self.attempts)
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.category == "unknown" and (self.content or "").startswith(f"[unknown] {GIVEN_UP}")
+
+
+NoteKind = Literal[
+    "compaction",
+    "omission",
+    "attempt-failed",
+    "recovered",
+    "decision",
+    "released",
+    "resumed",
+    "paused",
+    "interrupted",
+    "crashed",
+    "failed",
+    "completed",
+    "cancelled",
+]
+
+
+class NoteEntry(NamedTuple):
+    """Anything else that happened in a run. The model reads none of it, though the first two shape its history."""
+
+    kind: NoteKind
+    data: str
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+
+
+Entry = PromptEntry | ReplyEntry | CallEntry | NoteEntry
+
+
+def usage(input_tokens: int, output_tokens: int, cached_tokens: int, cost: str | None) -> Usage:
+    return Usage(input_tokens, output_tokens, cached_tokens, None if cost is None else Decimal(cost))
