@@ -135,7 +135,7 @@ def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant
     else:
         tree = journal.tree(run_id)
         _print_heading(run, _usage(tree, run_id))
-        Timeline().draw(rows_of(journal.timeline(run_id), journal.notes(run_id), full=full))
+        Timeline().draw(rows_of(journal.timeline(run_id), journal.attempts(run_id), journal.notes(run_id), full=full))
         _print_tree(tree)
         _print_next(journal, run)
 
@@ -172,6 +172,7 @@ def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
                 "run": branch.run,
                 "usage": branch.usage,
                 "timeline": journal.timeline(run_id),
+                "attempts": journal.attempts(run_id),
                 "notes": journal.notes(run_id),
                 "pending": journal.pending(run_id),
                 "waits": journal.waits(run_id),
@@ -237,7 +238,8 @@ def _follow(journal: Journal, run_id: str, full: bool) -> None:
     while True:
         run = journal.run(run_id)  # Read first, so that the rows of a run that has ended are complete.
         entries = journal.timeline(run_id)
-        fresh = [row for row in rows_of(entries, journal.notes(run_id), full=full) if drawn.get(row.seq) != row]
+        rows = rows_of(entries, journal.attempts(run_id), journal.notes(run_id), full=full)
+        fresh = [row for row in rows if drawn.get(row.seq) != row]
         timeline.draw(fresh)
         drawn |= {row.seq: row for row in fresh}
         if run.status != status and run.status != "running":

@@ -9,7 +9,7 @@ import click
 from durable_agent import Usage
 from durable_agent.cli.output import fold, paint, state
 from durable_agent.cli.times import duration
-from durable_agent.records import Note, TimelineEntry
+from durable_agent.records import Attempt, Note, TimelineEntry
 from durable_agent.text import plural, shorten, to_json
 
 _LONGEST_TEXT = 200
@@ -24,17 +24,18 @@ class Row(NamedTuple):
     measures: str = ""
 
 
-def rows_of(entries: Sequence[TimelineEntry], notes: Sequence[Note], *, full: bool = False) -> list[Row]:
+def rows_of(
+    entries: Sequence[TimelineEntry], attempts: Sequence[Attempt], notes: Sequence[Note], *, full: bool = False
+) -> list[Row]:
     """Steps and notes, in the journal's order."""
     rows = [_step(entry) for entry in entries]
-    attempts = {entry.seq: entry.attempts or 0 for entry in entries}
+    backed_off = {(attempt.call, attempt.number - 1) for attempt in attempts if attempt.after_backoff}
     stopped: datetime | None = None
     for note in notes:
         waited = f"after {duration((note.at - stopped).total_seconds())}" if stopped and note.kind == "resumed" else ""
         if note.kind in ("paused", "failed", "interrupted", "resumed"):
             stopped = None if note.kind == "resumed" else note.at
-        # Until the next attempt has started, the run may still stop instead.
-        if note.data.get("backoff") and attempts.get(note.data["call"], 0) > note.data["attempt"]:
+        if note.data.get("backoff") and (note.data["call"], note.data["attempt"]) in backed_off:
             waited = f"then a backoff of {duration(note.data['backoff'])}"
         label = "attempt" if note.kind == "attempt-failed" else note.kind
         rows.append(Row(note.seq, note.at, label, story(note), waited))

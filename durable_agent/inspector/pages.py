@@ -47,7 +47,8 @@ def run(visit: Visit) -> Response:
     info = journal.run(run_id, tenant=tenant)
     entries = journal.timeline(run_id, tenant=tenant)
     asked = journal.pending(run_id, limit=questions.PAGE + 1, tenant=tenant)
-    rows = waterfall.rows(entries, journal.notes(run_id, tenant=tenant), info.status == "running", clock.now())
+    attempts, notes = journal.attempts(run_id, tenant=tenant), journal.notes(run_id, tenant=tenant)
+    rows = waterfall.rows(entries, attempts, notes, clock.now() if info.status == "running" else None)
 
     start = max(len(rows) - _ROWS, 0)
     if (first := visit.number("from")) is not None:

@@ -1,16 +1,17 @@
-"""A run's entries and notes as rows of bars on one time axis. No I/O."""
+"""A run's entries, attempts and notes as rows of bars on one time axis. No I/O."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from durable_agent.records import Note, TimelineEntry
+from durable_agent.records import Attempt, Note, TimelineEntry
 
 Kind = Literal["model", "tool", "failed", "backoff", "doubt", "wait", "crash", "mark"]
 _WORKING = ("model", "tool", "failed", "backoff", "doubt")
+_ENDINGS: dict[str, Kind] = {"returned": "tool", "failed": "failed", "in-doubt": "doubt"}
 
 
 class Bar(NamedTuple):
@@ -32,20 +33,25 @@ class Row(NamedTuple):
         return sum(bar.end - bar.start for bar in timed) * 1000 if timed else None
 
 
-def rows(entries: Sequence[TimelineEntry], notes: Sequence[Note], running: bool, now: datetime) -> list[Row]:
-    """A failed attempt is drawn in its call's row. Every other note has a row of its own."""
-    about: dict[int, list[Note]] = defaultdict(list)
+def rows(
+    entries: Sequence[TimelineEntry], attempts: Sequence[Attempt], notes: Sequence[Note], now: datetime | None
+) -> list[Row]:
+    """An attempt is drawn in its call's row, and any other note in its own. `now` is None unless the run is running."""
+    tried: dict[int, list[Attempt]] = defaultdict(list)
+    for attempt in attempts:
+        tried[attempt.call].append(attempt)
+    failures: dict[int, list[Note]] = defaultdict(list)
     for note in notes:
-        about[note.data.get("call", 0)].append(note)
-    resumes = [note.at.timestamp() for note in notes if note.kind == "resumed"]
-    made = []
-    for entry in entries:
-        failures = [note for note in about[entry.seq] if note.kind == "attempt-failed"]
-        bars = _bars(entry, about[entry.seq], resumes, now.timestamp() if running else None)
-        made.append(Row(entry.seq, list(bars), entry, failures))
+        if note.kind == "attempt-failed":
+            failures[note.data["call"]].append(note)
+    made = [
+        Row(entry.seq, list(_bars(entry, tried[entry.seq], failures[entry.seq], now)), entry, failures[entry.seq])
+        for entry in entries
+    ]
     made += [Row(note.seq, [], note=note) for note in notes if note.kind != "attempt-failed"]
     made.sort(key=lambda row: row.seq)
 
+    resumes = [note.at.timestamp() for note in notes if note.kind == "resumed"]
     moments = sorted(moment for row in made for bar in row.bars for moment in (bar.start, bar.end))
     for row in made:
         if row.note:
@@ -53,45 +59,28 @@ def rows(entries: Sequence[TimelineEntry], notes: Sequence[Note], running: bool,
     return made
 
 
-def _bars(entry: TimelineEntry, notes: list[Note], resumes: list[float], now: float | None) -> Iterator[Bar]:
-    if not entry.started_at:
-        return
-    start = entry.started_at.timestamp()
-    if entry.kind != "tool":
+def _bars(entry: TimelineEntry, attempts: list[Attempt], failures: list[Note], now: datetime | None) -> Iterator[Bar]:
+    if entry.kind != "tool" and entry.started_at:
+        start = entry.started_at.timestamp()
         yield Bar("model" if entry.kind == "model" else "mark", start, start + (entry.duration_ms or 0) / 1000)
-        return
-    if entry.child_run_id and not entry.category:  # It is in no doubt: its own run says how far it is.
-        yield Bar("tool", start, max(start, now)) if now else Bar("wait", start, start)
-        return
-    failed, planned = 0, 1
-    for failure in (note for note in notes if note.kind == "attempt-failed"):
-        start, failed = failure.at.timestamp(), failure.data["attempt"]
-        took = (failure.data.get("duration_ms") or 0) / 1000
-        yield Bar("doubt" if failure.data.get("in_doubt") else "failed", start - took, start)
-        end = start + (failure.data.get("backoff") or 0)
-        followed = failed < (entry.attempts or 0) or (now and entry.status != "done")
-        if end > start and followed:
-            yield Bar("backoff", start, min(end, now or end))
-            start, planned = end, failed + 1
-    if failed == entry.attempts:
-        return
-    if entry.attempts != planned:
-        if not failed and not entry.child_run_id:
-            yield Bar("doubt", start, start)
-        # Only the first attempt's start is journaled. One that follows no backoff follows a resume.
-        known = max([start, *(note.at.timestamp() for note in notes if note.kind == "decision")])
-        start = next(iter(resumes[bisect_left(resumes, known) :]), start)
-    if entry.duration_ms is not None:
-        yield Bar("tool", start, start + entry.duration_ms / 1000)
-    elif now and entry.status in ("in-flight", "started"):
-        yield Bar("tool", start, max(start, now))
-    else:
-        # A call that parked its run has no duration either, but it ends without anybody settling it.
-        settled = entry.duplicate_of or any(
-            note.kind == "recovered" or note.data.get("decision") in ("done", "skip", "abandon") for note in notes
-        )
-        parked = entry.status == "waiting" or (entry.category and not settled)
-        yield Bar("wait" if parked else "doubt", start, start)
+    end = 0.0
+    for attempt in attempts:
+        start = attempt.started_at.timestamp()
+        if attempt.after_backoff and 0 < end < start:
+            yield Bar("backoff", end, start)
+        end = start + (attempt.duration_ms or 0) / 1000
+        if attempt.ending:
+            yield Bar(_ENDINGS[attempt.ending], start, end)
+        elif now and attempt is attempts[-1] and entry.status in ("in-flight", "started"):
+            yield Bar("tool", start, max(start, now.timestamp()))
+        else:  # A sub-agent that has stopped is in no doubt, since its own run says how far it is.
+            yield Bar("wait" if entry.child_run_id else "doubt", start, start)
+    last = failures[-1].data if failures else {}
+    if now and attempts and last.get("backoff") and last["attempt"] == attempts[-1].number:
+        # The attempt that will follow this backoff has no row yet.
+        yield Bar("backoff", end, max(end, min(end + last["backoff"], now.timestamp())))
+    elif attempts and entry.status == "waiting":
+        yield Bar("wait", end, end)
 
 
 def _note_bar(note: Note, resumes: list[float], moments: list[float]) -> Bar:

@@ -515,6 +515,11 @@ def test_next_page_keeps_the_filters(cli, pause, journal):
 def test_show_draws_attempts_backoff_and_duplicates(cli, journal):
     run(journal, [Gateway().refund_tool(before=[NotAppliedError("no route")], **BY_ORDER)], REFUND, REFUND)
     assert re.search("2 attempts.*no route.*backoff.*duplicate.*repeats call 3", cli("show", "run").stdout, re.S)
+    exported = json.loads(cli("export", "run").stdout)["attempts"]
+    assert [(each["call"], each["number"], each["ending"]) for each in exported] == [
+        (3, 1, "failed"),
+        (3, 2, "returned"),
+    ]
 
 
 @pytest.mark.parametrize("command", ["prune --older-than 0s", "erase run", "release run 3"])
