@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from datetime import timedelta
+from types import EllipsisType
 from typing import Any, get_args
 
 from starlette.exceptions import HTTPException
@@ -11,7 +12,6 @@ from durable_agent import clock, commands
 from durable_agent.commands import app_words
 from durable_agent.inspector import questions, waterfall
 from durable_agent.inspector.visit import Visit, link
-from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.records import Kind, Status, Wait
 
 _RUNS = 50
@@ -109,7 +109,7 @@ def tools(visit: Visit) -> Response:
     return visit.page("tools.html", stats=visit.journal.tool_stats(tenant=visit.user.tenant))
 
 
-def _tenant(visit: Visit, asked: Tenant) -> Tenant:
+def _tenant(visit: Visit, asked: str | EllipsisType | None) -> str | EllipsisType | None:
     """An address can narrow what a user sees, and never widen it."""
     own = visit.user.tenant
     if own is not ... and isinstance(asked, str) and asked != own:

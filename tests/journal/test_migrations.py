@@ -16,8 +16,8 @@ from sqlalchemy import NullPool, create_engine
 from world import REFUND, Gateway, asked, blocked, run
 
 from durable_agent import Journal, JournalError, RunCancelledError, RunConflictError
-from durable_agent.journal.schema import formats, tables, versions
-from durable_agent.journal.storage.sqlite.backend import NEW_JOURNAL
+from durable_agent.journal.schema import formats, tables
+from durable_agent.journal.storage import versions
 
 MIGRATIONS = resources.files("durable_agent.migrations")
 LATER = """
@@ -67,7 +67,7 @@ def test_migrations_produce_the_declared_schema(path, tmp_path):
 
 
 def test_script_for_new_journals_is_up_to_date():
-    assert NEW_JOURNAL.read_text() == tables.sqlite_script()
+    assert formats.NEW_JOURNAL.read_text() == tables.sqlite_script()
 
 
 @pytest.mark.parametrize("revision", formats.REVISIONS)

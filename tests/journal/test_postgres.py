@@ -15,7 +15,8 @@ from sqlalchemy import NullPool, create_engine
 from world import BY_ORDER, REFUND, Gateway, blocked, needs, run
 
 from durable_agent import DurableAgentError, Journal, JournalError, RunConflictError, tool
-from durable_agent.journal.schema import formats, tables, versions
+from durable_agent.journal.schema import formats, tables
+from durable_agent.journal.storage import versions
 from durable_agent.testing import call
 
 

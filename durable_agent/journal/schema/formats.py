@@ -1,8 +1,11 @@
 """What reading needs of the schema. It stands apart so that reading a file does not import SQLAlchemy."""
 
+from pathlib import Path
+
 REVISIONS = ("0001", "0002")
 """Every migration, oldest first, so that opening a current journal does not have to import Alembic."""
 VERSION_TABLE = "journal_version"
+NEW_JOURNAL = Path(__file__).with_name("new_journal.sql")
 
 ENTRY_STATUS = """CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'

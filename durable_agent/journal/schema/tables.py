@@ -17,7 +17,6 @@ from sqlalchemy import (
 )
 
 from durable_agent.journal.schema import formats
-from durable_agent.journal.storage.sqlite.backend import NEW_JOURNAL
 
 _Id = BigInteger().with_variant(Integer, "sqlite")
 metadata = MetaData()
@@ -339,4 +338,4 @@ def sqlite_script() -> str:
 
 
 if __name__ == "__main__":
-    NEW_JOURNAL.write_text(sqlite_script())
+    formats.NEW_JOURNAL.write_text(sqlite_script())

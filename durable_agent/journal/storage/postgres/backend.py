@@ -17,8 +17,8 @@ from sqlalchemy import URL, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from durable_agent.errors import JournalError
-from durable_agent.journal.schema import formats, tables, versions
-from durable_agent.journal.storage import processes
+from durable_agent.journal.schema import formats, tables
+from durable_agent.journal.storage import processes, versions
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link, Stale, UnsettledCommit
 from durable_agent.journal.storage.postgres import sessions
 from durable_agent.journal.storage.postgres.link import PostgresLink, Queries

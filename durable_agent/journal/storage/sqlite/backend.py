@@ -6,17 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from pathlib import Path
 from urllib.parse import quote
 
 from durable_agent.errors import JournalError
-from durable_agent.journal.schema import formats, versions
+from durable_agent.journal.schema import formats
+from durable_agent.journal.storage import versions
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link
 from durable_agent.journal.storage.sqlite import files, upkeep
 from durable_agent.journal.storage.sqlite.link import SQLiteLink
 from durable_agent.journal.storage.sqlite.locks import Locks
 
-NEW_JOURNAL = Path(formats.__file__).with_name("new_journal.sql")
 """What `schema.create` says to SQLite. `python -m durable_agent.journal.schema.tables` writes it."""
 # Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
@@ -226,7 +225,7 @@ class SQLite(Backend):
         _switch_to_wal(db.cursor)
         if revision is None:
             # Importing SQLAlchemy for this would double the time to the end of a first run.
-            db.cursor.executescript(f"BEGIN IMMEDIATE; {NEW_JOURNAL.read_text()} COMMIT")
+            db.cursor.executescript(f"BEGIN IMMEDIATE; {formats.NEW_JOURNAL.read_text()} COMMIT")
         elif revision != formats.REVISIONS[-1]:
             self._migrate(revision)
         db.all("SELECT 1 FROM runs LIMIT 1")  # The -wal and -shm files appear at the first read.
