@@ -1,4 +1,4 @@
-"""Runs inside the transaction that `journal.versions.migrate` has opened."""
+"""Runs inside the transaction that `journal.storage.versions.migrate` has opened."""
 
 from alembic import context
 

@@ -243,7 +243,7 @@ class Journal:
         tenant: Tenant = ...,
         dry_run: bool = False,
     ) -> Release:
-        """Let the work of this call be done again, under a new key. `by` and `note` are for the record."""
+        """Let the effect of this call happen again, under a new key. `by` and `note` are for the record."""
         _check_run(run_id, tenant)
         require(is_count(seq) and seq < 2**31, "seq", "the position of a call in the timeline, a whole number", seq)
         by, note = _words(by=by, note=note)

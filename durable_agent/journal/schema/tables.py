@@ -156,7 +156,7 @@ attempts = Table(
     sqlite_with_rowid=False,
 )
 
-# One row for each effect in the outside world: `policy.Effect`.
+# One row for each effect in the outside world: `policy.Effect`. The table keeps the name that it has in format 1.
 work = Table(
     "work",
     metadata,

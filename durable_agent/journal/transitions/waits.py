@@ -17,7 +17,7 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
     delivery = _delivery_for(tx, wait)
     delivered_at = clock.parse(delivery and delivery.delivered_at)
     ending = policy.after_wait(wait.name is not None, clock.parse(wait.until), delivered_at, tx.now)
-    # The tool itself did its work, so the model must not read a missing result as a failure and try again.
+    # The tool itself had its effect, so the model must not read a missing result as a failure and try again.
     missing: Category = "unknown" if call.effect else "empty-result"
     if delivery and (delivery.format == "passed-on" or _is_taken(tx, wait)):
         # The answer to one question must not pass for the answer to the next.
