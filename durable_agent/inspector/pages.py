@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from datetime import timedelta
+from types import EllipsisType
 from typing import Any, get_args
 
 from starlette.exceptions import HTTPException
@@ -11,7 +12,6 @@ from durable_agent import clock, commands
 from durable_agent.commands import app_words
 from durable_agent.inspector import questions, waterfall
 from durable_agent.inspector.visit import Visit, link
-from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.records import Kind, Status, Wait
 
 _RUNS = 50
@@ -47,7 +47,8 @@ def run(visit: Visit) -> Response:
     info = journal.run(run_id, tenant=tenant)
     entries = journal.timeline(run_id, tenant=tenant)
     asked = journal.pending(run_id, limit=questions.PAGE + 1, tenant=tenant)
-    rows = waterfall.rows(entries, journal.notes(run_id, tenant=tenant), info.status == "running", clock.now())
+    attempts, notes = journal.attempts(run_id, tenant=tenant), journal.notes(run_id, tenant=tenant)
+    rows = waterfall.rows(entries, attempts, notes, clock.now() if info.status == "running" else None)
 
     start = max(len(rows) - _ROWS, 0)
     if (first := visit.number("from")) is not None:
@@ -108,7 +109,7 @@ def tools(visit: Visit) -> Response:
     return visit.page("tools.html", stats=visit.journal.tool_stats(tenant=visit.user.tenant))
 
 
-def _tenant(visit: Visit, asked: Tenant) -> Tenant:
+def _tenant(visit: Visit, asked: str | EllipsisType | None) -> str | EllipsisType | None:
     """An address can narrow what a user sees, and never widen it."""
     own = visit.user.tenant
     if own is not ... and isinstance(asked, str) and asked != own:

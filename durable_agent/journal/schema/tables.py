@@ -17,7 +17,6 @@ from sqlalchemy import (
 )
 
 from durable_agent.journal.schema import formats
-from durable_agent.journal.storage.sqlite.backend import NEW_JOURNAL
 
 _Id = BigInteger().with_variant(Integer, "sqlite")
 metadata = MetaData()
@@ -102,7 +101,7 @@ runs = Table(
 
 # Everything that happened in a run, in order: the prompt, replies and calls, and between them notes on
 # failed attempts, pauses, decisions and resumes. A call's row is updated as it starts and ends, and each of
-# those moments takes a `seq` too. `transcript.py` has a type for each kind, which names the columns that it uses.
+# those moments takes a `seq` too. `entries.py` has a type for each kind, which names the columns that it uses.
 entries = Table(
     "entries",
     metadata,
@@ -158,7 +157,7 @@ attempts = Table(
     sqlite_with_rowid=False,
 )
 
-# One row for each effect in the outside world: `policy.Effect`.
+# One row for each effect in the outside world: `policy.Effect`. The table keeps the name that it has in format 1.
 work = Table(
     "work",
     metadata,
@@ -340,4 +339,4 @@ def sqlite_script() -> str:
 
 
 if __name__ == "__main__":
-    NEW_JOURNAL.write_text(sqlite_script())
+    formats.NEW_JOURNAL.write_text(sqlite_script())

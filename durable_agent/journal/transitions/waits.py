@@ -1,13 +1,13 @@
 """Transitions of calls that have parked their run, and of the results that they wait for."""
 
 from durable_agent import clock, policy, transcript
+from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import DELIVERIES, WAITS, WAITS_IN_TREE, WAITS_NAMED, Delivery, WaitRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import entries, family
 from durable_agent.records import CallRef, Category
-from durable_agent.transcript import CallEntry, Outcome, Result
 
 
 def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
@@ -17,7 +17,7 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
     delivery = _delivery_for(tx, wait)
     delivered_at = clock.parse(delivery and delivery.delivered_at)
     ending = policy.after_wait(wait.name is not None, clock.parse(wait.until), delivered_at, tx.now)
-    # The tool itself did its work, so the model must not read a missing result as a failure and try again.
+    # The tool itself had its effect, so the model must not read a missing result as a failure and try again.
     missing: Category = "unknown" if call.effect else "empty-result"
     if delivery and (delivery.format == "passed-on" or _is_taken(tx, wait)):
         # The answer to one question must not pass for the answer to the next.
