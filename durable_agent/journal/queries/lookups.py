@@ -153,11 +153,16 @@ def question_of(row: QuestionRow, run: Run, call: CallEntry) -> Question:
 
 def open_waits(db: Db, run_id: str | None, tenant: Tenant) -> list[Wait]:
     """A run's waits include those of its sub-agents."""
-    where, params = of_tenant(tenant), bind_tenant(tenant)
+    sql = f"SELECT run_id, seq, tool, name, until FROM waiting WHERE {of_tenant(tenant)} ORDER BY since, seq"
     if run_id is not None:
         run_row(db, run_id, tenant)
-        where, params = f"run_id IN ({TREE})", {"run_id": run_id}
-    found = db.all(f"SELECT run_id, seq, tool, name, until FROM waiting WHERE {where} ORDER BY since, seq", **params)
+        # From the view, a planner may go through all unfinished runs instead of these few.
+        sql = f"""SELECT w.run_id, w.seq, e.tool, w.name, w.until
+            FROM ({TREE}) tree JOIN waits w ON w.run_id = tree.run_id
+            JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
+            WHERE e.category IS NULL AND (SELECT status FROM runs WHERE run_id = tree.run_id) <> 'cancelled'
+            ORDER BY w.since, w.seq"""
+    found = db.all(sql, run_id=run_id, **bind_tenant(tenant))
     return [Wait(run_id, seq, tool, name, clock.parse(until)) for run_id, seq, tool, name, until in found]
 
 

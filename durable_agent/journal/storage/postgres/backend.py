@@ -26,7 +26,7 @@ from durable_agent.journal.storage.postgres.pipeline import Pipeline, Refused
 from durable_agent.journal.storage.postgres.sessions import Session, lock_key
 from durable_agent.policy import Fate
 
-# The writer finds every row through an index. Its plans are made once, perhaps while the tables are still empty.
+# The writer finds every row through an index, whatever the statistics say about a table that is growing fast.
 _WRITER_SETTINGS = """SET durable_agent.sound = 'true'; SET plan_cache_mode = force_generic_plan; SET jit = off;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"""
 _CONFLICTS = ("40001", "40P01", "55P03")

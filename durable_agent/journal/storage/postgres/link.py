@@ -36,6 +36,7 @@ from durable_agent.journal.storage.postgres.sessions import (
 from durable_agent.text import to_json
 
 _IS_SOUND = "current_setting('durable_agent.sound') = 'true'"
+_COMMITS_PER_PLAN = 64
 
 
 class Queries(Db):
@@ -65,6 +66,9 @@ class PostgresLink:
         self._locks: set[Lock] = set()
         self._verdict: Answer | None = None
         self.writes = self.has_sent_commit = False
+        if number % _COMMITS_PER_PLAN == 0:
+            # A plan that suited a nearly empty table would otherwise be kept until the server next analyses it.
+            pipeline.send("DISCARD PLANS", ())
         pipeline.send("BEGIN", ())
 
     def load(self, locks: Iterable[Lock], wanted: Wanted, question_ids: int) -> Loaded:
