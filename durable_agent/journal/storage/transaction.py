@@ -281,9 +281,10 @@ class _ChangedRows:
     def with_value(self, value: Any, log: list[tuple[Group, _Key, Any]]) -> dict[Any, Any]:
         """By key, the rows that have had the value at some time."""
         table, value_of = self._lookup.table, self._lookup.value_of
-        for group, key, _ in log[self._read :]:
-            if key[0] is table and (row := group.rows[key]):
-                self._by_value[value_of(row)].append((group, key))
+        for group, key, old in log[self._read :]:
+            if key[0] is table:
+                for row in filter(None, (old, group.rows[key])):  # The old row returns if the change is taken back.
+                    self._by_value[value_of(row)].append((group, key))
         self._read = len(log)
         found = self._by_value.get(value)
         return {key[1]: group.rows[key] for group, key in found} if found else {}
