@@ -28,8 +28,9 @@ def by_id(tx: Transaction, question_id: int) -> QuestionRow | None:
 
 
 def about(tx: Transaction, call: CallEntry | None) -> list[QuestionRow]:
-    """Oldest first."""
-    return tx.find(QUESTIONS_OF_CALL, call.ref) if call and call.questioned else []
+    """The open one, if there is one, comes last. Its id may be the lowest: ids are drawn before all locks are held."""
+    asked = tx.find(QUESTIONS_OF_CALL, call.ref) if call and call.questioned else []
+    return sorted(asked, key=lambda question: not question.decision)
 
 
 def open_about(tx: Transaction, ref: CallRef) -> QuestionRow | None:
@@ -58,7 +59,10 @@ def ask_about_doubt(tx: Transaction, asker: CallRef, effect: Effect, detail: str
     if not (question and question.reason == "unknown-outcome"):
         close(tx, ref)  # An answer to an earlier question would have been given without knowing this.
         question = _open(tx, ref, "unknown-outcome", detail, effect=effect.key, idempotency_key=effect.provider_key)
-    elif not question.detail.startswith(storable(detail)):
+        # The new id changes each time that this runs again, so a search for it would cost each job a trip of its own.
+        tx.put(Waiter(*asker, question.id))
+        return
+    if not question.detail.startswith(storable(detail)):
         tx.update(question, detail=detail)
     wait_on(tx, asker, question.id)
 
