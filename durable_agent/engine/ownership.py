@@ -68,7 +68,8 @@ async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Sta
             if deps is not None:
                 credentials.remember_deps(deps)
             if deps is not None and not claim.had_deps and not spec.parent:
-                session.store.owe(runs.note_deps, spec.run_id)
+                # A write that waits for a lock is overtaken by later ones, and this must come before any effect.
+                await session.write(runs.note_deps, spec.run_id)
             setting = Setting(
                 session=session,
                 tenure=claim.tenure,
