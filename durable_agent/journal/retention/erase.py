@@ -12,7 +12,7 @@ from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
 from durable_agent.journal.retention import prune
 from durable_agent.journal.retention.prune import Group, each_of
-from durable_agent.journal.schema.rows import CALLS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
+from durable_agent.journal.schema.rows import CALLS, EFFECTS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.transaction import Transaction
@@ -144,6 +144,11 @@ def _measure(db: Db, run_ids: list[str]) -> Removal:
 def _erase_batch(db: Connection, run_ids: list[str]) -> Removal | None:
     """None if another process is changing one of the runs just now."""
     if db.lock(("runs", run_id) for run_id in run_ids):
+        return None
+    # Another run of the thread may be comparing a call with one of these effects, which go with their calls.
+    sql = """SELECT w.key FROM runs r JOIN entries e ON e.run_id = r.run_id JOIN work w ON w.key = e.work
+        WHERE r.run_id IN {runs} AND r.thread_key IS NOT NULL AND w.scope = 'run'"""
+    if db.lock((EFFECTS.name, key) for (key,) in each_of(db, sql, run_ids)):
         return None
     _check(db, run_ids)
     removal = _measure(db, run_ids)
