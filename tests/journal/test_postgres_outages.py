@@ -216,25 +216,28 @@ def test_effect_of_a_live_process_on_this_machine_is_waited_for(postgres, postgr
     assert len(gateway.ledger) == 1
 
 
-def test_process_that_freezes_during_its_turn_does_not_stop_the_others_for_good(postgres_url, tmp_path):
+def test_process_that_freezes_during_its_turn_does_not_stop_the_others_for_good(postgres, postgres_url, tmp_path):
     frozen, gateway = tmp_path / "frozen", Gateway()
     with Child(freeze_before_committing_an_intent, postgres_url, frozen):
         eventually(frozen.exists)
+        assert sql(postgres, "SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction'")
         result = run(postgres_url, [gateway.refund_tool()], REFUND)
     assert (categories(result), len(gateway.ledger)) == (["ok"], 1)
 
 
 def freeze_before_committing_an_intent(url, frozen):
     from durable_agent.journal.storage.postgres import backend as postgres
-    from durable_agent.journal.transitions import effects
+    from durable_agent.journal.storage.postgres.link import PostgresLink
 
-    def save_and_freeze(*args):
-        apply(*args)
-        frozen.touch()
-        signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it would let this thread run on for a moment.
+    def save_and_freeze(link, locks, assumed, changes):
+        save(link, locks, assumed, changes)
+        if any(shape.table.name == "work" for shape, _ in changes):
+            link.answer_queries()
+            frozen.touch()
+            signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it would let this thread run on for a moment.
 
     postgres.WRITE_PATIENCE = 2
-    apply, effects.apply = effects.apply, save_and_freeze
+    save, PostgresLink.save = PostgresLink.save, save_and_freeze
     run(url, [Gateway().refund_tool()], REFUND)
 
 

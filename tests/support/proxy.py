@@ -37,6 +37,9 @@ class _Link(socketserver.BaseRequestHandler):
                     return
                 if not (data := source.recv(1 << 16)):
                     return
+                if source is client and proxy.keeps and b"BEGIN\0" in data:
+                    self._keep(data, server)
+                    return
                 if source is client and b"COMMIT\0" in data and proxy.vanishes:
                     _go_deaf(server)
                     server.sendall(data)
@@ -53,10 +56,23 @@ class _Link(socketserver.BaseRequestHandler):
                     return
                 (server if source is client else client).sendall(data)
 
+    def _keep(self, data, server):
+        proxy, client = self.server, self.request
+        proxy.keeps = False
+        while b"COMMIT\0" not in data:
+            data += client.recv(1 << 16)
+        proxy.cuts += 1
+        client.shutdown(socket.SHUT_RDWR)
+        proxy.late.wait()
+        server.sendall(data)
+        while (answer := server.recv(1 << 16)) and b"COMMIT\0" not in answer:
+            pass
+        proxy.delivered.set()
+
 
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
-    plan, down, cuts = None, False, 0
+    plan, down, cuts, keeps = None, False, 0, False
     round_trips = 0
     """How often, on any connection, a client has spoken after the server."""
     stalled = False
@@ -67,6 +83,15 @@ class Proxy(socketserver.ThreadingTCPServer):
     def __init__(self, *args):
         super().__init__(*args)
         self.links, self.closing = [], threading.Event()
+        self.late, self.delivered = threading.Event(), threading.Event()
+
+    def keep_next_commit(self):
+        """Its sender is cut off, and the server gets nothing of the transaction until `deliver_late`."""
+        self.keeps = True
+
+    def deliver_late(self):
+        self.late.set()
+        assert self.delivered.wait(30)
 
     def stall_open_connections(self):
         for link in self.links:
@@ -87,5 +112,6 @@ def proxy_to(port):
             yield proxy
         finally:
             proxy.closing.set()
+            proxy.late.set()
             proxy.shutdown()
             thread.join()

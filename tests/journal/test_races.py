@@ -1,0 +1,494 @@
+"""Two processes want the same rows at once. One is stopped at a chosen commit, and the other acts meanwhile."""
+
+import asyncio
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+
+import psycopg
+import pytest
+from processes import Child
+from proxy import proxy_to
+from world import BY_ORDER, PATIENCE, REFUND, Gateway, Listener, asked, blocked, categories, context, eventually, run
+
+from durable_agent import (
+    Agent,
+    Journal,
+    JournalError,
+    Limits,
+    RunBusyError,
+    RunCancelledError,
+    RunConflictError,
+    RunPausedError,
+    WaitFor,
+    Worker,
+    run_durable,
+    tool,
+)
+from durable_agent.journal.api import store_of
+from durable_agent.journal.schema.rows import RUNS, WAITERS_OF_QUESTION, Waiter
+from durable_agent.journal.storage import writer
+from durable_agent.journal.storage.postgres import backend, link, sessions
+from durable_agent.journal.storage.postgres.pipeline import Pipeline
+from durable_agent.journal.storage.sqlite.link import SQLiteLink
+from durable_agent.journal.storage.transaction import Locked
+from durable_agent.journal.transitions import runs
+from durable_agent.testing import ScriptedModel, call
+
+on_postgres = pytest.mark.only_on("postgres")
+at_both_moments = pytest.mark.parametrize("moment", ["before", "during"])
+PAY = call("pay", amount=80)
+
+
+def stop_at(moment, transition, reached, go, function, *args):
+    """Call the function, and stop once: "before" the transition's commit, or "during" it, with all its locks held."""
+    boundaries = []
+
+    def stop(now):
+        if now == moment and boundaries[-1] == f"before commit {transition}" and not reached.is_set():
+            reached.set()
+            assert go.wait(PATIENCE)
+
+    def stopping(commit):
+        def stop_and_commit(self):
+            self.answer_queries()
+            stop("during")
+            commit(self)
+
+        return stop_and_commit
+
+    writer.on_boundary = lambda name: (boundaries.append(name), stop("before"))
+    for kind in (link.PostgresLink, SQLiteLink):
+        kind.commit = stopping(kind.commit)
+    with suppress(RunPausedError, RunCancelledError):
+        return function(*args)
+
+
+@contextmanager
+def stopped(moment, transition, function, *args):
+    """Yields the stopped process. Its `go` lets it continue."""
+    reached, go = context.Event(), context.Event()
+    with Child(stop_at, moment, transition, reached, go, function, *args) as child:
+        assert reached.wait(PATIENCE)
+        child.go = go.set
+        yield child
+
+
+@pytest.fixture
+def meanwhile(database, monkeypatch):
+    """Calls a function, and lets the stopped process go once that has tried to commit the transition."""
+
+    def race(child, transition, function, *args, **kwargs):
+        boundaries = set()
+        monkeypatch.setattr(writer, "on_boundary", boundaries.add)
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(function, *args, **kwargs)
+            # In SQLite, the first write of any kind waits for the other process.
+            eventually(lambda: boundaries if database == "sqlite" else f"before commit {transition}" in boundaries)
+            patience = time.monotonic() + (0.05 if database == "sqlite" else 2)
+            eventually(lambda: f"after commit {transition}" in boundaries or time.monotonic() > patience)
+            child.go()
+            return future.result()
+
+    return race
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return tmp_path / "ledger"
+
+
+def posted(ledger):
+    return [entry["order_id"] for entry in Gateway(ledger).ledger]
+
+
+def refund(url, ledger, options, run_id="run"):
+    return run(url, [Gateway(ledger).refund_tool(**options)], REFUND, run_id=run_id).output
+
+
+def pay_tools(ledger, default, across_runs=True):
+    @tool(idempotency="args", **{"idempotency_window": "cross-run"} if across_runs else {})
+    def pay(amount: int, currency: str = default):
+        return Gateway(ledger).post(currency, amount, None)
+
+    return [pay]
+
+
+def pay_dollars(url, ledger):
+    return run(url, pay_tools(ledger, "USD"), PAY, run_id="dollars").output
+
+
+def admin(postgres_url, statement):
+    url, _, schema = postgres_url.partition("?schema=")
+    with psycopg.connect(url, autocommit=True, options=f"-c search_path={schema}") as connection:
+        cursor = connection.execute(statement)
+        return cursor.description and cursor.fetchall()
+
+
+# Duplicates
+
+
+def test_same_call_from_two_processes_is_done_once(journal, journal_url, ledger, meanwhile):
+    with stopped("during", "record_reply", refund, journal_url, ledger, BY_ORDER) as other:
+        assert meanwhile(other, "record_reply", refund, journal, ledger, BY_ORDER, "second") == other.result() == "done"
+    assert posted(ledger) == ["A"]
+
+
+@pytest.mark.parametrize("most_locks", [sessions.MOST_LOCKS, 1], ids=["each-locked", "all-locked"])
+def test_near_duplicate_of_a_call_that_another_process_is_committing_asks(
+    journal, journal_url, ledger, meanwhile, monkeypatch, most_locks
+):
+    """The two calls have different keys, so only the lock on their mark keeps them apart."""
+    with stopped("during", "record_reply", pay_dollars, journal_url, ledger) as other:
+        monkeypatch.setattr(link, "MOST_LOCKS", most_locks)
+        question = meanwhile(other, "record_reply", asked, journal, pay_tools(ledger, "EUR"), PAY)
+        assert other.result() == "done"
+    assert (question.reason, posted(ledger)) == ("repeat", ["USD"])
+
+
+# Threads
+
+
+def say(url, words):
+    model = Listener([f"Heard {words}."])
+    run(url, model=model, run_id=words, prompt=words, thread_id="chat")
+    return [message["content"] for message in model.requests[0].messages if message["role"] != "system"]
+
+
+def test_two_runs_of_a_thread_that_start_at_once_take_turns_in_order(journal, journal_url, meanwhile):
+    with stopped("during", "claim", say, journal_url, "first") as other:
+        assert meanwhile(other, "claim", say, journal, "second") == ["first", "Heard first.", "second"]
+        assert other.result() == ["first"]
+    assert [info.run_id for info in journal.runs()] == ["second", "first"]
+
+
+# Wake-ups
+
+
+def goes_on(journal, run_id="run"):
+    info = journal.run(run_id)
+    return info.status == "completed" or info.is_due
+
+
+@at_both_moments
+def test_answer_that_meets_a_pause_is_not_missed(journal, journal_url, ledger, meanwhile, moment):
+    options = {"needs_approval": True}
+    with stopped(moment, "pause", refund, journal_url, ledger, options) as other:
+        meanwhile(other, "resolve", journal.resolve, journal.pending()[0].id, "approve")
+        other.result()
+    assert goes_on(journal)
+    assert (refund(journal, ledger, options), posted(ledger)) == ("done", ["A"])
+
+
+@at_both_moments
+def test_answer_about_another_runs_doubt_that_meets_a_pause_is_not_missed(
+    journal, journal_url, ledger, meanwhile, moment
+):
+    tools = [Gateway(ledger).refund_tool(after=[TimeoutError()], **BY_ORDER)]
+    question = blocked(journal, tools, REFUND, run_id="first")
+    with stopped(moment, "pause", refund, journal_url, ledger, BY_ORDER) as other:
+        meanwhile(other, "resolve", journal.resolve, question.id, "done")
+        other.result()
+    assert goes_on(journal)
+    assert (refund(journal, ledger, BY_ORDER), posted(ledger)) == ("done", ["A"])
+
+
+def order_and_wait(url, ledger, delegates):
+    @tool
+    def order():
+        Gateway(ledger).post("A", 1, None)
+        return WaitFor("parcel")
+
+    if not delegates:
+        return run(url, [order], call("order")).output
+    clerk = Agent(name="clerk", model=ScriptedModel([call("order"), "arrived"]), tools=[order])
+    return run(url, [clerk.as_tool()], call("clerk", prompt="Order it.")).output
+
+
+@at_both_moments
+@pytest.mark.parametrize("delegates", [False, True], ids=["own", "sub-agent"])
+def test_delivery_that_meets_a_pause_is_not_missed(journal, journal_url, ledger, meanwhile, moment, delegates):
+    with stopped(moment, "pause", order_and_wait, journal_url, ledger, delegates) as other:
+        assert meanwhile(other, "deliver", journal.deliver, "run", "parcel", "here")
+        other.result()
+    assert goes_on(journal)
+    assert (order_and_wait(journal, ledger, delegates), posted(ledger)) == ("done", ["A"])
+
+
+@on_postgres
+def test_question_whose_id_was_drawn_before_that_of_an_earlier_one_is_still_the_open_one(journal, journal_url):
+    """A commit draws its ids for the whole batch, perhaps before it has locked the run that gets one of them."""
+    gateway = Gateway()
+    tools = [gateway.refund_tool(after=[TimeoutError()], needs_approval=True)]
+    draw_from = "SELECT setval(pg_get_serial_sequence('questions', 'id'), {})".format
+    admin(journal_url, draw_from(100))
+    journal.resolve(asked(journal, tools, REFUND).id, "approve")
+    admin(journal_url, draw_from(1))
+    assert blocked(journal, tools, REFUND).id == blocked(journal, tools, REFUND).id
+    assert len(gateway.ledger) == 1
+
+
+# Cancelling, pruning and erasing
+
+
+def test_run_that_is_cancelled_just_before_its_intent_does_nothing(journal, journal_url, ledger):
+    """Its process remembers the run as running."""
+    with stopped("before", "record_reply", refund, journal_url, ledger, {}) as other:
+        journal.cancel("run")
+        other.go()
+        assert other.result() is None
+    assert (journal.run("run").status, posted(ledger)) == ("cancelled", [])
+
+
+def test_cancel_that_meets_the_last_commit_of_a_run_is_refused(journal, journal_url, ledger, meanwhile):
+    with stopped("during", "complete", refund, journal_url, ledger, {}) as other:
+        with pytest.raises(RunConflictError, match="has completed"):
+            meanwhile(other, "cancel", journal.cancel, "run")
+        assert other.result() == "done"
+    assert (journal.run("run").status, posted(ledger)) == ("completed", ["A"])
+
+
+def refund_without_end(url, ledger):
+
+    model = ScriptedModel(lambda request: call("refund", order_id=str(request.step), amount=1))
+    run(url, [Gateway(ledger).refund_tool()], model=model, limits=Limits(max_steps=10**6, max_tool_calls=10**6))
+
+
+def test_cancel_is_not_starved_by_a_fast_run(journal, journal_url, ledger):
+    with Child(refund_without_end, journal_url, ledger) as other:
+        eventually(ledger.exists)
+        before = ledger.read_text().count("\n")
+        journal.cancel("run")
+        with pytest.raises(RunCancelledError):
+            other.result()
+    done = [entry for entry in journal.timeline("run") if entry.category == "ok"]
+    assert len(done) == len(posted(ledger)) < before + 1000
+    assert journal.pending() == []
+
+
+@on_postgres
+def test_thread_is_not_pruned_while_its_next_run_is_being_started(journal, journal_url):
+    say(journal, "first")
+    with stopped("during", "claim", say, journal_url, "second") as other:
+        assert journal.prune(timedelta(0)).runs == 0
+        other.go()
+        other.result()
+    assert len(journal.messages("chat")) == 4
+
+
+def refund_slowly(url, ledger, may_post):
+    return run(url, [Gateway(ledger).refund_tool(needs_approval=True, before=[may_post.wait])], REFUND).output
+
+
+@on_postgres
+def test_run_is_not_erased_while_it_is_being_resumed(journal, journal_url, ledger, meanwhile):
+    journal.resolve(asked(journal, [Gateway().refund_tool(needs_approval=True)], REFUND).id, "approve")
+    may_post = context.Event()
+    with stopped("during", "claim", refund_slowly, journal_url, ledger, may_post) as other:
+        with pytest.raises(RunBusyError):
+            meanwhile(other, "end_trees", journal.erase, "run")
+        may_post.set()
+        assert other.result() == "done"
+    assert posted(ledger) == ["A"]
+
+
+def pay_and_stop_with_only_the_earlier_effect_loaded(url, ledger, reached, go):
+    load = link.PostgresLink.load
+
+    def stop_and_load(self, locks, *rest):
+        if ("runs", "first") in (locks := list(locks)) and not reached.is_set():
+            reached.set()
+            assert go.wait(PATIENCE)
+        return load(self, locks, *rest)
+
+    link.PostgresLink.load = stop_and_load
+    with suppress(RunPausedError):
+        run(url, pay_tools(ledger, "USD", across_runs=False), PAY, thread_id="chat")
+
+
+@on_postgres
+def test_erasing_an_earlier_run_does_not_break_the_run_that_is_comparing_a_call_with_it(journal, journal_url, ledger):
+    run(journal, pay_tools(ledger, "USD", across_runs=False), PAY, run_id="first", thread_id="chat")
+    admin(journal_url, "UPDATE work SET scope = 'run'")  # In format 1, such an effect went when its run did.
+    reached, go = context.Event(), context.Event()
+    with Child(pay_and_stop_with_only_the_earlier_effect_loaded, journal_url, ledger, reached, go) as other:
+        assert reached.wait(PATIENCE)
+        with ThreadPoolExecutor(1) as pool:
+            erasure = pool.submit(journal.erase, "first")
+            with suppress(TimeoutError):
+                erasure.result(0.5)
+            go.set()
+        other.result()
+    assert (erasure.result().runs, posted(ledger)) == (1, ["USD"])
+    assert [question.reason for question in journal.pending()] == ["repeat"]
+
+
+# Trouble in a commit
+
+
+@on_postgres
+def test_process_that_is_stuck_in_a_commit_holds_up_only_what_it_touched(journal, journal_url, ledger, monkeypatch):
+    tries, elsewhere = Counter(), Gateway()
+    monkeypatch.setattr(writer, "on_boundary", lambda name: tries.update([name]))
+    with (
+        ThreadPoolExecutor(1) as pool,
+        stopped("during", "record_reply", refund, journal_url, ledger, BY_ORDER) as other,
+    ):
+        same = pool.submit(refund, journal, ledger, BY_ORDER, "same")
+        eventually(lambda: tries["after commit record_reply"] > 1)
+        tools = [elsewhere.refund_tool(**BY_ORDER)]
+        assert categories(run(journal, tools, call("refund", order_id="B", amount=1), run_id="unrelated")) == ["ok"]
+        assert (same.done(), posted(ledger), len(elsewhere.ledger)) == (False, [], 1)
+        other.go()
+        assert same.result() == other.result() == "done"
+    assert posted(ledger) == ["A"]
+
+
+@on_postgres
+@pytest.mark.anyio
+async def test_run_is_known_to_have_deps_before_it_acts_even_if_that_write_has_to_wait(
+    journal, journal_url, monkeypatch
+):
+    """After a crash, this is what keeps another customer's run from sending the call again with its own deps."""
+    note_deps, free_at, seen = runs.note_deps, time.monotonic() + 0.3, []
+
+    def note_when_free(tx, run_id):
+        if time.monotonic() < free_at:
+            raise Locked
+        note_deps(tx, run_id)
+
+    @tool
+    def act():
+        seen.extend(admin(journal_url, "SELECT had_deps FROM runs"))
+
+    monkeypatch.setattr(runs, "note_deps", note_when_free)
+    agent = Agent(name="shop", model=ScriptedModel([call("act"), "done"]), tools=[act])
+    async with Worker(journal, [agent], deps=lambda run: "account") as worker:
+        await worker.start(agent, run_id="run", prompt="Act.")
+        await worker.result("run")
+    assert seen == [(1,)]
+
+
+def test_search_finds_a_new_row_that_a_failed_transition_of_the_same_commit_had_deleted(journal):
+    run(journal)
+    waiter = Waiter("run", 1, 7)
+
+    def delete_and_fail(tx):
+        tx.delete(waiter)
+        tx.find(WAITERS_OF_QUESTION, 7)
+        raise Locked
+
+    def add_and_search(tx):
+        tx.each([partial(tx.get, RUNS, "run"), partial(tx.find, WAITERS_OF_QUESTION, 7)], lambda load: load())
+        tx.put(waiter)
+        with suppress(Locked):
+            tx.run(delete_and_fail, ())
+        return tx.find(WAITERS_OF_QUESTION, 7)
+
+    assert store_of(journal).write(add_and_search) == [waiter]
+
+
+@on_postgres
+@pytest.mark.parametrize("conflict", ["deadlock_detected", "serialization_failure"])
+def test_conflict_that_the_server_reports_is_retried_unseen(journal, journal_url, ledger, conflict, caplog):
+    """Each write of the effect fails three times, which is more than a commit tries by itself."""
+    admin(
+        journal_url,
+        f"""CREATE SEQUENCE tries;
+        CREATE FUNCTION conflict() RETURNS trigger LANGUAGE plpgsql AS
+            $$ BEGIN IF nextval('tries') % 4 <> 0 THEN RAISE {conflict}; END IF; RETURN NEW; END $$;
+        CREATE TRIGGER conflict BEFORE INSERT OR UPDATE ON work FOR EACH ROW EXECUTE FUNCTION conflict()""",
+    )
+    assert (refund(journal, ledger, {}), posted(ledger), caplog.text) == ("done", ["A"], "")
+    assert admin(journal_url, "SELECT last_value FROM tries") == [(8,)]
+
+
+def test_commit_that_arrives_after_its_process_gave_up_on_it_does_nothing(postgres, postgres_url, ledger, monkeypatch):
+
+    # A role may lack the right to end its old session, and then only the commit's own check stops it.
+    monkeypatch.setattr(backend.Postgres, "_end_abandoned_session", lambda self, db: None)
+    has_committed = backend.Postgres._has_committed
+    with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
+
+        def give_up_and_let_it_arrive(*args):
+            verdict = has_committed(*args)
+            proxy.deliver_late()
+            return verdict
+
+        monkeypatch.setattr(backend.Postgres, "_has_committed", give_up_and_let_it_arrive)
+        tools = [Gateway(ledger).refund_tool()]
+        model = ScriptedModel(lambda request: (proxy.keep_next_commit(), REFUND)[1])
+        with pytest.raises(JournalError, match="was lost"):
+            run(far, tools, model=model)
+        assert (proxy.cuts, admin(postgres_url, "SELECT key FROM work")) == (1, [])
+        assert (categories(run(far, tools, REFUND)), posted(ledger), far.pending()) == (["ok"], ["A"], [])
+
+
+@on_postgres
+def test_commit_with_more_locks_than_the_server_should_hold_works(journal, monkeypatch):
+    count, gateway, sent, send = 1000, Gateway(), set(), Pipeline.send
+    monkeypatch.setattr(Pipeline, "send", lambda self, sql, values: (sent.add(sql), send(self, sql, values))[1])
+
+    calls = [call("refund", order_id=str(n), amount=1) for n in range(count)]
+    with pytest.raises(RunPausedError):
+        run(journal, [gateway.refund_tool(needs_approval=True)], calls, limits=Limits(max_tool_calls=count))
+    assert (len(journal.pending()), gateway.ledger, sessions.LOCK_ALL in sent) == (count, [], True)
+
+
+# Round trips
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    """For each commit, its transitions and how often it waited for the server."""
+    commits, wait, commit = [], Pipeline.wait, writer.Writer._commit
+
+    def count_and_wait(self):
+        if commits:
+            commits[-1][1] += 1
+        wait(self)
+
+    def note_and_commit(self, writes):
+        commits.append([[write.transition.__name__ for write in writes], 0])
+        commit(self, writes)
+
+    monkeypatch.setattr(Pipeline, "wait", count_and_wait)
+    monkeypatch.setattr(writer.Writer, "_commit", note_and_commit)
+    return commits
+
+
+@on_postgres
+def test_step_of_a_lone_run_makes_two_round_trips(journal, trips):
+    gateway = Gateway()
+    run(journal, [gateway.refund_tool()], *(call("refund", order_id=order, amount=1) for order in "ABC"))
+    assert trips[1:-1] == [[["record_reply"], 1], [["record"], 1]] * 3
+    assert len(gateway.ledger) == 3
+
+
+@on_postgres
+@pytest.mark.anyio
+@pytest.mark.parametrize("story", ["plain", "thread", "listener", "approval", "doubt", "wait"])
+async def test_round_trips_of_a_commit_do_not_grow_with_its_batch(journal, trips, story):
+    @tool(needs_approval=story == "approval")
+    async def act():
+        if story == "doubt":
+            raise TimeoutError
+        return WaitFor("parcel") if story == "wait" else "acted"
+
+    async def one(run_id):
+        more = {"thread": {"thread_id": run_id}, "listener": {"on_event": lambda event: None}}.get(story, {})
+        model = ScriptedModel([call("act"), "done"])
+        with suppress(RunPausedError):
+            await run_durable(journal=journal, run_id=run_id, prompt="Act.", model=model, tools=[act], **more)
+
+    most = {}
+    for size in (1, 20, 100):
+        trips.clear()
+        await asyncio.gather(*(one(f"{size}/{n}") for n in range(size)))
+        assert max(len(names) for names, _ in trips) > size / 4
+        most[size] = max(count for _, count in trips)
+    # A batch that mixes transitions may load for one of them and query for another.
+    assert max(most.values()) <= 2 * most[1] + 1, most
