@@ -116,6 +116,18 @@ class Transaction:
             raise Missing
         return results
 
+    def each_free(self, items: Iterable[T], function: Callable[[T], object]) -> None:
+        """`each` for a duty that comes round again. An item that needs another process's lock is left for then."""
+
+        def unless_locked(item: T) -> None:
+            changes = len(self._log)
+            try:
+                function(item)
+            except Locked:
+                self._take_back(changes)
+
+        self.each(items, unless_locked)
+
     def put(self, row: R, /, **changes: Any) -> R:
         """Add a row, or replace one that has been loaded. The caller has looked for its key, or has taken a new one."""
         table = TABLE_OF[type(row)]
@@ -167,11 +179,7 @@ class Transaction:
                 raise Missing
             return result
         except Exception as error:
-            while len(self._log) > changes:
-                group, key, old = self._log.pop()
-                group.rows[key] = old
-            for changed in self._changed.values():
-                changed.forget_from(changes)
+            self._take_back(changes)
             self._ids_used = ids_used
             if self._is_short and not isinstance(error, Locked):
                 raise Missing from None  # It went on without some of its rows, so its error means nothing.
@@ -225,6 +233,13 @@ class Transaction:
                 self._memory[lock] = group
             else:
                 self._memory.pop(lock, None)
+
+    def _take_back(self, position: int) -> None:
+        while len(self._log) > position:
+            group, key, old = self._log.pop()
+            group.rows[key] = old
+        for changed in self._changed.values():
+            changed.forget_from(position)
 
     def _set_time(self) -> None:
         self.now = clock.now()

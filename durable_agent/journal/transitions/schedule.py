@@ -22,11 +22,16 @@ def retry_stranded(tx: Transaction, run_id: str) -> None:
 
 
 def adopt(tx: Transaction, found: Orphans) -> None:
-    requeue(tx, found.run_ids)
-    for run in tx.each(found.ahead_of_the_clock, lambda run_id: entries.run_of(tx, run_id)):
+    """A frozen process may hold some of them, and that must not keep every worker from the rest."""
+
+    def bring_forward(run_id: str) -> None:
+        run = entries.run_of(tx, run_id)
         if run.due_at and run.due_at_once:
             family.make_due(tx, run, min(run.due_at, tx.stamp))
-    tx.each(found.keys, lambda key: effects.current(tx, key))  # It records the doubt, and wakes the runs that wait.
+
+    tx.each_free(found.run_ids, lambda run_id: _requeue(tx, tx.get(RUNS, run_id)))
+    tx.each_free(found.ahead_of_the_clock, bring_forward)
+    tx.each_free(found.keys, lambda key: effects.current(tx, key))  # It records the doubt, and wakes those who wait.
 
 
 def requeue(tx: Transaction, run_ids: Sequence[str]) -> None:
