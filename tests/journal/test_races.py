@@ -12,7 +12,21 @@ import psycopg
 import pytest
 from processes import Child
 from proxy import proxy_to
-from world import BY_ORDER, PATIENCE, REFUND, Gateway, Listener, asked, blocked, categories, context, eventually, run
+from world import (
+    BY_ORDER,
+    PATIENCE,
+    REFUND,
+    Gateway,
+    Listener,
+    asked,
+    blocked,
+    categories,
+    context,
+    crash,
+    die,
+    eventually,
+    run,
+)
 
 from durable_agent import (
     Agent,
@@ -118,7 +132,7 @@ def pay_tools(ledger, default, across_runs=True):
 
 
 def pay_dollars(url, ledger):
-    return run(url, pay_tools(ledger, "USD"), PAY, run_id="dollars").output
+    return run(url, pay_tools(ledger, "EUR"), call("pay", amount=80, currency="USD"), run_id="dollars").output
 
 
 def admin(postgres_url, statement):
@@ -144,9 +158,18 @@ def test_near_duplicate_of_a_call_that_another_process_is_committing_asks(
     """The two calls have different keys, so only the lock on their mark keeps them apart."""
     with stopped("during", "record_reply", pay_dollars, journal_url, ledger) as other:
         monkeypatch.setattr(link, "MOST_LOCKS", most_locks)
-        question = meanwhile(other, "record_reply", asked, journal, pay_tools(ledger, "EUR"), PAY)
+        alike = call("pay", amount=80, currency=" usd")
+        question = meanwhile(other, "record_reply", asked, journal, pay_tools(ledger, "EUR"), alike)
         assert other.result() == "done"
     assert (question.reason, posted(ledger)) == ("repeat", ["USD"])
+
+
+def test_same_values_in_other_words_from_two_processes_are_done_once(journal, journal_url, ledger, meanwhile):
+    with stopped("during", "record_reply", pay_dollars, journal_url, ledger) as other:
+        with suppress(RunPausedError):
+            meanwhile(other, "record_reply", run, journal, pay_tools(ledger, "USD"), PAY)
+        assert other.result() == "done"
+    assert posted(ledger) == ["USD"]
 
 
 # Threads
@@ -345,6 +368,30 @@ def test_process_that_is_stuck_in_a_commit_holds_up_only_what_it_touched(journal
         other.go()
         assert same.result() == other.result() == "done"
     assert posted(ledger) == ["A"]
+
+
+def start_and_die(url, run_id):
+    Agent(name="shop", model=ScriptedModel(lambda request: die())).run_sync(journal=url, run_id=run_id, prompt="Act.")
+
+
+def cancel(url, run_id):
+    with Journal(url) as journal:
+        journal.cancel(run_id)
+
+
+@on_postgres
+@pytest.mark.anyio
+async def test_crashed_run_that_a_stuck_process_has_locked_does_not_keep_a_worker_from_the_others(journal, journal_url):
+    for run_id in ("locked", "free"):
+        crash(start_and_die, journal_url, run_id)
+    with stopped("during", "cancel", cancel, journal_url, "locked") as other:
+        async with Worker(journal, [Agent(name="shop", model=ScriptedModel(["done"]))]) as worker:
+            try:
+                assert (await asyncio.wait_for(worker.result("free"), PATIENCE / 3)).output == "done"
+            finally:
+                other.go()
+        other.result()
+    assert journal.run("locked").status == "cancelled"
 
 
 @on_postgres
