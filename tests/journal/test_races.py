@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from itertools import pairwise
 
 import psycopg
 import pytest
@@ -490,7 +491,10 @@ def test_commit_with_more_locks_than_the_server_should_hold_works(journal, monke
 
 @pytest.fixture
 def trips(monkeypatch):
-    """For each commit, its transitions and how often it waited for the server."""
+    """For each commit, its transitions and how often it waited for the server.
+
+    A proxy would count too many for a large commit, whose first answers come while the rest is still being sent.
+    """
     commits, wait, commit = [], Pipeline.wait, writer.Writer._commit
 
     def count_and_wait(self):
@@ -507,12 +511,17 @@ def trips(monkeypatch):
     return commits
 
 
-@on_postgres
-def test_step_of_a_lone_run_makes_two_round_trips(journal, trips):
-    gateway = Gateway()
-    run(journal, [gateway.refund_tool()], *(call("refund", order_id=order, amount=1) for order in "ABC"))
-    assert trips[1:-1] == [[["record_reply"], 1], [["record"], 1]] * 3
-    assert len(gateway.ledger) == 3
+def test_step_of_a_lone_run_makes_two_round_trips(postgres, postgres_url):
+    gateway, counts = Gateway(), []
+    with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
+
+        def reply(request):
+            counts.append(proxy.round_trips)
+            return call("refund", order_id=str(request.step), amount=1) if request.step < 6 else "done"
+
+        run(far, [gateway.refund_tool()], model=ScriptedModel(reply))
+    # The first step also prepares its statements.
+    assert ([after - before for before, after in pairwise(counts[1:])], len(gateway.ledger)) == ([2] * 5, 6)
 
 
 @on_postgres
