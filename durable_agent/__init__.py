@@ -32,6 +32,7 @@ from durable_agent.errors import (
     RunPausedError,
     RunWaitingError,
     SideEffectRetryBlockedError,
+    StepFailedError,
     ToolTimeout,
     TransientError,
 )
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from durable_agent.direct import run_tool, run_tool_sync
     from durable_agent.engine.limits import Limits
     from durable_agent.engine.model.prompts import Attachment, ImageUrl
+    from durable_agent.flow import Flow
     from durable_agent.models.adapter import PydanticAIModel
     from durable_agent.models.chat import OpenAIChat
     from durable_agent.models.fallback import FallbackModel
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from durable_agent.tools.retry import Retry
     from durable_agent.tools.waits import WaitFor, WaitUntil
     from durable_agent.worker.api import RunHandle, Worker
+    from durable_agent.workflows import Workflow, workflow
 
 __all__ = [
     "Agent",
@@ -66,6 +69,7 @@ __all__ = [
     "Done",
     "DurableAgentError",
     "FallbackModel",
+    "Flow",
     "ImageUrl",
     "InvalidInputError",
     "Journal",
@@ -95,6 +99,7 @@ __all__ = [
     "RunResult",
     "RunWaitingError",
     "SideEffectRetryBlockedError",
+    "StepFailedError",
     "Tool",
     "ToolCall",
     "ToolContext",
@@ -105,12 +110,14 @@ __all__ = [
     "WaitFor",
     "WaitUntil",
     "Worker",
+    "Workflow",
     "events",
     "run_durable",
     "run_durable_sync",
     "run_tool",
     "run_tool_sync",
     "tool",
+    "workflow",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -120,6 +127,8 @@ _ON_FIRST_USE = {
     "direct": ("run_tool", "run_tool_sync"),
     "tools.waits": ("WaitFor", "WaitUntil"),
     "agent": ("Agent", "run_durable", "run_durable_sync"),
+    "flow": ("Flow",),
+    "workflows": ("Workflow", "workflow"),
     "console": ("ConsolePrinter",),
     "engine.limits": ("Limits",),
     "engine.model.prompts": ("Attachment", "ImageUrl"),

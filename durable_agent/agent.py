@@ -1,9 +1,8 @@
 """The ways to start or resume a run."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Unpack
+from typing import Any, Unpack
 
 from typing_extensions import TypeForm
 
@@ -14,14 +13,13 @@ from durable_agent.engine.limits import Limits
 from durable_agent.engine.loop import Loop
 from durable_agent.engine.model.asking import Instructions
 from durable_agent.engine.model.output import output_type_of
-from durable_agent.engine.ownership import RUN_RETRY
-from durable_agent.engine.runtime.session import outlast
 from durable_agent.engine.runtime.threads import block_on
 from durable_agent.events import Event
+from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.keywords import RunKeywords, spec_of, tools_by_name
-from durable_agent.launch import launch
 from durable_agent.models.fallback import AnyModel, model_of
 from durable_agent.records import Output, RunResult
+from durable_agent.runnable import Runnable
 from durable_agent.tools.definition import Tool, takes
 
 _TEXT: Any = str
@@ -29,7 +27,7 @@ _DEFAULT_LIMITS = Limits()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Agent(Generic[Output]):
+class Agent(Runnable[Output]):
     """A model with its tools. Only the name is journaled: the rest may change between resumes."""
 
     name: str | None = None
@@ -64,24 +62,12 @@ class Agent(Generic[Output]):
         """`run` for blocking code."""
         return block_on(self._run(keywords))
 
-    async def stream(self, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
+    def stream(self, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
         """`run` as its events, with the model's text as it comes. What `run` would raise follows the last event.
 
         Closing the stream early is like cancelling `run`: an effect in flight finishes, and the run can be resumed.
         """
-        given = keywords.get("on_event")
-        require(given is None, "on_event", "left out, since stream yields the events", given)
-        queue: asyncio.Queue[Event | None] = asyncio.Queue()
-        keywords["on_event"] = queue.put
-        task = asyncio.create_task(self._run(keywords, streams=True))
-        task.add_done_callback(lambda _: queue.put_nowait(None))
-        try:
-            while event := await queue.get():
-                yield event
-            await task
-        finally:
-            task.cancel()
-            await outlast(task)
+        return self._stream(keywords)
 
     def as_tool(self, description: str | None = None) -> Tool[[str], Any]:
         """This agent as a tool of another, under its name, with one parameter: `prompt`."""
@@ -97,14 +83,8 @@ class Agent(Generic[Output]):
         vars(self).update(state)
         self.__post_init__()
 
-    async def _run(self, keywords: RunKeywords, streams: bool = False) -> RunResult[Output]:
-        spec = spec_of(keywords, self.name, self._driver)
-        return await launch(spec, self._driver, keywords, retry=RUN_RETRY, streams=streams)
-
-
-def driver_of(agent: Agent[Any]) -> Driver:
-    """For the workers, which execute an agent's runs without `run`."""
-    return agent._driver
+    def _spec(self, keywords: RunKeywords) -> RunSpec:
+        return spec_of(keywords, self.name, self._driver)
 
 
 async def run_durable(

@@ -49,8 +49,11 @@ class Unseen(NamedTuple):
     run_id: str
     seq: int
     tool: str
-    why: Literal["open", "abandoned", "hidden"]
-    """After an "open" call, any call of the tool asks. After the other two, only a reworded one does."""
+    why: Literal["open", "abandoned", "hidden", "renamed"]
+    """After an "open" call, any call of the tool asks. After the next two, only a reworded one does.
+
+    A "renamed" one is an equal step of a workflow, recorded under a name that this execution has not reached.
+    """
 
     @property
     def ref(self) -> CallRef:
@@ -95,6 +98,7 @@ class CallEntry(NamedTuple):
     tool: str
     args: str
     call_id: str = ""
+    step: str | None = None
     secrets: str | None = None
     unreadable: str | None = None
     unseen: str | None = None
@@ -156,6 +160,7 @@ class CallEntry(NamedTuple):
 NoteKind = Literal[
     "compaction",
     "omission",
+    "output",
     "attempt-failed",
     "recovered",
     "decision",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from durable_agent import commands, credentials
-from durable_agent.records import Question, Wait
+from durable_agent.records import Question, ToolOutcome, Wait
 from durable_agent.text import printable, shorten
 
 
@@ -55,6 +55,17 @@ class ContextOverflowError(ModelError):
 
 class ModelRefusedError(ModelError):
     """The model or its provider's content filter declined. Nothing asks again by itself."""
+
+
+class StepFailedError(DurableAgentError):
+    """A workflow's step was refused, denied, skipped or abandoned, or its wait has passed its deadline."""
+
+    def __init__(self, message: str, outcome: ToolOutcome) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.outcome)
 
 
 class LimitExceededError(DurableAgentError):
@@ -129,7 +140,7 @@ def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wa
 def explain(question: Question, journal_flag: str) -> str:
     """What happened, what was left alone, and what to type."""
     args = shorten(", ".join(f"{name}={value!r}" for name, value in question.args.items()), 300)
-    call = f"{question.tool}({args}) in run {question.run_id!r}"
+    call = f"{question.tool}({args}) in {f'step {question.step!r} of ' if question.step else ''}run {question.run_id!r}"
     if question.reason == "unknown-outcome":
         story = (
             f"{call} may or may not have happened: {question.detail}. It was not run again.\n"

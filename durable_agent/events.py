@@ -56,6 +56,8 @@ class CallStarted(Event):
     """The call's own `seq`, as in the timeline."""
     tool: str
     args: dict[str, Any]
+    step: str | None = None
+    """Its name, if it is a step of a workflow."""
 
 
 @dataclass(frozen=True, kw_only=True)

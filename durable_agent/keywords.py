@@ -44,6 +44,11 @@ class RunKeywords(CallKeywords, total=False):
     """Chat Completions messages that came before the prompt, to start a thread from."""
 
 
+class WorkflowKeywords(CallKeywords, total=False):
+    args: Mapping[str, Any] | None
+    """The arguments of the function, after its flow. Not needed to resume."""
+
+
 def spec_of(keywords: RunKeywords, agent: str | None, driver: Driver) -> RunSpec:
     _refuse_unknown(keywords, RunKeywords)
     return _spec(keywords, prompt_entry(keywords.get("prompt"), keywords.get("history")), agent, driver)
@@ -52,6 +57,12 @@ def spec_of(keywords: RunKeywords, agent: str | None, driver: Driver) -> RunSpec
 def call_spec(keywords: CallKeywords, prompt: PromptEntry, driver: Driver) -> RunSpec:
     _refuse_unknown(keywords, CallKeywords)
     return _spec(keywords, prompt, None, driver)._replace(direct=True)
+
+
+def workflow_spec(keywords: WorkflowKeywords, prompt: PromptEntry | None, name: str, driver: Driver) -> RunSpec:
+    _refuse_unknown(keywords, WorkflowKeywords)
+    spec = _spec(keywords, prompt, name, driver)
+    return spec._replace(is_workflow=True, is_prompt_implied=keywords.get("args") is None)
 
 
 def tools_by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:

@@ -13,7 +13,7 @@ Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", 
 Reason = Literal["unknown-outcome", "approval", "repeat"]
 Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
 Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
-Kind = Literal["agent", "sub-agent", "tool"]
+Kind = Literal["agent", "workflow", "sub-agent", "tool"]
 Window = Literal["run", "thread", "cross-run"]
 Message = dict[str, Any]
 """A message in the form of the Chat Completions API."""
@@ -76,6 +76,8 @@ class ToolOutcome:
     observation: str
     attempts: int
     duplicate_of: CallRef | None
+    step: str | None = None
+    """Its name, if it is a step of a workflow."""
 
     @property
     def usable(self) -> bool:
@@ -109,6 +111,8 @@ class Question:
     idempotency_key: str | None
     detail: str
     asked_at: datetime
+    step: str | None = None
+    """The name of the call, if it is a step of a workflow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,6 +234,8 @@ class TimelineEntry:
     """What the provider saw in the last attempt of a side effect."""
     child_run_id: str | None = None
     """Of a call to a sub-agent."""
+    step: str | None = None
+    """The name of a workflow's step."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -187,7 +187,9 @@ def outcome_of(call: CallEntry) -> ToolOutcome:
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
     args, original = shown(call.args, call.secrets)[0], call.duplicate_of
-    return ToolOutcome(call.seq, call.tool, args, call.category, value, call.content or "", call.attempts, original)
+    return ToolOutcome(
+        call.seq, call.tool, args, call.category, value, call.content or "", call.attempts, original, call.step
+    )
 
 
 def result_of(run_id: str, entries: list[Entry], output: Any, usage: Usage) -> RunResult[Any]:

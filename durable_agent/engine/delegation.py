@@ -1,9 +1,10 @@
-"""Sub-agents: a tool whose call is a run of its own."""
+"""Sub-agents and child workflows: a tool whose call is a run of its own."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec
 
 from durable_agent import transcript
 from durable_agent.checks import MAX_ID_BYTES
@@ -11,41 +12,62 @@ from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.prompts import prompt_entry
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.setting import Setting
-from durable_agent.entries import CallEntry, Outcome
+from durable_agent.entries import CallEntry, Outcome, PromptEntry
 from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
 from durable_agent.journal.transitions.runs import Parent, RunSpec
 from durable_agent.tools.definition import Delegation, Tool, tool
 from durable_agent.tools.results import encode
 
+P = ParamSpec("P")
+PromptFor = Callable[[str], PromptEntry | None]
+"""Makes the child's prompt from the JSON of the call's arguments. It gives None if they ask for nothing."""
+
 
 def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], Any]:
-    def ask(prompt: str) -> NoReturn:
-        raise InvalidInputError(f"{name!r} is a sub-agent, which only a run can call. Use the agent's own run().")
+    """For an agent."""
+
+    def ask(prompt: str) -> None: ...
+
+    def prompt_for(args: str) -> PromptEntry | None:
+        prompt = made.parameters.validate(args)["prompt"]
+        return prompt_entry(prompt, None) if prompt.strip() else None
 
     said = description or f"Hand a task to the {name} agent and get its answer. It sees only the prompt."
     # Not a side effect itself: starting it again resumes it, and each of its own effects is guarded.
     made = tool(ask, name=name, description=said, side_effect=False, timeout=None)
-    acts = any(inner.acts for inner in driver.tools.values())
-    made.delegation = Delegation(partial(_run_child, name, driver), acts, driver.thread_tool)
+    return delegating(made, driver, prompt_for)
+
+
+def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Tool[P, Any]:
+    """Have each call of the tool start a child that this driver runs."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise InvalidInputError(f"{made.name!r} is a sub-agent, which only a run can call. Use the agent's own run().")
+
+    # Nobody knows which tools a workflow will call.
+    acts = not driver.model or any(inner.acts for inner in driver.tools.values())
+    run = partial(_run_child, made.name, driver, prompt_for)
+    made.function, made.delegation = refuse, Delegation(run, acts, driver.thread_tool, driver.model is not None)
     return made
 
 
 async def _run_child(
-    name: str, driver: Driver, parent: Setting, call: CallEntry, prompt: str, taken: int = 0
+    name: str, driver: Driver, prompt_for: PromptFor, parent: Setting, call: CallEntry, taken: int = 0
 ) -> Outcome:
     run_id, root = call.child or _child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id
-    if not prompt.strip():
+    if not (prompt := prompt_for(call.args)):
         return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
     spec = RunSpec(
         run_id,
-        prompt_entry(prompt, None),
+        prompt,
         name,
         parent.thread_id,
         parent.tenant,
         "{}",
         driver.thread_tool,
         parent=Parent(parent.tenure, call.seq, root),
-        unseen=call.unseen_calls,
+        unseen=[earlier for earlier in call.unseen_calls if earlier.why != "renamed"],
+        is_workflow=not driver.model,
     )
     standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, retry=None, above=parent.budget)
     try:
@@ -55,7 +77,7 @@ async def _run_child(
         if call.child or session.claimed:
             raise
         # Anybody may have given that id to a run of their own, also another tenant.
-        return await _run_child(name, driver, parent, call, prompt, taken + 1)
+        return await _run_child(name, driver, prompt_for, parent, call, taken + 1)
     except RunCancelledError:
         said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
         return transcript.reported("unknown", said)

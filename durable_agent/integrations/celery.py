@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("Celery tasks need Celery: pip install 'durable-agent[celery]'") from error
 
-from durable_agent.agent import Agent, driver_of
+from durable_agent.agent import Agent
 from durable_agent.checks import require
 from durable_agent.engine.model.prompts import Prompt
 from durable_agent.engine.ownership import RUN_RETRY, execute
@@ -37,6 +37,7 @@ from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.logs import logger
 from durable_agent.records import Message, RunInfo, Status
+from durable_agent.runnable import driver_of
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader

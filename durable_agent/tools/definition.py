@@ -143,12 +143,14 @@ class Options:
 
 
 class Delegation(NamedTuple):
-    """How a tool that stands for a sub-agent is run."""
+    """How a tool that stands for a sub-agent or a workflow is run."""
 
     run: Callable[..., Awaitable[Outcome]]
     acts: bool
     """It, or a sub-agent of its own, has a tool with a side effect."""
     thread_tool: str | None
+    takes_prompt: bool
+    """It is an agent's, and not a workflow's."""
 
 
 class Tool(Generic[P, R]):

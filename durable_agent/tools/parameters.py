@@ -3,10 +3,11 @@
 import functools
 import inspect
 import re
+import types
 import typing
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, NotRequired, Protocol
 
@@ -127,6 +128,20 @@ def complaint(error: ValidationError) -> str:
     """What is wrong with some JSON, in words for the model."""
     problems = error.errors(include_url=False, include_input=False)[:10]
     return shorten("; ".join(f"{'.'.join(map(str, p['loc'])) or 'value'}: {p['msg']}" for p in problems), 2000)
+
+
+def return_annotation(function: Callable[..., Any], name: str) -> Any:
+    """What awaiting the function gives, or `Any` if it does not say."""
+    function = _as_called(function)
+    target = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    returned = _Parameter("result", _Parameter.KEYWORD_ONLY, annotation=signature_of(function).return_annotation)
+    annotation = _annotation(returned, target, name)
+    origin = typing.get_origin(annotation)
+    if isinstance(origin, type) and issubclass(origin, Awaitable):
+        return typing.get_args(annotation)[-1]
+    if isinstance(origin, type) and issubclass(origin, Iterator | AsyncIterator):  # Its items are read into a list.
+        return types.GenericAlias(list, typing.get_args(annotation)[0])
+    return annotation
 
 
 def is_unbound_method(function: Callable[..., Any]) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
 from durable_agent import errors
-from durable_agent.agent import Agent, driver_of
+from durable_agent.agent import Agent
 from durable_agent.checks import is_count, is_number, require
 from durable_agent.engine.model.answers import InvalidAnswer
 from durable_agent.engine.model.prompts import Prompt
@@ -26,6 +26,7 @@ from durable_agent.journal.storage.writer import Write
 from durable_agent.journal.transitions import runs
 from durable_agent.keywords import RunKeywords, check_callback, spec_of
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
+from durable_agent.runnable import driver_of
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import Dispatcher
 from durable_agent.worker.paging import Pager

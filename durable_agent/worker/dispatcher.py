@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from durable_agent.agent import Agent, driver_of
+from durable_agent.agent import Agent
 from durable_agent.engine.ownership import execute
 from durable_agent.engine.runtime.listener import Listener
 from durable_agent.engine.runtime.places import Occupant, Places, Ticket
@@ -28,6 +28,7 @@ from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.journal.transitions.schedule import adopt
 from durable_agent.logs import logger
+from durable_agent.runnable import driver_of
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals

@@ -53,6 +53,6 @@ def _failure(db: Db, info: RunInfo) -> DurableAgentError:
     if kind is errors.ModelError:
         failures = [note for note in details.notes(db, info.run_id, ...) if note.kind == "failed"]
         return errors.ModelError(message, any(note.data.get("transient") for note in failures[-1:]))
-    if isinstance(kind, type) and issubclass(kind, DurableAgentError):
+    if isinstance(kind, type) and issubclass(kind, DurableAgentError) and kind is not errors.StepFailedError:
         return kind(message)
     return DurableAgentError(f"Run {info.run_id!r} failed: {info.error}")

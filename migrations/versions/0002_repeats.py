@@ -30,6 +30,7 @@ def upgrade() -> None:
     op.add_column("entries", sa.Column("original_seq", sa.Integer()))
     for name in ("waiting", "erased", "questioned"):
         op.add_column("entries", _count(name))
+    op.add_column("entries", sa.Column("step", sa.Text()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
@@ -65,6 +66,8 @@ def upgrade() -> None:
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
 
+    is_step = sa.text("step IS NOT NULL")
+    op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
     op.create_index("waits_in_tree", "waits", ["root_run_id", "name"])
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")

@@ -61,7 +61,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
         # Whatever stops the sub-agent stops this run too: told that it failed, the model would start another.
         began = time.perf_counter()
         with session.interruptible():
-            outcome = await tool.delegation.run(setting, ruling.call, **values)
+            outcome = await tool.delegation.run(setting, ruling.call)
         return await session.write(attempts.record, setting.tenure, ruling, Ending(outcome, _since(began)))
 
     context = partial(setting.context, ruling.call.attempts, ruling)

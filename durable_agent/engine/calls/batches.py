@@ -105,9 +105,17 @@ class Batches:
         if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
             plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
             await self._session.write(calls.ask_ahead, self._tenure, plans)
-        if stop := await self._session.write(pauses.pause, self._tenure, blocked):
-            self._session.released = True
-            # A run that a tool started by hand may be in another journal, which only its own error can name.
-            unnamed = not (stop.pending or stop.waits)
-            foreign = (call.nested for call in blocked if call.nested and (unnamed or not call.delegated))
-            raise next(foreign, None) or paused_by(stop.pending, self._session.store.flag, stop.waits)
+        await pause(self._setting, blocked)
+
+
+async def pause(setting: Setting, blocked: list[Stuck]) -> list[int]:
+    """Pause the run, and raise its error. If news for some calls has come first, return their positions instead."""
+    session = setting.session
+    stop = await session.write(pauses.pause, setting.tenure, blocked)
+    if not isinstance(stop, pauses.Stop):
+        return stop
+    session.released = True
+    # A run that a tool started by hand may be in another journal, which only its own error can name.
+    unnamed = not (stop.pending or stop.waits)
+    foreign = (call.nested for call in blocked if call.nested and (unnamed or not call.delegated))
+    raise next(foreign, None) or paused_by(stop.pending, session.store.flag, stop.waits)

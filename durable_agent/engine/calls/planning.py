@@ -140,17 +140,18 @@ def _with_unseen(setting: Setting, call: CallEntry) -> CallEntry:
     if setting.has_model and not tool.delegation:
         gone = (earlier for earlier in setting.unseen if earlier.tool not in setting.tools)
         unseen += [earlier._replace(why="hidden") for earlier in gone]
-    return call._replace(unseen=storable(to_json(unseen))) if unseen else call
+    return call._replace(unseen=storable(to_json(call.unseen_calls + unseen))) if unseen else call
 
 
 def _unseen(setting: Setting, tool: Tool[..., Any], call: CallEntry) -> list[Unseen]:
+    unseen = [earlier for earlier in call.unseen_calls if earlier.why != "renamed"]
     if tool.rules.is_keyed or tool.rules.on_repeat == "run":
         # Its own calls are told apart by its options, which know nothing of calls under another name.
-        return [earlier for earlier in call.unseen_calls if earlier.tool != call.tool]
+        return [earlier for earlier in unseen if earlier.tool != call.tool]
     # A call of the same reply may have been abandoned since.
     abandoned = [earlier for earlier in setting.unseen if earlier.why == "abandoned" and earlier.tool == call.tool]
     known: dict[object, Unseen] = {}
-    for earlier in (*call.unseen_calls, *abandoned):
+    for earlier in (*unseen, *abandoned):
         if earlier.why == "open" or earlier.ref not in known:
             known[earlier.ref] = earlier
     return list(known.values())

@@ -9,11 +9,8 @@ would count against the attempt's deadline, and could put an effect in doubt.
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-T = TypeVar("T")
 
 _POLLS_PER_SECOND = 200
 """How often all the runs of a worker together may ask the journal whether what they wait for has ended."""
@@ -79,31 +76,21 @@ class Occupant:
         if asyncio.get_running_loop() is not self._loop:
             await sleep()
             return
-        self._stop_working()
+        self.stop_working()
         try:
             await sleep()
         finally:
-            self._working += 1
-            if not (self._ticket or self._has_left):
-                self._ticket = self._places.ask(self._party)
+            self.start_working()
+        await self.have_place()
+
+    def start_working(self) -> None:
+        self._working += 1
+        if not (self._ticket or self._has_left):
+            self._ticket = self._places.ask(self._party)
+
+    async def have_place(self) -> None:
         if self._ticket:
             await self._ticket.wait()
-
-    async def gather(self, bodies: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-        """Run tasks side by side. The last one to end hands the place to the caller, who goes on working."""
-        unfinished = len(bodies)
-        self._working += unfinished - 1
-
-        async def counted(body: Coroutine[Any, Any, T]) -> T:
-            nonlocal unfinished
-            try:
-                return await body
-            finally:
-                unfinished -= 1
-                if unfinished:
-                    self._stop_working()
-
-        return await asyncio.gather(*map(counted, bodies))
 
     @contextmanager
     def polling(self) -> Iterator[float]:
@@ -118,7 +105,7 @@ class Occupant:
         self._has_left = True
         self._give_back()
 
-    def _stop_working(self) -> None:
+    def stop_working(self) -> None:
         self._working -= 1
         if self._working <= 0:
             self._give_back()
@@ -127,3 +114,28 @@ class Occupant:
         if self._ticket:
             self._places.give_back(self._ticket)
         self._ticket = None
+
+
+class Crew:
+    """Tasks that work side by side for one that waits for them. Each does its work inside `async with`.
+
+    The first to start takes over the waiting task's share of the place, and the last to end hands it back.
+    """
+
+    def __init__(self, occupant: Occupant | None) -> None:
+        self._occupant, self._count = occupant, 0
+
+    async def __aenter__(self) -> None:
+        self._count += 1
+        if self._occupant and self._count > 1:
+            self._occupant.start_working()
+            try:
+                await self._occupant.have_place()
+            except BaseException:
+                await self.__aexit__()
+                raise
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._count -= 1
+        if self._occupant and self._count:
+            self._occupant.stop_working()

@@ -7,14 +7,14 @@ instead, and that takes effect only inside `interruptible()`. So nothing is cut 
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import anyio
 
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.listener import Listener
-from durable_agent.engine.runtime.places import Occupant
+from durable_agent.engine.runtime.places import Crew, Occupant
 from durable_agent.events import Event
 from durable_agent.journal.queries import feed
 from durable_agent.journal.storage.batch import afterwards, followed_by
@@ -174,7 +174,15 @@ class Session:
                 retry.waiter.reset(token)
 
     async def gather(self, bodies: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-        return await (self.occupant.gather(bodies) if self.occupant else asyncio.gather(*bodies))
+        """Run tasks side by side."""
+        crew = Crew(self.occupant)
+
+        async def member(body: Coroutine[Any, Any, T]) -> T:
+            with closing(body):
+                async with crew:
+                    return await body
+
+        return await asyncio.gather(*map(member, bodies))
 
     async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
         """Done when the transition is on disk. An `owed` one outlives a failure: see `Write`."""

@@ -163,4 +163,5 @@ def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> Timeline
         call and call.duplicate_of,
         policy.Effect(str(call.effect), generation=call.generation or 0).provider_key if call and was_sent else None,
         call and call.child,
+        call and call.step,
     )

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from durable_agent import credentials, events, transcript
-from durable_agent.entries import Entry
+from durable_agent.entries import Entry, NoteEntry
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.schema.rows import ENTRIES, REPLIES
+from durable_agent.journal.schema.rows import ENTRIES
 from durable_agent.journal.storage.db import Db, among, in_parts
 
 POLL_SECONDS = 0.2
@@ -37,13 +37,18 @@ def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
 
 def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:
     """The events whose `seq` is above `after`, in order."""
-    # A call's row is older than its start and its end, but never older than the last reply before them.
+    # A call's row is older than its start and its end. An agent's is never older than the last reply before them,
+    # and a workflow's is found by its end.
     entries = db.rows(
         ENTRIES,
-        """FROM entries e
-        WHERE e.run_id = :run_id AND (e.seq > :after OR e.start_seq > :after OR e.end_seq > :after)
-            AND e.seq >= coalesce((SELECT seq FROM entries WHERE run_id = :run_id AND seq <= :after AND kind = 'model'
-                ORDER BY seq DESC LIMIT 1), 0)""",
+        """FROM entries e WHERE e.run_id = :run_id AND e.seq IN (
+            SELECT seq FROM entries WHERE run_id = :run_id AND (seq > :after OR start_seq > :after OR end_seq > :after)
+                AND seq >= CASE (SELECT reply_seq FROM runs WHERE run_id = :run_id) WHEN 0 THEN :after ELSE coalesce((
+                    SELECT seq FROM entries WHERE run_id = :run_id AND seq <= :after AND kind = 'model'
+                    ORDER BY seq DESC LIMIT 1), 0) END
+            UNION ALL SELECT seq FROM entries WHERE run_id = :run_id AND step IS NOT NULL AND end_seq > :after
+            UNION ALL SELECT seq FROM entries
+                WHERE run_id = :run_id AND step IS NOT NULL AND end_seq IS NULL AND start_seq > :after)""",
         run_id=run_id,
         after=after,
     )
@@ -62,7 +67,7 @@ def _events(db: Db, entry: Entry, answer: int | None, replayed: bool) -> Iterato
             args, hidden = transcript.shown(entry.args, entry.secrets)
             if entry.start_seq:
                 at["seq"] = entry.start_seq
-                yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=args)
+                yield events.CallStarted(**at, call=entry.seq, tool=entry.tool, args=args, step=entry.step)
             if entry.end_seq:
                 at["seq"] = entry.end_seq
                 outcome = transcript.outcome_of(entry)
@@ -71,9 +76,11 @@ def _events(db: Db, entry: Entry, answer: int | None, replayed: bool) -> Iterato
                     outcome = replace(outcome, result=result, observation=observation)
                 yield events.CallFinished(**at, call=entry.seq, outcome=outcome)
         case "completed":
-            rest = "FROM entries e WHERE run_id = :run_id AND kind IN ('model', 'tool') ORDER BY seq DESC LIMIT 1"
-            [last] = db.rows(REPLIES.only("run_id", "seq", "content"), rest, run_id=entry.run_id)
-            yield events.RunCompleted(**at, output=last.content)
+            rest = """FROM entries e WHERE run_id = :run_id AND kind IN ('model', 'tool', 'output')
+                ORDER BY seq DESC LIMIT 1"""
+            [last] = db.rows(ENTRIES, rest, run_id=entry.run_id)
+            output = json.loads(last.data)["output"] if isinstance(last, NoteEntry) else last.content
+            yield events.RunCompleted(**at, output=output)
         case "failed":
             yield events.RunFailed(**at, error=json.loads(entry.data or "")["error"])
         case kind if kind in _NOTES:

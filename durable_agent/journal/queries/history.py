@@ -45,6 +45,20 @@ def spent_below(db: Db, run_id: str, own: Sequence[Entry]) -> Spent:
     return Spent(len(replies), len(found) - len(replies), sum(replies, Spent().usage), sum(row[1] for row in found))
 
 
+def children_with_effects(db: Db, run_id: str) -> set[str]:
+    """The run's children in whose trees a side effect has happened, or may have."""
+    found = db.all(
+        """WITH RECURSIVE below (child, run_id) AS (
+            SELECT run_id, run_id FROM runs WHERE parent_run_id = :run_id
+            UNION ALL SELECT below.child, r.run_id FROM runs r JOIN below ON r.parent_run_id = below.run_id)
+        SELECT child FROM below WHERE (
+            SELECT 1 FROM entries e WHERE e.run_id = below.run_id AND e.work IS NOT NULL AND e.attempts > 0
+                AND coalesce(e.category, 'unknown') IN ('ok', 'unknown') LIMIT 1) IS NOT NULL""",
+        run_id=run_id,
+    )
+    return {child for (child,) in found}
+
+
 def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]:
     """The runs of a thread, or those `before` one of them, as a history in which every call has ended."""
     found = db.rows(

@@ -27,7 +27,7 @@ LISTED_RUNS = RUNS.without("search", "tools")
 _ASKED = codec.joined(
     QUESTIONS,
     RUNS.only("run_id", "agent", "thread_id", "tenant"),
-    CALLS.only("run_id", "seq", "tool", "args", "secrets"),
+    CALLS.only("run_id", "seq", "tool", "args", "secrets", "step"),
 )
 _FROM_ASKED = """FROM questions q JOIN runs r ON r.run_id = q.run_id
     JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq"""
@@ -148,6 +148,7 @@ def question_of(row: QuestionRow, run: Run, call: CallEntry) -> Question:
         row.idempotency_key,
         row.detail,
         _time(row.asked_at),
+        call.step,
     )
 
 

@@ -11,6 +11,8 @@ from durable_agent.journal.queries import lookups
 from durable_agent.journal.schema.rows import EFFECTS
 from durable_agent.journal.storage.db import Db, among, in_parts
 
+_ROOTS = "('agent', 'workflow')"
+"""The kinds of run that a worker takes. A child is continued by its parent, and a lone call by its program."""
 _DUE = "run_id, agent, tenant, crashes"
 _IN_ORDER = "ORDER BY r.tenant, r.due_at, r.id"
 
@@ -85,10 +87,11 @@ def _can_be_taken(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
     of_agents, names = among_agents(agents)
     # The first line of the inner condition is that of `runs_unfinished_in_thread`, so finished runs are never read.
     # It is not NOT EXISTS, which PostgreSQL may turn into a join that reads the whole queue for a single run.
-    condition = f"""r.due_at <= :now AND r.agent IN {of_agents} AND r.kind = 'agent' AND (r.thread_key IS NULL OR (
+    condition = f"""r.due_at <= :now AND r.agent IN {of_agents} AND r.kind IN {_ROOTS}
+        AND (r.thread_key IS NULL OR (
         SELECT e.id FROM runs e
         WHERE e.thread_key IS NOT NULL AND (e.status = 'running' OR e.due_at IS NOT NULL)
-            AND e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {of_agents} AND e.kind = 'agent'
+            AND e.thread_key = r.thread_key AND e.id < r.id AND e.agent IN {of_agents} AND e.kind IN {_ROOTS}
             AND (e.status IN ('running', 'failed') OR e.due_at <= :now)
         ORDER BY e.id DESC LIMIT 1) IS NULL)"""
     return condition, {"now": clock.stamp(), **names}
@@ -105,7 +108,7 @@ def stranded(db: Db, agents: Sequence[str]) -> list[Due]:
     """The runs that some version of their agent could not continue. Another version may be able to."""
     of_agents, names = among_agents(agents)
     sql = f"""SELECT {_DUE} FROM runs
-        WHERE stranded = 1 AND kind = 'agent' AND agent IN {of_agents} ORDER BY id"""
+        WHERE stranded = 1 AND kind IN {_ROOTS} AND agent IN {of_agents} ORDER BY id"""
     return list(map(Due._make, db.all(sql, **names)))
 
 
@@ -130,7 +133,7 @@ def _vanished(db: Db) -> list[str]:
 def _crashed(db: Db, agents: Sequence[str]) -> list[str]:
     of_agents, names = among_agents(agents)
     # The first two conditions are those of `runs_taken`, so queued runs are never read.
-    where = f"status = 'running' AND due_at IS NULL AND kind = 'agent' AND agent IN {of_agents}"
+    where = f"status = 'running' AND due_at IS NULL AND kind IN {_ROOTS} AND agent IN {of_agents}"
     owners = [owner for (owner,) in db.all(f"SELECT DISTINCT coalesce(owner, '') FROM runs WHERE {where}", **names)]
     return [
         run_id

@@ -22,7 +22,8 @@ from durable_agent.records import Removal
 from durable_agent.text import to_json
 
 _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = NULL,
-    defaults = NULL, secrets = NULL, unreadable = NULL, unseen = NULL, child = NULL, waiting = 0, erased = 1"""
+    defaults = NULL, secrets = NULL, unreadable = NULL, unseen = NULL, child = NULL, step = NULL,
+    waiting = 0, erased = 1"""
 
 
 class Target(NamedTuple):

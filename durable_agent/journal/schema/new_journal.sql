@@ -54,6 +54,7 @@ CREATE TABLE entries (
 	waiting INTEGER DEFAULT 0 NOT NULL,
 	erased INTEGER DEFAULT 0 NOT NULL,
 	questioned INTEGER DEFAULT 0 NOT NULL,
+	step TEXT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
@@ -191,6 +192,7 @@ CREATE INDEX runs_open_in_thread ON runs (thread_key) WHERE thread_key IS NOT NU
 CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;
 CREATE INDEX runs_taken ON runs (status, agent, kind) WHERE status = 'running' AND due_at IS NULL;
 CREATE INDEX runs_unfinished_in_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL);
+CREATE INDEX steps_by_end ON entries (run_id, end_seq) WHERE step IS NOT NULL;
 CREATE INDEX waiters_by_question ON waiters (question_id);
 CREATE INDEX waits_in_tree ON waits (root_run_id, name);
 CREATE INDEX work_by_mark ON work (mark);

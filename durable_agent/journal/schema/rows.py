@@ -232,7 +232,7 @@ CALLS = Table(
     CallEntry,
     _PLACE,
     head=RUNS,
-    content=("args", "content", "data", "defaults", "unreadable"),
+    content=("args", "content", "data", "defaults", "unreadable", "step"),
     columns={"effect": "work"},
     where="e.kind = 'tool'",
     is_open=lambda call: not call.category,
@@ -258,15 +258,15 @@ _TABLES: tuple[Table[Any], ...] = (
 )
 TABLE_OF = {table.row: table for table in _TABLES}
 ENTRIES: Source[Entry] = one_of({"prompt": PROMPTS, "model": REPLIES, "tool": CALLS}, NOTES)
-IS_HISTORY = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission')"
-"""The entries from which a model's history is made."""
+IS_HISTORY = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission', 'output')"
+"""The entries from which a model's history, or a run's result, is made."""
 
 CHILDREN = Lookup(RUNS, "parent_run_id")
 THREAD_HOLDERS = Lookup(
     RUNS,
     "thread_key",
-    where="r.owner IS NOT NULL AND r.kind = 'agent'",
-    test=lambda run: run.owner and run.kind == "agent",
+    where="r.owner IS NOT NULL AND r.kind IN ('agent', 'workflow')",
+    test=lambda run: run.owner and run.kind in ("agent", "workflow"),
     locked="thread",
 )
 THREAD_HISTORY = Lookup(

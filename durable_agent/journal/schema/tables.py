@@ -54,7 +54,7 @@ runs = Table(
     _text("created_at", required=True),
     _text("updated_at", required=True),
     _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
-    Column("kind", Text, nullable=False, server_default="agent"),  # Only these are a part of their thread's history.
+    Column("kind", Text, nullable=False, server_default="agent"),  # Only an agent's is in its thread's history.
     _text("parent_run_id"),
     _text("root_run_id"),
     _count("epoch"),
@@ -66,7 +66,7 @@ runs = Table(
     _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
     _count("removed_seq"),
     # Copies that spare the lists a visit to `entries`; `labels` makes the last three.
-    _count("reply_seq"),  # Of the last reply. Every open call comes after it.
+    _count("reply_seq"),  # Of the last reply, or 0 in a workflow. Every open call comes after it.
     _text("tools"),
     _text("title"),
     _text("search"),
@@ -141,6 +141,8 @@ entries = Table(
     _count("waiting"),  # The call's tool has finished, and has parked the run.
     _count("erased"),  # The call is kept for its key, without its arguments and its result.
     _count("questioned"),  # A question has been asked about the call.
+    _text("step"),  # The name of a workflow's step.
+    _index("steps_by_end", "run_id", "end_seq", where="step IS NOT NULL"),
 )
 
 # One row for each execution of a tool, written with its intent.

@@ -38,6 +38,8 @@ class Plan(NamedTuple):
     """The arguments of a call in the imported history that this one resembles."""
     restored: int = 0
     """How many times its run has been restored from a backup."""
+    concern: str | None = None
+    """Why a person must approve the call, whatever its tool says."""
 
 
 class Ruling(NamedTuple):
@@ -88,6 +90,14 @@ def record_reply(
         return _advance(tx, call, plan, is_new=True) if plan else Ruling(call)
 
     return placed, tx.each(zip_longest(calls, first), begin)
+
+
+def add_call(tx: Transaction, tenure: Tenure, call: CallEntry, plan: Plan) -> Ruling:
+    """Journal a call that no reply has asked for, such as a workflow's step, and start it."""
+    run = entries.fence(tx, tenure)
+    seq = run.last_seq + 1
+    tx.update(run, last_seq=seq, tools=labels.with_tools(run.tools, [call]), updated_at=tx.stamp)
+    return _advance(tx, tx.put(call, run_id=run.run_id, seq=seq), plan, is_new=True)
 
 
 def advance(tx: Transaction, tenure: Tenure, seq: int, plan: Plan) -> Ruling:
@@ -173,6 +183,10 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
             found += precedents.among_unseen(tx, call, identity, (one for one in plan.unseen if one.ref not in known))
     else:
         effect = effects.current(tx, call.effect) if call.effect else None
+    if call.step and call.unseen:
+        found += precedents.renamed(tx, call)
+    if plan.concern:
+        state = replace(state, needs_approval=True)
     if effect and effect.call and effect.state in (policy.DOUBT, policy.RETRY):
         stranger = family.stranger(tx, call.run_id, effect.call.run_id)
         if stranger and stranger.had_deps:
@@ -202,7 +216,9 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         found.insert(0, Precedent(done_by, "same", LIKENESS_APPROVED))
     needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
     restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
-    grounds = Grounds(found, imported, restored, needs_approval, constants, _public(call, plan.constants or {}), unread)
+    grounds = Grounds(
+        found, imported, restored, needs_approval, constants, _public(call, plan.constants or {}), unread, plan.concern
+    )
     return _Decided(action, effect, grounds, question)
 
 

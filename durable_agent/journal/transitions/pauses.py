@@ -36,27 +36,23 @@ class Stop(NamedTuple):
     waits: list[Wait]
 
 
-def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | None:
-    """Returns what the run waits for, or None if there is news for one of the calls and the run goes on."""
-    run = entries.fence(tx, tenure)
-    still_open = {question.id for question in questions.awaited_by(tx, run.run_id)}
-    asking = {waiter.seq for waiter in tx.find(WAITERS_OF_RUN, run.run_id) if waiter.question_id in still_open}
-
-    def call_of(how: Stuck) -> CallEntry:
-        return entries.call_at(tx, CallRef(run.run_id, how.seq))
-
-    dues = tx.each(stuck, lambda how: _due(tx, call_of(how), how, asking))
-    if _NEWS in dues:
-        return None
+def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | list[int]:
+    """Returns what the run waits for. If some calls have news, it returns their positions and does not pause."""
+    run, dues = entries.fence(tx, tenure), _dues(tx, tenure.run_id, stuck)
+    if news := [seq for seq, due in dues.items() if due == _NEWS]:
+        return news
     awaited = questions.awaited_by(tx, run.run_id)
     ids = [question.id for question in awaited]
     # New code may be able to settle a doubt, and no news comes from a run that a tool has started in another journal.
     is_asleep = all(question.reason != "unknown-outcome" for question in awaited) and all(
-        entries.run_of(tx, str(call_of(how).child)).asleep if how.delegated else not how.nested for how in stuck
+        entries.run_of(tx, str(entries.call_at(tx, CallRef(run.run_id, how.seq)).child)).asleep
+        if how.delegated
+        else not how.nested
+        for how in stuck
     )
     tx.update(run, asleep=int(is_asleep))
     runs.let_go(tx, run, "paused", None, questions=ids)
-    if due_at := min(filter(None, dues), default=None):
+    if due_at := min(filter(None, dues.values()), default=None):
         family.make_due(tx, run, due_at)
 
     def stop(db: Db) -> Stop:
@@ -65,6 +61,19 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | Non
         return Stop(lookups.questions(db, ids), lookups.open_waits(db, run.run_id, ...))
 
     return afterwards(stop)
+
+
+def with_news(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> list[int]:
+    """The positions of the calls that can go on, for a run that is still busy with others."""
+    return [seq for seq, due in _dues(tx, entries.fence(tx, tenure).run_id, stuck).items() if due == _NEWS]
+
+
+def _dues(tx: Transaction, run_id: str, stuck: Sequence[Stuck]) -> dict[int, str | None]:
+    still_open = {question.id for question in questions.awaited_by(tx, run_id)}
+    asking = {waiter.seq for waiter in tx.find(WAITERS_OF_RUN, run_id) if waiter.question_id in still_open}
+    return dict(
+        tx.each(stuck, lambda how: (how.seq, _due(tx, entries.call_at(tx, CallRef(run_id, how.seq)), how, asking)))
+    )
 
 
 def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str | None:

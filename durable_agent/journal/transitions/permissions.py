@@ -22,6 +22,7 @@ _STORIES = {
     "open": "it may repeat {}, which had not finished when the model asked for this one",
     "abandoned": "it may repeat {}, of which nobody can tell whether it happened",
     "hidden": "it may repeat {}, whose outcome its caller was not shown",
+    "renamed": "it may be {} under a new name, since the workflow has not reached that step",
 }
 ERASED_DETAIL = "it may repeat an earlier call, which has been erased"
 
@@ -37,6 +38,7 @@ class Grounds(NamedTuple):
     defaults_then: Json
     defaults: Json
     unread: Sequence[str]
+    concern: str | None
 
 
 def detail(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
@@ -52,6 +54,8 @@ def detail(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
             "its run was restored from a backup, and may have done this after the backup was made. "
             "Check with the provider, and deny it if it has happened"
         )
+    if grounds.concern:
+        said.append(grounds.concern)
     if grounds.needs_approval:
         said.append("it also needs approval, which approving this question gives" if said else "it needs approval")
     if change := repeats.changed(grounds.defaults_then, grounds.defaults):

@@ -58,10 +58,17 @@ class RunSpec(NamedTuple):
     """The runs that were asked for in the same reply as this one, and so are not what it repeats."""
     released_meanings: Sequence[str] = ()
     """What format 1 may have recorded as the meaning of a direct call."""
+    is_workflow: bool = False
+    is_prompt_implied: bool = False
+    """The caller gave none. This one serves to start the run, and says nothing about a run that exists."""
+
+    @property
+    def has_model(self) -> bool:
+        return not (self.direct or self.is_workflow)
 
     @property
     def kind(self) -> Kind:
-        return "sub-agent" if self.parent else "tool" if self.direct else "agent"
+        return "sub-agent" if self.parent else "tool" if self.direct else "workflow" if self.is_workflow else "agent"
 
 
 class Claim(NamedTuple):
@@ -79,6 +86,8 @@ class Claim(NamedTuple):
     """The calls that the run's model is not shown as finished."""
     restored: int = 0
     has_format_1: bool = False
+    is_step: bool = False
+    """The run is a step of a workflow."""
 
 
 class Busy(NamedTuple):
@@ -129,15 +138,16 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
         unseen=spec.unseen,
         restored=root.restored,
         has_format_1=tx.has_format_1,
+        is_step=bool(spec.parent and entries.call_at(tx, spec.parent.call).step),
     )
 
     def with_past(db: Db) -> Claim:
         found = claimed.entries or history.entries(db, run.run_id)
         below, unseen = history.spent_below(db, run.run_id, found), list(spec.unseen)
         if run.thread_key or root.has_unknown or below.steps:
-            others = history.unseen_by(db, root, has_model=not spec.direct)
+            others = history.unseen_by(db, root, has_model=spec.has_model)
             unseen += [call for call in others if call.why == "abandoned" or call.run_id not in spec.beside]
-        if run.thread_key and not spec.direct and (spec.parent or not prompt):
+        if run.thread_key and spec.has_model and (spec.parent or not prompt):
             unseen += history.later_in_thread(db, root)
         earlier = history.of_thread(db, run.thread_key, run.run_id) if run.thread_key and run.kind == "agent" else ()
         return claimed._replace(entries=found, earlier=earlier, below=below, unseen=unseen)
@@ -173,7 +183,7 @@ def _find(tx: Transaction, spec: RunSpec) -> Run | None:
             f"Run {spec.run_id!r} was {run.status} and has been {run.removed}, so it is neither replayed nor run "
             "again. Use a new id for new work."
         )
-    prompt = tx.get(PROMPTS, (spec.run_id, 1)) if spec.prompt and not run.removed else None
+    prompt = tx.get(PROMPTS, (spec.run_id, 1)) if spec.prompt and not (run.removed or spec.is_prompt_implied) else None
     agent = spec.agent if run.agent else None
     said = ((agent, run.agent), (spec.thread_id, run.thread_id), _gists(spec, prompt))
     parent = spec.parent and spec.parent.tenure.run_id
@@ -200,7 +210,7 @@ def _find(tx: Transaction, spec: RunSpec) -> Run | None:
 
 def _prompt_of(spec: RunSpec) -> PromptEntry:
     if spec.prompt is None:
-        raise lookups.no_such_run(spec.run_id, "Give a prompt to start it.")
+        raise lookups.no_such_run(spec.run_id, f"Give {'args' if spec.is_workflow else 'a prompt'} to start it.")
     return spec.prompt
 
 
@@ -214,7 +224,7 @@ def check_thread(spec: RunSpec) -> None:
 
 def _gists(spec: RunSpec, stored: PromptEntry | None) -> tuple[object, object]:
     """A direct call's arguments may be spelt in another way, or may mean something else to a new deploy."""
-    given = spec.prompt
+    given = spec.prompt if stored else None
     first, second = (json.loads(prompt.data or "{}").get("meaning") if prompt else None for prompt in (given, stored))
     return (None, None) if first and second in (first, *spec.released_meanings) else (_gist(given), _gist(stored))
 
@@ -226,7 +236,7 @@ def _gist(prompt: PromptEntry | None) -> tuple[object, ...] | None:
 
 
 def _thread_holder(tx: Transaction, spec: RunSpec, thread_id: str | None) -> Busy | None:
-    if thread_id is None or spec.kind != "agent":
+    if thread_id is None or spec.kind not in ("agent", "workflow"):
         return None
     holders = tx.find(THREAD_HOLDERS, lookups.thread_key(spec.tenant, thread_id))
     return next((Busy(run.run_id, str(run.owner)) for run in holders if tx.is_alive(run.owner)), None)

@@ -1,0 +1,1 @@
+"""Running a workflow: a function whose named steps are ordinary calls. Start with `execution.py`."""

@@ -1,0 +1,154 @@
+"""The driver of a workflow: execute its function, settle what that leaves open, and record its output."""
+
+import json
+from collections.abc import Callable, Coroutine
+from decimal import Decimal
+from typing import Any
+
+from pydantic import ValidationError
+
+from durable_agent import forms, transcript
+from durable_agent.engine.driver import Driver
+from durable_agent.engine.limits import Limits
+from durable_agent.engine.model.answers import InvalidAnswer
+from durable_agent.engine.setting import Setting
+from durable_agent.engine.workflow.execution import Execution
+from durable_agent.engine.workflow.steps import Step, Steps
+from durable_agent.entries import CallEntry, PromptEntry, Result
+from durable_agent.errors import CodeChangedError, InvalidInputError
+from durable_agent.journal.transitions import workflows
+from durable_agent.journal.transitions.runs import Claim
+from durable_agent.records import RunResult, Usage
+from durable_agent.text import plural, storable, to_json
+from durable_agent.tools import given, identity
+from durable_agent.tools.definition import Tool, tool
+from durable_agent.tools.given import ResultType
+from durable_agent.tools.parameters import complaint
+
+Body = Callable[[Execution, dict[str, Any]], Coroutine[Any, Any, Any]]
+"""Calls the user's function with the values of its arguments."""
+
+_MOST_NAMED = 20
+
+
+@tool(side_effect=False, name="complete")
+async def _complete(unreached: list[str]) -> str:
+    """Stands for completing the run, so that a person can be asked about that as about any call."""
+    return "The run may complete."
+
+
+class WorkflowDriver(Driver):
+    """`signature` is a tool that has the function's parameters, and is never called."""
+
+    def __init__(self, signature: Tool[..., Any], body: Body, output: ResultType, limits: Limits) -> None:
+        super().__init__({}, limits)
+        self.signature, self._body, self.output = signature, body, output
+
+    def prompt_for(self, text: str) -> PromptEntry:
+        """The arguments stand where a prompt would, so that the run's id is refused for any others."""
+        name, parameters = self.signature.name, self.signature.parameters
+        meaning = identity.meaning(name, identity.read(parameters, text, parameters.validate(text)))
+        shown = transcript.quoted(text, self.signature.secrecy.declared(text))
+        return PromptEntry(f"{name} {shown}", storable(to_json({"args": text, "meaning": meaning})))
+
+    async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
+        run_id, values = setting.tenure.run_id, self._values(setting.tenure.run_id, claim)
+        steps = Steps(run_id, claim.entries, claim.is_step)
+        execution = Execution(setting, steps)
+        try:
+            returned = await execution.run(lambda: self._body(execution, values))
+            text = storable(given.as_json(returned, f"The output of run {run_id!r}"))
+            try:
+                output = self.read_output(text)
+            except InvalidAnswer as invalid:
+                raise InvalidInputError(
+                    f"The output of run {run_id!r} does not fit the return type of {self.signature.name}: {invalid}. "
+                    "Correct the one or the other, and call again."
+                ) from None
+            await _settle(execution)
+        finally:
+            await execution.close()
+        await setting.session.finish(output, workflows.complete, setting.tenure, text)
+        return _result(run_id, output, setting.budget.usage(), [steps.calls[seq] for seq in sorted(steps.calls)])
+
+    def _values(self, run_id: str, claim: Claim) -> dict[str, Any]:
+        try:
+            return self.signature.parameters.validate(json.loads(claim.entries[0].data or "")["args"])
+        except ValidationError as error:
+            raise CodeChangedError(
+                f"The arguments with which run {run_id!r} was started no longer fit {self.signature.name}: "
+                f"{complaint(error)}. Resume it with code that takes them, or cancel it."
+            ) from None
+
+    def read_output(self, text: str) -> Any:
+        try:
+            return self.output.read(Result(text, "json"))
+        except ValidationError as error:
+            raise InvalidAnswer(complaint(error)) from None
+
+    def recorded(self, run_id: str, claim: Claim) -> RunResult[Any]:
+        try:
+            output = self.read_output(json.loads(claim.entries[-1].data or "")["output"])
+        except InvalidAnswer as invalid:
+            raise InvalidInputError(
+                f"Run {run_id!r} has completed, and its output does not fit this return type: {invalid}. "
+                "Use the type that it ran with, or none to get its JSON."
+            ) from None
+        usage = claim.below.usage + Usage(cost=Decimal(0))
+        return _result(run_id, output, usage, [entry for entry in claim.entries if entry.kind == "tool"])
+
+
+def _result(run_id: str, output: Any, usage: Usage, calls: list[CallEntry]) -> RunResult[Any]:
+    return RunResult(run_id, output, [], usage, list(map(transcript.outcome_of, calls)))
+
+
+async def _settle(execution: Execution) -> None:
+    """The function has returned. Each open step gets its outcome, and no effect is left behind unasked."""
+    steps, setting = execution.steps, execution.setting
+
+    async def drop() -> workflows.Leftovers:
+        unreached = [call.seq for call in steps.unreached() if not _is_completion(call)]
+        left = await setting.session.write(
+            workflows.drop_unstarted, setting.tenure, list(execution.stuck), unreached, False
+        )
+        for call in left.calls:
+            steps.calls[call.seq] = call
+            if call.category:
+                execution.stuck.pop(call.seq, None)
+        return left
+
+    if not (execution.stuck or steps.unreached()):
+        return
+    while (left := await drop()).started or execution.stuck:
+        for seq in left.started:
+            execution.start(Step(None, steps.calls[seq]))
+        await execution.settle()
+    # A step that has found its effect done by another has reached that effect, whatever its name was.
+    reused = {call.duplicate_of for call in steps.calls.values()}
+    if forgotten := [steps.calls[seq] for seq in left.effects if steps.calls[seq].ref not in reused]:
+        await _ask_to_complete(execution, [str(call.step) for call in forgotten])
+    asked_before = [call.seq for call in steps.unreached() if _is_completion(call)]
+    left = await setting.session.write(
+        workflows.drop_unstarted, setting.tenure, [], [*left.effects, *asked_before], True
+    )
+    steps.calls |= {call.seq: call for call in left.calls}
+
+
+def _is_completion(call: CallEntry) -> bool:
+    return call.tool == _complete.name and str(call.step).startswith(f"({_complete.name} ")
+
+
+async def _ask_to_complete(execution: Execution, names: list[str]) -> None:
+    name = f"({_complete.name} {forms.digest(forms.exact(names))[:8]})"
+    step = Step(_complete, execution.steps.reach(name, _complete, {"unreached": names[:_MOST_NAMED]}))
+    step.concern = (
+        f"its workflow has returned without reaching {plural(len(names), 'recorded step')} with a side effect. "
+        "Approving completes the run: what those steps have done stands, and what they have not begun never will"
+    )
+    execution.start(step)
+    await execution.settle()
+    if step.call.category != "ok":
+        raise CodeChangedError(
+            f"Run {step.call.run_id!r} has returned without reaching the recorded step {names[0]!r}, and a person has "
+            "said that it must not complete so. Resume it with code that reaches its steps, or cancel it."
+        )

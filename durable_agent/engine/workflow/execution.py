@@ -1,0 +1,246 @@
+"""One execution of a workflow's function, from the top until it returns, fails or can go no further.
+
+The function and each of its steps run in tasks of their own. The function only ever waits for a step's outcome, so
+whatever stops the run stops it from outside: a step that needs a person, or that has failed for a passing reason, never
+returns. Once the pause or the failure is certain, the function is cancelled, and no step that it asks for from then on
+is started. That is why no `except` or `finally` can swallow a pause.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from durable_agent.engine import observing
+from durable_agent.engine.calls.batches import pause
+from durable_agent.engine.calls.call import see_through
+from durable_agent.engine.calls.planning import annotated, plan, remember_secrets
+from durable_agent.engine.runtime.places import Crew
+from durable_agent.engine.runtime.session import caught
+from durable_agent.engine.setting import Setting
+from durable_agent.engine.workflow.steps import Step, Steps
+from durable_agent.entries import CallEntry, Unseen
+from durable_agent.errors import InvalidInputError, TransientError
+from durable_agent.journal.transitions import calls, pauses
+from durable_agent.journal.transitions.pauses import Stuck
+from durable_agent.text import storable, to_json
+
+T = TypeVar("T")
+
+_IDLE_TURNS = 50
+"""Turns of the event loop that it may take for an outcome to pass through nested tasks to the next step."""
+_BRANCH_PATIENCE = 0.25
+"""Seconds for a branch of the function that waits for something other than a step to reach its next one."""
+_LOOK_FOR_NEWS = 1.0
+_UNWINDING_SECONDS = 1.0
+_STEPS_PER_TURN = 200
+
+_current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
+
+
+class Execution:
+    def __init__(self, setting: Setting, steps: Steps) -> None:
+        self.setting, self.steps = setting, steps
+        self._session, self._loop = setting.session, asyncio.get_running_loop()
+        self._crew = Crew(setting.session.occupant)
+        self._function: asyncio.Task[Any] | None = None
+        self._live: set[asyncio.Task[None]] = set()
+        self.stuck: dict[int, Step] = {}
+        """By position, the steps that cannot go on until a person answers or a wait ends."""
+        self._maybe_renamed: list[Step] = []
+        self._changed, self._may_start = asyncio.Event(), asyncio.Event()
+        self._may_start.set()
+        self._error: BaseException | None = None
+        self._is_stopping = self._has_branches = False
+        self._asked = 0
+        """How many steps the function has asked for."""
+
+    # For the function
+
+    async def admit(self, name: str) -> None:
+        """Check that the function may ask for a step now."""
+        self._asked += 1
+        if self._is_stopping or self._asked % _STEPS_PER_TURN == 0:
+            await asyncio.sleep(0)  # A long replay, or a loop that swallows its cancellation, must let others run.
+        is_inside = _current.get() is self and asyncio.get_running_loop() is self._loop
+        if not (is_inside and self._function and not self._function.done()):
+            raise InvalidInputError(
+                f"Step {name!r} was not run: it was asked for outside the function of its run, "
+                f"{self.setting.tenure.run_id!r}, such as in a tool or in a task that has outlived the function. "
+                "Await each step in the workflow itself."
+            )
+        if self._is_stopping:
+            raise asyncio.CancelledError
+        self._has_branches = self._has_branches or asyncio.current_task() is not self._function
+
+    def start(self, step: Step) -> "asyncio.Future[CallEntry]":
+        """Returns the future of the step's ended call. It is never settled if the run has to stop first."""
+        if step.call.category:
+            step.ended.set_result(step.call)
+        elif step.tool and self.steps.left_behind(step.tool, step.call):
+            # Another branch may yet reach the equal step, and then this one is no rename.
+            self._maybe_renamed.append(step)
+            self._changed.set()
+        else:
+            self._begin(step)
+        return step.ended
+
+    # For the driver
+
+    async def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Returns what the function returns, once no step is running any more. Some may be `stuck`."""
+
+        async def inside() -> T:
+            _current.set(self)
+            return await function()
+
+        task: asyncio.Task[T | BaseException] = asyncio.create_task(caught(inside()))
+        self._function = task
+        task.add_done_callback(lambda _: self._changed.set())
+        await self._supervise(task.done)
+        if isinstance(result := task.result(), BaseException):
+            raise result
+        await self._supervise(lambda: not (self._live or self._maybe_renamed))
+        return result
+
+    async def settle(self) -> None:
+        """Go on until every step has ended. If one cannot, this pauses the run."""
+        await self._supervise(lambda: not (self._live or self.stuck))
+
+    async def close(self) -> None:
+        """Start nothing more, end the function, and let the steps that are running reach a safe place."""
+        self._is_stopping = True
+        self._may_start.set()
+        try:
+            if self._function and self._function.cancel():
+                await asyncio.wait([self._function], timeout=_UNWINDING_SECONDS)
+                self._function.cancel()
+            if self._live:
+                await asyncio.wait(self._live)
+        except asyncio.CancelledError:
+            # A worker's grace period is over, so even an effect is cut off.
+            for task in self._live:
+                task.cancel()
+            if self._live:
+                await asyncio.wait(self._live)
+            raise
+
+    async def _supervise(self, is_done: Callable[[], bool]) -> None:
+        look_at = self._loop.time() + _LOOK_FOR_NEWS
+        while not self._error and not is_done():
+            self._changed.clear()
+            if self._live or not (self.stuck or self._maybe_renamed):
+                await self._wait(look_at - self._loop.time() if self.stuck else None)
+                if self.stuck and self._loop.time() >= look_at:
+                    # An answer or a timer must not wait for the end of an unrelated, long step.
+                    look_at = self._loop.time() + _LOOK_FOR_NEWS
+                    self._retry(await self._session.write(pauses.with_news, self.setting.tenure, self._blocked()))
+            elif await self._has_come_to_rest():
+                await (self._judge_renames() if self._maybe_renamed else self._pause())
+        if self._error:
+            raise self._error
+
+    async def _wait(self, seconds: float | None) -> None:
+        with self._session.interruptible(), suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+    async def _has_come_to_rest(self) -> bool:
+        """Whether the function asks for no further step, now that none is running."""
+        assert self._function
+        if self._function.done():
+            return True
+        asked = self._asked
+        for _ in range(_IDLE_TURNS):
+            await asyncio.sleep(0)
+        if self._has_branches and asked == self._asked:
+            await self._wait(_BRANCH_PATIENCE)
+        return asked == self._asked and not self._changed.is_set()
+
+    async def _judge_renames(self) -> None:
+        judged, self._maybe_renamed = self._maybe_renamed, []
+        for step in judged:
+            assert step.tool
+            if equal := self.steps.left_behind(step.tool, step.call):
+                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal[:_STEPS_PER_TURN]]
+                step.call = step.call._replace(unseen=storable(to_json(renamed)))
+            self._begin(step)
+
+    async def _pause(self) -> None:
+        self._may_start.clear()  # A branch may wake up while the pause is being committed.
+        self._retry(await pause(self.setting, self._blocked()))
+        self._may_start.set()
+
+    def _blocked(self) -> list[Stuck]:
+        return [step.stuck for step in self.stuck.values() if step.stuck]
+
+    def _retry(self, positions: list[int]) -> None:
+        for seq in positions:
+            self._spawn(self.stuck.pop(seq))
+
+    def _begin(self, step: Step) -> None:
+        step.is_deliberate = step.tool is not None and self.steps.is_deliberate(step.tool, step.call)
+        self._spawn(step)
+
+    def _spawn(self, step: Step) -> None:
+        self._live.add(asyncio.create_task(self._live_through(step)))
+        if self.stuck or self._maybe_renamed:
+            self._changed.set()
+
+    async def _live_through(self, step: Step) -> None:
+        _current.set(None)
+        try:
+            async with step.gate:
+                await self._may_start.wait()
+                if self._error or self._is_stopping or (step.ended.cancelled() and not step.call.seq):
+                    return
+                async with self._crew:
+                    self._conclude(step, await self._see_through(step))
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._error = self._error or error
+        finally:
+            self._live.discard(asyncio.current_task(self._loop))
+            # Waking the supervisor after each step of a plain sequence would only cost time.
+            if self._error or self.stuck or self._maybe_renamed or not self._function or self._function.done():
+                self._changed.set()
+
+    async def _see_through(self, step: Step) -> CallEntry | Stuck:
+        setting, ruling = self._setting_for(step), None
+        if not step.call.seq:
+            if self._session.interrupted:
+                raise asyncio.CancelledError
+            if not setting.budget.take_calls(1):
+                setting.budget.check_calls()
+            step.call = annotated(setting, step.call)
+        remember_secrets([step.call])
+        call = await plan(setting, step.call)
+        if step.concern:
+            call.plan = call.plan._replace(concern=step.concern)
+        if not step.call.seq:
+            ruling = await self._session.write(calls.add_call, setting.tenure, step.call, call.plan)
+            step.call = self.steps.calls[ruling.call.seq] = ruling.call
+        return await see_through(setting, call, step.call.seq, ruling)
+
+    def _setting_for(self, step: Step) -> Setting:
+        setting = self.setting
+        name = f"{setting.tenure.run_id}\n{step.call.step}" if step.is_deliberate else None
+        tools = {step.tool.name: step.tool} if step.tool else {}
+        return replace(setting, tools=tools, place=setting.place._replace(step=name) if name else setting.place)
+
+    def _conclude(self, step: Step, end: CallEntry | Stuck) -> None:
+        if isinstance(end, Stuck):
+            step.stuck, self.stuck[end.seq] = end, step
+            return
+        step.call = self.steps.calls[end.seq] = end
+        observing.ended(self.setting, end)
+        if end.category == "transient":
+            raise TransientError(
+                f"Step {end.step!r} of run {end.run_id!r} has failed for a reason that may pass, and has had no "
+                f"effect. Call again to try it again. {end.content}"
+            )
+        if not step.ended.done():
+            step.ended.set_result(end)

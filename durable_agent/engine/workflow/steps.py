@@ -1,0 +1,135 @@
+"""A workflow's steps by name: which are recorded, which this execution has reached, and which are equal."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from durable_agent import forms, repeats, transcript
+from durable_agent.entries import CallEntry, Entry
+from durable_agent.errors import CodeChangedError, InvalidInputError, LimitExceededError
+from durable_agent.journal.transitions.pauses import Stuck
+from durable_agent.tools import given, identity
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.reading import plain
+
+MAX_STEPS = 200_000
+
+Gate = AbstractAsyncContextManager[Any]
+"""What a step passes before it does anything. A semaphore bounds how many run at once."""
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """A step that this execution has reached. Its `call` has no `seq` until it is journaled."""
+
+    tool: Tool[..., Any] | None
+    call: CallEntry
+    is_deliberate: bool = False
+    """It is told apart from equal calls by its name, since the workflow makes it on purpose."""
+    gate: Gate = field(default_factory=nullcontext)
+    ended: asyncio.Future[CallEntry] = field(default_factory=asyncio.Future)
+    """It is cancelled if nobody wants the step any more."""
+    stuck: Stuck | None = None
+    concern: str | None = None
+    """Why a person must approve the step, whatever its tool says."""
+
+
+class Steps:
+    def __init__(self, run_id: str, entries: list[Entry], is_nested: bool) -> None:
+        """A workflow `is_nested` if it is itself a step, and so is told apart from its siblings by that step's name."""
+        self._run_id, self._is_nested = run_id, is_nested
+        self.calls = {entry.seq: entry for entry in entries if entry.kind == "tool"}
+        """Every call of the run as it now stands, by its position."""
+        # A step that has failed for a passing reason has had no effect, and starts afresh.
+        latest = {call.step: call for call in self.calls.values()}
+        self._recorded = {name: call for name, call in latest.items() if name and call.category != "transient"}
+        self._reached: set[str] = set()
+        self._equal: dict[str, defaultdict[str, list[CallEntry]]] = {}
+        """For each tool with side effects, its steps by the loose form of their arguments."""
+
+    def reach(self, name: str, tool: Tool[..., Any], args: dict[str, Any], keeps_args: bool = False) -> CallEntry:
+        """The step's recorded call, or a new one. With `keeps_args`, recorded arguments stand whatever is given now."""
+        if name in self._reached:
+            raise InvalidInputError(
+                f"Run {self._run_id!r} uses the step name {name!r} twice, so the second was not run. "
+                f'Give each step its own name; in a loop, add the item\'s id, as in f"{name}-{{id}}".'
+            )
+        recorded = self._recorded.get(name)
+        if recorded and recorded.tool != tool.name:
+            raise self._changed(recorded, f"it was a call of {recorded.tool!r}, and is now one of {tool.name!r}")
+        call = recorded or CallEntry(tool.name, "", step=name)
+        try:
+            is_plain_replay = recorded and (keeps_args or given.as_json(args, "args") == recorded.args)
+            checked = None if is_plain_replay else given.arguments(tool, args)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"Step {name!r} of run {self._run_id!r}: {error}") from None
+        if checked and recorded:
+            self._check_same(recorded, tool, *checked)
+        elif checked:
+            call = call._replace(args=checked[0])
+        if not recorded and len(self._reached) >= MAX_STEPS:
+            raise LimitExceededError(
+                f"Step {name!r} was not run: a workflow may have {MAX_STEPS:,} steps, and run {self._run_id!r} has "
+                "that many. Make a workflow of each part of the job, and run those as steps."
+            )
+        self._reached.add(name)
+        return call
+
+    def _check_same(self, recorded: CallEntry, tool: Tool[..., Any], text: str, values: dict[str, Any]) -> None:
+        """The same values may be spelled in another way, as a set's are in each process."""
+        try:
+            then = identity.read(tool.parameters, recorded.args, tool.parameters.validate(recorded.args))
+            now = identity.read(tool.parameters, text, values)
+            if identity.meaning(tool.name, then) == identity.meaning(tool.name, now):
+                return
+        except ValueError:
+            pass
+        shown = (transcript.shown(args, recorded.secrets)[0] for args in (recorded.args, text))
+        raise self._changed(recorded, repeats.differences(*shown) or "a secret argument differs")
+
+    def _changed(self, recorded: CallEntry, how: str) -> CodeChangedError:
+        return CodeChangedError(
+            f"Step {recorded.step!r} of run {self._run_id!r} is not the one that was recorded: {how}. Nothing was run. "
+            "Compute arguments only from the workflow's own and from earlier steps, so get the time or a random id "
+            "from a step. If this is meant to be another step, give it another name."
+        )
+
+    def is_deliberate(self, tool: Tool[..., Any], call: CallEntry) -> bool:
+        """Note a step that is about to run. The first of equal calls is judged as any call is, and the rest by name."""
+        if not _is_told_apart_by_name(tool):
+            return False
+        equal = self._equal_to(tool, call)
+        if not call.seq:
+            equal.append(call)
+        return self._is_nested or equal[0].step != call.step
+
+    def left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
+        """The equal calls that are recorded under names which this execution has not reached."""
+        if call.seq or not (self._recorded and _is_told_apart_by_name(tool)):
+            return []
+        recorded = (self._recorded.get(str(other.step)) for other in self._equal_to(tool, call) if other.seq)
+        return [other for other in recorded if other and other.step not in self._reached]
+
+    def unreached(self) -> list[CallEntry]:
+        """The recorded steps that this execution has not reached, as they now stand."""
+        return [self.calls[call.seq] for name, call in self._recorded.items() if name not in self._reached]
+
+    def _equal_to(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
+        defaults = plain(tool.parameters.defaults) if tool.parameters.defaults else {}
+
+        def form(of: CallEntry) -> str:
+            return forms.loose(defaults | transcript.arguments_of(of.args))
+
+        if tool.name not in self._equal:
+            self._equal[tool.name] = defaultdict(list)
+            for recorded in self._recorded.values():
+                if recorded.tool == tool.name:
+                    self._equal[tool.name][form(recorded)].append(recorded)
+        return self._equal[tool.name][form(call)]
+
+
+def _is_told_apart_by_name(tool: Tool[..., Any]) -> bool:
+    """A tool that declares a key or `idempotency="args"` has said itself which calls are duplicates."""
+    return tool.acts and tool.rules.on_repeat in ("ask", "run")

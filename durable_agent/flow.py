@@ -1,0 +1,213 @@
+"""`Flow`: what a workflow's function makes its steps with."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from pydantic import ValidationError
+
+from durable_agent import transcript
+from durable_agent.agent import Agent
+from durable_agent.checks import check_id, is_count, is_number, require
+from durable_agent.engine.workflow.driver import WorkflowDriver
+from durable_agent.engine.workflow.execution import Execution
+from durable_agent.engine.workflow.steps import Step
+from durable_agent.entries import CallEntry
+from durable_agent.errors import InvalidInputError, StepFailedError
+from durable_agent.keywords import tools_by_name
+from durable_agent.records import ToolOutcome
+from durable_agent.runnable import Runnable, driver_of
+from durable_agent.tools.context import Deps, ToolContext
+from durable_agent.tools.definition import Tool, tool
+from durable_agent.tools.given import ResultType
+from durable_agent.tools.parameters import complaint
+from durable_agent.tools.waits import WaitFor, WaitUntil
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+K = TypeVar("K", bound=Hashable)
+When = datetime | timedelta | float
+
+
+class _WithContext(Protocol[R_co]):
+    """No type can say "these parameters but for that one", so the arguments of such a tool are checked when it runs."""
+
+    def __call__(self, *args: Any, ctx: ToolContext[Any], **kwargs: Any) -> R_co: ...
+
+
+@tool(side_effect=False, name="sleep")
+async def _sleep(until: datetime | float) -> WaitUntil:
+    return WaitUntil(until)
+
+
+@tool(side_effect=False, name="wait_for")
+async def _wait_for(name: str, deadline: datetime | float | None) -> WaitFor:
+    return WaitFor(name, deadline)
+
+
+class Flow(Generic[Deps]):
+    """The first argument of a workflow. Each step has a name of its own, by which a resume finds its record.
+
+    A step that is refused, denied, skipped or abandoned raises `StepFailedError`, and does so on every replay too.
+    """
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution, self._setting = execution, execution.setting
+        self._known: dict[int, tuple[object, Tool[..., Any], ResultType]] = {}
+
+    @property
+    def run_id(self) -> str:
+        return self._setting.tenure.run_id
+
+    @property
+    def tenant(self) -> str | None:
+        return self._setting.tenant
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._setting.metadata
+
+    @property
+    def deps(self) -> Deps:
+        self._setting.require_deps("its workflow")
+        deps: Deps = self._setting.deps
+        return deps
+
+    @overload
+    async def call(self, name: str, tool: _WithContext[Awaitable[R]], /, *args: Any, **kwargs: Any) -> R: ...
+    @overload
+    async def call(self, name: str, tool: _WithContext[R], /, *args: Any, **kwargs: Any) -> R: ...
+    @overload
+    async def call(self, name: str, tool: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    async def call(self, name: str, tool: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    async def call(self, name: str, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a tool, with all of its options. Its result is recorded as JSON and read back into its return type."""
+        await self._admit(name)
+        made, result_type = self._tool_of(name, tool)
+        names = made.parameters.names[: len(args)]
+        fits = len(names) == len(args) and kwargs.keys().isdisjoint(names)
+        require(fits, f"The arguments of step {name!r}", f"those of {made.name}, each given once", args)
+        return await self._step(name, made, dict(zip(names, args, strict=True)) | kwargs, result_type)
+
+    async def run(
+        self, name: str, agent: Runnable[R], /, *, prompt: str | None = None, args: Mapping[str, Any] | None = None
+    ) -> R:
+        """Run an agent with a `prompt`, or another workflow with `args`, as a child of this run. Returns its output.
+
+        An agent keeps the prompt that was recorded for it, so a prompt may be reworded between resumes.
+        """
+        await self._admit(name)
+        require(isinstance(agent, Runnable), f"What step {name!r} runs", "an Agent or a workflow", agent)
+        made, result_type = self._tool_of(name, agent)
+        if isinstance(agent, Agent):
+            require(isinstance(prompt, str) and args is None, f"Step {name!r}", "given prompt= and no args", prompt)
+            args = {"prompt": prompt}
+        else:
+            require(prompt is None, f"Step {name!r}", "given args= and no prompt, since it runs a workflow", prompt)
+        output: R = await self._step(name, made, args or {}, result_type)
+        return output
+
+    async def map(
+        self,
+        name: str,
+        target: Callable[..., Any] | Runnable[Any],
+        items: Mapping[K, Mapping[str, Any] | str],
+        /,
+        *,
+        concurrency: int = 10,
+    ) -> dict[K, ToolOutcome]:
+        """Make a step "name/key" of each item: the arguments of a tool or a workflow, or the prompt of an agent.
+
+        A step that fails raises nothing here, so look at each outcome's `usable`. At most `concurrency` run at once,
+        which is also the most that one crash can leave in doubt.
+        """
+        await self._admit(name)
+        require(is_count(concurrency), f"The concurrency of step {name!r}", "1 or more", concurrency)
+        require(isinstance(items, Mapping), f"The items of step {name!r}", "a dict from each id to arguments", items)
+        made, _ = self._tool_of(name, target)
+        gate, steps = asyncio.Semaphore(concurrency), []
+        # All are checked before any starts, so that a bad item does not leave the job half done.
+        for key, item in items.items():
+            is_stable = isinstance(key, str) or type(key).__repr__ is not object.__repr__
+            require(is_stable, f"Each key of step {name!r}", "an id that prints the same in every process", key)
+            await self._admit(step_name := f"{name}/{key}")
+            args = {"prompt": item} if isinstance(target, Agent) and isinstance(item, str) else item
+            steps.append(Step(made, self._reach(step_name, made, args), gate=gate))
+        ended = await asyncio.gather(*map(self._execution.start, steps))
+        return {key: transcript.outcome_of(call) for key, call in zip(items, ended, strict=True)}
+
+    async def sleep(self, name: str, until: When) -> None:
+        """Park the run for a span or so many seconds, or until a time. It holds no process meanwhile."""
+        await self._admit(name)
+        await self._step(name, _sleep, {"until": _when(name, until)}, self._tool_of(name, _sleep)[1])
+
+    async def wait_for(self, name: str, *, deadline: When | None = None) -> Any:
+        """Park the run until `Journal.deliver(run_id, name, result)`, and return that result as JSON values."""
+        await self._admit(name)
+        args = {"name": name, "deadline": None if deadline is None else _when(name, deadline)}
+        return await self._step(name, _wait_for, args, self._tool_of(name, _wait_for)[1])
+
+    async def _admit(self, name: str) -> None:
+        check_id("A step's name", name)
+        await self._execution.admit(name)
+
+    def _reach(self, name: str, made: Tool[..., Any], args: Any) -> CallEntry:
+        require(isinstance(args, Mapping), f"The arguments of step {name!r}", "a dict", args)
+        if made.thread_tool and self._setting.thread_id is None:
+            raise InvalidInputError(
+                f'Step {name!r} was not run: tool {made.thread_tool!r} has idempotency_window="thread", but the run '
+                "has no thread_id. Give it one, or choose another window."
+            )
+        # A time or a prompt may come out differently at each resume, and only the first one counts.
+        keeps_args = made in (_sleep, _wait_for) or bool(made.delegation and made.delegation.takes_prompt)
+        return self._execution.steps.reach(name, made, dict(args), keeps_args)
+
+    async def _step(self, name: str, made: Tool[..., Any], args: Mapping[str, Any], result_type: ResultType) -> Any:
+        call = self._reach(name, made, args)
+        call = call if call.category else await self._execution.start(Step(made, call))
+        # A read that has found nothing has still returned its empty value.
+        if call.category != "ok" and not (call.category == "empty-result" and call.result):
+            raise StepFailedError(
+                f"Step {name!r} of run {self.run_id!r} has failed: {call.content}", transcript.outcome_of(call)
+            )
+        try:
+            return result_type.read(call.result)
+        except ValidationError as error:
+            raise InvalidInputError(
+                f"Step {name!r} of run {self.run_id!r} has run, but its recorded result does not fit the return type "
+                f"of {made.name}: {complaint(error)}. Correct that annotation, and call again; nothing is repeated."
+            ) from None
+
+    def _tool_of(self, name: str, target: Any) -> tuple[Tool[..., Any], ResultType]:
+        # The target is kept beside its id, so that no other object can get that id.
+        if known := self._known.get(id(target)):
+            return known[1:]
+        try:
+            if isinstance(target, Agent):
+                made = (target if target.name else replace(target, name="agent")).as_tool()
+                result_type = ResultType(target.output_type or str, made.name)
+            elif isinstance(target, Runnable) and isinstance(driver := driver_of(target), WorkflowDriver):
+                made, result_type = target.as_tool(), driver.output
+            else:
+                [made] = tools_by_name([target]).values()
+                result_type = ResultType(Any, made.name) if made.delegation else ResultType.of(made.function, made.name)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"Step {name!r} was not run: {error}") from None
+        self._known[id(target)] = target, made, result_type
+        return made, result_type
+
+
+def _when(name: str, when: When) -> datetime | float:
+    seconds = when.total_seconds() if isinstance(when, timedelta) else when
+    # Seconds past the epoch, taken as a span, would be a wait of decades.
+    is_valid = (
+        seconds.utcoffset() is not None if isinstance(seconds, datetime) else is_number(seconds, -1e9) and seconds < 1e9
+    )
+    require(
+        is_valid, f"The time of step {name!r}", "a timedelta, seconds from now, or a datetime with a time zone", when
+    )
+    return seconds

@@ -1,0 +1,77 @@
+"""Completing a workflow, whose function may have left steps open. Its steps themselves go through `calls.py`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from durable_agent import policy, transcript
+from durable_agent.entries import CallEntry, NoteEntry
+from durable_agent.journal.queries import history
+from durable_agent.journal.storage.batch import afterwards
+from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import effects, entries, questions, runs
+from durable_agent.journal.transitions.entries import Tenure
+from durable_agent.records import CallRef
+from durable_agent.text import to_json
+
+_NEVER_STARTED = transcript.reported("not-run", "The workflow completed without this step.")
+_NEVER_HEARD = transcript.reported("unknown", "This was started, and the workflow completed without its result.")
+
+
+class Leftovers(NamedTuple):
+    calls: list[CallEntry]
+    """Those that were looked at, as they now stand."""
+    started: list[int]
+    """The unreached steps that have been started, and must be settled."""
+    effects: list[int]
+    """The unreached steps that have had an effect, or that a person has said are to have one."""
+
+
+def drop_unstarted(
+    tx: Transaction, tenure: Tenure, stuck: Sequence[int], unreached: Sequence[int], is_confirmed: bool
+) -> Leftovers:
+    """End those of the steps that have nothing under way. Unless it `is_confirmed`, that spares what a person wants."""
+    entries.fence(tx, tenure)
+    started, wanted, is_unreached = [], [], set(unreached).__contains__
+
+    def drop(seq: int) -> CallEntry:
+        call = entries.call_at(tx, CallRef(tenure.run_id, seq))
+        if call.category or (call.waiting and not is_unreached(seq)):
+            return call
+        effect = effects.current(tx, call.effect) if call.effect else None
+        child = entries.run_of(tx, call.child) if call.child else None
+        if (child and not child.is_over) or (effect and effect.unsettled and call.attempts):
+            started.append(seq)
+            return call
+        if child or (effect and call.waiting):
+            return (is_unreached(seq) and entries.end_call(tx, call.ref, _NEVER_HEARD)) or call
+        if not is_confirmed and any(asked.decision in ("approve", "retry") for asked in questions.about(tx, call)):
+            wanted.append(seq)
+            return call
+        if effect:
+            effects.apply(tx, effect, policy.CallDropped(call.ref))
+        questions.close(tx, call.ref)
+        return entries.end_call(tx, call.ref, _NEVER_STARTED) or call
+
+    looked_at = tx.each([*stuck, *unreached], drop)
+
+    def leftovers(db: Db) -> Leftovers:
+        acting = history.children_with_effects(db, tenure.run_id) if any(call.child for call in looked_at) else ()
+        had_effect = [
+            call.seq
+            for call in looked_at
+            if call.child in acting or (call.effect and call.category in ("ok", "unknown") and not call.duplicate_of)
+        ]
+        return Leftovers(
+            looked_at, list(filter(is_unreached, started)), sorted(filter(is_unreached, {*had_effect, *wanted}))
+        )
+
+    return afterwards(leftovers)
+
+
+def complete(tx: Transaction, tenure: Tenure, output: str) -> None:
+    """`output` is JSON."""
+    run = entries.fence(tx, tenure)
+    entries.append(tx, run.run_id, NoteEntry("output", to_json({"output": output})))
+    questions.stop_waiting(tx, run.run_id)
+    runs.let_go(tx, run, "completed", None)

@@ -1,0 +1,117 @@
+"""Values that a program gives and takes: its arguments as JSON, and a recorded result as the declared type."""
+
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable, Mapping, Set
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from durable_agent import credentials
+from durable_agent.checks import require
+from durable_agent.entries import Result
+from durable_agent.errors import InvalidInputError
+from durable_agent.tools import decimals, unusable
+from durable_agent.tools.arguments import read_arguments
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.parameters import complaint, return_annotation
+from durable_agent.tools.reading import parts_of
+from durable_agent.tools.spelling import plain_spelling
+from durable_agent.tools.waits import WaitFor, WaitUntil
+from durable_agent.transcript import shown
+
+
+def as_json(value: Any, what: str) -> str:
+    try:
+        return _json(value).decode()
+    except ValueError as error:
+        raise InvalidInputError(f"{what} must have a JSON form ({error}). {unusable.REMEDY}") from None
+
+
+def arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Their JSON, from which every attempt gets its values, and those values."""
+    require(isinstance(args, Mapping), "args", "a dict of the tool's arguments", args)
+    text, problem = read_arguments(as_json(dict(args), "args"))
+    text = plain_spelling(tool.parameters, text)
+    try:
+        values = {} if problem else tool.parameters.validate(text)
+    except ValidationError as error:
+        problem = credentials.redact(complaint(error), *shown(text, tool.secrecy.declared(text))[1])
+    if problem:
+        raise InvalidInputError(f"args do not fit {tool.name}: {problem.rstrip('.')}. Nothing was run.")
+    _check_survives("args", args, values, typed=False)
+    return text, values
+
+
+class ResultType:
+    """Reads a recorded result into a type, so that the first execution and every replay get the same value."""
+
+    def __init__(self, kind: Any, name: str) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = _adapter(kind)
+            self._adapter.rebuild()
+        except (PydanticUserError, TypeError, NameError) as error:
+            raise InvalidInputError(
+                f"The result of {name} cannot be read back from JSON ({unusable.reason(error)}). {unusable.REMEDY}"
+            ) from None
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], name: str) -> "ResultType":
+        """A tool that may return a wait ends with whatever is delivered, so its type says nothing."""
+        kind = return_annotation(function, name)
+        options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+        return cls(Any if WaitFor in options or WaitUntil in options else kind, name)
+
+    def read(self, result: Result | None) -> Any:
+        """None if there is no result, as when a person confirmed an effect without giving one."""
+        if result is None:
+            return None
+        text = result.text if result.format == "json" else json.dumps(result.text)
+        # A result has its fields' own names, and one that a person gives may have their aliases.
+        validate = functools.partial(self._adapter.validate_json, by_name=True, by_alias=True)
+        value = validate(text)
+        if decimals.may_be_rounded(text):
+            return validate(decimals.quote_rounded(text, self._adapter.dump_python(value, warnings=False)))
+        return value
+
+
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(TypeAdapter)
+
+
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    try:
+        hash(kind)
+    except TypeError:
+        return TypeAdapter(kind)
+    return _remembered(kind)
+
+
+def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
+    """A loose value is converted to the parameter's type, but one inside a model must come back as it was."""
+    if hasattr(given, "get_secret_value"):
+        raise InvalidInputError(f"{path} is a secret, and arguments are journaled as plain text. Pass it as deps.")
+    if isinstance(given, Set):  # Its items have no places to compare, but may be secrets.
+        given, got = list(given), None
+    if (parts := parts_of(given)) is not None:
+        typed = typed or (not isinstance(given, Mapping | list | tuple) and isinstance(got, type(given)))
+        arrived = parts_of(got) or {}
+        for name, part in parts.items():
+            _check_survives(f"{path}.{name}", part, arrived.get(name), typed and name in arrived)
+    elif typed and given != got and _json(given) != _json(got):
+        raise InvalidInputError(
+            f"{path} would reach the tool with another value, because its model does not read back its own JSON "
+            "(look for exclude, a one-way alias or a converting validator). Nothing was run. Pass a dict instead."
+        )
+
+
+def _json(value: Any) -> bytes:
+    return to_json(value, by_alias=True, round_trip=True, fallback=_plain)
+
+
+def _plain(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"a {type(value).__name__} has none")
+    return dict(value)
