@@ -38,6 +38,8 @@ class Agent(Runnable[Output]):
     output_type: TypeForm[Output] = _TEXT
     limits: Limits = _DEFAULT_LIMITS
     _driver: Driver = field(init=False, repr=False, compare=False)
+    _keywords = RunKeywords
+    _settings = ("model", "tools", "instructions", "output_type", "limits")
 
     def __post_init__(self) -> None:
         if self.name is not None:

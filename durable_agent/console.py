@@ -5,7 +5,7 @@ import threading
 from typing import TextIO
 
 from durable_agent import events
-from durable_agent.text import printable, shorten, to_json
+from durable_agent.text import named, printable, shorten, to_json
 
 _MARGIN = 13
 _LONGEST_VALUE = 500
@@ -17,7 +17,8 @@ class ConsolePrinter:
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file
         self._lock = threading.Lock()
-        self._started: set[tuple[str, int]] = set()
+        self._started: dict[tuple[str, int], str | None] = {}
+        """The calls that are running, each with the name of its step if it has one."""
         self._streamed: set[str] = set()
         """The runs whose latest reply was printed as it came."""
         self._open_line: str | None = None
@@ -47,17 +48,18 @@ class ConsolePrinter:
             case events.ModelReplied(text=str(text), final=False) if text.strip() and not streamed:
                 return [("Thought", text.strip())]
             case events.CallStarted():
-                self._started.add((event.run_id, event.call))
-                return [_action(event.tool, event.args)]
+                self._started[event.run_id, event.call] = event.step
+                return [_action(named(event.tool, event.step), event.args)]
             case events.AttemptFailed():
                 doubt = " It may have had its effect." * event.in_doubt
                 why = shorten(event.message, _LONGEST_VALUE)
-                return [("Failure", f"{event.tool}, attempt {event.attempt}: {why}{doubt}")]
+                name = named(event.tool, self._started.get((event.run_id, event.call)))
+                return [("Failure", f"{name}, attempt {event.attempt}: {why}{doubt}")]
             case events.CallFinished(outcome=outcome):
-                call = event.run_id, event.call
-                action = [] if call in self._started else [_action(outcome.tool, outcome.args)]
-                self._started.discard(call)
-                return [*action, ("Observation", f"{outcome.tool}: {shorten(outcome.observation, _LONGEST_VALUE)}")]
+                call, name = (event.run_id, event.call), named(outcome.tool, outcome.step)
+                action = [] if call in self._started else [_action(name, outcome.args)]
+                self._started.pop(call, None)
+                return [*action, ("Observation", f"{name}: {shorten(outcome.observation, _LONGEST_VALUE)}")]
             case events.RunPaused() if event.questions:
                 return [("Paused", f"Open questions: {', '.join(map(str, event.questions))}.")]
             case events.RunPaused():

@@ -14,6 +14,8 @@ Reason = Literal["unknown-outcome", "approval", "repeat"]
 Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
 Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
 Kind = Literal["agent", "workflow", "sub-agent", "tool"]
+RESUMABLE: tuple[Kind, ...] = ("agent", "workflow")
+"""The kinds of run that a worker or a command continues. A child is its parent's job, and a lone call its program's."""
 Window = Literal["run", "thread", "cross-run"]
 Message = dict[str, Any]
 """A message in the form of the Chat Completions API."""
@@ -214,7 +216,7 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class TimelineEntry:
-    """A row of `timeline`: the prompt, a model reply or a tool call."""
+    """A row of `timeline`: the prompt, a model reply or a tool call. A workflow's prompt has its `args`."""
 
     run_id: str
     seq: int

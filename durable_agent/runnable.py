@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 from durable_agent.checks import require
 from durable_agent.engine.driver import Driver
@@ -18,7 +18,12 @@ from durable_agent.tools.definition import Tool
 
 class Runnable(ABC, Generic[Output]):
     name: str | None
+    output_type: Any
     _driver: Driver
+    _keywords: ClassVar[type]
+    """The `TypedDict` of the keywords that a run takes."""
+    _settings: ClassVar[tuple[str, ...]]
+    """The attributes that decide what a run does."""
 
     @abstractmethod
     def _spec(self, keywords: Any) -> RunSpec:
@@ -48,6 +53,22 @@ class Runnable(ABC, Generic[Output]):
 def driver_of(runnable: Runnable[Any]) -> Driver:
     """For the workers, which execute runs without `run`."""
     return runnable._driver
+
+
+def keywords_of(runnable: Runnable[Any]) -> list[str]:
+    return list(runnable._keywords.__annotations__)
+
+
+def differences(first: Runnable[Any], second: Runnable[Any]) -> list[str]:
+    """The settings in which two of one name differ."""
+    if first._keywords is not second._keywords:
+        return ["kind"]
+    return [name for name in first._settings if getattr(first, name) != getattr(second, name)]
+
+
+async def run_with(runnable: Runnable[Output], **keywords: Any) -> RunResult[Output]:
+    """`run`, for a caller that does not know whether it has an agent or a workflow."""
+    return await runnable._run(keywords)
 
 
 def spec_for(runnable: Runnable[Any], keywords: Any) -> RunSpec:

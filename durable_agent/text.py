@@ -60,5 +60,10 @@ def plural(number: int, noun: str = "") -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}" if noun else f"{number:,}"
 
 
+def named(tool: str, step: str | None) -> str:
+    """A call in a line of text. The quotes keep a step's name from passing for a tool, or for another line."""
+    return tool if step is None else f"step {shorten(step, 80)!r}: {tool}"
+
+
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"

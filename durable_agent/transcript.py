@@ -51,6 +51,11 @@ def quoted(args: str, secrets: str | None) -> str:
     return args if values == arguments_of(args) else storable(to_json(values))
 
 
+def shown_output(data: dict[str, str]) -> str:
+    """What an "output" note tells anyone but the run's caller."""
+    return data.get("shown", data["output"])
+
+
 def total_usage(entries: Iterable[Entry]) -> Usage:
     replies = [entry for entry in entries if entry.kind == "model"]
     costs = [Decimal(reply.cost) for reply in replies if reply.cost is not None]

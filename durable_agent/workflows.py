@@ -22,6 +22,7 @@ from durable_agent.runnable import Runnable
 from durable_agent.tools import given
 from durable_agent.tools.definition import Options, Tool, is_async
 from durable_agent.tools.given import ResultType
+from durable_agent.tools.parameters import return_annotation
 
 T = TypeVar("T")
 _Function = Callable[Concatenate[Flow[Any], ...], Coroutine[Any, Any, T]]
@@ -33,6 +34,8 @@ class Workflow(Runnable[Output]):
 
     name: str
     _driver: WorkflowDriver
+    _keywords = WorkflowKeywords
+    _settings = ("function", "limits")
 
     def __init__(self, function: _Function[Output], name: str | None = None, limits: Limits = _NO_LIMITS) -> None:
         is_function = callable(function) and is_async(function) and inspect.signature(function).parameters
@@ -42,7 +45,7 @@ class Workflow(Runnable[Output]):
         self.function, self.limits = function, limits
         # What is left of the function once it has its flow is what a caller, or a model, must give.
         signature = Tool(functools.partial(function, None), Options(side_effect=False, name=name))  # type: ignore[arg-type]
-        self.name = signature.name
+        self.name, self.output_type = signature.name, return_annotation(function, signature.name)
         self._driver = WorkflowDriver(signature, self._call, ResultType.of(function, self.name), limits)
 
     async def run(self, **keywords: Unpack[WorkflowKeywords]) -> RunResult[Output]:

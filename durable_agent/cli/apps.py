@@ -15,7 +15,7 @@ from durable_agent.commands import ANY_APP, APP_VARIABLE
 from durable_agent.credentials import redact_traceback
 
 if TYPE_CHECKING:
-    from durable_agent import Agent
+    from durable_agent.runnable import Runnable
 
 app_option = click.option(
     "--app",
@@ -23,14 +23,14 @@ app_option = click.option(
     envvar=APP_VARIABLE,
     show_envvar=True,
     required=True,
-    help="An Agent or a list of them, imported from the current directory.",
+    help="An Agent, a workflow or a list of them, imported from the current directory.",
 )
 deps_option = click.option("--deps", metavar="MODULE:NAME", help="The object that tools expect as ctx.deps, if any.")
 
 
 def load(option: str, reference: str) -> object:
     """The object that `module:name` names. The current directory is searched first."""
-    from durable_agent import Agent
+    from durable_agent.runnable import Runnable
 
     module_name, _, name = reference.partition(":")
     if reference == ANY_APP:
@@ -58,7 +58,7 @@ def load(option: str, reference: str) -> object:
     try:
         return attrgetter(name)(module)
     except AttributeError as error:
-        agents = [key for key, value in vars(module).items() if isinstance(value, Agent)]
+        agents = [key for key, value in vars(module).items() if isinstance(value, Runnable)]
         hint = f" Its agents: {', '.join(agents)}." if agents else ""
         raise InvalidInputError(f"{option}: module {module_name!r} has no {name!r}.{hint}") from error
 
@@ -67,39 +67,39 @@ def load_deps(reference: str | None) -> object:
     return None if reference is None else load("--deps", reference)
 
 
-def load_agents(reference: str) -> "list[Agent[Any]]":
-    from durable_agent import Agent
+def load_agents(reference: str) -> "list[Runnable[Any]]":
+    from durable_agent.runnable import Runnable
 
     found = load("--app", reference)
     agents: list[Any] = list(found) if isinstance(found, list | tuple) and found else [found]
     for agent in agents:
-        if not isinstance(agent, Agent):
+        if not isinstance(agent, Runnable):
             verb = "is" if agent is found else "holds"
             raise InvalidInputError(
-                f"--app must name an Agent or a list of them; {reference} {verb} a {type(agent).__name__}."
+                f"--app must name an Agent, a workflow or a list of them; {reference} {verb} a {type(agent).__name__}."
             )
     if len({agent.name for agent in agents}) < len(agents):
         raise InvalidInputError(f"The agents of {reference} need different names; they are {names_of(agents)}.")
     return agents
 
 
-def agent_named(agents: "list[Agent[Any]]", name: str | None) -> "Agent[Any]":
+def agent_named(agents: "list[Runnable[Any]]", name: str | None) -> "Runnable[Any]":
     for agent in agents:
         if agent.name == name:
             return agent
     wanted = "without a name" if name is None else f"named {name!r}"
-    raise RunConflictError(f"--app has no agent {wanted}; it has {names_of(agents)}.")
+    raise RunConflictError(f"--app has no agent or workflow {wanted}; it has {names_of(agents)}.")
 
 
-def agent_for(agents: "list[Agent[Any]]", run: RunInfo) -> "Agent[Any]":
+def agent_for(agents: "list[Runnable[Any]]", run: RunInfo) -> "Runnable[Any]":
     """Another agent may lack the run's tools, and would answer even an approved call with `unknown-tool`."""
     if run.agent is not None and all(agent.name != run.agent for agent in agents):
         raise RunConflictError(
-            f"Run {run.run_id!r} belongs to the agent {run.agent!r}, so it was left alone. "
-            f"Give --app that agent; it has {names_of(agents)}."
+            f"Run {run.run_id!r} belongs to the {run.kind} {run.agent!r}, so it was left alone. "
+            f"Give --app that {run.kind}; it has {names_of(agents)}."
         )
     return agents[0] if len(agents) == 1 else agent_named(agents, run.agent)
 
 
-def names_of(agents: "list[Agent[Any]]") -> str:
+def names_of(agents: "list[Runnable[Any]]") -> str:
     return ", ".join(repr(agent.name) if agent.name else "one without a name" for agent in agents)

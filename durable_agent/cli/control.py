@@ -34,6 +34,7 @@ from durable_agent.cli.options import (
     json_option,
     location_option,
     open_or_create,
+    parse_args,
     parse_json,
     read_stdin,
     run_argument,
@@ -46,10 +47,10 @@ from durable_agent.cli.questions import print_question
 from durable_agent.cli.stopping import run_stoppably
 from durable_agent.console import ConsolePrinter
 from durable_agent.credentials import redact_traceback
-from durable_agent.records import Status
+from durable_agent.records import RESUMABLE, Status
 
 if TYPE_CHECKING:
-    from durable_agent import Agent
+    from durable_agent.runnable import Runnable
 
 _quiet_option = click.option("--quiet", "-q", is_flag=True, help="Leave out the trace or the progress bar.")
 _ENDINGS = {
@@ -62,7 +63,8 @@ _ENDINGS = {
 
 
 @click.command()
-@click.argument("prompt", callback=as_text)
+@click.argument("prompt", required=False, callback=as_text)
+@click.option("--args", metavar="JSON", callback=as_text, help="For a workflow: an object with its arguments.")
 @app_option
 @click.option("--agent", "name", metavar="NAME", help="Which one, if --app is a list.")
 @click.option("--run-id", "--id", metavar="RUN", help="Names the work, so that the same command never does it twice.")
@@ -75,7 +77,8 @@ _ENDINGS = {
 @location_option
 def run(
     location: str,
-    prompt: str,
+    prompt: str | None,
+    args: str | None,
     app: str,
     name: str | None,
     run_id: str | None,
@@ -88,14 +91,15 @@ def run(
 ) -> None:
     """Start a run, with a live trace.
 
-    A PROMPT of - is read from stdin, as UTF-8. The trace goes to stderr, and the answer to stdout.
+    An agent takes a PROMPT, and a workflow --args. A PROMPT of - is read from stdin, as UTF-8.
+    The trace goes to stderr, and the answer to stdout.
     """
     agents = load_agents(app)
     if name is None and len(agents) > 1:
         raise InvalidInputError(f"{app} has several agents. Choose one with --agent: {names_of(agents)}.")
     agent = agents[0] if name is None else agent_named(agents, name)
     keywords = {
-        "prompt": read_stdin() if prompt == "-" else prompt,
+        **_input(agent, prompt, args),
         "thread_id": thread,
         "tenant": tenant,
         "metadata": None if metadata is None else parse_json("--metadata", metadata),
@@ -140,15 +144,16 @@ def resume(
     if every == (run_id is not None) or (status and not every):
         raise InvalidInputError("Name one run, or give --all (with --status, if you like).")
     if run_id is None:
-        found = journal.runs(status=status or "crashed", kind="agent", limit=None, tenant=tenant)[::-1]
+        stopped = journal.runs(status=status or "crashed", limit=None, tenant=tenant)[::-1]
+        found = [info for info in stopped if info.kind in RESUMABLE]
         ended = list(_resume_each(journal, found, load_agents(app), load_deps(deps), quiet, as_json))
         counts = Counter(word for _, word, _ in ended)
         if as_json:
             listed = [{"run_id": run_id, "outcome": word, "error": e and describe(e)} for run_id, word, e in ended]
             print_json({"counts": counts, "runs": listed})
         else:
-            calls = journal.runs(status=status or "crashed", kind="tool", limit=1, tenant=tenant)
-            unless = ", except calls of run_tool, which only your program can make again" * bool(calls)
+            calls = any(info.kind == "tool" for info in stopped)
+            unless = ", except calls of run_tool, which only your program can make again" * calls
             summary = ", ".join(f"{n:,} {word}" for word, n in counts.items())
             say(summary or unknown_tenant(journal, tenant) or f"No run is {status or 'crashed'}{unless}.")
             if calls or counts.keys() - {"completed"}:
@@ -184,7 +189,20 @@ def cancel(journal: Journal, run_id: str, tenant: Tenant, as_json: bool) -> None
         suggest_next(journal, info.parent_run_id)
 
 
-def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as_json: bool, keywords: Any) -> None:
+def _input(agent: "Runnable[Any]", prompt: str | None, args: str | None) -> dict[str, Any]:
+    """The keyword that says what a new run is to do."""
+    from durable_agent.runnable import keywords_of
+
+    if "args" in keywords_of(agent):
+        if prompt is not None:
+            raise InvalidInputError(f"{agent.name} is a workflow, which takes no PROMPT. Give it --args JSON instead.")
+        return {"args": {} if args is None else parse_args(args)}
+    if prompt is None or args is not None:
+        raise InvalidInputError("An agent needs a PROMPT, and takes no --args. Those are for a workflow.")
+    return {"prompt": read_stdin() if prompt == "-" else prompt}
+
+
+def _execute(agent: "Runnable[Any]", journal: Journal, run_id: str, quiet: bool, as_json: bool, keywords: Any) -> None:
     from pydantic_core import to_jsonable_python
 
     printer = ConsolePrinter(sys.stderr)
@@ -226,7 +244,7 @@ def _execute(agent: "Agent[Any]", journal: Journal, run_id: str, quiet: bool, as
 
 
 def _resume_each(
-    journal: Journal, found: list[RunInfo], agents: "list[Agent[Any]]", deps: object, quiet: bool, as_json: bool
+    journal: Journal, found: list[RunInfo], agents: "list[Runnable[Any]]", deps: object, quiet: bool, as_json: bool
 ) -> Iterator[tuple[str, str, Exception | None]]:
     """A run goes only to the agent of its own name: in bulk, nobody has checked that another one fits."""
     from rich.console import Console

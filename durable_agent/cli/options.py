@@ -151,6 +151,17 @@ def parse_json(option: str, text: str) -> Any:
         ) from error
 
 
+def parse_args(text: str) -> dict[str, Any]:
+    if not text.strip():
+        raise InvalidInputError(
+            "--args is empty, as it is when a shell variable is not set. Nothing was started. "
+            "Give the arguments, or leave --args out."
+        )
+    if not isinstance(args := parse_json("--args", text), dict):
+        raise InvalidInputError("""--args must be a JSON object that names each argument, as in '{"month": "June"}'.""")
+    return args
+
+
 def parse_result(text: str) -> Any:
     """JSON if it looks like JSON, and otherwise the text itself."""
     text = text.strip()

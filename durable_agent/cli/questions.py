@@ -141,6 +141,7 @@ def _print_call(journal: Journal, question: Question) -> None:
     root = journal.root(question.run_id).run_id
     tell(f"Question {question.id}: {ASKS[question.reason]}", bold=True)
     facts = {
+        "step": question.step,
         "call": call_text(question.tool, question.args),  # Whole: nobody should approve what they cannot read.
         "why": question.detail,
         "key": question.idempotency_key,

@@ -36,7 +36,7 @@ _POLL_SECONDS = 0.3
     help=", ".join(get_args(Status)) + ".",
 )
 @click.option("--kind", type=click.Choice(get_args(Kind)), help="A run of kind tool is one call of run_tool.")
-@click.option("--agent", metavar="NAME", help="Runs of this agent.")
+@click.option("--agent", metavar="NAME", help="Runs of this agent or workflow.")
 @click.option("--thread", metavar="ID", help="Runs of this conversation.")
 @click.option("--tool", metavar="NAME", help="Runs that called this tool.")
 @click.option("--search", metavar="TEXT", help="Part of the id, thread, metadata or start of the prompt.")
@@ -206,7 +206,7 @@ def _print_heading(run: RunInfo, used: Usage) -> None:
             "status": run.status,
             "kind": "one call of run_tool" if run.kind == "tool" else None,
             "parent": run.parent_run_id,
-            "agent": run.agent,
+            "workflow" if run.kind == "workflow" else "agent": run.agent,
             "thread": run.thread_id,
             "tenant": run.tenant,
             "metadata": to_json(run.metadata) if run.metadata else None,

@@ -14,7 +14,7 @@ from durable_agent.cli.output import print_json, say, state, tell, width
 from durable_agent.cli.questions import ASKS
 from durable_agent.cli.timeline import call_text
 from durable_agent.cli.times import ago
-from durable_agent.records import InFlight, Overview, Status
+from durable_agent.records import RESUMABLE, InFlight, Overview, Status
 from durable_agent.text import plural, shorten
 
 _SHOWN = 3
@@ -50,7 +50,7 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     stopped: tuple[Status, ...] = ("crashed", "failed", "paused")
     # Of the many paused runs, only those that could go on matter here.
     stuck = [journal.runs(status=name, due=name == "paused", limit=None, tenant=tenant) for name in stopped]
-    crashed, failed, answered = ([run for run in runs if run.kind == "agent"] for runs in stuck)
+    crashed, failed, answered = ([run for run in runs if run.kind in RESUMABLE] for runs in stuck)
     calls = [run for runs in stuck for run in runs if run.kind == "tool"]
     given_up = [run for run in failed if not run.due_at]
     nameless = [run for run in answered if run.agent is None]
@@ -106,7 +106,8 @@ def _concerns(
     calls: Sequence[RunInfo],
     tenant: Tenant,
 ) -> list[Concern]:
-    whose = tenant_words(tenant)
+    whose, kinds = tenant_words(tenant), {run.kind for run in failed}
+    of_kind = ["--kind", *kinds] if len(kinds) == 1 else []
 
     def item(run_id: str, summary: str, line: str | None = None) -> Item:
         root = journal.root(run_id).run_id
@@ -131,7 +132,7 @@ def _concerns(
             [
                 item(
                     asked.run_id,
-                    f"{ASKS[asked.reason]} {shorten(call_text(asked.tool, asked.args), _LONGEST_TEXT)}"
+                    f"{ASKS[asked.reason]} {shorten(call_text(asked.tool, asked.args, asked.step), _LONGEST_TEXT)}"
                     f", asked {ago(asked.asked_at)}",
                     command(journal, "resolve", asked.id),
                 )
@@ -168,7 +169,7 @@ def _concerns(
             len(failed),
             f"{plural(len(failed), 'failed run')} that no worker will retry: fix the cause and resume, or cancel",
             [item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id)) for run in failed[:_SHOWN]],
-            command(journal, "runs", "--status", "failed", "--kind", "agent", *whose),
+            command(journal, "runs", "--status", "failed", *of_kind, *whose),
         ),
         Concern(
             "answered",
@@ -188,7 +189,7 @@ def _concerns(
 
 
 def _whose(run: RunInfo) -> str:
-    return f"agent {run.agent}, " if run.agent else ""
+    return f"{run.kind} {run.agent}, " if run.agent else ""
 
 
 def _print_counts(counts: dict[str, int]) -> None:

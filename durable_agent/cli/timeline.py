@@ -10,7 +10,7 @@ from durable_agent import Usage
 from durable_agent.cli.output import fold, paint, state
 from durable_agent.cli.times import duration
 from durable_agent.records import Attempt, Note, TimelineEntry
-from durable_agent.text import plural, shorten, to_json
+from durable_agent.text import named, plural, shorten, to_json
 
 _LONGEST_TEXT = 200
 _MARGIN = len("9999  00:00:00  empty-result  ")
@@ -66,8 +66,8 @@ class Timeline:
         yield from (" " * _MARGIN + line for line in rest)
 
 
-def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
-    return f"{tool} {to_json(args or {})}"
+def call_text(tool: str | None, args: dict[str, Any] | None, step: str | None = None) -> str:
+    return f"{named(tool or '', step)} {to_json(args or {})}"
 
 
 def tokens_text(used: Usage) -> str | None:
@@ -92,9 +92,11 @@ def _step(entry: TimelineEntry) -> Row:
         measures.append(f"{entry.attempts} attempts")
     label: str = entry.kind
     lines = [entry.content or ("(calls tools)" if entry.kind == "model" else "(no text)")]
+    if entry.kind == "prompt" and entry.args is not None:
+        label, lines = "arguments", [to_json(entry.args)]
     if entry.kind == "tool":
         label = (entry.category or entry.status).replace("awaiting-approval", "to-approve")
-        lines = [call_text(entry.tool, entry.args), *([f"-> {entry.content}"] if entry.content else [])]
+        lines = [call_text(entry.tool, entry.args, entry.step), *([f"-> {entry.content}"] if entry.content else [])]
     if entry.child_run_id:
         measures.append(f"run {entry.child_run_id}")
     if original := entry.duplicate_of:
@@ -127,6 +129,8 @@ def story(note: Note) -> list[str]:
             return [f"the key of {call}{by}"]
         case "omission":
             return [f"Left out for the model from here on: {data['omits']}."]
+        case "output":
+            return [data["output"]]
         case "compaction":
             return ["The history was shortened for the model."]
     return [str(data["error"])] if data.get("error") else []

@@ -17,6 +17,7 @@ from durable_agent.records import Kind, Status, Wait
 _RUNS = 50
 _TURNS = 10
 _ROWS = 400
+_BRANCHES = 200
 _PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(7), "month": timedelta(30)}
 _FILTERS = ("search", "status", "period", "kind", "agent", "tool", "thread", "tenant")
 
@@ -62,6 +63,9 @@ def run(visit: Visit) -> Response:
     # Once a run is due, at least one of its waits is over, and the journal does not say which.
     waits = journal.waits(root.run_id, tenant=tenant) if root.status == "paused" and not root.is_due else []
     over = info.status in ("completed", "cancelled") and not asked and all(e.status != "in-flight" for e in entries)
+    # A workflow may have thousands of children. Each is also linked from the row of its step.
+    own = next(at for at, branch in enumerate(tree) if branch.run.run_id == run_id)
+    first_branch = 0 if own < _BRANCHES else own - _BRANCHES // 2
     again: dict[str, Any] = {"id": run_id, "from": start, "answered": visit.number("answered")}
     return visit.page(
         "run.html",
@@ -75,8 +79,11 @@ def run(visit: Visit) -> Response:
         earlier=max(start - 2 * _ROWS, 0),
         steps=sum(entry.kind == "model" for entry in entries),
         calls=sum(entry.kind == "tool" for entry in entries),
-        usage=next(branch.usage for branch in tree if branch.run.run_id == run_id),
-        tree=tree,
+        usage=tree[own].usage,
+        tree=tree[first_branch : first_branch + _BRANCHES],
+        family=len(tree),
+        started=entries[0] if entries and entries[0].args is not None else None,
+        returned=next((note for note in notes if note.kind == "output"), None),
         root=root,
         asked_above=root.run_id != run_id and bool(journal.pending(root.run_id, limit=1, tenant=tenant)),
         waits=[(wait, _delivery(visit, wait)) for wait in waits],
@@ -92,6 +99,10 @@ def entry(visit: Visit) -> Response:
     for found in visit.journal.timeline(visit.id(), tenant=visit.user.tenant):
         if found.seq == seq:
             return visit.page("entry.html", entry=found)
+    for note in visit.journal.notes(visit.id(), tenant=visit.user.tenant):
+        if note.seq == seq and note.kind == "output":
+            output = {"run_id": visit.id(), "seq": seq, "kind": note.kind, "content": note.data["output"]}
+            return visit.page("entry.html", entry=output | {"tool": None, "step": None})
     raise HTTPException(404, "The run has no such entry.")
 
 

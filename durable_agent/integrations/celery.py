@@ -1,4 +1,4 @@
-"""An agent as a Celery task. The journal says whether a run should go on; a message only makes a worker look."""
+"""An agent or a workflow as a Celery task. The journal says if a run goes on; a message only makes a worker look."""
 
 import inspect
 import traceback
@@ -14,7 +14,6 @@ try:
 except ImportError as error:
     raise ImportError("Celery tasks need Celery: pip install 'durable-agent[celery]'") from error
 
-from durable_agent.agent import Agent
 from durable_agent.checks import require
 from durable_agent.engine.model.prompts import Prompt
 from durable_agent.engine.ownership import RUN_RETRY, execute
@@ -34,10 +33,9 @@ from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions import runs, schedule
 from durable_agent.journal.transitions.runs import RunSpec
-from durable_agent.keywords import RunKeywords, spec_of
 from durable_agent.logs import logger
 from durable_agent.records import Message, RunInfo, Status
-from durable_agent.runnable import driver_of
+from durable_agent.runnable import Runnable, driver_of, spec_for
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
@@ -73,7 +71,7 @@ class AgentTask(_Task):
     max_retries = None  # Until the journal is back, the message may be the only record of the run.
     resultrepr_maxsize = 0  # Celery would log the answer.
 
-    _agent: Agent[Any]
+    _agent: Runnable[Any]
     _journal: Journal | Location
     _provisions: Provisions
 
@@ -83,12 +81,15 @@ class AgentTask(_Task):
         run_id: str,
         prompt: Prompt | None = None,
         history: Sequence[Message] | None = None,
+        args: Mapping[str, Any] | None = None,
         thread_id: str | None = None,
         tenant: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> "AsyncResult[Outcome]":
         """Journal a run, then send its id. The same call again starts nothing new, but retries a failed run."""
-        spec = self._spec(run_id, prompt=prompt, history=history, thread_id=thread_id, tenant=tenant, metadata=metadata)
+        spec = self._spec(
+            run_id, prompt=prompt, history=history, args=args, thread_id=thread_id, tenant=tenant, metadata=metadata
+        )
         store = hold(self._journal)
         try:
             store.write(runs.submit, spec)
@@ -97,8 +98,8 @@ class AgentTask(_Task):
         return self.delay(run_id=run_id, tenant=tenant)
 
     def _spec(self, run_id: str, **keywords: Any) -> RunSpec:
-        given = cast(RunKeywords, {"run_id": run_id, "journal": self._journal, **keywords})
-        return spec_of(given, self._agent.name, driver_of(self._agent))
+        given = {name: value for name, value in keywords.items() if value is not None}
+        return spec_for(self._agent, {"run_id": run_id, "journal": self._journal, **given})
 
     def _deliver(self, spec: RunSpec) -> Outcome:
         store = hold(self._journal)
@@ -150,14 +151,14 @@ class AgentTask(_Task):
 
 def agent_task(
     app: Celery,
-    agent: Agent[Any],
+    agent: Runnable[Any],
     *,
     journal: Journal | Location,
     deps: Callable[[RunInfo], Any] | None = None,
     retry: Retry = RUN_RETRY,
     **options: Any,
 ) -> AgentTask:
-    """Register a task for the agent's runs. The app's workers then also continue those that become due.
+    """Register a task for the runs of an agent or a workflow. The app's workers also continue those that become due.
 
     Args:
         deps: `fn(run)` gives the `deps` for each run or resume, as for a `Worker`.
@@ -165,7 +166,7 @@ def agent_task(
         options: Celery's options for a task, such as `name` or `time_limit`.
     """
     require(isinstance(app, Celery), "app", "a Celery app", app)
-    require(isinstance(agent, Agent) and agent.name, "agent", "an Agent with a name", agent)
+    require(isinstance(agent, Runnable) and agent.name, "agent", "an Agent with a name, or a workflow", agent)
     provisions = Provisions(deps, retry)
     for option in options.keys() & _FIXED:
         raise InvalidInputError(f"agent_task sets {option} itself. Leave it out; retry= says how runs are retried.")
@@ -177,11 +178,14 @@ def agent_task(
         prompt: Prompt | None = None,
         *,
         history: Sequence[Message] | None = None,
+        args: Mapping[str, Any] | None = None,
         thread_id: str | None = None,
         tenant: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Outcome:
-        spec = task._spec(run_id, prompt=prompt, history=history, thread_id=thread_id, tenant=tenant, metadata=metadata)
+        spec = task._spec(
+            run_id, prompt=prompt, history=history, args=args, thread_id=thread_id, tenant=tenant, metadata=metadata
+        )
         try:
             return task._deliver(spec)
         except JournalError as error:

@@ -31,6 +31,7 @@ __all__ = ["instrument", "uninstrument"]
 
 # Names are spelled out: the package of conventions has these only in a private module, marked as moved.
 _OPERATION, _TOOL = "gen_ai.operation.name", "gen_ai.tool.name"
+_AGENT, _WORKFLOW = "gen_ai.agent.name", "gen_ai.workflow.name"
 _SECONDS = [0.01 * 2**n for n in range(14)]
 _TOKENS = [4**n for n in range(14)]
 
@@ -81,24 +82,29 @@ class _Telemetry:
         self._doubts = meter.create_counter("durable_agent.doubts", "{attempt}", "Effects met with unknown outcome.")
 
     def run(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> End:
-        labels = {_OPERATION: "invoke_agent", "gen_ai.agent.name": agent, **_model(model)}
+        is_workflow = bool(agent and not model)  # The only other run with no model is a lone call, which has no name.
+        labels = _run_labels(agent, is_workflow) | _model(model)
         details = {
             "durable_agent.resumed": setting.tenure.epoch > 1,
-            "durable_agent.replayed_steps": sum(entry.kind == "model" for entry in claim.entries),
+            "durable_agent.replayed_steps": sum(
+                entry.kind == "model" or bool(entry.kind == "tool" and entry.step and entry.category)
+                for entry in claim.entries
+            ),
         }
         end = self._begin(agent, labels, _place(setting) | details)
 
         def finish(result: Any) -> None:
             trace.get_current_span().set_attribute("durable_agent.outcome", _outcome(result))
             end(result)
-            self._count_run(agent, _outcome(result))
+            self._count_run(labels, _outcome(result))
 
         return finish
 
     def replayed(self, spec: RunSpec) -> None:
         details = {"durable_agent.outcome": "replayed", **_ids(spec.run_id, spec.thread_id, spec.tenant)}
-        self._mark_replay("invoke_agent", spec.agent, {"gen_ai.agent.name": spec.agent, **details})
-        self._count_run(spec.agent, "replayed")
+        labels = _run_labels(spec.agent, spec.is_workflow)
+        self._mark_replay(labels[_OPERATION], spec.agent, labels | details)
+        self._count_run(labels, "replayed")
 
     def chat(self, setting: Setting, model: Model, request: ModelRequest) -> End:
         labels = _given({_OPERATION: "chat", **_model(model)})
@@ -131,7 +137,8 @@ class _Telemetry:
         }
         content = _Content(setting)
         if self._content and ruling.subject:
-            details["gen_ai.tool.call.arguments"] = content.arguments(ruling.subject.tool, ruling.subject.args)
+            subject = ruling.subject
+            details["gen_ai.tool.call.arguments"] = content.arguments(subject.tool, subject.args, subject.secrets)
 
         def describe(outcome: Outcome) -> _Attributes:
             return (
@@ -160,8 +167,9 @@ class _Telemetry:
         attributes = {_TOOL: ruling.call.tool, "durable_agent.seq": ruling.call.seq}
         trace.get_current_span().add_event("durable_agent.doubt", _given(attributes))
 
-    def _count_run(self, agent: str | None, outcome: str) -> None:
-        self._runs.add(1, _given({"gen_ai.agent.name": agent, "durable_agent.outcome": outcome}))
+    def _count_run(self, labels: _Attributes, outcome: str) -> None:
+        names = {name: labels.get(name) for name in (_AGENT, _WORKFLOW)}
+        self._runs.add(1, _given(names | {"durable_agent.outcome": outcome}))
 
     def _mark_replay(self, operation: str, name: str | None, details: _Attributes) -> None:
         """Nothing was executed, so nothing is timed and no token is counted again."""
@@ -208,6 +216,12 @@ def _outcome(result: Any) -> str:
     return "interrupted" if isinstance(result, BaseException) else "completed"
 
 
+def _run_labels(name: str | None, is_workflow: bool) -> _Attributes:
+    return (
+        {_OPERATION: "invoke_workflow", _WORKFLOW: name} if is_workflow else {_OPERATION: "invoke_agent", _AGENT: name}
+    )
+
+
 def _model(model: Model | None) -> _Attributes:
     if model is None:
         return {}
@@ -225,6 +239,7 @@ def _place(setting: Setting, call: CallEntry | None = None) -> _Attributes:
     found = _ids(setting.tenure.run_id, setting.thread_id, setting.tenant)
     if call:
         found |= {"durable_agent.seq": call.seq, "gen_ai.tool.call.id": call.call_id, "gen_ai.tool.type": "function"}
+        found["durable_agent.step_name"] = call.step
     return found
 
 
@@ -261,11 +276,11 @@ class _Content:
     def call(self, call_id: str | None, name: str, arguments: Any) -> _Attributes:
         return {"type": "tool_call", "id": call_id, "name": name, "arguments": self.arguments(name, arguments)}
 
-    def arguments(self, name: str, sent: Any) -> str:
+    def arguments(self, name: str, sent: Any, recorded: str | None = None) -> str:
         tool, (text, problem) = self._tools.get(name), read_arguments(sent)
         if problem:
             return credentials.REDACTED if tool and tool.secrecy.has_secrets else credentials.redact(str(sent))
-        declared = tool.secrecy.declared(text) if tool else None
+        declared = recorded or (tool.secrecy.declared(text) if tool else None)
         self.secrets += transcript.shown(text, declared)[1]
         return transcript.quoted(text, declared)
 

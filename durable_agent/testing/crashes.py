@@ -1,4 +1,4 @@
-"""Kill an agent's process at every boundary of a run, resume it, and check the outside world."""
+"""Kill the process of an agent or a workflow at every boundary of a run, resume it, and check the outside world."""
 
 import importlib
 import inspect
@@ -14,10 +14,11 @@ from typing import Any, get_args
 
 import anyio
 
-from durable_agent import Agent, InvalidInputError, Journal, Question
+from durable_agent import InvalidInputError, Journal, Question, RunResult
 from durable_agent.checks import is_number, require
 from durable_agent.engine.runtime.threads import block_on
 from durable_agent.records import DECISIONS, Decision, Wait
+from durable_agent.runnable import Runnable, driver_of, run_with
 from durable_agent.testing.report import CrashPoint, CrashReport, CrashTestError
 from durable_agent.testing.scripted import ScriptedModel
 from durable_agent.testing.victim import Victim, describe
@@ -30,28 +31,33 @@ _IN_MEMORY = (
 
 
 def crash_everywhere(
-    agent: Agent,
+    agent: Runnable[Any],
     *,
-    prompt: str,
     reset: Callable[[], object],
     check: Callable[[CrashPoint], object],
     answer: Decision | Callable[[Question], object] | None = None,
     deliver: Mapping[str, object] | Callable[[Wait], object] | None = None,
+    raises: type[Exception] | None = None,
     timeout: float = 30.0,
     skip_waits: bool = True,
     progress: bool = True,
     raise_on_failure: bool = True,
     **keywords: Any,
 ) -> CrashReport:
-    """Run the agent once to find its boundaries, then once for each, with a SIGKILL there and a resume.
+    """Run an agent or a workflow once to find its boundaries, then once for each, with a SIGKILL there and a resume.
 
     `reset()` restores the outside world before each run. `check(point)` judges it afterwards, and fails by
     raising or by returning False. `answer` decides questions: it is one decision for all that can take it, or a
     function of the question that returns a decision, the keywords of `Journal.resolve`, or None to leave it open.
     `deliver` gives the results that tools wait for: by name, or as a function of the wait that returns one or None.
-    `timeout` is the seconds that one point may take. Other keywords, such as `deps`, go to `Agent.run`.
+    `raises` is an error that the run is meant to end with, as a workflow does once it has undone a failed block.
+    `timeout` is the seconds that one point may take. Other keywords, such as `prompt`, `args` or `deps`, go to `run`.
     """
-    require(isinstance(agent, Agent), "agent", "an Agent, such as Agent(model=model, tools=tools)", agent)
+    require(
+        isinstance(agent, Runnable), "agent", "an Agent, such as Agent(model=model, tools=tools), or a workflow", agent
+    )
+    is_error = raises is None or (isinstance(raises, type) and issubclass(raises, Exception))
+    require(is_error, "raises", "a class of exception, such as StepFailedError", raises)
     require(callable(reset), "reset", "a function that restores the outside world", reset)
     require(callable(check), "check", "a function of the crash point", check)
     is_answer = answer is None or callable(answer) or answer in get_args(Decision)
@@ -69,11 +75,12 @@ def crash_everywhere(
 
     # What is loaded on first use is loaded once here, or else in every child.
     block_on(_load_anyio())
-    if not isinstance(agent.model, ScriptedModel):
+    model = driver_of(agent).model
+    if not isinstance(model, ScriptedModel) and (model or "openai" in sys.modules):
         importlib.import_module("openai.resources")
     with tempfile.TemporaryDirectory(prefix="crash-everywhere-") as folder:
-        keywords = {"run_id": "crash-test", "prompt": prompt, **keywords}
-        trial = _Trial(agent, keywords, reset, check, answer, deliver or {}, timeout, skip_waits, Path(folder))
+        keywords = {"run_id": "crash-test", **keywords}
+        trial = _Trial(agent, keywords, reset, check, answer, deliver or {}, raises, timeout, skip_waits, Path(folder))
         Journal(trial.blank).close()
         boundaries = trial.rehearse()
         points = []
@@ -89,12 +96,13 @@ def crash_everywhere(
 
 @dataclass(frozen=True)
 class _Trial:
-    agent: Agent
+    agent: Runnable[Any]
     keywords: dict[str, Any]
     reset: Callable[[], object]
     check: Callable[[CrashPoint], object]
     answer: Decision | Callable[[Question], object] | None
     deliver: Mapping[str, object] | Callable[[Wait], object]
+    raises: type[Exception] | None
     timeout: float
     skip_waits: bool
     folder: Path
@@ -116,7 +124,11 @@ class _Trial:
                 f'({point.pending[0].reason}), so nothing after it would be tested. Pass answer="approve", '
                 "or a function that decides each question."
             )
-        if not point.completed and not point.pending:
+        if self.raises and point.completed:
+            raise CrashTestError(
+                f"With no crash, the run completes and raises no {self.raises.__name__}. Leave out raises."
+            )
+        if point.status == "blocked" and not point.pending:
             name = repr(point.waits[0].name) if point.waits else "a run in another journal"
             raise CrashTestError(
                 f"Even with no crash, the run waits for {name} without end, so nothing after that would be tested. "
@@ -139,7 +151,7 @@ class _Trial:
         _call(self.reset)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             path = shutil.copy(self.blank, Path(folder, "runs.db"))
-            victim = Victim(target, Path(folder, "log"), self.timeout, self.skip_waits)
+            victim = Victim(target, Path(folder, "log"), self.timeout, self.skip_waits, self.raises)
             answered: list[Question] = []
             point = self._see_through(victim, Path(path), answered, target or "no crash")
         reached = target is None or target in victim.crossed
@@ -159,7 +171,9 @@ class _Trial:
         return replace(point, status="check failed", problem=problem) if problem else point
 
     def _see_through(self, victim: Victim, path: Path, answered: list[Question], name: str) -> CrashPoint:
-        run = partial(self.agent.run_sync, **self.keywords)
+        def run(journal: Journal | Path) -> RunResult[Any]:
+            return block_on(run_with(self.agent, journal=journal, **self.keywords))
+
         ended: set[Wait] = set()
         while True:
             end = victim.call(partial(run, journal=path))
@@ -167,6 +181,8 @@ class _Trial:
                 continue
             if end == "error" or end == "timed out":
                 return CrashPoint(name, end, problem=victim.problem)
+            if end == "raised":
+                return CrashPoint(name, end)
             with Journal(path) as journal:
                 if end == "completed":
                     # Replayed here, since an output of a local class could not be sent from the child.

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from durable_agent import DurableAgentError, Question, RunResult
 from durable_agent.records import Wait
-from durable_agent.text import printable
+from durable_agent.text import named, printable
 
-Status = Literal["completed", "blocked", "check failed", "error", "timed out"]
+Status = Literal["completed", "raised", "blocked", "check failed", "error", "timed out"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +33,8 @@ class CrashPoint:
         return self.result is not None
 
     def __str__(self) -> str:
-        notes = [f"{question.tool}: {question.reason}" for question in self.pending]
-        notes += [f"{question.tool}: {question.reason}, answered" for question in self.answered]
+        notes = [f"{named(question.tool, question.step)}: {question.reason}" for question in self.pending]
+        notes += [f"{named(question.tool, question.step)}: {question.reason}, answered" for question in self.answered]
         notes += [f"{wait.tool}: waits for {wait.name!r}" for wait in self.waits]
         notes += [] if self.reached else ["not reached"]
         return printable(f"{self.status:<12}  {self.name}" + (f"  ({'; '.join(notes)})" if notes else ""))

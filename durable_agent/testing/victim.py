@@ -21,13 +21,16 @@ from durable_agent import RunPausedError, clock
 from durable_agent.testing import probes
 from durable_agent.testing.unit import skip_backoff
 
-End = Literal["completed", "paused", "killed", "error", "timed out"]
+End = Literal["completed", "raised", "paused", "killed", "error", "timed out"]
 
 
 class Victim:
     """Calls a run in one process after another, and kills the one that reaches the boundary named `target`."""
 
-    def __init__(self, target: str | None, log: Path, timeout: float, skip_waits: bool) -> None:
+    def __init__(
+        self, target: str | None, log: Path, timeout: float, skip_waits: bool, raises: type[Exception] | None
+    ) -> None:
+        self._raises = raises
         self.crossed: list[str] = []
         self.effects: list[str] = []
         """The side effects whose bodies returned."""
@@ -134,7 +137,8 @@ class Victim:
             except RunPausedError:
                 end = "paused"
             except BaseException as error:
-                end, problem = "error", describe(error)
+                is_meant = self._raises and isinstance(error, self._raises)
+                end, problem = ("raised", None) if is_meant else ("error", describe(error))
             turn.acquire()  # A thread that outlives the run crosses nothing more.
             tell(end, problem)
             _flush()

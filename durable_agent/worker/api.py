@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, cast, overload
 
@@ -24,9 +24,9 @@ from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.writer import Write
 from durable_agent.journal.transitions import runs
-from durable_agent.keywords import RunKeywords, check_callback, spec_of
+from durable_agent.keywords import check_callback
 from durable_agent.records import Decision, Message, Output, Question, RunInfo, RunResult
-from durable_agent.runnable import driver_of
+from durable_agent.runnable import Runnable, differences, driver_of, keywords_of, spec_for
 from durable_agent.tools.retry import Retry
 from durable_agent.worker.dispatcher import Dispatcher
 from durable_agent.worker.paging import Pager
@@ -34,8 +34,9 @@ from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
 from durable_agent.worker.status import status_of
+from durable_agent.workflows import Workflow
 
-_START_KEYWORDS = ("run_id", "prompt", "history", "thread_id", "tenant", "metadata")
+_CALLERS_OWN = ("journal", "deps", "on_event", "busy_timeout")
 
 
 class _Parts(NamedTuple):
@@ -66,7 +67,7 @@ class RunHandle(Generic[Output]):
 
 
 class Worker:
-    """Executes the runs of its agents: those it starts, and those that crashed, were answered or are to be retried.
+    """Executes the runs of its agents and workflows: new ones, and those that crashed, were answered or are due again.
 
     Use it as an async context manager for an app's lifespan. Any number of workers may share a journal.
 
@@ -81,7 +82,7 @@ class Worker:
     def __init__(
         self,
         journal: Journal | Location,
-        agents: Sequence[Agent[Any]],
+        agents: Sequence[Runnable[Any]],
         *,
         deps: Callable[[RunInfo], Any] | None = None,
         concurrency: int = 100,
@@ -90,9 +91,11 @@ class Worker:
         grace: float = 20.0,
         stream: bool = False,
     ) -> None:
-        require(isinstance(agents, list | tuple) and agents, "agents", "a list of one or more Agents", agents)
+        require(
+            isinstance(agents, list | tuple) and agents, "agents", "a list of one or more Agents or workflows", agents
+        )
         for agent in agents:
-            require(isinstance(agent, Agent), "Each of agents", "an Agent", agent)
+            require(isinstance(agent, Runnable), "Each of agents", "an Agent or a workflow", agent)
         self._agents = {_name_of(agent): agent for agent in agents}
         require(len(self._agents) == len(agents), "agents", "of different names", [agent.name for agent in agents])
         require(is_count(concurrency), "concurrency", "1 or more", concurrency)
@@ -147,19 +150,31 @@ class Worker:
         metadata: Mapping[str, Any] | None = None,
     ) -> RunHandle[Output]: ...
     @overload
+    async def start(
+        self,
+        agent: Workflow[Output],
+        *,
+        run_id: str,
+        args: Mapping[str, Any] | None = None,
+        thread_id: str | None = None,
+        tenant: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> RunHandle[Output]: ...
+    @overload
     async def start(self, agent: str | None = None, *, run_id: str, **keywords: Any) -> RunHandle[Any]: ...
-    async def start(self, agent: Agent[Any] | str | None = None, **keywords: Any) -> RunHandle[Any]:
+    async def start(self, agent: Runnable[Any] | str | None = None, **keywords: Any) -> RunHandle[Any]:
         """Journal a run and return. The same call again starts nothing new, but gives a failed run another try."""
         journal, dispatcher, *_ = self._running
-        chosen = self._registered(agent) if isinstance(agent, Agent) else self._agent(agent)
-        for name in keywords.keys() & {"journal", "deps", "on_event", "busy_timeout"}:
+        chosen = self._registered(agent) if isinstance(agent, Runnable) else self._agent(agent)
+        for name in keywords.keys() & _CALLERS_OWN:
             raise InvalidInputError(f"start takes no {name}: the run may be executed by another process.")
-        if unknown := keywords.keys() - _START_KEYWORDS:
+        known = [name for name in keywords_of(chosen) if name not in _CALLERS_OWN]
+        if unknown := keywords.keys() - known:
             raise InvalidInputError(
-                f"start has no keyword {min(unknown)!r}. Besides agent, they are: {', '.join(_START_KEYWORDS)}. "
-                "Other settings belong to the Agent or the Worker."
+                f"start has no keyword {min(unknown)!r}. For {chosen.name!r}, they are: {', '.join(known)}. "
+                "Other settings belong to the Agent, the workflow or the Worker."
             )
-        spec = spec_of(cast(RunKeywords, {**keywords, "journal": journal}), chosen.name, driver_of(chosen))
+        spec = spec_for(chosen, {**keywords, "journal": journal})
         # Once queued, the write happens even if the caller is cancelled, and the next poll finds the run.
         committed: Future[None] = Future()
         committed.set_running_or_notify_cancel()
@@ -262,20 +277,19 @@ class Worker:
         finally:
             store.release()
 
-    def _agent(self, name: str | None) -> Agent[Any]:
+    def _agent(self, name: str | None) -> Runnable[Any]:
         if name is None and len(self._agents) == 1:
             return next(iter(self._agents.values()))
         require(name in self._agents, "agent", f"one of this worker's: {', '.join(self._agents)}", name)
         return self._agents[str(name)]
 
-    def _registered(self, given: Agent[Any]) -> Agent[Any]:
+    def _registered(self, given: Runnable[Any]) -> Runnable[Any]:
         """Only the name is journaled, so other settings would never reach whoever executes the run."""
         own = self._agent(_name_of(given))
-        settings = [setting.name for setting in fields(Agent) if setting.compare]
-        if differing := [name for name in settings if getattr(given, name) != getattr(own, name)]:
+        if differing := differences(given, own):
             raise InvalidInputError(
-                f"This agent {own.name!r} differs from the worker's in: {', '.join(differing)}. Nothing was started. "
-                "Pass the worker's agent or its name, or give the Worker this one too, under another name."
+                f"This {own.name!r} differs from the worker's in: {', '.join(differing)}. Nothing was started. "
+                "Pass the worker's own or its name, or give the Worker this one too, under another name."
             )
         return own
 
@@ -306,7 +320,7 @@ class Worker:
             await call_hook(journal.close, None)
 
 
-def _name_of(agent: Agent[Any]) -> str:
+def _name_of(agent: Runnable[Any]) -> str:
     if agent.name is None:
         raise InvalidInputError(
             "A Worker finds its runs by their agent's name. Give the agent a name: Agent(name=...)."

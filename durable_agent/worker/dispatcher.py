@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from durable_agent.agent import Agent
 from durable_agent.engine.ownership import execute
 from durable_agent.engine.runtime.listener import Listener
 from durable_agent.engine.runtime.places import Occupant, Places, Ticket
@@ -28,7 +27,7 @@ from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.journal.transitions.schedule import adopt
 from durable_agent.logs import logger
-from durable_agent.runnable import driver_of
+from durable_agent.runnable import Runnable, driver_of
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
@@ -61,7 +60,7 @@ class Dispatcher:
     def __init__(
         self,
         store: Store,
-        agents: Mapping[str, Agent[Any]],
+        agents: Mapping[str, Runnable[Any]],
         provisions: Provisions,
         concurrency: int,
         signals: Signals,
@@ -198,6 +197,7 @@ class Dispatcher:
     async def _execute(self, session: Session, occupant: Occupant, run: Due) -> None:
         driver = driver_of(self._agents[run.agent])
         spec = RunSpec(run.run_id, None, run.agent, None, run.tenant, "{}", driver.thread_tool, only_if_due=True)
+        spec = spec._replace(is_workflow=not driver.model)
         standing = self._provisions.standing(self._read, run.run_id)
         try:
             ending = await caught(session.host(execute(session, spec, driver, standing)))

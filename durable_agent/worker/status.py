@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from durable_agent import errors
+from durable_agent import errors, transcript
 from durable_agent.engine.driver import Driver
 from durable_agent.errors import DurableAgentError, RunConflictError
-from durable_agent.journal.queries import details, lookups
+from durable_agent.journal.queries import details, history, lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.transitions import entries, runs
@@ -53,6 +53,16 @@ def _failure(db: Db, info: RunInfo) -> DurableAgentError:
     if kind is errors.ModelError:
         failures = [note for note in details.notes(db, info.run_id, ...) if note.kind == "failed"]
         return errors.ModelError(message, any(note.data.get("transient") for note in failures[-1:]))
-    if isinstance(kind, type) and issubclass(kind, DurableAgentError) and kind is not errors.StepFailedError:
+    if kind is errors.StepFailedError:
+        # The step may be a child workflow's. The message names it, unless the user's code has raised one of its own.
+        for run_id in (info.run_id, *lookups.below(db, info.run_id)):
+            for call in history.entries(db, run_id)[::-1] if f" of run {run_id!r} " in message else ():
+                if (
+                    call.kind == "tool"
+                    and call.category
+                    and message.startswith(f"Step {call.step!r} of run {run_id!r}")
+                ):
+                    return errors.StepFailedError(message, transcript.outcome_of(call))
+    elif isinstance(kind, type) and issubclass(kind, DurableAgentError):
         return kind(message)
     return DurableAgentError(f"Run {info.run_id!r} failed: {info.error}")

@@ -65,6 +65,7 @@ def upgrade() -> None:
     _list_attempts(op.get_bind())
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
+    _add_step_to_timeline(op.get_bind())
 
     is_step = sa.text("step IS NOT NULL")
     op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
@@ -195,6 +196,32 @@ def _name_repeated_calls(connection: sa.Connection) -> None:
     ]
     if covers:
         connection.execute(sa.text("UPDATE questions SET covers = :covers WHERE id = :id"), covers)
+
+
+def _add_step_to_timeline(connection: sa.Connection) -> None:
+    """Replacing the view keeps its grants and the views that users have built on it. SQLite cannot, and has no need."""
+    is_sqlite = connection.dialect.name == "sqlite"
+    if is_sqlite:
+        op.execute("DROP VIEW timeline")
+    op.execute(f"""
+        {"CREATE" if is_sqlite else "CREATE OR REPLACE"} VIEW timeline AS
+        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+            CASE
+                WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
+                ELSE coalesce(
+                    (SELECT 'waiting' FROM waits w WHERE w.run_id = e.run_id AND w.seq = e.seq),
+                    (SELECT CASE w.state WHEN 'executing' THEN 'in-flight' ELSE 'in-doubt' END
+                     FROM work w WHERE w.key = e.work AND w.state IN ('executing', 'overdue', 'doubt')),
+                    (SELECT 'awaiting-approval'
+                     FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
+                    CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
+            END AS status,
+            e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost, e.step
+        FROM entries e
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
+    """)
 
 
 def _count(name: str) -> sa.Column[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from durable_agent import forms, transcript
+from durable_agent import credentials, forms, transcript
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.model.answers import InvalidAnswer
@@ -48,13 +48,17 @@ class WorkflowDriver(Driver):
         """The arguments stand where a prompt would, so that the run's id is refused for any others."""
         name, parameters = self.signature.name, self.signature.parameters
         meaning = identity.meaning(name, identity.read(parameters, text, parameters.validate(text)))
-        shown = transcript.quoted(text, self.signature.secrecy.declared(text))
-        return PromptEntry(f"{name} {shown}", storable(to_json({"args": text, "meaning": meaning})))
+        secrets = self.signature.secrecy.declared(text)
+        data = {"workflow": name, "args": text, "secrets": secrets, "meaning": meaning}
+        return PromptEntry(f"{name} {transcript.quoted(text, secrets)}", storable(to_json(data)))
 
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
-        run_id, values = setting.tenure.run_id, self._values(setting.tenure.run_id, claim)
+        run_id, started = setting.tenure.run_id, json.loads(claim.entries[0].data or "")
+        _, hidden = transcript.shown(started["args"], started.get("secrets"))
+        credentials.remember_arguments(hidden)  # The function may quote one in an exception.
+        values = self._values(run_id, started["args"], hidden)
         steps = Steps(run_id, claim.entries, claim.is_step)
-        execution = Execution(setting, steps)
+        execution = Execution(setting, steps, hidden)
         try:
             returned = await execution.run(lambda: self._body(execution, values))
             text = storable(given.as_json(returned, f"The output of run {run_id!r}"))
@@ -68,16 +72,17 @@ class WorkflowDriver(Driver):
             await _settle(execution)
         finally:
             await execution.close()
-        await setting.session.finish(output, workflows.complete, setting.tenure, text)
+        shown = credentials.remove(text, hidden)
+        await setting.session.finish(output, workflows.complete, setting.tenure, text, shown)
         return _result(run_id, output, setting.budget.usage(), [steps.calls[seq] for seq in sorted(steps.calls)])
 
-    def _values(self, run_id: str, claim: Claim) -> dict[str, Any]:
+    def _values(self, run_id: str, args: str, hidden: list[str]) -> dict[str, Any]:
         try:
-            return self.signature.parameters.validate(json.loads(claim.entries[0].data or "")["args"])
+            return self.signature.parameters.validate(args)
         except ValidationError as error:
             raise CodeChangedError(
                 f"The arguments with which run {run_id!r} was started no longer fit {self.signature.name}: "
-                f"{complaint(error)}. Resume it with code that takes them, or cancel it."
+                f"{credentials.redact(complaint(error), *hidden)}. Resume it with code that takes them, or cancel it."
             ) from None
 
     def read_output(self, text: str) -> Any:

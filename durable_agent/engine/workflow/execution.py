@@ -7,7 +7,8 @@ is started. That is why no `except` or `finally` can swallow a pause.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import json
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -41,8 +42,9 @@ _current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
 
 
 class Execution:
-    def __init__(self, setting: Setting, steps: Steps) -> None:
-        self.setting, self.steps = setting, steps
+    def __init__(self, setting: Setting, steps: Steps, secrets: list[str]) -> None:
+        """`secrets` are those among the workflow's own arguments."""
+        self.setting, self.steps, self._secrets = setting, steps, secrets
         self._session, self._loop = setting.session, asyncio.get_running_loop()
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
@@ -215,7 +217,7 @@ class Execution:
                 raise asyncio.CancelledError
             if not setting.budget.take_calls(1):
                 setting.budget.check_calls()
-            step.call = annotated(setting, step.call)
+            step.call = _hiding(annotated(setting, step.call), self._secrets)
         remember_secrets([step.call])
         call = await plan(setting, step.call)
         if step.concern:
@@ -244,3 +246,17 @@ class Execution:
             )
         if not step.ended.done():
             step.ended.set_result(end)
+
+
+def _hiding(call: CallEntry, secrets: list[str]) -> CallEntry:
+    """A secret of the workflow stays one when it is handed to a step, whatever the tool's parameter is called."""
+
+    def places(value: Any, *path: str | int) -> Iterator[list[str | int]]:
+        if isinstance(value, dict | list):
+            for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from places(part, *path, name)
+        elif str(value) in secrets:
+            yield list(path)
+
+    found = list(places(json.loads(call.args))) if secrets else []
+    return call._replace(secrets=storable(to_json(json.loads(call.secrets or "[]") + found))) if found else call

@@ -86,6 +86,9 @@ def notes(db: Db, run_id: str, tenant: Tenant) -> list[Note]:
         if note.kind == "decision":
             question = answered[note.data["question"]]
             note.data.update(message=question.message, note=question.note)
+        elif note.kind == "output":
+            note.data["output"] = transcript.shown_output(note.data)
+            note.data.pop("shown", None)
         elif note.kind == "attempt-failed":
             attempt = note.data["call"], note.data["attempt"]
             is_under_way = attempt in latest and note.seq > last_stop
@@ -146,6 +149,8 @@ def _calls(db: Db, refs: list[CallRef]) -> list[TimelineEntry]:
 def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> TimelineEntry:
     call = entry if entry.kind == "tool" else None
     values, hidden = transcript.shown(call.args, call.secrets) if call else (None, [])
+    if entry.kind == "prompt" and "workflow" in (started := json.loads(entry.data or "{}")):
+        values, _ = transcript.shown(started["args"], started["secrets"])
     was_sent = call and call.attempts and call.generation is not None
     return TimelineEntry(
         entry.run_id,

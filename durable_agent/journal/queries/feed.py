@@ -79,7 +79,7 @@ def _events(db: Db, entry: Entry, answer: int | None, replayed: bool) -> Iterato
             rest = """FROM entries e WHERE run_id = :run_id AND kind IN ('model', 'tool', 'output')
                 ORDER BY seq DESC LIMIT 1"""
             [last] = db.rows(ENTRIES, rest, run_id=entry.run_id)
-            output = json.loads(last.data)["output"] if isinstance(last, NoteEntry) else last.content
+            output = transcript.shown_output(json.loads(last.data)) if isinstance(last, NoteEntry) else last.content
             yield events.RunCompleted(**at, output=output)
         case "failed":
             yield events.RunFailed(**at, error=json.loads(entry.data or "")["error"])

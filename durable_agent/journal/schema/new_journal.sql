@@ -228,7 +228,7 @@ CREATE VIEW timeline AS
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END AS status,
             e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
-            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost, e.step
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL;

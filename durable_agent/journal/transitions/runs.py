@@ -16,7 +16,7 @@ from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import calls, cancellations, entries, family, questions, schedule
 from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.entries import E, Tenure
-from durable_agent.records import CallRef, Kind
+from durable_agent.records import RESUMABLE, CallRef, Kind
 from durable_agent.tools.retry import Retry
 from durable_agent.transcript import arguments_of
 
@@ -192,9 +192,10 @@ def _find(tx: Transaction, spec: RunSpec) -> Run | None:
     if (spec.tenant, spec.kind, parent) != (run.tenant, run.kind, run.parent_run_id) or any(
         given is not None and given != stored for given, stored in said
     ):
+        parts = "args, thread, tenant or workflow" if spec.is_workflow else "prompt, call, thread, tenant or agent"
         raise RunConflictError(
-            f"Run id {spec.run_id!r} already names other work: its prompt, call, thread, tenant or agent differs. "
-            "Use a new id for new work; to resume, pass the same tenant and leave the prompt out."
+            f"Run id {spec.run_id!r} already names other work: its {parts} differs. Use a new id for new work; "
+            f"to resume, pass the same tenant and leave the {'args' if spec.is_workflow else 'prompt'} out."
         )
     if run.status == "cancelled":
         raise entries.cancelled(spec.run_id)
@@ -236,7 +237,7 @@ def _gist(prompt: PromptEntry | None) -> tuple[object, ...] | None:
 
 
 def _thread_holder(tx: Transaction, spec: RunSpec, thread_id: str | None) -> Busy | None:
-    if thread_id is None or spec.kind not in ("agent", "workflow"):
+    if thread_id is None or spec.kind not in RESUMABLE:
         return None
     holders = tx.find(THREAD_HOLDERS, lookups.thread_key(spec.tenant, thread_id))
     return next((Busy(run.run_id, str(run.owner)) for run in holders if tx.is_alive(run.owner)), None)

@@ -69,9 +69,10 @@ def drop_unstarted(
     return afterwards(leftovers)
 
 
-def complete(tx: Transaction, tenure: Tenure, output: str) -> None:
-    """`output` is JSON."""
+def complete(tx: Transaction, tenure: Tenure, output: str, shown: str) -> None:
+    """`output` is JSON, and `shown` is the same without the secrets among the workflow's arguments."""
     run = entries.fence(tx, tenure)
-    entries.append(tx, run.run_id, NoteEntry("output", to_json({"output": output})))
+    data = {"output": output} | ({"shown": shown} if shown != output else {})
+    entries.append(tx, run.run_id, NoteEntry("output", to_json(data)))
     questions.stop_waiting(tx, run.run_id)
     runs.let_go(tx, run, "completed", None)
