@@ -33,6 +33,7 @@ def upgrade() -> None:
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
+    op.add_column("work", sa.Column("receipt", sa.Text()))
     op.add_column("questions", sa.Column("covers", sa.Text()))
     op.add_column("waits", sa.Column("root_run_id", sa.Text()))
     for table in ("runs", "work"):

@@ -164,6 +164,7 @@ CREATE TABLE work (
 	mark BIGINT,
 	values_mark BIGINT,
 	traits TEXT,
+	receipt TEXT,
 	version BIGINT DEFAULT 1 NOT NULL,
 	PRIMARY KEY ("key")
 )

@@ -182,6 +182,7 @@ work = Table(
     Column("mark", BigInteger),
     Column("values_mark", BigInteger),  # NULL where it equals `mark`.
     _text("traits"),
+    _text("receipt"),  # For an unsettled attempt with `transaction=`: its database's id, a space, and when it began.
     _version(),
     Index("work_by_mark", "mark"),
     _index("work_by_values_mark", "values_mark", where="values_mark IS NOT NULL"),
