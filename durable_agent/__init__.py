@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from durable_agent.models.responses import OpenAIResponses
     from durable_agent.tools.context import Done, NotDone, ToolContext
     from durable_agent.tools.definition import Tool, tool
+    from durable_agent.tools.receipts import receipts_table
     from durable_agent.tools.retry import Retry
     from durable_agent.tools.waits import WaitFor, WaitUntil
     from durable_agent.worker.api import RunHandle, Worker
@@ -106,6 +107,7 @@ __all__ = [
     "WaitUntil",
     "Worker",
     "events",
+    "receipts_table",
     "run_durable",
     "run_durable_sync",
     "run_tool",
@@ -118,6 +120,7 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 # Reading a journal needs none of these, and the command line starts sooner without them.
 _ON_FIRST_USE = {
     "direct": ("run_tool", "run_tool_sync"),
+    "tools.receipts": ("receipts_table",),
     "tools.waits": ("WaitFor", "WaitUntil"),
     "agent": ("Agent", "run_durable", "run_durable_sync"),
     "console": ("ConsolePrinter",),

@@ -7,6 +7,7 @@ the journal keeps as one `Effect`. Calls that ask for the same effect share it, 
 No database can commit together with a bank, so the engine writes down its *intent* before each attempt, and the
 outcome after it. Whatever comes between the two leaves the effect in *doubt*: it may or may not have happened. The
 whole guarantee is that a doubt is never guessed at. Only the attempt itself, the provider or a person can end one.
+For a tool with `transaction=`, the provider is the user's database, and is asked through the attempt's *receipt*.
 
     FREE        It has not happened, as far as the last attempt goes, and may be attempted.
     EXECUTING   The intent is on disk, and a process is making the attempt.
@@ -28,7 +29,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Final, Literal, NamedTuple
 
-from durable_agent import entries
+from durable_agent import clock, entries
 from durable_agent.records import CallRef, Category, Decision, Reason
 
 _ASK_AGAIN_SECONDS = 2.0
@@ -57,6 +58,15 @@ class Rules(NamedTuple):
     settle: timedelta = timedelta(0)
     timeout: timedelta | None = None
     is_keyed: bool = False
+    database: str | None = None
+    """For a tool with `transaction=`, the id of its database. Empty until that has been reached."""
+
+
+class Receipt(NamedTuple):
+    """Where and when an attempt with `transaction=` began, which is what is needed to ask for its receipt."""
+
+    database: str
+    started_at: str
 
 
 class Failure(NamedTuple):
@@ -95,6 +105,8 @@ class Effect(NamedTuple):
     why: str | None = None
     defaults: str | None = None
     """A trace of the defaults that an unsettled attempt was given."""
+    receipt: Receipt | None = None
+    """Set if the unsettled attempt can commit only together with its receipt."""
     lost: bool = False
     """Its owner is out of touch, and may have died or may still be executing it. Never stored."""
 
@@ -198,6 +210,11 @@ class NotFound:
 
 
 @dataclass(frozen=True, slots=True)
+class Voided:
+    """A void receipt is in the place of the attempt's own, so the attempt has not committed and never can."""
+
+
+@dataclass(frozen=True, slots=True)
 class AnsweredDone:
     pass
 
@@ -224,7 +241,7 @@ class Released:
 
 News = Withdrawn | Succeeded | Unsent | Refused | ResendFailed | Failed | PassedDeadline
 Answered = AnsweredDone | AnsweredRetry | AnsweredSkip | AnsweredAbandon
-Event = Started | News | Answered | CallDropped | ProcessDied | NotFound | Released
+Event = Started | News | Answered | CallDropped | ProcessDied | NotFound | Voided | Released
 
 ANSWERS: dict[Decision, Answered] = {
     "done": AnsweredDone(),
@@ -261,6 +278,7 @@ _TABLE: list[tuple[type[Event], tuple[State, ...], _Target]] = [
     (PassedDeadline, (OVERDUE, DOUBT, RETRY, *_SETTLED), IGNORED),
     (ProcessDied, _IN_FLIGHT, DOUBT),
     (NotFound, (DOUBT,), FREE),
+    (Voided, _UNSETTLED, FREE),
     # What people decide. `can_answer` says when they may answer for an attempt in flight.
     (AnsweredDone, _UNSETTLED, DONE),
     (AnsweredRetry, _UNSETTLED, RETRY),
@@ -313,6 +331,7 @@ def after(effect: Effect, event: Event, now: datetime) -> Effect:
             return effect._replace(state=state)
     # It is now certain that nothing happened. Unless some attempt reached the provider, the key's span has not begun.
     first_at = None if isinstance(event, Unsent) and not effect.ended_at else effect.first_at
+    effect = effect._replace(receipt=None)
     return effect._replace(state=state, first_at=first_at, doubted=False, owner=None, why=None, defaults=None)
 
 
@@ -343,6 +362,7 @@ def _intent(effect: Effect, event: Started, now: datetime) -> Effect:
         owner=event.owner,
         why=effect.why,
         defaults=effect.defaults if doubted else event.defaults,
+        receipt=None if doubted or rules.database is None else Receipt(rules.database, clock.stamp(now)),
     )
 
 
@@ -358,6 +378,8 @@ class Inquiry(NamedTuple):
     """The seconds of `settle` that were left when it was asked."""
     at: float = 0.0
     """When it was asked, on a clock that never jumps."""
+    why: str | None = None
+    """What kept a receipt from answering."""
 
 
 @dataclass(slots=True)
@@ -421,8 +443,13 @@ class AskProvider:
 
 
 @dataclass(frozen=True, slots=True)
-class ClearDoubt:
+class CheckReceipt:
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class ClearDoubt:
+    is_voided: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -466,7 +493,8 @@ class Park:
 
 
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
-Action = Park | Attempt | BackOff | WaitForOriginal | AskProvider | ClearDoubt | Asking | Reuse | Report | Strand
+Settling = AskProvider | CheckReceipt | ClearDoubt
+Action = Park | Attempt | BackOff | WaitForOriginal | Settling | Asking | Reuse | Report | Strand
 
 GIVEN_UP = Report("unknown", entries.GIVEN_UP)
 
@@ -480,6 +508,8 @@ def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, n
     if facts.is_asked and not is_duplicate:
         return WaitForAnswer()
     if effect:
+        if effect.receipt and rules.database is not None and effect.unsettled:
+            return _by_receipt(call, effect, now)
         if effect.in_flight:
             return _while_in_flight(rules, effect, now)
         if effect.state == DOUBT:
@@ -495,7 +525,8 @@ def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, n
         return Strand(call.defect.message) if facts.was_answered else Report(call.defect.category, call.defect.message)
     if call.failure and call.failure_was_own:
         # An effect that gets here is not in doubt, so only a refusal stands in the way of another attempt.
-        final = call.failure.refused if effect else call.failure.category != "transient"
+        # A transaction that is known not to have committed has failed as a read does.
+        final = call.failure.refused if effect and rules.database is None else call.failure.category != "transient"
         if final or not call.attempts_left:
             return Report(call.failure.category, call.failure.message)
     approved = None if facts.defaults_changed else facts.approved
@@ -535,6 +566,17 @@ def time_to_settle(rules: Rules, effect: Effect, now: datetime) -> float:
     """The seconds for which the request of the attempt in doubt may still be on its way."""
     passed = max(now - (effect.ended_at or now), timedelta(0))
     return max((rules.settle - passed).total_seconds(), 0.0)
+
+
+def _by_receipt(call: CallState, effect: Effect, now: datetime) -> Action:
+    """The receipt decides even against an attempt that is still running, so there is no time to wait out."""
+    if effect.state == EXECUTING and not effect.lost and not (effect.deadline and now > effect.deadline):
+        return WaitForOriginal()
+    if not call.inquiry or call.inquiry.attempt != effect.attempt:
+        return CheckReceipt()
+    if call.inquiry.not_done:
+        return ClearDoubt(is_voided=True)
+    return AskAboutDoubt(f"{effect.why or 'its last attempt may still be running'}, and {call.inquiry.why}")
 
 
 def _while_in_flight(rules: Rules, effect: Effect, now: datetime) -> Action:

@@ -281,6 +281,8 @@ class _Attempts:
             if self._signal:
                 raise self._signal
             return Reply(outcome.observation, failed=True)
+        if self.tool.database and outcome.duplicate_of:
+            self.returned = None  # It may come from an attempt that was rolled back.
         return self.returned or Reply(outcome.observation if outcome.result is None else outcome.result)
 
 

@@ -44,6 +44,7 @@ class ForeignParameters:
         self._validator, self._injected, self._whole = validator, injected, whole
         fields = schema.get("properties", {})
         self.names = tuple(fields)
+        self.handles: dict[str, str] = {}
         self.defaults = {name: f["default"] for name, f in fields.items() if isinstance(f, dict) and "default" in f}
 
     @classmethod

@@ -173,6 +173,8 @@ class MCPClient:
             return await self._call(listed.name, args, ctx.idempotency_key)
 
         options: dict[str, Any] = dict(self._options.get(listed.name, {}))
+        is_remote = options.get("transaction") is None
+        require(is_remote, f"The options of {listed.name!r}", "without transaction, which no server can join", options)
         options.setdefault("name", _acceptable(self._prefix + listed.name))
         options.setdefault("description", listed.description or listed.title or "")
         if self._trust_hints and (hints := listed.annotations):

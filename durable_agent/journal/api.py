@@ -16,6 +16,7 @@ from durable_agent.events import Event
 from durable_agent.journal.queries import details, feed, history, lists, lookups, summaries
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.retention import backup, erase, prune
+from durable_agent.journal.retention.receipts import database_of
 from durable_agent.journal.schema import formats
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
@@ -206,14 +207,19 @@ class Journal:
         _check_run(run_id, tenant)
         self._store.write(cancellations.cancel, run_id, tenant)
 
-    def prune(self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False) -> Removal:
-        """Remove runs that finished at least this long ago. Their ids, keys and doubts still block repeats."""
+    def prune(
+        self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False, receipts: object = None
+    ) -> Removal:
+        """Remove runs that finished at least this long ago. Their ids, keys and doubts still block repeats.
+
+        `receipts` is the engine of tools with `transaction=`, whose settled receipts of that age are removed too.
+        """
         is_age = isinstance(older_than, timedelta) and older_than >= timedelta(0)
         require(is_age, "older_than", "a timedelta of zero or more, such as timedelta(days=90)", older_than)
         _check_ids(tenant=tenant)
         now = clock.now()
         cutoff = now - min(older_than, now - datetime.min.replace(tzinfo=UTC))
-        return prune.prune(self._store, clock.stamp(cutoff), tenant, dry_run)
+        return prune.prune(self._store, clock.stamp(cutoff), tenant, dry_run, database_of(receipts))
 
     def erase(
         self,
@@ -222,8 +228,12 @@ class Journal:
         thread_id: str | EllipsisType = ...,
         tenant: Tenant = ...,
         dry_run: bool = False,
+        receipts: object = None,
     ) -> Removal:
-        """Remove the content of a run, a thread or a whole tenant from the disk. Repeats stay blocked."""
+        """Remove the content of a run, a thread or a whole tenant from the disk. Repeats stay blocked.
+
+        `receipts` is the engine of tools with `transaction=`, whose receipts then lose their results too.
+        """
         # A None that stands for a missing id is refused here, so it never widens to the whole tenant.
         named = {name: value for name, value in (("run_id", run_id), ("thread_id", thread_id)) if value is not ...}
         for name, value in named.items():
@@ -231,7 +241,8 @@ class Journal:
         _check_ids(tenant=tenant)
         is_one = len(named) == 1 or (not named and isinstance(tenant, str))
         require(is_one, "What to erase", "one run_id, one thread_id or one tenant", named)
-        return erase.erase(self._store, erase.Target(named.get("run_id"), named.get("thread_id"), tenant), dry_run)
+        target = erase.Target(named.get("run_id"), named.get("thread_id"), tenant)
+        return erase.erase(self._store, target, dry_run, database_of(receipts))
 
     def release(
         self,

@@ -14,6 +14,7 @@ from durable_agent.engine import observing
 from durable_agent.engine.runtime.invoke import to_the_end
 from durable_agent.engine.runtime.session import Session
 from durable_agent.journal.storage import writer
+from durable_agent.tools import receipts
 
 Cross = Callable[[str], None]
 
@@ -28,6 +29,11 @@ def watch_boundaries(cross: Cross, on_effect: Callable[[str], None]) -> None:
     """
     writer.on_boundary = cross
     observing.probe = _Boundaries(cross, on_effect)
+
+
+def keep_receipts_apart(point: str) -> None:
+    """Every point plays the same run, and must not take the receipts of the points before it for its own."""
+    receipts.key_prefix = f"{point}/"
 
 
 def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -36,6 +37,7 @@ class Victim:
         self._deadline = time.monotonic() + timeout
         self._counts: Counter[str] = Counter()
         self._skipped = 0.0
+        self._id = uuid.uuid4().hex
 
     def call(self, run: Callable[[], object]) -> End:
         self._log.write_bytes(b"")
@@ -128,6 +130,7 @@ class Victim:
             try:
                 with skip_backoff() if self._skip_waits else nullcontext():
                     probes.watch_boundaries(cross, lambda tool: tell("effect", tool))
+                    probes.keep_receipts_apart(self._id)
                     if self._skip_waits:
                         probes.skip_long_sleeps(self._skipped, lambda seconds: tell("skipped", seconds))
                     run()

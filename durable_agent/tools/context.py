@@ -25,6 +25,8 @@ class ToolContext(Generic[Deps]):
     idempotency_key: str
     """Pass it to the provider. Empty for reads and in `needs_approval`, where no effect is claimed."""
     deps: Deps = field(repr=False)
+    db: Any = field(default=None, repr=False)
+    """With `transaction=`, the session or connection. It is for guarded tools, which have no parameter for it."""
 
     @property
     def idempotency_uuid(self) -> str:

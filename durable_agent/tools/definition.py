@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from types import EllipsisType
 from typing import (
+    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -29,11 +30,17 @@ from durable_agent.entries import Outcome
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
 from durable_agent.records import Window
+from durable_agent.tools import databases
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
 from durable_agent.tools.parameters import Parameters, parameters_of, signature_of
 from durable_agent.tools.retry import Retry
 from durable_agent.tools.secrecy import secrecy_of
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+    from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
+    from sqlalchemy.orm import sessionmaker
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -46,7 +53,7 @@ Key = str | tuple[str, ...] | Callable[[Args], Any]
 # Stripe forgets a key after 24 hours, and the last retry needs time to arrive.
 _PROVIDERS_REMEMBER = timedelta(hours=23)
 _YEAR = timedelta(days=365)
-EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover")
+EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover", "transaction")
 
 
 class ToolKeywords(TypedDict, total=False):
@@ -57,6 +64,7 @@ class ToolKeywords(TypedDict, total=False):
     retry_safe: bool | timedelta
     recover: Hook | None
     settle: float | timedelta
+    transaction: "Engine | AsyncEngine | sessionmaker[Any] | async_sessionmaker[Any] | None"
     errors: Meanings
     needs_approval: bool | Hook
     retry: Retry
@@ -75,6 +83,7 @@ class Options:
     retry_safe: bool | timedelta = False
     recover: Hook | None = None
     settle: float | timedelta = 30.0
+    transaction: Any = None
     errors: Meanings = field(default_factory=dict)
     needs_approval: bool | Hook = False
     retry: Retry = Retry()  # noqa: RUF009 - it is frozen
@@ -102,6 +111,7 @@ class Options:
         check("retry_safe", isinstance(self.retry_safe, bool) or is_span, "True, False or a positive timedelta")
         check("recover", self.recover is None or takes(self.recover, 2), "fn(args, ctx) that returns Done or NotDone")
         check("settle", _span(self.settle) is not None, "0 or more seconds")
+        check("transaction", self.transaction is None or databases.is_source(self.transaction), databases.SOURCE_RULE)
         check("errors", _is_meanings(self.errors), "{ExceptionType: PermanentError, TransientError or NotAppliedError}")
         is_approval = isinstance(self.needs_approval, bool) or takes(self.needs_approval, 2)
         check("needs_approval", is_approval, "True, False or fn(args, ctx)")
@@ -118,6 +128,8 @@ class Options:
             problem = f"{name} guards a side effect, but side_effect=False. Remove one of them."
         elif self.side_effect and self.is_empty:
             problem = "is_empty applies to reads: a side effect that returns is ok. Add side_effect=False or remove it."
+        elif self.transaction is not None and (self.retry_safe or self.recover):
+            problem = "transaction settles every doubt by its receipt. Remove retry_safe and recover."
         elif keyed and self.idempotency:
             problem = "idempotency and idempotency_key both say which calls are duplicates. Keep one of them."
         elif keyed and not self.idempotency_window:
@@ -139,6 +151,7 @@ class Options:
             can_recover=self.recover is not None,
             settle=_span(self.settle) or timedelta(0),
             timeout=_span(timeout),
+            database=None if self.transaction is None else "",
         )
 
 
@@ -192,6 +205,8 @@ class Tool(Generic[P, R]):
             from durable_agent.tools.json_schema import SchemaParameters  # jsonschema is slow to import.
 
             self.parameters = SchemaParameters(schema, self.name, self.key_names)
+        handles = self.parameters.handles if schema is None else None
+        self.database = databases.database_of(options.transaction, self.name, self.is_async, handles)
         self.description = self.parameters.description if options.description is None else options.description
         self.secrecy = secrecy_of(function, self.parameters.schema, self.parameters.defaults)
         self.schema = {"name": self.name, "description": self.description, "parameters": self.secrecy.schema}

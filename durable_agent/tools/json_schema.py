@@ -41,6 +41,7 @@ class SchemaParameters:
     has_validators = False
 
     def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
+        self.handles: dict[str, str] = {}
         try:
             # Providers refuse a schema that lacks either keyword.
             whole: Schema = {"type": "object", "properties": {}} | json.loads(to_json(dict(schema)))

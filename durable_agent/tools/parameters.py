@@ -18,6 +18,7 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
 from durable_agent.tools import unusable
 from durable_agent.tools.context import MakeContext, ToolContext
+from durable_agent.tools.databases import handle_of
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.notes import SchemaWithNotes
 from durable_agent.tools.reading import ABSENT
@@ -39,6 +40,8 @@ class Parameters(Protocol):
     """Of the parameters whose default is a constant."""
     takes_context: bool
     """The user's function gets a `ToolContext`."""
+    handles: dict[str, str]
+    """The parameters that take a database session or connection, each with the name of its class."""
     has_validators: bool
     """`validate` converts values, and so may accept more than the schema does."""
 
@@ -81,6 +84,7 @@ class _Signature:
         self.description, notes = _read_docstring(inspect.getdoc(target) or "")
         self._contexts: list[str] = []
         self._positional: list[str] = []
+        self.handles: dict[str, str] = {}
         fields: list[_Field] = []
         for parameter in _open_parameters(function, name):
             if parameter.kind is _Parameter.POSITIONAL_ONLY:
@@ -88,6 +92,9 @@ class _Signature:
             annotation = _annotation(parameter, target, name)
             if _is_context(annotation):
                 self._contexts.append(parameter.name)
+                continue
+            if handle := handle_of(annotation):
+                self.handles[parameter.name] = handle
                 continue
             fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), parameter.default))
         self.takes_context = bool(self._contexts)

@@ -5,6 +5,7 @@ import inspect
 import json
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from durable_agent import credentials, transcript
 from durable_agent.engine import observing
 from durable_agent.engine.calls.planning import Call
+from durable_agent.engine.calls.receipts import transaction_for
 from durable_agent.engine.model.prompts import MAX_ATTACHED_BYTES, Attachment, ImageUrl, prompt_entry
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import Invocation, call_hook, to_the_end
@@ -29,6 +31,7 @@ from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.foreign import Missing
 from durable_agent.tools.results import is_nothing
+from durable_agent.tools.transactions import Committed, ToolTransaction
 
 log = logger(__name__)
 
@@ -64,8 +67,14 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
             outcome = await tool.delegation.run(setting, ruling.call, **values)
         return await session.write(attempts.record, setting.tenure, ruling, Ending(outcome, _since(began)))
 
-    context = partial(setting.context, ruling.call.attempts, ruling)
-    body = partial(to_the_end, tool.parameters.bind(observing.probe.tool(tool), values, context))
+    body: Callable[[], Any]
+    transaction = None
+    if tool.database:
+        transaction = transaction_for(setting, tool, ruling, values, partial(outcome_of, tool=tool.name))
+        body = transaction.run_async if tool.is_async else transaction.run
+    else:
+        context = partial(setting.context, ruling.call.attempts, ruling)
+        body = partial(to_the_end, tool.parameters.bind(observing.probe.tool(tool), values, context))
     invocation = Invocation(body, tool.is_async, tool.rules.timeout)
     started, stop = time.perf_counter(), None
     verdict: Outcome | Failure
@@ -81,10 +90,12 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
     except BaseException as error:
         stop = _stops_the_run(error, session.interrupted)
         if effect and invocation.thread:
-            _leave_to_finish(setting, tool, ruling, invocation.thread, started)
+            _leave_to_finish(setting, tool, ruling, invocation.thread, started, transaction)
         if isinstance(error, GeneratorExit) or (stop and (not effect or invocation.thread)):
             raise stop or error from None
         verdict = _failure(setting, tool, error, stop)
+        if transaction and not invocation.thread:
+            verdict = transaction.judged(verdict)
 
     backoff = None
     if isinstance(verdict, Failure):
@@ -112,6 +123,8 @@ def outcome_of(value: Any, tool: str) -> Outcome:
 
     The result has a label in the place of each picture or file, and `data` has their content.
     """
+    if type(value) is Committed:
+        return value.outcome
     attached: dict[int, str | Missing] = {}
     parts: list[Any] = []
 
@@ -181,7 +194,12 @@ def _failure(
 
 
 def _leave_to_finish(
-    setting: Setting, tool: Tool[..., Any], ruling: Ruling, thread: Future[Any], started: float
+    setting: Setting,
+    tool: Tool[..., Any],
+    ruling: Ruling,
+    thread: Future[Any],
+    started: float,
+    transaction: ToolTransaction | None,
 ) -> None:
     """A thread cannot be stopped. It keeps the journal open, and so this process alive, until it has reported."""
     store = setting.session.store.hold()
@@ -190,6 +208,7 @@ def _leave_to_finish(
         verdict: Outcome | Failure
         if error := thread.exception():
             verdict = _failure(setting, tool, error)
+            verdict = transaction.judged(verdict) if transaction else verdict
         elif inspect.isawaitable(value := thread.result()):
             getattr(value, "close", lambda: None)()
             verdict = Failure("transient", "It passed its deadline half done.", harmless=False)

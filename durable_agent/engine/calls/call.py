@@ -7,6 +7,7 @@ from durable_agent import clock, policy, transcript
 from durable_agent.engine import observing
 from durable_agent.engine.calls.attempt import attempt, outcome_of
 from durable_agent.engine.calls.planning import Call
+from durable_agent.engine.calls.receipts import check_receipt, with_database
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
@@ -31,6 +32,8 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
         if not ruling:
             if session.interrupted:
                 raise asyncio.CancelledError
+            if call.tool and call.tool.database:
+                call.plan = await with_database(setting, call.tool, call.plan)
             ruling = await session.write(calls.advance, setting.tenure, seq, call.plan)
         observing.decided(setting, ruling, doubted)
         match ruling.action:
@@ -54,6 +57,9 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
                 wait = min(wait * 2, 0.1)
             case policy.AskProvider(after):
                 await _ask_provider(setting, call, ruling, after)
+            case policy.CheckReceipt():
+                assert call.tool
+                await check_receipt(setting, call.tool, state, ruling)
             case policy.Park():
                 return Stuck(seq, parked=True, delegated=not ruling.call.waiting)
             case policy.AskPermission() | policy.WaitForAnswer():

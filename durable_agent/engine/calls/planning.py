@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from durable_agent import credentials, repeats
+from durable_agent.engine.calls.receipts import with_database
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.entries import CallEntry, Unseen
@@ -102,6 +103,8 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     imported = await _imported_original(setting, tool, named) if setting.imported else None
     trace = defaults.trace(values, arguments.sent)
     planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
+    if tool.database:
+        planned = await with_database(setting, tool, planned)
     return Call(tool, planned, 0, entry.args, values)
 
 

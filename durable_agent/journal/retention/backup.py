@@ -8,6 +8,7 @@ from contextlib import closing
 from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema import formats
 from durable_agent.journal.storage.db import Backend
 
 
@@ -40,6 +41,11 @@ def _keep_only(copy: sqlite3.Connection, tenant: Tenant) -> None:
     own = f"SELECT run_id FROM runs WHERE {lookups.of_tenant(tenant)}"
     for table in ("entries", "attempts", "work", "questions", "waiters", "waits", "deliveries", "releases", "runs"):
         copy.execute(f"DELETE FROM {table} WHERE run_id IS NULL OR run_id NOT IN ({own})", lookups.bind_tenant(tenant))
+    # The tables of an application that shares the file would hold the data of every tenant.
+    for kind, name in copy.execute("SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view')").fetchall():
+        if name not in formats.sqlite_names() and not name.startswith("sqlite_"):
+            quoted = name.replace('"', '""')
+            copy.execute(f'DROP {kind} IF EXISTS "{quoted}"')
     copy.execute("VACUUM")
 
 

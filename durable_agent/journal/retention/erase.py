@@ -10,7 +10,7 @@ from durable_agent.entries import CallEntry, NoteEntry
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
-from durable_agent.journal.retention import prune
+from durable_agent.journal.retention import prune, receipts
 from durable_agent.journal.retention.prune import Group, each_of
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
@@ -20,6 +20,7 @@ from durable_agent.journal.storage.writer import journal_errors
 from durable_agent.journal.transitions import answers, cancellations, effects, entries, family, permissions
 from durable_agent.records import Removal
 from durable_agent.text import to_json
+from durable_agent.tools.databases import Database
 
 _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = NULL,
     defaults = NULL, secrets = NULL, unreadable = NULL, unseen = NULL, child = NULL, waiting = 0, erased = 1"""
@@ -40,7 +41,7 @@ class _Copy(NamedTuple):
     cleaned: dict[str, object]
 
 
-def erase(store: Store, target: Target, dry_run: bool) -> Removal:
+def erase(store: Store, target: Target, dry_run: bool, database: Database | None) -> Removal:
     """Every step can be repeated, so calling again finishes an erasure that was cut short."""
     sized = store.scan(_select, target)
     run_ids = {run_id for tree, _ in sized for run_id in tree}
@@ -59,6 +60,8 @@ def erase(store: Store, target: Target, dry_run: bool) -> Removal:
                 time.sleep(TURN_FOR_OTHERS)
             removal += erased + Removal(cancelled=cancelled)
     removal += _erase_copies(store, run_ids)
+    if database:
+        receipts.erase(database, run_ids)
     with journal_errors(store.backend):
         store.backend.wipe()
     return removal

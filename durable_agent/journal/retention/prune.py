@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.retention import receipts
 from durable_agent.journal.schema.rows import IS_HISTORY
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
@@ -16,6 +17,7 @@ from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.storage.writer import journal_errors
 from durable_agent.journal.transitions import cancellations
 from durable_agent.records import Removal
+from durable_agent.tools.databases import Database
 
 _ENTRIES_PER_BATCH = 1000
 _DUE = "status IN ('completed', 'cancelled') AND updated_at <= :cutoff"
@@ -32,7 +34,7 @@ Group = list[str]
 """Runs that go together or not at all. A conversation must not lose a part, and a sub-agent holds its root's keys."""
 
 
-def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool) -> Removal:
+def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool, database: Database | None) -> Removal:
     removal, ahead = Removal(), batches(store.scan(_candidates, cutoff, tenant))
     if dry_run:
         return sum((store.read(_measure_due, batch, cutoff) for batch in ahead), removal)
@@ -46,6 +48,8 @@ def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool) -> Removal:
                     removal += _prune_batch(db, batch, cutoff)
                 time.sleep(TURN_FOR_OTHERS)
         store.backend.give_space_back()
+    if database:
+        receipts.prune(store, database, cutoff, tenant)
     return removal
 
 

@@ -1,5 +1,7 @@
 """What reading needs of the schema. It stands apart so that reading a file does not import SQLAlchemy."""
 
+import re
+from functools import cache
 from pathlib import Path
 
 REVISIONS = ("0001", "0002")
@@ -17,3 +19,11 @@ ENTRY_STATUS = """CASE
                      FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END"""
+
+
+@cache
+def sqlite_names() -> frozenset[str]:
+    """Those of the journal's tables, views and indexes."""
+    return frozenset(
+        re.findall(r"^CREATE (?:TABLE|VIEW|(?:UNIQUE )?INDEX) (\w+)", NEW_JOURNAL.read_text(), re.MULTILINE)
+    )

@@ -90,6 +90,7 @@ class EffectRow(NamedTuple):
     mark: int | None = None
     values_mark: int | None = None
     traits: str | None = None
+    receipt: str | None = None
 
     @classmethod
     def of(cls, effect: policy.Effect, old: "EffectRow | None", identity: Identity | None) -> "EffectRow":
@@ -125,6 +126,7 @@ class EffectRow(NamedTuple):
             mark=mark,
             values_mark=values_mark,
             traits=traits,
+            receipt=" ".join(effect.receipt) if effect.receipt else None,
         )
 
     @property
@@ -144,6 +146,7 @@ class EffectRow(NamedTuple):
             owner=self.owner,
             why=self.why,
             defaults=self.defaults,
+            receipt=policy.Receipt(*self.receipt.split(" ", 1)) if self.receipt else None,
         )
 
 

@@ -135,7 +135,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         return _start(tx, call, plan, action, effect, is_new)
     if isinstance(action, policy.ClearDoubt):
         assert effect and effect.call
-        effects.apply(tx, effect, policy.NotFound())
+        effects.apply(tx, effect, policy.Voided() if action.is_voided else policy.NotFound())
         entries.note(tx, effect.call.run_id, "recovered", call=effect.call.seq, happened=False)
         return _advance(tx, call, plan)
     if isinstance(action, policy.Reuse):
@@ -159,7 +159,8 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
     if isinstance(action, policy.Asking):
         _ask(tx, call, decided)
     ruling = Ruling(call, action, effect)
-    return _on_behalf(tx, ruling, effect.call) if isinstance(action, policy.AskProvider) and effect else ruling
+    is_inquiry = isinstance(action, policy.AskProvider | policy.CheckReceipt)
+    return _on_behalf(tx, ruling, effect.call) if is_inquiry and effect else ruling
 
 
 def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:

@@ -1,5 +1,6 @@
 """Loading and saving rows in SQLite. One process writes at a time, so a transaction holds every lock at once."""
 
+import time
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any
@@ -53,9 +54,10 @@ class SQLiteLink:
         if self._has_begun:
             return 0.0
         waited = self._acquire()
-        self._execute("BEGIN IMMEDIATE")
+        asked_at = time.monotonic()
+        self._execute("BEGIN IMMEDIATE")  # An application that shares the file may hold SQLite's own lock.
         self._has_begun = True
-        return waited
+        return waited + time.monotonic() - asked_at
 
     def _new_question_ids(self, count: int) -> range:
         if self._last_question_id is None:

@@ -1,0 +1,147 @@
+"""The database that `transaction=` names: what may be given, and how to get a real transaction from it.
+
+SQLAlchemy's classes are recognised by name, so that a program without such a tool never imports it.
+"""
+
+import os
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from durable_agent.errors import InvalidInputError
+from durable_agent.tools.foreign import lineage
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+T = TypeVar("T")
+
+_SOURCES = {f"sqlalchemy.{name}" for name in ("Engine", "AsyncEngine", "sessionmaker", "async_sessionmaker")}
+_HANDLES = ("Session", "AsyncSession", "Connection", "AsyncConnection")
+SOURCE_RULE = "a SQLAlchemy Engine, AsyncEngine, sessionmaker or async_sessionmaker"
+
+
+def is_source(value: object) -> bool:
+    return not lineage(value).isdisjoint(_SOURCES)
+
+
+def handle_of(annotation: Any) -> str | None:
+    """Which of SQLAlchemy's sessions and connections a parameter asks for, if any."""
+    if isinstance(annotation, type):
+        ours = {base.__name__ for base in annotation.__mro__ if str(base.__module__).startswith("sqlalchemy.")}
+        return next((name for name in _HANDLES if name in ours), None)
+    return next(filter(None, map(handle_of, typing.get_args(annotation))), None)
+
+
+class Database:
+    def __init__(self, source: Any) -> None:
+        self._source, self._pid = source, os.getpid()
+        names = lineage(source)
+        self.is_async = not names.isdisjoint(("sqlalchemy.AsyncEngine", "sqlalchemy.async_sessionmaker"))
+        self.makes_sessions = names.isdisjoint(("sqlalchemy.Engine", "sqlalchemy.AsyncEngine"))
+        self.id = ""
+        """That of its receipts table, as last seen. Empty until the database has been reached."""
+        # A sessionmaker is often given its engine later, when the application starts.
+        if not self.makes_sessions or source.kw.get("bind") or source.kw.get("binds"):
+            self.engine()
+
+    def engine(self) -> Any:
+        engine = self._source.kw.get("bind") if self.makes_sessions else self._source
+        if problem := self._problem(engine):
+            raise InvalidInputError(f"transaction= {problem}")
+        if self._pid != os.getpid():
+            # A forked process must not use its parent's connections: a kill would leave them in our transaction.
+            self._pid = os.getpid()
+            getattr(engine, "sync_engine", engine).dispose(close=False)
+        return engine
+
+    def _problem(self, engine: Any) -> str | None:
+        if not is_source(engine) or (self.makes_sessions and any(map(self._source.kw.get, ("binds", "twophase")))):
+            return "needs a sessionmaker that is bound to one engine. Give it bind=engine, and no binds or twophase."
+        if engine.dialect.name not in ("sqlite", "postgresql"):
+            return f"works with SQLite and PostgreSQL, not with {engine.dialect.name}. Use recover= instead."
+        if not lineage(engine.pool).isdisjoint(("sqlalchemy.StaticPool", "sqlalchemy.SingletonThreadPool")):
+            return "needs a connection of its own for each call. Use a database in a file, with the default pool."
+        return None
+
+    def session(self, connection: Any) -> Any:
+        """A session whose transaction is the one that the connection is in."""
+        from sqlalchemy.orm import Session
+
+        make: Any = self._source if self.makes_sessions else Session
+        if self.is_async and not self.makes_sessions:
+            from sqlalchemy.ext.asyncio import AsyncSession as make
+        # A guard hands the returned objects to its framework, which reads them after the session has closed.
+        return make(bind=connection, join_transaction_mode="control_fully", expire_on_commit=False)
+
+    def transact(self, work: Callable[["Connection"], T]) -> Any:
+        """Do some work of our own, and commit it. With an async engine, the result is to be awaited."""
+
+        def commit(connection: "Connection") -> T:
+            with transaction(connection, is_ours=True):
+                result = work(connection)
+                connection.commit()
+                return result
+
+        async def commit_async() -> Any:
+            async with self.engine().connect() as connection:
+                return await connection.run_sync(commit)
+
+        if self.is_async:
+            return commit_async()
+        with self.engine().connect() as connection:
+            return commit(connection)
+
+
+@contextmanager
+def transaction(connection: "Connection", is_ours: bool = False) -> Iterator[None]:
+    """Begin a transaction, also where the driver would not, and at the end roll back what is not committed."""
+    driver: Any = connection.connection.dbapi_connection
+    is_sqlite, autocommits = connection.dialect.name == "sqlite", getattr(driver, "autocommit", None) is True
+    with ExitStack() as stack:
+        stack.callback(_restore, connection, driver, autocommits)
+        if autocommits:
+            driver.autocommit = False
+        connection.begin()
+        if not is_sqlite:
+            if is_ours:  # Each statement must see what others have committed, whatever the engine's level is.
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        elif not typing.cast(Any, connection.connection.driver_connection).in_transaction:
+            # pysqlite begins only at the first write, or never. IMMEDIATE waits for the lock, as an upgrade would not.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        yield
+
+
+def _restore(connection: "Connection", driver: Any, autocommits: bool) -> None:
+    if connection.closed or connection.invalidated:
+        return
+    try:
+        connection.rollback()
+        # SQLAlchemy sends no rollback after a commit that failed, and may skip it for an AUTOCOMMIT engine.
+        driver.rollback()
+        if autocommits:
+            driver.autocommit = True
+    except BaseException as error:
+        connection.invalidate()
+        if not isinstance(error, Exception):
+            raise
+
+
+def database_of(source: Any, tool: str, is_async: bool, handles: Mapping[str, str] | None) -> Database | None:
+    """Check that a tool fits its `transaction=`. `handles` is None for a tool that finds its own in `ctx.db`."""
+    database, problem = None if source is None else Database(source), None
+    if not database:
+        if handles:
+            problem = f"takes a database as {min(handles)!r}. Add transaction=engine, or pass it in deps."
+    elif database.is_async and not is_async:
+        problem = "is not async, but its transaction= is. Make it an async def, or give it a sync engine."
+    elif handles is not None:
+        wanted = [name for name in _HANDLES if name.startswith("Async") == database.is_async]
+        if is_async and not database.is_async:
+            problem = "is async, but its transaction= would block the event loop. Give it an async engine."
+        elif len(handles) != 1 or not set(handles.values()).issubset(wanted):
+            problem = f"needs exactly one parameter for its transaction. Annotate one as {' or '.join(wanted)}."
+    if problem:
+        raise InvalidInputError(f"Tool {tool!r} {problem}")
+    return database
