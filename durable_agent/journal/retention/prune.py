@@ -87,18 +87,17 @@ def measure(db: Db, run_ids: Sequence[str]) -> Removal:
 
 def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["pruned", "erased"]) -> None:
     for runs, ids in (among("run", part) for part in in_parts(run_ids)):
-        closed = f"FROM questions WHERE run_id IN {runs} AND decision IS NOT NULL"
         for sql in (
             # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
             f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {runs})
             AND scope = 'run' AND NOT {_UNSETTLED}""",
             f"DELETE FROM entries WHERE run_id IN {runs} AND NOT (kind = 'tool' AND {_IS_NEEDED})",
-            f"DELETE FROM waiters WHERE question_id IN (SELECT id {closed})",
             *(
                 f"DELETE FROM {table} WHERE run_id IN {runs}"
                 for table in ("attempts", "waiters", "waits", "deliveries")
             ),
-            f"DELETE {closed}",
+            # Another run that has waited on one of these forgets that itself, under its own lock, when it goes on.
+            f"DELETE FROM questions WHERE run_id IN {runs} AND decision IS NOT NULL",
             f"""UPDATE runs SET removed = CASE removed WHEN 'erased' THEN removed ELSE :how END, removed_seq = last_seq,
                 metadata = '{{}}', error = NULL, owner = NULL, tools = NULL, title = NULL, search = NULL,
                 version = version + 1 WHERE run_id IN {runs}""",

@@ -5,6 +5,7 @@ recorded whoever owns the run by then.
 """
 
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from durable_agent import policy, transcript
@@ -32,7 +33,9 @@ def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> C
     in_doubt = isinstance(verdict, Failure) and intent is not None and not verdict.harmless
     if attempt := tx.get(ATTEMPTS, (*ref, ruling.call.attempts)):
         how = "returned" if isinstance(verdict, Outcome) else "in-doubt" if in_doubt else "failed"
-        tx.update(attempt, ending=how, duration_ms=ending.duration_ms)
+        # The one attempt of a sub-agent spans all the resumes of its run.
+        since = tx.now - datetime.fromisoformat(attempt.started_at) if ruling.call.child else timedelta(0)
+        tx.update(attempt, ending=how, duration_ms=max(ending.duration_ms, since // timedelta(milliseconds=1)))
 
     if isinstance(verdict, Outcome):
         if intent and not _tell(tx, intent, policy.Succeeded(intent.attempt), by="its attempt"):
