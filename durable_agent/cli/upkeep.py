@@ -34,10 +34,33 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     return yes(dry_run(tenant_option(json_option(journal_option(command)))))
 
 
+def _engine_for(context: click.Context, _: click.Parameter, url: str | None) -> object:
+    if url is None:
+        return None
+    from sqlalchemy import NullPool, create_engine, exc
+
+    try:
+        engine = create_engine(url, poolclass=NullPool)
+        if engine.dialect.name == "sqlite" and not os.path.isfile(engine.url.database or ""):
+            raise FileNotFoundError  # Connecting would create it, and the real receipts would be left as they are.
+        engine.connect().close()
+    except (exc.SQLAlchemyError, ImportError, OSError, ValueError) as error:
+        raise click.BadParameter(
+            f"No database was reached with that SQLAlchemy URL ({type(error).__name__})."
+        ) from None
+    return engine
+
+
+_receipts_option = click.option(
+    "--receipts", metavar="URL", callback=_engine_for, help="Also the receipts of transaction= in this database."
+)
+
+
 @click.command()
 @click.option("--older-than", metavar="WHEN", required=True, help="A span such as 90d, or a time (UTC).")
+@_receipts_option
 @_guarded
-def prune(journal: Journal, older_than: str, tenant: Tenant, **flags: bool) -> None:
+def prune(journal: Journal, older_than: str, tenant: Tenant, receipts: object, **flags: bool) -> None:
     """Remove old, finished runs. Their keys still block repeats."""
     cutoff = parse_moment("--older-than", older_than)
     if cutoff > clock.now():
@@ -45,7 +68,7 @@ def prune(journal: Journal, older_than: str, tenant: Tenant, **flags: bool) -> N
 
     def act(dry_run: bool) -> Removal:
         # The cutoff that was shown must not move while a person thinks it over.
-        return journal.prune(max(clock.now() - cutoff, timedelta(0)), tenant=tenant, dry_run=dry_run)
+        return journal.prune(max(clock.now() - cutoff, timedelta(0)), tenant=tenant, dry_run=dry_run, receipts=receipts)
 
     def words(plan: Removal) -> str:
         return f"{plural(plan.runs, 'run')}{_of(tenant)} that finished before {moment(cutoff)}{_details(plan)}"
@@ -56,8 +79,11 @@ def prune(journal: Journal, older_than: str, tenant: Tenant, **flags: bool) -> N
 @click.command()
 @run_argument(required=False)
 @click.option("--thread", metavar="ID", help="Every run of this conversation.")
+@_receipts_option
 @_guarded
-def erase(journal: Journal, run_id: str | None, thread: str | None, tenant: Tenant, **flags: bool) -> None:
+def erase(
+    journal: Journal, run_id: str | None, thread: str | None, tenant: Tenant, receipts: object, **flags: bool
+) -> None:
     """Wipe the content of a run, a thread or a tenant.
 
     With --tenant alone, it wipes that whole tenant. Repeats stay blocked.
@@ -67,7 +93,7 @@ def erase(journal: Journal, run_id: str | None, thread: str | None, tenant: Tena
 
     def act(dry_run: bool) -> Removal:
         named, talk = ... if run_id is None else run_id, ... if thread is None else thread
-        return journal.erase(named, thread_id=talk, tenant=tenant, dry_run=dry_run)
+        return journal.erase(named, thread_id=talk, tenant=tenant, dry_run=dry_run, receipts=receipts)
 
     def words(plan: Removal) -> str:
         which = f" named {run_id!r}" if run_id else f" in thread {thread!r}" if thread else ""

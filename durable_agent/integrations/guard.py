@@ -260,7 +260,8 @@ class _Attempts:
             yield
         except self._call.signals as signal:
             # A tool can raise one after its effect, so it is a doubt unless `errors` says that nothing happened.
-            if not classify(signal, self.tool.options.errors).harmless:
+            # A transaction is rolled back, which says the same.
+            if not (self.tool.database or classify(signal, self.tool.options.errors).harmless):
                 raise
             self._signal = signal
             raise NotAppliedError(type(signal).__name__, retry_after=_NOT_SOON) from None

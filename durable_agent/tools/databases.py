@@ -5,6 +5,7 @@ SQLAlchemy's classes are recognised by name, so that a program without such a to
 
 import os
 import typing
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 _SOURCES = {f"sqlalchemy.{name}" for name in ("Engine", "AsyncEngine", "sessionmaker", "async_sessionmaker")}
 _HANDLES = ("Session", "AsyncSession", "Connection", "AsyncConnection")
+_ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""By engine and not by tool, since a guard makes a new tool for each call."""
 SOURCE_RULE = "a SQLAlchemy Engine, AsyncEngine, sessionmaker or async_sessionmaker"
 
 
@@ -40,11 +43,18 @@ class Database:
         names = lineage(source)
         self.is_async = not names.isdisjoint(("sqlalchemy.AsyncEngine", "sqlalchemy.async_sessionmaker"))
         self.makes_sessions = names.isdisjoint(("sqlalchemy.Engine", "sqlalchemy.AsyncEngine"))
-        self.id = ""
-        """That of its receipts table, as last seen. Empty until the database has been reached."""
         # A sessionmaker is often given its engine later, when the application starts.
         if not self.makes_sessions or source.kw.get("bind") or source.kw.get("binds"):
             self.engine()
+
+    @property
+    def id(self) -> str:
+        """That of its receipts table, as last seen. Empty until the database has been reached."""
+        return _ids.get(self._source, "")
+
+    @id.setter
+    def id(self, seen: str) -> None:
+        _ids[self._source] = seen
 
     def engine(self) -> Any:
         engine = self._source.kw.get("bind") if self.makes_sessions else self._source

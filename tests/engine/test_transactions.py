@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -23,6 +25,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from durable_agent import (
     Agent,
     Attachment,
+    Flow,
     InvalidInputError,
     Journal,
     PermanentError,
@@ -33,6 +36,7 @@ from durable_agent import (
     receipts_table,
     run_tool_sync,
     tool,
+    workflow,
 )
 from durable_agent.testing import ScriptedModel, call, crash_everywhere
 
@@ -437,6 +441,85 @@ def test_guarded_tool_finds_its_transaction_in_the_context(bank, path, style, fa
     guard = GuardCapability(journal=path, work_id="ticket", options=options)
     result = asyncio.run(pydantic_ai.Agent(TestModel(), tools=[function], capabilities=[guard]).run("Go."))
     assert ("credited" in result.output, bank.credited) == (True, ["ann"])
+
+
+def test_guarded_tool_that_asks_its_model_to_retry_is_rolled_back(bank, path):
+    pydantic_ai = pytest.importorskip("pydantic_ai")
+    from pydantic_ai.models.test import TestModel
+
+    from durable_agent.integrations.pydantic_ai import GuardCapability, guarded_call
+
+    then = failing(pydantic_ai.ModelRetry("Say it again."))
+
+    def write() -> str:
+        then(guarded_call().db.add(Credit(account="ann")) or guarded_call().db.flush())
+        return "credited"
+
+    options = {"write": {"transaction": sessionmaker(bank.connect())}}
+    guard = GuardCapability(journal=path, work_id="ticket", options=options)
+    result = asyncio.run(pydantic_ai.Agent(TestModel(), tools=[write], capabilities=[guard]).run("Go."))
+    assert ("Say it again." in str(result.all_messages()), bank.credited) == (True, ["ann"])
+
+
+def test_workflow_that_is_killed_among_concurrent_steps_writes_each_row_once(bank, journal_url):
+    names, calls = [f"n{n:02}" for n in range(20)], itertools.count()
+
+    def run(then):
+        step = bank.tool("orm", then)
+
+        @workflow
+        async def payroll(flow: Flow) -> int:
+            await flow.call("first", step, account="boss")
+            paid = await flow.map("pay", step, {name: {"account": name} for name in names}, concurrency=5)
+            return sum(outcome.usable for outcome in paid.values())
+
+        return payroll.run_sync(run_id="june", journal=journal_url)
+
+    for then in (die, lambda db: event.listen(db, "after_commit", die)):
+        assert exit_code(fork(lambda then=then: run(lambda db: next(calls) == 6 and then(db)))) == -signal.SIGKILL
+    assert run(lambda db: None).output == 20
+    assert bank.credited == ["boss", *names]
+
+
+@pytest.mark.only_on("postgres")
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_owner_that_is_out_of_touch_is_not_waited_for(bank, journal_url, postgres, has_begun):
+    """It has lost the journal but not the application's database, where it goes on with its attempt."""
+    (frozen, tell_frozen), engine, connections = os.pipe(), bank.connect(), itertools.count(1)
+
+    def freeze(_):
+        os.write(tell_frozen, b"!")
+        time.sleep(1.5)
+
+    if not has_begun:
+        event.listen(engine, "engine_connect", lambda connection: next(connections) == 2 and freeze(connection))
+    function = bank.tool(then=freeze if has_begun else lambda db: None, engine=engine, **KEYED)
+    with proxy_to(postgres.port) as proxy:
+        owner = fork(lambda: credit(function, journal_url.replace(f":{postgres.port}/", f":{proxy.port}/"), "lost"))
+        os.read(frozen, 1)
+        proxy.down = True
+        for link in proxy.links:
+            with suppress(OSError):
+                link.request.shutdown(socket.SHUT_RDWR)
+        outcome = credit(bank.tool(**KEYED), journal_url)
+        assert (outcome.category, bool(outcome.duplicate_of)) == ("ok", has_begun)
+        proxy.down = False
+        exit_code(owner)
+    os.close(frozen)
+    os.close(tell_frozen)
+    assert bank.credited == ["ann"]
+
+
+def test_command_line_erases_and_prunes_receipts(bank, path, tmp_path):
+    def command(*words, receipts=bank.url):
+        line = [sys.executable, "-m", "durable_agent", *words, "--yes", "--journal", path, "--receipts", receipts]
+        return subprocess.run(line, capture_output=True).returncode
+
+    credit(bank.tool(then=lambda db: "a private result"), path)
+    assert command("erase", "run", receipts=f"sqlite:///{tmp_path}/typo.db") == 2
+    assert command("erase", "run") == 0
+    assert "private" not in str(bank.sql("SELECT * FROM durable_agent_receipts"))
+    assert (command("prune", "--older-than", "0s"), receipts_of(bank)) == (0, [])
 
 
 def test_bad_combinations_fail_at_definition(tmp_path):

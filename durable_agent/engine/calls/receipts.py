@@ -50,7 +50,7 @@ def transaction_for(
 
     def body(handle: Any) -> Any:
         context = replace(setting.context(ruling.call.attempts, ruling), db=handle)
-        given = values | dict.fromkeys(handles, handle)
+        given = values | dict.fromkeys(handles, handle) if handles else values  # A guard's are no plain dict.
         return to_the_end(tool.parameters.bind(observing.probe.tool(tool), given, lambda: context))
 
     wants_session = any("Session" in kind for kind in handles.values()) if handles else tool.database.makes_sessions
