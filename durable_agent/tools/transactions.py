@@ -127,13 +127,12 @@ class ToolTransaction:
                 raise receipts.Undecidable("the database could not be reached before")
             return receipts.begin(self._connection, self._claim)
         except Exception as error:
-            # The table may have been dropped or replaced. The next attempt looks for it again.
-            self._database.id = ""
-            if isinstance(error, receipts.Undecidable):
-                raise NotAppliedError(f"The attempt was not made: {error}.") from None
-            if re.search(f"no such table: {receipts.TABLE}|{receipts.TABLE}. does not exist", str(error)):
-                raise NotAppliedError("The attempt was not made: its receipts table is gone.") from error
-            raise
+            is_gone = re.search(f"no such table: {receipts.TABLE}|{receipts.TABLE}. does not exist", str(error))
+            if not (is_gone or isinstance(error, receipts.Undecidable)):
+                raise
+            self._database.id = ""  # The table may have been dropped or replaced, so the next attempt looks for it.
+            why = "its receipts table is gone" if is_gone else error
+            raise NotAppliedError(f"The attempt was not made: {why}.") from None
 
     def _commit(self, value: Any) -> Committed:
         if self._has_ended:

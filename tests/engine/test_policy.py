@@ -15,6 +15,7 @@ from durable_agent.policy import (
     Attempt,
     BackOff,
     CallState,
+    CheckReceipt,
     ClearDoubt,
     Effect,
     Facts,
@@ -128,11 +129,41 @@ STATES = {
     "done": {Attempt, BackOff, AskPermission, Report, Reuse},
     "abandoned": {Attempt, BackOff, AskPermission, Report},
 }
+WITH_RECEIPT = {
+    "executing": {WaitForOriginal, CheckReceipt, ClearDoubt, AskAboutDoubt},
+    "overdue": {CheckReceipt, ClearDoubt, AskAboutDoubt},
+    "doubt": {CheckReceipt, ClearDoubt, AskAboutDoubt},
+}
 
 
 def test_every_state_and_action_is_enumerated():
     assert set(STATES) == set(get_args(policy.State))
-    assert set().union(*STATES.values()) == set(get_args(Action)) - {Park, Strand, WaitForAnswer}  # Those are below.
+    seen = set().union(*STATES.values(), *WITH_RECEIPT.values())
+    assert seen == set(get_args(Action)) - {Park, Strand, WaitForAnswer}  # Those are below.
+
+
+@pytest.mark.parametrize("state", WITH_RECEIPT)
+def test_only_a_void_receipt_frees_an_attempt_that_began_with_a_transaction(state):
+    seen, receipt = set(), policy.Receipt("database", "2030-01-01T00:00:00.000Z")
+    for call, effect in product(CALLS, effects_in(state)):
+        rules, begun = Rules("reuse", database="database"), effect._replace(receipt=receipt)
+        action = policy.decide(rules, call, Facts(), begun, NOW)
+        seen.add(type(action))
+        if state == "executing" and not effect.lost and effect.deadline != NOW - TICK:
+            assert action == WaitForOriginal()
+        elif not call.inquiry or call.inquiry.attempt != effect.attempt:
+            assert action == CheckReceipt()
+        elif call.inquiry.not_done:
+            assert action == ClearDoubt(is_voided=True)
+        else:
+            assert type(action) is AskAboutDoubt
+        # A deploy has added the option, or removed it.
+        for deployed in (
+            policy.decide(rules, call, Facts(), effect, NOW),
+            policy.decide(Rules(), call, Facts(), begun, NOW),
+        ):
+            assert type(deployed) in (WaitForOriginal, AskAboutDoubt)
+    assert seen == WITH_RECEIPT[state]
 
 
 @pytest.mark.parametrize("state", STATES)

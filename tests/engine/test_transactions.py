@@ -483,13 +483,14 @@ def test_workflow_that_is_killed_among_concurrent_steps_writes_each_row_once(ban
 
 @pytest.mark.only_on("postgres")
 @pytest.mark.parametrize("has_begun", [False, True])
-def test_owner_that_is_out_of_touch_is_not_waited_for(bank, journal_url, postgres, has_begun):
-    """It has lost the journal but not the application's database, where it goes on with its attempt."""
+def test_owner_that_is_out_of_touch_is_not_waited_for(bank, journal_url, postgres, has_begun, monkeypatch):
+    """On another machine, it has lost the journal but not the application's database, and goes on with its attempt."""
+    monkeypatch.setattr("durable_agent.journal.storage.postgres.backend._local_fate", lambda owner: "lost")
     (frozen, tell_frozen), engine, connections = os.pipe(), bank.connect(), itertools.count(1)
 
     def freeze(_):
         os.write(tell_frozen, b"!")
-        time.sleep(1.5)
+        time.sleep(2)
 
     if not has_begun:
         event.listen(engine, "engine_connect", lambda connection: next(connections) == 2 and freeze(connection))
