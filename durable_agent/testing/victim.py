@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class Victim:
         self._deadline = time.monotonic() + timeout
         self._counts: Counter[str] = Counter()
         self._skipped = 0.0
+        self._id = uuid.uuid4().hex
 
     def call(self, run: Callable[[], object]) -> End:
         self._log.write_bytes(b"")
@@ -131,6 +133,7 @@ class Victim:
             try:
                 with skip_backoff() if self._skip_waits else nullcontext():
                     probes.watch_boundaries(cross, lambda tool: tell("effect", tool))
+                    probes.keep_receipts_apart(self._id)
                     if self._skip_waits:
                         probes.skip_long_sleeps(self._skipped, lambda seconds: tell("skipped", seconds))
                     run()
