@@ -119,6 +119,12 @@ class CallEntry(NamedTuple):
     original_run_id: str | None = None
     original_seq: int | None = None
     erased: int = 0
+    blocks: str | None = None
+    received: str | None = None
+    undo_mark: int | None = None
+    undo_facts: str | None = None
+    undo: Literal["undone", "standing", "kept", "unknown", "stand-in"] | None = None
+    undoes: str | None = None
     start_seq: int | None = None
     end_seq: int | None = None
     duration_ms: int | None = None
@@ -138,6 +144,10 @@ class CallEntry(NamedTuple):
     @property
     def duplicate_of(self) -> CallRef | None:
         return CallRef(self.original_run_id, self.original_seq or 0) if self.original_run_id else None
+
+    @property
+    def undo_of(self) -> CallRef | None:
+        return CallRef(*json.loads(self.undoes)) if self.undoes else None
 
     @property
     def unseen_calls(self) -> list[Unseen]:
@@ -171,6 +181,7 @@ NoteKind = Literal[
     "crashed",
     "failed",
     "completed",
+    "undoing",
     "cancelled",
 ]
 

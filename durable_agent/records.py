@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from durable_agent import clock
 
 Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", "unknown-tool", "not-run", "unknown"]
-Reason = Literal["unknown-outcome", "approval", "repeat"]
+Reason = Literal["unknown-outcome", "approval", "repeat", "undo"]
 Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
 Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
 Kind = Literal["agent", "workflow", "sub-agent", "tool"]
@@ -30,6 +30,7 @@ DECISIONS: dict[Reason, dict[Decision, str]] = {
     },
     "approval": _PERMISSION,
     "repeat": _PERMISSION,
+    "undo": {"approve": "undo it", "deny": "leave the effect standing; go on without undoing it"},
 }
 
 
@@ -149,6 +150,8 @@ class RunInfo:
     kind: Kind = "agent"
     """A run of kind "tool" was started by `run_tool`."""
     parent_run_id: str | None = None
+    is_undoing: bool = False
+    """It was cancelled with `undo=True`. Its status becomes "cancelled" once its effects are undone."""
 
     @property
     def is_due(self) -> bool:
@@ -236,6 +239,10 @@ class TimelineEntry:
     """Of a call to a sub-agent."""
     step: str | None = None
     """The name of a workflow's step."""
+    undo: Literal["undone", "standing", "unknown"] | None = None
+    """What an undoing has made of this call's effect. It is "unknown" if nobody can tell whether the undo happened."""
+    undoes: CallRef | None = None
+    """Of an undo: the call whose effect it takes back, in this run or in one below it."""
 
 
 @dataclass(frozen=True, slots=True)

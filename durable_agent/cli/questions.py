@@ -29,6 +29,7 @@ ASKS: dict[Reason, str] = {
     "unknown-outcome": "did this happen?",
     "approval": "may this run?",
     "repeat": "may this run a second time?",
+    "undo": "may this undo run?",
 }
 _ID = click.IntRange(0, 2**63 - 1)
 

@@ -19,7 +19,7 @@ _BATCH = 5000
 
 
 def upgrade() -> None:
-    for name in ("due_at_once", "has_unknown", "restored", "stranded", "asleep"):
+    for name in ("due_at_once", "has_unknown", "restored", "stranded", "asleep", "undoing"):
         op.add_column("runs", _count(name))
     op.add_column("entries", sa.Column("defaults", sa.Text()))
     op.add_column("entries", _count("waived"))
@@ -30,7 +30,11 @@ def upgrade() -> None:
     op.add_column("entries", sa.Column("original_seq", sa.Integer()))
     for name in ("waiting", "erased", "questioned"):
         op.add_column("entries", _count(name))
-    op.add_column("entries", sa.Column("step", sa.Text()))
+    for name in ("step", "blocks", "received"):
+        op.add_column("entries", sa.Column(name, sa.Text()))
+    op.add_column("entries", sa.Column("undo_mark", sa.BigInteger()))
+    for name in ("undo_facts", "undo", "undoes"):
+        op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
@@ -62,12 +66,17 @@ def upgrade() -> None:
         UPDATE waits SET root_run_id = coalesce(r.root_run_id, r.run_id) FROM runs r WHERE r.run_id = waits.run_id
     """)
     _type_entries(op.get_bind())
+    op.execute("""
+        UPDATE entries SET undo_facts = '[true,null,[]]' WHERE (run_id, seq) IN (
+            SELECT original_run_id, original_seq FROM entries WHERE original_run_id <> run_id)
+    """)
     _list_attempts(op.get_bind())
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
 
     is_step = sa.text("step IS NOT NULL")
     op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
+    _partial_index("calls_by_undo_mark", "entries", "undo_mark", "undo_mark IS NOT NULL")
     op.create_index("waits_in_tree", "waits", ["root_run_id", "name"])
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")

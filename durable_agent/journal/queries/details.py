@@ -17,6 +17,12 @@ from durable_agent.records import Attempt, Branch, CallRef, Evidence, Note, RunI
 
 # Not the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
 _WITH_STATUS = codec.joined(ENTRIES, codec.values(formats.ENTRY_STATUS))
+_UNDO_SHOWN: dict[str | None, Any] = {
+    "undone": "undone",
+    "standing": "standing",
+    "kept": "standing",
+    "unknown": "unknown",
+}
 _STOPS = ("paused", "failed", "cancelled", "interrupted", "crashed", "resumed")
 
 
@@ -164,4 +170,6 @@ def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> Timeline
         policy.Effect(str(call.effect), generation=call.generation or 0).provider_key if call and was_sent else None,
         call and call.child,
         call and call.step,
+        _UNDO_SHOWN.get(call.undo) if call else None,
+        call and call.undo_of,
     )

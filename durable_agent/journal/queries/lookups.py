@@ -101,6 +101,7 @@ def infos(db: Db, found: Sequence[Run], live: set[str] | None = None) -> list[Ru
             run.title or "",
             run.kind,
             run.parent_run_id,
+            bool(run.undoing),
         )
         for run in found
     ]

@@ -55,6 +55,12 @@ CREATE TABLE entries (
 	erased INTEGER DEFAULT 0 NOT NULL,
 	questioned INTEGER DEFAULT 0 NOT NULL,
 	step TEXT,
+	blocks TEXT,
+	received TEXT,
+	undo_mark BIGINT,
+	undo_facts TEXT,
+	undo TEXT,
+	undoes TEXT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
@@ -124,6 +130,7 @@ CREATE TABLE runs (
 	restored INTEGER DEFAULT 0 NOT NULL,
 	stranded INTEGER DEFAULT 0 NOT NULL,
 	asleep INTEGER DEFAULT 0 NOT NULL,
+	undoing INTEGER DEFAULT 0 NOT NULL,
 	version BIGINT DEFAULT 1 NOT NULL,
 	PRIMARY KEY (id)
 );
@@ -175,6 +182,7 @@ CREATE TABLE writers (
 	commits BIGINT DEFAULT 0 NOT NULL,
 	PRIMARY KEY (owner)
 );
+CREATE INDEX calls_by_undo_mark ON entries (undo_mark) WHERE undo_mark IS NOT NULL;
 CREATE UNIQUE INDEX one_open_question_per_call ON questions (run_id, seq) WHERE decision IS NULL;
 CREATE INDEX open_doubts ON questions (work) WHERE decision IS NULL AND reason = 'unknown-outcome';
 CREATE INDEX questions_by_call ON questions (run_id, seq);

@@ -44,6 +44,7 @@ class Run(NamedTuple):
     restored: int = 0
     stranded: int = 0
     asleep: int = 0
+    undoing: int = 0
     removed: Literal["pruned", "erased"] | None = None
 
     @property
@@ -232,7 +233,7 @@ CALLS = Table(
     CallEntry,
     _PLACE,
     head=RUNS,
-    content=("args", "content", "data", "defaults", "unreadable", "step"),
+    content=("args", "content", "data", "defaults", "unreadable", "step", "blocks", "received"),
     columns={"effect": "work"},
     where="e.kind = 'tool'",
     is_open=lambda call: not call.category,
@@ -289,6 +290,7 @@ OPEN_CALLS_FOR_EFFECT = Lookup(
         AND e.run_id IN (SELECT run_id FROM runs WHERE status IN ('running', 'paused', 'failed'))""",
     test=CALLS.is_open,
 )
+CALLS_BY_UNDO_MARK = Lookup(CALLS, "undo_mark", locked="mark")
 QUESTION_BY_ID = Lookup(QUESTIONS, "id")
 QUESTIONS_OF_CALL = Lookup(QUESTIONS, *_PLACE)
 OPEN_QUESTIONS = Lookup(QUESTIONS, "run_id", where="q.decision IS NULL", test=lambda asked: not asked.decision)

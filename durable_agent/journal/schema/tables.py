@@ -75,6 +75,7 @@ runs = Table(
     _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
     _count("stranded"),  # Some version of the agent could not continue the run.
     _count("asleep"),  # It has paused, and resuming it cannot change anything until it is due.
+    _count("undoing"),  # It is cancelled, and executes only to undo its effects. See `transitions/undoing.py`.
     _version(),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
@@ -142,6 +143,15 @@ entries = Table(
     _count("erased"),  # The call is kept for its key, without its arguments and its result.
     _count("questioned"),  # A question has been asked about the call.
     _text("step"),  # The name of a workflow's step.
+    _text("blocks"),  # The names of the `undo_on_failure` blocks around the step.
+    _text("received"),  # If the tool has an undo, the values that it got and that the undo needs. See `tools/undo.py`.
+    Column("undo_mark", BigInteger),  # By this hash a direct call of the tool's undo finds the call.
+    _text("undo_facts"),  # Other calls that bear on undoing this one. See `transitions/undos.py`.
+    # What an undoing has made of the effect: 'undone', 'standing' (it has no undo), 'kept' (by a person) or 'unknown'.
+    # A 'stand-in' has no effect of its own, and only settles a doubt of a cancelled run below.
+    _text("undo"),
+    _text("undoes"),  # The call whose effect this one undoes.
+    _index("calls_by_undo_mark", "undo_mark", where="undo_mark IS NOT NULL"),
     _index("steps_by_end", "run_id", "end_seq", where="step IS NOT NULL"),
 )
 
