@@ -18,6 +18,12 @@ ANY_APP = "MODULE:AGENT"
 
 CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
 
+UNDO_STATES = {
+    "undone": "Its effect was undone.",
+    "standing": "Its effect was left standing.",
+    "unknown": "Nobody can tell whether its effect was undone.",
+}
+
 
 def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:
     name, *options = (_quote(str(word)) for word in words)

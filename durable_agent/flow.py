@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 from pydantic import ValidationError
 
@@ -27,15 +27,29 @@ from durable_agent.tools.waits import WaitFor, WaitUntil
 
 P = ParamSpec("P")
 R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
 K = TypeVar("K", bound=Hashable)
 When = datetime | timedelta | float
 
 
-class _WithContext(Protocol[R_co]):
-    """No type can say "these parameters but for that one", so the arguments of such a tool are checked when it runs."""
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+    from sqlalchemy.orm import Session
 
-    def __call__(self, *args: Any, ctx: ToolContext[Any], **kwargs: Any) -> R_co: ...
+    class _Filled(ToolContext[Any], Connection, Session, AsyncConnection, AsyncSession):  # type: ignore[misc]
+        """Fits each kind of parameter that the engine fills in."""
+
+    # A type can leave out a function's first parameter, but no later one. So for a tool that has a filled parameter
+    # further on, only the result is inferred, and the arguments are checked when the step runs.
+    _FilledLater: TypeAlias = (
+        Callable[Concatenate[Any, _Filled, ...], R]
+        | Callable[Concatenate[Any, Any, _Filled, ...], R]
+        | Callable[Concatenate[Any, Any, Any, _Filled, ...], R]
+        | Callable[Concatenate[Any, Any, Any, Any, _Filled, ...], R]
+        | Callable[Concatenate[Any, Any, Any, Any, Any, _Filled, ...], R]
+        | Callable[Concatenate[Any, Any, Any, Any, Any, Any, _Filled, ...], R]
+        | Callable[Concatenate[Any, Any, Any, Any, Any, Any, Any, _Filled, ...], R]
+    )
 
 
 @tool(side_effect=False, name="sleep")
@@ -77,13 +91,21 @@ class Flow(Generic[Deps]):
         return deps
 
     @overload
-    async def call(self, name: str, tool: _WithContext[Awaitable[R]], /, *args: Any, **kwargs: Any) -> R: ...
-    @overload
-    async def call(self, name: str, tool: _WithContext[R], /, *args: Any, **kwargs: Any) -> R: ...
-    @overload
     async def call(self, name: str, tool: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
     @overload
     async def call(self, name: str, tool: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    async def call(
+        self, name: str, tool: Callable[Concatenate["_Filled", P], Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    @overload
+    async def call(
+        self, name: str, tool: Callable[Concatenate["_Filled", P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    @overload
+    async def call(self, name: str, tool: "_FilledLater[Awaitable[R]]", /, *args: Any, **kwargs: Any) -> R: ...
+    @overload
+    async def call(self, name: str, tool: "_FilledLater[R]", /, *args: Any, **kwargs: Any) -> R: ...
     async def call(self, name: str, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a tool, with all of its options. Its result is recorded as JSON and read back into its return type."""
         await self._admit(name)

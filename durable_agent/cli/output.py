@@ -19,7 +19,7 @@ _COLOURS = {
     **dict.fromkeys(["completed", "ok"], "green"),
     **dict.fromkeys(["running", "started", "in-flight", "queued", "resumed", "waiting"], "cyan"),
     **dict.fromkeys(["paused", "in-doubt", "to-approve", "unknown", "attempt"], "yellow"),
-    **dict.fromkeys(["decision", "duplicate", "recovered", "released"], "magenta"),
+    **dict.fromkeys(["decision", "duplicate", "recovered", "released", "undone"], "magenta"),
     **dict.fromkeys(["crashed", "failed", "transient", "permanent", "malformed", "unknown-tool"], "red"),
 }
 

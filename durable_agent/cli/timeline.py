@@ -9,7 +9,8 @@ import click
 from durable_agent import Usage
 from durable_agent.cli.output import fold, paint, state
 from durable_agent.cli.times import duration
-from durable_agent.records import Attempt, Note, TimelineEntry
+from durable_agent.commands import UNDO_STATES
+from durable_agent.records import Attempt, CallRef, Note, TimelineEntry
 from durable_agent.text import named, plural, shorten, to_json
 
 _LONGEST_TEXT = 200
@@ -97,13 +98,21 @@ def _step(entry: TimelineEntry) -> Row:
     if entry.kind == "tool":
         label = (entry.category or entry.status).replace("awaiting-approval", "to-approve")
         lines = [call_text(entry.tool, entry.args, entry.step), *([f"-> {entry.content}"] if entry.content else [])]
+    if entry.undo:
+        label = "undone" if entry.undo == "undone" else label
+        lines.append(UNDO_STATES[entry.undo])
+    if undone := entry.undoes:
+        measures.append(f"undoes {_call(undone, entry)}")
     if entry.child_run_id:
         measures.append(f"run {entry.child_run_id}")
     if original := entry.duplicate_of:
         label = "duplicate"
-        elsewhere = f" of run {original.run_id!r}" * (original.run_id != entry.run_id)
-        measures.append(f"repeats call {original.seq}{elsewhere}")
+        measures.append(f"repeats {_call(original, entry)}")
     return Row(entry.seq, entry.started_at, label, lines, ", ".join(filter(None, measures)))
+
+
+def _call(other: CallRef, seen_from: TimelineEntry) -> str:
+    return f"call {other.seq}" + f" of run {other.run_id!r}" * (other.run_id != seen_from.run_id)
 
 
 def story(note: Note) -> list[str]:

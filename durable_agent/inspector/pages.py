@@ -82,6 +82,8 @@ def run(visit: Visit) -> Response:
         usage=tree[own].usage,
         tree=tree[first_branch : first_branch + _BRANCHES],
         family=len(tree),
+        undone=sum(entry.undo == "undone" for entry in entries),
+        standing=[entry for entry in entries if entry.undo in ("standing", "unknown")],
         started=entries[0] if entries and entries[0].args is not None else None,
         returned=next((note for note in notes if note.kind == "output"), None),
         root=root,

@@ -24,7 +24,9 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.filters.update(display.FILTERS)
-_templates.globals.update(DECISIONS=DECISIONS, CALL_AGAIN=commands.CALL_AGAIN, awaited=commands.awaited)
+_templates.globals.update(
+    DECISIONS=DECISIONS, UNDO_STATES=commands.UNDO_STATES, CALL_AGAIN=commands.CALL_AGAIN, awaited=commands.awaited
+)
 
 
 @dataclass(frozen=True, slots=True)

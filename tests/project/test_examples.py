@@ -1,11 +1,14 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+
+from durable_agent.testing import crash_everywhere
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ONE_REFUND = "Ledger for ORD-7788: 1 refund (RF-1), $49.99 in all"
@@ -107,3 +110,59 @@ def test_payout_waits_across_a_restart_and_takes_its_webhook_once(tmp_path):
 
     assert "transfer waits for settled-P-1" in output
     assert output.endswith("  accepted: True\n  accepted: False\nThe bank says: settled\nTransfers: 1\n")
+
+
+UNDONE = "hold, charge, refund, release; seats held: 0; charged: $0.00"
+
+
+def test_trip_is_undone_through_a_kill_before_the_undo_and_one_inside_it(tmp_path):
+    output = run_example(tmp_path, "trip.py")
+
+    assert re.findall(r"(SIGKILL|exit code \d+); ledger: (.*)", output) == [
+        ("SIGKILL", "hold, charge; seats held: 1; charged: $480.00"),
+        ("SIGKILL", "hold, charge, refund; seats held: 1; charged: $0.00"),
+        ("exit code 0", UNDONE),
+    ]
+    assert "Not booked: the hotel step failed." in output
+
+
+def test_trip_ends_at_zero_wherever_it_is_killed(tmp_path):
+    trip = runpy.run_path(str(EXAMPLES / "trip.py"))
+    provider = trip["Provider"](tmp_path / "ledger.db")
+
+    report = crash_everywhere(
+        trip["book_trip"],
+        args={"trip": "lisbon", "cents": 48_000},
+        deps=provider,
+        reset=lambda: provider.ledger.unlink(missing_ok=True),
+        check=lambda point: provider.statement() == UNDONE,
+    )
+
+    assert {(point.status, point.reached) for point in report.points} == {("completed", True)}
+    assert {"after tool refund", "before tool release_flight"} <= {point.name for point in report.points}
+
+
+def test_payroll_pays_and_books_each_of_500_once_through_three_kills(tmp_path):
+    output = run_example(tmp_path, "payroll.py")
+
+    ends = re.findall(r"(SIGKILL|exit code 0); (\d+) transfers for \2 employees, (\d+) payments for \3 ", output)
+    assert [ending for ending, _, _ in ends] == ["exit code 0", *["SIGKILL"] * 3, "exit code 0"]
+    assert (ends[0][1:], ends[-1][1:]) == (("0", "0"), ("500", "500"))
+    assert "paid=500 cents=150125250 unpaid=[]" in output
+    assert output.endswith("Open questions: 0.\n")
+
+
+def test_payroll_asks_only_for_its_approval_wherever_it_is_killed(tmp_path):
+    payroll = runpy.run_path(str(EXAMPLES / "payroll.py"))
+
+    report = crash_everywhere(
+        payroll["build"](tmp_path, employees=3),
+        args={"month": "2026-06"},
+        answer="approve",
+        reset=lambda: payroll["set_up"](tmp_path),
+        check=lambda point: payroll["statement"](tmp_path) == "3 transfers for 3 employees, 3 payments for 3 employees",
+    )
+
+    asked = {(point.status, *(question.step for question in point.answered)) for point in report.points}
+    assert asked == {("completed", "sign-off")}
+    assert {"after tool pay #3", "after tool book #3"} <= {point.name for point in report.points if point.reached}
