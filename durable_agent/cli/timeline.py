@@ -58,13 +58,14 @@ class Timeline:
         if row.at and (self._day is None or row.at.date() > self._day):
             self._day = row.at.date()
             yield paint(f" SEQ  {self._day} (UTC)", dim=True)
-        body = [part for line in row.lines for part in fold(line, _MARGIN)]
-        body += [paint(part, dim=True) for part in fold(row.measures, _MARGIN) if part]
+        margin = _MARGIN + max(len(str(row.seq)) - 4, 0)
+        body = [part for line in row.lines for part in fold(line, margin)]
+        body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
         first, *rest = body or [""]
         time = f"{row.at:%H:%M:%S}" if row.at else ""
         label = state(row.label) + " " * (12 - len(row.label))
         yield f"{row.seq:>4}  {paint(time.ljust(8), dim=True)}  {label}  {first}"
-        yield from (" " * _MARGIN + line for line in rest)
+        yield from (" " * margin + line for line in rest)
 
 
 def call_text(tool: str | None, args: dict[str, Any] | None, step: str | None = None) -> str:
