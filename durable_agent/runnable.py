@@ -11,6 +11,7 @@ from durable_agent.engine.ownership import RUN_RETRY
 from durable_agent.engine.runtime.session import outlast
 from durable_agent.events import Event
 from durable_agent.journal.transitions.runs import RunSpec
+from durable_agent.keywords import CallKeywords
 from durable_agent.launch import launch
 from durable_agent.records import Output, RunResult
 from durable_agent.tools.definition import Tool
@@ -56,7 +57,10 @@ def driver_of(runnable: Runnable[Any]) -> Driver:
 
 
 def keywords_of(runnable: Runnable[Any]) -> list[str]:
-    return list(runnable._keywords.__annotations__)
+    """The keywords of a run. After the id come those that say what it is to do."""
+    common = CallKeywords.__annotations__
+    own = [name for name in runnable._keywords.__annotations__ if name not in common]
+    return ["run_id", *own, *(name for name in common if name != "run_id")]
 
 
 def differences(first: Runnable[Any], second: Runnable[Any]) -> list[str]:

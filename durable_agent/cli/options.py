@@ -131,7 +131,7 @@ def decode(source: str, data: bytes) -> str:
 
 def as_text(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
     """The callback for words that get journaled. With "$(cat FILE)" they can be in any encoding, as stdin can."""
-    return typed and decode(param.get_error_hint(ctx).strip("'"), typed.encode(errors="surrogateescape"))
+    return typed and decode(param.get_error_hint(ctx).strip("'[]"), typed.encode(errors="surrogateescape"))
 
 
 def read_stdin() -> str:
