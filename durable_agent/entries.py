@@ -163,6 +163,17 @@ class CallEntry(NamedTuple):
         return bool(self.category or self.attempts)
 
     @property
+    def is_engines(self) -> bool:
+        """Whether an undoing has made it, and no model or workflow."""
+        return bool(self.undoes) or self.undo == "stand-in"
+
+    @property
+    def has_acted(self) -> bool:
+        """Whether it has ended with an effect that happened or may have, other than an undo or a duplicate."""
+        is_own = not (self.duplicate_of or self.is_engines)
+        return bool(self.effect and self.category in ("ok", "unknown") and is_own)
+
+    @property
     def is_abandoned(self) -> bool:
         return self.category == "unknown" and (self.content or "").startswith(f"[unknown] {GIVEN_UP}")
 

@@ -99,6 +99,11 @@ def _told_of(call: CallEntry, original: CallEntry) -> tuple[Result | None, str]:
     return original.result, preface + " Result: " * bool(original.result)
 
 
+def undone(call: CallEntry, news: str) -> CallEntry:
+    """How later runs of a thread see a call whose effect has been taken back."""
+    return call._replace(content=f"[undone] {news} At the time, the call gave: {call.content}")
+
+
 def left_open(call: CallEntry, may_have_happened: bool, fate: RunFate) -> CallEntry:
     """How later runs of a thread see a call that its own run never finished."""
     if call.waiting:

@@ -47,7 +47,10 @@ def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Too
     # Nobody knows which tools a workflow will call.
     acts = not driver.model or any(inner.acts for inner in driver.tools.values())
     run = partial(_run_child, made.name, driver, prompt_for)
-    made.function, made.delegation = refuse, Delegation(run, acts, driver.thread_tool, driver.model is not None)
+    made.function, made.delegation = (
+        refuse,
+        Delegation(run, acts, driver.thread_tool, driver.model is not None, driver.recall),
+    )
     return made
 
 

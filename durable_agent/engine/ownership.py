@@ -15,12 +15,14 @@ from durable_agent.engine.driver import Driver
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Setting
+from durable_agent.engine.undoing import undo_run
 from durable_agent.errors import (
     CodeChangedError,
     DurableAgentError,
     JournalError,
     ModelError,
     RunBusyError,
+    RunCancelledError,
     TransientError,
 )
 from durable_agent.events import RunFailed
@@ -50,6 +52,13 @@ class Standing(NamedTuple):
 
 async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Standing) -> RunResult[Any]:
     """Claim the run and have the driver continue it. A completed run gives its recorded result."""
+    while not (result := await _execute(session, spec, driver, standing)):
+        pass
+    return result
+
+
+async def _execute(session: Session, spec: RunSpec, driver: Driver, standing: Standing) -> RunResult[Any] | None:
+    """None if the run was cancelled with `undo=True` meanwhile, so that its caller is to take it again to undo it."""
     claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
     if not claim.tenure:
@@ -61,7 +70,8 @@ async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Sta
     setting = None
     try:
         runs.check_thread(spec._replace(thread_id=claim.thread_id))
-        await session.replay_events()
+        if not (session.listener and session.listener.after):
+            await session.replay_events()
         budget = Budget(spec.run_id, driver.limits, claim, standing.above, driver.model)
         root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
@@ -90,6 +100,8 @@ async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Sta
                 ancestry.holding(session.store, spec.run_id),
                 observing.RunWatch(spec.agent, driver.model, setting, claim),
             ):
+                if claim.tenure.is_undoing:
+                    await undo_run(setting, driver, claim)
                 return await driver.run(setting, claim)
     except BaseException as error:
         if not session.released:
@@ -98,7 +110,9 @@ async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Sta
             # A worker has no caller to hand a tool's SystemExit to, and would meet it again at once.
             left = not isinstance(error, Exception) and (not spec.only_if_due or _is_stopped(session, error))
             again = spec.only_if_due if left else passing
-            await _release(session, claim.tenure, error, left, standing.retry if again else None)
+            is_to_be_undone = await _release(session, claim.tenure, error, left, standing.retry if again else None)
+            if is_to_be_undone and isinstance(error, RunCancelledError):
+                return None
         raise
 
 
@@ -140,7 +154,7 @@ def _rulings_in(result: Any) -> Iterator[Ruling]:
             yield from _rulings_in(part)
 
 
-async def _release(session: Session, tenure: Tenure, error: BaseException, left: bool, retry: Retry | None) -> None:
+async def _release(session: Session, tenure: Tenure, error: BaseException, left: bool, retry: Retry | None) -> bool:
     # The messages of foreign exceptions may carry credentials, and the journal is read by many.
     why = type(error).__name__ + (f": {credentials.redact(str(error))}" if isinstance(error, DurableAgentError) else "")
     failed = None if left else why
@@ -152,5 +166,6 @@ async def _release(session: Session, tenure: Tenure, error: BaseException, left:
         session.store.owe(runs.release, tenure, failed, retry, wait)
         if failed and session.listener:
             session.listener.put(RunFailed(run_id=tenure.run_id, error=failed))
-    else:
-        await session.write(runs.release, tenure, failed, retry, wait, isinstance(error, CodeChangedError), owed=True)
+        return False
+    stranded = isinstance(error, CodeChangedError)
+    return await session.write(runs.release, tenure, failed, retry, wait, stranded, owed=True)

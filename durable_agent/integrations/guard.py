@@ -260,7 +260,8 @@ class _Attempts:
             yield
         except self._call.signals as signal:
             # A tool can raise one after its effect, so it is a doubt unless `errors` says that nothing happened.
-            if not classify(signal, self.tool.options.errors).harmless:
+            # A transaction is rolled back, which says the same.
+            if not (self.tool.database or classify(signal, self.tool.options.errors).harmless):
                 raise
             self._signal = signal
             raise NotAppliedError(type(signal).__name__, retry_after=_NOT_SOON) from None
@@ -281,6 +282,8 @@ class _Attempts:
             if self._signal:
                 raise self._signal
             return Reply(outcome.observation, failed=True)
+        if self.tool.database and outcome.duplicate_of:
+            self.returned = None  # It may come from an attempt that was rolled back.
         return self.returned or Reply(outcome.observation if outcome.result is None else outcome.result)
 
 

@@ -12,6 +12,7 @@ from durable_agent import forms
 from durable_agent.tools import defaults, identity
 from durable_agent.tools.context import MakeContext
 from durable_agent.tools.definition import Tool
+from durable_agent.tools.given import as_json
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.json_schema import SchemaParameters
 from durable_agent.tools.reading import ABSENT, Sparse, parts_of
@@ -44,6 +45,7 @@ class ForeignParameters:
         self._validator, self._injected, self._whole = validator, injected, whole
         fields = schema.get("properties", {})
         self.names = tuple(fields)
+        self.handles: dict[str, str] = {}
         self.defaults = {name: f["default"] for name, f in fields.items() if isinstance(f, dict) and "default" in f}
 
     @classmethod
@@ -88,6 +90,12 @@ class ForeignParameters:
         """If not, the framework's validation gives the tool other values than ours gives the hooks."""
         first, second = (defaults.trace(self.validate(arguments), arguments_of(arguments)) for _ in range(2))
         return first == second
+
+    def type_of(self, name: str) -> Any:
+        return Any
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        return self.validate(as_json(values, "args"))
 
     def bind(self, function: Callable[..., Any], values: Json, context: MakeContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from types import EllipsisType
 from typing import (
+    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -21,6 +22,7 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
     overload,
 )
 
@@ -29,11 +31,17 @@ from durable_agent.entries import Outcome
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
 from durable_agent.records import Window
+from durable_agent.tools import databases, undo_pairs
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
-from durable_agent.tools.parameters import Parameters, parameters_of, signature_of
+from durable_agent.tools.parameters import Parameters, is_unbound_method, parameters_of, signature_of
 from durable_agent.tools.retry import Retry
 from durable_agent.tools.secrecy import secrecy_of
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+    from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
+    from sqlalchemy.orm import sessionmaker
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -46,7 +54,7 @@ Key = str | tuple[str, ...] | Callable[[Args], Any]
 # Stripe forgets a key after 24 hours, and the last retry needs time to arrive.
 _PROVIDERS_REMEMBER = timedelta(hours=23)
 _YEAR = timedelta(days=365)
-EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover")
+EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover", "undo", "transaction")
 
 
 class ToolKeywords(TypedDict, total=False):
@@ -56,7 +64,9 @@ class ToolKeywords(TypedDict, total=False):
     idempotency_window: Window | None
     retry_safe: bool | timedelta
     recover: Hook | None
+    undo: Callable[..., Any] | None
     settle: float | timedelta
+    transaction: "Engine | AsyncEngine | sessionmaker[Any] | async_sessionmaker[Any] | None"
     errors: Meanings
     needs_approval: bool | Hook
     retry: Retry
@@ -74,7 +84,9 @@ class Options:
     idempotency_window: Window | None = None
     retry_safe: bool | timedelta = False
     recover: Hook | None = None
+    undo: Callable[..., Any] | None = None
     settle: float | timedelta = 30.0
+    transaction: Any = None
     errors: Meanings = field(default_factory=dict)
     needs_approval: bool | Hook = False
     retry: Retry = Retry()  # noqa: RUF009 - it is frozen
@@ -101,7 +113,9 @@ class Options:
         is_span = isinstance(self.retry_safe, timedelta) and timedelta(0) < self.retry_safe <= 1000 * _YEAR
         check("retry_safe", isinstance(self.retry_safe, bool) or is_span, "True, False or a positive timedelta")
         check("recover", self.recover is None or takes(self.recover, 2), "fn(args, ctx) that returns Done or NotDone")
+        check("undo", self.undo is None or callable(self.undo), "a tool or a function")
         check("settle", _span(self.settle) is not None, "0 or more seconds")
+        check("transaction", self.transaction is None or databases.is_source(self.transaction), databases.SOURCE_RULE)
         check("errors", _is_meanings(self.errors), "{ExceptionType: PermanentError, TransientError or NotAppliedError}")
         is_approval = isinstance(self.needs_approval, bool) or takes(self.needs_approval, 2)
         check("needs_approval", is_approval, "True, False or fn(args, ctx)")
@@ -118,6 +132,8 @@ class Options:
             problem = f"{name} guards a side effect, but side_effect=False. Remove one of them."
         elif self.side_effect and self.is_empty:
             problem = "is_empty applies to reads: a side effect that returns is ok. Add side_effect=False or remove it."
+        elif self.transaction is not None and (self.retry_safe or self.recover):
+            problem = "transaction settles every doubt by its receipt. Remove retry_safe and recover."
         elif keyed and self.idempotency:
             problem = "idempotency and idempotency_key both say which calls are duplicates. Keep one of them."
         elif keyed and not self.idempotency_window:
@@ -139,6 +155,7 @@ class Options:
             can_recover=self.recover is not None,
             settle=_span(self.settle) or timedelta(0),
             timeout=_span(timeout),
+            database=None if self.transaction is None else "",
         )
 
 
@@ -151,12 +168,15 @@ class Delegation(NamedTuple):
     thread_tool: str | None
     takes_prompt: bool
     """It is an agent's, and not a workflow's."""
+    recall: Callable[..., Awaitable[Mapping[int, "Tool[..., Any]"]]]
+    """`Driver.recall` of the child's driver."""
 
 
 class Tool(Generic[P, R]):
     """A function with its options and schema. Calling it calls the function, with no guard."""
 
     delegation: Delegation | None = None
+    undo: "Tool[..., Any] | None" = None
     recipe: tuple[Any, ...]
     """The call that makes it again in another process."""
 
@@ -194,12 +214,17 @@ class Tool(Generic[P, R]):
             from durable_agent.tools.json_schema import SchemaParameters  # jsonschema is slow to import.
 
             self.parameters = SchemaParameters(schema, self.name, self.key_names)
+        handles = self.parameters.handles if schema is None else None
+        self.database = databases.database_of(options.transaction, self.name, self.is_async, handles)
         self.description = self.parameters.description if options.description is None else options.description
         self.secrecy = secrecy_of(function, self.parameters.schema, self.parameters.defaults)
         self.schema = {"name": self.name, "description": self.description, "parameters": self.secrecy.schema}
         for part in self.key_names:
             rule = f"among the parameters of {self.name} ({', '.join(self.parameters.names) or 'it has none'})"
             require(part in self.parameters.names, "idempotency_key", rule, part)
+        if options.undo:
+            self.undo = options.undo if isinstance(options.undo, Tool) else Tool(options.undo, _DEFAULTS)
+            undo_pairs.declare(self, self.undo)
 
     @property
     def thread_tool(self) -> str | None:
@@ -236,6 +261,8 @@ class Tool(Generic[P, R]):
             return self
         bound = copy.copy(self)
         bound.function = self.function.__get__(instance, owner)
+        if self.undo and is_unbound_method(self.undo.function):
+            bound.undo = cast(Any, self.undo).__get__(instance, owner)
         bound.recipe = Tool.__get__, (self, instance, owner)
         return bound
 

@@ -14,7 +14,7 @@ from typing import Any
 from jsonschema import Draft7Validator, Draft202012Validator, SchemaError, validators
 from jsonschema import ValidationError as Violation
 from pydantic import ValidationError
-from pydantic_core import InitErrorDetails, PydanticCustomError
+from pydantic_core import InitErrorDetails, PydanticCustomError, to_jsonable_python
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
@@ -41,6 +41,7 @@ class SchemaParameters:
     has_validators = False
 
     def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
+        self.handles: dict[str, str] = {}
         try:
             # Providers refuse a schema that lacks either keyword.
             whole: Schema = {"type": "object", "properties": {}} | json.loads(to_json(dict(schema)))
@@ -85,6 +86,13 @@ class SchemaParameters:
     def received(self, values: dict[str, Any]) -> Any:
         assert isinstance(values, _Values)
         return self._with_defaults(values.sent, [self._root])
+
+    def type_of(self, name: str) -> Any:
+        return Any
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        plain = to_jsonable_python(values, fallback=str)
+        return self.validate(json.dumps(plain))
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         assert isinstance(values, _Values)

@@ -19,6 +19,7 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.text import shorten
 from durable_agent.tools import unusable
 from durable_agent.tools.context import MakeContext, ToolContext
+from durable_agent.tools.databases import handle_of
 from durable_agent.tools.decimals import may_be_rounded, quote_rounded
 from durable_agent.tools.notes import SchemaWithNotes
 from durable_agent.tools.reading import ABSENT
@@ -40,6 +41,8 @@ class Parameters(Protocol):
     """Of the parameters whose default is a constant."""
     takes_context: bool
     """The user's function gets a `ToolContext`."""
+    handles: dict[str, str]
+    """The parameters that take a database session or connection, each with the name of its class."""
     has_validators: bool
     """`validate` converts values, and so may accept more than the schema does."""
 
@@ -48,6 +51,12 @@ class Parameters(Protocol):
 
     def received(self, values: dict[str, Any]) -> Any:
         """What the function gets, as a mapping or a record, when `validate` has returned these values."""
+
+    def type_of(self, name: str) -> Any:
+        """The annotation of a parameter."""
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """As `validate`, for values that are validated already. The parameters that they lack get their defaults."""
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         """The call of the function with what `validate` returned."""
@@ -82,6 +91,7 @@ class _Signature:
         self.description, notes = _read_docstring(inspect.getdoc(target) or "")
         self._contexts: list[str] = []
         self._positional: list[str] = []
+        self.handles: dict[str, str] = {}
         fields: list[_Field] = []
         for parameter in _open_parameters(function, name):
             if parameter.kind is _Parameter.POSITIONAL_ONLY:
@@ -90,7 +100,11 @@ class _Signature:
             if _is_context(annotation):
                 self._contexts.append(parameter.name)
                 continue
+            if handle := handle_of(annotation):
+                self.handles[parameter.name] = handle
+                continue
             fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), parameter.default))
+        self._fields, self._name = fields, name
         self.takes_context = bool(self._contexts)
         self.names: tuple[str, ...] = tuple(field.name for field in fields)
         self._adapter, self.schema, self.defaults = _compiled(tuple(fields), name)
@@ -104,6 +118,13 @@ class _Signature:
 
     def received(self, values: dict[str, Any]) -> Any:
         return values
+
+    def type_of(self, name: str) -> Any:
+        return next(field.annotation for field in self._fields if field.name == name)
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        rest = tuple(field for field in self._fields if field.name not in values)
+        return _compiled(rest, self._name)[0].validate_python({}) | values
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         if not (self._contexts or self._positional):

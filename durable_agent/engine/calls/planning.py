@@ -9,17 +9,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from durable_agent import credentials, repeats
+from durable_agent.engine.calls.receipts import with_database
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.entries import CallEntry, Unseen
 from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
 from durable_agent.journal.transitions.calls import Plan, Ruling
+from durable_agent.journal.transitions.undos import Trail
 from durable_agent.logs import logger
 from durable_agent.policy import CallState, Failure, Rules
 from durable_agent.records import Category
 from durable_agent.repeats import Identity
 from durable_agent.text import shorten, storable, to_json
-from durable_agent.tools import defaults, identity
+from durable_agent.tools import defaults, identity, undo, undo_pairs
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
@@ -57,6 +59,10 @@ class Call:
             except Exception:
                 return None
             self.plan = self.plan._replace(defaults=defaults.trace(values, arguments_of(self.args)))
+            if self.plan.trail and self.tool.undo:
+                self.plan = self.plan._replace(
+                    trail=self.plan.trail._replace(received=undo.received(self.tool, values))
+                )
         if subject.ref != ruling.call.ref and subject.constants:
             constants = identity.read(self.tool.parameters, subject.args, values).reading.constants
             if repeats.changed(subject.constants, constants):
@@ -102,7 +108,22 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     imported = await _imported_original(setting, tool, named) if setting.imported else None
     trace = defaults.trace(values, arguments.sent)
     planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
+    if tool.database:
+        planned = await with_database(setting, tool, planned)
+    if tool.undo or (tool.name in undo_pairs.MATCHED_BY and not entry.undoes):
+        planned = planned._replace(trail=_trail(setting, tool, arguments, values))
     return Call(tool, planned, 0, entry.args, values)
+
+
+def _trail(setting: Setting, tool: Tool[..., Any], arguments: Arguments, values: dict[str, Any]) -> Trail:
+    def mark(undo_name: str, names: tuple[str, ...]) -> int:
+        near = setting.thread_id or setting.place.root_run_id
+        return undo_pairs.mark(setting.tenant, near, undo_name, names, arguments.reading.data)
+
+    may_undo = [mark(tool.name, names) for names in undo_pairs.MATCHED_BY.get(tool.name, ())]
+    if not tool.undo:
+        return Trail(None, None, may_undo)
+    return Trail(undo.received(tool, values), mark(tool.undo.name, undo_pairs.matched_by(tool, tool.undo)), may_undo)
 
 
 def annotated(setting: Setting, call: CallEntry) -> CallEntry:

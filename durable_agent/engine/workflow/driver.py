@@ -1,7 +1,9 @@
 """The driver of a workflow: execute its function, settle what that leaves open, and record its output."""
 
+import asyncio
 import json
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -11,10 +13,11 @@ from durable_agent import forms, transcript
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.model.answers import InvalidAnswer
+from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
 from durable_agent.engine.workflow.execution import Execution
 from durable_agent.engine.workflow.steps import Step, Steps
-from durable_agent.entries import CallEntry, PromptEntry, Result
+from durable_agent.entries import CallEntry, Entry, PromptEntry, Result
 from durable_agent.errors import CodeChangedError, InvalidInputError
 from durable_agent.journal.transitions import workflows
 from durable_agent.journal.transitions.runs import Claim
@@ -52,7 +55,7 @@ class WorkflowDriver(Driver):
         return PromptEntry(f"{name} {shown}", storable(to_json({"args": text, "meaning": meaning})))
 
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
-        run_id, values = setting.tenure.run_id, self._values(setting.tenure.run_id, claim)
+        run_id, values = setting.tenure.run_id, self._values(setting.tenure.run_id, claim.entries)
         steps = Steps(run_id, claim.entries, claim.is_step)
         execution = Execution(setting, steps)
         try:
@@ -71,9 +74,34 @@ class WorkflowDriver(Driver):
         await setting.session.finish(output, workflows.complete, setting.tenure, text)
         return _result(run_id, output, setting.budget.usage(), [steps.calls[seq] for seq in sorted(steps.calls)])
 
-    def _values(self, run_id: str, claim: Claim) -> dict[str, Any]:
+    async def recall(self, setting: Setting, entries: list[Entry]) -> Mapping[int, Tool[..., Any]]:
+        """A workflow does not list its tools, so its function is replayed until it has shown them."""
+        steps = Steps(setting.tenure.run_id, entries, is_nested=False)
+        execution = Execution(setting, steps, only_recalls=True)
+        wanted = [call for call in steps.unreached() if (call.effect or call.child) and not call.is_engines]
+
+        async def replay() -> None:
+            function = asyncio.create_task(caught(self._body(execution, self._values(setting.tenure.run_id, entries))))
+            function.add_done_callback(lambda _: execution.is_held.set())
+            try:
+                await execution.is_held.wait()
+                await execution.let_branches_run(steps.have_been_reached(wanted))
+            finally:
+                function.cancel()
+
         try:
-            return self.signature.parameters.validate(json.loads(claim.entries[0].data or "")["args"])
+            if wanted:
+                with suppress(CodeChangedError):
+                    await execution.run(replay)
+        finally:
+            await execution.close()
+        if not all(map(steps.is_reached, wanted)):
+            setting.require_deps("its workflow")
+        return {seq: made for seq, call in steps.calls.items() if (made := steps.tool_of(call))}
+
+    def _values(self, run_id: str, entries: list[Entry]) -> dict[str, Any]:
+        try:
+            return self.signature.parameters.validate(json.loads(entries[0].data or "")["args"])
         except ValidationError as error:
             raise CodeChangedError(
                 f"The arguments with which run {run_id!r} was started no longer fit {self.signature.name}: "

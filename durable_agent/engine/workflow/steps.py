@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from durable_agent import forms, repeats, transcript
 from durable_agent.entries import CallEntry, Entry
 from durable_agent.errors import CodeChangedError, InvalidInputError, LimitExceededError
+from durable_agent.journal.transitions.calls import Plan
 from durable_agent.journal.transitions.pauses import Stuck
+from durable_agent.text import storable, to_json
 from durable_agent.tools import given, identity
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.reading import plain
@@ -18,6 +21,33 @@ MAX_STEPS = 200_000
 
 Gate = AbstractAsyncContextManager[Any]
 """What a step passes before it does anything. A semaphore bounds how many run at once."""
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """An `undo_on_failure` block that this execution has entered. `blocks.py` says what happens in one."""
+
+    name: str
+    outer: "Block | None"
+    has_failed: bool = False
+    """Now or in an earlier execution. Nothing starts in it any more, except for its undos."""
+    is_left: bool = False
+    """The function has come to the end of its body."""
+    reached: set[str] = field(default_factory=set)
+    """The names of its steps, with those of the blocks inside it."""
+    started: list["Step"] = field(default_factory=list)
+
+    def outwards(self) -> Iterator["Block"]:
+        yield self
+        if self.outer:
+            yield from self.outer.outwards()
+
+    def failed(self) -> "Block | None":
+        """The outermost of this block and those around it that has failed."""
+        return (self.outer and self.outer.failed()) or (self if self.has_failed else None)
+
+    def path(self) -> str:
+        return storable(to_json([block.name for block in self.outwards()]))
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +64,17 @@ class Step:
     stuck: Stuck | None = None
     concern: str | None = None
     """Why a person must approve the step, whatever its tool says."""
+    block: Block | None = None
+    """The innermost one that it is in."""
+    amend: Callable[[Plan], Plan] | None = None
+    """Changes the plan of a step that the engine makes itself, such as an undo. No limit counts such a step."""
+    task: asyncio.Task[None] | None = None
+    """Kept only in a block, whose undoing must wait for it."""
+
+    @property
+    def is_barred(self) -> bool:
+        failed = self.block and self.block.failed()
+        return failed is not None and not (self.amend and failed is self.block)
 
 
 class Steps:
@@ -45,7 +86,10 @@ class Steps:
         # A step that has failed for a passing reason has had no effect, and starts afresh.
         latest = {call.step: call for call in self.calls.values()}
         self._recorded = {name: call for name, call in latest.items() if name and call.category != "transient"}
-        self._reached: set[str] = set()
+        self._reached: dict[str, Tool[..., Any] | None] = {}
+        self.latest = {name: call.seq for name, call in latest.items() if name}
+        """The position of each name's last call."""
+        self._failures: dict[str, CallEntry] | None = None
         self._equal: dict[str, defaultdict[str, list[CallEntry]]] = {}
         """For each tool with side effects, its steps by the loose form of their arguments."""
 
@@ -74,8 +118,39 @@ class Steps:
                 f"Step {name!r} was not run: a workflow may have {MAX_STEPS:,} steps, and run {self._run_id!r} has "
                 "that many. Make a workflow of each part of the job, and run those as steps."
             )
-        self._reached.add(name)
+        self._reached[name] = tool
         return call
+
+    def own(self, name: str) -> CallEntry | None:
+        """Reach a step that the engine makes itself, and may make more than once. Returns its last call."""
+        self._reached[name] = None
+        return self.calls[self.latest[name]] if name in self.latest else None
+
+    def failure_of(self, name: str) -> CallEntry | None:
+        """The last call of this undo that was refused or could not be made."""
+        if self._failures is None:
+            self._failures = {str(call.step): call for call in self.calls.values() if _is_failed_undo(call)}
+        if (last := self.own(name)) and _is_failed_undo(last):
+            self._failures[name] = last
+        return self._failures.get(name)
+
+    def is_reached(self, call: CallEntry) -> bool:
+        return call.step in self._reached
+
+    def have_been_reached(self, calls: list[CallEntry]) -> Callable[[], bool]:
+        """A test that is cheap to repeat, however many the calls are."""
+        ahead = list(calls)
+
+        def test() -> bool:
+            while ahead and self.is_reached(ahead[-1]):
+                ahead.pop()
+            return not ahead
+
+        return test
+
+    def tool_of(self, call: CallEntry) -> Tool[..., Any] | None:
+        """The tool with which this execution has reached a call's step."""
+        return self._reached.get(str(call.step))
 
     def _check_same(self, recorded: CallEntry, tool: Tool[..., Any], text: str, values: dict[str, Any]) -> None:
         """The same values may be spelled in another way, as a set's are in each process."""
@@ -125,9 +200,13 @@ class Steps:
         if tool.name not in self._equal:
             self._equal[tool.name] = defaultdict(list)
             for recorded in self._recorded.values():
-                if recorded.tool == tool.name:
+                if recorded.tool == tool.name and not recorded.is_engines:
                     self._equal[tool.name][form(recorded)].append(recorded)
         return self._equal[tool.name][form(call)]
+
+
+def _is_failed_undo(call: CallEntry) -> bool:
+    return bool(call.undoes) and call.category in ("permanent", "malformed", "unknown-tool")
 
 
 def _is_told_apart_by_name(tool: Tool[..., Any]) -> bool:

@@ -13,6 +13,7 @@ from durable_agent.text import to_json
 from durable_agent.transcript import shown
 
 E = TypeVar("E", PromptEntry, NoteEntry)
+UNDO_SUMMARY = "Undone: "
 
 
 class Tenure(NamedTuple):
@@ -20,6 +21,8 @@ class Tenure(NamedTuple):
 
     run_id: str
     epoch: int
+    is_undoing: bool = False
+    """It was taken to undo the run, which is all that a run that is cancelled with `undo=True` may still do."""
 
 
 def run_of(tx: Transaction, run_id: str, tenant: Tenant = ...) -> Run:
@@ -38,8 +41,8 @@ def call_at(tx: Transaction, ref: CallRef) -> CallEntry:
 def fence(tx: Transaction, tenure: Tenure) -> Run:
     """The run, if this process still owns it."""
     run = run_of(tx, tenure.run_id)
-    if run.status == "cancelled":
-        raise cancelled(run.run_id)
+    if run.status == "cancelled" or (run.undoing and not tenure.is_undoing):
+        raise cancelled(run.run_id, run.error)
     if run.epoch != tenure.epoch:
         raise JournalError(f"Another process has taken over run {run.run_id!r}. Call again to get its result.")
     if run.owner != tx.owner:
@@ -50,8 +53,10 @@ def fence(tx: Transaction, tenure: Tenure) -> Run:
     return run
 
 
-def cancelled(run_id: str) -> RunCancelledError:
-    return RunCancelledError(f"Run {run_id!r} was cancelled for good. Use a new run id to start afresh.")
+def cancelled(run_id: str, error: str | None = None) -> RunCancelledError:
+    """`error` is the run's. After an undoing it says what was undone, and otherwise it may be an older failure."""
+    undone = f" {error}" if error and error.startswith(UNDO_SUMMARY) else ""
+    return RunCancelledError(f"Run {run_id!r} was cancelled for good.{undone} Use a new run id to start afresh.")
 
 
 def next_seq(tx: Transaction, run_id: str) -> int:

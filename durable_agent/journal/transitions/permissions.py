@@ -74,7 +74,13 @@ def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
 
     is_same = grounds.imported is not None or any(tx.each(grounds.precedents, is_equal))
     calls = [[*earlier.ref, earlier.waiver] for earlier in grounds.precedents]
-    return storable(to_json({"calls": calls, "same": is_same, "restored": grounds.restored, "unread": grounds.unread}))
+    covers = {"calls": calls, "same": is_same, "restored": grounds.restored, "unread": grounds.unread}
+    return storable(to_json(covers | ({"concern": forms.digest(grounds.concern)} if grounds.concern else {})))
+
+
+def has_approved(asked: Sequence[QuestionRow], concern: str) -> bool:
+    """Whether a person has approved the call in view of this very concern."""
+    return any(each.decision == "approve" and each.covered.get("concern") == forms.digest(concern) for each in asked)
 
 
 def repeats_what_is_done(tx: Transaction, question: QuestionRow) -> bool:

@@ -16,7 +16,7 @@ from durable_agent.journal.schema.rows import (
     UNRELATED_APPROVED,
 )
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family
+from durable_agent.journal.transitions import effects, entries, family, undos
 from durable_agent.policy import Effect, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Earlier, Identity
@@ -75,7 +75,7 @@ def among_unseen(tx: Transaction, call: CallEntry, identity: Identity, unseen: I
 
     def judge(marked: Unseen) -> Precedent | None:
         earlier = tx.get(CALLS, marked.ref)
-        if not earlier or earlier.erased or earlier.category in _NOT_HAPPENED:
+        if not earlier or earlier.erased or earlier.category in _NOT_HAPPENED or earlier.undo == "undone":
             return None  # A call that may still happen is not pruned.
         is_dropped = not earlier.category and entries.run_of(tx, earlier.run_id).status == "cancelled"
         if is_dropped and not may_have_happened(tx, earlier):
@@ -98,7 +98,7 @@ def renamed(tx: Transaction, step: CallEntry) -> list[Precedent]:
     return [
         Precedent(call.ref, "renamed", LIKENESS_APPROVED)
         for call in tx.each(equal, lambda ref: entries.call_at(tx, ref))
-        if call.category not in _NOT_HAPPENED and call.waived < LIKENESS_APPROVED
+        if call.category not in _NOT_HAPPENED and call.undo != "undone" and call.waived < LIKENESS_APPROVED
     ]
 
 
@@ -111,6 +111,7 @@ def duplicate(tx: Transaction, call: CallEntry, identity: Identity | None, effec
     """The outcome of a call whose effect is done already."""
     assert effect.done_by
     original = entries.call_at(tx, effect.done_by)
+    undos.note_duplicate(tx, call, original)
     did_as_asked = not (identity and identity.traits.key) or _agrees(tx, call, identity, original, effect)
     return transcript.duplicate(call, original, family.share_a_thread(tx, call.run_id, original.run_id), did_as_asked)
 

@@ -30,16 +30,18 @@ def _held_key(tx: Transaction, ref: CallRef) -> tuple[CallEntry, Effect]:
     if call.duplicate_of:
         return _held_key(tx, call.duplicate_of)
     effect = effects.load(tx, call.effect or "")
-    if effect.unsettled or effect.state == policy.RETRY:
+    if call.undoes:
+        raise DecisionError(f"{what} is an undo, which is made only once. Its effect can be done again as it is.")
+    if effect.unsettled or effect.state in (policy.RETRY, policy.UNDOING):
         raise DecisionError(
-            f"{what} cannot be released: its effect is in flight, in doubt or about to be retried. "
+            f"{what} cannot be released: its effect is in flight, in doubt, being undone or about to be retried. "
             "Let it finish, or answer its question, first."
         )
     # Otherwise the same command, given twice, would release the effect that was done in between.
     if ref != effect.holder:
         raise DecisionError(
-            f"{what} holds no key: it had no effect, was released already, or a later call has done the effect again. "
-            "Name the call that last did it."
+            f"{what} holds no key: it had no effect, was undone, was released already, or a later call has done the "
+            "effect again. Name the call that last did it."
         )
     if waiting := tx.find(OPEN_CALLS_FOR_EFFECT, effect.key):
         raise DecisionError(

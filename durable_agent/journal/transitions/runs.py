@@ -130,7 +130,7 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
     """With what the run's calls must be judged against. A run that was just made has its `prompt` and nothing else."""
     root = entries.run_of(tx, run.root)
     claimed = Claim(
-        Tenure(run.run_id, run.epoch),
+        Tenure(run.run_id, run.epoch, bool(run.undoing)),
         [prompt] if prompt else [],
         run.thread_id,
         json.loads(root.metadata),
@@ -197,7 +197,7 @@ def _find(tx: Transaction, spec: RunSpec) -> Run | None:
             "Use a new id for new work; to resume, pass the same tenant and leave the prompt out."
         )
     if run.status == "cancelled":
-        raise entries.cancelled(spec.run_id)
+        raise entries.cancelled(spec.run_id, run.error)
     if run.agent and not spec.agent and run.status != "completed":
         raise RunConflictError(
             f"Run {spec.run_id!r} was started by the agent {run.agent!r}, and other tools might drop its open calls. "
@@ -304,14 +304,18 @@ def release(
     retry: Retry | None,
     retry_after: float = 0,
     stranded: bool = False,
-) -> None:
+) -> bool:
     """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it.
 
-    A `stranded` run is one that this version of its agent cannot continue.
+    A `stranded` run is one that this version of its agent cannot continue. Returns whether the run has been cancelled
+    with `undo=True` under this owner, and so is to be taken again.
     """
     run = tx.get(RUNS, tenure.run_id)
     if not run or run.epoch != tenure.epoch:
-        return
+        return False
+    if run.undoing and not tenure.is_undoing:
+        tx.update(run, owner=None)
+        return True
     if run.status == "running":
         let_go(tx, run, "failed" if error else "running", error, **({"transient": True} if error and retry else {}))
         if stranded:
@@ -323,6 +327,7 @@ def release(
     elif run.status == "cancelled":
         tx.update(run, owner=None)
         cancellations.ask_about_doubts(tx, run.run_id)
+    return False
 
 
 def let_go(

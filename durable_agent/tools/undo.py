@@ -1,0 +1,152 @@
+"""Filling an undo's parameters with the values that its effect really received.
+
+A call's JSON is not enough for that: a default may have been generated, and a deploy may have changed a default or a
+validator. So with each intent the journal keeps a digest of every value that the undo needs, and the value itself
+unless it is secret. A value is used unasked only if it has that digest. It then reaches the undo as it is, since
+validating it again could convert it twice.
+"""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+from durable_agent import transcript
+from durable_agent.entries import CallEntry, Result
+from durable_agent.text import storable, to_json
+from durable_agent.tools import defaults, given, undo_pairs
+from durable_agent.tools.definition import Tool
+from durable_agent.tools.given import ResultType
+from durable_agent.tools.parameters import Parameters, return_annotation
+from durable_agent.tools.undo_pairs import RESULT
+
+
+class Filled(NamedTuple):
+    """An undo, ready to be called."""
+
+    name: str
+    tool: Tool[..., Any] | None
+    """It ignores the arguments of its call, and takes the effect's values. None if this code cannot make the undo."""
+    args: str
+    """Those values for people to read, without secrets."""
+    concerns: list[str]
+
+
+def received(tool: Tool[..., Any], values: dict[str, Any]) -> str:
+    """What the journal keeps for the undo of a call that gets these values."""
+    assert tool.undo
+    needed = {name: values[name] for name in undo_pairs.shared(tool, tool.undo) if name in values}
+    digests = {name: defaults.digest(value) for name, value in needed.items()}
+    kept = {"function": tool.qualname, "undo": tool.undo.name, "digests": digests, "values": _shown(needed, tool)}
+    return storable(to_json(kept))
+
+
+def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
+    """The undo of a call. `tool` is what today's code has for that call."""
+    kept = json.loads(call.received or "{}")
+    if not (tool and tool.undo):
+        lost = f"{call.tool} no longer has an undo" if tool else f"this code no longer has that call of {call.tool}"
+        return _impossible(kept.get("undo", "undo"), lost)
+    undo, concerns = tool.undo, list[str]()
+    if kept.get("function", tool.qualname) != tool.qualname:
+        concerns.append(f"the effect was made by {kept['function']}, and this is the undo of {tool.qualname}")
+    values = _values(tool, call, kept, concerns)
+    if RESULT in undo.parameters.names:
+        if call.result:
+            try:
+                values[RESULT] = _result_type(tool, undo).read(call.result)
+            except Exception:
+                return _impossible(undo.name, f"its result does not fit the parameter {RESULT!r} of {undo.name}")
+        else:
+            concerns.append(f"its result is missing, so {undo.name} gets none")
+            values[RESULT] = undo.parameters.defaults.get(RESULT)
+    try:
+        undo.parameters.completed(values)
+    except Exception:
+        return _impossible(undo.name, f"its recorded arguments no longer give what {undo.name} needs")
+    made = copy.copy(undo)
+    made.parameters, made.key_names, made.undo = cast(Parameters, _Given(undo.parameters, values)), (), None
+    made.options = replace(undo.options, idempotency=None, idempotency_key=None, idempotency_window=None)
+    return Filled(undo.name, made, storable(to_json(_shown(values, tool, undo))), concerns)
+
+
+def _impossible(name: str, why: str) -> Filled:
+    remedy = "Approve once the code can undo it, or undo it by hand and deny"
+    return Filled(name, None, "{}", [f"{why}, so it cannot be undone now. {remedy}"])
+
+
+def _values(tool: Tool[..., Any], call: CallEntry, kept: dict[str, Any], concerns: list[str]) -> dict[str, Any]:
+    assert tool.undo
+    try:
+        today = tool.parameters.validate(call.args)
+    except Exception:
+        today = {}
+    values, digests, sent = {}, kept.get("digests", {}), transcript.arguments_of(call.args)
+    for name in undo_pairs.shared(tool, tool.undo):
+        if name in digests:
+            candidates = _candidates(tool, name, today, kept["values"])
+            proven = [value for value in candidates if defaults.digest(value) == digests[name]]
+        else:
+            # The tool had no such undo when it ran, so only a value that is just as it was sent is certain.
+            is_as_sent = name in today and name in sent and _json(today[name]) == _json(sent[name])
+            proven = [today[name]] if is_as_sent else []
+        if proven:
+            values[name] = proven[0]
+        elif name in today:
+            values[name] = today[name]
+            concerns.append(f"nobody can tell whether {name} is now what the effect received")
+        elif name in digests or name in sent:
+            concerns.append(f"the {name} that the effect received cannot be made again")
+    return values
+
+
+def _candidates(tool: Tool[..., Any], name: str, today: dict[str, Any], kept: dict[str, Any]) -> Iterator[Any]:
+    if name in today:
+        yield today[name]
+    if name in kept:
+        with suppress(Exception):
+            yield ResultType(tool.parameters.type_of(name), tool.name).read(Result(to_json(kept[name]), "json"))
+        yield kept[name]
+
+
+def _result_type(tool: Tool[..., Any], undo: Tool[..., Any]) -> ResultType:
+    kind = undo.parameters.type_of(RESULT)
+    if kind is Any and return_annotation(tool.function, tool.name) is not Any:
+        return ResultType.of(tool.function, tool.name)
+    return ResultType(kind, tool.name)
+
+
+def _json(value: Any) -> Any:
+    try:
+        return transcript.arguments_of(given.as_json(value, "A value"))
+    except Exception:
+        return f"[a {type(value).__name__}]"
+
+
+def _shown(values: dict[str, Any], *tools: Tool[..., Any]) -> dict[str, Any]:
+    text = to_json({name: _json(value) for name, value in values.items()})
+    paths = [path for tool in tools for path in json.loads(tool.secrecy.declared(text) or "[]")]
+    return transcript.shown(text, to_json(paths) if paths else None)[0]
+
+
+class _Given:
+    """An undo's parameters, with the values of one effect in place of a call's arguments."""
+
+    def __init__(self, parameters: Parameters, values: dict[str, Any]) -> None:
+        self._parameters, self._values = parameters, values
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parameters, name)
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        return self._parameters.completed({name: _fresh(value) for name, value in self._values.items()})
+
+
+def _fresh(value: Any) -> Any:
+    """No attempt or hook may see what another did to its arguments."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
