@@ -1,7 +1,8 @@
 """`Flow`: what a workflow's function makes its steps with."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 from durable_agent import transcript
 from durable_agent.agent import Agent
 from durable_agent.checks import check_id, is_count, is_number, require
+from durable_agent.engine.workflow.blocks import Blocks
 from durable_agent.engine.workflow.driver import WorkflowDriver
 from durable_agent.engine.workflow.execution import Execution
 from durable_agent.engine.workflow.steps import Step
@@ -70,6 +72,7 @@ class Flow(Generic[Deps]):
 
     def __init__(self, execution: Execution) -> None:
         self._execution, self._setting = execution, execution.setting
+        self._blocks = Blocks(execution)
         self._known: dict[int, tuple[object, Tool[..., Any], ResultType]] = {}
 
     @property
@@ -151,14 +154,16 @@ class Flow(Generic[Deps]):
         require(is_count(concurrency), f"The concurrency of step {name!r}", "1 or more", concurrency)
         require(isinstance(items, Mapping), f"The items of step {name!r}", "a dict from each id to arguments", items)
         made, _ = self._tool_of(name, target)
-        gate, steps = asyncio.Semaphore(concurrency), []
+        gate, steps, block = asyncio.Semaphore(concurrency), [], self._blocks.innermost
         # All are checked before any starts, so that a bad item does not leave the job half done.
         for key, item in items.items():
             is_stable = isinstance(key, str) or type(key).__repr__ is not object.__repr__
             require(is_stable, f"Each key of step {name!r}", "an id that prints the same in every process", key)
             await self._admit(step_name := f"{name}/{key}")
             args = {"prompt": item} if isinstance(target, Agent) and isinstance(item, str) else item
-            steps.append(Step(made, self._reach(step_name, made, args), gate=gate))
+            steps.append(Step(made, self._reach(step_name, made, args), gate=gate, block=block))
+        if block or self._execution.only_recalls:
+            await self._blocks.before([step.call for step in steps], block)
         ended = await asyncio.gather(*map(self._execution.start, steps))
         return {key: transcript.outcome_of(call) for key, call in zip(items, ended, strict=True)}
 
@@ -173,6 +178,16 @@ class Flow(Generic[Deps]):
         args = {"name": name, "deadline": None if deadline is None else _when(name, deadline)}
         return await self._step(name, _wait_for, args, self._tool_of(name, _wait_for)[1])
 
+    @asynccontextmanager
+    async def undo_on_failure(self, name: str) -> AsyncIterator[None]:
+        """Undo the block's effects, newest first, if a `StepFailedError` or a `PermanentError` leaves it.
+
+        The error then goes on. A replay finishes the undos, starts nothing else in the block, and raises it again.
+        """
+        await self._admit(name)
+        async with self._blocks.undo_on_failure(name):
+            yield
+
     async def _admit(self, name: str) -> None:
         check_id("A step's name", name)
         await self._execution.admit(name)
@@ -186,11 +201,16 @@ class Flow(Generic[Deps]):
             )
         # A time or a prompt may come out differently at each resume, and only the first one counts.
         keeps_args = made in (_sleep, _wait_for) or bool(made.delegation and made.delegation.takes_prompt)
-        return self._execution.steps.reach(name, made, dict(args), keeps_args)
+        call = self._execution.steps.reach(name, made, dict(args), keeps_args)
+        if (block := self._blocks.innermost) or call.undo:
+            self._blocks.note_reached(call, block)
+        return call
 
     async def _step(self, name: str, made: Tool[..., Any], args: Mapping[str, Any], result_type: ResultType) -> Any:
-        call = self._reach(name, made, args)
-        call = call if call.category else await self._execution.start(Step(made, call))
+        call, block = self._reach(name, made, args), self._blocks.innermost
+        if block or self._execution.only_recalls:
+            await self._blocks.before([call], block)
+        call = call if call.category else await self._execution.start(Step(made, call, block=block))
         # A read that has found nothing has still returned its empty value.
         if call.category != "ok" and not (call.category == "empty-result" and call.result):
             raise StepFailedError(

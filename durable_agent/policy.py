@@ -16,6 +16,7 @@ For a tool with `transaction=`, the provider is the user's database, and is aske
     RETRY       A person has said that it did not happen, and that the same call is to be sent once more.
     DONE        It happened.
     ABANDONED   A person has said that nobody will ever know. It is never attempted again by mistake.
+    UNDOING     Its undo, which is an effect too, is in flight or in doubt. So nobody knows whether it still stands.
 
 `TRANSITIONS` lists every event that can meet every state, and `after` raises on any other pair. An attempt's news can
 come late, as when its process was wrongly taken for dead. Late news still counts while the effect is unsettled. Once
@@ -27,7 +28,7 @@ process can come between a decision and its record.
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal, NamedTuple, get_args
 
 from durable_agent import clock, entries
 from durable_agent.records import CallRef, Category, Decision, Reason
@@ -36,7 +37,7 @@ _ASK_AGAIN_SECONDS = 2.0
 
 Fate = Literal["alive", "dead", "lost"]
 """What is known of a process. A lost one may be either."""
-State = Literal["free", "executing", "overdue", "doubt", "retry", "done", "abandoned"]
+State = Literal["free", "executing", "overdue", "doubt", "retry", "done", "abandoned", "undoing"]
 FREE: Final = "free"
 EXECUTING: Final = "executing"
 OVERDUE: Final = "overdue"
@@ -44,6 +45,9 @@ DOUBT: Final = "doubt"
 RETRY: Final = "retry"
 DONE: Final = "done"
 ABANDONED: Final = "abandoned"
+UNDOING: Final = "undoing"
+UNDO_PREFIX: Final = "undo"
+"""The key of an undo starts with this, and no other key can, since the others are hexadecimal."""
 
 # What is known
 
@@ -113,6 +117,10 @@ class Effect(NamedTuple):
     @property
     def provider_key(self) -> str:
         return f"{self.key[:48]}-{self.generation}"
+
+    @property
+    def is_undo(self) -> bool:
+        return self.key.startswith(UNDO_PREFIX)
 
     @property
     def in_flight(self) -> bool:
@@ -239,9 +247,35 @@ class Released:
     """An operator lets the effect be done again."""
 
 
+class UndoStarted(NamedTuple):
+    """The intent to undo what `call` has done."""
+
+    call: CallRef
+
+
+class Undone(NamedTuple):
+    """What `call` did is taken back. If it was a repeat, the `earlier` call's deed still stands."""
+
+    call: CallRef
+    earlier: CallRef | None
+
+
+class UndoMissed(NamedTuple):
+    """The undo has certainly not happened, so what `call` did stands."""
+
+    call: CallRef
+
+
+class UndoLeftUnknown(NamedTuple):
+    """Nobody will ever know whether what `call` did stands: either it or its undo was abandoned."""
+
+    call: CallRef
+
+
+UndoNews = UndoStarted | Undone | UndoMissed | UndoLeftUnknown
 News = Withdrawn | Succeeded | Unsent | Refused | ResendFailed | Failed | PassedDeadline
 Answered = AnsweredDone | AnsweredRetry | AnsweredSkip | AnsweredAbandon
-Event = Started | News | Answered | CallDropped | ProcessDied | NotFound | Voided | Released
+Event = Started | News | Answered | CallDropped | ProcessDied | NotFound | Voided | Released | UndoNews
 
 ANSWERS: dict[Decision, Answered] = {
     "done": AnsweredDone(),
@@ -255,6 +289,7 @@ AS_BEFORE: Final = "as before"
 _IN_FLIGHT: tuple[State, ...] = (EXECUTING, OVERDUE)
 _UNSETTLED: tuple[State, ...] = (*_IN_FLIGHT, DOUBT)
 _SETTLED: tuple[State, ...] = (FREE, DONE, ABANDONED)
+_NOT_UNDOING: tuple[State, ...] = (*_UNSETTLED, *_SETTLED, RETRY)
 _Target = State | Literal["ignored", "as before"]
 
 _TABLE: list[tuple[type[Event], tuple[State, ...], _Target]] = [
@@ -287,7 +322,16 @@ _TABLE: list[tuple[type[Event], tuple[State, ...], _Target]] = [
     (Released, _SETTLED, FREE),
     # A retry that nobody wants must not be left for the next call to send, which nobody has approved.
     (CallDropped, (RETRY,), FREE),
-    (CallDropped, (*_UNSETTLED, *_SETTLED), IGNORED),
+    (CallDropped, (*_UNSETTLED, *_SETTLED, UNDOING), IGNORED),
+    # What becomes of its undo. That changes nothing here if a later call has repeated the effect, or is repeating it.
+    (UndoStarted, _SETTLED, UNDOING),
+    (UndoStarted, (*_UNSETTLED, RETRY, UNDOING), IGNORED),
+    (Undone, (UNDOING,), FREE),
+    (UndoMissed, (UNDOING,), DONE),
+    (UndoLeftUnknown, (UNDOING,), ABANDONED),
+    *((event, _NOT_UNDOING, IGNORED) for event in (Undone, UndoMissed, UndoLeftUnknown)),
+    # Only a settled effect is undone, so any news of its attempts is late.
+    *((event, (UNDOING,), IGNORED) for event in get_args(News)),
 ]
 TRANSITIONS: dict[tuple[State, type[Event]], _Target] = {
     (state, event): target for event, states, target in _TABLE for state in states
@@ -305,6 +349,8 @@ def after(effect: Effect, event: Event, now: datetime) -> Effect:
     is_stale = getattr(event, "attempt", effect.attempt) != effect.attempt
     if state == IGNORED or is_stale or (isinstance(event, CallDropped) and event.call != effect.call):
         return effect
+    if isinstance(event, UndoNews) and event.call != effect.holder:
+        return effect
     if state == AS_BEFORE:
         assert isinstance(event, Withdrawn)
         return event.before._replace(attempt=effect.attempt)
@@ -319,6 +365,10 @@ def after(effect: Effect, event: Event, now: datetime) -> Effect:
             # Providers replay a stored answer, so a new try needs a new key.
             done_by = None if isinstance(event, Released) else effect.done_by
             return Effect(effect.key, state, effect.generation + 1, effect.attempt, effect.call, done_by)
+        case Undone(earlier=earlier):
+            return Effect(effect.key, state, effect.generation + 1, effect.attempt, effect.call, earlier)
+        case UndoStarted(call=call) | UndoMissed(call=call) | UndoLeftUnknown(call=call):
+            return effect._replace(state=state, call=call)
         case Failed(message=message):
             why = f"its last attempt ended with: {message.rstrip('.')}"
             return effect._replace(state=state, doubted=True, ended_at=now, owner=None, why=why)
@@ -399,6 +449,8 @@ class CallState:
     """The seconds that are still to be waited before the next attempt."""
     inquiry: Inquiry | None = None
     has_backed_off: bool = False
+    is_unwanted: bool = False
+    """It is about to be undone, so only its doubt is to be settled."""
 
 
 class Facts(NamedTuple):
@@ -419,6 +471,12 @@ class Facts(NamedTuple):
     """It may repeat an earlier call without certainly doing so."""
     restored: bool = False
     """Its run has come from a backup, and may have gone further than the journal knows."""
+    undo: Effect | None = None
+    """The undo of an effect that is being undone."""
+    may_be_undone: bool = False
+    """The undo tool has been called directly for the effect, so a duplicate may be wanted."""
+    has_undo_concern: bool = False
+    """The call is an undo, and there is a reason to hesitate that no person has seen yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -459,7 +517,7 @@ class AskAboutDoubt:
 
 @dataclass(frozen=True, slots=True)
 class AskPermission:
-    reason: Literal["approval", "repeat"]
+    reason: Literal["approval", "repeat", "undo"]
     is_same: bool = False
     """The very same effect is done already."""
 
@@ -497,16 +555,24 @@ Settling = AskProvider | CheckReceipt | ClearDoubt
 Action = Park | Attempt | BackOff | WaitForOriginal | Settling | Asking | Reuse | Report | Strand
 
 GIVEN_UP = Report("unknown", entries.GIVEN_UP)
+UNWANTED = Report("not-run", "This call was stopped so that the work before it could be undone. It has had no effect.")
 
 
 def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
     """The next action for a call that has no outcome yet. A read has no `effect`."""
+    if call.is_unwanted and not (effect and effect.unsettled):
+        return UNWANTED
     # An open question binds, whatever the code now says. Only for a duplicate is there nothing left to decide.
     is_duplicate = (
         facts.is_overtaken and rules.on_repeat == "reuse" and effect and (effect.unsettled or effect.state == DONE)
     )
     if facts.is_asked and not is_duplicate:
         return WaitForAnswer()
+    if undo := facts.undo:
+        why = undo.why or "its outcome was not recorded"
+        return _while_in_flight(Rules(), undo, now) if undo.in_flight else AskAboutDoubt(why)
+    if facts.has_undo_concern and effect and not effect.may_have_happened:
+        return AskPermission("undo")
     if effect:
         if effect.receipt and rules.database is not None and effect.unsettled:
             return _by_receipt(call, effect, now)
@@ -519,7 +585,7 @@ def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, n
         if effect.state == ABANDONED and rules.on_repeat != "run":
             return GIVEN_UP
         reuses = rules.on_repeat == "reuse" or (rules.on_repeat == "reuse-in-run" and facts.done_in_this_run)
-        if effect.done_by and reuses:
+        if effect.done_by and reuses and not facts.may_be_undone:
             return Reuse(effect.done_by)
     if call.defect:
         return Strand(call.defect.message) if facts.was_answered else Report(call.defect.category, call.defect.message)

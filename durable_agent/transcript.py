@@ -51,6 +51,12 @@ def quoted(args: str, secrets: str | None) -> str:
     return args if values == arguments_of(args) else storable(to_json(values))
 
 
+def workflow_arguments(prompt: Entry) -> tuple[dict[str, Any] | None, list[str]]:
+    """As `shown`, for what a workflow was started with. The prompt of any other run has no arguments."""
+    data = json.loads(prompt.data or "{}")
+    return shown(data["args"], data["secrets"]) if "workflow" in data else (None, [])
+
+
 def shown_output(data: dict[str, str]) -> str:
     """What an "output" note tells anyone but the run's caller."""
     return data.get("shown", data["output"])
@@ -102,6 +108,11 @@ def _told_of(call: CallEntry, original: CallEntry) -> tuple[Result | None, str]:
     if original.waiting:
         return None, f"{preface} Its result has not arrived yet."
     return original.result, preface + " Result: " * bool(original.result)
+
+
+def undone(call: CallEntry, news: str) -> CallEntry:
+    """How later runs of a thread see a call whose effect has been taken back."""
+    return call._replace(content=f"[undone] {news} At the time, the call gave: {call.content}")
 
 
 def left_open(call: CallEntry, may_have_happened: bool, fate: RunFate) -> CallEntry:

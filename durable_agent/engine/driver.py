@@ -12,6 +12,7 @@ from durable_agent import transcript
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.model.answers import InvalidAnswer
 from durable_agent.engine.setting import Setting
+from durable_agent.entries import Entry
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.models.protocol import Model
@@ -32,6 +33,10 @@ class Driver(ABC):
     @abstractmethod
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
         """Continue from the claim's entries, and end with `session.finish`. After an error, the caller lets go."""
+
+    async def recall(self, setting: Setting, entries: list[Entry]) -> Mapping[int, Tool[..., Any]]:
+        """The tools that this code has for a run's recorded calls, by their positions. Nothing is started."""
+        return {call.seq: self.tools[call.tool] for call in entries if call.kind == "tool" and call.tool in self.tools}
 
     def read_output(self, text: str) -> Any:
         """The output that a run's recorded answer stands for. It raises `InvalidAnswer` if that does not fit."""

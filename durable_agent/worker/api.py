@@ -62,8 +62,8 @@ class RunHandle(Generic[Output]):
     def events(self, *, after: int = 0) -> AsyncGenerator[Event, None]:
         return self._worker.events(self.run_id, after=after, tenant=self.tenant)
 
-    async def cancel(self) -> None:
-        await self._worker.cancel(self.run_id, tenant=self.tenant)
+    async def cancel(self, *, undo: bool = False) -> None:
+        await self._worker.cancel(self.run_id, undo=undo, tenant=self.tenant)
 
 
 class Worker:
@@ -255,11 +255,13 @@ class Worker:
         dispatcher.wake()
         return accepted
 
-    async def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
+    async def cancel(self, run_id: str, *, undo: bool = False, tenant: Tenant = ...) -> None:
+        """`Journal.cancel`. With `undo`, `result` waits until the effects are undone, and then raises."""
         journal, dispatcher, _, signals, *_ = self._running
-        await call_hook(partial(journal.cancel, run_id, tenant=tenant), None)
+        await call_hook(partial(journal.cancel, run_id, undo=undo, tenant=tenant), None)
         if active := dispatcher.active.get(run_id):
             active.session.interrupt()
+        dispatcher.wake()
         signals.changed(run_id)
 
     @property

@@ -36,7 +36,7 @@ def status_of(db: Db, run_id: str, tenant: Tenant) -> RunStatus:
     if info.removed:
         raise RunConflictError(f"Run {run_id!r} was {info.status} and has been {info.removed}.")
     if info.status == "cancelled":
-        raise entries.cancelled(run_id)
+        raise entries.cancelled(run_id, info.error)
     return RunStatus(
         info,
         # A run that is due has news, and one that only a tool has parked needs nobody.

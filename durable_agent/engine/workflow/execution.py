@@ -8,7 +8,7 @@ is started. That is why no `except` or `finally` can swallow a pause.
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -21,7 +21,7 @@ from durable_agent.engine.calls.planning import annotated, plan, remember_secret
 from durable_agent.engine.runtime.places import Crew
 from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
-from durable_agent.engine.workflow.steps import Step, Steps
+from durable_agent.engine.workflow.steps import Block, Step, Steps
 from durable_agent.entries import CallEntry, Unseen
 from durable_agent.errors import InvalidInputError, TransientError
 from durable_agent.journal.transitions import calls, pauses
@@ -34,6 +34,8 @@ _IDLE_TURNS = 50
 """Turns of the event loop that it may take for an outcome to pass through nested tasks to the next step."""
 _BRANCH_PATIENCE = 0.25
 """Seconds for a branch of the function that waits for something other than a step to reach its next one."""
+_RECALL_PATIENCE = 1.0
+"""The same for a branch that is to reach a recorded step, so that the step's tool becomes known."""
 _LOOK_FOR_NEWS = 1.0
 _UNWINDING_SECONDS = 1.0
 _STEPS_PER_TURN = 200
@@ -42,8 +44,14 @@ _current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
 
 
 class Execution:
-    def __init__(self, setting: Setting, steps: Steps, secrets: list[str]) -> None:
-        """`secrets` are those among the workflow's own arguments."""
+    def __init__(self, setting: Setting, steps: Steps, secrets: Sequence[str] = (), only_recalls: bool = False) -> None:
+        """One that `only_recalls` starts nothing: the function gets no further than its recorded outcomes take it.
+
+        `secrets` are those among the workflow's own arguments.
+        """
+        self.only_recalls = only_recalls
+        self.is_held = asyncio.Event()
+        """Set once some branch of the function can get no further in such an execution."""
         self.setting, self.steps, self._secrets = setting, steps, secrets
         self._session, self._loop = setting.session, asyncio.get_running_loop()
         self._crew = Crew(setting.session.occupant)
@@ -81,6 +89,10 @@ class Execution:
         """Returns the future of the step's ended call. It is never settled if the run has to stop first."""
         if step.call.category:
             step.ended.set_result(step.call)
+            return step.ended
+        self._enlist(step)
+        if self.only_recalls:
+            self.is_held.set()
         elif step.tool and self.steps.left_behind(step.tool, step.call):
             # Another branch may yet reach the equal step, and then this one is no rename.
             self._maybe_renamed.append(step)
@@ -88,6 +100,63 @@ class Execution:
         else:
             self._begin(step)
         return step.ended
+
+    # For undoing, which happens inside the function
+
+    async def run_own(self, step: Step) -> CallEntry:
+        """Make a step of the engine's own."""
+        await self.admit(str(step.call.step))
+        self._enlist(step)
+        self._spawn(step)
+        return await step.ended
+
+    async def aside(self, work: Callable[[], Awaitable[T]], block: Block | None) -> T:
+        """Do something that is no step as if it were one: the run does not pause meanwhile, and an error fails it."""
+        done: asyncio.Future[T] = self._loop.create_future()
+
+        async def attend() -> None:
+            try:
+                await self._may_start.wait()
+                if not (self._error or self._is_stopping):
+                    result = await work()
+                    if not done.done():
+                        done.set_result(result)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._error = self._error or error
+            finally:
+                self._live.discard(asyncio.current_task(self._loop))
+                self._changed.set()
+
+        self._live.add(asyncio.create_task(attend()))
+        result = await done
+        if block and block.outer and block.outer.failed():
+            raise asyncio.CancelledError  # The block around it has failed meanwhile, and takes over its undos.
+        return result
+
+    async def abandon(self, steps: list[Step]) -> None:
+        """Let the steps of a failed block come to a stop, and forget them. Whoever still awaits one is cancelled."""
+        if running := [step.task for step in steps if step.task and not step.task.done()]:
+            await asyncio.wait(running)
+        for step in steps:
+            self.stuck.pop(step.call.seq, None)
+            step.ended.cancel()
+
+    async def let_branches_run(self, is_enough: Callable[[], bool]) -> None:
+        """Give the function's other branches time, until that `is_enough` or they ask for no further step."""
+        idle_since, turns, asked = self._loop.time(), 0, self._asked
+        while not is_enough() and (turns < _IDLE_TURNS or self._loop.time() - idle_since < _RECALL_PATIENCE):
+            await asyncio.sleep(0 if turns < _IDLE_TURNS else 0.01)
+            turns += 1
+            if asked != self._asked:
+                idle_since, turns, asked = self._loop.time(), 0, self._asked
+
+    def _enlist(self, step: Step) -> None:
+        if step.block:
+            step.call = step.call if step.call.seq else step.call._replace(blocks=step.block.path())
+            for block in step.block.outwards():
+                block.started.append(step)
 
     # For the driver
 
@@ -180,14 +249,17 @@ class Execution:
 
     def _retry(self, positions: list[int]) -> None:
         for seq in positions:
-            self._spawn(self.stuck.pop(seq))
+            if step := self.stuck.pop(seq, None):  # Its block may have failed meanwhile.
+                self._spawn(step)
 
     def _begin(self, step: Step) -> None:
         step.is_deliberate = step.tool is not None and self.steps.is_deliberate(step.tool, step.call)
         self._spawn(step)
 
     def _spawn(self, step: Step) -> None:
-        self._live.add(asyncio.create_task(self._live_through(step)))
+        self._live.add(task := asyncio.create_task(self._live_through(step)))
+        if step.block:
+            step.task = task
         if self.stuck or self._maybe_renamed:
             self._changed.set()
 
@@ -197,6 +269,8 @@ class Execution:
             async with step.gate:
                 await self._may_start.wait()
                 if self._error or self._is_stopping or (step.ended.cancelled() and not step.call.seq):
+                    return
+                if step.block and step.is_barred:
                     return
                 async with self._crew:
                     self._conclude(step, await self._see_through(step))
@@ -215,16 +289,20 @@ class Execution:
         if not step.call.seq:
             if self._session.interrupted:
                 raise asyncio.CancelledError
-            if not setting.budget.take_calls(1):
+            if not (step.amend or setting.budget.take_calls(1)):
                 setting.budget.check_calls()
             step.call = _hiding(annotated(setting, step.call), self._secrets)
         remember_secrets([step.call])
         call = await plan(setting, step.call)
         if step.concern:
             call.plan = call.plan._replace(concern=step.concern)
+        if step.amend:
+            call.plan = step.amend(call.plan)
         if not step.call.seq:
             ruling = await self._session.write(calls.add_call, setting.tenure, step.call, call.plan)
             step.call = self.steps.calls[ruling.call.seq] = ruling.call
+            if step.amend or step.block:
+                self.steps.latest[str(step.call.step)] = step.call.seq
         return await see_through(setting, call, step.call.seq, ruling)
 
     def _setting_for(self, step: Step) -> Setting:
@@ -239,7 +317,7 @@ class Execution:
             return
         step.call = self.steps.calls[end.seq] = end
         observing.ended(self.setting, end)
-        if end.category == "transient":
+        if end.category == "transient" and not step.is_barred:
             raise TransientError(
                 f"Step {end.step!r} of run {end.run_id!r} has failed for a reason that may pass, and has had no "
                 f"effect. Call again to try it again. {end.content}"
@@ -248,7 +326,7 @@ class Execution:
             step.ended.set_result(end)
 
 
-def _hiding(call: CallEntry, secrets: list[str]) -> CallEntry:
+def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:
     """A secret of the workflow stays one when it is handed to a step, whatever the tool's parameter is called."""
 
     def places(value: Any, *path: str | int) -> Iterator[list[str | int]]:

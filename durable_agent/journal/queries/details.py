@@ -155,8 +155,8 @@ def _calls(db: Db, refs: list[CallRef]) -> list[TimelineEntry]:
 def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> TimelineEntry:
     call = entry if entry.kind == "tool" else None
     values, hidden = transcript.shown(call.args, call.secrets) if call else (None, [])
-    if entry.kind == "prompt" and "workflow" in (started := json.loads(entry.data or "{}")):
-        values, _ = transcript.shown(started["args"], started["secrets"])
+    if entry.kind == "prompt":
+        values, _ = transcript.workflow_arguments(entry)
     was_sent = call and call.attempts and call.generation is not None
     return TimelineEntry(
         entry.run_id,

@@ -24,7 +24,7 @@ from durable_agent.tools.databases import Database
 
 _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = NULL,
     defaults = NULL, secrets = NULL, unreadable = NULL, unseen = NULL, child = NULL, step = NULL,
-    waiting = 0, erased = 1"""
+    blocks = NULL, received = NULL, waiting = 0, erased = 1"""
 
 
 class Target(NamedTuple):
@@ -132,6 +132,7 @@ def _end_trees(tx: Transaction, roots: list[str]) -> tuple[list[str], int]:
         for call in tx.find(OPEN_CALLS, run_id):
             if call.effect and (effect := effects.load(tx, call.effect)).unsettled and effect.call == call.ref:
                 raise _in_doubt(run_id, call.seq, call.tool)
+        tx.update(entries.run_of(tx, run_id), undoing=0)  # Without their arguments, no effects can be undone.
         cancellations.cancel(tx, run_id, ...)
 
     tx.each(reversed(unfinished), end)

@@ -42,7 +42,8 @@ def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> C
             return None
         # If another call's arguments were sent, the policy says what becomes of this one, as for any duplicate.
         ended = entries.end_call(tx, sender, verdict, ending.duration_ms if sender == ref else None)
-        return ended if sender == ref and run.status != "cancelled" else None
+        is_stopped = run.status == "cancelled" or (run.undoing and not tenure.is_undoing)
+        return ended if sender == ref and not is_stopped else None
 
     message = entries.redacted(verdict.message, ruling.subject or ruling.call)
     # The message may quote the arguments that were sent, and those of another thread may be another customer's.

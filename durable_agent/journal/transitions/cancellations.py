@@ -14,24 +14,31 @@ def cancel(tx: Transaction, run_id: str, tenant: Tenant) -> None:
     run = entries.run_of(tx, run_id, tenant)
     if run.status == "completed":
         raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
-    tx.each(family.tree(tx, run), lambda member: _cancel(tx, member))
+    if run.undoing:
+        return  # It is cancelled already, and a request that comes twice must not cost the undos.
+    tx.each(family.tree(tx, run), lambda member: cancel_alone(tx, member))
     if run.status != "cancelled" and run.parent_run_id:
         family.wake(tx, run.parent_run_id)
 
 
-def _cancel(tx: Transaction, run: Run) -> None:
+def cancel_alone(tx: Transaction, run: Run) -> None:
     if run.status == "completed":
         return
     if run.status == "cancelled":
         ask_about_doubts(tx, run.run_id)  # Its owner may have died since.
         return
     tx.update(run, status="cancelled", due_at=None, stranded=0)
-    questions.stop_waiting(tx, run.run_id)
-    for question in tx.find(OPEN_QUESTIONS, run.run_id):
-        if question.reason != "unknown-outcome":
-            tx.update(question, decision="closed", decided_at=tx.stamp)
+    stop_asking(tx, run.run_id)
     ask_about_doubts(tx, run.run_id)
     entries.note(tx, run.run_id, "cancelled")
+
+
+def stop_asking(tx: Transaction, run_id: str) -> None:
+    """Close the questions about whether the run's calls may run. Those about doubts stay."""
+    questions.stop_waiting(tx, run_id)
+    for question in tx.find(OPEN_QUESTIONS, run_id):
+        if question.reason != "unknown-outcome":
+            tx.update(question, decision="closed", decided_at=tx.stamp)
 
 
 def ask_about_doubts(tx: Transaction, run_id: str) -> None:

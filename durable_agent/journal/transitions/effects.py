@@ -3,7 +3,7 @@
 from durable_agent import policy
 from durable_agent.journal.schema.rows import EFFECTS, EffectRow
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import questions
+from durable_agent.journal.transitions import questions, undos
 from durable_agent.policy import Effect
 from durable_agent.repeats import Identity
 
@@ -19,6 +19,8 @@ def apply(
     if changed is effect:
         return effect
     tx.put(EffectRow.of(changed, tx.get(EFFECTS, effect.key), identity))
+    if effect.is_undo and (told := undos.tell_target(tx, effect, changed)):
+        apply(tx, load(tx, told[0]), told[1])
     # Whoever takes a person's answer closes that question with it.
     if effect.unsettled and effect.call and not (changed.in_flight or isinstance(event, policy.Answered)):
         if changed.state != policy.DOUBT:

@@ -36,6 +36,13 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
     return None
 
 
+def cut_short(call: CallEntry) -> Outcome:
+    """The outcome of a call whose wait nobody wants any more. Its tool has finished, so any effect has happened."""
+    if call.effect:
+        return transcript.returned(None, "This was carried out, but its result was not waited for.")
+    return transcript.reported("not-run", "The wait was given up.")
+
+
 def deliver(tx: Transaction, run_id: str, name: str, result: Result | None, tenant: Tenant) -> bool:
     """Keep a result for the wait of that name, in this run or else in one of its sub-agents, now or later."""
     run = entries.run_of(tx, run_id, tenant)

@@ -57,11 +57,7 @@ def drop_unstarted(
 
     def leftovers(db: Db) -> Leftovers:
         acting = history.children_with_effects(db, tenure.run_id) if any(call.child for call in looked_at) else ()
-        had_effect = [
-            call.seq
-            for call in looked_at
-            if call.child in acting or (call.effect and call.category in ("ok", "unknown") and not call.duplicate_of)
-        ]
+        had_effect = [call.seq for call in looked_at if call.child in acting or (call.has_acted and not call.undo)]
         return Leftovers(
             looked_at, list(filter(is_unreached, started)), sorted(filter(is_unreached, {*had_effect, *wanted}))
         )

@@ -1,0 +1,194 @@
+"""Undoing some calls of a run, with those of the runs below them: stop, settle, and then undo the newest first.
+
+Each undo is a step of the engine's own, so an `Execution` runs it and pauses for it, in an agent's run too. All that
+has been decided is in the journal, so after a crash the whole procedure simply runs again.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+from durable_agent.engine.calls.planning import remember_secrets
+from durable_agent.engine.driver import Driver
+from durable_agent.engine.setting import Setting
+from durable_agent.engine.workflow.execution import Execution
+from durable_agent.engine.workflow.steps import Block, Step, Steps
+from durable_agent.entries import CallEntry, Entry
+from durable_agent.journal.transitions import entries, undoing, undos
+from durable_agent.journal.transitions.calls import Plan
+from durable_agent.journal.transitions.entries import Tenure
+from durable_agent.journal.transitions.runs import Claim
+from durable_agent.records import CallRef
+from durable_agent.text import to_json
+from durable_agent.tools import undo
+from durable_agent.tools.definition import Tool
+
+_MOST_NAMED = 20
+
+
+async def undo_run(setting: Setting, driver: Driver, claim: Claim) -> NoReturn:
+    """Undo a run that was cancelled with `undo=True`, and end it."""
+    run_id = setting.tenure.run_id
+    tools = await driver.recall(setting, claim.entries)
+    execution = Execution(setting, Steps(run_id, claim.entries, is_nested=False))
+    try:
+        summary = await execution.run(Undoing(execution, set(execution.steps.calls), tools).run)
+    finally:
+        await execution.close()
+    await setting.session.finish(None, undoing.finish, setting.tenure, summary)
+    raise entries.cancelled(run_id, summary)
+
+
+class Undoing:
+    """`positions` are those of the run's own calls that are to be undone, and `tools` is what this code has for them.
+
+    The undoing of a `block` is replayed at each resume of its workflow, while that of a whole run ends the run.
+    """
+
+    def __init__(
+        self,
+        execution: Execution,
+        positions: Collection[int],
+        tools: Mapping[int, Tool[..., Any]],
+        block: Block | None = None,
+    ) -> None:
+        self._execution, self._setting, self._block = execution, execution.setting, block
+        self._run_id, self._positions = execution.setting.tenure.run_id, sorted(positions)
+        self._tools = {self._run_id: tools}
+        self._entries: dict[str, list[Entry]] = {}
+        self._calls: dict[CallRef, CallEntry] = {}
+        self._parents: dict[str, CallEntry] = {}
+        """For each run below, the call that started it."""
+
+    async def run(self) -> str:
+        """Returns what was undone and what was left standing, in words."""
+        while doubts := await self._stop():
+            for call in doubts:
+                await self._settle(call)
+        targets = self._newest_first()
+        unknown = next((call for call in targets if call.category == "unknown"), None)
+        fates, standing = {}, []
+        for target in targets:
+            fates[target.ref] = target.undo
+            # An effect that had no undo gets another chance when a person asks again, but not at each replay.
+            if target.undo and (self._block or target.undo != "standing"):
+                continue
+            tool = await self._tool_of(target)
+            if target.received or (tool and tool.undo):
+                fates[target.ref] = await self._undo(target, tool, unknown)
+            else:
+                fates[target.ref] = "standing"
+                standing.append(target.ref)
+        if standing:
+            await self._write(undoing.leave_standing, standing, "standing")
+        return _summary(targets, fates, self._run_id)
+
+    async def _write(self, transition: Any, *args: Any) -> Any:
+        write = partial(self._setting.session.write, transition, self._setting.tenure, *args)
+        return await self._execution.aside(write, self._block)
+
+    async def _stop(self) -> list[CallEntry]:
+        """Read the calls afresh. Returns those whose attempts have yet to be settled."""
+        self._entries = await self._write(undoing.stop_calls, self._positions)
+        self._calls = {call.ref: call for found in self._entries.values() for call in found if call.kind == "tool"}
+        self._parents = {call.child: call for call in self._calls.values() if call.child}
+        self._execution.steps.calls |= {
+            ref.seq: call for ref, call in self._calls.items() if ref.run_id == self._run_id
+        }
+        remember_secrets(self._calls.values())
+        return [call for call in self._calls.values() if not (call.category or call.undoes or call.undo)]
+
+    async def _tool_of(self, call: CallEntry) -> Tool[..., Any] | None:
+        if call.run_id not in self._tools:
+            parent, self._tools[call.run_id] = await self._tool_of(self._parents[call.run_id]), {}
+            if parent and parent.delegation:
+                # No claim has this epoch, so nothing could be written under it.
+                setting = replace(self._setting, tenure=Tenure(call.run_id, -1))
+                recall = partial(parent.delegation.recall, setting, self._entries[call.run_id])
+                self._tools[call.run_id] = await self._execution.aside(recall, self._block)
+        return self._tools[call.run_id].get(call.seq)
+
+    async def _settle(self, call: CallEntry) -> None:
+        """Have `recover`, a resend under the same key, or a person end a doubt."""
+        tool = await self._tool_of(call)
+        if call.run_id != self._run_id:
+            # Nothing executes a cancelled run, so an equal call of this run meets the doubt in its place.
+            name = self._name("settle", call)
+            new = CallEntry(call.tool, call.args, step=name, secrets=call.secrets, effect=call.effect, undo="stand-in")
+            recorded = self._execution.steps.own(name)
+            call = recorded if recorded and not recorded.category else new
+
+        def unwanted(plan: Plan) -> Plan:
+            plan.state.is_unwanted = True
+            return plan._replace(identity=None, unseen=())
+
+        await self._execution.run_own(Step(tool, call, block=self._block, amend=unwanted))
+
+    async def _undo(self, target: CallEntry, tool: Tool[..., Any] | None, unknown: CallEntry | None) -> Any:
+        """Returns what has become of the target."""
+        filled, name, identity = undo.fill(tool, target), self._name("undo", target), undos.identity_for(target)
+        concerns = filled.concerns
+        if unknown:
+            which = "it" if unknown is target else f"{unknown.tool}, call {unknown.seq} of run {unknown.run_id!r},"
+            concerns.append(f"the outcome of {which} is unknown")
+        steps = self._execution.steps
+        while not (call := steps.own(name)) or call.category not in ("ok", "unknown", "not-run"):
+            if not call or call.category:
+                call = CallEntry(filled.name, filled.args, step=name, undoes=to_json(target.ref))
+            said = list(concerns)
+            # An undo that a person approved while this code could not make it has not been tried.
+            if (failed := steps.failure_of(name)) and (failed.attempts or not failed.questioned):
+                said.append(f"the last try, call {failed.seq}, ended with: {str(failed.content).rstrip('.')}")
+
+            def as_undo(plan: Plan, said: list[str] = said) -> Plan:
+                rules = plan.rules._replace(on_repeat="reuse", is_keyed=True)
+                known = undos.Undo(said, self._calls)
+                restored = self._setting.restored
+                return plan._replace(
+                    rules=rules, identity=identity, unseen=(), imported=None, restored=restored, undo=known
+                )
+
+            # A recorded undo is made as it was shown, or not at all.
+            made = filled.tool if (call.tool, call.args) == (filled.name, filled.args) else None
+            await self._execution.run_own(Step(made, call, block=self._block, amend=as_undo))
+        if call.category == "not-run":
+            await self._write(undoing.leave_standing, [target.ref], "kept")
+        fate: Any = {"ok": "undone", "unknown": "unknown", "not-run": "kept"}[call.category]
+        if target.run_id == self._run_id:
+            steps.calls[target.seq] = target._replace(undo=fate)
+        return fate
+
+    def _name(self, verb: str, call: CallEntry) -> str:
+        return f"({verb} {call.seq})" if call.run_id == self._run_id else f"({verb} {call.seq} of {call.run_id})"
+
+    def _newest_first(self) -> list[CallEntry]:
+        """The calls that have had an effect of their own. Within a run, a clock that was set back changes no order."""
+        places: dict[CallRef, tuple[str, tuple[int, ...]]] = {}
+        for run_id in self._entries:  # Parents come first.
+            latest, above = places[self._parents[run_id].ref] if run_id in self._parents else ("", ())
+            calls = (call for call in self._entries[run_id] if call.kind == "tool")
+            for call in sorted(calls, key=lambda call: call.start_seq or call.seq):
+                latest = max(latest, call.started_at or "")
+                places[call.ref] = latest, (*above, call.start_seq or call.seq)
+        # A call that only shared another's doubt ends as abandoned too, but the question was not about it.
+        acted = (call for call in self._calls.values() if call.has_acted and call.attempts)
+        own = (call for call in acted if call.questioned or not call.is_abandoned)
+        return sorted(own, key=lambda call: places[call.ref], reverse=True)
+
+
+def _summary(targets: list[CallEntry], fates: Mapping[CallRef, str | None], run_id: str) -> str:
+    def listed(*wanted: str) -> str:
+        calls = [call for call in targets if fates[call.ref] in wanted]
+        names = [
+            f"{call.tool} (call {call.seq}{'' if call.run_id == run_id else f' of run {call.run_id!r}'})"
+            for call in calls[:_MOST_NAMED]
+        ]
+        return ", ".join(names) + (f" and {len(calls) - len(names):,} more" if len(calls) > len(names) else "")
+
+    said = f"{entries.UNDO_SUMMARY}{listed('undone') or 'nothing'}."
+    if standing := listed("standing", "kept"):
+        said += f" Left standing: {standing}."
+    if unknown := listed("unknown"):
+        said += f" Nobody can tell whether these were undone: {unknown}."
+    return said
