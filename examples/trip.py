@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from durable_agent import Flow, PermanentError, StepFailedError, ToolContext, tool, workflow
+from durable_agent import Flow, NotDone, PermanentError, StepFailedError, ToolContext, tool, workflow
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Provider:
         return db
 
 
-# The workflow. Each tool passes on its idempotency key, so an attempt that was cut off can safely be sent again.
+# The workflow. A tool that passes on its idempotency key can safely be sent again after it was cut off.
 
 
 @tool(retry_safe=True)
@@ -65,7 +65,8 @@ def charge(trip: str, cents: int, ctx: ToolContext[Provider]) -> str:
     return ctx.deps.post("charge", ctx.idempotency_key, cents=cents)
 
 
-@tool(retry_safe=True)
+# If a second attempt is refused, the first may still have booked. So after a crash, `recover` asks the hotel.
+@tool(recover=lambda args, ctx: NotDone())
 def book_hotel(trip: str) -> str:
     raise PermanentError("The hotel is full.")
 

@@ -204,6 +204,7 @@ def _print_heading(run: RunInfo, used: Usage) -> None:
         {
             "run": run.run_id,
             "status": run.status,
+            "undo": "cancelled; its effects are being undone" if run.is_undoing and run.status != "cancelled" else None,
             "kind": "one call of run_tool" if run.kind == "tool" else None,
             "parent": run.parent_run_id,
             "workflow" if run.kind == "workflow" else "agent": run.agent,

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from durable_agent import transcript
 from durable_agent.engine.calls.planning import remember_secrets
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.setting import Setting
@@ -31,7 +32,8 @@ async def undo_run(setting: Setting, driver: Driver, claim: Claim) -> NoReturn:
     """Undo a run that was cancelled with `undo=True`, and end it."""
     run_id = setting.tenure.run_id
     tools = await driver.recall(setting, claim.entries)
-    execution = Execution(setting, Steps(run_id, claim.entries, is_nested=False))
+    _, secrets = transcript.workflow_arguments(claim.entries[0])
+    execution = Execution(setting, Steps(run_id, claim.entries, is_nested=False), secrets)
     try:
         summary = await execution.run(Undoing(execution, set(execution.steps.calls), tools).run)
     finally:

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 import anyio
 
-from durable_agent import InvalidInputError, Journal, Question, RunResult
+from durable_agent import InvalidInputError, Journal, Question, RunCancelledError, RunResult
 from durable_agent.checks import is_number, require
 from durable_agent.engine.runtime.threads import block_on
 from durable_agent.records import DECISIONS, Decision, Wait
@@ -38,6 +38,7 @@ def crash_everywhere(
     answer: Decision | Callable[[Question], object] | None = None,
     deliver: Mapping[str, object] | Callable[[Wait], object] | None = None,
     raises: type[Exception] | None = None,
+    undo: bool = False,
     timeout: float = 30.0,
     skip_waits: bool = True,
     progress: bool = True,
@@ -51,6 +52,7 @@ def crash_everywhere(
     function of the question that returns a decision, the keywords of `Journal.resolve`, or None to leave it open.
     `deliver` gives the results that tools wait for: by name, or as a function of the wait that returns one or None.
     `raises` is an error that the run is meant to end with, as a workflow does once it has undone a failed block.
+    With `undo`, each run that completes is then cancelled with `undo=True`, and is also killed while it is undone.
     `timeout` is the seconds that one point may take. Other keywords, such as `prompt`, `args` or `deps`, go to `run`.
     """
     require(
@@ -65,6 +67,7 @@ def crash_everywhere(
     is_results = deliver is None or callable(deliver) or isinstance(deliver, Mapping)
     require(is_results, "deliver", "a dict of results by name, or a function of the wait", deliver)
     require(is_number(timeout) and 0 < timeout <= 86_400, "timeout", "more than 0 seconds, up to a day", timeout)
+    require(undo is False or (undo is True and not raises), "undo", "True or False, and False with raises", undo)
     if "journal" in keywords:
         raise InvalidInputError("crash_everywhere makes a new journal for each point. Leave out journal.")
     __tracebackhide__ = True  # pytest shows the user's line and the report.
@@ -80,7 +83,9 @@ def crash_everywhere(
         importlib.import_module("openai.resources")
     with tempfile.TemporaryDirectory(prefix="crash-everywhere-") as folder:
         keywords = {"run_id": "crash-test", **keywords}
-        trial = _Trial(agent, keywords, reset, check, answer, deliver or {}, raises, timeout, skip_waits, Path(folder))
+        trial = _Trial(
+            agent, keywords, reset, check, answer, deliver or {}, raises, undo, timeout, skip_waits, Path(folder)
+        )
         Journal(trial.blank).close()
         boundaries = trial.rehearse()
         points = []
@@ -103,6 +108,7 @@ class _Trial:
     answer: Decision | Callable[[Question], object] | None
     deliver: Mapping[str, object] | Callable[[Wait], object]
     raises: type[Exception] | None
+    undo: bool
     timeout: float
     skip_waits: bool
     folder: Path
@@ -151,7 +157,8 @@ class _Trial:
         _call(self.reset)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             path = shutil.copy(self.blank, Path(folder, "runs.db"))
-            victim = Victim(target, Path(folder, "log"), self.timeout, self.skip_waits, self.raises)
+            raises = RunCancelledError if self.undo else self.raises
+            victim = Victim(target, Path(folder, "log"), self.timeout, self.skip_waits, raises)
             answered: list[Question] = []
             point = self._see_through(victim, Path(path), answered, target or "no crash")
         reached = target is None or target in victim.crossed
@@ -182,8 +189,11 @@ class _Trial:
             if end == "error" or end == "timed out":
                 return CrashPoint(name, end, problem=victim.problem)
             if end == "raised":
-                return CrashPoint(name, end)
+                return CrashPoint(name, "undone" if self.undo else end)
             with Journal(path) as journal:
+                if end == "completed" and self.undo:
+                    journal.cancel(self.keywords["run_id"], undo=True)
+                    continue
                 if end == "completed":
                     # Replayed here, since an output of a local class could not be sent from the child.
                     return CrashPoint(name, "completed", result=run(journal=journal))

@@ -10,7 +10,7 @@ from durable_agent import DurableAgentError, Question, RunResult
 from durable_agent.records import Wait
 from durable_agent.text import named, printable
 
-Status = Literal["completed", "raised", "blocked", "check failed", "error", "timed out"]
+Status = Literal["completed", "raised", "undone", "blocked", "check failed", "error", "timed out"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import sqlite3
 import sys
 from contextlib import closing
@@ -26,6 +27,7 @@ from durable_agent import (
     InvalidInputError,
     Journal,
     PermanentError,
+    RunCancelledError,
     RunConflictError,
     StepFailedError,
     Worker,
@@ -36,7 +38,7 @@ from durable_agent.cli import main
 from durable_agent.inspector import Inspector, User
 from durable_agent.integrations import otel
 from durable_agent.integrations.celery import agent_task
-from durable_agent.testing import CrashTestError, ScriptedModel, crash_everywhere
+from durable_agent.testing import CrashTestError, ScriptedModel, call, crash_everywhere
 
 sqlite = pytest.mark.only_on("sqlite")
 CARD = "4242-0000-1111-9999"
@@ -242,6 +244,35 @@ def test_timeline_view_ends_with_the_step(journal, journal_url):
         assert [row[-1] for row in db.execute("SELECT * FROM timeline ORDER BY seq")] == [None, "pay"]
 
 
+@sqlite
+def test_undone_and_standing_steps_are_drawn_and_the_undo_hides_a_secret(cli, journal):
+    @tool(needs_approval=True)
+    def refund(number: str) -> str:
+        return "refunded"
+
+    @tool(undo=refund)
+    def charge(number: str) -> str:
+        return "charged"
+
+    @workflow
+    async def job(flow, card: SecretStr):
+        await flow.call("pay", charge, card.get_secret_value())
+        await flow.call("mail", Gateway().refund_tool(name="mail"), "A", 1)
+
+    job.run_sync(run_id="run", journal=journal, args={"card": CARD})
+    cli("cancel", "run", "--undo")
+    cli("resume", "run", app=job, code=3)
+    assert "its effects are being undone" in cli("show", "run").stdout
+    assert "<dt>Undoes</dt>" in pages(journal).get("/").text
+    journal.resolve(journal.pending()[0].id, "approve")
+    with pytest.raises(RunCancelledError):
+        job.run_sync(run_id="run", journal=journal)
+    shown, page = cli("show", "run").stdout, pages(journal).get("/run?id=run").text
+    assert re.search(r"(?s)undone +step 'pay'.*step 'mail'.*was left standing.*refund.*undoes call 2", shown)
+    assert re.search(r"(?s)1 effect undone, and 1 not.*>mail</a> <span[^>]*>left standing", page)
+    assert CARD not in shown + page
+
+
 # Secrets, spans and retention
 
 
@@ -362,3 +393,31 @@ def test_crash_kit_takes_an_error_that_the_run_is_meant_to_end_with():
         crash_everywhere(paying(look), args={"order": "A"}, raises=StepFailedError, **options)
     report = crash_everywhere(paying(look), args={"order": "gone"}, raises=StepFailedError, **options)
     assert {point.status for point in report.points} == {"raised"}
+
+
+def test_crash_kit_kills_an_agent_while_it_is_undone_and_finds_a_doubled_undo(tmp_path):
+    ledger = tmp_path / "ledger"
+
+    def write(word):
+        with ledger.open("a") as file:
+            print(word, file=file)
+
+    @tool(retry_safe=True)  # This is false, since nothing stops a second refund.
+    def refund() -> None:
+        write("refund")
+
+    @tool(undo=refund)
+    def charge() -> None:
+        write("charge")
+
+    report = crash_everywhere(
+        Agent(model=ScriptedModel([call("charge"), "Done."]), tools=[charge]),
+        prompt="Charge it.",
+        undo=True,
+        reset=lambda: ledger.write_text(""),
+        check=lambda point: point.status == "blocked" or ledger.read_text().split() == ["charge", "refund"],
+        progress=False,
+        raise_on_failure=False,
+    )
+    statuses = {point.name: point.status for point in report.points}
+    assert (statuses["before tool refund"], statuses["after tool refund"]) == ("undone", "check failed")
