@@ -123,7 +123,7 @@ class CallEntry(NamedTuple):
     received: str | None = None
     undo_mark: int | None = None
     undo_facts: str | None = None
-    undo: Literal["undone", "standing", "kept", "unknown", "stand-in"] | None = None
+    undo: Literal["undone", "standing", "kept", "unknown", "stand-in", "block", "undone-block"] | None = None
     undoes: str | None = None
     start_seq: int | None = None
     end_seq: int | None = None
@@ -165,7 +165,7 @@ class CallEntry(NamedTuple):
     @property
     def is_engines(self) -> bool:
         """Whether an undoing has made it, and no model or workflow."""
-        return bool(self.undoes) or self.undo == "stand-in"
+        return bool(self.undoes) or self.undo in ("stand-in", "block", "undone-block")
 
     @property
     def has_acted(self) -> bool:

@@ -19,7 +19,8 @@ class Budget:
         self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
         replies = [entry for entry in claim.entries if entry.kind == "model"]
         self._steps = claim.below.steps + len(replies)
-        self._calls = claim.below.calls + sum(1 for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
+        begun = (entry for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
+        self._calls = claim.below.calls + sum(not call.is_engines for call in begun)
         self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.below.estimated_tokens + sum(reply.estimated_tokens for reply in replies)
         is_limited = any(budget._limits.max_tokens for budget in self._line)

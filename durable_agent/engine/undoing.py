@@ -71,7 +71,7 @@ class Undoing:
         fates, standing = {}, []
         for target in targets:
             fates[target.ref] = target.undo
-            # An effect that had no undo gets another chance when a person asks again, but not at each replay.
+            # An effect that had no undo gets another chance when a person cancels with undo again.
             if target.undo and (self._block or target.undo != "standing"):
                 continue
             tool = await self._tool_of(target)
@@ -81,7 +81,7 @@ class Undoing:
                 fates[target.ref] = "standing"
                 standing.append(target.ref)
         if standing:
-            await self._write(undoing.leave_standing, standing, "standing")
+            await self._write(undoing.mark, standing, "standing")
         return _summary(targets, fates, self._run_id)
 
     async def _write(self, transition: Any, *args: Any) -> Any:
@@ -153,7 +153,7 @@ class Undoing:
             made = filled.tool if (call.tool, call.args) == (filled.name, filled.args) else None
             await self._execution.run_own(Step(made, call, block=self._block, amend=as_undo))
         if call.category == "not-run":
-            await self._write(undoing.leave_standing, [target.ref], "kept")
+            await self._write(undoing.mark, [target.ref], "kept")
         fate: Any = {"ok": "undone", "unknown": "unknown", "not-run": "kept"}[call.category]
         if target.run_id == self._run_id:
             steps.calls[target.seq] = target._replace(undo=fate)

@@ -218,6 +218,7 @@ def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
         require(len(given) == 1, where, "side_effect=False alone, since a read passes straight through", given)
         return given
     require(not given.keys() & {"name", "description"}, where, "without name or description", given)
+    require("undo" not in given, where, "without undo, since only the engine's own runs can be undone", given)
     options = given.copy()
     if options.get("idempotency_window") and options.get("idempotency_key") is None:
         options["idempotency"] = options.get("idempotency") or "args"

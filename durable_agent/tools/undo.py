@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from durable_agent import transcript
+from durable_agent import credentials, transcript
 from durable_agent.entries import CallEntry, Result
 from durable_agent.text import storable, to_json
 from durable_agent.tools import defaults, given, undo_pairs
@@ -69,7 +69,9 @@ def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
     made = copy.copy(undo)
     made.parameters, made.key_names, made.undo = cast(Parameters, _Given(undo.parameters, values)), (), None
     made.options = replace(undo.options, idempotency=None, idempotency_key=None, idempotency_window=None)
-    return Filled(undo.name, made, storable(to_json(_shown(values, tool, undo))), concerns)
+    # A secret may have been sent under an alias, or be echoed by the result.
+    shown = credentials.remove(_shown(values, tool, undo), transcript.shown(call.args, call.secrets)[1])
+    return Filled(undo.name, made, storable(to_json(shown)), concerns)
 
 
 def _impossible(name: str, why: str) -> Filled:

@@ -137,9 +137,32 @@ WITH_RECEIPT = {
 
 
 def test_every_state_and_action_is_enumerated():
-    assert set(STATES) == set(get_args(policy.State))
+    assert {*STATES, "undoing"} == set(get_args(policy.State))  # The last has the two tests below.
     seen = set().union(*STATES.values(), *WITH_RECEIPT.values())
     assert seen == set(get_args(Action)) - {Park, Strand, WaitForAnswer}  # Those are below.
+
+
+@pytest.mark.parametrize("state", ["executing", "overdue", "doubt"])
+def test_a_call_only_waits_or_asks_while_the_undo_of_its_effect_is_unsettled(state):
+    effect = Effect("key", "undoing", call=FIRST, done_by=FIRST)
+    for rules, call, undo in product(RULES, CALLS[::7], effects_in(state)):
+        action = policy.decide(rules, call, Facts("repeat", undo=undo), effect, NOW)
+        is_on_time = state == "executing" and not undo.lost and undo.deadline != NOW - TICK
+        assert type(action) is (WaitForOriginal if is_on_time else AskAboutDoubt)
+
+
+def test_only_an_undo_of_the_call_that_holds_an_effect_frees_it():
+    done = Effect("key", "done", attempt=1, call=FIRST, done_by=FIRST)
+    assert policy.after(done, policy.UndoStarted(SECOND), NOW) is done
+    undoing = policy.after(done, policy.UndoStarted(FIRST), NOW)
+    for late in (policy.Undone(SECOND, None), policy.Succeeded(1), policy.Failed(1, "lost")):
+        assert policy.after(undoing, late, NOW) is undoing
+    assert policy.after(undoing, policy.UndoMissed(FIRST), NOW) == done
+    assert policy.after(undoing, policy.UndoLeftUnknown(FIRST), NOW).state == "abandoned"
+    free = policy.after(undoing, policy.Undone(FIRST, None), NOW)
+    assert (free.state, free.holder, free.generation) == ("free", None, 1)
+    with pytest.raises(policy.IllegalTransition):
+        policy.after(undoing, policy.Started(Rules(), SECOND, "owner"), NOW)
 
 
 @pytest.mark.parametrize("state", WITH_RECEIPT)

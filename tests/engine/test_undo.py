@@ -309,6 +309,20 @@ def test_an_undo_gets_the_values_that_its_effect_received(journal, tmp_path):
 
 
 @sqlite
+def test_an_undo_that_quotes_a_secret_of_its_effect_does_not_show_it(journal):
+    def refund(card: SecretStr):
+        raise PermanentError(f"Card {card.get_secret_value()} is closed.")
+
+    @tool(undo=refund)
+    def charge(card: SecretStr): ...
+
+    run(journal, [charge], call("charge", card="card-4242-4242"))
+    journal.cancel("run", undo=True)
+    assert "is closed" in (question := asked(journal, [charge])).detail
+    assert "card-4242" not in repr([question, journal.timeline("run"), journal.notes("run")])
+
+
+@sqlite
 def test_a_secret_default_that_has_changed_is_asked_about(journal):
     def refund(api_key: str): ...
 

@@ -75,9 +75,7 @@ def _trip_and_die(url, path, point):
     go(url, trip(Agency.that_recovers(path, {point: die})))
 
 
-@pytest.mark.parametrize(
-    "point", ["after charge", "before refund", "after refund", "before release", "after release"]
-)
+@pytest.mark.parametrize("point", ["after charge", "before refund", "after refund", "before release", "after release"])
 def test_a_block_survives_a_kill(journal, journal_url, tmp_path, point):
     crash(_trip_and_die, journal_url, tmp_path / "ledger", point)
     agency = Agency.that_recovers(tmp_path / "ledger")
@@ -306,4 +304,37 @@ def test_cancelling_takes_over_the_unfinished_undos_of_a_child(journal, agency):
     assert raised_by(journal, job, SideEffectRetryBlockedError).pending[0].id == question.id
     journal.resolve(question.id, "done")
     raised_by(journal, job, RunCancelledError)
+    assert agency.done == UNDONE_TRIP
+
+
+@pytest.mark.parametrize("mishap", [None, TimeoutError()])
+def test_a_block_is_undone_to_the_end_although_its_branch_is_cancelled(journal, agency, mishap):
+    async def job(flow):
+        is_undoing = asyncio.Event()
+
+        async def slow():
+            await asyncio.sleep(0.02)
+            async with flow.undo_on_failure("slow"):
+                await flow.call("hold", agency.hold, trip="T")
+                await flow.call("charge", agency.charge, trip="T", amount=80)
+                is_undoing.set()
+                raise PermanentError("Declined.")
+
+        async def quick():
+            async with flow.undo_on_failure("quick"):
+                if not agency.done:
+                    await is_undoing.wait()
+                raise PermanentError("No.")
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(slow())
+                group.create_task(quick())
+        except* PermanentError:
+            pass
+
+    if mishap:
+        agency.at["after refund"] = mishap
+        journal.resolve(raised_by(journal, job, SideEffectRetryBlockedError).pending[0].id, "done")
+    go(journal, job)
     assert agency.done == UNDONE_TRIP

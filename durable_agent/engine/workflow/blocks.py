@@ -8,8 +8,8 @@ undos, and raises the recorded error.
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -80,39 +80,52 @@ class Blocks:
         try:
             yield
         except BaseException as raised:
-            if not _ends(block, raised):
-                raise
             error = raised
-        finally:
-            block.is_left = True
+        block.is_left = True
+        with suppress(ValueError):  # The task is being collected, outside its own context.
             _innermost.reset(token)
+        if error and not _ends(block, error):
+            if block.has_failed and isinstance(error, asyncio.CancelledError) and self._undoes(block):
+                self._execution.insist(self._undo(block, record))  # Another branch has cut the replay short.
+            raise error
         if not (error or block.has_failed):
             return
         if error and not block.has_failed:
-            record = record._replace(args=storable(to_json({"error": _described(error)})))
+            record = record._replace(args=storable(to_json({"error": _described(error)})), undo="block")
         block.has_failed = True
-        if self._execution.only_recalls or (block.outer and block.outer.failed()):
-            await self._catch_up(self._recorded_in(block))
+        if self._undoes(block):
+            await self._execution.insist(self._undo(block, record))
         else:
-            await self._undo(block, record)
+            await self._catch_up(self._recorded_in(block))
+        # The error may cancel other branches, which must first show the tools of the undos that they have left to do.
+        await self._catch_up(self._unfinished)
         recorded = json.loads(record.args)["error"]
         raise error if error and _described(error) == recorded else self._rebuilt(recorded)
 
+    def _undoes(self, block: Block) -> bool:
+        """Otherwise the block around it, or the cancelled run, undoes its effects with its own."""
+        return not (self._execution.only_recalls or (block.outer and block.outer.failed()))
+
     async def _undo(self, block: Block, record: CallEntry) -> None:
         execution, steps, setting = self._execution, self._steps, self._execution.setting
+
+        async def write(transition: Callable[..., None], *args: Any) -> None:
+            await execution.aside(partial(setting.session.write, transition, setting.tenure, *args), block)
+
         if not record.category:
-            await execution.run_own(Step(_failed, record, block=block.outer, amend=lambda plan: plan))
+            record = await execution.run_own(Step(_failed, record, block=block.outer, amend=lambda plan: plan))
         if stopping := list(block.started):
-            running = [step.call.seq for step in stopping if step.call.seq and not step.call.category]
-            stop = partial(setting.session.write, undoing.stop_children, setting.tenure, running)
-            await execution.aside(stop, block)
+            await write(undoing.stop_children, [step.call.seq for step in stopping if step.call.seq])
             await execution.aside(partial(execution.abandon, stopping), block)
-        await self._catch_up(self._recorded_in(block))
+        if is_unfinished := record.undo == "block":
+            await self._catch_up(self._recorded_in(block))
         # A recorded step that the code has since moved out of the block is not the block's to undo.
         names = block.reached | {str(call.step) for call in self._recorded_in(block) if not steps.is_reached(call)}
-        calls = [steps.calls[steps.latest[name]] for name in names if name in steps.latest]
-        tools = {call.seq: made for call in calls if (made := steps.tool_of(call))}
-        await Undoing(execution, [call.seq for call in calls], tools, block).run()
+        if is_unfinished:
+            calls = [steps.calls[steps.latest[name]] for name in names if name in steps.latest]
+            tools = {call.seq: made for call in calls if (made := steps.tool_of(call))}
+            await Undoing(execution, [call.seq for call in calls], tools, block).run()
+            await write(undoing.mark, [call.ref for call in (record, *calls) if call.undo == "block"], "undone-block")
         for name in names:
             steps.own(name)
 
@@ -132,6 +145,12 @@ class Blocks:
             for name in json.loads(call.blocks) if call.blocks else ():
                 found[name].append(call)
         return found
+
+    @cached_property
+    def _unfinished(self) -> list[CallEntry]:
+        """The steps of the blocks that an earlier execution began to undo."""
+        records = [call for call in self._steps.calls.values() if call.undo == "block"]
+        return [call for record in records for call in self._recorded.get(str(record.step), ())]
 
     def _rebuilt(self, failure: _Failure) -> Exception:
         message = failure["message"]

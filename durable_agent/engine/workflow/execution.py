@@ -52,6 +52,7 @@ class Execution:
         self._session, self._loop = setting.session, asyncio.get_running_loop()
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
+        self._duties: list[asyncio.Task[None]] = []
         self._live: set[asyncio.Task[None]] = set()
         self.stuck: dict[int, Step] = {}
         """By position, the steps that cannot go on until a person answers or a wait ends."""
@@ -105,6 +106,13 @@ class Execution:
         self._enlist(step)
         self._spawn(step)
         return await step.ended
+
+    def insist(self, duty: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
+        """See something through even if its branch is cancelled, or the function ends first. Only a stop ends it."""
+        self._duties.append(task := asyncio.create_task(duty))
+        if self._is_stopping:
+            task.cancel()
+        return asyncio.shield(task)
 
     async def aside(self, work: Callable[[], Awaitable[T]], block: Block | None) -> T:
         """Do something that is no step as if it were one: the run does not pause meanwhile, and an error fails it."""
@@ -161,7 +169,14 @@ class Execution:
 
         async def inside() -> T:
             _current.set(self)
-            return await function()
+            try:
+                return await function()
+            finally:
+                while self._duties and not self._is_stopping:
+                    await asyncio.wait([duty := self._duties[0]])
+                    self._duties.remove(duty)
+                    if not duty.cancelled():
+                        duty.result()
 
         task: asyncio.Task[T | BaseException] = asyncio.create_task(caught(inside()))
         self._function = task
@@ -180,6 +195,8 @@ class Execution:
         """Start nothing more, end the function, and let the steps that are running reach a safe place."""
         self._is_stopping = True
         self._may_start.set()
+        for duty in self._duties:
+            duty.cancel()
         try:
             if self._function and self._function.cancel():
                 await asyncio.wait([self._function], timeout=_UNWINDING_SECONDS)

@@ -123,7 +123,7 @@ class Steps:
 
     def own(self, name: str) -> CallEntry | None:
         """Reach a step that the engine makes itself, and may make more than once. Returns its last call."""
-        self._reached[name] = None
+        self._reached.setdefault(name, None)
         return self.calls[self.latest[name]] if name in self.latest else None
 
     def failure_of(self, name: str) -> CallEntry | None:

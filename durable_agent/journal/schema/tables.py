@@ -149,6 +149,7 @@ entries = Table(
     _text("undo_facts"),  # Other calls that bear on undoing this one. See `transitions/undos.py`.
     # What an undoing has made of the effect: 'undone', 'standing' (it has no undo), 'kept' (by a person) or 'unknown'.
     # A 'stand-in' has no effect of its own, and only settles a doubt of a cancelled run below.
+    # A 'block' records the failure of an `undo_on_failure` block, and becomes an 'undone-block' after its last undo.
     _text("undo"),
     _text("undoes"),  # The call whose effect this one undoes.
     _index("calls_by_undo_mark", "undo_mark", where="undo_mark IS NOT NULL"),

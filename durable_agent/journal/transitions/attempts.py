@@ -12,7 +12,7 @@ from durable_agent import policy, transcript
 from durable_agent.entries import CallEntry, Outcome
 from durable_agent.journal.schema.rows import ATTEMPTS, CALLS
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family
+from durable_agent.journal.transitions import effects, entries, family, undos
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.policy import Effect, Failure
@@ -45,7 +45,7 @@ def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> C
         is_stopped = run.status == "cancelled" or (run.undoing and not tenure.is_undoing)
         return ended if sender == ref and not is_stopped else None
 
-    message = entries.redacted(verdict.message, ruling.subject or ruling.call)
+    message = undos.redacted(tx, verdict.message, ruling.subject or ruling.call)
     # The message may quote the arguments that were sent, and those of another thread may be another customer's.
     may_quote = family.share_a_thread(tx, ref.run_id, sender.run_id)
     entries.note(

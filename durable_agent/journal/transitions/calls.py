@@ -156,7 +156,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
     if isinstance(action, policy.Report):
         if effect:
             effects.apply(tx, effect, policy.CallDropped(call.ref))
-        return _end(tx, call, transcript.reported(action.category, entries.redacted(action.message, call)))
+        return _end(tx, call, transcript.reported(action.category, undos.redacted(tx, action.message, call)))
     if isinstance(action, policy.Strand):
         raise CodeChangedError(
             f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "

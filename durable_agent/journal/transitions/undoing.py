@@ -90,7 +90,10 @@ def _stop(tx: Transaction, call: CallEntry) -> CallEntry:
     return entries.end_call(tx, call.ref, outcome) or call
 
 
-def leave_standing(tx: Transaction, tenure: Tenure, refs: Sequence[CallRef], why: Literal["standing", "kept"]) -> None:
+def mark(
+    tx: Transaction, tenure: Tenure, refs: Sequence[CallRef], why: Literal["standing", "kept", "undone-block"]
+) -> None:
+    """Record that the undoing is through with these calls. An undo marks its own target, with its outcome."""
     entries.fence(tx, tenure)
     tx.each(refs, lambda ref: tx.update(entries.call_at(tx, ref), undo=why))
 

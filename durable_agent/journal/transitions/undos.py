@@ -122,6 +122,12 @@ def concern(tx: Transaction, call: CallEntry, undo: Undo) -> str | None:
     return about + "; and ".join(said) if said else None
 
 
+def redacted(tx: Transaction, message: str, call: CallEntry) -> str:
+    """`entries.redacted` for a call that may be an undo, which gets its target's secrets without recording them."""
+    target = tx.get(CALLS, call.undo_of) if call.undo_of else None
+    return entries.redacted(entries.redacted(message, target) if target else message, call)
+
+
 def tell_target(tx: Transaction, before: Effect, undo: Effect) -> tuple[str, policy.UndoNews] | None:
     """An undo's effect has changed. Returns the key of its target's effect, and the event that this is for it."""
     ref = undo.call or before.call
