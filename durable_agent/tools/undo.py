@@ -121,10 +121,10 @@ def _result_type(tool: Tool[..., Any], undo: Tool[..., Any]) -> ResultType:
 
 
 def _json(value: Any) -> Any:
-    try:
-        return transcript.arguments_of(given.as_json(value, "A value"))
-    except Exception:
-        return f"[a {type(value).__name__}]"
+    if not isinstance(value, Iterator):  # Reading one would leave it empty for the tool.
+        with suppress(Exception):
+            return transcript.arguments_of(given.as_json(value, "A value"))
+    return f"[a {type(value).__name__}]"
 
 
 def _shown(values: dict[str, Any], *tools: Tool[..., Any]) -> dict[str, Any]:

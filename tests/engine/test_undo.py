@@ -7,7 +7,9 @@ from decimal import Decimal
 from typing import Annotated
 
 import pytest
+from click.testing import CliRunner
 from pydantic import AfterValidator, BaseModel, Field, SecretStr
+from sqlalchemy import Connection, create_engine, text
 from travel import Agency
 from world import PATIENCE, QUICK, Gate, Listener, asked, blocked, crash, die, held_at, new_version_of, run
 
@@ -28,6 +30,7 @@ from durable_agent import (
     run_tool_sync,
     tool,
 )
+from durable_agent.cli import main
 from durable_agent.testing import ScriptedModel, call
 
 sqlite = pytest.mark.only_on("sqlite")
@@ -323,6 +326,25 @@ def test_an_undo_that_quotes_a_secret_of_its_effect_does_not_show_it(journal):
 
 
 @sqlite
+def test_an_undo_gets_the_value_of_the_attempt_that_had_the_effect(journal):
+    sent, refunded = [], []
+
+    def refund(ref: str):
+        refunded.append(ref)
+
+    @tool(undo=refund, retry=QUICK)
+    def charge(ref: Annotated[str, AfterValidator(lambda ref: f"{ref}-{uuid.uuid4()}")]):
+        sent.append(ref)
+        if len(sent) == 1:
+            raise NotAppliedError("Down.")
+
+    run(journal, [charge], call("charge", ref="A"))
+    journal.cancel("run", undo=True)
+    undone(journal, [charge])
+    assert refunded == sent[1:] != sent[:1]
+
+
+@sqlite
 def test_a_secret_default_that_has_changed_is_asked_about(journal):
     def refund(api_key: str): ...
 
@@ -464,3 +486,44 @@ def test_an_erased_run_is_not_undone(journal, agency):
     with pytest.raises(RunConflictError, match="nothing is left to undo"):
         journal.cancel("run", undo=True)
     assert (journal.run("run").status, agency.done) == ("cancelled", ["charge"])
+
+
+@sqlite
+def test_the_command_line_cancels_with_undo(journal, journal_url, agency):
+    run(journal, agency.tools, CHARGE)
+    done = CliRunner().invoke(main, ["cancel", "run", "--undo", "--journal", journal_url])
+    assert (done.exit_code, "undoes its effects" in done.output) == (0, True)
+    undone(journal, agency.tools)
+    exported = CliRunner().invoke(main, ["export", "run", "--journal", journal_url])
+    assert (agency.done, '"undone"' in exported.output) == (["charge", "refund"], True)
+
+
+def _crediting(path, mishap):
+    engine = create_engine(f"sqlite:///{path}")
+
+    @tool(transaction=engine)
+    def debit(amount: int, db: Connection):
+        db.execute(text("INSERT INTO moves VALUES (:amount)"), {"amount": -amount})
+        mishap()
+
+    @tool(transaction=engine, undo=debit)
+    def credit(amount: int, db: Connection):
+        db.execute(text("CREATE TABLE moves (amount integer)"))
+        db.execute(text("INSERT INTO moves VALUES (:amount)"), {"amount": amount})
+
+    return engine, credit
+
+
+def _debit_and_die(url, path):
+    run(url, [_crediting(path, die)[1]])
+
+
+def test_an_undo_in_the_users_database_needs_no_person_after_a_kill(journal, journal_url, tmp_path):
+    engine, credit = _crediting(tmp_path / "app.db", lambda: None)
+    run(journal, [credit], call("credit", amount=5))
+    journal.cancel("run", undo=True)
+    crash(_debit_and_die, journal_url, tmp_path / "app.db")
+    undone(journal, [credit])
+    with engine.connect() as db:
+        assert db.scalars(text("SELECT amount FROM moves")).all() == [5, -5]
+    engine.dispose()

@@ -338,3 +338,13 @@ def test_a_block_is_undone_to_the_end_although_its_branch_is_cancelled(journal, 
         journal.resolve(raised_by(journal, job, SideEffectRetryBlockedError).pending[0].id, "done")
     go(journal, job)
     assert agency.done == UNDONE_TRIP
+
+
+def test_a_running_workflow_that_is_cancelled_settles_its_steps_and_undoes_them(journal, agency):
+    async def job(flow):
+        await flow.map("seats", agency.hold, {n: {"trip": n} for n in "ABC"})
+        await flow.run("book", booker(agency, call("email", trip="T")), prompt="Book T.")
+
+    agency.at["after charge"] = lambda: journal.cancel("run", undo=True)
+    assert "Undone: charge" in str(raised_by(journal, job, RunCancelledError))
+    assert agency.counts == {"hold": 4, "charge": 1, "refund": 1, "release": 4}

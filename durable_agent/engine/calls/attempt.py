@@ -41,7 +41,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
     session, tool, state, effect = setting.session, call.tool, call.plan.state, ruling.effect
     assert ruling.subject
     values = call.values_of(ruling)
-    if effect and values is not None and not effect.doubted and effect.defaults != call.plan.defaults:
+    if effect and values is not None and not effect.doubted and call.differs_from_intent(ruling):
         call.unused = values  # The next intent will have their trace.
         await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
         return None

@@ -43,6 +43,13 @@ class Call:
     """The validated `args`, as long as no user code has seen them. `plan.defaults` is their trace."""
     used: dict[str, Any] = field(default_factory=dict)
 
+    def differs_from_intent(self, ruling: Ruling) -> bool:
+        """Whether the latest values have come out otherwise than the intent says, as a generated default does."""
+        assert ruling.effect
+        trail = self.plan.trail if ruling.effect.call == ruling.call.ref else None
+        is_untrue = trail and trail.received and trail.received != ruling.call.received
+        return ruling.effect.defaults != self.plan.defaults or bool(is_untrue)
+
     def values_of(self, ruling: Ruling) -> dict[str, Any] | None:
         """The values of the ruling's subject. None if they are no longer valid, or cannot be made as they were.
 
