@@ -29,6 +29,15 @@ and `Agent`, LangGraph's compiled graph, or DBOS's decorated functions. It stops
 includes opening the journal (for DBOS, `DBOS()` and `launch()`), reading and replaying the run, and whatever the
 library imports or prepares only on first use. Bytecode is cached, and the journal is in the system's file cache.
 
+Workflows, on SQLite (all of these: -w workflows), for this engine and DBOS at its best. There is no model: a step is
+one call that returns 1 KB, and the workflow checks the results that it is given. DBOS has one kind of step, which it
+records afterwards. This engine does that for a read, and for a side effect it also syncs an intent first.
+
+    flow-reads     a sequence of 1,000 reads
+    flow-effects   a sequence of 1,000 side effects
+    flow-map       1,000 side effects, 100 at a time
+    flow-resume    as `resume`, after 10,000 side effects; the clock stops when the next one is called
+
 On PostgreSQL (all of these: -w postgres), for this engine and DBOS. They are skipped if it is not installed.
 
     pg-short, pg-crowd, pg-processes   as `short`, `crowd` and `processes`

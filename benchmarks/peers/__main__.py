@@ -16,7 +16,7 @@ from benchmarks.peers.world import NotDoneError
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 _COUNT = click.IntRange(min=1)
-_WORKLOAD = click.Choice([*WORKLOADS, "safety", "sqlite", "postgres"])
+_WORKLOAD = click.Choice([*WORKLOADS, "safety", "sqlite", "postgres", "workflows"])
 _SYSTEM = click.Choice(list(CONFIGS))
 
 
@@ -25,7 +25,10 @@ def _plan(chosen: tuple[str, ...], systems: list[str]) -> dict[str, list[str]]:
     plan = {
         name: [system for system in systems if system in workload.systems]
         for name, workload in WORKLOADS.items()
-        if not chosen or name in chosen or workload.database in chosen
+        if not chosen
+        or name in chosen
+        or workload.database in chosen
+        or (workload.is_workflow and "workflows" in chosen)
     }
     if not chosen or "safety" in chosen:
         plan["safety"] = [system for system in systems if system in ON_SQLITE]

@@ -15,13 +15,15 @@ from benchmarks.peers.world import ANSWER, System, World, expect, receipt
 
 class Child:
     def __init__(self, module: str, variant: str) -> None:
-        self._kind: type[System] = importlib.import_module(f"benchmarks.peers.{module}").System
-        self._variant = variant
+        self._module, self._variant = f"benchmarks.peers.{module}", variant
 
-    def open(self, location: str, steps: int, mishap: str | None = None, ledger: str | None = None) -> float:
+    def open(
+        self, location: str, steps: int, mishap: str | None = None, ledger: str | None = None, shape: str | None = None
+    ) -> float:
         """Return the time at which the agent was defined and the journal not yet touched."""
-        self._world = World(steps, mishap, ledger)
-        self._system = self._kind(self._variant, self._world)
+        self._world = World(steps, mishap, ledger, shape)
+        kind: type[System] = importlib.import_module(self._module + ("_workflow" if shape else "")).System
+        self._system = kind(self._variant, self._world)
         began = time.monotonic()
         self._system.open(location)
         return began

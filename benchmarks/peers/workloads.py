@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from benchmarks.peers.journals import DistantPostgres, new_file, new_restate
 from benchmarks.peers.processes import CONFIGS, Config, Process
 
 _LONG = 1000
+_LONG_WORKFLOW = 10_000
 
 
 class Contestant(ExitStack):
@@ -26,6 +27,7 @@ class Contestant(ExitStack):
         self._new_local_journal = new_restate if config == CONFIGS["restate"] else new_file
         self._warm: list[Process] = []
         self._sizes: list[float] = []
+        self._crashed: dict[str | None, Path] = {}
 
     def warm(self, count: int) -> list[Process]:
         if new := [self.enter_context(closing(Process(self.config))) for _ in range(count - len(self._warm))]:
@@ -66,24 +68,32 @@ class Contestant(ExitStack):
             self.long()
         return self._sizes.pop()
 
-    def resume(self) -> float:
-        self.warm(1)  # It leaves the bytecode cached.
+    def workflow(self, shape: str) -> float:
         with new_file() as path:
-            shutil.copytree(self._crashed, Path(path).parent, dirs_exist_ok=True, copy_function=_copy_synced)
+            # The first, short run pays for what a library imports or prepares on first use.
+            _measure(self.warm(1), path, steps=20, batches=1, runs=1, shape=shape)
+        with new_file() as path:
+            (seconds,) = _measure(self.warm(1), path, steps=_LONG, batches=1, runs=1, shape=shape)
+        return seconds * 1000 / _LONG
+
+    def resume(self, steps: int = _LONG, shape: str | None = None) -> float:
+        self.warm(1)  # It leaves the bytecode cached.
+        crashed = self._crashed[shape] = self._crashed.get(shape) or self._crash(steps, shape)
+        with new_file() as path:
+            shutil.copytree(crashed, Path(path).parent, dirs_exist_ok=True, copy_function=_copy_synced)
             with closing(Process(self.config)) as process:
                 # Both are sent at once, so that the process does not wait for this one while the clock runs.
-                process.send("open", path, _LONG + 1)
+                process.send("open", path, steps + 1, None, None, shape)
                 process.send("resume", "order")
                 began = process.receive()
                 called_at, answer = process.receive()
-                process.ask("check", ["order"], [answer], _LONG)
+                process.ask("check", ["order"], [answer], steps)
         return (called_at - began) * 1000
 
-    @cached_property
-    def _crashed(self) -> Path:
+    def _crash(self, steps: int, shape: str | None) -> Path:
         path = self.enter_context(new_file())
         with closing(Process(self.config)) as victim:
-            victim.ask("open", path, _LONG, "die-in-model")
+            victim.ask("open", path, steps, "die-in-model", None, shape)
             victim.run_until_killed("order")
         return Path(path).parent
 
@@ -106,12 +116,14 @@ def _copy_synced(source: str, target: str) -> None:
         os.fsync(copy.fileno())
 
 
-def _measure(processes: list[Process], location: str, *, steps: int, batches: int, runs: int) -> list[float]:
+def _measure(
+    processes: list[Process], location: str, *, steps: int, batches: int, runs: int, shape: str | None = None
+) -> list[float]:
     """The seconds of each batch, in which each process has `runs` at once. The journal is then checked and closed."""
     times = []
     done: dict[Process, tuple[list[str], list[str]]] = {process: ([], []) for process in processes}
     for process in processes:
-        process.ask("open", location, steps)
+        process.ask("open", location, steps, None, None, shape)
     for batch in range(batches):
         for number, process in enumerate(processes):
             orders = [f"order-{batch}-{number}-{run}" for run in range(runs)]
@@ -140,7 +152,7 @@ class Target(NamedTuple):
 
 ON_SQLITE = ("async", "sync", "langgraph", "dbos", "langgraph-default", "dbos-default")
 _WITH_RESTATE = (*ON_SQLITE, "restate")
-_ON_POSTGRES = ("async", "sync", "dbos", "dbos-default")
+_WITH_DBOS = ("async", "sync", "dbos", "dbos-default")
 
 
 class Workload(NamedTuple):
@@ -150,13 +162,20 @@ class Workload(NamedTuple):
     targets: list[Target]
     systems: tuple[str, ...] = ON_SQLITE
     database: str = "sqlite"
+    is_workflow: bool = False
 
     def lead(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit == "steps/s" else theirs / ours
 
 
 def _on_postgres(title: str, unit: str, sample: Callable[..., float], target: Target) -> Workload:
-    return Workload(f"PostgreSQL: {title}", unit, partial(sample, on_postgres=True), [target], _ON_POSTGRES, "postgres")
+    return Workload(f"PostgreSQL: {title}", unit, partial(sample, on_postgres=True), [target], _WITH_DBOS, "postgres")
+
+
+def _workflow(title: str, unit: str, sample: Callable[[Contestant], float], lead: float) -> Workload:
+    return Workload(
+        f"Workflow: {title}", unit, sample, [Target(lead, lead)], ("async", "sync", "dbos"), is_workflow=True
+    )
 
 
 _CROWD_TARGETS = [Target(12, 25), Target(10, 20, tool="sync"), Target(6, 12, over_restate=True)]
@@ -168,6 +187,12 @@ WORKLOADS = {
     "resume": Workload("Resume after 1,000 steps", "ms", Contestant.resume, [Target(1.5, 2)]),
     "size": Workload("Journal size at 1,000 steps", "MB", Contestant.size, [Target(1.2, 1.5)]),
     "start": Workload("Process start to first result", "s", Contestant.start, [Target(1.5, 2)]),
+    "flow-reads": _workflow("1,000 reads", "ms/step", partial(Contestant.workflow, shape="reads"), 2),
+    "flow-effects": _workflow("1,000 side effects", "ms/step", partial(Contestant.workflow, shape="effects"), 1),
+    "flow-map": _workflow("100 steps at a time", "ms/step", partial(Contestant.workflow, shape="map"), 5),
+    "flow-resume": _workflow(
+        "resume after 10,000", "ms", partial(Contestant.resume, steps=_LONG_WORKFLOW, shape="effects"), 5
+    ),
     "pg-short": _on_postgres("one run of 20 steps", "ms/step", Contestant.short, Target(2, 3.5)),
     "pg-crowd": _on_postgres("100 concurrent runs", "steps/s", Contestant.crowd, Target(6, 15)),
     "pg-processes": _on_postgres("4 processes", "steps/s", Contestant.processes, Target(6, 15)),

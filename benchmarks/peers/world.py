@@ -10,6 +10,7 @@ from typing import Any, Protocol
 ANSWER = "done"
 PATIENCE = 600
 """Seconds that a peer may wait for its database, so that contention slows it and never fails it."""
+CONCURRENCY = 100
 _SYNCHRONOUS_FULL = 2
 
 
@@ -49,6 +50,8 @@ class World:
     """`die-in-model` (after the last step), `die-in-tool`, `repeat` or `timeout`."""
     ledger: str | None = None
     """A file for charges that must be counted after a kill."""
+    shape: str | None = None
+    """For a workflow in place of the agent: a sequence of `reads` or of `effects`, or a `map` of effects."""
     charges: list[tuple[str, int]] = field(default_factory=list)
     first_call_at: float | None = None
 
@@ -71,6 +74,16 @@ class World:
         if self.mishap == "timeout" and len(self.charges) == 1:
             raise TimeoutError("The charge was posted, and no response came.")
         return receipt(order, n)
+
+    def step(self, order: str, n: int) -> str:
+        """A workflow's step. A read is counted as a charge is, to show that it too ran once."""
+        self.first_call_at = self.first_call_at or time.monotonic()
+        return self.charge(order, n)
+
+    def finish(self, order: str, results: list[Any]) -> str:
+        """The end of a workflow, which must have been given the result of each step, also on a replay."""
+        self.plan(order, self.steps)
+        return ANSWER if results == [receipt(order, n) for n in range(self.steps)] else "wrong results"
 
     def reply(self, order: str, step: int) -> dict[str, Any]:
         """`plan` as a message, for the peers."""

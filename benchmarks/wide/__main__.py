@@ -9,10 +9,10 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
-from benchmarks.wide import calling, postgres, provider, sdks, shapes, upkeep
+from benchmarks.wide import calling, postgres, provider, sdks, shapes, upkeep, workflows
 from benchmarks.wide.measuring import Case, Figures, measure
 
-CASES = [*calling.CASES, *shapes.CASES, *upkeep.CASES, *sdks.CASES, *postgres.CASES]
+CASES = [*calling.CASES, *shapes.CASES, *workflows.CASES, *upkeep.CASES, *sdks.CASES, *postgres.CASES]
 SERVERS = {"provider": provider.serving, "postgres": postgres.serving}
 ROW = "{:<33} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {}"
 
