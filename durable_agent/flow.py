@@ -164,7 +164,14 @@ class Flow(Generic[Deps]):
             )
         # A time or a prompt may come out differently at each resume, and only the first one counts.
         keeps_args = made in (_sleep, _wait_for) or bool(made.delegation and made.delegation.takes_prompt)
-        return self._execution.steps.reach(name, made, dict(args), keeps_args)
+        is_taken = self._execution.steps.is_taken(name)
+        try:
+            return self._execution.steps.reach(name, made, dict(args), keeps_args)
+        except Exception as error:
+            # Only the bad arguments of a new step are the function's to handle: nothing has run under that name.
+            if is_taken or not isinstance(error, InvalidInputError):
+                self._execution.fail(error)
+            raise
 
     async def _step(self, name: str, made: Tool[..., Any], args: Mapping[str, Any], result_type: ResultType) -> Any:
         call = self._reach(name, made, args)
@@ -177,10 +184,11 @@ class Flow(Generic[Deps]):
         try:
             return result_type.read(call.result)
         except ValidationError as error:
-            raise InvalidInputError(
+            misfit = InvalidInputError(
                 f"Step {name!r} of run {self.run_id!r} has run, but its recorded result does not fit the return type "
                 f"of {made.name}: {complaint(error)}. Correct that annotation, and call again; nothing is repeated."
-            ) from None
+            )
+            raise self._execution.fail(misfit) from None
 
     def _tool_of(self, name: str, target: Any) -> tuple[Tool[..., Any], ResultType]:
         # The target is kept beside its id, so that no other object can get that id.

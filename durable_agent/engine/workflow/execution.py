@@ -87,6 +87,12 @@ class Execution:
             self._begin(step)
         return step.ended
 
+    def fail(self, error: Exception) -> Exception:
+        """Fail the run even if the function catches the error, since it could take that for the step's own failure."""
+        self._error = self._error or error
+        self._changed.set()
+        return error
+
     # For the driver
 
     async def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -77,6 +77,9 @@ class Steps:
         self._reached.add(name)
         return call
 
+    def is_taken(self, name: str) -> bool:
+        return name in self._reached or name in self._recorded
+
     def _check_same(self, recorded: CallEntry, tool: Tool[..., Any], text: str, values: dict[str, Any]) -> None:
         """The same values may be spelled in another way, as a set's are in each process."""
         try:
