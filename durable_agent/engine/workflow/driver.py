@@ -127,10 +127,8 @@ async def _settle(execution: Execution) -> None:
     reused = {call.duplicate_of for call in steps.calls.values()}
     if forgotten := [steps.calls[seq] for seq in left.effects if steps.calls[seq].ref not in reused]:
         await _ask_to_complete(execution, [str(call.step) for call in forgotten])
-    asked_before = [call.seq for call in steps.unreached() if _is_completion(call)]
-    left = await setting.session.write(
-        workflows.drop_unstarted, setting.tenure, [], [*left.effects, *asked_before], True
-    )
+    still_open = [call.seq for call in steps.unreached() if not call.category]
+    left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], still_open, True)
     steps.calls |= {call.seq: call for call in left.calls}
 
 

@@ -10,6 +10,7 @@ from durable_agent import forms, repeats, transcript
 from durable_agent.entries import CallEntry, Entry
 from durable_agent.errors import CodeChangedError, InvalidInputError, LimitExceededError
 from durable_agent.journal.transitions.pauses import Stuck
+from durable_agent.journal.transitions.workflows import was_dropped
 from durable_agent.tools import given, identity
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.reading import plain
@@ -42,9 +43,13 @@ class Steps:
         self._run_id, self._is_nested = run_id, is_nested
         self.calls = {entry.seq: entry for entry in entries if entry.kind == "tool"}
         """Every call of the run as it now stands, by its position."""
-        # A step that has failed for a passing reason has had no effect, and starts afresh.
+        # A step that has failed for a passing reason, or was dropped, has had no effect, and starts afresh.
         latest = {call.step: call for call in self.calls.values()}
-        self._recorded = {name: call for name, call in latest.items() if name and call.category != "transient"}
+        self._recorded = {
+            name: call
+            for name, call in latest.items()
+            if name and call.category != "transient" and not was_dropped(call)
+        }
         self._reached: set[str] = set()
         self._equal: dict[str, defaultdict[str, list[CallEntry]]] = {}
         """For each tool with side effects, its steps by the loose form of their arguments."""

@@ -27,6 +27,11 @@ class Leftovers(NamedTuple):
     """The unreached steps that have had an effect, or that a person has said are to have one."""
 
 
+def was_dropped(call: CallEntry) -> bool:
+    """Whether the step was ended only because an earlier execution had returned without starting it."""
+    return call.category == _NEVER_STARTED.category and call.content == _NEVER_STARTED.content
+
+
 def drop_unstarted(
     tx: Transaction, tenure: Tenure, stuck: Sequence[int], unreached: Sequence[int], is_confirmed: bool
 ) -> Leftovers:
@@ -43,6 +48,8 @@ def drop_unstarted(
         if (child and not child.is_over) or (effect and effect.unsettled and call.attempts):
             started.append(seq)
             return call
+        if not is_confirmed and (child or call.waiting):
+            return call  # The run may not complete after all, and code that is rolled back will want the result.
         if child or (effect and call.waiting):
             return (is_unreached(seq) and entries.end_call(tx, call.ref, _NEVER_HEARD)) or call
         if not is_confirmed and any(asked.decision in ("approve", "retry") for asked in questions.about(tx, call)):
@@ -60,7 +67,12 @@ def drop_unstarted(
         had_effect = [
             call.seq
             for call in looked_at
-            if call.child in acting or (call.effect and call.category in ("ok", "unknown") and not call.duplicate_of)
+            if call.child in acting
+            or (
+                call.effect
+                and (call.category in ("ok", "unknown") or (call.waiting and not call.category))
+                and not call.duplicate_of
+            )
         ]
         return Leftovers(
             looked_at, list(filter(is_unreached, started)), sorted(filter(is_unreached, {*had_effect, *wanted}))
