@@ -34,12 +34,12 @@ class Place(NamedTuple):
     has_format_1: bool
     """The journal holds effects that format 1 recorded."""
     step: str | None = None
-    """Names a workflow's step that is to be compared with no other call."""
+    """The names that lead to a workflow's step, if it is to be compared only with steps that have the same ones."""
 
     def scope(self, window: Window, tool: str) -> str:
-        if self.step:
-            return forms.scope(self.tenant, "step", self.step, tool)
         within = self.root_run_id if window == "run" else self.thread_id if window == "thread" else None
+        if self.step:
+            return forms.scope(self.tenant, "step", forms.exact([window, within, self.step]), tool)
         return forms.scope(self.tenant, window, within, tool)
 
 
@@ -56,9 +56,7 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
     """`returned_key` is what the tool's key function has made of the arguments, if it has one."""
     sent, received, whole = arguments
     asks = tool.rules.on_repeat in ("ask", "reuse-in-run")
-    window: Window = tool.options.idempotency_window or (
-        "thread" if asks and place.thread_id and not place.step else "run"
-    )
+    window: Window = tool.options.idempotency_window or ("thread" if asks and place.thread_id else "run")
     scope = place.scope(window, tool.name)
     loose = forms.loose(sent)
     mark = forms.mark(scope, loose)

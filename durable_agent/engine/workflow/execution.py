@@ -38,12 +38,17 @@ _UNWINDING_SECONDS = 1.0
 _STEPS_PER_TURN = 200
 
 _current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
+_enclosing: ContextVar["tuple[Execution, str] | None"] = ContextVar("step", default=None)
+"""The execution, and the name of its step, in whose task this code runs."""
 
 
 class Execution:
     def __init__(self, setting: Setting, steps: Steps) -> None:
         self.setting, self.steps = setting, steps
         self._session, self._loop = setting.session, asyncio.get_running_loop()
+        self._above = _enclosing.get() if steps.is_nested else None
+        self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
+        """The names of the steps that this workflow is inside."""
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
         self._live: set[asyncio.Task[None]] = set()
@@ -197,6 +202,7 @@ class Execution:
 
     async def _live_through(self, step: Step) -> None:
         _current.set(None)
+        _enclosing.set((self, str(step.call.step)))
         try:
             async with step.gate:
                 await self._may_start.wait()
@@ -233,7 +239,7 @@ class Execution:
 
     def _setting_for(self, step: Step) -> Setting:
         setting = self.setting
-        name = f"{setting.tenure.run_id}\n{step.call.step}" if step.is_deliberate else None
+        name = to_json([*self._path, step.call.step]) if step.is_deliberate else None
         tools = {step.tool.name: step.tool} if step.tool else {}
         return replace(setting, tools=tools, place=setting.place._replace(step=name) if name else setting.place)
 

@@ -40,7 +40,7 @@ class Step:
 class Steps:
     def __init__(self, run_id: str, entries: list[Entry], is_nested: bool) -> None:
         """A workflow `is_nested` if it is itself a step, and so is told apart from its siblings by that step's name."""
-        self._run_id, self._is_nested = run_id, is_nested
+        self._run_id, self.is_nested = run_id, is_nested
         self.calls = {entry.seq: entry for entry in entries if entry.kind == "tool"}
         """Every call of the run as it now stands, by its position."""
         # A step that has failed for a passing reason, or was dropped, has had no effect, and starts afresh.
@@ -111,7 +111,7 @@ class Steps:
         equal = self._equal_to(tool, call)
         if not call.seq:
             equal.append(call)
-        return self._is_nested or equal[0].step != call.step
+        return self.is_nested or equal[0].step != call.step
 
     def left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
         """The equal calls that are recorded under names which this execution has not reached."""
