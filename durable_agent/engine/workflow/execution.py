@@ -23,9 +23,11 @@ from durable_agent.engine.setting import Setting
 from durable_agent.engine.workflow.steps import Step, Steps
 from durable_agent.entries import CallEntry, Unseen
 from durable_agent.errors import InvalidInputError, TransientError
+from durable_agent.journal.queries import history
 from durable_agent.journal.transitions import calls, pauses
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.text import storable, to_json
+from durable_agent.tools.definition import Tool
 
 T = TypeVar("T")
 
@@ -49,6 +51,7 @@ class Execution:
         self._above = _enclosing.get() if steps.is_nested else None
         self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
         """The names of the steps that this workflow is inside."""
+        self._reading = asyncio.Lock()
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
         self._live: set[asyncio.Task[None]] = set()
@@ -173,11 +176,18 @@ class Execution:
     async def _judge_renames(self) -> None:
         judged, self._maybe_renamed = self._maybe_renamed, []
         for step in judged:
-            assert step.tool
-            if equal := self.steps.left_behind(step.tool, step.call):
-                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal[:_STEPS_PER_TURN]]
-                step.call = step.call._replace(unseen=storable(to_json(renamed)))
             self._begin(step)
+
+    async def _left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
+        """The recorded calls that a new step may be under another name, or at another depth of child workflows."""
+        if self.steps.unread_children and tool.acts:
+            async with self._reading:
+                if children := dict(self.steps.unread_children):
+                    found = await asyncio.to_thread(self._session.store.read, history.calls_below, [*children.values()])
+                    for name, calls_inside in zip(children, found, strict=True):
+                        self.steps.add_below(name, calls_inside)
+        equal = self.steps.left_behind(tool, call)
+        return equal + await self._above[0]._left_behind(tool, call) if self._above else equal
 
     async def _pause(self) -> None:
         self._may_start.clear()  # A branch may wake up while the pause is being committed.
@@ -223,6 +233,9 @@ class Execution:
     async def _see_through(self, step: Step) -> CallEntry | Stuck:
         setting, ruling = self._setting_for(step), None
         if not step.call.seq:
+            if step.tool and (equal := await self._left_behind(step.tool, step.call)):
+                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal]
+                step.call = step.call._replace(unseen=storable(to_json(renamed)))
             if self._session.interrupted:
                 raise asyncio.CancelledError
             if not setting.budget.take_calls(1):

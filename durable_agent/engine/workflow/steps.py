@@ -1,9 +1,10 @@
 """A workflow's steps by name: which are recorded, which this execution has reached, and which are equal."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from durable_agent import forms, repeats, transcript
@@ -16,6 +17,7 @@ from durable_agent.tools.definition import Tool
 from durable_agent.tools.reading import plain
 
 MAX_STEPS = 200_000
+_MOST_COMPARED = 200
 
 Gate = AbstractAsyncContextManager[Any]
 """What a step passes before it does anything. A semaphore bounds how many run at once."""
@@ -53,6 +55,14 @@ class Steps:
         self._reached: set[str] = set()
         self._equal: dict[str, defaultdict[str, list[CallEntry]]] = {}
         """For each tool with side effects, its steps by the loose form of their arguments."""
+        self.unread_children = {name: call.child for name, call in self._recorded.items() if call.child}
+        """The unreached steps that are runs of their own, until `add_below` is given their calls."""
+        self._behind: dict[str, defaultdict[str, deque[tuple[str, CallEntry]]]] = {}
+        """Like `_equal`, for the recorded calls, each with the name of the step that it is or is inside."""
+        self._unsorted: defaultdict[str, list[tuple[str, CallEntry]]] = defaultdict(list)
+        """By tool, the recorded calls that `_behind` does not have yet."""
+        for name, call in self._recorded.items():
+            self._unsorted[call.tool].append((name, call))
 
     def reach(self, name: str, tool: Tool[..., Any], args: dict[str, Any], keeps_args: bool = False) -> CallEntry:
         """The step's recorded call, or a new one. With `keeps_args`, recorded arguments stand whatever is given now."""
@@ -80,6 +90,7 @@ class Steps:
                 "that many. Make a workflow of each part of the job, and run those as steps."
             )
         self._reached.add(name)
+        self.unread_children.pop(name, None)
         return call
 
     def is_taken(self, name: str) -> bool:
@@ -113,29 +124,41 @@ class Steps:
             equal.append(call)
         return self.is_nested or equal[0].step != call.step
 
+    def add_below(self, name: str, calls: list[CallEntry]) -> None:
+        """Note the calls inside an unreached step, since a deploy may have moved one of them out of it."""
+        if self.unread_children.pop(name, None):
+            for call in calls:
+                self._unsorted[call.tool].append((name, call))
+
     def left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
-        """The equal calls that are recorded under names which this execution has not reached."""
+        """The equal calls that are recorded under, or inside, steps which this execution has not reached."""
         if call.seq or not (self._recorded and _is_told_apart_by_name(tool)):
             return []
-        recorded = (self._recorded.get(str(other.step)) for other in self._equal_to(tool, call) if other.seq)
-        return [other for other in recorded if other and other.step not in self._reached]
+        by_form = self._behind.setdefault(tool.name, defaultdict(deque))
+        for name, recorded in self._unsorted.pop(tool.name, ()):
+            if name not in self._reached:
+                by_form[_form(tool, recorded)].append((name, recorded))
+        equal = by_form.get(_form(tool, call)) if by_form else None
+        while equal and equal[0][0] in self._reached:
+            equal.popleft()  # Otherwise each of many equal steps would look at all the others again.
+        return list(islice((other for name, other in equal or () if name not in self._reached), _MOST_COMPARED))
 
     def unreached(self) -> list[CallEntry]:
         """The recorded steps that this execution has not reached, as they now stand."""
         return [self.calls[call.seq] for name, call in self._recorded.items() if name not in self._reached]
 
     def _equal_to(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
-        defaults = plain(tool.parameters.defaults) if tool.parameters.defaults else {}
-
-        def form(of: CallEntry) -> str:
-            return forms.loose(defaults | transcript.arguments_of(of.args))
-
         if tool.name not in self._equal:
             self._equal[tool.name] = defaultdict(list)
             for recorded in self._recorded.values():
                 if recorded.tool == tool.name:
-                    self._equal[tool.name][form(recorded)].append(recorded)
-        return self._equal[tool.name][form(call)]
+                    self._equal[tool.name][_form(tool, recorded)].append(recorded)
+        return self._equal[tool.name][_form(tool, call)]
+
+
+def _form(tool: Tool[..., Any], call: CallEntry) -> str:
+    defaults = plain(tool.parameters.defaults) if tool.parameters.defaults else {}
+    return forms.loose(defaults | transcript.arguments_of(call.args))
 
 
 def _is_told_apart_by_name(tool: Tool[..., Any]) -> bool:

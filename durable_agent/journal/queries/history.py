@@ -59,6 +59,12 @@ def children_with_effects(db: Db, run_id: str) -> set[str]:
     return {child for (child,) in found}
 
 
+def calls_below(db: Db, run_ids: Sequence[str]) -> list[list[CallEntry]]:
+    """For each of the runs, the calls of its whole tree."""
+    source = f"FROM entries e WHERE e.run_id IN ({TREE}) AND e.kind = 'tool' ORDER BY e.run_id, e.seq"
+    return [db.rows(CALLS, source, run_id=run_id) for run_id in run_ids]
+
+
 def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]:
     """The runs of a thread, or those `before` one of them, as a history in which every call has ended."""
     found = db.rows(
