@@ -74,11 +74,11 @@ def test_model_that_calls_a_workflow_again_repeats_none_of_its_steps_unasked(jou
     assert (len(raised.value.pending), len(gateway.ledger)) == (3, 3)
 
 
-def test_step_of_a_child_workflow_keeps_its_tools_window(journal):
+def test_step_of_a_child_workflow_that_an_earlier_run_of_the_thread_made_asks(journal):
     gateway = Gateway()
-    job = paying_inside(gateway.refund_tool(idempotency_window="cross-run"), "child")
-    paused(journal, job, RunWaitingError)
-    [question] = paused(journal, job, ApprovalRequiredError, run_id="other")
+    job = paying_inside(gateway.refund_tool(), "child")
+    paused(journal, job, RunWaitingError, thread_id="chat")
+    [question] = paused(journal, job, ApprovalRequiredError, run_id="other", thread_id="chat")
     assert (question.reason, len(gateway.ledger)) == ("repeat", 1)
 
 
