@@ -17,6 +17,7 @@ from durable_agent import (
     tool,
     workflow,
 )
+from durable_agent.journal.queries import feed
 from durable_agent.testing import ScriptedModel, call
 
 
@@ -145,3 +146,16 @@ def test_run_does_not_complete_without_a_step_whose_name_was_taken(journal):
 
     with pytest.raises(InvalidInputError, match="'pay' twice"):
         go(journal, job)
+
+
+def test_concurrent_steps_read_each_event_about_once(journal, monkeypatch):
+    heard, read, since = [], [], feed.since
+    monkeypatch.setattr(feed, "since", lambda *args, **more: read.extend(events := since(*args, **more)) or events)
+
+    async def pay(n: int) -> None: ...
+
+    async def job(flow):
+        await flow.map("pay", pay, {n: {"n": n} for n in range(200)}, concurrency=200)
+
+    go(journal, job, on_event=heard.append)
+    assert len(heard) == 401 <= len(read) < 10 * len(heard)

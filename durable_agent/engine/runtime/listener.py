@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,12 +31,11 @@ class Listener:
         self._delivered = 0
         self._partial = False
 
-    def journaled(self, events: Iterable[Event]) -> None:
-        """Concurrent reads may each bring the same events."""
-        for event in events:
-            if event.seq and event.seq > (self.after or 0):
-                self.after = event.seq
-                self.put(replace(event, output=self.output) if isinstance(event, RunCompleted) else event)
+    def journaled(self, events: Sequence[Event]) -> None:
+        """The events are in order. Concurrent steps may each bring the same ones."""
+        for event in events[bisect_right(events, self.after or 0, key=lambda event: event.seq or 0) :]:
+            self.after = event.seq
+            self.put(replace(event, output=self.output) if isinstance(event, RunCompleted) else event)
 
     def text(self, delta: str) -> None:
         if delta:

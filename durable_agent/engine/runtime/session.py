@@ -188,8 +188,8 @@ class Session:
         """Done when the transition is on disk. An `owed` one outlives a failure: see `Write`."""
         if not self.listener or self.listener.after is None:
             return await self._commit(transition, args, owed)
-        news = functools.partial(feed.since, run_id=self.listener.run_id, after=self.listener.after)
-        result, events = await self._commit(followed_by(transition, news), args, owed)
+        with_news = followed_by(transition, feed.since, self.listener.run_id, self.listener.after)
+        result, events = await self._commit(with_news, args, owed)
         self.listener.journaled(events)
         return result
 

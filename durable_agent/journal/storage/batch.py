@@ -1,7 +1,7 @@
 """One commit for many transitions: load the rows that they need, decide, and save."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -18,6 +18,8 @@ _MOST_WARY = 16
 @dataclass(frozen=True, slots=True)
 class _Afterwards:
     read: Callable[[Db], Any]
+    also: tuple[Any, ...] = ()
+    """A second query and its arguments."""
 
 
 def afterwards(read: Callable[[Db], T]) -> T:
@@ -28,13 +30,14 @@ def afterwards(read: Callable[[Db], T]) -> T:
     return cast(T, _Afterwards(read))
 
 
-def followed_by(transition: Callable[..., T], read: Callable[[Db], U]) -> Callable[..., tuple[T, U]]:
-    """The same transition, which also gives the result of a query."""
+def followed_by(transition: Callable[..., T], query: Callable[..., U], *given: Hashable) -> Callable[..., tuple[T, U]]:
+    """The same transition, which also gives the result of a query. Equal queries of one commit share a result."""
 
     @functools.wraps(transition)
     def both(tx: Transaction, *args: Any) -> tuple[T, U]:
         result = transition(tx, *args)
-        return afterwards(lambda db: (result.read(db) if isinstance(result, _Afterwards) else result, read(db)))
+        read = result.read if isinstance(result, _Afterwards) else lambda db: result
+        return cast(tuple[T, U], _Afterwards(read, (query, *given)))
 
     return both
 
@@ -80,7 +83,8 @@ class Batches:
                     tx.load()
                 tx.save()
                 unread = [job for job in jobs if isinstance(job.result, _Afterwards)]
-                while unread := [job for job in unread if not _read(link, job)]:
+                shared: dict[Hashable, Any] = {}
+                while unread := [job for job in unread if not _read(link, job, shared)]:
                     link.answer_queries()
                 link.commit()
         except BaseException:
@@ -99,9 +103,12 @@ def _decide(tx: Transaction, job: Job) -> bool:
     return True
 
 
-def _read(link: Link, job: Job) -> bool:
+def _read(link: Link, job: Job, shared: dict[Hashable, Any]) -> bool:
     try:
-        job.result = job.result.read(link.db)
+        result, also = job.result.read(link.db), job.result.also
+        if also and also not in shared:
+            shared[also] = also[0](link.db, *also[1:])
+        job.result = (result, shared[also]) if also else result
     except Missing:
         return False
     except DurableAgentError as error:
