@@ -25,7 +25,7 @@ from durable_agent.testing import ScriptedModel, call
 
 from ..mutations.rules import RULES, without
 from ..support import delay, servers
-from . import gateway, versions, worker
+from . import gateway, trips, versions, worker
 from .audit import audit
 
 WORKERS = 4
@@ -132,15 +132,18 @@ def chaos(options, scratch, location, server):
         address = listener.getsockname()
         children.start(partial(gateway.Gateway(board, options.seed, options.mishaps / 100).serve, listener))
         agents = {version: versions.agent_for(version, address, options.sabotage) for version in versions.VERSIONS}
-        work = partial(worker.work, agents, location, address, board, outages=options.restarts > 0)
+        url = location.replace("postgresql:", "postgresql+psycopg:") if server else f"sqlite:///{scratch}/app.db"
+        database = trips.open_table(url)
+        trip = trips.workflow_for(address, database, board.version_of_trip)
+        work = partial(worker.work, agents, trip, location, address, board, outages=options.restarts > 0)
         figures = storm(options, children, partial(children.start, work), board, server)
         time.sleep(gateway.EXPIRY)  # A second refund may still be on its way.
         books = gateway.ask(address, verb="ledger")
     # The audit makes several reads for each run, one after another, so it goes around the proxy.
-    faults, questions = audit(server.url if server else location, board.chats, books["ledger"])
+    faults, questions, of_trips = audit(server.url if server else location, database, board.chats, books["ledger"])
     faults["worker_errors"] = children.failures
     figures |= {"effects": board.effects, "chats": board.chats, "deploys": board.effects // worker.EFFECTS_PER_DEPLOY}
-    report = {**figures, "mishaps": books["mishaps"], "questions": questions, **faults}
+    report = {**figures, "mishaps": books["mishaps"], "questions": questions, "trips": of_trips, **faults}
     report["integrity_check"] = integrity(location)
     enough = figures["kills"] >= options.kills and board.effects >= options.effects
     return report | {"passed": enough and not any(faults.values()) and report["integrity_check"] in ("ok", None)}

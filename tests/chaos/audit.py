@@ -6,16 +6,17 @@ from collections import Counter, defaultdict
 
 from durable_agent import Journal
 
+from . import trips
 from .model import order_in, orders_of
 from .worker import runs_of
 
 
-def audit(location, chats, ledger):
-    """The faults of each kind, and the number of questions that were answered for each reason."""
+def audit(location, database, chats, ledger):
+    """The faults of each kind, the number of questions that were answered for each reason, and the trips' figures."""
     lost = {order for chat in range(chats) for order in orders_of(chat) if str(order) not in ledger}
     readers, questions, broken_approvals = defaultdict(set), Counter(), 0
     with Journal(location) as journal:
-        completed = journal.runs(status="completed", limit=None)
+        completed = [run for run in journal.runs(status="completed", limit=None) if run.thread_id]
         for run in completed:
             answered = _answered(journal, run.run_id)
             questions.update(each.question.reason for each in answered)
@@ -29,7 +30,7 @@ def audit(location, chats, ledger):
                     if receipt not in ledger.get(str(order), ()):
                         lost.add(order)
                 broken_approvals += call.seq in approved and not _is_as_approved(call, approved[call.seq])
-        if doubled := [order for order, receipts in ledger.items() if len(receipts) > 1]:
+        if doubled := [order for order, receipts in ledger.items() if order.isdigit() and len(receipts) > 1]:
             print(f"Doubled orders: {doubled[:20]}. Pass --journal to keep their runs.", file=sys.stderr)
         faults = {
             "doubled": len(doubled),
@@ -39,7 +40,11 @@ def audit(location, chats, ledger):
             "unfinished_runs": sum(len(runs_of(chat)) for chat in range(chats)) - len(completed),
             "open_questions": len(journal.pending()),
         }
-    return faults, questions
+        figures, of_trips = trips.audit(journal, database, chats, ledger)
+        for run in journal.runs(limit=None):
+            if not run.thread_id:
+                figures.update(f"asked: {each.question.reason}" for each in _answered(journal, run.run_id))
+    return {kind: faults.get(kind, 0) + of_trips[kind] for kind in faults | of_trips}, questions, figures
 
 
 def _answered(journal, run_id):

@@ -31,6 +31,7 @@ class Gateway:
         self.board, self.random = board, random.Random(seed)
         self.weights = [1 - rate, *(rate * share / sum(MISHAPS.values()) for share in MISHAPS.values())]
         self.ledger, self.by_key, self.mishaps = defaultdict(list), {}, Counter()
+        self.by_reference, self.blocked = {}, set()
 
     async def serve(self, listener):
         async with await asyncio.start_server(self._talk, sock=listener) as server:
@@ -43,20 +44,26 @@ class Gateway:
                 await writer.drain()
         writer.close()
 
-    async def _answer(self, verb, order=None, currency=None, key=None, expires=None):
+    async def _answer(self, verb, order=None, currency=None, key=None, expires=None, reference=None):
         if verb == "ledger":
             return {"ledger": self.ledger, "mishaps": self.mishaps}
         if verb == "find":
             return next(iter(self.ledger.get(order, ())), None)
+        if verb == "trace":
+            return self.by_reference.get(reference)
+        if verb == "block":
+            return self.blocked.add(reference)
         [mishap] = self.random.choices([None, *MISHAPS], self.weights)
         self.mishaps[mishap or "none"] += 1
         if mishap in ("posts-late", "never-posts"):
             await asyncio.sleep(self.random.uniform(CLIENT_TIMEOUT, EXPIRY))
         if mishap == "busy":
             return {"status": 429}
-        if mishap in ("fails-before", "never-posts") or time.monotonic() > expires:
+        if mishap in ("fails-before", "never-posts") or time.monotonic() > expires or reference in self.blocked:
             return {"status": 500}
         answer = self.by_key.get(key) or ({"status": 402} if mishap == "declined" else self._post(order, currency))
+        if reference and "receipt" in answer:
+            self.by_reference[reference] = answer["receipt"]
         if key:
             self.by_key[key] = answer
         if mishap == "answers-late":
@@ -77,10 +84,11 @@ def ask(address, timeout=30, **request):
         return json.loads(answer.readline())
 
 
-def refund(address, order, currency, key):
-    """Without a key, the gateway posts as often as it is asked."""
+def refund(address, order, currency, key, reference=None):
+    """Without a key, the gateway posts as often as it is asked. A reference only lets it be traced or blocked."""
     expires = time.monotonic() + EXPIRY
-    answer = ask(address, CLIENT_TIMEOUT, verb="refund", order=order, currency=currency, key=key, expires=expires)
+    request = {"order": order, "currency": currency, "key": key, "expires": expires, "reference": reference}
+    answer = ask(address, CLIENT_TIMEOUT, verb="refund", **request)
     if answer["status"] != 200:
         raise {402: PermanentError, 429: NotAppliedError, 500: TransientError}[answer["status"]](str(answer))
     return answer["receipt"]

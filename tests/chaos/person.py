@@ -6,14 +6,18 @@ from contextlib import suppress
 
 from durable_agent import DecisionError
 
-from . import gateway
+from . import gateway, trips
 from .model import IS_REFUNDED, order_in
 from .versions import SETTLE
 
 
 async def answer(journal, address, question):
-    is_doubt = question.reason == "unknown-outcome"
-    decision, keywords = await (_about_doubt(address, question) if is_doubt else _about_permission(journal, question))
+    if question.run_id.startswith("trip-"):
+        decision, keywords = await trips.decision_on(journal, address, question)
+    elif question.reason == "unknown-outcome":
+        decision, keywords = await _about_doubt(address, question)
+    else:
+        decision, keywords = await _about_permission(journal, question)
     if decision:
         with suppress(DecisionError):  # Another operator, or the attempt itself, was first.
             await asyncio.to_thread(journal.resolve, question.id, decision, **keywords)

@@ -5,9 +5,17 @@ import ctypes
 import random
 from contextlib import suppress
 
-from durable_agent import CodeChangedError, Journal, JournalError, ModelError, RunBusyError, RunPausedError
+from durable_agent import (
+    CodeChangedError,
+    Journal,
+    JournalError,
+    ModelError,
+    RunBusyError,
+    RunPausedError,
+    TransientError,
+)
 
-from . import person
+from . import person, trips
 from .versions import VERSIONS
 
 MAX_CHATS = 200_000
@@ -24,7 +32,13 @@ class Board(ctypes.Structure):
         ("chats", ctypes.c_int),
         ("first_open", ctypes.c_int),
         ("finished", ctypes.c_bool * MAX_CHATS),
+        ("trip_began", ctypes.c_int * MAX_CHATS),
     )
+
+    def version_of_trip(self, chat):
+        """It only ever rises, and then stays, so that a trip is not renamed faster than a person can answer."""
+        self.trip_began[chat] = self.trip_began[chat] or self.effects + 1
+        return min(max(self.effects - self.trip_began[chat], 0) // EFFECTS_PER_DEPLOY, 2)
 
 
 def runs_of(chat):
@@ -32,7 +46,7 @@ def runs_of(chat):
     return [(f"run-{chat}", str(chat)), (f"again-{chat}", "Any news?")][: 1 + chat % 2]
 
 
-async def work(agents, location, address, board, *, outages):
+async def work(agents, trip, location, address, board, *, outages):
     """A journal's error ends the process, and so fails the verdict, unless its server is being crashed."""
 
     async def persist(function, *args):
@@ -42,10 +56,10 @@ async def work(agents, location, address, board, *, outages):
             await asyncio.sleep(0.05)
 
     with await persist(asyncio.to_thread, Journal, location) as journal:
-        await asyncio.gather(*(persist(_drive, agents, journal, address, board) for _ in range(_TASKS)))
+        await asyncio.gather(*(persist(_drive, agents, trip, journal, address, board) for _ in range(_TASKS)))
 
 
-async def _drive(agents, journal, address, board):
+async def _drive(agents, trip, journal, address, board):
     backoff = _LEAST_BACKOFF
     while True:
         choice = [chat for chat in range(board.first_open, board.chats) if not board.finished[chat]]
@@ -57,6 +71,7 @@ async def _drive(agents, journal, address, board):
         version = VERSIONS[(board.effects // EFFECTS_PER_DEPLOY - random.randrange(2)) % len(VERSIONS)]
         try:
             pauses = await _take_turns(agents[version], journal, chat)
+            pauses += await trips.take_turn(trip, journal, chat) if trips.has_trip(chat) else []
         except RunBusyError:
             # Near the end every task wants the same few chats. On a distant server, tasks that came straight back
             # would always hold a chat's first run between them, and none would get as far as its second.
@@ -65,6 +80,8 @@ async def _drive(agents, journal, address, board):
         except (ModelError, CodeChangedError):
             if not version.lacks:
                 raise
+        except TransientError:
+            continue  # A step of a trip has used up its attempts, and the next resume tries again.
         else:
             backoff = _LEAST_BACKOFF
             if not pauses:

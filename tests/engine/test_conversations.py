@@ -4,7 +4,7 @@ import pytest
 from conversations.machine import OUTAGE, STEPS, Conversations, Turn
 from conversations.oracle import Fault
 from machines import EXAMPLES, new_journals, search
-from mutations.rules import RULES, Edit, StaleRuleError, without
+from mutations.rules import CONVERSATION_RULES, RULES, Edit, StaleRuleError, without
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -84,7 +84,7 @@ def play(journals, steps):
 
 
 @pytest.mark.only_on("sqlite")
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", CONVERSATION_RULES)
 def test_oracle_finds_the_fault_that_a_rule_prevents_once_the_rule_is_taken_out(journals, rule):
     fault, *steps = HISTORIES[rule]
     play(journals, steps)

@@ -159,3 +159,17 @@ def test_concurrent_steps_read_each_event_about_once(journal, monkeypatch):
 
     go(journal, job, on_event=heard.append)
     assert len(heard) == 401 <= len(read) < 10 * len(heard)
+
+
+@pytest.mark.anyio
+async def test_branch_that_waits_for_a_step_ends_with_the_pause(journal):
+    branches = []
+
+    @workflow
+    async def job(flow):
+        branches.extend(asyncio.create_task(flow.wait_for(name)) for name in "ab")
+        await asyncio.wait(branches)
+
+    with pytest.raises(RunWaitingError):
+        await job.run(run_id="run", journal=journal)
+    assert [branch.cancelled() for branch in branches] == [True, True]

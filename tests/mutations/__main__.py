@@ -1,4 +1,4 @@
-"""Search random conversations with each rule taken out in turn. It fails unless the oracle notices every one."""
+"""Search random histories with each rule taken out in turn. It fails unless an oracle notices every one."""
 
 import argparse
 import decimal
@@ -13,29 +13,32 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import servers
-from conversations.machine import STEPS, Conversations, Turn
+from conversations import machine as conversations
 from conversations.oracle import Fault
+from flows import machine as flows
+from flows.oracle import Fault as FlowFault
 from machines import new_journals, search
 
-from .rules import RULES, without
+from .rules import RULES, WORKFLOW_RULES, without
 
 
 def verdict_on(rule, journals, examples):
     """Whether the oracle notices, how many histories that took, and what it says. Any other error is no verdict."""
     tried = []
+    module, kind = (flows, "Flows") if rule in WORKFLOW_RULES else (conversations, "Conversations")
 
     def new_machine():
         tried.append(None)
-        return Conversations(journals)
+        return getattr(module, kind)(journals)
 
     try:
         with without(rule):
-            search(new_machine, examples, STEPS, is_long=False)
-    except Fault as fault:
+            search(new_machine, examples, module.STEPS, is_long=False)
+    except (Fault, FlowFault) as fault:
         # The same history must pass with the rule in place, or the fault would say nothing about the rule.
         # Hypothesis attaches the history to the error as Python code.
         history = "\n".join(fault.__notes__)
-        exec(history[history.index("state = ") :], {"Conversations": new_machine, "Turn": Turn, "decimal": decimal})
+        exec(history[history.index("state = ") :], vars(module) | {kind: new_machine, "decimal": decimal})
         return True, len(tried) - 2, str(fault)  # The last history was played three times.
     return False, len(tried), "NOT NOTICED"
 

@@ -17,7 +17,7 @@ class Edit(NamedTuple):
     new: str
 
 
-RULES = {
+CONVERSATION_RULES = {
     "same-values": Edit(
         "repeats:compare",
         "(now.key or has_values_of(call.reading, then))",
@@ -50,6 +50,12 @@ RULES = {
     "agent-name": Edit("journal.transitions.runs:_find", "if run.agent and not spec.agent and", "if False and"),
     "approval-ends-questions": Edit("journal.transitions.permissions:approve", 'covers["calls"], waive', "[], waive"),
 }
+WORKFLOW_RULES = {
+    "rename-asks": Edit("journal.transitions.precedents:renamed", 'earlier.why == "renamed"', "False"),
+    "unreached-asks": Edit("engine.workflow.driver:_settle", "if forgotten := [", "if forgotten := [] and ["),
+    "receipt-arbitrates": Edit("engine.calls.receipts:_ask", "return receipts.void(connection, claim)", "return None"),
+}
+RULES = CONVERSATION_RULES | WORKFLOW_RULES
 
 
 @contextmanager
