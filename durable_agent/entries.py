@@ -119,6 +119,12 @@ class CallEntry(NamedTuple):
     original_run_id: str | None = None
     original_seq: int | None = None
     erased: int = 0
+    blocks: str | None = None
+    received: str | None = None
+    undo_mark: int | None = None
+    undo_facts: str | None = None
+    undo: Literal["undone", "standing", "kept", "unknown", "stand-in", "block", "undone-block"] | None = None
+    undoes: str | None = None
     start_seq: int | None = None
     end_seq: int | None = None
     duration_ms: int | None = None
@@ -140,6 +146,10 @@ class CallEntry(NamedTuple):
         return CallRef(self.original_run_id, self.original_seq or 0) if self.original_run_id else None
 
     @property
+    def undo_of(self) -> CallRef | None:
+        return CallRef(*json.loads(self.undoes)) if self.undoes else None
+
+    @property
     def unseen_calls(self) -> list[Unseen]:
         return [Unseen(*earlier) for earlier in json.loads(self.unseen)] if self.unseen else []
 
@@ -151,6 +161,17 @@ class CallEntry(NamedTuple):
     @property
     def is_begun(self) -> bool:
         return bool(self.category or self.attempts)
+
+    @property
+    def is_engines(self) -> bool:
+        """Whether an undoing has made it, and no model or workflow."""
+        return bool(self.undoes) or self.undo in ("stand-in", "block", "undone-block")
+
+    @property
+    def has_acted(self) -> bool:
+        """Whether it has ended with an effect that happened or may have, other than an undo or a duplicate."""
+        is_own = not (self.duplicate_of or self.is_engines)
+        return bool(self.effect and self.category in ("ok", "unknown") and is_own)
 
     @property
     def is_abandoned(self) -> bool:
@@ -171,6 +192,7 @@ NoteKind = Literal[
     "crashed",
     "failed",
     "completed",
+    "undoing",
     "cancelled",
 ]
 

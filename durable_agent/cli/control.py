@@ -167,15 +167,20 @@ def resume(
 
 @click.command()
 @run_argument()
+@click.option("--undo", is_flag=True, help="Also have its side effects undone, even if it has ended.")
 @tenant_option
 @json_option
 @journal_option
-def cancel(journal: Journal, run_id: str, tenant: Tenant, as_json: bool) -> None:
+def cancel(journal: Journal, run_id: str, undo: bool, tenant: Tenant, as_json: bool) -> None:
     """End a run for good. A side effect in flight still finishes."""
-    journal.cancel(run_id, tenant=tenant)
+    journal.cancel(run_id, undo=undo, tenant=tenant)
     info, questions = journal.run(run_id), journal.pending(run_id)
     if as_json:
         print_json({"run": info, "pending": questions})
+        return
+    if info.is_undoing:
+        say(f"Run {run_id!r} is cancelled. A worker, or the next call of the run, undoes its effects.")
+        suggest_next(journal, run_id)
         return
     say(f"Run {run_id!r} is {info.status}.")
     if questions:

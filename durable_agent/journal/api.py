@@ -21,7 +21,7 @@ from durable_agent.journal.schema import formats
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import answers, cancellations, releases, waits
+from durable_agent.journal.transitions import answers, cancellations, releases, undoing, waits
 from durable_agent.records import (
     Attempt,
     Branch,
@@ -202,10 +202,14 @@ class Journal:
         check_id("name", name)
         return self._store.write(waits.deliver, run_id, name, None if result is None else encode(result), tenant)
 
-    def cancel(self, run_id: str, *, tenant: Tenant = ...) -> None:
-        """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open."""
+    def cancel(self, run_id: str, *, undo: bool = False, tenant: Tenant = ...) -> None:
+        """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open.
+
+        With `undo`, the run may also have ended. A worker, or the next call of the run, then undoes its effects.
+        """
         _check_run(run_id, tenant)
-        self._store.write(cancellations.cancel, run_id, tenant)
+        require(isinstance(undo, bool), "undo", "True or False", undo)
+        self._store.write(undoing.request if undo else cancellations.cancel, run_id, tenant)
 
     def prune(
         self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False, receipts: object = None

@@ -52,6 +52,12 @@ class Parameters(Protocol):
     def received(self, values: dict[str, Any]) -> Any:
         """What the function gets, as a mapping or a record, when `validate` has returned these values."""
 
+    def type_of(self, name: str) -> Any:
+        """The annotation of a parameter."""
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """As `validate`, for values that are validated already. The parameters that they lack get their defaults."""
+
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         """The call of the function with what `validate` returned."""
 
@@ -98,6 +104,7 @@ class _Signature:
                 self.handles[parameter.name] = handle
                 continue
             fields.append(_Field(parameter.name, annotation, notes.get(parameter.name), parameter.default))
+        self._fields, self._name = fields, name
         self.takes_context = bool(self._contexts)
         self.names: tuple[str, ...] = tuple(field.name for field in fields)
         self._adapter, self.schema, self.defaults = _compiled(tuple(fields), name)
@@ -111,6 +118,13 @@ class _Signature:
 
     def received(self, values: dict[str, Any]) -> Any:
         return values
+
+    def type_of(self, name: str) -> Any:
+        return next(field.annotation for field in self._fields if field.name == name)
+
+    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        rest = tuple(field for field in self._fields if field.name not in values)
+        return _compiled(rest, self._name)[0].validate_python({}) | values
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
         if not (self._contexts or self._positional):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,8 +11,10 @@ from typing import Any
 from durable_agent import forms, repeats, transcript
 from durable_agent.entries import CallEntry, Entry
 from durable_agent.errors import CodeChangedError, InvalidInputError, LimitExceededError
+from durable_agent.journal.transitions.calls import Plan
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.journal.transitions.workflows import was_dropped
+from durable_agent.text import storable, to_json
 from durable_agent.tools import given, identity
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.reading import plain
@@ -21,6 +24,33 @@ _MOST_COMPARED = 200
 
 Gate = AbstractAsyncContextManager[Any]
 """What a step passes before it does anything. A semaphore bounds how many run at once."""
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """An `undo_on_failure` block that this execution has entered. `blocks.py` says what happens in one."""
+
+    name: str
+    outer: "Block | None"
+    has_failed: bool = False
+    """Now or in an earlier execution. Nothing starts in it any more, except for its undos."""
+    is_left: bool = False
+    """The function has come to the end of its body."""
+    reached: set[str] = field(default_factory=set)
+    """The names of its steps, with those of the blocks inside it."""
+    started: list["Step"] = field(default_factory=list)
+
+    def outwards(self) -> Iterator["Block"]:
+        yield self
+        if self.outer:
+            yield from self.outer.outwards()
+
+    def failed(self) -> "Block | None":
+        """The outermost of this block and those around it that has failed."""
+        return (self.outer and self.outer.failed()) or (self if self.has_failed else None)
+
+    def path(self) -> str:
+        return storable(to_json([block.name for block in self.outwards()]))
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +67,17 @@ class Step:
     stuck: Stuck | None = None
     concern: str | None = None
     """Why a person must approve the step, whatever its tool says."""
+    block: Block | None = None
+    """The innermost one that it is in."""
+    amend: Callable[[Plan], Plan] | None = None
+    """Changes the plan of a step that the engine makes itself, such as an undo. No limit counts such a step."""
+    task: asyncio.Task[None] | None = None
+    """Kept only in a block, whose undoing must wait for it."""
+
+    @property
+    def is_barred(self) -> bool:
+        failed = self.block and self.block.failed()
+        return failed is not None and not (self.amend and failed is self.block)
 
 
 class Steps:
@@ -52,7 +93,10 @@ class Steps:
             for name, call in latest.items()
             if name and call.category != "transient" and not was_dropped(call)
         }
-        self._reached: set[str] = set()
+        self._reached: dict[str, Tool[..., Any] | None] = {}
+        self.latest = {name: call.seq for name, call in latest.items() if name}
+        """The position of each name's last call."""
+        self._failures: dict[str, CallEntry] | None = None
         self._equal: dict[str, defaultdict[str, list[CallEntry]]] = {}
         """For each tool with side effects, its steps by the loose form of their arguments."""
         self.unread_children = {name: call.child for name, call in self._recorded.items() if call.child}
@@ -89,12 +133,43 @@ class Steps:
                 f"Step {name!r} was not run: a workflow may have {MAX_STEPS:,} steps, and run {self._run_id!r} has "
                 "that many. Make a workflow of each part of the job, and run those as steps."
             )
-        self._reached.add(name)
+        self._reached[name] = tool
         self.unread_children.pop(name, None)
         return call
 
     def is_taken(self, name: str) -> bool:
         return name in self._reached or name in self._recorded
+
+    def own(self, name: str) -> CallEntry | None:
+        """Reach a step that the engine makes itself, and may make more than once. Returns its last call."""
+        self._reached.setdefault(name, None)
+        return self.calls[self.latest[name]] if name in self.latest else None
+
+    def failure_of(self, name: str) -> CallEntry | None:
+        """The last call of this undo that was refused or could not be made."""
+        if self._failures is None:
+            self._failures = {str(call.step): call for call in self.calls.values() if _is_failed_undo(call)}
+        if (last := self.own(name)) and _is_failed_undo(last):
+            self._failures[name] = last
+        return self._failures.get(name)
+
+    def is_reached(self, call: CallEntry) -> bool:
+        return call.step in self._reached
+
+    def have_been_reached(self, calls: list[CallEntry]) -> Callable[[], bool]:
+        """A test that is cheap to repeat, however many the calls are."""
+        ahead = list(calls)
+
+        def test() -> bool:
+            while ahead and self.is_reached(ahead[-1]):
+                ahead.pop()
+            return not ahead
+
+        return test
+
+    def tool_of(self, call: CallEntry) -> Tool[..., Any] | None:
+        """The tool with which this execution has reached a call's step."""
+        return self._reached.get(str(call.step))
 
     def _check_same(self, recorded: CallEntry, tool: Tool[..., Any], text: str, values: dict[str, Any]) -> None:
         """The same values may be spelled in another way, as a set's are in each process."""
@@ -136,7 +211,7 @@ class Steps:
             return []
         by_form = self._behind.setdefault(tool.name, defaultdict(deque))
         for name, recorded in self._unsorted.pop(tool.name, ()):
-            if name not in self._reached:
+            if name not in self._reached and not recorded.is_engines:
                 by_form[_form(tool, recorded)].append((name, recorded))
         equal = by_form.get(_form(tool, call)) if by_form else None
         while equal and equal[0][0] in self._reached:
@@ -151,7 +226,7 @@ class Steps:
         if tool.name not in self._equal:
             self._equal[tool.name] = defaultdict(list)
             for recorded in self._recorded.values():
-                if recorded.tool == tool.name:
+                if recorded.tool == tool.name and not recorded.is_engines:
                     self._equal[tool.name][_form(tool, recorded)].append(recorded)
         return self._equal[tool.name][_form(tool, call)]
 
@@ -159,6 +234,10 @@ class Steps:
 def _form(tool: Tool[..., Any], call: CallEntry) -> str:
     defaults = plain(tool.parameters.defaults) if tool.parameters.defaults else {}
     return forms.loose(defaults | transcript.arguments_of(call.args))
+
+
+def _is_failed_undo(call: CallEntry) -> bool:
+    return bool(call.undoes) and call.category in ("permanent", "malformed", "unknown-tool")
 
 
 def _is_told_apart_by_name(tool: Tool[..., Any]) -> bool:

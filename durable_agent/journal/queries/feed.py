@@ -76,9 +76,9 @@ def _events(db: Db, entry: Entry, answer: int | None, replayed: bool) -> Iterato
                     outcome = replace(outcome, result=result, observation=observation)
                 yield events.CallFinished(**at, call=entry.seq, outcome=outcome)
         case "completed":
-            rest = """FROM entries e WHERE run_id = :run_id AND kind IN ('model', 'tool', 'output')
+            rest = """FROM entries e WHERE run_id = :run_id AND seq < :seq AND kind IN ('model', 'tool', 'output')
                 ORDER BY seq DESC LIMIT 1"""
-            [last] = db.rows(ENTRIES, rest, run_id=entry.run_id)
+            [last] = db.rows(ENTRIES, rest, run_id=entry.run_id, seq=entry.seq)
             output = json.loads(last.data)["output"] if isinstance(last, NoteEntry) else last.content
             yield events.RunCompleted(**at, output=output)
         case "failed":

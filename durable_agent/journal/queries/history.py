@@ -9,10 +9,14 @@ from durable_agent.entries import CallEntry, Entry, Unseen, usage
 from durable_agent.journal.queries.lookups import TREE
 from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, ENTRIES, IS_HISTORY, RUNS, Run
-from durable_agent.journal.storage.db import Db
+from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Usage
 
 _POSITION = "(SELECT id FROM runs WHERE run_id = :run_id)"
+_UNDONE = {
+    "undone": "has since been undone, so it no longer holds",
+    "unknown": "may since have been undone; nobody can tell",
+}
 _UNSEEN = codec.joined(
     CALLS.only("run_id", "seq", "tool", "category", "content", "waiting"),
     RUNS.only("run_id", "root_run_id", "status", "owner"),
@@ -30,6 +34,15 @@ class Spent(NamedTuple):
 
 def entries(db: Db, run_id: str) -> list[Entry]:
     return db.rows(ENTRIES, f"FROM entries e WHERE e.run_id = :run_id AND {IS_HISTORY} ORDER BY e.seq", run_id=run_id)
+
+
+def prompts_and_calls(db: Db, run_ids: Sequence[str]) -> dict[str, list[Entry]]:
+    found: dict[str, list[Entry]] = {run_id: [] for run_id in run_ids}
+    for listed, ids in (among("run", part) for part in in_parts(run_ids)):
+        rest = f"FROM entries e WHERE e.run_id IN {listed} AND e.kind IN ('prompt', 'tool') ORDER BY e.run_id, e.seq"
+        for entry in db.rows(ENTRIES, rest, **ids):
+            found[entry.run_id].append(entry)
+    return found
 
 
 def spent_below(db: Db, run_id: str, own: Sequence[Entry]) -> Spent:
@@ -53,6 +66,7 @@ def children_with_effects(db: Db, run_id: str) -> set[str]:
             UNION ALL SELECT below.child, r.run_id FROM runs r JOIN below ON r.parent_run_id = below.run_id)
         SELECT child FROM below WHERE (
             SELECT 1 FROM entries e WHERE e.run_id = below.run_id AND e.work IS NOT NULL AND e.attempts > 0
+                AND e.undo IS NULL AND e.undoes IS NULL
                 AND coalesce(e.category, 'unknown') IN ('ok', 'unknown') LIMIT 1) IS NOT NULL""",
         run_id=run_id,
     )
@@ -75,6 +89,7 @@ def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]
         key=thread_key,
         run_id=before,
     )
+    found = _after_undos(db, found)
     for at, entry in enumerate(found):
         if entry.kind == "tool" and not entry.category:
             found[at] = _left_open(db, entry)
@@ -84,6 +99,25 @@ def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]
     return found
 
 
+def _after_undos(db: Db, found: list[Entry]) -> list[Entry]:
+    """Without the calls that an undoing has made, which no reply asked for. The calls that it has undone say so."""
+    if not any(entry.kind == "tool" and entry.step for entry in found):
+        return found
+    undone = {entry.ref: entry.undo for entry in found if entry.kind == "tool" and entry.undo in _UNDONE}
+    undoing = {entry.run_id for entry in found if entry.kind == "tool" and entry.step}
+    sql = f"""SELECT tool, undo FROM entries WHERE run_id IN ({TREE}) AND undo IN ('undone', 'unknown')
+        ORDER BY run_id, seq"""
+
+    def told(call: CallEntry) -> CallEntry:
+        if fate := undone.get(call.duplicate_of or call.ref):
+            return transcript.undone(call, f"This {_UNDONE[fate]}.")
+        below = db.all(sql, run_id=call.child) if call.child and call.run_id in undoing else ()
+        said = dict.fromkeys(f"Its call of {tool} {_UNDONE[fate]}." for tool, fate in below)
+        return transcript.undone(call, " ".join(said)) if said and call.category else call
+
+    return [told(entry) if entry.kind == "tool" else entry for entry in found if entry.kind != "tool" or not entry.step]
+
+
 def _has_reply(found: list[Entry], at: int) -> bool:
     kinds = (found[n].kind for n in range(at + 1, len(found)))
     return next((kind for kind in kinds if kind in ("prompt", "model")), None) == "model"
@@ -91,7 +125,8 @@ def _has_reply(found: list[Entry], at: int) -> bool:
 
 def _left_open(db: Db, call: CallEntry) -> CallEntry:
     status, is_asked = db.one(
-        """SELECT status, EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND decision IS NULL)
+        """SELECT CASE undoing WHEN 1 THEN 'cancelled' ELSE status END,
+            EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND decision IS NULL)
         FROM runs WHERE run_id = :run_id""",
         run_id=call.run_id,
     )

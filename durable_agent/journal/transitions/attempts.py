@@ -12,7 +12,7 @@ from durable_agent import policy, transcript
 from durable_agent.entries import CallEntry, Outcome
 from durable_agent.journal.schema.rows import ATTEMPTS, CALLS
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family
+from durable_agent.journal.transitions import effects, entries, family, undos
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.policy import Effect, Failure
@@ -42,9 +42,10 @@ def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> C
             return None
         # If another call's arguments were sent, the policy says what becomes of this one, as for any duplicate.
         ended = entries.end_call(tx, sender, verdict, ending.duration_ms if sender == ref else None)
-        return ended if sender == ref and run.status != "cancelled" else None
+        is_stopped = run.status == "cancelled" or (run.undoing and not tenure.is_undoing)
+        return ended if sender == ref and not is_stopped else None
 
-    message = entries.redacted(verdict.message, ruling.subject or ruling.call)
+    message = undos.redacted(tx, verdict.message, ruling.subject or ruling.call)
     # The message may quote the arguments that were sent, and those of another thread may be another customer's.
     may_quote = family.share_a_thread(tx, ref.run_id, sender.run_id)
     entries.note(

@@ -12,7 +12,7 @@ from durable_agent.errors import CodeChangedError
 from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.rows import CALLS, LIKENESS_APPROVED, AttemptRow, QuestionRow
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family, permissions, precedents, questions, waits
+from durable_agent.journal.transitions import effects, entries, family, permissions, precedents, questions, undos, waits
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.journal.transitions.family import Stranger
 from durable_agent.journal.transitions.permissions import Grounds
@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     """How many times its run has been restored from a backup."""
     concern: str | None = None
     """Why a person must approve the call, whatever its tool says."""
+    undo: undos.Undo | None = None
+    trail: undos.Trail | None = None
 
 
 class Ruling(NamedTuple):
@@ -131,7 +133,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
     if call.category:
         return Ruling(call)
     if call.waiting:
-        outcome = waits.outcome(tx, call)
+        outcome = waits.outcome(tx, call) or (waits.cut_short(call) if plan.state.is_unwanted else None)
         return _end(tx, call, outcome) if outcome else Ruling(call, policy.Park())
     if call.child and not call.effect:
         child = entries.run_of(tx, call.child)
@@ -154,7 +156,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
     if isinstance(action, policy.Report):
         if effect:
             effects.apply(tx, effect, policy.CallDropped(call.ref))
-        return _end(tx, call, transcript.reported(action.category, entries.redacted(action.message, call)))
+        return _end(tx, call, transcript.reported(action.category, undos.redacted(tx, action.message, call)))
     if isinstance(action, policy.Strand):
         raise CodeChangedError(
             f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
@@ -162,7 +164,9 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
             "as it was, or cancel it."
         )
 
-    if effect and effect.unsettled and call.effect != effect.key and not isinstance(action, policy.WaitForAnswer):
+    # A call that waits for the undo of its effect does not share that undo.
+    shares = effect and effect.unsettled and (call.undoes or not effect.is_undo)
+    if effect and shares and call.effect != effect.key and not isinstance(action, policy.WaitForAnswer):
         # A deploy must not change what the call is waiting for.
         defaults = call.defaults if call.constants or not plan.constants else _encoded(_public(call, plan.constants))
         call = tx.update(call, effect=effect.key, defaults=defaults)
@@ -200,11 +204,20 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         state = replace(state, defect=defect, cannot_redo=True)
     question = asked[-1] if asked and not asked[-1].decision and asked[-1].reason != "unknown-outcome" else None
     done_by, imported = effect and effect.done_by, None if call.approved == "repeat" else plan.imported
+    undo = None
+    if effect and effect.call and effect.state == policy.UNDOING:
+        undo = effects.current(tx, undos.key_for(entries.call_at(tx, effect.call)))
+    direct = undos.direct_call(tx, done_by) if done_by and plan.rules.on_repeat != "run" else None
+    concern = undos.concern(tx, call, plan.undo) if plan.undo else plan.concern or direct
     facts = Facts(
+        undo=undo,
+        may_be_undone=direct is not None,
+        has_undo_concern=bool(plan.undo and concern and not permissions.has_approved(asked, concern)),
         approved=call.approved,
         is_asked=question is not None,
         is_overtaken=bool(question and effect and effect.call and _predates(tx, question, effect.call)),
-        was_answered=bool(asked) and any(each.decision in ("approve", "retry") for each in asked),
+        # An undo that cannot be made is asked about again, so that a person can still leave its effect standing.
+        was_answered=bool(asked and not plan.undo) and any(each.decision in ("approve", "retry") for each in asked),
         defaults_changed=bool(constants and plan.constants is not None and repeats.changed(constants, plan.constants)),
         done_in_this_run=bool(done_by and len({entries.run_of(tx, ref.run_id).root for ref in (done_by, call)}) == 1),
         may_repeat=bool(found) or imported is not None,
@@ -212,13 +225,13 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
     )
     action = policy.decide(plan.rules, state, facts, effect, tx.now)
     if not isinstance(action, policy.AskPermission):
-        return _Decided(action, effect, None, question)
+        return _Decided(action, undo or effect, None, question)
     if action.is_same and done_by:
         found.insert(0, Precedent(done_by, "same", LIKENESS_APPROVED))
     needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
     restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
     grounds = Grounds(
-        found, imported, restored, needs_approval, constants, _public(call, plan.constants or {}), unread, plan.concern
+        found, imported, restored, needs_approval, constants, _public(call, plan.constants or {}), unread, concern
     )
     return _Decided(action, effect, grounds, question)
 
@@ -239,6 +252,8 @@ def _start(
         is_own = sender == call.ref and plan.identity and plan.identity.key == effect.key
         identity = plan.identity if not action.redo or (effect.state == policy.RETRY and is_own) else None
         intent = effects.apply(tx, effect, policy.Started(plan.rules, sender, tx.owner, plan.defaults), identity)
+        if plan.trail:
+            undos.leave_trail(tx, call, sender, plan.trail, intent)
     call = tx.update(
         call,
         attempts=call.attempts + 1,

@@ -68,11 +68,8 @@ def drop_unstarted(
             call.seq
             for call in looked_at
             if call.child in acting
-            or (
-                call.effect
-                and (call.category in ("ok", "unknown") or (call.waiting and not call.category))
-                and not call.duplicate_of
-            )
+            or (call.has_acted and not call.undo)
+            or (call.effect and call.waiting and not call.category)
         ]
         return Leftovers(
             looked_at, list(filter(is_unreached, started)), sorted(filter(is_unreached, {*had_effect, *wanted}))

@@ -1,0 +1,160 @@
+"""What ties an undo to the effect that it takes back. `undoing.py` begins and ends the undoing of many effects.
+
+An undo is an ordinary call with an effect of its own. Its *target* is the call whose effect it undoes.
+"""
+
+import json
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from durable_agent import forms, policy
+from durable_agent.entries import CallEntry
+from durable_agent.journal.schema.rows import CALLS, CALLS_BY_UNDO_MARK
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import entries
+from durable_agent.policy import Effect
+from durable_agent.records import CallRef
+from durable_agent.repeats import Identity, Reading, Traits
+from durable_agent.text import to_json
+
+
+class Undo(NamedTuple):
+    """What the engine knows about a call that is an undo."""
+
+    concerns: Sequence[str]
+    """Why a person must approve it. Those that other runs can cause are added here, in the commit of its intent."""
+    beside: Container[CallRef]
+    """All the calls that are being undone together."""
+
+
+class Trail(NamedTuple):
+    """What a call leaves with its intent, if its tool has an undo or is one."""
+
+    received: str | None
+    mark: int | None
+    """By this a direct call of its undo tool finds it."""
+    may_undo: Sequence[int]
+    """The marks of the calls that it may be undoing, as a direct call of their undo tool."""
+
+
+class _Facts(NamedTuple):
+    """The other calls that bear on undoing a call."""
+
+    is_reused: bool = False
+    """A run of another tree has got its effect as a duplicate."""
+    earlier: CallRef | None = None
+    """The call that had done the same effect before."""
+    direct: Sequence[CallRef] = ()
+    """The direct calls of its undo tool."""
+    duplicates: Sequence[CallRef] = ()
+    """Those in its own tree."""
+
+    @classmethod
+    def of(cls, call: CallEntry) -> "_Facts":
+        is_reused, earlier, *lists = json.loads(call.undo_facts or "[false,null]")
+        return cls(is_reused, earlier and CallRef(*earlier), *([CallRef(*ref) for ref in refs] for refs in lists))
+
+
+def key_for(target: CallEntry) -> str:
+    """An undo is identified by what it undoes, so that no two calls, in whichever runs, can both make it."""
+    key = forms.key(policy.UNDO_PREFIX, f"{target.effect}-{target.generation}")
+    return policy.UNDO_PREFIX + key[len(policy.UNDO_PREFIX) :]
+
+
+def identity_for(target: CallEntry) -> Identity:
+    key = key_for(target)
+    mark, traits = forms.mark(key, ""), Traits("", [], forms.digest(forms.exact({})), [], key)
+    return Identity("run", key, mark, [], [mark], [], traits, Reading({}, (), (), {}, (), ()), by_function=False)
+
+
+def leave_trail(tx: Transaction, call: CallEntry, sender: CallRef, trail: Trail, intent: Effect) -> None:
+    if intent.doubted:
+        return  # It is sent again exactly as it was.
+    if sender != call.ref:
+        tx.update(entries.call_at(tx, sender), received="{}")  # Its generated values may now be others.
+        return
+
+    def touch(found: CallEntry) -> None:
+        if (target := tx.get(CALLS, found.ref)) and call.ref not in (direct := _Facts.of(target).direct):
+            _note(tx, target, direct=[*direct, call.ref])
+
+    found = tx.each(trail.may_undo, lambda mark: tx.find(CALLS_BY_UNDO_MARK, mark))
+    tx.each([target for targets in found for target in targets], touch)
+    if trail.received:
+        call = tx.update(call, received=trail.received, undo_mark=trail.mark)
+        if intent.done_by:
+            _note(tx, call, earlier=intent.done_by)
+
+
+def note_duplicate(tx: Transaction, call: CallEntry, original: CallEntry) -> None:
+    facts = _Facts.of(original)
+    if entries.run_of(tx, call.run_id).root != entries.run_of(tx, original.run_id).root:
+        _note(tx, original, is_reused=True)
+    elif original.received:
+        _note(tx, original, duplicates=[*facts.duplicates, call.ref])
+
+
+def direct_call(tx: Transaction, ref: CallRef) -> str | None:
+    """Tells a person that the undo tool was called directly for this call's effect, if it was."""
+    target = tx.get(CALLS, ref)
+    for direct in _Facts.of(target).direct if target and target.undo_facts else ():
+        call = tx.get(CALLS, direct)  # If it has been pruned, nobody knows how it ended.
+        if not call or call.category in (None, "ok", "unknown"):
+            return (
+                f"call {direct.seq} of run {direct.run_id!r} has called the effect's undo tool directly, "
+                "and may have undone all of it or a part"
+            )
+    return None
+
+
+def concern(tx: Transaction, call: CallEntry, undo: Undo) -> str | None:
+    """Why a person must approve this undo."""
+    assert call.undo_of
+    target = entries.call_at(tx, call.undo_of)
+    facts, said = _Facts.of(target), list(undo.concerns)
+    if facts.is_reused:
+        said.append("another run has reused the effect, and may rely on it")
+    elif any(ref not in undo.beside for ref in facts.duplicates):
+        said.append("a call that is not being undone has reused the effect, and may rely on it")
+    if direct := direct_call(tx, target.ref):
+        said.append(direct)
+    about = f"it would undo {target.tool}, call {target.seq} of run {target.run_id!r}, but "
+    return about + "; and ".join(said) if said else None
+
+
+def redacted(tx: Transaction, message: str, call: CallEntry) -> str:
+    """`entries.redacted` for a call that may be an undo, which gets its target's secrets without recording them."""
+    target = tx.get(CALLS, call.undo_of) if call.undo_of else None
+    return entries.redacted(entries.redacted(message, target) if target else message, call)
+
+
+def tell_target(tx: Transaction, before: Effect, undo: Effect) -> tuple[str, policy.UndoNews] | None:
+    """An undo's effect has changed. Returns the key of its target's effect, and the event that this is for it."""
+    ref = undo.call or before.call
+    call = tx.get(CALLS, ref) if ref else None
+    # If the undoing has been cancelled, the target may be pruned or erased.
+    if not (call and call.undo_of and (target := tx.get(CALLS, call.undo_of))):
+        return None
+    key = str(target.effect)
+    if undo.unsettled:
+        return key, policy.UndoStarted(target.ref)
+    if undo.state == policy.DONE:
+        tx.update(target, undo="undone", undo_mark=None)
+        return key, policy.Undone(target.ref, _standing_before(tx, target))
+    if undo.state == policy.ABANDONED:
+        tx.update(target, undo="unknown")
+    is_unknown = undo.state == policy.ABANDONED or target.is_abandoned
+    return key, policy.UndoLeftUnknown(target.ref) if is_unknown else policy.UndoMissed(target.ref)
+
+
+def _standing_before(tx: Transaction, target: CallEntry) -> CallRef | None:
+    """The latest earlier call that did the same effect, and that has not been undone."""
+    call: CallEntry | None = target
+    while call and (earlier := _Facts.of(call).earlier):
+        if (call := tx.get(CALLS, earlier)) and call.undo != "undone":
+            return earlier
+    return None
+
+
+def _note(tx: Transaction, call: CallEntry, **facts: object) -> None:
+    tx.update(call, undo_facts=to_json(list((_Facts.of(call)._asdict() | facts).values())))
