@@ -65,6 +65,8 @@ class Execution:
         self.stuck: dict[int, Step] = {}
         """By position, the steps that cannot go on until a person answers or a wait ends."""
         self._maybe_renamed: list[Step] = []
+        self._unanswered: set[Step] = set()
+        """The steps that have come to a stop with no outcome for the function."""
         self._changed, self._may_start = asyncio.Event(), asyncio.Event()
         self._may_start.set()
         self._error: BaseException | None = None
@@ -224,6 +226,10 @@ class Execution:
             if self._live:
                 await asyncio.wait(self._live)
             raise
+        finally:
+            # A task that the function has started, and that its cancellation did not reach, would wait for ever.
+            if [step for step in (*self._unanswered, *self._maybe_renamed) if step.ended.cancel()]:
+                await asyncio.sleep(0)
 
     async def _supervise(self, is_done: Callable[[], bool]) -> None:
         look_at = self._loop.time() + _LOOK_FOR_NEWS
@@ -315,6 +321,8 @@ class Execution:
             self._error = self._error or error
         finally:
             self._live.discard(asyncio.current_task(self._loop))
+            if not step.ended.done():
+                self._unanswered.add(step)
             # Waking the supervisor after each step of a plain sequence would only cost time.
             if self._error or self.stuck or self._maybe_renamed or not self._function or self._function.done():
                 self._changed.set()
