@@ -24,9 +24,11 @@ from durable_agent.engine.setting import Setting
 from durable_agent.engine.workflow.steps import Block, Step, Steps
 from durable_agent.entries import CallEntry, Unseen
 from durable_agent.errors import InvalidInputError, TransientError
+from durable_agent.journal.queries import history
 from durable_agent.journal.transitions import calls, pauses
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.text import storable, to_json
+from durable_agent.tools.definition import Tool
 
 T = TypeVar("T")
 
@@ -41,6 +43,8 @@ _UNWINDING_SECONDS = 1.0
 _STEPS_PER_TURN = 200
 
 _current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
+_enclosing: ContextVar["tuple[Execution, str] | None"] = ContextVar("step", default=None)
+"""The execution, and the name of its step, in whose task this code runs."""
 
 
 class Execution:
@@ -54,6 +58,10 @@ class Execution:
         """Set once some branch of the function can get no further in such an execution."""
         self.setting, self.steps, self._secrets = setting, steps, secrets
         self._session, self._loop = setting.session, asyncio.get_running_loop()
+        self._above = _enclosing.get() if steps.is_nested else None
+        self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
+        """The names of the steps that this workflow is inside."""
+        self._reading = asyncio.Lock()
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
         self._duties: list[asyncio.Task[None]] = []
@@ -61,6 +69,8 @@ class Execution:
         self.stuck: dict[int, Step] = {}
         """By position, the steps that cannot go on until a person answers or a wait ends."""
         self._maybe_renamed: list[Step] = []
+        self._unanswered: set[Step] = set()
+        """The steps that have come to a stop with no outcome for the function."""
         self._changed, self._may_start = asyncio.Event(), asyncio.Event()
         self._may_start.set()
         self._error: BaseException | None = None
@@ -101,6 +111,12 @@ class Execution:
         else:
             self._begin(step)
         return step.ended
+
+    def fail(self, error: Exception) -> Exception:
+        """Fail the run even if the function catches the error, since it could take that for the step's own failure."""
+        self._error = self._error or error
+        self._changed.set()
+        return error
 
     # For undoing, which happens inside the function
 
@@ -214,6 +230,10 @@ class Execution:
             if self._live:
                 await asyncio.wait(self._live)
             raise
+        finally:
+            # A task that the function has started, and that its cancellation did not reach, would wait for ever.
+            if [step for step in (*self._unanswered, *self._maybe_renamed) if step.ended.cancel()]:
+                await asyncio.sleep(0)
 
     async def _supervise(self, is_done: Callable[[], bool]) -> None:
         look_at = self._loop.time() + _LOOK_FOR_NEWS
@@ -250,11 +270,18 @@ class Execution:
     async def _judge_renames(self) -> None:
         judged, self._maybe_renamed = self._maybe_renamed, []
         for step in judged:
-            assert step.tool
-            if equal := self.steps.left_behind(step.tool, step.call):
-                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal[:_STEPS_PER_TURN]]
-                step.call = step.call._replace(unseen=storable(to_json(renamed)))
             self._begin(step)
+
+    async def _left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
+        """The recorded calls that a new step may be under another name, or at another depth of child workflows."""
+        if self.steps.unread_children and tool.acts:
+            async with self._reading:
+                if children := dict(self.steps.unread_children):
+                    found = await asyncio.to_thread(self._session.store.read, history.calls_below, [*children.values()])
+                    for name, calls_inside in zip(children, found, strict=True):
+                        self.steps.add_below(name, calls_inside)
+        equal = self.steps.left_behind(tool, call)
+        return equal + await self._above[0]._left_behind(tool, call) if self._above else equal
 
     async def _pause(self) -> None:
         self._may_start.clear()  # A branch may wake up while the pause is being committed.
@@ -282,6 +309,7 @@ class Execution:
 
     async def _live_through(self, step: Step) -> None:
         _current.set(None)
+        _enclosing.set((self, str(step.call.step)))
         try:
             async with step.gate:
                 await self._may_start.wait()
@@ -297,6 +325,8 @@ class Execution:
             self._error = self._error or error
         finally:
             self._live.discard(asyncio.current_task(self._loop))
+            if not step.ended.done():
+                self._unanswered.add(step)
             # Waking the supervisor after each step of a plain sequence would only cost time.
             if self._error or self.stuck or self._maybe_renamed or not self._function or self._function.done():
                 self._changed.set()
@@ -304,6 +334,9 @@ class Execution:
     async def _see_through(self, step: Step) -> CallEntry | Stuck:
         setting, ruling = self._setting_for(step), None
         if not step.call.seq:
+            if step.tool and (equal := await self._left_behind(step.tool, step.call)):
+                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal]
+                step.call = step.call._replace(unseen=storable(to_json(renamed)))
             if self._session.interrupted:
                 raise asyncio.CancelledError
             if not (step.amend or setting.budget.take_calls(1)):
@@ -324,7 +357,7 @@ class Execution:
 
     def _setting_for(self, step: Step) -> Setting:
         setting = self.setting
-        name = f"{setting.tenure.run_id}\n{step.call.step}" if step.is_deliberate else None
+        name = to_json([*self._path, step.call.step]) if step.is_deliberate else None
         tools = {step.tool.name: step.tool} if step.tool else {}
         return replace(setting, tools=tools, place=setting.place._replace(step=name) if name else setting.place)
 
