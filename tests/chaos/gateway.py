@@ -51,6 +51,10 @@ class Gateway:
             return next(iter(self.ledger.get(order, ())), None)
         if verb == "trace":
             return self.by_reference.get(reference)
+        if verb == "reverse":
+            if reference not in self.by_reference:
+                self.by_reference[reference] = self._post(order, "USD")["receipt"]
+            return None
         if verb == "block":
             return self.blocked.add(reference)
         [mishap] = self.random.choices([None, *MISHAPS], self.weights)

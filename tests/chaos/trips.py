@@ -160,6 +160,8 @@ async def decision_on(journal, address, question):
         if receipt := await ask("trace", reference=question.idempotency_key):
             return "done", {"result": receipt}
         return "retry" if ended else None, {}
+    if question.reason == "undo" and "cannot be undone now" in question.detail:
+        return await _undo_by_hand(journal, ask, question)
     if question.reason != "repeat":
         return "approve", {}
     # The flight under its earlier names may still be on its way, so the gateway is told to turn it away.
@@ -167,6 +169,14 @@ async def decision_on(journal, address, question):
         if entry.args == question.args and entry.idempotency_key and entry.seq != question.seq:
             await ask("block", reference=entry.idempotency_key)
     return "deny" if await ask("find", order=question.args["item"]) else "approve", {}
+
+
+async def _undo_by_hand(journal, ask, question):
+    """The code has lost the step, and so its undo. The operator takes the booking back at the gateway, once."""
+    seq, run_id = re.search(r"call (\d+) of run '(.+?)'", question.detail).groups()
+    [target] = [entry for entry in await asyncio.to_thread(journal.timeline, run_id) if entry.seq == int(seq)]
+    await ask("reverse", order=_TAKEN_BACK + target.content, reference=str(question.id))
+    return "deny", {}
 
 
 def audit(journal, database, chats, ledger):

@@ -1,6 +1,7 @@
 """The state machine: runs of one workflow, whose code is a list of stages that any deploy may change."""
 
 import asyncio
+import re
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -318,6 +319,13 @@ class Flows(JournalMachine):
                 raise Fault(f"needless: a receipt could have answered {question}")
             found = self.find(question.idempotency_key) or self.find_row(question.idempotency_key)
             decision, keywords = ("done", {"result": found}) if found else ("retry", {})
+        elif question.reason == "undo" and "cannot be undone now" in question.detail:
+            if len(job.versions) == 1:
+                raise Fault(f"needless: the code has not changed, and yet {question}")
+            seq, run_id = re.search(r"call (\d+) of run '(.+?)'", question.detail).groups()
+            [target] = [entry for entry in self.journal.timeline(run_id) if entry.seq == int(seq)]
+            self.oracle.kept.add(target.idempotency_key)
+            decision = "deny"
         elif "unreached" in question.args:
             self.oracle.told_of |= {job.names[name.partition("/")[0]] for name in question.args["unreached"]}
         elif question.reason == "repeat":
@@ -349,7 +357,7 @@ class Flows(JournalMachine):
         self.oracle.check_always(effects, reversals)
         output = self.ledger.outputs[job.run_id]
         if output == UNDONE:
-            self.oracle.check_undone(effects, reversals, may_stand=self.oracle.told_of)
+            self.oracle.check_undone(effects, reversals)
         else:
             self.oracle.check_done(job.completed_with, output, effects, reversals, self.ledger.refused)
 

@@ -51,6 +51,8 @@ class Oracle:
         """By order, the repeats that a person has approved while the earlier step could still come back."""
         self.told_of = set()
         """The orders whose steps a person has been told that the workflow no longer reaches."""
+        self.kept = set()
+        """The keys of the effects that a person has left standing, because the code had lost their undo."""
 
     def check_always(self, effects, reversals):
         for order, count in Counter(each.order for each in effects).items():
@@ -76,8 +78,8 @@ class Oracle:
         for order in {each.order for each in effects} - {item.order for item in items} - self.told_of:
             raise Fault(f"forgotten: {self.items[order]} has happened, and its run completed without it, unasked")
 
-    def check_undone(self, effects, reversals, may_stand=()):
+    def check_undone(self, effects, reversals):
         undone = {each.receipt for each in reversals}
         for each in effects:
-            if each.receipt not in undone and self.items[each.order].kind != "email" and each.order not in may_stand:
+            if each.receipt not in undone and self.items[each.order].kind != "email" and each.key not in self.kept:
                 raise Fault(f"lost: the undo of {self.items[each.order]}")

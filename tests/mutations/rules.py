@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import textwrap
 from contextlib import contextmanager
 from types import CodeType
 from typing import NamedTuple
@@ -53,7 +54,10 @@ CONVERSATION_RULES = {
 WORKFLOW_RULES = {
     "rename-asks": Edit("journal.transitions.precedents:renamed", 'earlier.why == "renamed"', "False"),
     "unreached-asks": Edit("engine.workflow.driver:_settle", "if forgotten := [", "if forgotten := [] and ["),
-    "receipt-arbitrates": Edit("engine.calls.receipts:_ask", "return receipts.void(connection, claim)", "return None"),
+    "undo-once": Edit("engine.undoing:Undoing._undo", "is_keyed=True", "is_keyed=True, safe_for=plan.rules.timeout"),
+    "receipt-arbitrates": Edit(
+        "engine.calls.receipts:_claim", "effect.provider_key", "str(asyncio.get_running_loop().time())"
+    ),
 }
 RULES = CONVERSATION_RULES | WORKFLOW_RULES
 
@@ -66,7 +70,7 @@ def without(rule):
         function = pkgutil.resolve_name(f"durable_agent.{name}")
     except (ImportError, AttributeError) as error:
         raise StaleRuleError(f"The rule {rule!r} edits {name}, which is gone. Update it in {__file__}.") from error
-    source = inspect.getsource(function)
+    source = textwrap.dedent(inspect.getsource(function))
     if (count := source.count(old)) != 1:
         raise StaleRuleError(f"The rule {rule!r} needs {old!r} once in {name}, not {count} times. Update {__file__}.")
     module = compile(source.replace(old, new), f"<{name} without {rule}>", "exec")
