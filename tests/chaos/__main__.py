@@ -19,8 +19,10 @@ import traceback
 from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
+from unittest.mock import patch
 
 from durable_agent import Journal, run_durable_sync
+from durable_agent.engine.workflow import execution
 from durable_agent.testing import ScriptedModel, call
 
 from ..mutations.rules import RULES, without
@@ -194,6 +196,8 @@ def main():
             location = server.url_through(stack.enter_context(delay.delayed(server.port)))
         else:
             server, location = None, options.journal or os.path.join(scratch, "runs.db")
+        # A worker lives for tenths of a second here, and a trip has no branch that waits for anything but a step.
+        stack.enter_context(patch.multiple(execution, _BRANCH_PATIENCE=0.01, _RECALL_PATIENCE=0.01))
         if options.without:
             stack.enter_context(without(options.without))
         report = chaos(options, scratch, location, server)

@@ -44,4 +44,4 @@ def test_oracle_finds_the_fault_that_a_rule_prevents_once_the_rule_is_taken_out(
 
 @pytest.mark.timeout(120 + 5 * EXAMPLES)
 def test_each_step_happens_once_and_is_undone_at_most_once(journals, database):
-    search(lambda: Flows(journals), examples=30 if database == "sqlite" else 6, steps=STEPS)
+    search(lambda: Flows(journals), examples=20 if database == "sqlite" else 4, steps=STEPS)

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import sqlalchemy as sa
 from hypothesis import strategies as st
-from hypothesis.stateful import initialize, invariant, precondition, rule
+from hypothesis.stateful import initialize, invariant, rule
 from machines import JournalMachine, mostly, picks
 
 import durable_agent as da
@@ -67,8 +67,8 @@ class Flows(JournalMachine):
         self.mishaps, self.moments_left = iter(()), None
         # A transaction runs in a thread, and may be killed while another step is posting.
         self.posting = threading.RLock()
-        # These workflows wait for nothing but their steps, so a pause has no straggler to wait for.
-        self.exits.enter_context(patch.object(execution, "_BRANCH_PATIENCE", 0.001))
+        # These workflows wait for nothing but their steps, so there is no straggler to wait for.
+        self.exits.enter_context(patch.multiple(execution, _BRANCH_PATIENCE=0.001, _RECALL_PATIENCE=0.001))
         self.database = sa.create_engine(f"sqlite:///{self.handover.parent}/app.db", poolclass=sa.NullPool)
         sa.event.listen(self.database, "connect", lambda driver, _: driver.execute("PRAGMA synchronous = OFF"))
         with self.database.begin() as db:
@@ -261,15 +261,16 @@ class Flows(JournalMachine):
         self.oracle.items[item.order], job.names[item.name] = item, item.order
         return item
 
-    # What people do
+    # What people do. No rule has a precondition, since concurrent steps can end differently each time.
 
     @initialize(program=programs, is_guarded=st.booleans(), luck=lucks)
     def first_run(self, program, is_guarded, luck):
         self.start(program, is_guarded, luck)
 
-    @precondition(lambda self: all(self.status(job) in ("completed", "cancelled") for job in self.runs))
     @rule(program=programs, is_guarded=st.booleans(), luck=lucks)
     def start(self, program, is_guarded, luck):
+        if self.runs:
+            self.check_that_all_ends_and_nothing_is_lost()
         self.runs.append(job := Job(f"run-{len(self.runs)}.", is_guarded))
         job.versions.append([[self.new_item(job, kind) for kind in stage] for stage in program])
         self.drive(job, luck)
@@ -281,7 +282,6 @@ class Flows(JournalMachine):
             self.answer(question)
         self.drive(job, luck)
 
-    @precondition(lambda self: self.runs[-1].completed_with is None)
     @rule(change=st.sampled_from(CHANGES), pick=picks, kind=kinds, luck=lucks)
     def deploy(self, change, pick, kind, luck):
         job = self.runs[-1]
@@ -300,12 +300,12 @@ class Flows(JournalMachine):
         job.versions.append(stages)
         self.drive(job, luck)
 
-    @precondition(lambda self: not self.runs[-1].is_cancelled and self.status(self.runs[-1]))
     @rule(luck=lucks)
     def cancel_and_undo(self, luck):
         job = self.runs[-1]
-        self.journal.cancel(job.run_id, undo=True)
-        job.is_cancelled = True
+        if self.status(job) and not job.is_cancelled:
+            self.journal.cancel(job.run_id, undo=True)
+            job.is_cancelled = True
         self.drive(job, luck)
 
     def answer(self, question):
