@@ -131,7 +131,7 @@ def decode(source: str, data: bytes) -> str:
 
 def as_text(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
     """The callback for words that get journaled. With "$(cat FILE)" they can be in any encoding, as stdin can."""
-    return typed and decode(param.get_error_hint(ctx).strip("'"), typed.encode(errors="surrogateescape"))
+    return typed and decode(param.get_error_hint(ctx).strip("'[]"), typed.encode(errors="surrogateescape"))
 
 
 def read_stdin() -> str:
@@ -149,6 +149,17 @@ def parse_json(option: str, text: str) -> Any:
             f"{option} must be JSON here, and {text!r} is not: {error}. "
             f"""Put double quotes inside the shell's single ones, as in '{{"id": "RF-1"}}' or '"[draft] RF-1"'."""
         ) from error
+
+
+def parse_args(text: str) -> dict[str, Any]:
+    if not text.strip():
+        raise InvalidInputError(
+            "--args is empty, as it is when a shell variable is not set. Nothing was started. "
+            "Give the arguments, or leave --args out."
+        )
+    if not isinstance(args := parse_json("--args", text), dict):
+        raise InvalidInputError("""--args must be a JSON object that names each argument, as in '{"month": "June"}'.""")
+    return args
 
 
 def parse_result(text: str) -> Any:

@@ -9,8 +9,9 @@ import click
 from durable_agent import Usage
 from durable_agent.cli.output import fold, paint, state
 from durable_agent.cli.times import duration
-from durable_agent.records import Attempt, Note, TimelineEntry
-from durable_agent.text import plural, shorten, to_json
+from durable_agent.commands import UNDO_STATES
+from durable_agent.records import Attempt, CallRef, Note, TimelineEntry
+from durable_agent.text import named, plural, shorten, to_json
 
 _LONGEST_TEXT = 200
 _MARGIN = len("9999  00:00:00  empty-result  ")
@@ -57,17 +58,18 @@ class Timeline:
         if row.at and (self._day is None or row.at.date() > self._day):
             self._day = row.at.date()
             yield paint(f" SEQ  {self._day} (UTC)", dim=True)
-        body = [part for line in row.lines for part in fold(line, _MARGIN)]
-        body += [paint(part, dim=True) for part in fold(row.measures, _MARGIN) if part]
+        margin = _MARGIN + max(len(str(row.seq)) - 4, 0)
+        body = [part for line in row.lines for part in fold(line, margin)]
+        body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
         first, *rest = body or [""]
         time = f"{row.at:%H:%M:%S}" if row.at else ""
         label = state(row.label) + " " * (12 - len(row.label))
         yield f"{row.seq:>4}  {paint(time.ljust(8), dim=True)}  {label}  {first}"
-        yield from (" " * _MARGIN + line for line in rest)
+        yield from (" " * margin + line for line in rest)
 
 
-def call_text(tool: str | None, args: dict[str, Any] | None) -> str:
-    return f"{tool} {to_json(args or {})}"
+def call_text(tool: str | None, args: dict[str, Any] | None, step: str | None = None) -> str:
+    return f"{named(tool or '', step)} {to_json(args or {})}"
 
 
 def tokens_text(used: Usage) -> str | None:
@@ -92,16 +94,26 @@ def _step(entry: TimelineEntry) -> Row:
         measures.append(f"{entry.attempts} attempts")
     label: str = entry.kind
     lines = [entry.content or ("(calls tools)" if entry.kind == "model" else "(no text)")]
+    if entry.kind == "prompt" and entry.args is not None:
+        label, lines = "arguments", [to_json(entry.args)]
     if entry.kind == "tool":
         label = (entry.category or entry.status).replace("awaiting-approval", "to-approve")
-        lines = [call_text(entry.tool, entry.args), *([f"-> {entry.content}"] if entry.content else [])]
+        lines = [call_text(entry.tool, entry.args, entry.step), *([f"-> {entry.content}"] if entry.content else [])]
+    if entry.undo:
+        label = "undone" if entry.undo == "undone" else label
+        lines.append(UNDO_STATES[entry.undo])
+    if undone := entry.undoes:
+        measures.append(f"undoes {_call(undone, entry)}")
     if entry.child_run_id:
         measures.append(f"run {entry.child_run_id}")
     if original := entry.duplicate_of:
         label = "duplicate"
-        elsewhere = f" of run {original.run_id!r}" * (original.run_id != entry.run_id)
-        measures.append(f"repeats call {original.seq}{elsewhere}")
+        measures.append(f"repeats {_call(original, entry)}")
     return Row(entry.seq, entry.started_at, label, lines, ", ".join(filter(None, measures)))
+
+
+def _call(other: CallRef, seen_from: TimelineEntry) -> str:
+    return f"call {other.seq}" + f" of run {other.run_id!r}" * (other.run_id != seen_from.run_id)
 
 
 def story(note: Note) -> list[str]:
@@ -127,6 +139,8 @@ def story(note: Note) -> list[str]:
             return [f"the key of {call}{by}"]
         case "omission":
             return [f"Left out for the model from here on: {data['omits']}."]
+        case "output":
+            return [data["output"]]
         case "compaction":
             return ["The history was shortened for the model."]
     return [str(data["error"])] if data.get("error") else []

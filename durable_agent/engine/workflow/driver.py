@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from durable_agent import forms, transcript
+from durable_agent import credentials, forms, transcript
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.model.answers import InvalidAnswer
@@ -51,13 +51,15 @@ class WorkflowDriver(Driver):
         """The arguments stand where a prompt would, so that the run's id is refused for any others."""
         name, parameters = self.signature.name, self.signature.parameters
         meaning = identity.meaning(name, identity.read(parameters, text, parameters.validate(text)))
-        shown = transcript.quoted(text, self.signature.secrecy.declared(text))
-        return PromptEntry(f"{name} {shown}", storable(to_json({"args": text, "meaning": meaning})))
+        secrets = self.signature.secrecy.declared(text)
+        data = {"workflow": name, "args": text, "secrets": secrets, "meaning": meaning}
+        return PromptEntry(f"{name} {transcript.quoted(text, secrets)}", storable(to_json(data)))
 
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
-        run_id, values = setting.tenure.run_id, self._values(setting.tenure.run_id, claim.entries)
+        run_id = setting.tenure.run_id
+        values, hidden = self._values(run_id, claim.entries), transcript.workflow_arguments(claim.entries[0])[1]
         steps = Steps(run_id, claim.entries, claim.is_step)
-        execution = Execution(setting, steps)
+        execution = Execution(setting, steps, hidden)
         try:
             returned = await execution.run(lambda: self._body(execution, values))
             text = storable(given.as_json(returned, f"The output of run {run_id!r}"))
@@ -71,7 +73,8 @@ class WorkflowDriver(Driver):
             await _settle(execution)
         finally:
             await execution.close()
-        await setting.session.finish(output, workflows.complete, setting.tenure, text)
+        shown = credentials.remove(text, hidden)
+        await setting.session.finish(output, workflows.complete, setting.tenure, text, shown)
         return _result(run_id, output, setting.budget.usage(), [steps.calls[seq] for seq in sorted(steps.calls)])
 
     async def recall(self, setting: Setting, entries: list[Entry]) -> Mapping[int, Tool[..., Any]]:
@@ -100,12 +103,14 @@ class WorkflowDriver(Driver):
         return {seq: made for seq, call in steps.calls.items() if (made := steps.tool_of(call))}
 
     def _values(self, run_id: str, entries: list[Entry]) -> dict[str, Any]:
+        _, hidden = transcript.workflow_arguments(entries[0])
+        credentials.remember_arguments(hidden)  # The function may quote one in an exception.
         try:
             return self.signature.parameters.validate(json.loads(entries[0].data or "")["args"])
         except ValidationError as error:
             raise CodeChangedError(
                 f"The arguments with which run {run_id!r} was started no longer fit {self.signature.name}: "
-                f"{complaint(error)}. Resume it with code that takes them, or cancel it."
+                f"{credentials.redact(complaint(error), *hidden)}. Resume it with code that takes them, or cancel it."
             ) from None
 
     def read_output(self, text: str) -> Any:

@@ -7,7 +7,8 @@ is started. That is why no `except` or `finally` can swallow a pause.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -47,12 +48,15 @@ _enclosing: ContextVar["tuple[Execution, str] | None"] = ContextVar("step", defa
 
 
 class Execution:
-    def __init__(self, setting: Setting, steps: Steps, only_recalls: bool = False) -> None:
-        """One that `only_recalls` starts nothing: the function gets no further than its recorded outcomes take it."""
+    def __init__(self, setting: Setting, steps: Steps, secrets: Sequence[str] = (), only_recalls: bool = False) -> None:
+        """One that `only_recalls` starts nothing: the function gets no further than its recorded outcomes take it.
+
+        `secrets` are those among the workflow's own arguments.
+        """
         self.only_recalls = only_recalls
         self.is_held = asyncio.Event()
         """Set once some branch of the function can get no further in such an execution."""
-        self.setting, self.steps = setting, steps
+        self.setting, self.steps, self._secrets = setting, steps, secrets
         self._session, self._loop = setting.session, asyncio.get_running_loop()
         self._above = _enclosing.get() if steps.is_nested else None
         self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
@@ -337,7 +341,7 @@ class Execution:
                 raise asyncio.CancelledError
             if not (step.amend or setting.budget.take_calls(1)):
                 setting.budget.check_calls()
-            step.call = annotated(setting, step.call)
+            step.call = _hiding(annotated(setting, step.call), self._secrets)
         remember_secrets([step.call])
         call = await plan(setting, step.call)
         if step.concern:
@@ -370,3 +374,17 @@ class Execution:
             )
         if not step.ended.done():
             step.ended.set_result(end)
+
+
+def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:
+    """A secret of the workflow stays one when it is handed to a step, whatever the tool's parameter is called."""
+
+    def places(value: Any, *path: str | int) -> Iterator[list[str | int]]:
+        if isinstance(value, dict | list):
+            for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from places(part, *path, name)
+        elif str(value) in secrets:
+            yield list(path)
+
+    found = list(places(json.loads(call.args))) if secrets else []
+    return call._replace(secrets=storable(to_json(json.loads(call.secrets or "[]") + found))) if found else call
