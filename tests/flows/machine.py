@@ -23,7 +23,7 @@ from .oracle import Books, Fault, Item, Oracle, Posting
 STEPS = 8
 UNDONE = "undone"
 KINDS = ("plain", "keyed", "approved", "twice", "email", "agent", "credit")
-CHANGES = ("add", "remove", "reorder", "rename", "move", "roll back")
+CHANGES = ("rename", "rename", "move", "add", "remove", "reorder", "roll back")
 _FAILS_BEFORE = {"lost": da.TransientError, "refused": da.PermanentError, "unsent": da.NotAppliedError}
 _MOST_ROUNDS = 30
 
