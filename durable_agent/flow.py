@@ -1,11 +1,13 @@
 """`Flow`: what a workflow's function makes its steps with."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, cast, overload
 
 from pydantic import ValidationError
 
@@ -19,6 +21,7 @@ from durable_agent.engine.workflow.steps import Step
 from durable_agent.entries import CallEntry
 from durable_agent.errors import InvalidInputError, StepFailedError
 from durable_agent.keywords import tools_by_name
+from durable_agent.logs import logger
 from durable_agent.records import ToolOutcome
 from durable_agent.runnable import Runnable, driver_of
 from durable_agent.tools.context import Deps, ToolContext
@@ -27,8 +30,11 @@ from durable_agent.tools.given import ResultType
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.waits import WaitFor, WaitUntil
 
+log = logger(__name__)
+
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 K = TypeVar("K", bound=Hashable)
 When = datetime | timedelta | float
 
@@ -64,6 +70,17 @@ async def _wait_for(name: str, deadline: datetime | float | None) -> WaitFor:
     return WaitFor(name, deadline)
 
 
+def _must_be_awaited(method: F) -> F:
+    """Keep each step's coroutine until it starts, so that a forgotten `await` cannot lose an effect unnoticed."""
+
+    @functools.wraps(method)
+    def asked(flow: "Flow[Any]", name: str, /, *args: Any, **kwargs: Any) -> Any:
+        step = flow._not_started[str(name)] = method(flow, name, *args, **kwargs)
+        return step
+
+    return cast(F, asked)
+
+
 class Flow(Generic[Deps]):
     """The first argument of a workflow. Each step has a name of its own, by which a resume finds its record.
 
@@ -74,6 +91,7 @@ class Flow(Generic[Deps]):
         self._execution, self._setting = execution, execution.setting
         self._blocks = Blocks(execution)
         self._known: dict[int, tuple[object, Tool[..., Any], ResultType]] = {}
+        self._not_started: dict[str, Coroutine[Any, Any, Any]] = {}
 
     @property
     def run_id(self) -> str:
@@ -109,6 +127,7 @@ class Flow(Generic[Deps]):
     async def call(self, name: str, tool: "_FilledLater[Awaitable[R]]", /, *args: Any, **kwargs: Any) -> R: ...
     @overload
     async def call(self, name: str, tool: "_FilledLater[R]", /, *args: Any, **kwargs: Any) -> R: ...
+    @_must_be_awaited
     async def call(self, name: str, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a tool, with all of its options. Its result is recorded as JSON and read back into its return type."""
         await self._admit(name)
@@ -118,6 +137,7 @@ class Flow(Generic[Deps]):
         require(fits, f"The arguments of step {name!r}", f"those of {made.name}, each given once", args)
         return await self._step(name, made, dict(zip(names, args, strict=True)) | kwargs, result_type)
 
+    @_must_be_awaited
     async def run(
         self, name: str, agent: Runnable[R], /, *, prompt: str | None = None, args: Mapping[str, Any] | None = None
     ) -> R:
@@ -136,6 +156,7 @@ class Flow(Generic[Deps]):
         output: R = await self._step(name, made, args or {}, result_type)
         return output
 
+    @_must_be_awaited
     async def map(
         self,
         name: str,
@@ -167,12 +188,14 @@ class Flow(Generic[Deps]):
         ended = await asyncio.gather(*map(self._execution.start, steps))
         return {key: transcript.outcome_of(call) for key, call in zip(items, ended, strict=True)}
 
-    async def sleep(self, name: str, until: When) -> None:
+    @_must_be_awaited
+    async def sleep(self, name: str, /, until: When) -> None:
         """Park the run for a span or so many seconds, or until a time. It holds no process meanwhile."""
         await self._admit(name)
         await self._step(name, _sleep, {"until": _when(name, until)}, self._tool_of(name, _sleep)[1])
 
-    async def wait_for(self, name: str, *, deadline: When | None = None) -> Any:
+    @_must_be_awaited
+    async def wait_for(self, name: str, /, *, deadline: When | None = None) -> Any:
         """Park the run until `Journal.deliver(run_id, name, result)`, and return that result as JSON values."""
         await self._admit(name)
         args = {"name": name, "deadline": None if deadline is None else _when(name, deadline)}
@@ -189,8 +212,21 @@ class Flow(Generic[Deps]):
             yield
 
     async def _admit(self, name: str) -> None:
+        self._not_started.pop(str(name), None)
         check_id("A step's name", name)
         await self._execution.admit(name)
+
+    def _check_all_awaited(self) -> None:
+        """Once the function has returned. A step whose task was cancelled before it began has been closed."""
+        steps = self._not_started
+        forgotten = [name for name, step in steps.items() if inspect.getcoroutinestate(step) == inspect.CORO_CREATED]
+        for name in forgotten:
+            steps[name].close()
+        if forgotten:
+            raise InvalidInputError(
+                f"Step {forgotten[0]!r} of run {self.run_id!r} was never awaited, so it has not run and the run is not "
+                "complete. Put `await` before it, and call again."
+            )
 
     def _reach(self, name: str, made: Tool[..., Any], args: Any) -> CallEntry:
         require(isinstance(args, Mapping), f"The arguments of step {name!r}", "a dict", args)
@@ -215,6 +251,11 @@ class Flow(Generic[Deps]):
 
     async def _step(self, name: str, made: Tool[..., Any], args: Mapping[str, Any], result_type: ResultType) -> Any:
         call, block = self._reach(name, made, args), self._blocks.innermost
+        if result_type.unrecorded and not call.seq:
+            raise InvalidInputError(
+                f"Step {name!r} was not run: its result would come back without {result_type.unrecorded}, since a "
+                "secret and a field with repr=False or exclude=True are never recorded. Return a type without it."
+            )
         if block or self._execution.only_recalls:
             await self._blocks.before([call], block)
         call = call if call.category else await self._execution.start(Step(made, call, block=block))
@@ -226,6 +267,11 @@ class Flow(Generic[Deps]):
         try:
             return result_type.read(call.result)
         except ValidationError as error:
+            if call.questioned and call.duration_ms is None and call.category == "ok" and not call.duplicate_of:
+                # The tool did not return this, and a person's answer cannot be given again. The effect is done.
+                words = "The result that step %r of run %r was confirmed with does not fit its type, so it gives None"
+                log.warning(words, name, self.run_id)
+                return None
             misfit = InvalidInputError(
                 f"Step {name!r} of run {self.run_id!r} has run, but its recorded result does not fit the return type "
                 f"of {made.name}: {complaint(error)}. Correct that annotation, and call again; nothing is repeated."

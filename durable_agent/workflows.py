@@ -92,9 +92,11 @@ class Workflow(Runnable[Output]):
         return workflow_spec(keywords, prompt, self.name, self._driver)
 
     async def _call(self, execution: Execution, values: dict[str, Any]) -> Any:
-        function = functools.partial(self.function, Flow(execution))
-        context = functools.partial(execution.setting.context, 0)
-        return await self._driver.signature.parameters.bind(function, values, context)()
+        flow, context = Flow(execution), functools.partial(execution.setting.context, 0)
+        function = functools.partial(self.function, flow)
+        output = await self._driver.signature.parameters.bind(function, values, context)()
+        flow._check_all_awaited()
+        return output
 
 
 class _Decorator(Protocol):

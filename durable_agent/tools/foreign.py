@@ -33,11 +33,11 @@ class Missing(NamedTuple):
 
 def lineage(value: Any) -> frozenset[str]:
     """The value's class and its bases, each as its top package and its name: "pandas.DataFrame"."""
-    return _lineage(cast(Any, type(value)))
+    return lineage_of(cast(Any, type(value)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _lineage(kind: type) -> frozenset[str]:
+def lineage_of(kind: type) -> frozenset[str]:
     return frozenset(f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
 
 

@@ -4,7 +4,7 @@ import functools
 import json
 import types
 import typing
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -18,6 +18,7 @@ from durable_agent.tools import decimals, unusable
 from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.parameters import complaint, return_annotation
+from durable_agent.tools.plain_data import declared_fields
 from durable_agent.tools.reading import parts_of
 from durable_agent.tools.spelling import plain_spelling
 from durable_agent.tools.waits import WaitFor, WaitUntil
@@ -57,6 +58,8 @@ class ResultType:
             raise InvalidInputError(
                 f"The result of {name} cannot be read back from JSON ({unusable.reason(error)}). {unusable.REMEDY}"
             ) from None
+        self.unrecorded = next(_unrecorded(kind, "its value", set()), None)
+        """A part of the type that no result has in the journal, if there is one."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str) -> "ResultType":
@@ -76,6 +79,25 @@ class ResultType:
         if decimals.may_be_rounded(text):
             return validate(decimals.quote_rounded(text, self._adapter.dump_python(value, warnings=False)))
         return value
+
+
+def _unrecorded(kind: Any, place: str, seen: set[type]) -> Iterator[str]:
+    for part in typing.get_args(kind):
+        yield from _unrecorded(part, place, seen)
+    if not isinstance(kind := typing.get_origin(kind) or kind, type) or kind in seen:
+        return
+    seen.add(kind)
+    if hasattr(kind, "get_secret_value"):
+        yield place
+    elif (declared := declared_fields(kind)) is not None or typing.is_typeddict(kind):
+        try:
+            hints = typing.get_type_hints(kind)
+        except NameError:  # Pydantic also finds the names that are local to a function.
+            hints = {}
+        for name, is_shown in (declared or dict.fromkeys(hints, True)).items():
+            if name in hints and is_shown is not True:
+                yield f"{kind.__name__}.{name}"
+            yield from _unrecorded(hints.get(name), f"{kind.__name__}.{name}", seen)
 
 
 _remembered = functools.lru_cache(maxsize=1024, typed=True)(TypeAdapter)

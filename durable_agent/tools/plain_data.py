@@ -154,12 +154,12 @@ def unreadable(value: Any, error: Exception) -> Missing:
 
 
 def hidden_fields(record: Any) -> set[str]:
-    return {name for name, is_shown in (_declared(record) or {}).items() if not is_shown}
+    return {name for name, is_shown in (declared_fields(type(record)) or {}).items() if not is_shown}
 
 
 def shown_fields(record: Any) -> dict[str, Any] | None:
     """Of a dataclass, a pydantic model or an attrs class. None for any other value."""
-    if (declared := _declared(record)) is None:
+    if (declared := declared_fields(type(record))) is None:
         return None
     # With attrs, a field's `repr` may be a function that masks its value.
     fields = {
@@ -170,10 +170,9 @@ def shown_fields(record: Any) -> dict[str, Any] | None:
     return fields | (getattr(record, "model_extra", None) or {})
 
 
-def _declared(record: Any) -> dict[str, Any] | None:
+def declared_fields(kind: Any) -> dict[str, Any] | None:
     """Each field's name, and whether it is shown."""
-    kind: Any = type(record)
-    if "pydantic.BaseModel" in foreign.lineage(record):
+    if "pydantic.BaseModel" in foreign.lineage_of(kind):
         if not hasattr(kind, "model_fields"):  # A model of pydantic.v1.
             infos = {name: field.field_info for name, field in kind.__fields__.items()}
         else:

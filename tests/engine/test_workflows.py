@@ -3,13 +3,13 @@
 import asyncio
 import pickle
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import pytest
 from freezegun import freeze_time
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 from world import BY_ORDER, PATIENCE, QUICK, Gateway, categories, crash, die
 
 from durable_agent import (
@@ -250,6 +250,23 @@ def connect() -> Socket:
     raise AssertionError
 
 
+@dataclass
+class Card:
+    token: str = field(default="", repr=False)
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+def cards() -> dict[str, list[Card]]:
+    raise AssertionError
+
+
+def log_in() -> Login | None:
+    raise AssertionError
+
+
 @sqlite
 @pytest.mark.parametrize(
     ("step", "words"),
@@ -258,6 +275,8 @@ def connect() -> Socket:
         (lambda flow, refund: flow.call("pay", refund, order_id="A"), "Step 'pay'.*amount"),
         (lambda flow, refund: flow.call("pay", refund, "A", order_id="A"), "step 'pay'.*given once"),
         (lambda flow, refund: flow.call("open", connect), "Step 'open'.*cannot be read back"),
+        (lambda flow, refund: flow.call("list", cards), "Step 'list'.*without Card.token"),
+        (lambda flow, refund: flow.call("enter", log_in), "Step 'enter'.*without Login.password"),
         (lambda flow, refund: flow.call("", refund, "A", 1), "A step's name"),
         (lambda flow, refund: flow.sleep("nap", datetime(2030, 1, 1)), "step 'nap'.*time zone"),
         (lambda flow, refund: flow.run("ask", Agent(model=ScriptedModel([]))), "Step 'ask'.*prompt="),
@@ -278,6 +297,32 @@ def test_bad_step_runs_nothing_and_is_named(journal, step, words):
     with pytest.raises(InvalidInputError, match=words):
         go(journal, job)
     assert (gateway.ledger, len(journal.timeline("run"))) == ([], 1)
+
+
+@sqlite
+@pytest.mark.parametrize("forget", [lambda step: None, asyncio.create_task], ids=["bare", "task"])
+def test_step_that_is_never_awaited_keeps_the_run_from_completing(journal, forget):
+    gateway = Gateway()
+
+    async def job(flow):
+        forget(flow.call("pay", gateway.refund_tool(), "A", 80))
+
+    with pytest.raises(InvalidInputError, match=r"Step 'pay'.*never awaited"):
+        go(journal, job)
+    assert (go(journal, refunding(gateway.refund_tool(), "pay")).output, len(gateway.ledger)) == (["RF-1"], 1)
+
+
+@sqlite
+def test_result_that_a_person_gives_and_that_does_not_fit_does_not_strand_the_run(journal):
+    def charge() -> Summary:
+        raise TimeoutError
+
+    async def job(flow):
+        return [await flow.call("charge", charge)]
+
+    [doubt] = paused(journal, job)
+    journal.resolve(doubt.id, "done", result="ch_1")
+    assert go(journal, job).output == [None]
 
 
 @sqlite

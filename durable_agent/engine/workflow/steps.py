@@ -187,7 +187,7 @@ class Steps:
         return CodeChangedError(
             f"Step {recorded.step!r} of run {self._run_id!r} is not the one that was recorded: {how}. Nothing was run. "
             "Compute arguments only from the workflow's own and from earlier steps, so get the time or a random id "
-            "from a step. If this is meant to be another step, give it another name."
+            "from a step. If it is meant to run as well as the recorded one, give it another name."
         )
 
     def is_deliberate(self, tool: Tool[..., Any], call: CallEntry) -> bool:
