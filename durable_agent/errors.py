@@ -60,12 +60,13 @@ class ModelRefusedError(ModelError):
 class StepFailedError(DurableAgentError):
     """A workflow's step was refused, denied, skipped or abandoned, or its wait has passed its deadline."""
 
-    def __init__(self, message: str, outcome: ToolOutcome) -> None:
-        super().__init__(message)
-        self.outcome = outcome
+    outcome: ToolOutcome
+    """How the step ended. The engine always gives it."""
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (str(self), self.outcome)
+    def __init__(self, message: str = "", outcome: ToolOutcome | None = None) -> None:
+        super().__init__(message)
+        if outcome:
+            self.outcome = outcome
 
 
 class LimitExceededError(DurableAgentError):

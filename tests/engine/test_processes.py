@@ -289,6 +289,8 @@ def usage_after_many_runs(journal_url, warm_up, count):
             asyncio.run(many(range(n + 1, n + 100)))
         eventually(lambda: threading.active_count() == 1)
         gc.collect()
+        # The interpreter keeps a varying number of attribute names alive, some hundreds of them.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return len(os.listdir("/dev/fd")), sys.getallocatedblocks()
 
     return usage_after(0, warm_up), usage_after(warm_up, warm_up + count)
