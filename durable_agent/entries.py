@@ -122,6 +122,7 @@ class CallEntry(NamedTuple):
     blocks: str | None = None
     received: str | None = None
     undo_mark: int | None = None
+    undo_near: int | None = None
     undo_facts: str | None = None
     undo: Literal["undone", "standing", "kept", "unknown", "stand-in", "block", "undone-block"] | None = None
     undoes: str | None = None

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from durable_agent import transcript
 from durable_agent.agent import Agent
 from durable_agent.checks import check_id, is_count, is_number, require
-from durable_agent.engine.workflow.blocks import Blocks
+from durable_agent.engine.workflow.blocks import Blocks, OnlyAsync
 from durable_agent.engine.workflow.driver import WorkflowDriver
 from durable_agent.engine.workflow.execution import Execution
 from durable_agent.engine.workflow.steps import Step
@@ -178,12 +178,15 @@ class Flow(Generic[Deps]):
         args = {"name": name, "deadline": None if deadline is None else _when(name, deadline)}
         return await self._step(name, _wait_for, args, self._tool_of(name, _wait_for)[1])
 
-    @asynccontextmanager
-    async def undo_on_failure(self, name: str) -> AsyncIterator[None]:
+    def undo_on_failure(self, name: str) -> AbstractAsyncContextManager[None]:
         """Undo the block's effects, newest first, if a `StepFailedError` or a `PermanentError` leaves it.
 
         The error then goes on. A replay finishes the undos, starts nothing else in the block, and raises it again.
         """
+        return OnlyAsync(name, self._block(name))
+
+    @asynccontextmanager
+    async def _block(self, name: str) -> AsyncIterator[None]:
         await self._admit(name)
         async with self._blocks.undo_on_failure(name):
             yield

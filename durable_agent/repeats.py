@@ -168,12 +168,12 @@ def is_reworded(earlier: Any, later: Any) -> bool:
     if isinstance(earlier, list) and isinstance(later, list) and len(earlier) == len(later):
         pairs = zip(sorted(earlier, key=_without_prose), sorted(later, key=_without_prose), strict=True)
         return all(map(is_reworded, earlier, later)) or all(is_reworded(*pair) for pair in pairs)
-    if _is_prose(earlier) or _is_prose(later):
+    if is_prose(earlier) or is_prose(later):
         return True
     return _without_prose(earlier) == _without_prose(later)
 
 
-def _is_prose(value: Any) -> bool:
+def is_prose(value: Any) -> bool:
     return isinstance(value, str) and (len(value.split(maxsplit=1)) > 1 or bool(_UNSPACED_WORDS.search(value)))
 
 
@@ -182,7 +182,7 @@ def _without_prose(value: Any) -> str:
         return forms.loose({name: _without_prose(part) for name, part in value.items()})
     if isinstance(value, list):
         return forms.loose(list(map(_without_prose, value)))
-    return "" if _is_prose(value) else forms.loose(value)
+    return "" if is_prose(value) else forms.loose(value)
 
 
 def differences(earlier: Json, later: Json) -> str:

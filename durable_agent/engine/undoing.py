@@ -4,6 +4,7 @@ Each undo is a step of the engine's own, so an `Execution` runs it and pauses fo
 has been decided is in the journal, so after a crash the whole procedure simply runs again.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,7 @@ from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.records import CallRef
 from durable_agent.text import to_json
-from durable_agent.tools import undo
+from durable_agent.tools import undo, undoable
 from durable_agent.tools.definition import Tool
 
 _MOST_NAMED = 20
@@ -62,6 +63,8 @@ class Undoing:
         self._calls: dict[CallRef, CallEntry] = {}
         self._parents: dict[str, CallEntry] = {}
         """For each run below, the call that started it."""
+        self._unreached: set[str] = set()
+        """The runs below for which this code has shown no agent or workflow."""
 
     async def run(self) -> str:
         """Returns what was undone and what was left standing, in words."""
@@ -109,7 +112,13 @@ class Undoing:
                 setting = replace(self._setting, tenure=Tenure(call.run_id, -1))
                 recall = partial(parent.delegation.recall, setting, self._entries[call.run_id])
                 self._tools[call.run_id] = await self._execution.aside(recall, self._block)
-        return self._tools[call.run_id].get(call.seq)
+            else:
+                self._unreached.add(call.run_id)
+        shown = self._tools[call.run_id].get(call.seq)
+        # An agent lists its tools, so one that it lacks was taken away. A replay may only have stopped short.
+        if shown or not (call.step or call.run_id in self._unreached):
+            return shown
+        return undoable.find(call.tool, json.loads(call.received or "{}"))
 
     async def _settle(self, call: CallEntry) -> None:
         """Have `recover`, a resend under the same key, or a person end a doubt."""

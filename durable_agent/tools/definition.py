@@ -31,7 +31,7 @@ from durable_agent.entries import Outcome
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
 from durable_agent.records import Window
-from durable_agent.tools import databases, undo_pairs
+from durable_agent.tools import databases, undo_pairs, undoable
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
 from durable_agent.tools.parameters import Parameters, is_unbound_method, parameters_of, signature_of
@@ -225,6 +225,7 @@ class Tool(Generic[P, R]):
         if options.undo:
             self.undo = options.undo if isinstance(options.undo, Tool) else Tool(options.undo, _DEFAULTS)
             undo_pairs.declare(self, self.undo)
+            undoable.note(self)
 
     @property
     def thread_tool(self) -> str | None:

@@ -265,6 +265,13 @@ def _compile(fields: dict[str, Any], name: str) -> _Compiled:
         if len(fields) > 1:  # pydantic names the type but not the parameter, so try each alone.
             for field, annotation in fields.items():
                 _compile({field: annotation}, name)
+        if list(fields) == ["result"]:
+            raise InvalidInputError(
+                f"Tool {name!r}: 'result' cannot be read from JSON ({unusable.reason(error)}). An undo gets its result "
+                "from the journal, perhaps in another process. Have the tool that it undoes return an id, a dataclass "
+                "or a pydantic model, give 'result' that type, and load the live object in the undo. "
+                f"If {name} is no undo: {unusable.REMEDY}"
+            ) from None
         raise InvalidInputError(
             f"Tool {name!r}: a model cannot write {', '.join(map(repr, fields))} as JSON "
             f"({unusable.reason(error)}). {unusable.REMEDY}"

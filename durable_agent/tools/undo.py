@@ -40,15 +40,20 @@ def received(tool: Tool[..., Any], values: dict[str, Any]) -> str:
     needed = {name: values[name] for name in undo_pairs.shared(tool, tool.undo) if name in values}
     digests = {name: defaults.digest(value) for name, value in needed.items()}
     kept = {"function": tool.qualname, "undo": tool.undo.name, "digests": digests, "values": _shown(needed, tool)}
-    return storable(to_json(kept))
+    more = {"module": tool.__module__, "takes_result": RESULT in tool.undo.parameters.names}
+    return storable(to_json(kept | more))
 
 
 def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
     """The undo of a call. `tool` is what today's code has for that call."""
     kept = json.loads(call.received or "{}")
     if not (tool and tool.undo):
-        lost = f"{call.tool} no longer has an undo" if tool else f"this code no longer has that call of {call.tool}"
-        return _impossible(kept.get("undo", "undo"), lost)
+        lost = f"no tool in this code is certainly the {call.tool} that was called"
+        if tool:
+            lost = f"{call.tool} no longer has an undo"
+        elif call.step:
+            lost = f"the replay of its workflow did not reach step {call.step!r}, and {lost}"
+        return _impossible(call, kept.get("undo", "undo"), lost)
     undo, concerns = tool.undo, list[str]()
     if kept.get("function", tool.qualname) != tool.qualname:
         concerns.append(f"the effect was made by {kept['function']}, and this is the undo of {tool.qualname}")
@@ -58,14 +63,14 @@ def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
             try:
                 values[RESULT] = _result_type(tool, undo).read(call.result)
             except Exception:
-                return _impossible(undo.name, f"its result does not fit the parameter {RESULT!r} of {undo.name}")
+                return _impossible(call, undo.name, f"its result does not fit the parameter {RESULT!r} of {undo.name}")
         else:
             concerns.append(f"its result is missing, so {undo.name} gets none")
             values[RESULT] = undo.parameters.defaults.get(RESULT)
     try:
         undo.parameters.completed(values)
     except Exception:
-        return _impossible(undo.name, f"its recorded arguments no longer give what {undo.name} needs")
+        return _impossible(call, undo.name, f"its recorded arguments no longer give what {undo.name} needs")
     made = copy.copy(undo)
     made.parameters, made.key_names, made.undo = cast(Parameters, _Given(undo.parameters, values)), (), None
     made.options = replace(undo.options, idempotency=None, idempotency_key=None, idempotency_window=None)
@@ -74,9 +79,16 @@ def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
     return Filled(undo.name, made, storable(to_json(shown)), concerns)
 
 
-def _impossible(name: str, why: str) -> Filled:
+def _impossible(call: CallEntry, name: str, why: str) -> Filled:
+    """Its arguments are what a person needs to undo the call by hand."""
+    kept, (sent, secrets) = json.loads(call.received or "{}"), transcript.shown(call.args, call.secrets)
+    values = kept.get("values") or sent
+    if call.result and kept.get("takes_result", True):
+        with suppress(ValueError):  # The question must be asked even if the result cannot be shown.
+            values = values | {RESULT: ResultType(Any, call.tool).read(call.result)}
+    args = storable(to_json(credentials.remove(values, secrets)))
     remedy = "Approve once the code can undo it, or undo it by hand and deny"
-    return Filled(name, None, "{}", [f"{why}, so it cannot be undone now. {remedy}"])
+    return Filled(name, None, args, [f"{why}, so it cannot be undone now. {remedy}"])
 
 
 def _values(tool: Tool[..., Any], call: CallEntry, kept: dict[str, Any], concerns: list[str]) -> dict[str, Any]:

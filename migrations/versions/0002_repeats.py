@@ -33,6 +33,7 @@ def upgrade() -> None:
     for name in ("step", "blocks", "received"):
         op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("entries", sa.Column("undo_mark", sa.BigInteger()))
+    op.add_column("entries", sa.Column("undo_near", sa.BigInteger()))
     for name in ("undo_facts", "undo", "undoes"):
         op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
@@ -79,6 +80,7 @@ def upgrade() -> None:
     is_step = sa.text("step IS NOT NULL")
     op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
     _partial_index("calls_by_undo_mark", "entries", "undo_mark", "undo_mark IS NOT NULL")
+    _partial_index("calls_by_undo_near", "entries", "undo_near", "undo_near IS NOT NULL")
     op.create_index("waits_in_tree", "waits", ["root_run_id", "name"])
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")

@@ -286,7 +286,8 @@ def test_a_step_that_the_code_no_longer_reaches_is_not_guessed_at(journal, agenc
     go(journal, charging("charge"))
     journal.cancel("run", undo=True)
     [question] = raised_by(journal, charging("renamed"), ApprovalRequiredError).pending
-    assert "no longer has that call" in question.detail
+    assert "did not reach step 'charge', and no tool in this code is certainly the charge" in question.detail
+    assert (question.tool, question.args) == ("refund", {"trip": "T", "amount": 80})
     journal.resolve(question.id, "deny")
     assert "Left standing: charge" in str(raised_by(journal, charging("renamed"), RunCancelledError))
     assert agency.done == ["charge"]

@@ -123,14 +123,11 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
 
 
 def _trail(setting: Setting, tool: Tool[..., Any], arguments: Arguments, values: dict[str, Any]) -> Trail:
-    def mark(undo_name: str, names: tuple[str, ...]) -> int:
-        near = setting.thread_id or setting.place.root_run_id
-        return undo_pairs.mark(setting.tenant, near, undo_name, names, arguments.reading.data)
-
-    may_undo = [mark(tool.name, names) for names in undo_pairs.MATCHED_BY.get(tool.name, ())]
+    marks = undo_pairs.Marks(setting.tenant, setting.thread_id or setting.place.root_run_id, arguments.reading.data)
+    sought = marks.sought_by(tool.name)
     if not tool.undo:
-        return Trail(None, None, may_undo)
-    return Trail(undo.received(tool, values), mark(tool.undo.name, undo_pairs.matched_by(tool, tool.undo)), may_undo)
+        return Trail(None, None, None, *sought)
+    return Trail(undo.received(tool, values), *marks.left_by(tool, tool.undo), *sought)
 
 
 def annotated(setting: Setting, call: CallEntry) -> CallEntry:

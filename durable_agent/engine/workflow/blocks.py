@@ -9,10 +9,10 @@ import asyncio
 import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 from durable_agent import credentials, transcript
 from durable_agent.engine.undoing import Undoing
@@ -37,6 +37,28 @@ async def _failed(error: _Failure) -> str:
 
 class _Halted(BaseException):
     """Ends the replay of a failed block's body. It is no `Exception`, so that the body does not catch it."""
+
+
+class OnlyAsync:
+    """A block as the function gets it. Python's own error for a plain `with` would name no remedy."""
+
+    def __init__(self, name: str, block: AbstractAsyncContextManager[None]) -> None:
+        self._name, self._block = name, block
+
+    async def __aenter__(self) -> None:
+        await self._block.__aenter__()
+
+    async def __aexit__(self, *raised: Any) -> bool | None:
+        return await self._block.__aexit__(*raised)
+
+    def __enter__(self) -> NoReturn:
+        raise InvalidInputError(
+            f"Block {self._name!r} was not run: its undos must be awaited, which a plain `with` cannot do. "
+            f"Write `async with flow.undo_on_failure({self._name!r}):`."
+        )
+
+    def __exit__(self, *raised: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
 
 
 class Blocks:

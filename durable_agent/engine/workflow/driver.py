@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -83,8 +82,11 @@ class WorkflowDriver(Driver):
         execution = Execution(setting, steps, only_recalls=True)
         wanted = [call for call in steps.unreached() if (call.effect or call.child) and not call.is_engines]
 
+        async def body() -> None:
+            await self._body(execution, self._values(setting.tenure.run_id, entries))
+
         async def replay() -> None:
-            function = asyncio.create_task(caught(self._body(execution, self._values(setting.tenure.run_id, entries))))
+            function = asyncio.create_task(caught(body()))
             function.add_done_callback(lambda _: execution.is_held.set())
             try:
                 await execution.is_held.wait()
@@ -94,8 +96,11 @@ class WorkflowDriver(Driver):
 
         try:
             if wanted:
-                with suppress(CodeChangedError):
-                    await execution.run(replay)
+                await execution.run(replay)
+        except Exception as error:
+            # The run may have been cancelled for this very error. The tools that it has shown so far still count.
+            if not execution.has_failed_with(error):
+                raise
         finally:
             await execution.close()
         if not all(map(steps.is_reached, wanted)):

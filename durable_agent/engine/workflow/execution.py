@@ -184,6 +184,10 @@ class Execution:
 
     # For the driver
 
+    def has_failed_with(self, error: BaseException) -> bool:
+        """Whether the error came from the function's steps, and not from whatever stops a run from outside."""
+        return error is self._error
+
     async def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Returns what the function returns, once no step is running any more. Some may be `stuck`."""
 

@@ -58,6 +58,7 @@ CREATE TABLE entries (
 	blocks TEXT,
 	received TEXT,
 	undo_mark BIGINT,
+	undo_near BIGINT,
 	undo_facts TEXT,
 	undo TEXT,
 	undoes TEXT,
@@ -184,6 +185,7 @@ CREATE TABLE writers (
 	PRIMARY KEY (owner)
 );
 CREATE INDEX calls_by_undo_mark ON entries (undo_mark) WHERE undo_mark IS NOT NULL;
+CREATE INDEX calls_by_undo_near ON entries (undo_near) WHERE undo_near IS NOT NULL;
 CREATE UNIQUE INDEX one_open_question_per_call ON questions (run_id, seq) WHERE decision IS NULL;
 CREATE INDEX open_doubts ON questions (work) WHERE decision IS NULL AND reason = 'unknown-outcome';
 CREATE INDEX questions_by_call ON questions (run_id, seq);

@@ -294,6 +294,7 @@ OPEN_CALLS_FOR_EFFECT = Lookup(
     test=CALLS.is_open,
 )
 CALLS_BY_UNDO_MARK = Lookup(CALLS, "undo_mark", locked="mark")
+CALLS_BY_UNDO_NEAR = Lookup(CALLS, "undo_near", locked="mark")
 QUESTION_BY_ID = Lookup(QUESTIONS, "id")
 QUESTIONS_OF_CALL = Lookup(QUESTIONS, *_PLACE)
 OPEN_QUESTIONS = Lookup(QUESTIONS, "run_id", where="q.decision IS NULL", test=lambda asked: not asked.decision)

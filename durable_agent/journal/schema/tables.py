@@ -146,6 +146,7 @@ entries = Table(
     _text("blocks"),  # The names of the `undo_on_failure` blocks around the step.
     _text("received"),  # If the tool has an undo, the values that it got and that the undo needs. See `tools/undo.py`.
     Column("undo_mark", BigInteger),  # By this hash a direct call of the tool's undo finds the call.
+    Column("undo_near", BigInteger),  # By this one a reworded direct call in the same thread or run finds it.
     _text("undo_facts"),  # Other calls that bear on undoing this one. See `transitions/undos.py`.
     # What an undoing has made of the effect: 'undone', 'standing' (it has no undo), 'kept' (by a person) or 'unknown'.
     # A 'stand-in' has no effect of its own, and only settles a doubt of a cancelled run below.
@@ -153,6 +154,7 @@ entries = Table(
     _text("undo"),
     _text("undoes"),  # The call whose effect this one undoes.
     _index("calls_by_undo_mark", "undo_mark", where="undo_mark IS NOT NULL"),
+    _index("calls_by_undo_near", "undo_near", where="undo_near IS NOT NULL"),
     _index("steps_by_end", "run_id", "end_seq", where="step IS NOT NULL"),
 )
 

@@ -208,7 +208,10 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
     if effect and effect.call and effect.state == policy.UNDOING:
         undo = effects.current(tx, undos.key_for(entries.call_at(tx, effect.call)))
     direct = undos.direct_call(tx, done_by) if done_by and plan.rules.on_repeat != "run" else None
-    concern = undos.concern(tx, call, plan.undo) if plan.undo else plan.concern or direct
+    undone = precedents.undone_already(tx, call, plan.trail) if plan.trail and identity else None
+    said = "; and ".join(filter(None, (plan.concern or direct, undone)))
+    concern = undos.concern(tx, call, plan.undo) if plan.undo else said or None
+    repeats_undo = bool(undone and concern and not permissions.has_approved(asked, concern))
     facts = Facts(
         undo=undo,
         may_be_undone=direct is not None,
@@ -220,7 +223,7 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         was_answered=bool(asked and not plan.undo) and any(each.decision in ("approve", "retry") for each in asked),
         defaults_changed=bool(constants and plan.constants is not None and repeats.changed(constants, plan.constants)),
         done_in_this_run=bool(done_by and len({entries.run_of(tx, ref.run_id).root for ref in (done_by, call)}) == 1),
-        may_repeat=bool(found) or imported is not None,
+        may_repeat=bool(found) or imported is not None or repeats_undo,
         restored=bool(identity and plan.restored and not permissions.has_caught_up(tx, call, plan.restored)),
     )
     action = policy.decide(plan.rules, state, facts, effect, tx.now)

@@ -102,6 +102,34 @@ def renamed(tx: Transaction, step: CallEntry) -> list[Precedent]:
     ]
 
 
+def undone_already(tx: Transaction, call: CallEntry, trail: undos.Trail) -> str | None:
+    """Tells a person that an undo has done, or may have done, what this direct call of the undo tool asks for."""
+    targets = undos.targets_of(tx, call, trail)
+
+    def is_done_again(target: CallEntry, since: str) -> bool:
+        later = (each for each in targets if each.category == "ok" and (each.started_at or "") >= since)
+        return any(
+            (each.tool, each.undo_mark) == (target.tool, target.undo_mark)
+            and each.undo not in ("undone", "unknown")
+            and repeats.is_reworded(arguments_of(each.args), arguments_of(target.args))
+            for each in later
+            if each.ref != target.ref
+        )
+
+    def is_undone(target: CallEntry) -> bool:
+        holder = effects.load(tx, undos.key_for(target)).holder
+        if not (holder or target.undo in ("undone", "unknown")):
+            return False
+        undo = tx.get(CALLS, holder) if holder else None
+        return not is_done_again(target, (undo or target).started_at or "")
+
+    undone = [target for target, is_so in zip(targets, tx.each(targets, is_undone), strict=True) if is_so]
+    if not undone:
+        return None
+    last = max(undone, key=lambda target: target.started_at or "")
+    return f"it may repeat the undo of {last.tool}, call {last.seq} of run {last.run_id!r}, which was sent already"
+
+
 def may_have_happened(tx: Transaction, call: CallEntry) -> bool:
     """Of the effect of a call that has no outcome."""
     return call.effect is not None and effects.load(tx, call.effect).may_have_happened

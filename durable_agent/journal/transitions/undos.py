@@ -7,15 +7,16 @@ import json
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from durable_agent import forms, policy
+from durable_agent import forms, policy, repeats
 from durable_agent.entries import CallEntry
-from durable_agent.journal.schema.rows import CALLS, CALLS_BY_UNDO_MARK
+from durable_agent.journal.schema.rows import CALLS, CALLS_BY_UNDO_MARK, CALLS_BY_UNDO_NEAR
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import entries
 from durable_agent.policy import Effect
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Reading, Traits
 from durable_agent.text import to_json
+from durable_agent.transcript import arguments_of
 
 
 class Undo(NamedTuple):
@@ -33,8 +34,12 @@ class Trail(NamedTuple):
     received: str | None
     mark: int | None
     """By this a direct call of its undo tool finds it."""
+    near: int | None
+    """By this such a call in its own thread or run finds it, whichever of the two has free text."""
     may_undo: Sequence[int]
     """The marks of the calls that it may be undoing, as a direct call of their undo tool."""
+    may_reword: Sequence[tuple[int, tuple[str, ...]]]
+    """The `near` marks of more such calls, each with the parameters that must agree except in free text."""
 
 
 class _Facts(NamedTuple):
@@ -74,16 +79,30 @@ def leave_trail(tx: Transaction, call: CallEntry, sender: CallRef, trail: Trail,
         tx.update(entries.call_at(tx, sender), received="{}")  # Its generated values may now be others.
         return
 
-    def touch(found: CallEntry) -> None:
-        if (target := tx.get(CALLS, found.ref)) and call.ref not in (direct := _Facts.of(target).direct):
+    for target in targets_of(tx, call, trail):
+        if call.ref not in (direct := _Facts.of(target).direct):
             _note(tx, target, direct=[*direct, call.ref])
-
-    found = tx.each(trail.may_undo, lambda mark: tx.find(CALLS_BY_UNDO_MARK, mark))
-    tx.each([target for targets in found for target in targets], touch)
     if trail.received:
-        call = tx.update(call, received=trail.received, undo_mark=trail.mark)
+        call = tx.update(call, received=trail.received, undo_mark=trail.mark, undo_near=trail.near)
         if intent.done_by:
             _note(tx, call, earlier=intent.done_by)
+
+
+def targets_of(tx: Transaction, call: CallEntry, trail: Trail) -> list[CallEntry]:
+    """The calls that this direct call of their undo tool may be about. They are locked, as an undo's target is."""
+
+    def reworded(search: tuple[int, tuple[str, ...]]) -> list[CallEntry]:
+        mark, names = search
+        now = arguments_of(call.args)
+
+        def agrees(then: repeats.Json) -> bool:
+            return all(repeats.is_reworded(then[name], now[name]) for name in names if name in then and name in now)
+
+        return [near for near in tx.find(CALLS_BY_UNDO_NEAR, mark) if agrees(arguments_of(near.args))]
+
+    found = tx.each(trail.may_undo, lambda mark: tx.find(CALLS_BY_UNDO_MARK, mark))
+    refs = {target.ref for targets in found + tx.each(trail.may_reword, reworded) for target in targets}
+    return list(filter(None, tx.each(sorted(refs), lambda ref: tx.get(CALLS, ref))))
 
 
 def note_duplicate(tx: Transaction, call: CallEntry, original: CallEntry) -> None:
@@ -139,7 +158,7 @@ def tell_target(tx: Transaction, before: Effect, undo: Effect) -> tuple[str, pol
     if undo.unsettled:
         return key, policy.UndoStarted(target.ref)
     if undo.state == policy.DONE:
-        tx.update(target, undo="undone", undo_mark=None)
+        tx.update(target, undo="undone")
         return key, policy.Undone(target.ref, _standing_before(tx, target))
     if undo.state == policy.ABANDONED:
         tx.update(target, undo="unknown")
