@@ -7,7 +7,7 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from durable_agent.records import DECISIONS, Question, Wait
+from durable_agent.records import DECISIONS, Fate, Question, Wait
 
 Step = tuple[str, str]
 """What a command is for, and the command."""
@@ -67,3 +67,17 @@ def _quote(word: str) -> str:
         return shlex.quote(word)
     # The terminal is never sent such characters, so the shell has to make them.
     return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + "'"
+
+
+FOUND: dict[Fate, str] = {
+    "alive": "had lost its session, but was alive and could still finish an effect",
+    "lost": "was out of touch: dead, or still able to finish an effect",
+    "dead": "was found dead",
+}
+"""What was known of a run's process when the run was taken from it."""
+EXECUTOR: dict[Fate, str] = {
+    "alive": "is alive and may still act",
+    "lost": "is out of touch and may still act",
+    "dead": "died",
+}
+"""What is known of the process of an effect in flight."""

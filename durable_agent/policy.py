@@ -31,12 +31,10 @@ from datetime import datetime, timedelta
 from typing import Final, Literal, NamedTuple, get_args
 
 from durable_agent import clock, entries
-from durable_agent.records import CallRef, Category, Decision, Reason
+from durable_agent.records import CallRef, Category, Decision, Fate, Reason
 
 _ASK_AGAIN_SECONDS = 2.0
 
-Fate = Literal["alive", "dead", "lost"]
-"""What is known of a process. A lost one may be either."""
 State = Literal["free", "executing", "overdue", "doubt", "retry", "done", "abandoned", "undoing"]
 FREE: Final = "free"
 EXECUTING: Final = "executing"
@@ -209,7 +207,8 @@ class CallDropped(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ProcessDied:
-    pass
+    is_certain: bool = True
+    """Otherwise it is only out of touch, and its deadline has passed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -372,8 +371,9 @@ def after(effect: Effect, event: Event, now: datetime) -> Effect:
         case Failed(message=message):
             why = f"its last attempt ended with: {message.rstrip('.')}"
             return effect._replace(state=state, doubted=True, ended_at=now, owner=None, why=why)
-        case ProcessDied():
-            why, ended_at = "its process died before the result was recorded", min(effect.ends_by or now, now)
+        case ProcessDied(is_certain=is_certain):
+            how = "died" if is_certain else "lost touch with the journal, and its deadline passed,"
+            why, ended_at = f"its process {how} before the result was recorded", min(effect.ends_by or now, now)
             return effect._replace(state=state, doubted=True, ended_at=ended_at, owner=None, why=why)
         case ResendFailed():
             return effect._replace(state=state, doubted=True, owner=None)
@@ -648,7 +648,7 @@ def _by_receipt(call: CallState, effect: Effect, now: datetime) -> Action:
 def _while_in_flight(rules: Rules, effect: Effect, now: datetime) -> Action:
     if effect.lost and not (effect.ends_by and (rules.can_recover or rules.safe_for)):
         # Waiting for the deadline would end in the same question.
-        return AskAboutDoubt("its process lost touch with the journal, and may have died")
+        return AskAboutDoubt("its process lost touch with the journal, and may have died or may still act")
     if effect.state == OVERDUE or (effect.deadline and now > effect.deadline):
         return AskAboutDoubt("its last attempt passed its deadline and is still running")
     return WaitForOriginal()

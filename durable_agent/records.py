@@ -16,6 +16,8 @@ Status = Literal["queued", "running", "crashed", "paused", "failed", "completed"
 Kind = Literal["agent", "workflow", "sub-agent", "tool"]
 RESUMABLE: tuple[Kind, ...] = ("agent", "workflow")
 """The kinds of run that a worker or a command continues. A child is its parent's job, and a lone call its program's."""
+Fate = Literal["alive", "dead", "lost"]
+"""What is known of a process. One that is "lost" is out of touch with the journal, and may still act."""
 Window = Literal["run", "thread", "cross-run"]
 Message = dict[str, Any]
 """A message in the form of the Chat Completions API."""
@@ -289,7 +291,9 @@ class InFlight:
     started_at: datetime
     state: Literal["executing", "overdue", "doubt"]
     alive: bool
-    """A live process is executing it."""
+    """A process may still be executing it: one that is known to live, or one that is only out of touch."""
+    fate: Fate | None = None
+    """What is known of that process. An effect in doubt has none."""
 
 
 @dataclass(frozen=True, slots=True)

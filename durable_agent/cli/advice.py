@@ -24,6 +24,12 @@ def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
     run = journal.root(run_id)
     if run.status not in ("paused", "crashed", "failed", "queued"):
         return
+    if run.status == "crashed":
+        members = {branch.run.run_id for branch in journal.tree(run.run_id)}
+        for effect in journal.overview(tenant=run.tenant).in_flight:
+            if effect.run_id in members and effect.fate and effect.alive:
+                fate = commands.EXECUTOR[effect.fate]
+                tell(f"The process of {effect.tool} {fate}. Do not repeat it by hand.", bold=True)
     if run.run_id != run_id:
         tell(f"It goes on as part of run {run.run_id!r}.")
     is_stuck = run.status == "paused" and not run.is_due

@@ -23,8 +23,22 @@ from durable_agent.cli.options import (
 from durable_agent.cli.output import print_facts, print_json, say, tell
 from durable_agent.cli.timeline import call_text, story
 from durable_agent.cli.times import ago, moment
-from durable_agent.records import DECISIONS, Decision, Evidence, Reason
+from durable_agent.records import DECISIONS, Decision, Evidence, Reason, TimelineEntry
 
+_OPEN = {
+    "not-started": "has not run, and still may",
+    "awaiting-approval": "waits for a person's answer, and may still run",
+    "started": "has been attempted, and may be attempted again",
+    "in-flight": "has been sent, and has no outcome yet",
+    "in-doubt": "has been sent, and may or may not have happened",
+    "waiting": "has been carried out, and waits for its result",
+}
+_ENDED = {
+    "ok": "is done",
+    "empty-result": "has run, and gave no result",
+    "unknown": "has ended, and may have happened",
+    "not-run": "was not run",
+}
 ASKS: dict[Reason, str] = {
     "unknown-outcome": "did this happen?",
     "approval": "may this run?",
@@ -166,7 +180,8 @@ def _print_evidence(journal: Journal, evidence: Evidence) -> None:
     facts += [("attempt", f"{story(note)[0]} ({moment(note.at)})") for note in evidence.attempts]
     if earlier:
         when = f" at {moment(earlier.started_at)}" if earlier.started_at else ""
-        facts.append(("earlier", f"call {earlier.seq} of run {earlier.run_id!r}{when} -> {earlier.content}"))
+        facts.append(("earlier", f"call {earlier.seq} of run {earlier.run_id!r}{when}"))
+        facts.append(("by now", _present_state(earlier)))
     facts.append(("waiting", ", ".join(run_id for run_id in evidence.waiting_runs if run_id != question.run_id)))
     for name, value in facts:
         print_facts({name: value}, indent=2)
@@ -179,6 +194,13 @@ def _print_evidence(journal: Journal, evidence: Evidence) -> None:
         tell("An attempt may still be running, and records its own outcome. Wait for it, or end its process.")
     elif question.reason == "unknown-outcome":
         tell("It was not run again. Look for it at the provider before you answer.")
+
+
+def _present_state(call: TimelineEntry) -> str:
+    if not call.category:
+        return f"that call {_OPEN[call.status]}"
+    words = _ENDED.get(call.category, "has failed")
+    return f"that call {words}" + (f": {call.content}" if call.content else "")
 
 
 def _ask(question: Question) -> Decision:

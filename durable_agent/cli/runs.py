@@ -211,7 +211,7 @@ def _print_heading(run: RunInfo, used: Usage) -> None:
             "thread": run.thread_id,
             "tenant": run.tenant,
             "metadata": to_json(run.metadata) if run.metadata else None,
-            "owner": run.owner and run.owner + " (gone)" * (run.status == "crashed"),
+            "owner": run.owner and run.owner + " (no longer holds the run)" * (run.status == "crashed"),
             "started": f"{moment(run.created_at)} ({ago(run.created_at)})",
             "due": moment(run.due_at) if run.due_at else None,
             "tokens": tokens_text(used),

@@ -32,7 +32,7 @@ class Item:
 class Concern:
     """One kind of trouble: how much there is of it, its first few cases, and a command for all of them."""
 
-    kind: Literal["questions", "overdue", "orphaned", "crashed", "failed", "answered", "calls"]
+    kind: Literal["questions", "overdue", "lost", "orphaned", "crashed", "failed", "stranded", "answered", "calls"]
     count: int
     title: str
     first: list[Item]
@@ -58,7 +58,9 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     found = _concerns(journal, overview, crashed, given_up, nameless, calls, tenant)
     concerns = [concern for concern in found if concern.count]
     healthy = {
-        "effects_in_flight": sum(effect.state == "executing" and effect.alive for effect in overview.in_flight),
+        "effects_in_flight": sum(
+            effect.state == "executing" and effect.fate == "alive" for effect in overview.in_flight
+        ),
         "queued": counts["queued"],
         "answered": len(answered) - len(nameless),
         "to_be_retried": len(failed) - len(given_up),
@@ -108,6 +110,8 @@ def _concerns(
 ) -> list[Concern]:
     whose, kinds = tenant_words(tenant), {run.kind for run in failed}
     of_kind = ["--kind", *kinds] if len(kinds) == 1 else []
+    stranded = [run for run in failed if (run.error or "").startswith("CodeChangedError:")]
+    failed = [run for run in failed if not (run.error or "").startswith("CodeChangedError:")]
 
     def item(run_id: str, summary: str, line: str | None = None) -> Item:
         root = journal.root(run_id).run_id
@@ -116,13 +120,17 @@ def _concerns(
     def resume(run_id: str) -> str:
         return with_app(journal, "resume", run_id=run_id)
 
+    def failure_item(run: RunInfo) -> Item:
+        return item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id))
+
     def effect_item(effect: InFlight) -> Item:
         call = shorten(call_text(effect.tool, effect.args), _LONGEST_TEXT)
         return item(effect.run_id, f"{call}, started {ago(effect.started_at)} in {effect.owner}")
 
     # An effect in doubt is either being settled by its run, or counted with that run or its question.
     executing = [effect for effect in overview.in_flight if effect.state != "doubt"]
-    overdue = [effect for effect in executing if effect.alive and effect.state == "overdue"]
+    overdue = [effect for effect in executing if effect.fate == "alive" and effect.state == "overdue"]
+    lost = [effect for effect in executing if effect.fate == "lost"]
     orphaned = [effect for effect in executing if not effect.alive]
     return [
         Concern(
@@ -148,6 +156,13 @@ def _concerns(
             command(journal, "runs", "--status", "paused", *whose),
         ),
         Concern(
+            "lost",
+            len(lost),
+            f"{plural(len(lost), 'effect')} whose process is out of touch and may still act: do not repeat it by hand",
+            list(map(effect_item, lost[:_SHOWN])),
+            command(journal, "runs", *whose),
+        ),
+        Concern(
             "orphaned",
             len(orphaned),
             f"{plural(len(orphaned), 'effect')} whose process died: continuing its run settles it or asks you",
@@ -168,7 +183,15 @@ def _concerns(
             "failed",
             len(failed),
             f"{plural(len(failed), 'failed run')} that no worker will retry: fix the cause and resume, or cancel",
-            [item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id)) for run in failed[:_SHOWN]],
+            list(map(failure_item, failed[:_SHOWN])),
+            command(journal, "runs", "--status", "failed", *of_kind, *whose),
+        ),
+        Concern(
+            "stranded",
+            len(stranded),
+            f"{plural(len(stranded), 'failed run')} waiting for code that can continue it: "
+            "start a worker or resume with that code, or cancel",
+            list(map(failure_item, stranded[:_SHOWN])),
             command(journal, "runs", "--status", "failed", *of_kind, *whose),
         ),
         Concern(

@@ -9,7 +9,7 @@ import click
 from durable_agent import Usage
 from durable_agent.cli.output import fold, paint, state
 from durable_agent.cli.times import duration
-from durable_agent.commands import UNDO_STATES
+from durable_agent.commands import FOUND, UNDO_STATES
 from durable_agent.records import Attempt, CallRef, Note, TimelineEntry
 from durable_agent.text import named, plural, shorten, to_json
 
@@ -134,7 +134,7 @@ def story(note: Note) -> list[str]:
         case "resumed":
             return [f"was {data.get('after')}; now in {data.get('owner')}"]
         case "crashed":
-            return [f"{data.get('owner')} was found dead"]
+            return [f"{data.get('owner')} {FOUND[data.get('fate', 'lost')]}"]
         case "released":
             return [f"the key of {call}{by}"]
         case "omission":

@@ -63,6 +63,9 @@ def run(visit: Visit) -> Response:
     # Once a run is due, at least one of its waits is over, and the journal does not say which.
     waits = journal.waits(root.run_id, tenant=tenant) if root.status == "paused" and not root.is_due else []
     over = info.status in ("completed", "cancelled") and not asked and all(e.status != "in-flight" for e in entries)
+    # A run is crashed as soon as its process has lost its session, though that process may still finish an effect.
+    in_flight = journal.overview(tenant=info.tenant).in_flight if info.status == "crashed" else []
+    members = {branch.run.run_id for branch in tree}
     # A workflow may have thousands of children. Each is also linked from the row of its step.
     own = next(at for at, branch in enumerate(tree) if branch.run.run_id == run_id)
     first_branch = 0 if own < _BRANCHES else own - _BRANCHES // 2
@@ -70,6 +73,7 @@ def run(visit: Visit) -> Response:
     return visit.page(
         "run.html",
         run=info,
+        in_flight=[effect for effect in in_flight if effect.fate and effect.run_id in members],
         cards=[journal.evidence(question.id, tenant=tenant) for question in asked[: questions.PAGE]],
         more=len(asked) > questions.PAGE,
         rows=shown,

@@ -25,7 +25,12 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(display.FILTERS)
 _templates.globals.update(
-    DECISIONS=DECISIONS, UNDO_STATES=commands.UNDO_STATES, CALL_AGAIN=commands.CALL_AGAIN, awaited=commands.awaited
+    DECISIONS=DECISIONS,
+    UNDO_STATES=commands.UNDO_STATES,
+    CALL_AGAIN=commands.CALL_AGAIN,
+    awaited=commands.awaited,
+    FOUND=commands.FOUND,
+    EXECUTOR=commands.EXECUTOR,
 )
 
 

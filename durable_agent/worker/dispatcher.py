@@ -28,6 +28,7 @@ from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.journal.transitions.schedule import adopt
 from durable_agent.logs import logger
 from durable_agent.runnable import Runnable, driver_of
+from durable_agent.tools.retry import Retry
 from durable_agent.worker.provisions import Provisions
 from durable_agent.worker.reader import Reader
 from durable_agent.worker.signals import Signals
@@ -213,9 +214,22 @@ class Dispatcher:
         unremarkable = isinstance(ending, RunBusyError | RunPausedError | RunCancelledError)
         if isinstance(ending, BaseException) and not (stopped or unremarkable):
             expected = isinstance(ending, DurableAgentError)
-            log.warning("Run %r failed: %s", run.run_id, type(ending).__name__, exc_info=None if expected else ending)
+            name, outlook = type(ending).__name__, _outlook(ending, standing.retry if session.claimed else None)
+            log.warning("Run %r failed: %s%s", run.run_id, name, outlook, exc_info=None if expected else ending)
         self._signals.changed(run.run_id)
         self.wake(... if was_suspect else run.tenant)
+
+
+def _outlook(error: BaseException, retry: Retry | None) -> str:
+    """The exact time is decided when the journal records the failure, which it may not be able to do yet."""
+    if not isinstance(error, JournalError):
+        return ""
+    if not retry:
+        return ". It will be tried again as soon as the journal can be reached."
+    return (
+        f". It will be tried again once the journal can be reached, after a backoff of up to {retry.initial:g} s "
+        f"that grows to {retry.max_delay:g} s, unless that was the last of {retry.attempts} attempts in a row."
+    )
 
 
 async def _repeat(duty: Callable[[], Awaitable[None]], pause: float) -> None:

@@ -357,3 +357,56 @@ def test_result_for_the_parent_of_two_waiting_sub_agents_is_refused(journal):
         journal.deliver("run", "settled", "ST-1")
     assert journal.deliver(first, "settled", "ST-1")
     assert journal.deliver("run", "settled", "ST-2")
+
+
+@pytest.mark.parametrize("again", ["early", "at once", "when the root waits"])
+def test_result_for_a_sub_agent_is_refused_when_it_comes_again_for_the_root(journal, again):
+    accepted = []
+
+    def deliver(moment, first_moment):
+        if first_moment:
+            accepted.append(journal.deliver(journal.runs(kind="sub-agent")[0].run_id, "settled", "ST-1"))
+        if moment == again:
+            accepted.append(journal.deliver("run", "settled", "ST-1 again"))
+
+    tools, paid = payer(then=lambda: deliver("early", again == "early"))
+    boss = above(clerk(tools), LOOK, tools=WATCHER.tools)
+    if again != "early":
+        with pytest.raises(RunWaitingError):
+            start(boss, journal)
+        deliver("at once", True)
+    if again == "when the root waits":
+        with pytest.raises(RunWaitingError):
+            start(boss, journal)
+        deliver(again, False)
+        assert journal.run("run").is_due
+    result = start(boss, journal)
+    assert (categories(result), result.calls[0].result) == (["ok", "empty-result"], "ST-1")
+    assert (accepted, paid) == ([True, False], ["A"])
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_two_sub_agents_that_wait_for_one_name_each_take_a_result_under_their_own_id(journal, together):
+    calls = [call("watcher", prompt="One."), call("watcher", prompt="Two.")]
+    boss = Agent(model=ScriptedModel([*([calls] if together else calls), "done"]), tools=[WATCHER.as_tool()])
+    given = []
+    while len(given) < 2:
+        with pytest.raises(RunWaitingError) as raised:
+            start(boss, journal)
+        for wait in raised.value.waits:
+            assert journal.deliver(wait.run_id, "settled", wait.run_id)
+            given.append(wait.run_id)
+    assert start(boss, journal).output == "done"
+    assert [entry.content for run_id in given for entry in journal.timeline(run_id) if entry.kind == "tool"] == given
+
+
+def test_call_of_a_resumed_sub_agent_lasts_as_long_in_the_timeline_as_its_attempt(journal):
+    boss = above(clerk(payer()[0]))
+    with pytest.raises(RunWaitingError):
+        start(boss, journal)
+    with later(HOUR):
+        journal.deliver("run", "settled", "ST-1")
+        start(boss, journal)
+    [attempt] = journal.attempts("run")
+    assert [entry.duration_ms for entry in journal.timeline("run") if entry.kind == "tool"] == [attempt.duration_ms]
+    assert attempt.duration_ms >= 3_600_000

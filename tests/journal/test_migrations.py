@@ -1,6 +1,9 @@
 """Journals of every format are resumed, and the migrations lead to the declared schema."""
 
+import os
 import shutil
+import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -12,8 +15,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from fixture_journal import FIXTURES, story
+from processes import Child
 from sqlalchemy import NullPool, create_engine
-from world import REFUND, Gateway, asked, blocked, run
+from world import REFUND, Gateway, asked, blocked, eventually, run
 
 from durable_agent import Journal, JournalError, RunCancelledError, RunConflictError
 from durable_agent.journal.schema import formats, tables
@@ -147,3 +151,26 @@ def test_migration_is_refused_while_another_process_is_live(path, upgrade_packag
         with pytest.raises(JournalError, match="an older version is using it"):
             run(path)
     assert run(path).output == "done"
+
+
+def test_backup_of_an_older_format_says_how_to_back_up_before_migrating(journal_url, tmp_path, upgrade_package):
+    run(journal_url)
+    upgrade_package()
+    with Journal(journal_url, create=False) as journal:
+        with pytest.raises(JournalError, match=r"Before you migrate.*release that wrote it.*pg_dump"):
+            journal.backup(tmp_path / "backup.db")
+    assert not (tmp_path / "backup.db").exists()
+
+
+def stay_in_a_run(url, reached):
+    run(url, [Gateway().refund_tool(before=[lambda: (reached.write_text(str(os.getpid())), signal.pause())])], REFUND)
+
+
+def test_refusal_to_migrate_names_the_process_that_is_in_the_way(journal_url, tmp_path, upgrade_package):
+    reached = tmp_path / "reached"
+    with Child(stay_in_a_run, journal_url, reached):
+        eventually(lambda: reached.exists() and reached.read_text())
+        upgrade_package()
+        with Journal(journal_url, create=False) as journal, pytest.raises(JournalError) as raised:
+            journal.migrate()
+    assert f"{socket.gethostname()}:{reached.read_text()})" in str(raised.value)

@@ -16,7 +16,7 @@ from processes import Child
 from proxy import proxy_to
 from world import BY_ORDER, PATIENCE, REFUND, Gate, Gateway, blocked, categories, die, eventually, held_at, needs, run
 
-from durable_agent import Agent, DecisionError, Journal, JournalError, NotDone, RunBusyError, Worker
+from durable_agent import Agent, DecisionError, Journal, JournalError, NotDone, Retry, RunBusyError, Worker
 from durable_agent.testing import ScriptedModel, call
 
 
@@ -297,3 +297,15 @@ def test_effect_on_another_machine_is_not_tried_again_before_its_deadline(postgr
         assert categories(run(journal, tools, REFUND)) == ["ok"]
     assert len(here.ledger) == 1
     assert tried_at[0] > deadline
+
+
+@pytest.mark.anyio
+async def test_worker_logs_when_a_run_that_lost_the_journal_is_tried_again(postgres, postgres_url, caplog):
+    gateway = Gateway()
+    tools = [gateway.refund_tool(after=[partial(terminate_sessions, postgres)])]
+    agent = Agent(name="shop", model=ScriptedModel([REFUND, "done"]), tools=tools)
+    async with Worker(postgres_url, [agent], retry=Retry(initial=0.1)) as worker:
+        handle = await worker.start(agent, run_id="run", prompt="Help.")
+        assert (await handle.result()).output == "done"
+    assert "failed: JournalError. It will be tried again once the journal can be reached, after" in caplog.text
+    assert len(gateway.ledger) == 1

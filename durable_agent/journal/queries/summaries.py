@@ -12,7 +12,7 @@ from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
 from durable_agent.journal.storage.db import Db
-from durable_agent.records import InFlight, Overview, Stats, Status, ToolStats
+from durable_agent.records import Fate, InFlight, Overview, Stats, Status, ToolStats
 
 # The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
 _EFFECTS = """
@@ -44,14 +44,17 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     effects = db.rows(
         codec.joined(CALLS, EFFECTS), f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params
     )
-    live = lookups.alive(db, {row[0] for row in running} | {row.owner for _, row in effects if row.state != "doubt"})
+    live = lookups.alive(db, {row[0] for row in running})
+    # A process that has lost its session holds no run any more, but it may still finish its effect.
+    executors = {row.owner for _, row in effects if row.owner and row.state != "doubt"}
+    fates = {owner: db.backend.fate(db, owner) for owner in executors}
     for owner, is_due, count in running:
         if owner not in live:
             counts["running"] -= count
             counts["queued" if is_due else "crashed"] += count
     of_own_runs = "" if tenant is ... else f"AND EXISTS (SELECT 1 FROM runs r WHERE r.run_id = q.run_id AND {own})"
     (questions,) = db.one(f"SELECT count(*) FROM questions q WHERE decision IS NULL {of_own_runs}", **params)
-    return Overview(counts, questions, [_in_flight(call, row, live) for call, row in effects])
+    return Overview(counts, questions, [_in_flight(call, row, fates) for call, row in effects])
 
 
 def tool_stats(db: Db, runs: int, tenant: Tenant) -> Stats:
@@ -77,8 +80,9 @@ def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
     return ToolStats(tool, len(calls), dict(categories.most_common()), failures, duplicates, median, p95)
 
 
-def _in_flight(call: CallEntry, row: EffectRow, live: set[str]) -> InFlight:
+def _in_flight(call: CallEntry, row: EffectRow, fates: dict[str, Fate]) -> InFlight:
     args, at = transcript.shown(call.args, call.secrets)[0], datetime.fromisoformat(str(call.started_at))
     assert row.state in ("executing", "overdue", "doubt")
-    alive = row.state != "doubt" and row.owner in live
-    return InFlight(call.run_id, call.seq, call.tool, args, row.effect.provider_key, row.owner, at, row.state, alive)
+    fate = fates[row.owner] if row.owner and row.state != "doubt" else None
+    key, alive = row.effect.provider_key, fate in ("alive", "lost")
+    return InFlight(call.run_id, call.seq, call.tool, args, key, row.owner, at, row.state, alive, fate)

@@ -20,6 +20,11 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
     for taken in filter(os.path.lexists, (path, f"{path}-wal", f"{path}-journal")):
         raise InvalidInputError(f"{taken} exists, and a backup never overwrites. Choose a new file name.")
     try:
+        if backend.revision() in formats.REVISIONS[:-1]:
+            raise JournalError(
+                f"No backup was made: {backend.location} has an older format. Before you migrate it, back it up with "
+                "`durable-agent backup` of the release that wrote it, or on PostgreSQL with `pg_dump`."
+            )
         with tempfile.TemporaryDirectory(prefix=".backup-", dir=folder) as private:
             draft = os.path.join(private, "draft")
             os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema.codec import Lookup, Shape, Source
-from durable_agent.policy import Fate
+from durable_agent.records import Fate
 
 TURN_FOR_OTHERS = 0.006
 """A pause between batches of upkeep: longer than a process that waits to write sleeps between its tries."""

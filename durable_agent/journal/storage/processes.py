@@ -9,7 +9,7 @@ import secrets
 import socket
 from pathlib import Path
 
-from durable_agent.policy import Fate
+from durable_agent.records import Fate
 
 
 def new_owner_name() -> str:

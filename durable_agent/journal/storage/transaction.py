@@ -24,7 +24,7 @@ from durable_agent import clock
 from durable_agent.journal.schema.codec import Lookup, R, Shape, Table
 from durable_agent.journal.schema.rows import TABLE_OF
 from durable_agent.journal.storage.db import Link, Lock, Missing
-from durable_agent.policy import Fate
+from durable_agent.records import Fate
 
 T = TypeVar("T")
 U = TypeVar("U")

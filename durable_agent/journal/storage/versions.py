@@ -1,5 +1,6 @@
 """Recognising a journal's format, and migrating it."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from durable_agent.errors import JournalError
@@ -37,14 +38,21 @@ def require_current(revision: str | None, location: str) -> None:
         raise JournalError(f"{location} has an older format, and reading never migrates. Run `durable-agent migrate`.")
 
 
-def bring_up_to_date(connection: "Connection", revision: str | None, location: str, in_use: bool) -> None:
+def bring_up_to_date(
+    connection: "Connection", revision: str | None, location: str, users: Sequence[str | None]
+) -> None:
+    """`users` has the owner name of each other live process, or None where that is not known."""
     if revision is None:
         from durable_agent.journal.schema import tables
 
         tables.create(connection)
     elif revision != formats.REVISIONS[-1]:
-        if in_use:
-            raise JournalError(f"{location} must be migrated, but an older version is using it. Stop that first.")
+        if users:
+            known = ", ".join(sorted({owner.rpartition("/")[0] for owner in users if owner}))
+            which = f" (host:pid {known}{', and others' * (None in users)})" if known else ""
+            raise JournalError(
+                f"{location} must be migrated, but an older version is using it{which}. Stop that first."
+            )
         migrate(connection)
 
 

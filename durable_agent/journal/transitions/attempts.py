@@ -35,7 +35,8 @@ def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> C
         how = "returned" if isinstance(verdict, Outcome) else "in-doubt" if in_doubt else "failed"
         # The one attempt of a sub-agent spans all the resumes of its run.
         since = tx.now - datetime.fromisoformat(attempt.started_at) if ruling.call.child else timedelta(0)
-        tx.update(attempt, ending=how, duration_ms=max(ending.duration_ms, since // timedelta(milliseconds=1)))
+        ending = ending._replace(duration_ms=max(ending.duration_ms, since // timedelta(milliseconds=1)))
+        tx.update(attempt, ending=how, duration_ms=ending.duration_ms)
 
     if isinstance(verdict, Outcome):
         if intent and not _tell(tx, intent, policy.Succeeded(intent.attempt), by="its attempt"):

@@ -43,5 +43,5 @@ def current(tx: Transaction, key: str, likely_none: bool = False) -> Effect:
     effect = load(tx, key, likely_none)
     fate = tx.fate(effect.owner) if effect.in_flight and effect.owner else "alive"
     if policy.has_vanished(effect, fate, tx.now):
-        return apply(tx, effect, policy.ProcessDied())
+        return apply(tx, effect, policy.ProcessDied(is_certain=fate == "dead"))
     return effect._replace(lost=True) if fate == "lost" else effect

@@ -18,7 +18,7 @@ from durable_agent.transcript import arguments_of
 _MOST_DESCRIBED = 3
 _STORIES = {
     "same": "it repeats {}, which is done",
-    "alike": "it may repeat {}, which has happened or may yet happen",
+    "alike": "it may repeat {}, which had happened or could yet happen when this was asked",
     "open": "it may repeat {}, which had not finished when the model asked for this one",
     "abandoned": "it may repeat {}, of which nobody can tell whether it happened",
     "hidden": "it may repeat {}, whose outcome its caller was not shown",
@@ -142,7 +142,9 @@ def _compared(tx: Transaction, call: CallEntry, grounds: Grounds, earlier: Prece
     if not original.category and not original.waiting:
         is_sent = precedents.may_have_happened(tx, original)
         story += ". " + (
-            "It was sent and never confirmed, so check with the provider" if is_sent else "It may still run"
+            "When this was asked, it had been sent and never confirmed, so check with the provider"
+            if is_sent
+            else "When this was asked, it had not run but still could"
         )
     if original.erased:
         return f"{story}. The arguments of that call have been erased"

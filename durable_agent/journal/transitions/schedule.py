@@ -43,13 +43,15 @@ def _requeue(tx: Transaction, run: Run | None) -> None:
     if not run or run.status != "running" or run.due_at or tx.is_alive(run.owner):
         return
     crashes = run.crashes + bool(run.owner)
+    fate = tx.fate(run.owner) if run.owner else "dead"
     if run.owner:
-        entries.note(tx, run.run_id, "crashed", owner=run.owner)
+        entries.note(tx, run.run_id, "crashed", owner=run.owner, fate=fate)
     if crashes < MAX_CRASHES:
         family.make_due(tx, tx.update(run, owner=None, crashes=crashes), tx.stamp)
         return
+    how = "died" if fate == "dead" else "lost touch with the journal or died"
     error = (
-        f"Parked: its process died {crashes} times in a row while the run made no progress. "
+        f"Parked: its process {how} {crashes} times in a row while the run made no progress. "
         "Find out why, then resume it."
     )
     tx.update(run, status="failed", owner=None, error=error, crashes=0)

@@ -4,7 +4,7 @@ from durable_agent import clock, policy, transcript
 from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.schema.rows import DELIVERIES, WAITS, WAITS_IN_TREE, WAITS_NAMED, Delivery, WaitRow
+from durable_agent.journal.schema.rows import DELIVERIES, WAITS, WAITS_IN_TREE, WAITS_NAMED, Delivery, Run, WaitRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import entries, family
 from durable_agent.records import CallRef, Category
@@ -67,6 +67,13 @@ def deliver(tx: Transaction, run_id: str, name: str, result: Result | None, tena
     }
     if unanswered and not waiting:
         return False
+    first_at = _first_delivery_below(tx, run, name)
+    if first_at and not any(wait.since <= first_at for wait in waiting.values()):
+        # Only a call that was waiting beside that sub-agent is known to expect a result of its own.
+        tx.put(Delivery(run_id, name, first_at, None, "passed-on"))
+        if run_id in waiting:
+            family.wake(tx, run_id)
+        return False
     if len(waiting) > 1:
         raise InvalidInputError(
             f"Several sub-agents of run {run_id!r} wait for {name!r}. Nothing was delivered. "
@@ -77,6 +84,12 @@ def deliver(tx: Transaction, run_id: str, name: str, result: Result | None, tena
         _delivery_for(tx, wait)
         family.wake(tx, wait.run_id)
     return True
+
+
+def _first_delivery_below(tx: Transaction, run: Run, name: str) -> str | None:
+    """When a sub-agent of the run was first given a result of that name, which it need not be waiting for yet."""
+    found = tx.each(family.tree(tx, run)[1:], lambda member: tx.get(DELIVERIES, (member.run_id, name)))
+    return min((delivery.delivered_at for delivery in found if delivery), default=None)
 
 
 def _delivery_for(tx: Transaction, wait: WaitRow) -> Delivery | None:

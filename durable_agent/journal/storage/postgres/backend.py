@@ -24,7 +24,7 @@ from durable_agent.journal.storage.postgres import sessions
 from durable_agent.journal.storage.postgres.link import PostgresLink, Queries
 from durable_agent.journal.storage.postgres.pipeline import Pipeline, Refused
 from durable_agent.journal.storage.postgres.sessions import Session, lock_key
-from durable_agent.policy import Fate
+from durable_agent.records import Fate
 
 # The writer finds every row through an index, whatever the statistics say about a table that is growing fast.
 _WRITER_SETTINGS = """SET durable_agent.sound = 'true'; SET plan_cache_mode = force_generic_plan; SET jit = off;
@@ -282,8 +282,9 @@ class Postgres(Backend):
             if not db.one("SELECT 1 FROM pg_namespace WHERE nspname = :name", name=self._schema):
                 connection.exec_driver_sql(f'CREATE SCHEMA "{self._schema}"')
             connection.exec_driver_sql(f'SET LOCAL search_path = "{self._schema}"')
-            in_use = revision is not None and any(self.is_alive(db, o) for (o,) in db.all("SELECT owner FROM writers"))
-            versions.bring_up_to_date(connection, revision, self.location, in_use)
+            writers = db.all("SELECT owner FROM writers") if revision else []
+            users = [owner for (owner,) in writers if self.is_alive(db, owner)]
+            versions.bring_up_to_date(connection, revision, self.location, users)
             connection.commit()
 
     def _open_reader(self) -> Session:

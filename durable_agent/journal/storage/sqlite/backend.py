@@ -236,7 +236,11 @@ class SQLite(Backend):
         try:
             with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-                versions.bring_up_to_date(connection, revision, self.location, bool(self._locks.living()))
+                # A lock file has only the random part of its owner's name, so only the owner of a run can be named.
+                owners = connection.exec_driver_sql("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
+                names = {owner.rpartition("/")[2]: owner for (owner,) in owners}
+                users = [names.get(os.path.basename(path)) for path in self._locks.living()]
+                versions.bring_up_to_date(connection, revision, self.location, users)
         except exc.DBAPIError as error:
             assert error.orig
             raise error.orig from None
