@@ -87,9 +87,9 @@ def test_doubt_does_not_say_that_a_process_died_which_is_only_out_of_touch(journ
     with Child(hang_in_a_refund, journal_url, reached, True):
         eventually(reached.exists)
     eventually(lambda: journal.run("run").status == "crashed")
-    with freeze_time(datetime.now(UTC) + timedelta(hours=1), tick=True, real_asyncio=True):
-        with pytest.raises(SideEffectRetryBlockedError) as raised:
-            shop([Gateway().refund_tool()]).run_sync(journal=journal, run_id="run")
+    past_the_deadline = freeze_time(datetime.now(UTC) + timedelta(hours=1), tick=True, real_asyncio=True)
+    with past_the_deadline, pytest.raises(SideEffectRetryBlockedError) as raised:
+        shop([Gateway().refund_tool()]).run_sync(journal=journal, run_id="run")
     detail = raised.value.pending[0].detail
     assert "lost touch" in detail and "died" not in detail
 

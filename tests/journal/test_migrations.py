@@ -156,9 +156,9 @@ def test_migration_is_refused_while_another_process_is_live(path, upgrade_packag
 def test_backup_of_an_older_format_says_how_to_back_up_before_migrating(journal_url, tmp_path, upgrade_package):
     run(journal_url)
     upgrade_package()
-    with Journal(journal_url, create=False) as journal:
-        with pytest.raises(JournalError, match=r"Before you migrate.*release that wrote it.*pg_dump"):
-            journal.backup(tmp_path / "backup.db")
+    advice = r"Before you migrate.*release that wrote it.*pg_dump"
+    with Journal(journal_url, create=False) as journal, pytest.raises(JournalError, match=advice):
+        journal.backup(tmp_path / "backup.db")
     assert not (tmp_path / "backup.db").exists()
 
 
