@@ -75,7 +75,7 @@ def upgrade() -> None:
     _list_attempts(op.get_bind())
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
-    _add_step_to_timeline(op.get_bind())
+    _add_step_to_views()
 
     is_step = sa.text("step IS NOT NULL")
     op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
@@ -210,13 +210,24 @@ def _name_repeated_calls(connection: sa.Connection) -> None:
         connection.execute(sa.text("UPDATE questions SET covers = :covers WHERE id = :id"), covers)
 
 
-def _add_step_to_timeline(connection: sa.Connection) -> None:
-    """Replacing the view keeps its grants and the views that users have built on it. SQLite cannot, and has no need."""
-    is_sqlite = connection.dialect.name == "sqlite"
+def _replace_view(name: str, select: str) -> None:
+    """Replacing a view keeps its grants and the views that users have built on it. SQLite cannot, and has no need."""
+    is_sqlite = op.get_bind().dialect.name == "sqlite"
     if is_sqlite:
-        op.execute("DROP VIEW timeline")
-    op.execute(f"""
-        {"CREATE" if is_sqlite else "CREATE OR REPLACE"} VIEW timeline AS
+        op.execute(f"DROP VIEW {name}")
+    op.execute(f"{'CREATE' if is_sqlite else 'CREATE OR REPLACE'} VIEW {name} AS {select}")
+
+
+def _add_step_to_views() -> None:
+    pending = """
+        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
+            q.idempotency_key, q.detail, q.asked_at, e.step
+        FROM questions q
+        JOIN runs r ON r.run_id = q.run_id
+        JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
+        WHERE q.decision IS NULL
+    """
+    timeline = """
         SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
             CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
@@ -233,7 +244,9 @@ def _add_step_to_timeline(connection: sa.Connection) -> None:
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
-    """)
+    """
+    _replace_view("pending", pending)
+    _replace_view("timeline", timeline)
 
 
 def _count(name: str) -> sa.Column[int]:

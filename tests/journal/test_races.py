@@ -513,6 +513,12 @@ def trips(monkeypatch):
 
 def test_step_of_a_lone_run_makes_two_round_trips(postgres, postgres_url):
     gateway, counts = Gateway(), []
+
+    # A call of an undo tool also looks for the effects that it may undo, which must not cost a trip.
+    @tool(undo=gateway.refund_tool())
+    def charge(order_id: str, amount: int):
+        return "charged"
+
     with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
 
         def reply(request):

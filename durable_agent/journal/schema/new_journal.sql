@@ -221,7 +221,7 @@ CREATE VIEW in_flight AS
             AND w.state IN ('executing', 'overdue', 'doubt');
 CREATE VIEW pending AS
         SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
-            q.idempotency_key, q.detail, q.asked_at
+            q.idempotency_key, q.detail, q.asked_at, e.step
         FROM questions q
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq

@@ -305,7 +305,7 @@ VIEWS = {
     """,
     "pending": """
         SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
-            q.idempotency_key, q.detail, q.asked_at
+            q.idempotency_key, q.detail, q.asked_at, e.step
         FROM questions q
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq

@@ -98,9 +98,10 @@ def targets_of(tx: Transaction, call: CallEntry, trail: Trail) -> list[CallEntry
         def agrees(then: repeats.Json) -> bool:
             return all(repeats.is_reworded(then[name], now[name]) for name in names if name in then and name in now)
 
-        return [near for near in tx.find(CALLS_BY_UNDO_NEAR, mark) if agrees(arguments_of(near.args))]
+        near = tx.find(CALLS_BY_UNDO_NEAR, mark, likely_none=True)
+        return [target for target in near if agrees(arguments_of(target.args))]
 
-    found = tx.each(trail.may_undo, lambda mark: tx.find(CALLS_BY_UNDO_MARK, mark))
+    found = tx.each(trail.may_undo, lambda mark: tx.find(CALLS_BY_UNDO_MARK, mark, likely_none=True))
     refs = {target.ref for targets in found + tx.each(trail.may_reword, reworded) for target in targets}
     return list(filter(None, tx.each(sorted(refs), lambda ref: tx.get(CALLS, ref))))
 
