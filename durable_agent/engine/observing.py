@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, Self
 
-from durable_agent import policy
+from durable_agent import actions
 from durable_agent.engine.setting import Setting
 from durable_agent.entries import CallEntry
 from durable_agent.errors import RunPausedError
@@ -88,7 +88,7 @@ def replayed(spec: RunSpec) -> None:
 def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
     """`doubted` holds the attempts that this call has reported: one doubt can take many rulings to settle."""
     effect = ruling.before or ruling.effect
-    asks = isinstance(ruling.action, policy.AskAboutDoubt)
+    asks = isinstance(ruling.action, actions.AskAboutDoubt)
     if effect and (asks or effect.state == "doubt") and effect.attempt not in doubted:
         doubted.add(effect.attempt)
         log.warning("An attempt of %r in run %r may or may not have happened", ruling.call.tool, setting.tenure.run_id)

@@ -6,8 +6,8 @@ from typing import NamedTuple, get_args
 
 import pytest
 
-from durable_agent import policy
-from durable_agent.policy import (
+from durable_agent import actions, policy
+from durable_agent.actions import (
     Action,
     AskAboutDoubt,
     AskPermission,
@@ -17,18 +17,16 @@ from durable_agent.policy import (
     CallState,
     CheckReceipt,
     ClearDoubt,
-    Effect,
     Facts,
-    Failure,
     Inquiry,
     Park,
     Report,
     Reuse,
-    Rules,
     Strand,
     WaitForAnswer,
     WaitForOriginal,
 )
+from durable_agent.policy import Effect, Failure, Rules
 from durable_agent.records import DECISIONS, CallRef
 
 NOW, TICK = datetime(2030, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
@@ -146,7 +144,7 @@ def test_every_state_and_action_is_enumerated():
 def test_a_call_only_waits_or_asks_while_the_undo_of_its_effect_is_unsettled(state):
     effect = Effect("key", "undoing", call=FIRST, done_by=FIRST)
     for rules, call, undo in product(RULES, CALLS[::7], effects_in(state)):
-        action = policy.decide(rules, call, Facts("repeat", undo=undo), effect, NOW)
+        action = actions.decide(rules, call, Facts("repeat", undo=undo), effect, NOW)
         is_on_time = state == "executing" and not undo.lost and undo.deadline != NOW - TICK
         assert type(action) is (WaitForOriginal if is_on_time else AskAboutDoubt)
 
@@ -170,7 +168,7 @@ def test_only_a_void_receipt_frees_an_attempt_that_began_with_a_transaction(stat
     seen, receipt = set(), policy.Receipt("database", "2030-01-01T00:00:00.000Z")
     for call, effect in product(CALLS, effects_in(state)):
         rules, begun = Rules("reuse", database="database"), effect._replace(receipt=receipt)
-        action = policy.decide(rules, call, Facts(), begun, NOW)
+        action = actions.decide(rules, call, Facts(), begun, NOW)
         seen.add(type(action))
         if state == "executing" and not effect.lost and effect.deadline != NOW - TICK:
             assert action == WaitForOriginal()
@@ -182,8 +180,8 @@ def test_only_a_void_receipt_frees_an_attempt_that_began_with_a_transaction(stat
             assert type(action) is AskAboutDoubt
         # A deploy has added the option, or removed it.
         for deployed in (
-            policy.decide(rules, call, Facts(), effect, NOW),
-            policy.decide(Rules(), call, Facts(), begun, NOW),
+            actions.decide(rules, call, Facts(), effect, NOW),
+            actions.decide(Rules(), call, Facts(), begun, NOW),
         ):
             assert type(deployed) in (WaitForOriginal, AskAboutDoubt)
     assert seen == WITH_RECEIPT[state]
@@ -193,7 +191,7 @@ def test_only_a_void_receipt_frees_an_attempt_that_began_with_a_transaction(stat
 def test_every_decision_about_a_side_effect(state):
     seen = set()
     for rules, call, approved, effect in product(RULES, CALLS, (None, "approval", "repeat"), effects_in(state)):
-        action = policy.decide(rules, call, Facts(approved), effect, NOW)
+        action = actions.decide(rules, call, Facts(approved), effect, NOW)
         check_effect(rules, call, approved, effect, action)
         seen.add(type(action))
     assert seen == STATES[state]
@@ -204,7 +202,7 @@ def test_every_decision_about_a_side_effect(state):
 def test_no_approval_lets_a_call_start_its_effect_while_something_is_left_to_ask(state, fact):
     calls = [call for call in CALLS if not call.inquiry]
     for rules, call, effect in product(RULES, calls, effects_in(state)):
-        action = policy.decide(rules, call, Facts("repeat", **{fact: True}), effect, NOW)
+        action = actions.decide(rules, call, Facts("repeat", **{fact: True}), effect, NOW)
         if fact == "is_asked":
             assert action == WaitForAnswer()
         elif isinstance(action, Attempt):
@@ -216,7 +214,7 @@ def test_no_approval_lets_a_call_start_its_effect_while_something_is_left_to_ask
 def test_defect_of_a_call_that_a_person_wanted_is_never_left_to_the_model():
     for rules, effect in product(RULES, [None, Effect("key"), Effect("key", "retry")]):
         call = CallState(MALFORMED, cannot_redo=True)
-        assert policy.decide(rules, call, Facts(was_answered=True), effect, NOW) == Strand("bad arguments")
+        assert actions.decide(rules, call, Facts(was_answered=True), effect, NOW) == Strand("bad arguments")
 
 
 def test_table_has_every_event_and_refuses_any_other_pair():
@@ -246,7 +244,7 @@ def test_news_of_an_older_attempt_changes_nothing(state):
 
 def test_every_decision_about_a_read():
     for rules, call, approved in product(RULES, CALLS, (None, "approval")):
-        action = policy.decide(rules, call, Facts(approved), None, NOW)
+        action = actions.decide(rules, call, Facts(approved), None, NOW)
         check_free(call, approved, action, final=call.failure in (REFUSED, BUG))
 
 
@@ -283,9 +281,9 @@ def test_attempt_of_a_lost_owner_may_execute_until_its_deadline(state, deadline,
     ],
 )
 def test_wait_ends_by_what_came_first_however_late_it_is_looked_at(until, delivered_at, of_a_time, of_a_result):
-    assert policy.after_wait(True, until, delivered_at, NOW) == of_a_result
+    assert actions.after_wait(True, until, delivered_at, NOW) == of_a_result
     if of_a_time:
-        assert policy.after_wait(False, until, None, NOW) == of_a_time
+        assert actions.after_wait(False, until, None, NOW) == of_a_time
 
 
 # Histories. The checks above trust the state; these compare it with what the provider has really done.
@@ -325,7 +323,7 @@ def successors(world):
     for safe_for, can_recover in product((None, SPAN), BOTH):
         rules = Rules("reuse", safe_for, can_recover)
         call = CallState(inquiry=Inquiry(effect.attempt, not world.effects, 0))
-        match policy.decide(rules, call, Facts(), effect, world.now):
+        match actions.decide(rules, call, Facts(), effect, world.now):
             case Attempt():
                 yield from attempts(world, rules)
             case ClearDoubt():

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from durable_agent import clock, policy, transcript
+from durable_agent import actions, clock, policy, transcript
 from durable_agent.engine import observing
 from durable_agent.engine.calls.attempt import attempt, outcome_of
 from durable_agent.engine.calls.planning import Call
@@ -39,32 +39,32 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
         match ruling.action:
             case None:
                 return ruling.call
-            case policy.Attempt():
+            case actions.Attempt():
                 try:
                     if ended := await attempt(setting, call, ruling):
                         return ended
                 except RunPausedError as nested:
                     return Stuck(seq, nested=nested, delegated=bool(call.tool and call.tool.delegation))
-            case policy.BackOff(seconds):
+            case actions.BackOff(seconds):
                 with session.interruptible(), session.backing_off():
                     await retry.back_off(seconds)
                 state.backoff, state.has_backed_off = 0, True
-            case policy.WaitForOriginal():
+            case actions.WaitForOriginal():
                 ancestry.refuse_to_wait(
                     session.store, ruling.effect and ruling.effect.key, f"the same call of {ruling.call.tool}"
                 )
                 await session.sleep_between_polls(wait)
                 wait = min(wait * 2, 0.1)
-            case policy.AskProvider(after):
+            case actions.AskProvider(after):
                 await _ask_provider(setting, call, ruling, after)
-            case policy.CheckReceipt():
+            case actions.CheckReceipt():
                 assert call.tool
                 await check_receipt(setting, call.tool, state, ruling)
-            case policy.Park():
+            case actions.Park():
                 return Stuck(seq, parked=True, delegated=not ruling.call.waiting)
-            case policy.AskPermission() | policy.WaitForAnswer():
+            case actions.AskPermission() | actions.WaitForAnswer():
                 return Stuck(seq)
-            case policy.AskAboutDoubt():
+            case actions.AskAboutDoubt():
                 return Stuck(seq, executing=ruling.effect.key if ruling.effect and ruling.effect.in_flight else None)
         ruling = None
 
@@ -98,7 +98,7 @@ async def _ask_provider(setting: Setting, call: Call, ruling: Ruling, after: flo
         if not isinstance(answer, Done | NotDone):
             words = "recover of %r in run %r returned a %s, not Done(...) or NotDone()"
             log.warning(words, tool.name, context.run_id, type(answer).__name__)
-    call.plan.state.inquiry = policy.Inquiry(effect.attempt, isinstance(answer, NotDone), too_early_by, asked_at)
+    call.plan.state.inquiry = actions.Inquiry(effect.attempt, isinstance(answer, NotDone), too_early_by, asked_at)
     if isinstance(answer, Done):
         confirmed = transcript.returned(None, "The provider confirmed that this was done.")
         outcome = confirmed if answer.result is None else outcome_of(answer.result, tool.name)

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from durable_agent import credentials, repeats
+from durable_agent.actions import CallState
 from durable_agent.engine.calls.receipts import with_database
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
@@ -17,7 +18,7 @@ from durable_agent.errors import CodeChangedError, JournalError, RunPausedError
 from durable_agent.journal.transitions.calls import Plan, Ruling
 from durable_agent.journal.transitions.undos import Trail
 from durable_agent.logs import logger
-from durable_agent.policy import CallState, Failure, Rules
+from durable_agent.policy import Failure, Rules
 from durable_agent.records import Category
 from durable_agent.repeats import Identity
 from durable_agent.text import shorten, storable, to_json

@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from durable_agent import policy
+from durable_agent import actions, policy
 from durable_agent.engine import observing
 from durable_agent.engine.runtime.invoke import Invocation, to_the_end
 from durable_agent.engine.setting import Setting
@@ -57,7 +57,7 @@ def transaction_for(
     return ToolTransaction(tool.database, _claim(setting, ruling.effect), wants_session, body, encode)
 
 
-async def check_receipt(setting: Setting, tool: Tool[..., Any], state: policy.CallState, ruling: Ruling) -> None:
+async def check_receipt(setting: Setting, tool: Tool[..., Any], state: actions.CallState, ruling: Ruling) -> None:
     """Find out whether the attempt has committed, and make sure that otherwise it never will."""
     effect = ruling.effect
     assert effect
@@ -72,9 +72,9 @@ async def check_receipt(setting: Setting, tool: Tool[..., Any], state: policy.Ca
         why = (
             str(error) if is_final else f"its receipt could not be read ({type(error).__name__}); a resume tries again"
         )
-        state.inquiry = policy.Inquiry(effect.attempt, False, 0, why=why)
+        state.inquiry = actions.Inquiry(effect.attempt, False, 0, why=why)
         return
-    state.inquiry = policy.Inquiry(effect.attempt, outcome is None, 0)
+    state.inquiry = actions.Inquiry(effect.attempt, outcome is None, 0)
     if outcome:
         await setting.session.write(attempts.record_recovery, effect, outcome)
 

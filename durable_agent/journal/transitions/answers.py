@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from durable_agent import clock, policy, transcript
+from durable_agent import actions, clock, policy, transcript
 from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import DecisionError
 from durable_agent.journal.queries import lookups
@@ -112,7 +112,7 @@ def _outcome(answer: Answer) -> Outcome | None:
     if answer.decision == "skip":
         return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
     if answer.decision == "abandon":
-        return transcript.reported(policy.GIVEN_UP.category, policy.GIVEN_UP.message)
+        return transcript.reported(actions.GIVEN_UP.category, actions.GIVEN_UP.message)
     if answer.decision == "deny":
         return transcript.reported("not-run", "An operator denied this call, so it was not run.")
     return None

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
-from durable_agent import policy, repeats, transcript
+from durable_agent import actions, policy, repeats, transcript
+from durable_agent.actions import CallState, Facts
 from durable_agent.entries import CallEntry, Outcome, ReplyEntry, Unseen
 from durable_agent.errors import CodeChangedError
 from durable_agent.journal.schema import labels
@@ -17,7 +18,7 @@ from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.journal.transitions.family import Stranger
 from durable_agent.journal.transitions.permissions import Grounds
 from durable_agent.journal.transitions.precedents import Precedent
-from durable_agent.policy import CallState, Effect, Facts, Failure, Rules
+from durable_agent.policy import Effect, Failure, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Json
 from durable_agent.text import storable, to_json
@@ -48,7 +49,7 @@ class Ruling(NamedTuple):
     """Where a call stands, and what the engine is to do. It has no `action` once it has ended."""
 
     call: CallEntry
-    action: policy.Action | None = None
+    action: actions.Action | None = None
     effect: Effect | None = None
     before: Effect | None = None
     """The effect before this ruling's intent, to which withdrawing returns it."""
@@ -67,7 +68,7 @@ class Turn(NamedTuple):
 
 
 class _Decided(NamedTuple):
-    action: policy.Action
+    action: actions.Action
     effect: Effect | None
     grounds: Grounds | None
     question: QuestionRow | None
@@ -122,8 +123,8 @@ def ask_ahead(tx: Transaction, tenure: Tenure, open_calls: Sequence[tuple[int, P
         is_duplicate = likeness and likeness in earlier and plan.rules.on_repeat != "run"
         earlier.add(likeness)
         decided = _decide(tx, call, plan)
-        is_due = isinstance(decided.action, policy.AskPermission) and (decided.action.is_same or not is_duplicate)
-        if is_due or isinstance(decided.action, policy.WaitForAnswer):
+        is_due = isinstance(decided.action, actions.AskPermission) and (decided.action.is_same or not is_duplicate)
+        if is_due or isinstance(decided.action, actions.WaitForAnswer):
             _ask(tx, call, decided)
 
     tx.each(open_calls, ask)
@@ -134,30 +135,30 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         return Ruling(call)
     if call.waiting:
         outcome = waits.outcome(tx, call) or (waits.cut_short(call) if plan.state.is_unwanted else None)
-        return _end(tx, call, outcome) if outcome else Ruling(call, policy.Park())
+        return _end(tx, call, outcome) if outcome else Ruling(call, actions.Park())
     if call.child and not call.effect:
         child = entries.run_of(tx, call.child)
         # Resuming a sub-agent is no further attempt.
         return Ruling(
-            call, policy.Park() if child.asleep and not child.has_news(tx.stamp) else policy.Attempt(), subject=call
+            call, actions.Park() if child.asleep and not child.has_news(tx.stamp) else actions.Attempt(), subject=call
         )
     action, effect, _, _ = decided = _decide(tx, call, plan)
 
-    if isinstance(action, policy.Attempt):
+    if isinstance(action, actions.Attempt):
         return _start(tx, call, plan, action, effect, is_new)
-    if isinstance(action, policy.ClearDoubt):
+    if isinstance(action, actions.ClearDoubt):
         assert effect and effect.call
         effects.apply(tx, effect, policy.Voided() if action.is_voided else policy.NotFound())
         entries.note(tx, effect.call.run_id, "recovered", call=effect.call.seq, happened=False)
         return _advance(tx, call, plan)
-    if isinstance(action, policy.Reuse):
+    if isinstance(action, actions.Reuse):
         assert effect
         return _end(tx, call, precedents.duplicate(tx, call, plan.identity, effect))
-    if isinstance(action, policy.Report):
+    if isinstance(action, actions.Report):
         if effect:
             effects.apply(tx, effect, policy.CallDropped(call.ref))
         return _end(tx, call, transcript.reported(action.category, undos.redacted(tx, action.message, call)))
-    if isinstance(action, policy.Strand):
+    if isinstance(action, actions.Strand):
         raise CodeChangedError(
             f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
             f"{call.run_id!r}. {entries.redacted(action.problem, call)} Resume the run with code that has the tool "
@@ -166,14 +167,14 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
 
     # A call that waits for the undo of its effect does not share that undo.
     shares = effect and effect.unsettled and (call.undoes or not effect.is_undo)
-    if effect and shares and call.effect != effect.key and not isinstance(action, policy.WaitForAnswer):
+    if effect and shares and call.effect != effect.key and not isinstance(action, actions.WaitForAnswer):
         # A deploy must not change what the call is waiting for.
         defaults = call.defaults if call.constants or not plan.constants else _encoded(_public(call, plan.constants))
         call = tx.update(call, effect=effect.key, defaults=defaults)
-    if isinstance(action, policy.Asking):
+    if isinstance(action, actions.Asking):
         _ask(tx, call, decided)
     ruling = Ruling(call, action, effect)
-    is_inquiry = isinstance(action, policy.AskProvider | policy.CheckReceipt)
+    is_inquiry = isinstance(action, actions.AskProvider | actions.CheckReceipt)
     return _on_behalf(tx, ruling, effect.call) if is_inquiry and effect else ruling
 
 
@@ -226,8 +227,8 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         may_repeat=bool(found) or imported is not None or repeats_undo,
         restored=bool(identity and plan.restored and not permissions.has_caught_up(tx, call, plan.restored)),
     )
-    action = policy.decide(plan.rules, state, facts, effect, tx.now)
-    if not isinstance(action, policy.AskPermission):
+    action = actions.decide(plan.rules, state, facts, effect, tx.now)
+    if not isinstance(action, actions.AskPermission):
         return _Decided(action, undo or effect, None, question)
     if action.is_same and done_by:
         found.insert(0, Precedent(done_by, "same", LIKENESS_APPROVED))
@@ -246,7 +247,7 @@ def _predates(tx: Transaction, question: QuestionRow, ref: CallRef) -> bool:
 
 
 def _start(
-    tx: Transaction, call: CallEntry, plan: Plan, action: policy.Attempt, effect: Effect | None, is_new: bool
+    tx: Transaction, call: CallEntry, plan: Plan, action: actions.Attempt, effect: Effect | None, is_new: bool
 ) -> Ruling:
     """Record the intent of an attempt."""
     intent, sender = None, effect.call if effect and effect.call and action.redo else call.ref
@@ -281,13 +282,13 @@ def _on_behalf(tx: Transaction, ruling: Ruling, sender: CallRef | None) -> Rulin
 
 def _ask(tx: Transaction, call: CallEntry, decided: _Decided) -> None:
     action, effect, grounds, question = decided
-    if isinstance(action, policy.AskAboutDoubt):
+    if isinstance(action, actions.AskAboutDoubt):
         assert effect
         if not effect.lost:
             # A process that is seen alive past its deadline, as a frozen one is, may send its request at any time.
             effects.apply(tx, effect, policy.PassedDeadline(effect.attempt))
         questions.ask_about_doubt(tx, call.ref, effect, action.detail)
-    elif isinstance(action, policy.AskPermission):
+    elif isinstance(action, actions.AskPermission):
         assert grounds
         # With other defaults, what was approved or was to be retried is not what would now run.
         has_changed = repeats.changed(grounds.defaults_then, grounds.defaults)

@@ -8,7 +8,7 @@ Only the runs below it are cancelled at once. All undos are calls of the run tha
 from collections.abc import Sequence
 from typing import Literal
 
-from durable_agent import policy, transcript
+from durable_agent import actions, policy, transcript
 from durable_agent.entries import CallEntry, Entry
 from durable_agent.errors import RunConflictError
 from durable_agent.journal.queries import history
@@ -23,7 +23,7 @@ from durable_agent.records import CallRef
 _CHILD_STOPPED = transcript.reported(
     "unknown", "This was stopped before it finished, so that its work could be undone."
 )
-_UNWANTED = transcript.reported(policy.UNWANTED.category, policy.UNWANTED.message)
+_UNWANTED = transcript.reported(actions.UNWANTED.category, actions.UNWANTED.message)
 
 
 def request(tx: Transaction, run_id: str, tenant: Tenant) -> None:

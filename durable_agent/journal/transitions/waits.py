@@ -1,6 +1,6 @@
 """Transitions of calls that have parked their run, and of the results that they wait for."""
 
-from durable_agent import clock, policy, transcript
+from durable_agent import actions, clock, transcript
 from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.queries.lookups import Tenant
@@ -16,7 +16,7 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
     assert wait
     delivery = _delivery_for(tx, wait)
     delivered_at = clock.parse(delivery and delivery.delivered_at)
-    ending = policy.after_wait(wait.name is not None, clock.parse(wait.until), delivered_at, tx.now)
+    ending = actions.after_wait(wait.name is not None, clock.parse(wait.until), delivered_at, tx.now)
     # The tool itself had its effect, so the model must not read a missing result as a failure and try again.
     missing: Category = "unknown" if call.effect else "empty-result"
     if delivery and (delivery.format == "passed-on" or _is_taken(tx, wait)):
