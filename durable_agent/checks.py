@@ -14,6 +14,7 @@ MAX_JSON_CHARS = 1_000_000
 """A call's arguments, metadata, or an operator's words."""
 MAX_DEPTH = 100
 MAX_CALLS_PER_REPLY = 1_000
+_SHORT_ID = f"at most {MAX_ID_BYTES:,} bytes of UTF-8 (use a hash of a longer one)"
 
 
 def require(holds: object, field: str, rule: str, value: object) -> None:
@@ -32,8 +33,7 @@ def is_count(value: object, at_least: int = 1) -> bool:
 def check_id(field: str, value: object) -> None:
     is_id = isinstance(value, str) and value.strip() and storable(value) == value
     require(is_id, field, "a string that is not blank and holds no NUL or lone surrogate (use str() for a UUID)", value)
-    fits = len(str(value).encode()) <= MAX_ID_BYTES
-    require(fits, field, f"at most {MAX_ID_BYTES:,} bytes of UTF-8 (use a hash of a longer one)", value)
+    require(len(str(value).encode()) <= MAX_ID_BYTES, field, _SHORT_ID, value)
 
 
 def check_size(field: str, text: str | None, limit: int) -> None:

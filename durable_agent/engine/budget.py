@@ -16,7 +16,7 @@ class Budget:
     def __init__(self, run_id: str, limits: Limits, claim: Claim, above: "Budget | None", model: Model | None) -> None:
         self._run_id, self._limits = run_id, limits
         # Those above have already read from the journal what this run spent before.
-        self._line: tuple[Budget, ...] = (self, *above._line) if above else (self,)
+        self._above = above._line if above else ()
         replies = [entry for entry in claim.entries if entry.kind == "model"]
         self._steps = claim.below.steps + len(replies)
         begun = (entry for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
@@ -27,6 +27,11 @@ class Budget:
         self._estimates = is_limited and getattr(model, "_spends_tokens", True)
         if self._estimates:
             self.add_estimate(_never_estimated(claim))
+
+    @property
+    def _line(self) -> tuple["Budget", ...]:
+        """It is not stored: an object that refers to itself would live on until the next garbage collection."""
+        return (self, *self._above)
 
     def usage(self) -> Usage:
         """Summed on demand, since most runs have no limit on it."""

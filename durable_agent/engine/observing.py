@@ -35,6 +35,9 @@ class Observer(Protocol):
 class Probe:
     """Gives the engine the function to call for a tool or a model. The crash kit's own probe wraps each of them."""
 
+    quick_read = 0.05
+    """The seconds after which a workflow's read is journaled although it has not ended."""
+
     def tool(self, tool: Tool[..., Any]) -> Callable[..., Any]:
         return tool.function
 

@@ -52,6 +52,9 @@ def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:
 
 
 class _Boundaries(observing.Probe):
+    quick_read = 86_400.0
+    """Every play of a run must cross the same boundaries, however long its reads take."""
+
     def __init__(self, cross: Cross, on_effect: Callable[[str], None]) -> None:
         self._cross, self._on_effect = cross, on_effect
 

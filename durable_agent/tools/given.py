@@ -19,7 +19,7 @@ from durable_agent.tools.arguments import read_arguments
 from durable_agent.tools.definition import Tool
 from durable_agent.tools.parameters import complaint, return_annotation
 from durable_agent.tools.plain_data import declared_fields
-from durable_agent.tools.reading import parts_of
+from durable_agent.tools.reading import SCALARS, parts_of
 from durable_agent.tools.spelling import plain_spelling
 from durable_agent.tools.waits import WaitFor, WaitUntil
 from durable_agent.transcript import shown
@@ -58,6 +58,7 @@ class ResultType:
             raise InvalidInputError(
                 f"The result of {name} cannot be read back from JSON ({unusable.reason(error)}). {unusable.REMEDY}"
             ) from None
+        self._is_text = kind is str
         self.unrecorded = next(_unrecorded(kind, "its value", set()), None)
         """A part of the type that no result has in the journal, if there is one."""
 
@@ -72,6 +73,8 @@ class ResultType:
         """None if there is no result, as when a person confirmed an effect without giving one."""
         if result is None:
             return None
+        if self._is_text and result.format == "text":
+            return result.text
         text = result.text if result.format == "json" else json.dumps(result.text)
         # A result has its fields' own names, and one that a person gives may have their aliases.
         validate = functools.partial(self._adapter.validate_json, by_name=True, by_alias=True)
@@ -113,6 +116,8 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
     """A loose value is converted to the parameter's type, but one inside a model must come back as it was."""
+    if type(given) in SCALARS and not typed:
+        return
     if hasattr(given, "get_secret_value"):
         raise InvalidInputError(f"{path} is a secret, and arguments are journaled as plain text. Pass it as deps.")
     if isinstance(given, Set):  # Its items have no places to compare, but may be secrets.

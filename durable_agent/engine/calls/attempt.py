@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from durable_agent import credentials, transcript
 from durable_agent.engine import observing
@@ -23,6 +23,7 @@ from durable_agent.errors import InvalidInputError, JournalError, PermanentError
 from durable_agent.journal.transitions import attempts
 from durable_agent.journal.transitions.attempts import Ending
 from durable_agent.journal.transitions.calls import Ruling
+from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.logs import logger
 from durable_agent.policy import Failure
 from durable_agent.text import storable, to_json
@@ -35,18 +36,29 @@ from durable_agent.tools.transactions import Committed, ToolTransaction
 
 log = logger(__name__)
 
+T = TypeVar("T")
 
-async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | None:
-    """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk."""
+
+class _Write(Protocol):
+    async def __call__(
+        self, transition: Callable[..., T], tenure: Tenure, ruling: Ruling, /, *args: Any, owed: bool = False
+    ) -> T: ...
+
+
+async def attempt(setting: Setting, call: Call, ruling: Ruling, write: _Write) -> CallEntry | None:
+    """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk.
+
+    `write` commits the transition that says how the attempt ended, or that it was never made.
+    """
     session, tool, state, effect = setting.session, call.tool, call.plan.state, ruling.effect
     assert ruling.subject
     values = call.values_of(ruling)
     if effect and values is not None and not effect.doubted and call.differs_from_intent(ruling):
         call.unused = values  # The next intent will have their trace.
-        await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
+        await write(attempts.withdraw, setting.tenure, ruling, owed=True)
         return None
     if values is None or not tool or session.interrupted or (effect and effect.owner != session.store.backend.owner):
-        await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
+        await write(attempts.withdraw, setting.tenure, ruling, owed=True)
         state.cannot_redo = values is None
         # A resend also has no values if a default has changed, and that does not make the call invalid.
         if values is None and _is_own(setting, ruling) and not (effect and effect.doubted):
@@ -57,7 +69,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
         if tool.delegation or tool.parameters.takes_context:
             setting.require_deps(tool.name)
     except InvalidInputError:
-        await session.write(attempts.withdraw, setting.tenure, ruling, owed=True)
+        await write(attempts.withdraw, setting.tenure, ruling, owed=True)
         raise
 
     if tool.delegation:
@@ -65,7 +77,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
         began = time.perf_counter()
         with session.interruptible():
             outcome = await tool.delegation.run(setting, ruling.call)
-        return await session.write(attempts.record, setting.tenure, ruling, Ending(outcome, _since(began)))
+        return await write(attempts.record, setting.tenure, ruling, Ending(outcome, _since(began)))
 
     body: Callable[[], Any]
     transaction = None
@@ -107,7 +119,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling) -> CallEntry | N
             # The thread reports for itself. It has used up an attempt even if it does so before the run pauses.
             return None
     ending = Ending(verdict, _since(started), backoff)
-    ended = await session.write(attempts.record, setting.tenure, ruling, ending, owed=effect is not None)
+    ended = await write(attempts.record, setting.tenure, ruling, ending, owed=effect is not None)
     if stop:
         raise stop
     return ended

@@ -41,7 +41,7 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
                 return ruling.call
             case actions.Attempt():
                 try:
-                    if ended := await attempt(setting, call, ruling):
+                    if ended := await attempt(setting, call, ruling, session.write):
                         return ended
                 except RunPausedError as nested:
                     return Stuck(seq, nested=nested, delegated=bool(call.tool and call.tool.delegation))

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from durable_agent.engine import observing
+from durable_agent.engine.calls import quick_reads
 from durable_agent.engine.calls.batches import pause
 from durable_agent.engine.calls.call import see_through
 from durable_agent.engine.calls.planning import annotated, plan, remember_secrets
@@ -61,6 +62,7 @@ class Execution:
         self._above = _enclosing.get() if steps.is_nested else None
         self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
         """The names of the steps that this workflow is inside."""
+        self._settings: dict[Tool[..., Any] | None, Setting] = {}
         self._reading = asyncio.Lock()
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
@@ -353,17 +355,28 @@ class Execution:
         if step.amend:
             call.plan = step.amend(call.plan)
         if not step.call.seq:
-            ruling = await self._session.write(calls.add_call, setting.tenure, step.call, call.plan)
-            step.call = self.steps.calls[ruling.call.seq] = ruling.call
+            nested = None
+            # The replay of a block that has failed must know every step that was begun in it.
+            if not (step.block or step.amend) and quick_reads.may_start_first(call):
+                step.call, nested = await quick_reads.start_first(setting, call, step.call)
+            else:
+                ruling = await self._session.write(calls.add_call, setting.tenure, step.call, call.plan)
+                step.call = ruling.call
+            self.steps.calls[step.call.seq] = step.call
             if step.amend or step.block:
                 self.steps.latest[str(step.call.step)] = step.call.seq
+            if nested or step.call.category:
+                return Stuck(step.call.seq, nested=nested) if nested else step.call
         return await see_through(setting, call, step.call.seq, ruling)
 
     def _setting_for(self, step: Step) -> Setting:
-        setting = self.setting
-        name = to_json([*self._path, step.call.step]) if step.is_deliberate else None
-        tools = {step.tool.name: step.tool} if step.tool else {}
-        return replace(setting, tools=tools, place=setting.place._replace(step=name) if name else setting.place)
+        tool = step.tool
+        if tool not in self._settings:
+            self._settings[tool] = replace(self.setting, tools={tool.name: tool} if tool else {})
+        setting = self._settings[tool]
+        if not step.is_deliberate:
+            return setting
+        return replace(setting, place=setting.place._replace(step=to_json([*self._path, step.call.step])))
 
     def _conclude(self, step: Step, end: CallEntry | Stuck) -> None:
         if isinstance(end, Stuck):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, itemgetter, ne
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 from durable_agent.text import storable
 
 R = TypeVar("R", bound=tuple[Any, ...])
 R_co = TypeVar("R_co", covariant=True)
 Verb = Literal["delete", "update", "insert"]
+"""In this order, a question is closed before the next one about its call is opened, as a unique index demands."""
 
 
 class Source(Protocol[R_co]):
@@ -102,7 +103,7 @@ class Shape:
     """One statement's way of changing rows. An update's or a delete's values end with those of the row's key."""
 
     def __init__(self, table: Table[Any], verb: Verb, fields: list[str], content: Sequence[str]) -> None:
-        self.table, self.verb = table, verb
+        self.table, self.verb, self.rank = table, verb, get_args(Verb).index(verb)
         self.written = [table.column(field) for field in fields]
         self.matched = [] if verb == "insert" else [table.column(field) for field in table.key]
         positions = [table.columns.index(column) for column in self.written + self.matched]

@@ -17,7 +17,7 @@ nothing assumed. So the usual step of a run needs no load at all, and yet is nev
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from durable_agent import clock
@@ -29,8 +29,7 @@ from durable_agent.records import Fate
 T = TypeVar("T")
 U = TypeVar("U")
 _Key = tuple[Table[Any], Any]
-_VERBS = ("delete", "update", "insert")
-"""In this order, a question is closed before the next one about its call is opened, as a unique index demands."""
+_BY_VERB = attrgetter("rank")
 
 
 class Locked(Exception):
@@ -47,6 +46,8 @@ class Group:
     rows: dict[_Key, Any] = field(default_factory=dict)
 
 
+_Change = tuple[Group, _Key, Any]
+"""Where a row is, and what it was before."""
 Memory = dict[Lock, Group]
 """What this process owns, from one commit to the next."""
 
@@ -57,12 +58,12 @@ class Transaction:
         self.owner, self.location, self.has_format_1 = link.backend.owner, link.backend.location, link.has_format_1
         self._groups: dict[Lock, Group] = {}
         self._found: dict[tuple[Lookup[Any], Any], list[Any]] = {}
-        self._loaded: list[tuple[Group, _Key, Any]] = []
+        self._touched: list[_Change] = []
+        """The rows that were loaded and, once they are saved, those that were changed."""
         self._assumed: defaultdict[Lookup[Any], dict[Any, int]] = defaultdict(dict)
         self._wanted: defaultdict[Lookup[Any], dict[Any, None]] = defaultdict(dict)
         self._refused: set[Lock] = set()
-        self._log: list[tuple[Group, _Key, Any]] = []
-        """Each change, with the row as it was before."""
+        self._log: list[_Change] = []
         self._changed: dict[Lookup[Any], _ChangedRows] = {}
         self._question_ids: list[int] = []
         self._ids_used = self._ids_wanted = 0
@@ -132,25 +133,20 @@ class Transaction:
         """Add a row, or replace one that has been loaded. The caller has looked for its key, or has taken a new one."""
         table = TABLE_OF[type(row)]
         row = table.changed(row, changes) if changes else row
-        group, key = self._group_of(table, row), (table, table.key_of(row))
-        self._log.append((group, key, group.rows.get(key)))
+        group, key, _ = self._about_to_change(table, row)
         group.rows[key] = row
         return row
 
     def update(self, row: R, /, **changes: Any) -> R:
         """Change some fields of a row that `get` or `find` has given. Any changes made to it since then are kept."""
         table = TABLE_OF[type(row)]
-        group, key = self._group_of(table, row), (table, table.key_of(row))
-        old = group.rows[key]
-        self._log.append((group, key, old))
+        group, key, old = self._about_to_change(table, row)
         changed: R = table.changed(old, changes)
         group.rows[key] = changed
         return changed
 
     def delete(self, row: tuple[Any, ...]) -> None:
-        table = TABLE_OF[type(row)]
-        group, key = self._group_of(table, row), (table, table.key_of(row))
-        self._log.append((group, key, group.rows.get(key)))
+        group, key, _ = self._about_to_change(TABLE_OF[type(row)], row)
         group.rows[key] = None
 
     def new_question_id(self) -> int:
@@ -204,11 +200,14 @@ class Transaction:
         self._set_time()
 
     def save(self) -> None:
-        originals = {key: old for _, key, old in reversed(self._log)}
+        first_changes: dict[_Key, _Change] = {}
+        for change in self._log:
+            first_changes.setdefault(change[1], change)
+        self._touched += first_changes.values()
         changes: defaultdict[Shape, list[list[Any]]] = defaultdict(list)
         has_new_head: dict[Group, bool] = {}
-        for group, key, _ in self._log:
-            if (old := originals.pop(key, ...)) is not ... and (new := group.rows[key]) != old:
+        for group, key, old in first_changes.values():
+            if (new := group.rows[key]) != old:
                 shape = key[0].shape(old, new)
                 changes[shape].append(shape.encode(new or old))
                 has_new_head[group] = has_new_head.get(group) or key == group.head
@@ -220,12 +219,12 @@ class Transaction:
                 shape, is_written = group.head[0].shape(head, head), True
                 changes[shape].append(shape.encode(head))
             group.version += is_written
-        ordered = sorted(changes.items(), key=lambda change: _VERBS.index(change[0].verb))
+        ordered = [(shape, changes[shape]) for shape in sorted(changes, key=_BY_VERB)]
         self._link.save(_locks_for(self._assumed), self._assumed, ordered)
 
     def remember(self) -> None:
         """After the commit: keep the open rows of what this process owns."""
-        for group, key, _ in chain(self._loaded, self._log):
+        for group, key, _ in self._touched:
             if key[0].head is not key[0] and not ((row := group.rows.get(key)) and key[0].is_open(row)):
                 group.rows.pop(key, None)
         for lock, group in self._groups.items():
@@ -256,11 +255,13 @@ class Transaction:
             self._want(table.by_key, name)
         return group
 
-    def _group_of(self, table: Table[R], row: R) -> Group:
+    def _about_to_change(self, table: Table[R], row: R) -> _Change:
         name = table.head_of(row)
-        if group := self._groups.get((table.head.name, name)) or self._assume(table.head, name):
-            return group
-        raise Missing
+        if not (group := self._groups.get((table.head.name, name)) or self._assume(table.head, name)):
+            raise Missing
+        key = table, table.key_of(row)
+        self._log.append(change := (group, key, group.rows.get(key)))
+        return change
 
     def _want(self, lookup: Lookup[Any], value: Any) -> Missing:
         if self._refused and _lock_for(lookup, value) in self._refused:
@@ -283,7 +284,7 @@ class Transaction:
             known = {table.key_of(row): row for row, _ in rows} or ({value: None} if lookup is table.by_key else {})
             for key, row in known.items():
                 group.rows.setdefault((table, key), row)
-                self._loaded.append((group, (table, key), row))
+                self._touched.append((group, (table, key), row))
 
 
 class _ChangedRows:
@@ -293,7 +294,7 @@ class _ChangedRows:
         self._lookup, self._read = lookup, 0
         self._by_value: defaultdict[Any, list[tuple[Group, _Key]]] = defaultdict(list)
 
-    def with_value(self, value: Any, log: list[tuple[Group, _Key, Any]]) -> dict[Any, Any]:
+    def with_value(self, value: Any, log: list[_Change]) -> dict[Any, Any]:
         """By key, the rows that have had the value at some time."""
         table, value_of = self._lookup.table, self._lookup.value_of
         for group, key, old in log[self._read :]:

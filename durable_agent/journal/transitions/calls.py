@@ -1,10 +1,10 @@
 """Transitions that move a call forward: each asks the policy, and records what it decides."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from durable_agent import actions, policy, repeats, transcript
 from durable_agent.actions import CallState, Facts
@@ -22,6 +22,8 @@ from durable_agent.policy import Effect, Failure, Rules
 from durable_agent.records import CallRef
 from durable_agent.repeats import Identity, Json
 from durable_agent.text import storable, to_json
+
+T = TypeVar("T")
 
 
 class Plan(NamedTuple):
@@ -101,6 +103,14 @@ def add_call(tx: Transaction, tenure: Tenure, call: CallEntry, plan: Plan) -> Ru
     seq = run.last_seq + 1
     tx.update(run, last_seq=seq, tools=labels.with_tools(run.tools, [call]), updated_at=tx.stamp)
     return _advance(tx, tx.put(call, run_id=run.run_id, seq=seq), plan, is_new=True)
+
+
+def add_read(
+    tx: Transaction, tenure: Tenure, call: CallEntry, plan: Plan, end: Callable[..., T], args: Sequence[Any]
+) -> tuple[Ruling, T]:
+    """`add_call` for a read whose first attempt is over already, followed by the transition that records its `end`."""
+    ruling = add_call(tx, tenure, call, plan)
+    return ruling, end(tx, tenure, ruling, *args)
 
 
 def advance(tx: Transaction, tenure: Tenure, seq: int, plan: Plan) -> Ruling:
@@ -258,6 +268,7 @@ def _start(
         intent = effects.apply(tx, effect, policy.Started(plan.rules, sender, tx.owner, plan.defaults), identity)
         if plan.trail:
             undos.leave_trail(tx, call, sender, plan.trail, intent)
+    began = (call.started_at if is_new else None) or tx.stamp  # A read may have begun before it was journaled.
     call = tx.update(
         call,
         attempts=call.attempts + 1,
@@ -268,7 +279,7 @@ def _start(
         start_seq=call.start_seq or (call.seq if is_new else entries.next_seq(tx, call.run_id)),
         started_at=call.started_at or tx.stamp,
     )
-    tx.put(AttemptRow(call.run_id, call.seq, call.attempts, tx.stamp, int(plan.state.has_backed_off)))
+    tx.put(AttemptRow(call.run_id, call.seq, call.attempts, began, int(plan.state.has_backed_off)))
     ruling = Ruling(call, action, intent, effect, call)
     return ruling if sender == call.ref else _on_behalf(tx, ruling, sender)
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema import formats
 from durable_agent.journal.storage import versions
-from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link
+from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db
 from durable_agent.journal.storage.sqlite import files, upkeep
 from durable_agent.journal.storage.sqlite.link import SQLiteLink
 from durable_agent.journal.storage.sqlite.locks import Locks
@@ -52,9 +52,18 @@ class SQLite(Backend):
         return self._locks.is_alive(owner)
 
     @contextmanager
-    def writing(self) -> Iterator[Link]:
-        with self._lend_writer() as db:
-            yield SQLiteLink(db, self._has_format_1, self._locks.acquire)
+    def writing(self) -> Iterator[SQLiteLink]:
+        """The link takes the write lock when it needs it, so that others need not wait while a batch is decided."""
+        with self._writer_turn:
+            self._check_place()
+            db = self._writer or self._connect_writer()
+            try:
+                yield SQLiteLink(db, self._has_format_1, self._locks.acquire)
+            except BaseException:
+                db.cursor.connection.rollback()
+                raise
+            finally:
+                self._locks.release()
 
     def maintaining(self) -> AbstractContextManager[Callable[[], AbstractContextManager[Connection]]]:
         return nullcontext(self._transaction)
@@ -68,23 +77,9 @@ class SQLite(Backend):
 
     @contextmanager
     def _alone(self) -> Iterator[Connection]:
-        with self._lend_writer() as db:
+        with self.writing() as link:
             self._locks.acquire()
-            yield db
-
-    @contextmanager
-    def _lend_writer(self) -> Iterator[Connection]:
-        """The borrower takes the write lock when it needs it, so that others need not wait while it decides."""
-        with self._writer_turn:
-            self._check_place()
-            db = self._writer or self._connect_writer()
-            try:
-                yield db
-            except BaseException:
-                db.cursor.connection.rollback()
-                raise
-            finally:
-                self._locks.release()
+            yield link.db
 
     def may_be_one_rows_fault(self, error: Exception) -> bool:
         return self._writer is not None and not isinstance(error, JournalError)
