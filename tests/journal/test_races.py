@@ -42,6 +42,7 @@ from durable_agent import (
     Worker,
     run_durable,
     tool,
+    workflow,
 )
 from durable_agent.journal.api import store_of
 from durable_agent.journal.schema.rows import RUNS, WAITERS_OF_QUESTION, Waiter
@@ -528,6 +529,21 @@ def test_step_of_a_lone_run_makes_two_round_trips(postgres, postgres_url):
         run(far, [gateway.refund_tool()], model=ScriptedModel(reply))
     # The first step also prepares its statements.
     assert ([after - before for before, after in pairwise(counts[1:])], len(gateway.ledger)) == ([2] * 5, 6)
+
+
+def test_quick_read_of_a_workflow_makes_one_round_trip(postgres, postgres_url):
+    with proxy_to(postgres.port) as proxy, Journal(postgres_url.replace(str(postgres.port), str(proxy.port))) as far:
+
+        @tool(side_effect=False)
+        async def count() -> int:
+            return proxy.round_trips
+
+        @workflow
+        async def job(flow):
+            return [await flow.call(f"count-{n}", count) for n in range(7)]
+
+        counts = job.run_sync(run_id="run", journal=far).output
+    assert [after - before for before, after in pairwise(counts[1:])] == [1] * 5
 
 
 @on_postgres
