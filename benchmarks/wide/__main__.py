@@ -1,4 +1,4 @@
-"""Time each case small and large, in a process of its own: python -m benchmarks.wide [NAME ...]
+"""Time each case small and large, in a process of its own with its peers: python -m benchmarks.wide [NAME ...]
 
 Times are medians, in milliseconds for each unit of work; CPU is the client process's. Growth is the large size's
 CPU for each unit over the small size's, so 1 is linear. MB is the peak of Python's allocations.
@@ -28,14 +28,14 @@ ROW = "{:<33} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {}"
 def chosen() -> list[Case]:
     parser = argparse.ArgumentParser("python -m benchmarks.wide", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a case, or the start of several cases' names")
-    names = parser.parse_args().names
+    names, own = parser.parse_args().names, [case.name for case in CASES if not case.peer_of]
     for name in names:
-        if not any(case.name.startswith(name) for case in CASES):
-            parser.error(f"no case starts with {name!r}. They are: {', '.join(case.name for case in CASES)}")
-    return [case for case in CASES if case.name.startswith(tuple(names) or "")]
+        if not any(known.startswith(name) for known in own):
+            parser.error(f"no case starts with {name!r}. They are: {', '.join(own)}")
+    return [case for case in CASES if not case.peer_of and case.name.startswith(tuple(names) or "")]
 
 
-def row(case: Case, small: Figures, large: Figures, ours: Figures | None) -> str:
+def row(case: Case, small: Figures, large: Figures, ours: tuple[Figures, Figures]) -> str:
     return ROW.format(
         case.name,
         f"{case.sizes[0]:,}/{case.sizes[1]:,} {case.of}",
@@ -44,20 +44,21 @@ def row(case: Case, small: Figures, large: Figures, ours: Figures | None) -> str
         f"{small.cpu_ms:.3f}/{large.cpu_ms:.3f}",
         f"{large.cpu_ms / small.cpu_ms:.2f}",
         f"{small.peak_mb:.1f}/{large.peak_mb:.1f}" if case.memory else "",
-        f"{large.wall_ms / ours.wall_ms:.1f}x wall, {large.cpu_ms / ours.cpu_ms:.1f}x CPU" if ours else "",
+        f"{small.cpu_ms / ours[0].cpu_ms:.2f}x/{large.cpu_ms / ours[1].cpu_ms:.2f}x" if case.peer_of else "",
     ).rstrip()
 
 
 def main() -> None:
-    cases, at_large = chosen(), {}
-    print(ROW.format("case", "small/large", "per", "wall ms", "CPU ms", "growth", "MB", "peer over ours, large"))
+    cases = chosen()
+    print(ROW.format("case", "small/large", "per", "wall ms", "CPU ms", "growth", "MB", "peer's CPU over ours"))
     with ExitStack() as stack:
         urls = {name: stack.enter_context(SERVERS[name]()) for name in {case.server for case in cases} if name}
         for case in cases:
+            compared = [case, *(peer for peer in CASES if peer.peer_of == case.name)]
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                small, large = process.submit(measure, case, urls.get(case.server, "")).result()
-            at_large[case.name] = large
-            print(row(case, small, large, at_large.get(case.peer_of)), flush=True)
+                figures = process.submit(measure, compared, urls.get(case.server, "")).result()
+            for each, (small, large) in zip(compared, figures, strict=True):
+                print(row(each, small, large, figures[0]), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-_MOST_ROUNDS = 3
-_ENOUGH_SECONDS = 0.5
+_ALONE, _TO_COMPARE = (3, 0.5), (25, 15.0)
+"""The most rounds, and the seconds after which no further one begins."""
 
 
 class Trial:
@@ -49,9 +49,12 @@ class Figures(NamedTuple):
     peak_mb: float | None
 
 
-def measure(case: Case, url: str) -> list[Figures]:
-    _trial(case, case.sizes[0], url)  # Imports and caches are paid for once in a process.
-    return [_figures(case, size, url) for size in case.sizes]
+def measure(cases: list[Case], url: str) -> list[tuple[Figures, Figures]]:
+    """A case and its peers, each small and large. Their trials take turns, since the machine's speed drifts."""
+    for case in cases:
+        _trial(case, case.sizes[0], url)  # Imports and caches are paid for once in a process.
+    small, large = (_figures(cases, size, url) for size in cases[0].sizes)
+    return list(zip(small, large, strict=True))
 
 
 def expect(found: object, wanted: object) -> None:
@@ -59,17 +62,29 @@ def expect(found: object, wanted: object) -> None:
         raise RuntimeError(f"The work was not done: wanted {wanted!r:.200}, found {found!r:.200}.")
 
 
-def _figures(case: Case, size: int, url: str) -> Figures:
-    trials: list[Trial] = []
-    stop_at = time.monotonic() + _ENOUGH_SECONDS
-    while len(trials) < _MOST_ROUNDS and time.monotonic() < stop_at:
-        trials.append(_trial(case, size, url))
-    peak_mb = None
-    if case.memory:  # In a trial of its own, because tracing is slow.
-        tracemalloc.start()
-        peak_mb = _trial(case, size, url).peak_mb
+def _figures(cases: list[Case], size: int, url: str) -> list[Figures]:
+    rounds: list[list[Trial]] = []
+    most_rounds, seconds = _TO_COMPARE if len(cases) > 1 else _ALONE
+    stop_at = time.monotonic() + seconds
+    while len(rounds) < most_rounds and time.monotonic() < stop_at:
+        rounds.append([_trial(case, size, url) for case in cases])
+    return [
+        Figures(
+            statistics.median(trial.wall_ms for trial in trials),
+            statistics.median(trial.cpu_ms for trial in trials),
+            _peak_mb(case, size, url) if case.memory else None,
+        )
+        for case, trials in zip(cases, zip(*rounds, strict=True), strict=True)
+    ]
+
+
+def _peak_mb(case: Case, size: int, url: str) -> float:
+    """In a trial of its own, because tracing is slow."""
+    tracemalloc.start()
+    try:
+        return _trial(case, size, url).peak_mb
+    finally:
         tracemalloc.stop()
-    return Figures(statistics.median(t.wall_ms for t in trials), statistics.median(t.cpu_ms for t in trials), peak_mb)
 
 
 def _trial(case: Case, size: int, url: str) -> Trial:

@@ -17,7 +17,6 @@ from durable_agent import (
 )
 from durable_agent.testing import ScriptedModel, call
 
-
 pytestmark = pytest.mark.anyio
 
 
