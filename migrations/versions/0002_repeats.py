@@ -89,7 +89,9 @@ def upgrade() -> None:
     _partial_index("runs_held_in_thread", "runs", "thread_key", "thread_key IS NOT NULL AND owner IS NOT NULL")
     _partial_index("runs_stranded", "runs", "id", "stranded = 1")
     is_open = "thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)"
-    _partial_index("runs_open_in_thread", "runs", "thread_key", is_open)
+    _partial_index("runs_open_in_thread", "runs", "thread_key, root_run_id, status", is_open)
+    is_at_top = "thread_key IS NOT NULL AND root_run_id IS NULL"
+    _partial_index("runs_at_top_of_thread", "runs", "thread_key, root_run_id, id", is_at_top)
     _partial_index("runs_due_by_tenant", "runs", "tenant, due_at, id", "due_at IS NOT NULL")
     _partial_index("runs_taken", "runs", "status, agent, kind", "status = 'running' AND due_at IS NULL")
     is_unfinished = "thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)"

@@ -127,6 +127,20 @@ def test_two_children_in_one_reply_need_one_approval_and_pay_once(journal):
 
 
 @on_sqlite
+def test_question_two_levels_down_names_and_wakes_every_run_above_it(journal):
+    gateway = Gateway()
+    tools, ask = [boss(clerk(gateway, needs_approval=True)).as_tool()], call("boss", prompt="Delegate.")
+    question = asked(journal, tools, ask)
+    line = ["run", "run~boss.3", question.run_id]
+
+    assert asked(journal, tools, ask) == question
+    assert journal.evidence(question.id).waiting_runs == line
+    assert [note.data["questions"] for note in journal.notes("run") if note.kind == "paused"] == [[question.id]] * 2
+    journal.resolve(question.id, "approve")
+    assert all(journal.run(run_id).is_due for run_id in line)
+    assert (categories(run(journal, tools, ask)), len(gateway.ledger)) == (["ok"], 1)
+
+
 def test_child_inherits_its_setting_and_stays_out_of_the_threads_history(journal):
     seen = []
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import psycopg
 import pytest
+from crowds import boss_of
 from processes import Child
 from proxy import proxy_to
 from world import (
@@ -206,6 +207,24 @@ def test_answer_that_meets_a_pause_is_not_missed(journal, journal_url, ledger, m
         other.result()
     assert goes_on(journal)
     assert (refund(journal, ledger, options), posted(ledger)) == ("done", ["A"])
+
+
+def ask_two_clerks(url):
+    boss, task = boss_of(2, asks=True)
+    return boss.run_sync(journal=url, run_id="run", **task).output
+
+
+@at_both_moments
+def test_answer_for_a_sleeping_child_that_meets_its_roots_pause_is_not_missed(journal, journal_url, meanwhile, moment):
+    with pytest.raises(RunPausedError) as paused:
+        ask_two_clerks(journal)
+    first, second = paused.value.pending
+    journal.resolve(first.id, "approve")
+    with stopped(moment, "pause", ask_two_clerks, journal_url) as other:
+        meanwhile(other, "resolve", journal.resolve, second.id, "approve")
+        other.result()
+    assert goes_on(journal)
+    assert ask_two_clerks(journal) == "done"
 
 
 @at_both_moments

@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import partial
 from urllib.parse import urlsplit
 
-from durable_agent import Agent, Limits, NotDone, RunWaitingError, ToolContext, WaitFor, Worker, tool
+from durable_agent import Agent, Flow, Limits, NotDone, RunPausedError, ToolContext, WaitFor, Worker, tool, workflow
 from durable_agent.testing import ScriptedModel, call
 
 
@@ -152,26 +152,43 @@ async def ask_questions(journal, count):
     return agent
 
 
-async def wake_sub_agents_one_by_one(journal, count, metadata=None):
-    """One reply starts that many sub-agents, which all wait. The run is resumed after each one's result."""
+def boss_of(count, *, asks=False, maps=False):
+    """Returns a run that starts that many sub-agents at once, and the keywords that start it.
 
-    @tool(side_effect=False)
-    async def hear() -> WaitFor:
+    Each sub-agent waits for a result, or `asks` for an approval. The run is an agent's, or a workflow's that `maps`.
+    """
+
+    @tool(side_effect=False, needs_approval=asks)
+    async def hear() -> str | WaitFor:
         """Wait for news."""
-        return WaitFor("news")
+        return "Here it is." if asks else WaitFor("news")
 
     clerk = Agent(name="clerk", model=ScriptedModel([call("hear"), "done"]), tools=[hear])
-    script = [[call("clerk", prompt=f"Task {n}.") for n in range(count)], "done"]
-    boss = Agent(name="boss", model=ScriptedModel(script), tools=[clerk.as_tool()], limits=Limits(max_steps=None))
+    tasks, limits = {n: f"Task {n}." for n in range(count)}, Limits(max_steps=None)
+
+    @workflow(limits=limits)
+    async def boss(flow: Flow) -> None:
+        await flow.map("ask", clerk, tasks)
+
+    if maps:
+        return boss, {"args": {}}
+    script = [[call("clerk", prompt=task) for task in tasks.values()], "done"]
+    return Agent(name="boss", model=ScriptedModel(script), tools=[clerk.as_tool()], limits=limits), {"prompt": "Help."}
+
+
+async def wake_sub_agents(journal, count, *, asks=False, maps=False, at_once=1, **keywords):
+    """Give the sub-agents of `boss_of` what they wait for, and resume the run after each `at_once` of them."""
+    boss, task = boss_of(count, asks=asks, maps=maps)
     resume = partial(boss.run, run_id="boss", journal=journal)
-    with suppress(RunWaitingError):
-        await resume(prompt="Help.", metadata=metadata)
-    waits = journal.waits("boss")
-    assert len(waits) == count
-    for wait in waits:
-        assert journal.deliver(wait.run_id, "news", "Here it is.")
-        with suppress(RunWaitingError):
-            await resume()
+    with suppress(RunPausedError):
+        await resume(**task, **keywords)
+    awaited = journal.pending("boss") if asks else journal.waits("boss")
+    assert len(awaited) == count
+    for number, each in enumerate(awaited, 1):
+        assert journal.resolve(each.id, "approve") if asks else journal.deliver(each.run_id, "news", "Here it is.")
+        if number % at_once == 0:
+            with suppress(RunPausedError):
+                await resume()
     assert journal.run("boss").status == "completed"
 
 

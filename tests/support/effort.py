@@ -1,5 +1,7 @@
 """How hard the database works for a journal's reads, as a count that does not depend on the machine's speed."""
 
+from functools import partial
+
 from durable_agent.journal.storage.store import Store
 
 _ROWS_READ = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
@@ -13,6 +15,10 @@ class Effort:
         self.spent = 0
         read, counted = Store.read, self._on_sqlite if database == "sqlite" else self._on_postgres
         monkeypatch.setattr(Store, "read", lambda store, *args: read(store, counted, *args))
+
+    def counting(self, query):
+        """The same query, counted also when a commit makes it. That works only on SQLite."""
+        return lambda db, *args, **keywords: self._on_sqlite(db, partial(query, **keywords), *args)
 
     def _on_sqlite(self, db, query, *args):
         def tick():

@@ -20,7 +20,9 @@ from proxy import proxy_to
 from world import PATIENCE, Gate
 
 from durable_agent import Agent, Journal, NotAppliedError, OpenAIChat, Retry, ToolContext, Worker, tool
-from durable_agent.journal.queries import announcements, feed, schedule
+from durable_agent.journal.queries import announcements, feed, history, schedule
+from durable_agent.journal.storage.postgres.link import PostgresLink
+from durable_agent.journal.storage.sqlite.link import SQLiteLink
 from durable_agent.testing import ScriptedModel, call
 from durable_agent.worker import dispatcher, paging
 
@@ -471,15 +473,51 @@ async def test_new_question_is_announced_before_old_ones_that_fail_and_all_are_o
 # Sub-agents
 
 
-async def test_result_for_one_sub_agent_leaves_no_notes_in_those_that_wait_on(journal, journal_url):
-    await crowds.wake_sub_agents_one_by_one(journal, 25)
+under_both_drivers = pytest.mark.parametrize("maps", [False, True], ids=["agent", "map"])
+
+
+@under_both_drivers
+async def test_result_for_one_sub_agent_leaves_no_notes_in_those_that_wait_on(journal, journal_url, maps):
+    await crowds.wake_sub_agents(journal, 25, maps=maps)
     # For each result: the sub-agent's pause, resume and end, and the root's resume and pause.
     assert crowds.notes_in(journal_url) <= 6 * 25
 
 
+@under_both_drivers
+@pytest.mark.parametrize("asks", [False, True], ids=["results", "approvals"])
+async def test_news_for_one_sub_agent_writes_no_row_for_those_that_wait_on(journal, monkeypatch, maps, asks):
+    written = []
+
+    def counting(save):
+        def count_and_save(self, locks, assumed, changes):
+            written.extend(len(rows) for _, rows in changes)
+            save(self, locks, assumed, changes)
+
+        return count_and_save
+
+    for link in (SQLiteLink, PostgresLink):
+        monkeypatch.setattr(link, "save", counting(link.save))
+    await crowds.wake_sub_agents(journal, 50, maps=maps, asks=asks)
+    assert sum(written) < 50 * 50
+
+
+@pytest.mark.only_on("sqlite")
+@under_both_drivers
+async def test_sub_agent_in_a_thread_starts_without_reading_through_its_siblings(tmp_path, effort, monkeypatch, maps):
+    for query in ("unseen_by", "later_in_thread"):
+        monkeypatch.setattr(history, query, effort.counting(getattr(history, query)))
+    spent = []
+    for count in (20, 200):
+        before = effort.spent
+        with Journal(tmp_path / f"{count}.db") as journal:
+            await crowds.wake_sub_agents(journal, count, maps=maps, at_once=count, thread_id="chat")
+        spent.append(effort.spent - before)
+    assert spent[1] < 12 * spent[0]
+
+
 async def test_metadata_is_stored_once_for_a_tree_and_seen_in_all_of_it(journal, journal_url):
     metadata = {"order": "x" * 2000}
-    await crowds.wake_sub_agents_one_by_one(journal, 5, metadata)
+    await crowds.wake_sub_agents(journal, 5, metadata=metadata)
     assert [branch.run.metadata for branch in journal.tree("boss")] == [metadata] * 6
     assert crowds.sql(journal_url, "SELECT sum(length(metadata)) FROM runs")[0][0] < 2 * 2000
 

@@ -107,8 +107,13 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
     question, row = lookups.question(db, question_id, tenant)
     failures = _notes(db, row.run_id, "kind = 'attempt-failed'")
     waiting = db.all(
-        f"""SELECT run_id FROM runs WHERE run_id IN (SELECT run_id FROM waiters WHERE question_id = :id)
-        AND {lookups.of_tenant(tenant)} ORDER BY id""",
+        f"""WITH RECURSIVE held (run_id) AS (
+            SELECT run_id FROM waiters WHERE question_id = :id
+            UNION SELECT parent.run_id FROM held JOIN runs r ON r.run_id = held.run_id
+                JOIN runs parent ON parent.run_id = r.parent_run_id
+                WHERE r.status = 'paused' AND parent.status = 'paused')
+        SELECT run_id FROM runs WHERE run_id IN (SELECT run_id FROM held)
+            AND {lookups.of_tenant(tenant)} ORDER BY id""",
         id=question_id,
         **lookups.bind_tenant(tenant),
     )

@@ -137,7 +137,7 @@ def _left_open(db: Db, call: CallEntry) -> CallEntry:
 
 def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
     """The calls, in the thread of this root or else in its tree, that a run's model is not shown as finished."""
-    where = "r.thread_key = :key" if root.thread_key else f"r.run_id IN ({TREE})"
+    candidates = _open_in_thread(root) if root.thread_key else TREE
     # Nobody has heard what a sub-agent that never answered has done, so its finished effects count too.
     is_unheard = "r.kind = 'sub-agent' AND r.status <> 'completed'"
     found = db.rows(
@@ -145,7 +145,8 @@ def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
         f"""FROM runs r JOIN runs top ON top.run_id = coalesce(r.root_run_id, r.run_id)
         JOIN entries e ON e.run_id = r.run_id
             AND e.seq > CASE WHEN r.has_unknown = 1 OR {is_unheard} THEN 0 ELSE r.reply_seq END
-        WHERE {where} AND (r.status <> 'completed' OR r.has_unknown = 1) AND e.kind = 'tool'
+        WHERE r.run_id IN ({candidates}) AND (r.status <> 'completed' OR r.has_unknown = 1) AND e.kind = 'tool'
+            AND (top.run_id <> :run_id OR r.status = 'cancelled' OR r.has_unknown = 1)
             AND (e.category IS NULL OR e.category = 'unknown' OR e.work IS NOT NULL AND {is_unheard})
         ORDER BY r.id, e.seq""",
         key=root.thread_key,
@@ -167,12 +168,26 @@ def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
     return unseen
 
 
+def _open_in_thread(root: Run) -> str:
+    """The SQL for the runs of the thread that may have an unseen call.
+
+    Each sub-agent asks for them, so each part is a range of the index that leaves out its thousands of siblings.
+    """
+    own = "root_run_id = :run_id" + ("" if root.has_unknown else " AND status = 'cancelled'")
+    return " UNION ALL ".join(
+        f"SELECT run_id FROM runs WHERE thread_key = :key AND (status <> 'completed' OR has_unknown = 1) AND {part}"
+        for part in ("root_run_id IS NULL", "root_run_id < :run_id", "root_run_id > :run_id", own)
+    )
+
+
 def later_in_thread(db: Db, root: Run) -> list[Unseen]:
     """A run that is resumed does not see what the thread's later runs have done meanwhile."""
     found = db.all(
-        f"""SELECT e.run_id, e.seq, e.tool FROM runs r JOIN entries e ON e.run_id = r.run_id
-        WHERE r.thread_key = :key AND r.id > {_POSITION} AND r.kind <> 'tool' AND e.kind = 'tool'
-            AND (r.root_run_id IS NULL OR (SELECT id FROM runs WHERE run_id = r.root_run_id) > {_POSITION})
+        f"""WITH RECURSIVE later (run_id) AS (
+            SELECT run_id FROM runs WHERE thread_key = :key AND root_run_id IS NULL AND id > {_POSITION}
+            UNION ALL SELECT r.run_id FROM runs r JOIN later ON r.parent_run_id = later.run_id)
+        SELECT e.run_id, e.seq, e.tool FROM runs r JOIN entries e ON e.run_id = r.run_id
+        WHERE r.run_id IN (SELECT run_id FROM later) AND r.kind <> 'tool' AND e.kind = 'tool'
             AND (e.work IS NOT NULL OR e.category IS NULL) ORDER BY r.id, e.seq""",
         key=root.thread_key,
         run_id=root.run_id,

@@ -191,6 +191,7 @@ CREATE INDEX open_doubts ON questions (work) WHERE decision IS NULL AND reason =
 CREATE INDEX questions_by_call ON questions (run_id, seq);
 CREATE INDEX questions_to_announce ON questions (id) WHERE decision IS NULL AND announced = 0;
 CREATE INDEX releases_by_run ON releases (run_id);
+CREATE INDEX runs_at_top_of_thread ON runs (thread_key, root_run_id, id) WHERE thread_key IS NOT NULL AND root_run_id IS NULL;
 CREATE INDEX runs_by_due_at ON runs (due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent_run_id) WHERE parent_run_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_run_id ON runs (run_id);
@@ -199,7 +200,7 @@ CREATE INDEX runs_by_thread ON runs (thread_key, id) WHERE thread_key IS NOT NUL
 CREATE INDEX runs_due_at_once ON runs (due_at) WHERE due_at_once = 1 AND due_at IS NOT NULL;
 CREATE INDEX runs_due_by_tenant ON runs (tenant, due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX runs_held_in_thread ON runs (thread_key) WHERE thread_key IS NOT NULL AND owner IS NOT NULL;
-CREATE INDEX runs_open_in_thread ON runs (thread_key) WHERE thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1);
+CREATE INDEX runs_open_in_thread ON runs (thread_key, root_run_id, status) WHERE thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1);
 CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;
 CREATE INDEX runs_taken ON runs (status, agent, kind) WHERE status = 'running' AND due_at IS NULL;
 CREATE INDEX runs_unfinished_in_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL);

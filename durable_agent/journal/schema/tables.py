@@ -82,6 +82,13 @@ runs = Table(
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
     _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
+    _index(
+        "runs_at_top_of_thread",
+        "thread_key",
+        "root_run_id",  # It is always NULL here, but SQLite would otherwise prefer `runs_by_thread`.
+        "id",
+        where="thread_key IS NOT NULL AND root_run_id IS NULL",
+    ),
     _index("runs_held_in_thread", "thread_key", where="thread_key IS NOT NULL AND owner IS NOT NULL"),
     _index("runs_due_at_once", "due_at", where="due_at_once = 1 AND due_at IS NOT NULL"),
     _index("runs_due_by_tenant", "tenant", "due_at", "id", where="due_at IS NOT NULL"),
@@ -96,6 +103,8 @@ runs = Table(
     _index(
         "runs_open_in_thread",
         "thread_key",
+        "root_run_id",
+        "status",
         where="thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)",
     ),
 )
@@ -232,7 +241,8 @@ questions = Table(
     sqlite_autoincrement=True,
 )
 
-# Which calls wait on a question: the one that it is about, and the equal calls that share its doubt.
+# Which calls wait on a question: the one that it is about, and the equal calls that share its doubt. The call
+# of a sub-agent has no row for its child's questions, which would be written anew at every resume.
 waiters = Table(
     "waiters",
     metadata,

@@ -1,13 +1,14 @@
 """Pausing a run whose calls cannot go on, unless news for one of them has come meanwhile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from durable_agent import clock
 from durable_agent.entries import CallEntry
 from durable_agent.errors import RunPausedError
 from durable_agent.journal.queries import lookups
-from durable_agent.journal.schema.rows import QUESTIONS, WAITERS_OF_RUN, WAITS
+from durable_agent.journal.schema.rows import CHILDREN, QUESTIONS, WAITERS_OF_RUN, WAITS, QuestionRow, Run
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.transaction import Transaction
@@ -41,14 +42,15 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | lis
     run, dues = entries.fence(tx, tenure), _dues(tx, tenure.run_id, stuck)
     if news := [seq for seq, due in dues.items() if due == _NEWS]:
         return news
-    awaited = questions.awaited_by(tx, run.run_id)
-    ids = [question.id for question in awaited]
+    calls = [entries.call_at(tx, CallRef(run.run_id, how.seq)) for how in stuck]
+    children = [entries.run_of(tx, str(call.child)) for call, how in zip(calls, stuck, strict=True) if how.delegated]
+    awaited = _awaited(tx, run, children)
+    ids = sorted({question.id for question in awaited})
     # New code may be able to settle a doubt, and no news comes from a run that a tool has started in another journal.
-    is_asleep = all(question.reason != "unknown-outcome" for question in awaited) and all(
-        entries.run_of(tx, str(entries.call_at(tx, CallRef(run.run_id, how.seq)).child)).asleep
-        if how.delegated
-        else not how.nested
-        for how in stuck
+    is_asleep = (
+        all(question.reason != "unknown-outcome" for question in awaited)
+        and all(how.delegated or not how.nested for how in stuck)
+        and all(child.asleep for child in children)
     )
     tx.update(run, asleep=int(is_asleep))
     runs.let_go(tx, run, "paused", None, questions=ids)
@@ -68,6 +70,16 @@ def with_news(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> list[i
     return [seq for seq, due in _dues(tx, entries.fence(tx, tenure).run_id, stuck).items() if due == _NEWS]
 
 
+def _awaited(tx: Transaction, run: Run, children: Iterable[Run]) -> list[QuestionRow]:
+    """The open questions of the run, and those of these children and of the paused runs below them."""
+
+    def below(child: Run) -> list[QuestionRow]:
+        paused = (member for member in tx.find(CHILDREN, child.run_id) if member.status == "paused")
+        return _awaited(tx, child, paused)
+
+    return [*chain.from_iterable(tx.each(children, below)), *questions.awaited_by(tx, run.run_id)]
+
+
 def _dues(tx: Transaction, run_id: str, stuck: Sequence[Stuck]) -> dict[int, str | None]:
     still_open = {question.id for question in questions.awaited_by(tx, run_id)}
     asking = {waiter.seq for waiter in tx.find(WAITERS_OF_RUN, run_id) if waiter.question_id in still_open}
@@ -80,11 +92,7 @@ def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str 
     """When the call can go on without anybody's answer, if that is known. `asking` calls wait on an open question."""
     if how.delegated:
         child = entries.run_of(tx, str(call.child))
-        if child.has_news(tx.stamp):
-            return _NEWS
-        for question in questions.awaited_by(tx, child.run_id):
-            questions.wait_on(tx, call.ref, question.id)
-        return child.due_at
+        return _NEWS if child.has_news(tx.stamp) else child.due_at
     if how.parked:
         wait = tx.get(WAITS, call.ref)
         return _NEWS if not wait or waits.outcome(tx, call) else wait.until

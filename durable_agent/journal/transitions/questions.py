@@ -90,11 +90,10 @@ def close(tx: Transaction, ref: CallRef, decision: str = "closed", by: str | Non
 
 
 def wake_waiters(tx: Transaction, question: QuestionRow) -> None:
-    """There is news for the runs that have paused on this question."""
+    """There is news for the runs that have paused on this question, and so for those above them."""
 
     def wake(waiter: Waiter) -> None:
-        run = entries.run_of(tx, waiter.run_id)
-        if run.status == "paused" and tx.get(WAITERS, waiter):
-            family.make_due(tx, run, tx.stamp)
+        if entries.run_of(tx, waiter.run_id).status == "paused" and tx.get(WAITERS, waiter):
+            family.wake(tx, waiter.run_id)
 
     tx.each(tx.find(WAITERS_OF_QUESTION, question.id), wake)
