@@ -159,7 +159,11 @@ class Journal:
     def pending(
         self, run_id: str | None = None, *, limit: int | None = None, after: int | None = None, tenant: Tenant = ...
     ) -> list[Question]:
-        """The open questions, oldest first: all, or those of one run and its sub-agents. `after` is the last id."""
+        """The open questions, oldest first: all, or those of one run and its sub-agents.
+
+        `after` is the last id of the page before. Begin each listing without it, since on PostgreSQL a new question may
+        have a lower id than one that you have seen.
+        """
         _check_ids(run_id=run_id, tenant=tenant)
         _check_limit(limit)
         _check_question("after", 0 if after is None else after)

@@ -3,6 +3,8 @@
 The pager goes round the unannounced questions a page at a time, so a look costs the same however many there are. A call
 that succeeds is followed by the next at once, and one that fails only at the next poll. So a hook that is down gets a
 few calls a second, and not one for each question.
+
+Each round begins again at the lowest id, because on PostgreSQL a question may be committed after one with a higher id.
 """
 
 import asyncio

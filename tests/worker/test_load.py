@@ -470,6 +470,19 @@ async def test_new_question_is_announced_before_old_ones_that_fail_and_all_are_o
     assert Counter(paged) == Counter(["new", *(f"asks-{n}" for n in range(400))])
 
 
+@on_postgres
+async def test_question_that_appears_after_one_with_a_higher_id_is_announced_and_listed(journal, journal_url):
+    draw_from, paged = "SELECT setval(pg_get_serial_sequence('questions', 'id'), {})".format, []
+    agent = paying(forever, needs_approval=True)
+    async with Worker(journal, [agent], on_pause=lambda paused: paged.append(paused.pending[0].id)) as worker:
+        for count, last_id in enumerate((100, 1), 1):
+            crowds.sql(journal_url, draw_from(last_id))
+            await worker.start(run_id=f"asks-{count}", prompt="Pay.")
+            await until(lambda count=count: len(paged) == count)
+    assert paged[0] > paged[1]
+    assert [question.id for question in journal.pending()] == sorted(paged)
+
+
 # Sub-agents
 
 
