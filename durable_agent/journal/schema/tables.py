@@ -74,7 +74,7 @@ runs = Table(
     _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
     _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
     _count("stranded"),  # Some version of the agent could not continue the run.
-    _count("asleep"),  # It has paused, and resuming it cannot change anything until it is due.
+    _count("asleep"),  # Whether its parent may pass it over until it is due. See `transitions/family.py`.
     _count("undoing"),  # It is cancelled, and executes only to undo its effects. See `transitions/undoing.py`.
     _version(),
     Index("runs_by_run_id", "run_id", unique=True),

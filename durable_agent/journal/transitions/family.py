@@ -8,6 +8,13 @@ from durable_agent.journal.schema.rows import CHILDREN, Run
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions.entries import run_of
 
+AWAKE, DOZING, FAST_ASLEEP = 0, 1, 2
+"""What `asleep` says of a paused child that has no news, when its parent is resumed.
+
+One that is awake is resumed too, and the others are passed over. A dozing one is a workflow, awaits an answer, or has
+such a run below it. New code, or an equal call of another run, may have freed it without any news, so `rouse` wakes it.
+"""
+
 
 class Stranger(NamedTuple):
     """A run of another thread, which may be another customer's."""
@@ -58,6 +65,13 @@ def wake(tx: Transaction, run_id: str) -> None:
     for member in (run, *above(tx, run)):
         if member.status == "paused":
             make_due(tx, member, tx.stamp)
+
+
+def rouse(tx: Transaction, root: Run) -> None:
+    """Somebody resumes a paused root that has no news, as after a deploy. Its dozing children are to look again too."""
+    if not (root.parent_run_id or root.has_news(tx.stamp)):
+        dozing = [run for run in tree(tx, root)[1:] if run.status == "paused" and run.asleep == DOZING]
+        tx.each(dozing, lambda run: tx.update(run, asleep=AWAKE))
 
 
 def make_due(tx: Transaction, run: Run, at: str) -> None:

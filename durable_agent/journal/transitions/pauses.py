@@ -47,12 +47,12 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | lis
     awaited = _awaited(tx, run, children)
     ids = sorted({question.id for question in awaited})
     # New code may be able to settle a doubt, and no news comes from a run that a tool has started in another journal.
-    is_asleep = (
-        all(question.reason != "unknown-outcome" for question in awaited)
-        and all(how.delegated or not how.nested for how in stuck)
-        and all(child.asleep for child in children)
-    )
-    tx.update(run, asleep=int(is_asleep))
+    is_in_doubt = any(question.reason == "unknown-outcome" for question in awaited)
+    if is_in_doubt or any(how.nested and not how.delegated for how in stuck):
+        asleep = family.AWAKE
+    else:
+        asleep = family.DOZING if awaited or any(call.step for call in calls) else family.FAST_ASLEEP
+    tx.update(run, asleep=min([asleep, *(child.asleep for child in children)]))
     runs.let_go(tx, run, "paused", None, questions=ids)
     if due_at := min(filter(None, dues.values()), default=None):
         family.make_due(tx, run, due_at)
@@ -77,7 +77,8 @@ def _awaited(tx: Transaction, run: Run, children: Iterable[Run]) -> list[Questio
         paused = (member for member in tx.find(CHILDREN, child.run_id) if member.status == "paused")
         return _awaited(tx, child, paused)
 
-    return [*chain.from_iterable(tx.each(children, below)), *questions.awaited_by(tx, run.run_id)]
+    asking = (child for child in children if child.asleep != family.FAST_ASLEEP)
+    return [*chain.from_iterable(tx.each(asking, below)), *questions.awaited_by(tx, run.run_id)]
 
 
 def _dues(tx: Transaction, run_id: str, stuck: Sequence[Stuck]) -> dict[int, str | None]:
