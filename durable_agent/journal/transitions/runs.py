@@ -114,6 +114,7 @@ def claim(tx: Transaction, spec: RunSpec) -> Claim | Busy:
     if busy := _thread_holder(tx, spec, run.thread_id):
         return busy
     if run.epoch:
+        family.rouse(tx, run)
         questions.stop_waiting(tx, run.run_id)
         after = run.status if run.status != "running" else "queued" if run.due_at else "crashed"
         entries.note(tx, run.run_id, "resumed", owner=tx.owner, after=after)
@@ -167,6 +168,7 @@ def submit(tx: Transaction, spec: RunSpec) -> None:
     elif spec.only_if_due:
         return  # A message that is delivered again asks for no other try.
     elif run.status in ("paused", "failed") or (run.status == "running" and not run.owner):
+        family.rouse(tx, run)
         family.make_due(tx, tx.update(run, agent=spec.agent), tx.stamp)
     elif run.status == "running" and not run.agent:
         tx.update(run, agent=spec.agent)
