@@ -14,8 +14,8 @@ from durable_agent.journal.transitions import calls, pauses
 from durable_agent.journal.transitions.calls import Ruling, Turn
 from durable_agent.journal.transitions.pauses import Stuck
 
-_Batch = Sequence[tuple[Call, Ruling | None]]
-"""Calls that run together, each with its first ruling if the commit of their reply has made one."""
+_Batch = Sequence[tuple[int, Call, Ruling | None]]
+"""Calls that run together, each with its place in the reply, and its first ruling if the reply's commit made one."""
 
 
 class Batches:
@@ -47,7 +47,7 @@ class Batches:
         reply, rulings = await self._session.write(calls.record_reply, self._tenure, turn, plans)
         self._calls, self._counted = [ruling.call for ruling in rulings], set(range(count))
         self._entries += [*reply, *self._calls]
-        await self._finish(list(zip(planned, rulings, strict=False)))
+        await self._finish(list(zip(range(count), planned, rulings, strict=False)))
 
     def _together(self, entries: Sequence[CallEntry], at: int) -> int:
         """How many calls, from this one on, run as one batch."""
@@ -63,31 +63,34 @@ class Batches:
             if not batch and self._calls[at].category:
                 at += 1
                 continue
-            batch = batch or [(await plan(self._setting, entry), None) for entry in self._admit(at)]
-            if blocked := await self._run_batch(at, batch):
-                await self._pause(at, blocked)
+            blocked = await self._run_batch(batch or await self._planned(self._admit(at)))
+            while blocked:
+                news = set(await self._pause(at, blocked))
+                again = await self._planned([seq - self._calls[0].seq for seq in sorted(news)])
+                blocked = [stuck for stuck in blocked if stuck.seq not in news] + await self._run_batch(again)
             batch = ()
 
-    def _admit(self, at: int) -> list[CallEntry]:
+    async def _planned(self, places: list[int]) -> _Batch:
+        return [(n, await plan(self._setting, self._calls[n]), None) for n in places]
+
+    def _admit(self, at: int) -> list[int]:
         """The next batch, as far as the limits allow."""
         budget, admitted = self._setting.budget, []
         for n in range(at, at + self._together(self._calls, at)):
             if n not in self._counted and not budget.take_calls(1):
                 break
             self._counted.add(n)
-            admitted.append(self._calls[n])
+            admitted.append(n)
         if not admitted:
             budget.check_calls()
         return admitted
 
-    async def _run_batch(self, at: int, batch: _Batch) -> list[Stuck]:
-        lives = [
-            see_through(self._setting, call, self._calls[n].seq, ruling) for n, (call, ruling) in enumerate(batch, at)
-        ]
+    async def _run_batch(self, batch: _Batch) -> list[Stuck]:
+        lives = [see_through(self._setting, call, self._calls[n].seq, ruling) for n, call, ruling in batch]
         # One read's failure does not cut off its neighbours: what they have learnt is worth committing.
         ends = [await lives[0]] if len(lives) == 1 else await self._session.gather(list(map(caught, lives)))
         blocked = []
-        for n, end in enumerate(ends, at):
+        for (n, _, _), end in zip(batch, ends, strict=True):
             if isinstance(end, CallEntry):
                 self._calls[n] = self._entries[n - len(self._calls)] = end
                 observing.ended(self._setting, end)
@@ -99,13 +102,13 @@ class Batches:
                 raise end
         return blocked
 
-    async def _pause(self, at: int, blocked: list[Stuck]) -> None:
-        """Returns only if there was news for a call before the pause could be committed."""
+    async def _pause(self, at: int, blocked: list[Stuck]) -> list[int]:
+        """Returns only if there was news before the pause could be committed, with the positions of those calls."""
         waiting = [entry for entry in self._calls[at:] if not entry.category]
         if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
             plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
             await self._session.write(calls.ask_ahead, self._tenure, plans)
-        await pause(self._setting, blocked)
+        return await pause(self._setting, blocked)
 
 
 async def pause(setting: Setting, blocked: list[Stuck]) -> list[int]:
