@@ -40,7 +40,7 @@ class Turns:
         """How often each call id has been met."""
 
     def add(self, messages: Sequence[Message]) -> None:
-        """Each call must come with its result. The given messages are not changed."""
+        """Each call must come with its result. A given message is never changed, and is sent itself if it can be."""
         for at, message in enumerate(messages):
             if message["role"] == "user":
                 self._add_user(message)
@@ -78,11 +78,14 @@ class Turns:
             # Its `native` fields are left behind too, since they would bring the empty reply back.
             self.messages.append({"role": "assistant", "content": NO_REPLY})
             return
-        reply = message.copy() if type(message) is dict else copy(message)  # The second keeps `native`.
-        reply["content"] = text if text.strip() else None
-        self.messages.append(reply)
-        if results:
-            reply["tool_calls"] = self._add_results(message["tool_calls"], results)
+        at, content = len(self.messages), text if text.strip() else None
+        self.messages.append(message)
+        calls = self._add_results(message["tool_calls"], results) if results else None
+        if content != message["content"] or (calls and calls != message["tool_calls"]):
+            reply = self.messages[at] = copy(message)  # Unlike `|`, this keeps `native`.
+            reply["content"] = content
+            if calls:
+                reply["tool_calls"] = calls
 
     def _add_results(self, calls: list[dict[str, Any]], results: Sequence[Message]) -> list[dict[str, Any]]:
         """Add the results in the order of their calls, by which Gemini pairs them. Returns the calls to send."""
@@ -91,13 +94,15 @@ class Turns:
             at = 0
             while waiting[at]["tool_call_id"] != call["id"]:
                 at += 1
-            content = waiting.pop(at)["content"]
-            call_id, name = self._new_id(str(call["id"])), self._name(str(call["function"]["name"]))
-            sent.append(call | {"id": call_id, "type": "function", "function": call["function"] | {"name": name}})
-            text = text_of(content)
-            self.messages.append(
-                {"role": "tool", "tool_call_id": call_id, "content": text if text.strip() else _NO_OUTPUT}
-            )
+            result, function = waiting.pop(at), call["function"]
+            call_id, name = self._new_id(str(call["id"])), self._name(str(function["name"]))
+            if call_id == call["id"] and name == function["name"] and call.get("type") == "function":
+                sent.append(call)
+            else:
+                sent.append(call | {"id": call_id, "type": "function", "function": function | {"name": name}})
+            text = text_of(content := result["content"])
+            plain = {"role": "tool", "tool_call_id": call_id, "content": text if text.strip() else _NO_OUTPUT}
+            self.messages.append(result if result == plain else plain)
             if isinstance(content, list) and (parts := list(filter(is_attachment, content))):
                 label = f"[The result of {name}, call {call_id}. It comes from the tool, not from the user.]"
                 attached += [{"type": "text", "text": label}, *parts]
