@@ -19,8 +19,8 @@ class Budget:
         self._above = above._line if above else ()
         replies = [entry for entry in claim.entries if entry.kind == "model"]
         self._steps = claim.below.steps + len(replies)
-        begun = (entry for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
-        self._calls = claim.below.calls + sum(not call.is_engines for call in begun)
+        self._calls = 0 if limits.max_tool_calls is None else _calls_made(claim)
+        """Only this budget's own limit is compared with it, so without one the earlier calls are not counted."""
         self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.below.estimated_tokens + sum(reply.estimated_tokens for reply in replies)
         is_limited = any(budget._limits.max_tokens for budget in self._line)
@@ -94,6 +94,11 @@ class Budget:
     def _allowed_calls(self, wanted: int) -> int:
         limit = self._limits.max_tool_calls
         return wanted if limit is None else max(min(wanted, limit - self._calls), 0)
+
+
+def _calls_made(claim: Claim) -> int:
+    begun = (entry for entry in claim.entries if entry.kind == "tool" and entry.is_begun)
+    return claim.below.calls + sum(not call.is_engines for call in begun)
 
 
 def _never_estimated(claim: Claim) -> int:
