@@ -36,7 +36,8 @@ def locate(location: Location) -> Name:
         require(not url.query, "journal", "a URL without options, like sqlite:///runs.db", list(url.query))
         location = url.database or ""
     path = os.fspath(location)
-    if re.search(r"(^|\s)(password|dbname)\s*=|^postgres(ql)?(\+\w+)?:", path):
+    # Few paths have either sign, and the others spare each new process the compiling of the pattern.
+    if ("=" in path or ":" in path) and re.search(r"(^|\s)(password|dbname)\s*=|^postgres(ql)?(\+\w+)?:", path):
         # Taken for a file's name, it would make a new journal that knows of no effect.
         raise InvalidInputError(_BAD_URL)
     on_disk = path.strip() and path != ":memory:" and "\0" not in path

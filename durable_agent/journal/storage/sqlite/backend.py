@@ -265,8 +265,10 @@ class SQLite(Backend):
         return revision
 
     def _revision_in(self, db: Db) -> str | None:
-        # The file may also hold an application's tables, unless one has a name that the journal needs.
-        tables = {name.lower() for (name,) in db.all("SELECT name FROM sqlite_master")} & formats.sqlite_names()
+        tables = {name.lower() for (name,) in db.all("SELECT name FROM sqlite_master")}
+        if formats.VERSION_TABLE not in tables:
+            # The file may also hold an application's tables, unless one has a name that the journal needs.
+            tables &= formats.sqlite_names()
         return versions.revision_of(db, tables, self.location)
 
     def _check_place(self) -> None:
