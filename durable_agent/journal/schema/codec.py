@@ -78,12 +78,19 @@ class Table(Generic[R]):
             values[self._positions[field]] = value
         return tuple.__new__(self.row, values)
 
-    def only(self, *fields: str) -> Source[R]:
-        """The same rows with None in all other fields, for a query that reads many and needs little of each."""
-        # The last value stands in for each field that was left out.
-        pick = itemgetter(*(fields.index(field) if field in fields else -1 for field in self.fields))
+    def only(self, *fields: str, **known: Any) -> Source[R]:
+        """The same rows with None in all other fields, for a query that reads many and needs little of each.
+
+        A field that is the same in every row can be given as `known`, and is then not read either.
+        """
         selected = [f"{self.alias}.{self.column(field)}" for field in fields]
-        return _Selection([*selected, "NULL"], lambda values: self.decode(pick(values)))
+        return _Selection(selected, self.reader(selected, **known))
+
+    def reader(self, selected: Sequence[str], **known: Any) -> Callable[[Sequence[Any]], R]:
+        """Makes a row from the values of these columns. Any other field is `known`, or else None."""
+        names, rest = [*selected, *(f"{self.alias}.{self.column(field)}" for field in known)], (*known.values(), None)
+        pick = itemgetter(*(names.index(name) if name in names else -1 for name in self.selected))
+        return lambda values: self.decode(pick((*values, *rest)))
 
     def without(self, *fields: str) -> Source[R]:
         return self.only(*(field for field in self.fields if field not in fields))
@@ -145,17 +152,13 @@ class _Selection(NamedTuple):
     decode: Callable[[Sequence[Any]], Any]
 
 
-def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any]) -> Source[Any]:
+def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any], without: Sequence[str] = ()) -> Source[Any]:
     """For a table that holds several types of row, which its `kind` column tells apart."""
     tables = (*kinds.values(), otherwise)
-    selected = list(dict.fromkeys([f"{otherwise.alias}.kind", *(name for each in tables for name in each.selected)]))
-    readers = {table: (table.decode, itemgetter(*map(selected.index, table.selected))) for table in tables}
-
-    def decode(values: Sequence[Any]) -> Any:
-        make, pick = readers[kinds.get(values[0], otherwise)]
-        return make(pick(values))
-
-    return _Selection(selected, decode)
+    names = (name for table in tables for name in table.without(*without).selected)
+    selected = list(dict.fromkeys([f"{otherwise.alias}.kind", *names]))
+    readers, read_other = {kind: table.reader(selected) for kind, table in kinds.items()}, otherwise.reader(selected)
+    return _Selection(selected, lambda values: readers.get(values[0], read_other)(values))
 
 
 def values(*expressions: str) -> Source[tuple[Any, ...]]:
