@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from decimal import Decimal
+from operator import attrgetter
 from typing import NamedTuple
 
 from durable_agent import transcript
 from durable_agent.entries import CallEntry, Entry, Unseen, usage
 from durable_agent.journal.queries.lookups import TREE
 from durable_agent.journal.schema import codec
-from durable_agent.journal.schema.rows import CALLS, EFFECTS, ENTRIES, IS_HISTORY, RUNS, Run
+from durable_agent.journal.schema.rows import CALLS, EFFECTS, ENTRIES, IS_HISTORY, NOTES, PROMPTS, REPLIES, RUNS, Run
 from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Usage
 
@@ -17,6 +18,13 @@ _UNDONE = {
     "undone": "has since been undone, so it no longer holds",
     "unknown": "may since have been undone; nobody can tell",
 }
+_ENDED_CALLS = CALLS.only(
+    *("seq", "tool", "args", "secrets", "call_id", "step", "effect", "child", "attempts", "undo", "undoes"),
+    *("category", "content", "format", "result_at", "data", "original_run_id", "original_seq"),
+    kind="tool",
+)
+"""What a model's history, its digest, the budget and the run's result take from a call."""
+_NOT_CALLS = codec.one_of({"prompt": PROMPTS, "model": REPLIES}, NOTES, without=("run_id", "started_at", "duration_ms"))
 _UNSEEN = codec.joined(
     CALLS.only("run_id", "seq", "tool", "category", "content", "waiting"),
     RUNS.only("run_id", "root_run_id", "status", "owner"),
@@ -34,6 +42,20 @@ class Spent(NamedTuple):
 
 def entries(db: Db, run_id: str) -> list[Entry]:
     return db.rows(ENTRIES, f"FROM entries e WHERE e.run_id = :run_id AND {IS_HISTORY} ORDER BY e.seq", run_id=run_id)
+
+
+def for_model(db: Db, run: Run) -> list[Entry]:
+    """The `entries` that an agent's loop continues from. Only the calls of the last reply are read whole.
+
+    No other call can be open, and reading a long run costs time for each column of each row, even an empty one.
+    """
+    of_run = "FROM entries e WHERE e.run_id = :run_id"
+    queries = [
+        (_NOT_CALLS, f"{of_run} AND e.kind <> 'tool' AND {IS_HISTORY}"),
+        (_ENDED_CALLS, f"{of_run} AND e.kind = 'tool' AND e.seq < :reply_seq"),
+        (CALLS, f"{of_run} AND e.kind = 'tool' AND e.seq >= :reply_seq"),
+    ]
+    return sorted(db.rows_of_all(queries, run_id=run.run_id, reply_seq=run.reply_seq), key=attrgetter("seq"))
 
 
 def prompts_and_calls(db: Db, run_ids: Sequence[str]) -> dict[str, list[Entry]]:

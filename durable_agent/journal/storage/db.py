@@ -68,7 +68,11 @@ class Db(ABC):
 
     def rows(self, source: Source[T], rest: str, /, **params: Any) -> list[T]:
         """The only way to read content. `rest` is the query from its FROM on."""
-        return list(map(source.decode, self.all(f"SELECT {', '.join(source.selected)} {rest}", **params)))
+        return list(map(source.decode, self.all(select(source, rest), **params)))
+
+    def rows_of_all(self, queries: Sequence[tuple[Source[T], str]], /, **params: Any) -> list[T]:
+        """The `rows` of several queries in one list. On a server they share a round trip."""
+        return [row for source, rest in queries for row in self.rows(source, rest, **params)]
 
     def follow_indexes(self) -> None:  # noqa: B027
         """For the rest of this read, take rows in the order of an index instead of sorting them. SQLite does anyway."""
@@ -101,6 +105,10 @@ class Connection(Db):
     def close(self) -> None:
         self.cursor.close()
         self._connection.close()
+
+
+def select(source: Source[Any], rest: str) -> str:
+    return f"SELECT {', '.join(source.selected)} {rest}"
 
 
 def positional(sql: str, params: dict[str, Any], numbered: bool) -> tuple[str, Values]:

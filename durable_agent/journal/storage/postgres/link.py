@@ -8,10 +8,11 @@ them, and keeps the verdict in a setting that lasts for the transaction. Every w
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
-from durable_agent.journal.schema.codec import Lookup, Shape
+from durable_agent.journal.schema.codec import Lookup, Shape, Source
 from durable_agent.journal.storage.db import (
     Assumed,
     Backend,
@@ -23,6 +24,7 @@ from durable_agent.journal.storage.db import (
     Stale,
     Wanted,
     positional,
+    select,
 )
 from durable_agent.journal.storage.postgres.pipeline import Answer, Pipeline
 from durable_agent.journal.storage.postgres.sessions import (
@@ -37,6 +39,7 @@ from durable_agent.text import to_json
 
 _IS_SOUND = "current_setting('durable_agent.sound') = 'true'"
 _COMMITS_PER_PLAN = 64
+T = TypeVar("T")
 
 
 class Queries(Db):
@@ -54,6 +57,12 @@ class Queries(Db):
         if not self._answers[asked].has_come:
             raise Missing
         return self._answers[asked].rows()
+
+    def rows_of_all(self, queries: Sequence[tuple[Source[T], str]], /, **params: Any) -> list[T]:
+        for source, rest in queries:
+            with suppress(Missing):  # The first that is missing must not keep the others from being sent.
+                self.all(select(source, rest), **params)
+        return super().rows_of_all(queries, **params)
 
 
 class PostgresLink:
