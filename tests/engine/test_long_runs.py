@@ -5,9 +5,20 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from pydantic import SecretStr
 from world import BY_ORDER, REFUND, Gateway, Listener, asked, crash, die, run
 
-from durable_agent import Agent, ContextOverflowError, LimitExceededError, Limits, Reply, Usage, tool
+from durable_agent import (
+    Agent,
+    Attachment,
+    ContextOverflowError,
+    LimitExceededError,
+    Limits,
+    ModelError,
+    Reply,
+    Usage,
+    tool,
+)
 from durable_agent.cli import main
 from durable_agent.testing import ScriptedModel, call
 
@@ -91,6 +102,30 @@ def test_resume_after_sigkill_sees_the_same_compacted_history(journal_url, tmp_p
     model = Listener(lambda request: "done")
     run(journal_url, model=model)
     assert model.requests[0].messages == json.loads((tmp_path / "seen.json").read_text())
+
+
+def test_resumed_run_tells_as_much_of_its_earlier_calls_as_a_replay_and_a_later_run_do(journal):
+    @tool
+    def unlock(word: SecretStr) -> dict[str, bool]:
+        return {"open": True}
+
+    @tool(side_effect=False)
+    def photo() -> Attachment:
+        return Attachment(b"png", "image/png")
+
+    clerk = Agent(name="clerk", model=ScriptedModel(["Filed."])).as_tool("Files a case.")
+    tools = [Gateway().refund_tool(**BY_ORDER), unlock, photo, clerk, read]
+    script = [REFUND, REFUND, call("unlock", word="sesame"), call("photo"), call("clerk", prompt="File it.")]
+    script += [call("read", size=1500)] * 8
+    with pytest.raises(ModelError):
+        run(journal, tools, model=Listener([*script, ModelError("Down.")]), thread_id="chat")
+    result = run(journal, tools, model=(resumed := Window([*script, "done"], 9000)), thread_id="chat")
+    run(journal, run_id="next", model=(later := Listener(["ok"])), thread_id="chat", prompt="More.")
+
+    assert [outcome.category for outcome in result.calls] == ["ok"] * len(script)
+    assert result == run(journal, tools, thread_id="chat")
+    assert "left out to fit" in told(resumed)
+    assert later.requests[0].messages[:-2] == resumed.requests[-1].messages
 
 
 def test_later_runs_of_a_thread_inherit_the_compaction(journal):

@@ -143,7 +143,8 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
     )
 
     def with_past(db: Db) -> Claim:
-        found = claimed.entries or history.entries(db, run.run_id)
+        is_loop = spec.has_model and not run.undoing
+        found = claimed.entries or (history.for_model(db, run) if is_loop else history.entries(db, run.run_id))
         below, unseen = history.spent_below(db, run.run_id, found), list(spec.unseen)
         if run.thread_key or root.has_unknown or below.steps:
             others = history.unseen_by(db, root, has_model=spec.has_model)
