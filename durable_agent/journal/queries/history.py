@@ -19,11 +19,11 @@ _UNDONE = {
     "unknown": "may since have been undone; nobody can tell",
 }
 _ENDED_CALLS = CALLS.only(
-    *("seq", "tool", "args", "secrets", "call_id", "step", "effect", "child", "attempts", "undo", "undoes"),
+    *("seq", "tool", "args", "secrets", "call_id", "effect", "child", "attempts"),
     *("category", "content", "format", "result_at", "data", "original_run_id", "original_seq"),
     kind="tool",
 )
-"""What a model's history, its digest, the budget and the run's result take from a call."""
+"""What a model's history, its digest, the budget and the run's result take from a call that a model made."""
 _NOT_CALLS = codec.one_of({"prompt": PROMPTS, "model": REPLIES}, NOTES, without=("run_id", "started_at", "duration_ms"))
 _UNSEEN = codec.joined(
     CALLS.only("run_id", "seq", "tool", "category", "content", "waiting"),
