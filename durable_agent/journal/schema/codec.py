@@ -90,7 +90,8 @@ class Table(Generic[R]):
         """Makes a row from the values of these columns. Any other field is `known`, or else None."""
         names, rest = [*selected, *(f"{self.alias}.{self.column(field)}" for field in known)], (*known.values(), None)
         pick = itemgetter(*(names.index(name) if name in names else -1 for name in self.selected))
-        return lambda values: self.decode(pick((*values, *rest)))
+        row, make = self.row, tuple.__new__
+        return lambda values: make(row, pick(tuple(values) + rest))
 
     def without(self, *fields: str) -> Source[R]:
         return self.only(*(field for field in self.fields if field not in fields))
