@@ -58,8 +58,8 @@ class Batches:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._memory: Memory = {}
-        self._wary = 0
-        """For this many commits, no search is assumed to find nothing."""
+        self._wary = 1
+        """For this many commits, no search is assumed to find nothing. A new process often starts with a resume."""
 
     def commit(self, jobs: Sequence[Job]) -> None:
         """A job that is left with `Locked` has changed nothing, and is to be tried again."""
