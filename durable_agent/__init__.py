@@ -51,17 +51,19 @@ if TYPE_CHECKING:
     from durable_agent.models.fallback import FallbackModel
     from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
     from durable_agent.models.responses import OpenAIResponses
+    from durable_agent.tools.ask_user import ask_user
     from durable_agent.tools.context import Done, NotDone, ToolContext
     from durable_agent.tools.definition import Tool, tool
     from durable_agent.tools.receipts import receipts_table
     from durable_agent.tools.retry import Retry
-    from durable_agent.tools.waits import WaitFor, WaitUntil
+    from durable_agent.tools.waits import Ask, WaitFor, WaitUntil
     from durable_agent.worker.api import RunHandle, Worker
     from durable_agent.workflows import Workflow, workflow
 
 __all__ = [
     "Agent",
     "ApprovalRequiredError",
+    "Ask",
     "Attachment",
     "CodeChangedError",
     "ConsolePrinter",
@@ -112,6 +114,7 @@ __all__ = [
     "WaitUntil",
     "Worker",
     "Workflow",
+    "ask_user",
     "events",
     "receipts_table",
     "run_durable",
@@ -128,7 +131,8 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 _ON_FIRST_USE = {
     "direct": ("run_tool", "run_tool_sync"),
     "tools.receipts": ("receipts_table",),
-    "tools.waits": ("WaitFor", "WaitUntil"),
+    "tools.waits": ("Ask", "WaitFor", "WaitUntil"),
+    "tools.ask_user": ("ask_user",),
     "agent": ("Agent", "run_durable", "run_durable_sync"),
     "flow": ("Flow",),
     "workflows": ("Workflow", "workflow"),

@@ -47,6 +47,12 @@ class CallState:
     has_backed_off: bool = False
     is_unwanted: bool = False
     """It is about to be undone, so only its doubt is to be settled."""
+    planned_for: str | None = None
+    """The arguments that all this is about. A person may change the call's own meanwhile."""
+    secrets: str | None = None
+    """Where a person's arguments have a declared secret."""
+    has_begun: bool = False
+    """It is a read that was started before it was journaled."""
 
 
 class Facts(NamedTuple):
@@ -73,6 +79,11 @@ class Facts(NamedTuple):
     """The undo tool has been called directly for the effect, so a duplicate may be wanted."""
     has_undo_concern: bool = False
     """The call is an undo, and there is a reason to hesitate that no person has seen yet."""
+    is_edited: bool = False
+    """A person has changed its arguments."""
+    has_message: bool = False
+    """A user has sent a message that the model has not read."""
+    was_attempted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,20 +153,40 @@ class Strand:
 
 
 @dataclass(frozen=True, slots=True)
+class AskAgain:
+    """The arguments that a person has given cannot be used."""
+
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class PlanAgain:
+    """A person has changed the arguments since the call was planned."""
+
+
+@dataclass(frozen=True, slots=True)
 class Park:
     pass
 
 
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
 Settling = AskProvider | CheckReceipt | ClearDoubt
-Action = Park | Attempt | BackOff | WaitForOriginal | Settling | Asking | Reuse | Report | Strand
+Action = Park | Attempt | BackOff | WaitForOriginal | Settling | Asking | Reuse | Report | Strand | AskAgain | PlanAgain
 
 GIVEN_UP = Report("unknown", entries.GIVEN_UP)
 UNWANTED = Report("not-run", "This call was stopped so that the work before it could be undone. It has had no effect.")
+OVERTAKEN = Report("not-run", f"{entries.OVERTAKEN} this call was not run. Ask for it again if it is still wanted.")
 
 
 def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
     """The next action for a call that has no outcome yet. A read has no `effect`."""
+    action = _next(rules, call, facts, effect, now)
+    # While a message is unread, a call may still end, or settle an attempt that it has made. Nothing new may begin.
+    may_go_on = isinstance(action, Reuse | Report) or (facts.was_attempted and effect and effect.unsettled)
+    return OVERTAKEN if facts.has_message and not may_go_on else action
+
+
+def _next(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
     if call.is_unwanted and not (effect and effect.unsettled):
         return UNWANTED
     # An open question binds, whatever the code now says. Only for a duplicate is there nothing left to decide.
@@ -183,6 +214,8 @@ def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, n
         reuses = rules.on_repeat == "reuse" or (rules.on_repeat == "reuse-in-run" and facts.done_in_this_run)
         if effect.done_by and reuses and not facts.may_be_undone:
             return Reuse(effect.done_by)
+    if call.defect and facts.is_edited and call.defect.category != "unknown-tool":
+        return AskAgain(call.defect.message)
     if call.defect:
         return Strand(call.defect.message) if facts.was_answered else Report(call.defect.category, call.defect.message)
     if call.failure and call.failure_was_own:

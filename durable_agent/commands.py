@@ -41,7 +41,7 @@ def answers(question: Question, journal_flag: str) -> list[Step]:
     return [
         (
             meaning.capitalize() + " (add --result to say what it returned)" * (decision == "done") + ":",
-            command(journal_flag, "resolve", question.id, decision),
+            command(journal_flag, "resolve", question.id, decision, *["--result", "ANSWER"] * (decision == "answer")),
         )
         for decision, meaning in DECISIONS[question.reason].items()
     ]

@@ -60,6 +60,8 @@ class ConsolePrinter:
                 action = [] if call in self._started else [_action(name, outcome.args)]
                 self._started.pop(call, None)
                 return [*action, ("Observation", f"{name}: {shorten(outcome.observation, _LONGEST_VALUE)}")]
+            case events.MessageSent():
+                return [("Message", shorten(event.text, _LONGEST_VALUE))]
             case events.RunPaused() if event.questions:
                 return [("Paused", f"Open questions: {', '.join(map(str, event.questions))}.")]
             case events.RunPaused():

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from durable_agent.records import CallRef, Category, Usage
 
 GIVEN_UP = "Nobody can tell whether this happened. It will not be tried again."
+OVERTAKEN = "A new message from the user has come first, so"
+"""Starts what the model is told of each call that a message has ended."""
 
 
 class Result(NamedTuple):
@@ -20,6 +22,8 @@ class Parking(NamedTuple):
     name: str | None
     until: str | None
     result: Result | None
+    question: str | None = None
+    """What a person is asked, if the call waits for an answer."""
 
 
 class Outcome(NamedTuple):
@@ -126,6 +130,7 @@ class CallEntry(NamedTuple):
     undo_facts: str | None = None
     undo: Literal["undone", "standing", "kept", "unknown", "stand-in", "block", "undone-block"] | None = None
     undoes: str | None = None
+    proposed: str | None = None
     start_seq: int | None = None
     end_seq: int | None = None
     duration_ms: int | None = None
@@ -137,6 +142,11 @@ class CallEntry(NamedTuple):
     @property
     def ref(self) -> CallRef:
         return CallRef(self.run_id, self.seq)
+
+    @property
+    def as_proposed(self) -> str:
+        """The arguments that the model or the program gave, before any person changed them."""
+        return self.proposed or self.args
 
     @property
     def result(self) -> Result | None:
@@ -175,6 +185,11 @@ class CallEntry(NamedTuple):
         return bool(self.effect and self.category in ("ok", "unknown") and is_own)
 
     @property
+    def is_overtaken(self) -> bool:
+        """Whether a user's message has ended it. A tool's own words cannot pass for that, since they are a result."""
+        return self.category in ("ok", "not-run") and not self.format and OVERTAKEN in (self.content or "")[:80]
+
+    @property
     def is_abandoned(self) -> bool:
         return self.category == "unknown" and (self.content or "").startswith(f"[unknown] {GIVEN_UP}")
 
@@ -186,6 +201,7 @@ NoteKind = Literal[
     "attempt-failed",
     "recovered",
     "decision",
+    "message",
     "released",
     "resumed",
     "paused",

@@ -133,8 +133,9 @@ def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wa
         ]
         after = "Nobody has to answer anything. When the wait is over, call again, or let a worker continue the run."
         return RunWaitingError("\n".join([*stories, after]), waits)
-    in_doubt = any(question.reason == "unknown-outcome" for question in pending)
-    kind = SideEffectRetryBlockedError if in_doubt else ApprovalRequiredError
+    reasons = {question.reason for question in pending}
+    kind = RunPausedError if reasons == {"input"} else ApprovalRequiredError
+    kind = SideEffectRetryBlockedError if "unknown-outcome" in reasons else kind
     return kind("\n".join(explain(question, journal_flag) for question in pending), pending)
 
 
@@ -147,6 +148,8 @@ def explain(question: Question, journal_flag: str) -> str:
             f"{call} may or may not have happened: {question.detail}. It was not run again.\n"
             f"Check with the provider, then answer question {question.id}:"
         )
+    elif question.reason == "input":
+        story = f"{call} asks: {shorten(question.detail, 1000)!r}\nAnswer question {question.id}:"
     else:
         story = f"{call} has not run: {question.detail}.\nAnswer question {question.id}:"
     return _with_steps(story, commands.answers(question, journal_flag))

@@ -83,6 +83,15 @@ class CallFinished(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MessageSent(Event):
+    """`send` has given the run a user's message, which its model reads before any new effect starts."""
+
+    type = "message"
+    text: str
+    id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunPaused(Event):
     type = "paused"
     questions: list[int]

@@ -261,7 +261,11 @@ class Flow(Generic[Deps]):
             )
         if block or self._execution.only_recalls:
             await self._blocks.before([call], block)
-        call = call if call.category else await self._execution.start(Step(made, call, block=block))
+        call = (
+            call
+            if call.category and not call.is_overtaken
+            else await self._execution.start(Step(made, call, block=block))
+        )
         # A read that has found nothing has still returned its empty value.
         if call.category != "ok" and not (call.category == "empty-result" and call.result):
             raise StepFailedError(

@@ -7,11 +7,11 @@ from typing import Any, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
 
-from durable_agent import clock
+from durable_agent import clock, forms
 
 Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", "unknown-tool", "not-run", "unknown"]
-Reason = Literal["unknown-outcome", "approval", "repeat", "undo"]
-Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny"]
+Reason = Literal["unknown-outcome", "approval", "repeat", "undo", "input"]
+Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny", "answer"]
 Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
 Kind = Literal["agent", "workflow", "sub-agent", "tool"]
 RESUMABLE: tuple[Kind, ...] = ("agent", "workflow")
@@ -35,6 +35,7 @@ DECISIONS: dict[Reason, dict[Decision, str]] = {
     "approval": _PERMISSION,
     "repeat": _PERMISSION,
     "undo": {"approve": "undo it", "deny": "leave the effect standing; go on without undoing it"},
+    "input": {"answer": "give this answer"},
 }
 
 
@@ -83,6 +84,8 @@ class ToolOutcome:
     duplicate_of: CallRef | None
     step: str | None = None
     """Its name, if it is a step of a workflow."""
+    proposed_args: dict[str, Any] | None = None
+    """What was asked for, if a person approved the call with `args` instead."""
 
     @property
     def usable(self) -> bool:
@@ -102,7 +105,7 @@ class RunResult(Generic[Output]):
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """Something that only a person can decide. `detail` says why it is asked."""
+    """Something that only a person can decide. `detail` says why it is asked, or for "input" what is asked."""
 
     id: int
     run_id: str
@@ -118,6 +121,11 @@ class Question:
     asked_at: datetime
     step: str | None = None
     """The name of the call, if it is a step of a workflow."""
+
+    @property
+    def version(self) -> str:
+        """Changes whenever what the question says does. Given it, `resolve` answers only what a person has seen."""
+        return forms.digest(forms.exact([self.id, self.run_id, self.seq, self.reason, self.detail]))[:12]
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +255,8 @@ class TimelineEntry:
     """What an undoing has made of this call's effect. It is "unknown" if nobody can tell whether the undo happened."""
     undoes: CallRef | None = None
     """Of an undo: the call whose effect it takes back, in this run or in one below it."""
+    proposed_args: dict[str, Any] | None = None
+    """What was asked for, if a person approved the call with `args` instead."""
 
 
 @dataclass(frozen=True, slots=True)

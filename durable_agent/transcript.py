@@ -45,6 +45,11 @@ def shown(args: str, secrets: str | None) -> tuple[dict[str, Any], list[str]]:
     return arguments_of(args), []
 
 
+def proposed(call: CallEntry) -> dict[str, Any] | None:
+    """As `shown`, for the arguments that a person has replaced."""
+    return shown(call.proposed, call.secrets)[0] if call.proposed else None
+
+
 def quoted(args: str, secrets: str | None) -> str:
     """A call's arguments as JSON text to quote. They keep their spelling, unless a secret is among them."""
     values, _ = shown(args, secrets)
@@ -78,6 +83,11 @@ def returned(result: Result | None, preface: str = "", category: Category = "ok"
         return Outcome(category, storable(preface.strip()))
     preface = storable(preface)
     return Outcome(category, preface + result.text, result.format, len(preface))
+
+
+def edited(call: CallEntry) -> str:
+    """Goes before the outcome of a call whose arguments a person has changed."""
+    return f"An operator replaced this call's arguments with {quoted(call.args, call.secrets)}."
 
 
 def parked(parking: Parking) -> Outcome:
@@ -135,7 +145,8 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
     reply: Message = {}
     for entry in entries:
         if entry.kind == "tool":
-            asked = {"id": entry.call_id, "type": "function", "function": {"name": entry.tool, "arguments": entry.args}}
+            function = {"name": entry.tool, "arguments": entry.as_proposed}
+            asked = {"id": entry.call_id, "type": "function", "function": function}
             reply.setdefault("tool_calls", []).append(asked)
             parts = json.loads(entry.data).get("parts") if entry.data else None
             result = _with_parts(entry.content or "", parts, abridge) if parts else abridge(entry.content or "")
@@ -203,9 +214,8 @@ def outcome_of(call: CallEntry) -> ToolOutcome:
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
     args, original = shown(call.args, call.secrets)[0], call.duplicate_of
-    return ToolOutcome(
-        call.seq, call.tool, args, call.category, value, call.content or "", call.attempts, original, call.step
-    )
+    told = call.content or "", call.attempts, original, call.step, proposed(call)
+    return ToolOutcome(call.seq, call.tool, args, call.category, value, *told)
 
 
 def result_of(run_id: str, entries: list[Entry], output: Any, usage: Usage) -> RunResult[Any]:

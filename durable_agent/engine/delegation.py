@@ -8,6 +8,7 @@ from typing import Any, NoReturn, ParamSpec
 
 from durable_agent import transcript
 from durable_agent.checks import MAX_ID_BYTES
+from durable_agent.engine import steering
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.prompts import prompt_entry
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
@@ -82,8 +83,7 @@ async def _run_child(
         # Anybody may have given that id to a run of their own, also another tenant.
         return await _run_child(name, driver, prompt_for, parent, call, taken + 1)
     except RunCancelledError:
-        said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
-        return transcript.reported("unknown", said)
+        return await parent.session.write(steering.outcome_of_cancelled, run_id)
     return transcript.returned(encode(result.output))
 
 

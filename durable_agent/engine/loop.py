@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from durable_agent import transcript
+from durable_agent.engine import steering
 from durable_agent.engine.calls.batches import Batches
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
@@ -44,9 +45,13 @@ class Loop(Driver):
         asker = Asker(setting, claim, self.model, self._instructions, self._output.instructions, self.limits)
         batches = Batches(setting, entries)
         await batches.resume()
-        for _ in range(_ANSWER_ATTEMPTS):
-            while (turn := await asker.ask()).calls:
+        rejected = 0
+        while rejected < _ANSWER_ATTEMPTS:
+            if steering.may_have_message(setting):
+                entries += await steering.read_messages(setting)
+            if (turn := await asker.ask()).calls:
                 await batches.run(turn)
+                continue
             assert turn.reply
             text = turn.reply.content or ""
             try:
@@ -54,10 +59,12 @@ class Loop(Driver):
                 output = self.read_output(text)
             except InvalidAnswer as invalid:
                 entries += await session.write(runs.reject, setting.tenure, turn, self._objection(invalid))
-                problem = str(invalid)
-            else:
-                entries += await session.finish(output, runs.complete, setting.tenure, turn)
+                rejected, problem = rejected + 1, str(invalid)
+                continue
+            entries += await session.finish(output, runs.complete, setting.tenure, turn)
+            if entries[-1].kind == "model":
                 return transcript.result_of(setting.tenure.run_id, entries, output, budget.usage())
+            session.released, rejected = False, 0  # A message came first, so the run is not complete after all.
         remedy = "a simpler output_type or another model" if self._output.instructions else "another model"
         raise ModelError(
             f"The model's last {_ANSWER_ATTEMPTS} answers were not valid. The last one: {problem}. "

@@ -33,7 +33,7 @@ from durable_agent.tools.failures import classify
 from durable_agent.tools.identity import Arguments
 from durable_agent.tools.parameters import complaint
 from durable_agent.tools.secrecy import secrecy_of
-from durable_agent.tools.waits import WaitFor, WaitUntil
+from durable_agent.tools.waits import WAITS
 from durable_agent.transcript import quoted
 
 __all__ = ["guarded_call"]
@@ -271,7 +271,7 @@ class _Attempts:
 
     def _keep(self, value: Any) -> Any:
         recorded = self._call.record(value)
-        if not isinstance(value, WaitFor | WaitUntil):
+        if not isinstance(value, WAITS):
             self.returned = Reply(value, fresh=True)
         return recorded
 
@@ -283,6 +283,8 @@ class _Attempts:
             if self._signal:
                 raise self._signal
             return Reply(outcome.observation, failed=True)
+        if outcome.proposed_args is not None:
+            return Reply(outcome.observation)  # It tells the model which arguments ran.
         if self.tool.database and outcome.duplicate_of:
             self.returned = None  # It may come from an attempt that was rolled back.
         return self.returned or Reply(outcome.observation if outcome.result is None else outcome.result)

@@ -26,7 +26,7 @@ from durable_agent.integrations.guard import ForeignCall, Guard, GuardKeywords, 
 from durable_agent.integrations.guard_arguments import ForeignParameters, Json
 from durable_agent.integrations.guard_history import History, Turn
 from durable_agent.integrations.guard_replay import Execution
-from durable_agent.tools.waits import WaitFor, WaitUntil
+from durable_agent.tools.waits import WAITS
 
 __all__ = ["GuardMiddleware", "ToolErrorMessage", "guarded_call"]
 
@@ -191,7 +191,7 @@ def _prepared(request: ToolCallRequest, args: Json | None, waits: list[object]) 
 
 def _watched(function: Callable[..., Any], is_awaited: bool, waits: list[object]) -> Callable[..., Any]:
     def noted(value: Any) -> Any:
-        if isinstance(value, WaitFor | WaitUntil):
+        if isinstance(value, WAITS):
             waits.append(value)
         return value
 
@@ -256,7 +256,7 @@ def _single_input(text: str) -> Json:
 
 
 def _record(answer: Any, call_id: str | None) -> Any:
-    if isinstance(answer, ToolMessage) and str(answer.content).startswith(("WaitFor(", "WaitUntil(")):
+    if isinstance(answer, ToolMessage) and str(answer.content).startswith(("WaitFor(", "WaitUntil(", "Ask(")):
         # This kind of error leaves the call in doubt, and its words reach the person who is asked.
         raise TransientError(
             "The tool ran and returned a wait, which LangChain has turned into text. "

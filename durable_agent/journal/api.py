@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
@@ -21,7 +21,7 @@ from durable_agent.journal.schema import formats
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import answers, cancellations, releases, undoing, waits
+from durable_agent.journal.transitions import answers, cancellations, messages, releases, undoing, waits
 from durable_agent.records import (
     Attempt,
     Branch,
@@ -181,19 +181,41 @@ class Journal:
         decision: Decision,
         *,
         result: Any = None,
+        args: Mapping[str, Any] | None = None,
         message: str | None = None,
         by: str | None = None,
         note: str | None = None,
+        version: str | None = None,
         tenant: Tenant = ...,
     ) -> Question:
-        """Answer a question. The model reads `result` and `message`; `by` and `note` are for the record."""
+        """Answer a question. The model reads `result` and `message`; `by` and `note` are for the record.
+
+        With `args`, "approve" lets the call run with these arguments in place of all its own. With the `version` of the
+        `Question` that a person was shown, the answer is refused if the question has changed since.
+        """
         _check_question("question_id", question_id)
         require(decision in get_args(Decision), "decision", "one of " + ", ".join(get_args(Decision)), decision)
-        require(result is None or decision == "done", "result", 'left out unless the decision is "done"', result)
-        _check_ids(tenant=tenant)
+        takes_result = decision in ("done", "answer")
+        require(result is None or takes_result, "result", 'left out unless the decision is "done" or "answer"', result)
+        is_blank = result is None or (isinstance(result, str) and not result.strip())
+        require(decision != "answer" or not is_blank, "result", "the answer to the question", result)
+        require(args is None or decision == "approve", "args", 'left out unless the decision is "approve"', decision)
+        _check_ids(version=version, tenant=tenant)
         message, by, note = _words(message=message, by=by, note=note)
-        answer = answers.Answer(decision, None if result is None else encode(result), message, by, note)
+        given = None if args is None else _as_sent(args)
+        answer = answers.Answer(decision, None if result is None else encode(result), message, by, note, given, version)
         return self._store.write(answers.resolve, question_id, answer, tenant)
+
+    def send(self, run_id: str, text: str, *, id: str | None = None, tenant: Tenant = ...) -> bool:
+        """Give an agent's run a message from its user. No new effect starts until its model has read that.
+
+        Returns False if the run has ended. Sending again with the same `id` changes nothing, and gives the same answer.
+        """
+        _check_run(run_id, tenant)
+        _check_ids(id=id)
+        require(isinstance(text, str) and text.strip(), "text", "a message that is not blank", text)
+        [text] = map(str, _words(text=text))
+        return self._store.write(messages.send, run_id, text, id, tenant)
 
     def waits(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Wait]:
         """The calls that have parked their runs: all of them, or those of one run and its sub-agents."""
@@ -346,6 +368,12 @@ def _check_question(field: str, value: int) -> None:
 
 def _check_limit(limit: int | None) -> None:
     require(limit is None or is_count(limit), "limit", "1 or more, or None for all", limit)
+
+
+def _as_sent(args: Mapping[str, Any]) -> str:
+    from durable_agent.tools import given  # It needs pydantic, which reading a journal does not.
+
+    return given.as_sent(args)
 
 
 def _words(**given: str | None) -> list[str | None]:

@@ -21,7 +21,7 @@ from durable_agent.tools.parameters import complaint, return_annotation
 from durable_agent.tools.plain_data import declared_fields
 from durable_agent.tools.reading import SCALARS, parts_of
 from durable_agent.tools.spelling import plain_spelling
-from durable_agent.tools.waits import WaitFor, WaitUntil
+from durable_agent.tools.waits import WAITS
 from durable_agent.transcript import shown
 
 
@@ -30,6 +30,16 @@ def as_json(value: Any, what: str) -> str:
         return _json(value).decode()
     except ValueError as error:
         raise InvalidInputError(f"{what} must have a JSON form ({error}). {unusable.REMEDY}") from None
+
+
+def as_sent(args: Mapping[str, Any]) -> str:
+    """The JSON of arguments whose tool is not at hand."""
+    require(isinstance(args, Mapping), "args", "a dict of all the call's arguments", args)
+    text, problem = read_arguments(as_json(dict(args), "args"))
+    if problem:
+        raise InvalidInputError(f"args cannot be used. {problem}")
+    _check_survives("args", args, None, typed=False)
+    return text
 
 
 def arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -67,7 +77,7 @@ class ResultType:
         """A tool that may return a wait ends with whatever is delivered, so its type says nothing."""
         kind = return_annotation(function, name)
         options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
-        return cls(Any if WaitFor in options or WaitUntil in options else kind, name)
+        return cls(Any if any(wait in options for wait in WAITS) else kind, name)
 
     def read(self, result: Result | None) -> Any:
         """None if there is no result, as when a person confirmed an effect without giving one."""

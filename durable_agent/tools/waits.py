@@ -8,10 +8,11 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from durable_agent import clock, transcript
-from durable_agent.checks import check_id, is_number, require
+from durable_agent.checks import MAX_JSON_CHARS, check_id, check_size, is_number, require
 from durable_agent.entries import Outcome, Parking, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.logs import logger
+from durable_agent.text import storable
 from durable_agent.tools.foreign import Missing
 from durable_agent.tools.plain_data import StandIn
 from durable_agent.tools.results import encode
@@ -42,6 +43,19 @@ class WaitFor(SimpleNamespace):
         return type(self), (self.name, self.deadline)
 
 
+class Ask(SimpleNamespace):
+    """Park the run until a person answers, with `Journal.resolve(id, "answer", result=...)`. The model gets that."""
+
+    def __init__(self, question: str, deadline: datetime | timedelta | float | None = None) -> None:
+        self.question, self.deadline = question, deadline
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.question, self.deadline)
+
+
+WAITS = (WaitUntil, WaitFor, Ask)
+
+
 def outcome_of(value: Any, source: str, stand_in: StandIn) -> Outcome:
     """Of whatever a tool has returned. It never fails. The other arguments are those of `encode`."""
     try:
@@ -52,6 +66,12 @@ def outcome_of(value: Any, source: str, stand_in: StandIn) -> Outcome:
             check_id("WaitFor.name", value.name)
             deadline = None if value.deadline is None else _moment("WaitFor.deadline", value.deadline)
             return transcript.parked(Parking(value.name, deadline, None))
+        if isinstance(value, Ask):
+            text = value.question
+            require(isinstance(text, str) and text.strip(), "Ask.question", "text that is not blank", text)
+            check_size("Ask.question", text, MAX_JSON_CHARS)
+            deadline = None if value.deadline is None else _moment("Ask.deadline", value.deadline)
+            return transcript.parked(Parking(None, deadline, None, storable(text)))
         return transcript.returned(_plain_result(value, source, stand_in))
     except InvalidInputError as error:
         log.error("A tool asked for a wait that is not valid, so its run does not wait: %s", error)
@@ -62,13 +82,13 @@ def _plain_result(value: Any, source: str, stand_in: StandIn) -> Result:
     waits: list[object] = []
 
     def noting_waits(part: object) -> str | Missing | None:
-        if isinstance(part, WaitFor | WaitUntil):
+        if isinstance(part, WAITS):
             waits.append(part)
         return stand_in(part)
 
     result = encode(value, source, noting_waits)
     if waits:
-        raise InvalidInputError("A WaitFor or WaitUntil must be returned by itself, not inside another value.")
+        raise InvalidInputError("A WaitFor, WaitUntil or Ask must be returned by itself, not inside another value.")
     return result
 
 

@@ -236,17 +236,29 @@ class Worker:
         decision: Decision,
         *,
         result: Any = None,
+        args: Mapping[str, Any] | None = None,
         message: str | None = None,
         by: str | None = None,
         note: str | None = None,
+        version: str | None = None,
         tenant: Tenant = ...,
     ) -> Question:
         """Answer a question. Its run continues by itself."""
         journal, dispatcher, *_ = self._running
-        answer = partial(journal.resolve, result=result, message=message, by=by, note=note, tenant=tenant)
+        answer = partial(
+            journal.resolve, result=result, args=args, message=message, by=by, note=note, version=version, tenant=tenant
+        )
         question: Question = await call_hook(answer, None, question_id, decision)
         dispatcher.wake(question.tenant)
         return question
+
+    async def send(self, run_id: str, text: str, *, id: str | None = None, tenant: Tenant = ...) -> bool:
+        """`Journal.send`. A run that has paused or failed continues by itself."""
+        journal, dispatcher, _, signals, *_ = self._running
+        accepted: bool = await call_hook(partial(journal.send, id=id, tenant=tenant), None, run_id, text)
+        dispatcher.wake()
+        signals.changed(run_id)
+        return accepted
 
     async def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
         """`Journal.deliver`. The run continues by itself."""

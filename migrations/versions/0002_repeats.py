@@ -19,7 +19,7 @@ _BATCH = 5000
 
 
 def upgrade() -> None:
-    for name in ("due_at_once", "has_unknown", "restored", "stranded", "asleep", "undoing"):
+    for name in ("due_at_once", "has_unknown", "restored", "stranded", "asleep", "undoing", "unread"):
         op.add_column("runs", _count(name))
     op.add_column("entries", sa.Column("defaults", sa.Text()))
     op.add_column("entries", _count("waived"))
@@ -34,7 +34,7 @@ def upgrade() -> None:
         op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("entries", sa.Column("undo_mark", sa.BigInteger()))
     op.add_column("entries", sa.Column("undo_near", sa.BigInteger()))
-    for name in ("undo_facts", "undo", "undoes"):
+    for name in ("undo_facts", "undo", "undoes", "proposed"):
         op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
@@ -75,7 +75,7 @@ def upgrade() -> None:
     _list_attempts(op.get_bind())
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
-    _add_step_to_views()
+    _replace_views()
 
     is_step = sa.text("step IS NOT NULL")
     op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
@@ -220,7 +220,7 @@ def _replace_view(name: str, select: str) -> None:
     op.execute(f"{'CREATE' if is_sqlite else 'CREATE OR REPLACE'} VIEW {name} AS {select}")
 
 
-def _add_step_to_views() -> None:
+def _replace_views() -> None:
     pending = """
         SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
             q.idempotency_key, q.detail, q.asked_at, e.step
@@ -247,6 +247,15 @@ def _add_step_to_views() -> None:
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
     """
+    waiting = """
+        SELECT w.run_id, w.seq, r.tenant, e.tool, w.name, w.until, w.since
+        FROM runs r
+        JOIN waits w ON w.run_id = r.run_id
+        JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
+        WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
+            AND (w.name IS NOT NULL OR w.until IS NOT NULL)
+    """
+    _replace_view("waiting", waiting)
     _replace_view("pending", pending)
     _replace_view("timeline", timeline)
 

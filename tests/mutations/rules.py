@@ -41,13 +41,12 @@ CONVERSATION_RULES = {
     "keyed-duplicate-not-usable": Edit("transcript:duplicate", '"ok" if did_as_asked else "not-run"', '"ok"'),
     "other-thread-withheld": Edit("journal.transitions.family:share_a_thread", "one == other or", "True or"),
     "question-binds": Edit(
-        "actions:decide",
+        "actions:_next",
         "if facts.is_asked and",
-        "if facts.is_asked and "
-        "isinstance(decide(rules, call, facts._replace(is_asked=False), effect, now), Asking) and",
+        "if facts.is_asked and isinstance(_next(rules, call, facts._replace(is_asked=False), effect, now), Asking) and",
     ),
     "approval-covers-defaults": Edit("journal.transitions.calls:_decide", "bool(constants and", "bool(False and"),
-    "lost-tool-stops": Edit("actions:decide", "if facts.was_answered else", "if False else"),
+    "lost-tool-stops": Edit("actions:_next", "if facts.was_answered else", "if False else"),
     "agent-name": Edit("journal.transitions.runs:_find", "if run.agent and not spec.agent and", "if False and"),
     "approval-ends-questions": Edit("journal.transitions.permissions:approve", 'covers["calls"], waive', "[], waive"),
 }

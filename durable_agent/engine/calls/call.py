@@ -6,7 +6,7 @@ from typing import Any
 from durable_agent import actions, clock, policy, transcript
 from durable_agent.engine import observing
 from durable_agent.engine.calls.attempt import attempt, outcome_of
-from durable_agent.engine.calls.planning import Call
+from durable_agent.engine.calls.planning import Call, plan, remember_secrets
 from durable_agent.engine.calls.receipts import check_receipt, with_database
 from durable_agent.engine.runtime import ancestry
 from durable_agent.engine.runtime.invoke import call_hook
@@ -60,6 +60,10 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
             case actions.CheckReceipt():
                 assert call.tool
                 await check_receipt(setting, call.tool, state, ruling)
+            case actions.PlanAgain():
+                remember_secrets([ruling.call])
+                concern, call = call.plan.concern, await plan(setting, ruling.call)
+                call.plan, state = call.plan._replace(concern=concern), call.plan.state
             case actions.Park():
                 return Stuck(seq, parked=True, delegated=not ruling.call.waiting)
             case actions.AskPermission() | actions.WaitForAnswer():

@@ -95,7 +95,9 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
             f"Run {setting.tenure.run_id!r} has handed a task to the sub-agent {entry.tool!r}, which is no longer "
             "among its tools and may have done a part of it. Put it back, or cancel the run."
         )
-    state = CallState(cannot_redo=tool is None)
+    state = CallState(cannot_redo=tool is None, planned_for=entry.args)
+    if tool and entry.proposed:
+        state.secrets = tool.secrecy.declared(entry.args)
     rules = tool.rules if tool else Rules()
     try:
         if not tool:
@@ -116,6 +118,8 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     imported = await _imported_original(setting, tool, named) if setting.imported else None
     trace = defaults.trace(values, arguments.sent)
     planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
+    if entry.proposed:
+        planned = planned._replace(proposal=await _identity_of(setting, tool, entry.proposed))
     if tool.database:
         planned = await with_database(setting, tool, planned)
     if tool.undo or (tool.name in undo_pairs.MATCHED_BY and not entry.undoes):
@@ -191,13 +195,17 @@ async def _imported_original(setting: Setting, tool: Tool[..., Any], named: Iden
         if earlier.is_own or tool.options.idempotency_window != "run":
             if not earlier.is_read:
                 earlier.is_read = True
-                with suppress(_Defect):
-                    args = plain_spelling(tool.parameters, earlier.args)
-                    values = _validate(setting, tool, CallEntry(tool.name, args))
-                    _, then = await _identify(setting, tool, args, values)
-                    earlier.effect = then.as_earlier if then else None
+                then = await _identity_of(setting, tool, plain_spelling(tool.parameters, earlier.args))
+                earlier.effect = then.as_earlier if then else None
             if earlier.effect and repeats.compare(named, earlier.effect, tool.rules.on_repeat != "ask") != "new":
                 return earlier.args
+    return None
+
+
+async def _identity_of(setting: Setting, tool: Tool[..., Any], args: str) -> Identity | None:
+    """None if the tool does not take these arguments."""
+    with suppress(_Defect):
+        return (await _identify(setting, tool, args, _validate(setting, tool, CallEntry(tool.name, args))))[1]
     return None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from durable_agent import actions, clock
-from durable_agent.engine import observing
+from durable_agent.engine import observing, steering
 from durable_agent.engine.calls.attempt import attempt
 from durable_agent.engine.calls.planning import Call
 from durable_agent.engine.setting import Setting
@@ -22,10 +22,10 @@ from durable_agent.journal.transitions.entries import Tenure
 T = TypeVar("T")
 
 
-def may_start_first(call: Call) -> bool:
+def may_start_first(setting: Setting, call: Call) -> bool:
     """Whether the journal could rule nothing about this new call but to attempt it."""
     tool, plan = call.tool, call.plan
-    if not tool or tool.options.side_effect or tool.delegation or plan.concern:
+    if not tool or tool.options.side_effect or tool.delegation or plan.concern or steering.may_have_message(setting):
         return False
     # A span names its call's position, which only the journal can give.
     return not (plan.state.defect or plan.state.needs_approval or observing.observer)
@@ -49,7 +49,7 @@ class _LateStart:
     def __init__(self, setting: Setting, entry: CallEntry, plan: Plan) -> None:
         self._session, self._tenure, self._entry = setting.session, setting.tenure, entry
         # The attempt changes the state in the call's own plan, and this one must stay as it was before the attempt.
-        self._plan = plan._replace(state=actions.CallState())
+        self._plan = plan._replace(state=actions.CallState(has_begun=True))
         self._ruling: asyncio.Future[Ruling] | None = None
         self.timer = asyncio.get_running_loop().call_later(observing.probe.quick_read, self.journal)
 

@@ -36,12 +36,17 @@ def of(entries: Sequence[Entry], kept: int, chars: int) -> str:
     """A record of all but the last `kept` messages, in about `chars`. Side effects have first call on that."""
     items = list(_items(entries))
     items = items[: len(items) - kept]
-    effects = _effect_lines([item for item in items if isinstance(item, _Effect)], chars * 3 // 4)
+    done = _effect_lines([item for item in items if isinstance(item, _Effect)], chars * 3 // 4)
     said = [f"- {item.who}: {to_json(shorten(item.text, 400))}" for item in items if isinstance(item, _Said)]
     # The opening often states what the whole conversation is about.
-    talk = said[:1] + _last_that_fit(said[1:], chars - sum(map(len, effects + said[:1])))
-    sections = [["Said, in part:", *talk] if talk else [], ["Side effects:", *effects] if effects else []]
+    talk = said[:1] + _last_that_fit(said[1:], chars - sum(map(len, done + said[:1])))
+    sections = [["Said, in part:", *talk] if talk else [], ["Side effects:", *done] if done else []]
     return "\n".join([_HEAD, *sections[0], *sections[1]])
+
+
+def effects(calls: Sequence[CallEntry], chars: int) -> list[str]:
+    """A line for each of the calls that has a side effect, in about `chars`."""
+    return _effect_lines(list(filter(None, map(_effect, calls))), chars)
 
 
 def _items(entries: Sequence[Entry]) -> Iterator[_Said | _Effect | None]:

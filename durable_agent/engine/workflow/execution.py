@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from durable_agent.engine import observing
+from durable_agent.engine import observing, steering
 from durable_agent.engine.calls import quick_reads
 from durable_agent.engine.calls.batches import pause
 from durable_agent.engine.calls.call import see_through
@@ -76,7 +76,7 @@ class Execution:
         self._changed, self._may_start = asyncio.Event(), asyncio.Event()
         self._may_start.set()
         self._error: BaseException | None = None
-        self._is_stopping = self._has_branches = False
+        self._is_stopping = self._has_branches = self._is_overtaken = False
         self._asked = 0
         """How many steps the function has asked for."""
 
@@ -101,7 +101,7 @@ class Execution:
     def start(self, step: Step) -> "asyncio.Future[CallEntry]":
         """Returns the future of the step's ended call. It is never settled if the run has to stop first."""
         if step.call.category:
-            step.ended.set_result(step.call)
+            self._hand_over(step)
             return step.ended
         self._enlist(step)
         if self.only_recalls:
@@ -245,14 +245,17 @@ class Execution:
         look_at = self._loop.time() + _LOOK_FOR_NEWS
         while not self._error and not is_done():
             self._changed.clear()
-            if self._live or not (self.stuck or self._maybe_renamed):
+            if self._live or not (self.stuck or self._maybe_renamed or self._is_overtaken):
                 await self._wait(look_at - self._loop.time() if self.stuck else None)
                 if self.stuck and self._loop.time() >= look_at:
                     # An answer or a timer must not wait for the end of an unrelated, long step.
                     look_at = self._loop.time() + _LOOK_FOR_NEWS
                     self._retry(await self._session.write(pauses.with_news, self.setting.tenure, self._blocked()))
             elif await self._has_come_to_rest():
-                await (self._judge_renames() if self._maybe_renamed else self._pause())
+                if self._maybe_renamed or self.stuck:
+                    await (self._judge_renames() if self._maybe_renamed else self._pause())
+                elif not (is_done() or self.only_recalls):
+                    await steering.read_messages(self.setting)
         if self._error:
             raise self._error
 
@@ -334,7 +337,8 @@ class Execution:
             if not step.ended.done():
                 self._unanswered.add(step)
             # Waking the supervisor after each step of a plain sequence would only cost time.
-            if self._error or self.stuck or self._maybe_renamed or not self._function or self._function.done():
+            is_plain = not (self._error or self.stuck or self._maybe_renamed or self._is_overtaken)
+            if not is_plain or not self._function or self._function.done():
                 self._changed.set()
 
     async def _see_through(self, step: Step) -> CallEntry | Stuck:
@@ -357,7 +361,7 @@ class Execution:
         if not step.call.seq:
             nested = None
             # The replay of a block that has failed must know every step that was begun in it.
-            if not (step.block or step.amend) and quick_reads.may_start_first(call):
+            if not (step.block or step.amend) and quick_reads.may_start_first(setting, call):
                 step.call, nested = await quick_reads.start_first(setting, call, step.call)
             else:
                 ruling = await self._session.write(calls.add_call, setting.tenure, step.call, call.plan)
@@ -389,8 +393,17 @@ class Execution:
                 f"Step {end.step!r} of run {end.run_id!r} has failed for a reason that may pass, and has had no "
                 f"effect. Call again to try it again. {end.content}"
             )
-        if not step.ended.done():
-            step.ended.set_result(end)
+        self._hand_over(step)
+
+    def _hand_over(self, step: Step) -> None:
+        """A message stops the function as a pause does. It must not take that for a failure, and undo its work."""
+        if step.call.is_overtaken and not step.is_barred:
+            self._is_overtaken = True
+            self._unanswered.add(step)
+            self.is_held.set()
+            self._changed.set()
+        elif not step.ended.done():
+            step.ended.set_result(step.call)
 
 
 def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:

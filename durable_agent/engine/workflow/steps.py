@@ -120,7 +120,7 @@ class Steps:
             raise self._changed(recorded, f"it was a call of {recorded.tool!r}, and is now one of {tool.name!r}")
         call = recorded or CallEntry(tool.name, "", step=name)
         try:
-            is_plain_replay = recorded and (keeps_args or given.as_json(args, "args") == recorded.args)
+            is_plain_replay = recorded and (keeps_args or given.as_json(args, "args") == recorded.as_proposed)
             checked = None if is_plain_replay else given.arguments(tool, args)
         except InvalidInputError as error:
             raise InvalidInputError(f"Step {name!r} of run {self._run_id!r}: {error}") from None
@@ -174,13 +174,13 @@ class Steps:
     def _check_same(self, recorded: CallEntry, tool: Tool[..., Any], text: str, values: dict[str, Any]) -> None:
         """The same values may be spelled in another way, as a set's are in each process."""
         try:
-            then = identity.read(tool.parameters, recorded.args, tool.parameters.validate(recorded.args))
+            then = identity.read(tool.parameters, recorded.as_proposed, tool.parameters.validate(recorded.as_proposed))
             now = identity.read(tool.parameters, text, values)
             if identity.meaning(tool.name, then) == identity.meaning(tool.name, now):
                 return
         except ValueError:
             pass
-        shown = (transcript.shown(args, recorded.secrets)[0] for args in (recorded.args, text))
+        shown = (transcript.shown(args, recorded.secrets)[0] for args in (recorded.as_proposed, text))
         raise self._changed(recorded, repeats.differences(*shown) or "a secret argument differs")
 
     def _changed(self, recorded: CallEntry, how: str) -> CodeChangedError:
@@ -233,7 +233,7 @@ class Steps:
 
 def _form(tool: Tool[..., Any], call: CallEntry) -> str:
     defaults = plain(tool.parameters.defaults) if tool.parameters.defaults else {}
-    return forms.loose(defaults | transcript.arguments_of(call.args))
+    return forms.loose(defaults | transcript.arguments_of(call.as_proposed))
 
 
 def _is_failed_undo(call: CallEntry) -> bool:

@@ -182,4 +182,5 @@ def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> Timeline
         call and call.step,
         _UNDO_SHOWN.get(call.undo) if call else None,
         call and call.undo_of,
+        transcript.proposed(call) if call else None,
     )

@@ -88,5 +88,5 @@ def _events(db: Db, entry: Entry, answer: int | None, replayed: bool) -> Iterato
 
 
 _NOTES: dict[str, type[events.Event]] = {
-    kind.type: kind for kind in (events.AttemptFailed, events.RunPaused, events.RunCancelled)
+    kind.type: kind for kind in (events.AttemptFailed, events.MessageSent, events.RunPaused, events.RunCancelled)
 }

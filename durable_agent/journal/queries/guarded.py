@@ -14,7 +14,9 @@ from durable_agent.records import CallRef
 _RECORDED = codec.joined(
     codec.values("r.id"),
     RUNS.only("run_id", "status", "removed", "metadata"),
-    CALLS.only("run_id", "seq", "tool", "args", "category", "waiting", "original_run_id", "original_seq", "waived"),
+    CALLS.only(
+        "run_id", "seq", "tool", "args", "proposed", "category", "waiting", "original_run_id", "original_seq", "waived"
+    ),
 )
 NOTES = "guard"
 """The key of a run's metadata under which a guard keeps its notes."""
@@ -68,7 +70,7 @@ def calls(db: Db, tenant: str | None, work_id: str) -> list[Recorded]:
     return [
         Recorded(
             *(position, run.run_id, run.status, run.removed, run.metadata),
-            *(call.seq, call.tool, call.args, call.category, call.waiting, call.duplicate_of, call.waived),
+            *(call.seq, call.tool, call.as_proposed, call.category, call.waiting, call.duplicate_of, call.waived),
         )
         for (position,), run, call in found
     ]

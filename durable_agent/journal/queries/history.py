@@ -19,7 +19,7 @@ _UNDONE = {
     "unknown": "may since have been undone; nobody can tell",
 }
 _ENDED_CALLS = CALLS.only(
-    *("seq", "tool", "args", "secrets", "call_id", "effect", "child", "attempts"),
+    *("seq", "tool", "args", "proposed", "secrets", "call_id", "effect", "child", "attempts"),
     *("category", "content", "format", "result_at", "data", "original_run_id", "original_seq"),
     kind="tool",
 )

@@ -162,7 +162,8 @@ def open_waits(db: Db, run_id: str | None, tenant: Tenant) -> list[Wait]:
         sql = f"""SELECT w.run_id, w.seq, e.tool, w.name, w.until
             FROM ({TREE}) tree JOIN waits w ON w.run_id = tree.run_id
             JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
-            WHERE e.category IS NULL AND (SELECT status FROM runs WHERE run_id = tree.run_id) <> 'cancelled'
+            WHERE e.category IS NULL AND (w.name IS NOT NULL OR w.until IS NOT NULL)
+                AND (SELECT status FROM runs WHERE run_id = tree.run_id) <> 'cancelled'
             ORDER BY w.since, w.seq"""
     found = db.all(sql, run_id=run_id, **bind_tenant(tenant))
     return [Wait(run_id, seq, tool, name, clock.parse(until)) for run_id, seq, tool, name, until in found]

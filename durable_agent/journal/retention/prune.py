@@ -95,6 +95,8 @@ def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["p
             # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
             f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {runs})
             AND scope = 'run' AND NOT {_UNSETTLED}""",
+            f"""DELETE FROM work WHERE scope = 'run' AND key IN (
+                SELECT 'edit ' || seq || ' ' || run_id FROM entries WHERE run_id IN {runs} AND proposed IS NOT NULL)""",
             f"DELETE FROM entries WHERE run_id IN {runs} AND NOT (kind = 'tool' AND {_IS_NEEDED})",
             *(
                 f"DELETE FROM {table} WHERE run_id IN {runs}"

@@ -62,6 +62,7 @@ CREATE TABLE entries (
 	undo_facts TEXT,
 	undo TEXT,
 	undoes TEXT,
+	proposed TEXT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
@@ -132,6 +133,7 @@ CREATE TABLE runs (
 	stranded INTEGER DEFAULT 0 NOT NULL,
 	asleep INTEGER DEFAULT 0 NOT NULL,
 	undoing INTEGER DEFAULT 0 NOT NULL,
+	unread INTEGER DEFAULT 0 NOT NULL,
 	version BIGINT DEFAULT 1 NOT NULL,
 	PRIMARY KEY (id)
 );
@@ -249,5 +251,6 @@ CREATE VIEW waiting AS
         FROM runs r
         JOIN waits w ON w.run_id = r.run_id
         JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
-        WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL;
+        WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
+            AND (w.name IS NOT NULL OR w.until IS NOT NULL);
 INSERT INTO journal_version VALUES ('0002');

@@ -45,6 +45,7 @@ class Run(NamedTuple):
     stranded: int = 0
     asleep: int = 0
     undoing: int = 0
+    unread: int = 0
     removed: Literal["pruned", "erased"] | None = None
 
     @property
@@ -201,7 +202,8 @@ class WaitRow(NamedTuple):
     until: str | None
     since: str
     result: str | None
-    format: Literal["text", "json"] | None
+    format: Literal["text", "json", "asked"] | None
+    """A call that waits for a person's answer has "asked"."""
 
 
 class Delivery(NamedTuple):
@@ -236,7 +238,7 @@ CALLS = Table(
     CallEntry,
     _PLACE,
     head=RUNS,
-    content=("args", "content", "data", "defaults", "unreadable", "step", "blocks", "received"),
+    content=("args", "content", "data", "defaults", "unreadable", "step", "blocks", "received", "proposed"),
     columns={"effect": "work"},
     where="e.kind = 'tool'",
     is_open=lambda call: not call.category,
@@ -295,6 +297,7 @@ OPEN_CALLS_FOR_EFFECT = Lookup(
 )
 CALLS_BY_UNDO_MARK = Lookup(CALLS, "undo_mark", locked="mark")
 CALLS_BY_UNDO_NEAR = Lookup(CALLS, "undo_near", locked="mark")
+MESSAGES = Lookup(NOTES, "run_id", where="e.kind = 'message'", test=lambda note: note.kind == "message")
 QUESTION_BY_ID = Lookup(QUESTIONS, "id")
 QUESTIONS_OF_CALL = Lookup(QUESTIONS, *_PLACE)
 OPEN_QUESTIONS = Lookup(QUESTIONS, "run_id", where="q.decision IS NULL", test=lambda asked: not asked.decision)

@@ -76,6 +76,7 @@ runs = Table(
     _count("stranded"),  # Some version of the agent could not continue the run.
     _count("asleep"),  # Whether its parent may pass it over until it is due. See `transitions/family.py`.
     _count("undoing"),  # It is cancelled, and executes only to undo its effects. See `transitions/undoing.py`.
+    _count("unread"),  # The messages that its root's model has not read. See `transitions/messages.py`.
     _version(),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
@@ -162,6 +163,7 @@ entries = Table(
     # A 'block' records the failure of an `undo_on_failure` block, and becomes an 'undone-block' after its last undo.
     _text("undo"),
     _text("undoes"),  # The call whose effect this one undoes.
+    _text("proposed"),  # The arguments that were asked for, if a person has replaced them with `args`.
     _index("calls_by_undo_mark", "undo_mark", where="undo_mark IS NOT NULL"),
     _index("calls_by_undo_near", "undo_near", where="undo_near IS NOT NULL"),
     _index("steps_by_end", "run_id", "end_seq", where="step IS NOT NULL"),
@@ -182,6 +184,7 @@ attempts = Table(
 )
 
 # One row for each effect in the outside world: `policy.Effect`. The table keeps the name that it has in format 1.
+# A row whose key starts with 'edit' is no effect. By it, later calls find what was proposed for an edited call.
 work = Table(
     "work",
     metadata,
@@ -327,6 +330,7 @@ VIEWS = {
         JOIN waits w ON w.run_id = r.run_id
         JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq
         WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
+            AND (w.name IS NOT NULL OR w.until IS NOT NULL)
     """,
     # CROSS JOIN holds SQLite to this order, in which it visits only the last calls of unfinished runs.
     "in_flight": """

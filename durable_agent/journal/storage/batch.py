@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from durable_agent.errors import DurableAgentError
+from durable_agent.journal.schema.rows import RUNS, Run
 from durable_agent.journal.storage.db import Backend, Db, Link, Missing, Stale
 from durable_agent.journal.storage.transaction import Locked, Memory, Transaction
 
@@ -60,6 +61,11 @@ class Batches:
         self._memory: Memory = {}
         self._wary = 1
         """For this many commits, no search is assumed to find nothing. A new process often starts with a resume."""
+
+    def remembered(self, run_id: str) -> Run | None:
+        group = self._memory.get((RUNS.name, run_id))
+        run: Run | None = group.rows[group.head] if group else None
+        return run
 
     def commit(self, jobs: Sequence[Job]) -> None:
         """A job that is left with `Locked` has changed nothing, and is to be tried again."""

@@ -39,6 +39,8 @@ class Store:
         self._leaving: set[object] = set()
         self._writer = Writer(backend, self._retire)
         self.submit: Callable[[Write], None] = self._writer.submit
+        self.remembered = self._writer.remembered
+        """The row of a run that this process owns, if it is in memory. It may be old or not committed: only a hint."""
 
     @classmethod
     def open(cls, name: Name) -> "Store":

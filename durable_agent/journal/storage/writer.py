@@ -69,6 +69,7 @@ class Writer:
 
     def __init__(self, backend: Backend, on_idle: Callable[[], bool]) -> None:
         self._backend, self._batches, self._on_idle = backend, Batches(backend), on_idle
+        self.remembered = self._batches.remembered
         self._queue: deque[Write] = deque()
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """True asks for a commit, False for a last one."""

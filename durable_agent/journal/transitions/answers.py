@@ -7,9 +7,9 @@ from durable_agent.entries import CallEntry, Outcome, Result
 from durable_agent.errors import DecisionError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.schema.rows import CALLS, WAITERS_OF_QUESTION, QuestionRow, Waiter
+from durable_agent.journal.schema.rows import CALLS, WAITERS_OF_QUESTION, WAITS, QuestionRow, Waiter
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family, permissions, questions
+from durable_agent.journal.transitions import edits, effects, entries, family, permissions, questions
 from durable_agent.records import DECISIONS, CallRef, Decision, Question
 
 OPERATOR_SAYS = "The operator says: "
@@ -21,6 +21,10 @@ class Answer(NamedTuple):
     message: str | None
     by: str | None
     note: str | None
+    args: str | None = None
+    """The JSON of the arguments with which a person approves the call, if they are not the call's own."""
+    version: str | None = None
+    """That of the question as the person saw it."""
 
 
 def resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -> Question:
@@ -35,12 +39,28 @@ def resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -
     if question.decision:
         _check_same(question, call, answer)
     else:
+        _check_can_take(tx, question, call, answer)
         _apply(tx, question, answer)
-    return lookups.question_of(question, entries.run_of(tx, question.run_id), call)
+    return lookups.question_of(question, entries.run_of(tx, question.run_id), entries.call_at(tx, question.about))
+
+
+def _check_can_take(tx: Transaction, question: QuestionRow, call: CallEntry, answer: Answer) -> None:
+    if answer.version not in (None, lookups.question_of(question, entries.run_of(tx, call.run_id), call).version):
+        raise DecisionError(
+            f"Question {question.id} has changed since it was shown, so it was not answered. Read it again."
+        )
+    if answer.args and call.is_engines:
+        raise DecisionError(
+            f"Question {question.id} is about an undo, whose arguments come from the effect that it takes back. "
+            "Approve it as it is, or deny it and undo the effect by hand."
+        )
+    wait = tx.get(WAITS, call.ref) if question.reason == "input" else None
+    if wait and wait.until and wait.until <= tx.stamp:
+        raise DecisionError(f"Question {question.id} took answers until {wait.until}. Its run goes on without one.")
 
 
 def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
-    about, (decision, _, message, by, note) = question.about, answer
+    about, (decision, _, message, by, note, args, _) = question.about, answer
     ended = [about]
     if question.reason == "unknown-outcome":
         _settle(tx, question, decision)
@@ -48,6 +68,8 @@ def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
             ended += _equal_calls(tx, question)
     elif decision == "approve":
         permissions.approve(tx, question)
+        if args:
+            edits.apply(tx, question, args)
 
     questions.wake_waiters(tx, question)
     tx.update(question, decision=decision, message=message, note=note, decided_by=by, decided_at=tx.stamp)
@@ -84,9 +106,11 @@ def _settle(tx: Transaction, question: QuestionRow, decision: Decision) -> None:
 def _check_same(question: QuestionRow, call: CallEntry, answer: Answer) -> None:
     if question.decision == "closed":
         raise DecisionError(f"Question {question.id} no longer needs an answer. Look at run {question.run_id!r} again.")
-    if question.decision != answer.decision or answer.result not in (None, call.result):
+    has_other_args = question.covered.get("edit") != (answer.args and edits.digest(answer.args))
+    if question.decision != answer.decision or answer.result not in (None, call.result) or has_other_args:
         who = f" by {question.decided_by}" if question.decided_by else ""
-        how = " with another result" if question.decision == answer.decision else ""
+        other = "other arguments" if has_other_args else "another result"
+        how = f" with {other}" if question.decision == answer.decision else ""
         raise DecisionError(
             f"Question {question.id} was already answered {question.decision!r}{who}{how}. That decision stands."
         )
@@ -109,6 +133,8 @@ def _outcome(answer: Answer) -> Outcome | None:
     """None for the decisions after which the call is attempted."""
     if answer.decision == "done":
         return transcript.returned(answer.result, "" if answer.result else "An operator confirmed that this was done.")
+    if answer.decision == "answer":
+        return transcript.returned(answer.result)
     if answer.decision == "skip":
         return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
     if answer.decision == "abandon":

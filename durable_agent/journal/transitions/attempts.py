@@ -12,10 +12,11 @@ from durable_agent import policy, transcript
 from durable_agent.entries import CallEntry, Outcome
 from durable_agent.journal.schema.rows import ATTEMPTS, CALLS
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family, undos
+from durable_agent.journal.transitions import effects, entries, family, questions, undos
 from durable_agent.journal.transitions.calls import Ruling
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.policy import Effect, Failure
+from durable_agent.records import CallRef
 
 
 class Ending(NamedTuple):
@@ -42,7 +43,7 @@ def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> C
         if intent and not _tell(tx, intent, policy.Succeeded(intent.attempt), by="its attempt"):
             return None
         # If another call's arguments were sent, the policy says what becomes of this one, as for any duplicate.
-        ended = entries.end_call(tx, sender, verdict, ending.duration_ms if sender == ref else None)
+        ended = _end_call(tx, sender, verdict, ending.duration_ms if sender == ref else None)
         is_stopped = run.status == "cancelled" or (run.undoing and not tenure.is_undoing)
         return ended if sender == ref and not is_stopped else None
 
@@ -98,7 +99,15 @@ def record_recovery(tx: Transaction, doubted: Effect, outcome: Outcome) -> None:
     """The provider has confirmed the effect."""
     if doubted.call and _tell(tx, doubted, policy.Succeeded(doubted.attempt), by="recover"):
         entries.note(tx, doubted.call.run_id, "recovered", call=doubted.call.seq, happened=True)
-        entries.end_call(tx, doubted.call, outcome)
+        _end_call(tx, doubted.call, outcome)
+
+
+def _end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> CallEntry | None:
+    """With what its tool has returned, which may be a question for a person."""
+    ended = entries.end_call(tx, ref, outcome, duration_ms)
+    if outcome.parking and outcome.parking.question:
+        questions.ask_for_input(tx, ref, outcome.parking.question)
+    return ended
 
 
 def _tell(tx: Transaction, intent: Effect, news: policy.News, by: str | None = None) -> bool:

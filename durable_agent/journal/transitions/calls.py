@@ -13,7 +13,17 @@ from durable_agent.errors import CodeChangedError
 from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.rows import CALLS, LIKENESS_APPROVED, AttemptRow, QuestionRow
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries, family, permissions, precedents, questions, undos, waits
+from durable_agent.journal.transitions import (
+    edits,
+    effects,
+    entries,
+    family,
+    permissions,
+    precedents,
+    questions,
+    undos,
+    waits,
+)
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.journal.transitions.family import Stranger
 from durable_agent.journal.transitions.permissions import Grounds
@@ -45,6 +55,8 @@ class Plan(NamedTuple):
     """Why a person must approve the call, whatever its tool says."""
     undo: undos.Undo | None = None
     trail: undos.Trail | None = None
+    proposal: Identity | None = None
+    """What the call asked for before a person changed its arguments."""
 
 
 class Ruling(NamedTuple):
@@ -126,7 +138,7 @@ def ask_ahead(tx: Transaction, tenure: Tenure, open_calls: Sequence[tuple[int, P
     def ask(open_call: tuple[int, Plan]) -> None:
         seq, plan = open_call
         call = entries.call_at(tx, CallRef(tenure.run_id, seq))
-        if call.category:
+        if call.category or plan.state.planned_for not in (None, call.args):
             return
         # Don't ask about a duplicate yet: if the first call succeeds, it needs no approval, or another question.
         likeness = plan.identity and plan.identity.values_marks[0]
@@ -152,6 +164,12 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         return Ruling(
             call, actions.Park() if child.asleep and not child.has_news(tx.stamp) else actions.Attempt(), subject=call
         )
+    if plan.state.planned_for not in (None, call.args):
+        return Ruling(call, actions.PlanAgain())
+    if plan.state.secrets:
+        known = json.loads(call.secrets or "[]")
+        added = [path for path in json.loads(plan.state.secrets) if path not in known]
+        call = tx.update(call, secrets=storable(to_json(known + added)))
     action, effect, _, _ = decided = _decide(tx, call, plan)
 
     if isinstance(action, actions.Attempt):
@@ -168,6 +186,8 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         if effect:
             effects.apply(tx, effect, policy.CallDropped(call.ref))
         return _end(tx, call, transcript.reported(action.category, undos.redacted(tx, action.message, call)))
+    if isinstance(action, actions.AskAgain):
+        return Ruling(edits.take_back(tx, call, action.problem), actions.WaitForAnswer())
     if isinstance(action, actions.Strand):
         raise CodeChangedError(
             f"This code cannot make a call of {call.tool!r} that a person has said is to run: call {call.seq} of run "
@@ -225,6 +245,9 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
     repeats_undo = bool(undone and concern and not permissions.has_approved(asked, concern))
     facts = Facts(
         undo=undo,
+        is_edited=call.proposed is not None,
+        has_message=bool(entries.run_of(tx, call.run_id).unread) and not (call.is_engines or state.has_begun),
+        was_attempted=call.attempts > 0,
         may_be_undone=direct is not None,
         has_undo_concern=bool(plan.undo and concern and not permissions.has_approved(asked, concern)),
         approved=call.approved,
@@ -266,6 +289,8 @@ def _start(
         is_own = sender == call.ref and plan.identity and plan.identity.key == effect.key
         identity = plan.identity if not action.redo or (effect.state == policy.RETRY and is_own) else None
         intent = effects.apply(tx, effect, policy.Started(plan.rules, sender, tx.owner, plan.defaults), identity)
+        if plan.proposal and sender == call.ref:
+            precedents.keep_proposal(tx, call, plan.proposal)
         if plan.trail:
             undos.leave_trail(tx, call, sender, plan.trail, intent)
     began = (call.started_at if is_new else None) or tx.stamp  # A read may have begun before it was journaled.

@@ -10,7 +10,7 @@ from durable_agent.journal.schema.rows import CALLS, RUNS, WAITS, Run, WaitRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.records import CallRef
 from durable_agent.text import to_json
-from durable_agent.transcript import shown
+from durable_agent.transcript import edited, shown
 
 E = TypeVar("E", PromptEntry, NoteEntry)
 UNDO_SUMMARY = "Undone: "
@@ -93,6 +93,8 @@ def end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int |
     if outcome.parking:
         _park(tx, call, outcome.parking)
         return None
+    if call.proposed:
+        outcome = outcome.with_word(edited(call))
     if call.content:
         outcome = outcome.with_word(call.content)
     run = run_of(tx, ref.run_id)
@@ -123,7 +125,7 @@ def end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int |
 def _park(tx: Transaction, call: CallEntry, parking: Parking) -> None:
     tx.update(call, waiting=1)
     if not tx.get(WAITS, call.ref):
-        text, format = parking.result or (None, None)
+        text, format = parking.result or (None, "asked" if parking.question else None)
         root = run_of(tx, call.run_id).root
         tx.put(WaitRow(call.run_id, call.seq, root, parking.name, parking.until, tx.stamp, text, format))
 

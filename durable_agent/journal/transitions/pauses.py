@@ -91,6 +91,9 @@ def _dues(tx: Transaction, run_id: str, stuck: Sequence[Stuck]) -> dict[int, str
 
 def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str | None:
     """When the call can go on without anybody's answer, if that is known. `asking` calls wait on an open question."""
+    # A message may have ended the call, and ends a read that waits for a run inside its tool.
+    if call.category or (how.nested and not (how.delegated or call.effect) and entries.run_of(tx, call.run_id).unread):
+        return _NEWS
     if how.delegated:
         child = entries.run_of(tx, str(call.child))
         return _NEWS if child.has_news(tx.stamp) else child.due_at

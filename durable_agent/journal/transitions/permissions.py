@@ -22,6 +22,7 @@ _STORIES = {
     "open": "it may repeat {}, which had not finished when the model asked for this one",
     "abandoned": "it may repeat {}, of which nobody can tell whether it happened",
     "hidden": "it may repeat {}, whose outcome its caller was not shown",
+    "edited": "it asks again for what was proposed in {}, which a person approved with other arguments",
     "renamed": "it may be {} under a new name, since the workflow has not reached that step",
 }
 ERASED_DETAIL = "it may repeat an earlier call, which has been erased"

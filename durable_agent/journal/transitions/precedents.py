@@ -14,6 +14,7 @@ from durable_agent.journal.schema.rows import (
     LIKENESS_APPROVED,
     SOME_EFFECTS_BY_MARK,
     UNRELATED_APPROVED,
+    EffectRow,
 )
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import effects, entries, family, undos
@@ -23,13 +24,15 @@ from durable_agent.repeats import Earlier, Identity
 from durable_agent.transcript import arguments_of
 
 _NOT_HAPPENED = ("transient", "permanent", "malformed", "unknown-tool", "not-run")
+_PROPOSAL = "edit "
+"""Starts the key of a row that stands for what an edited call asked for. No effect's key can."""
 
 
 class Precedent(NamedTuple):
     """An earlier call that a person must compare with a new one."""
 
     ref: CallRef
-    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed"]
+    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "edited"]
     waiver: int
     """What the earlier call's `waived` becomes if the person approves."""
 
@@ -46,6 +49,8 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
         return Effect(identity.key), []
     verdicts = [(earlier, repeats.compare(identity, earlier, rules.on_repeat != "ask")) for earlier in resembling]
     verdicts = [(earlier, verdict) for earlier, verdict in verdicts if verdict != "new"]
+    proposals = [earlier.key for earlier, _ in verdicts if earlier.key.startswith(_PROPOSAL)]
+    verdicts = [(earlier, verdict) for earlier, verdict in verdicts if earlier.key not in proposals]
     found = tx.each(verdicts, lambda judged: effects.current(tx, judged[0].key))
     holders, taken, unused = [], set(), [own] if own else []
     for (earlier, verdict), effect in zip(verdicts, found, strict=True):
@@ -61,7 +66,31 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
     own = next((effect for effect in unused if effect.key not in taken), None)
     if not own:
         own = effects.current(tx, identity.spare_key) if identity.key in taken else Effect(identity.key)
-    return own, alike(tx, holders)
+    return own, alike(tx, holders) + [found for found in _edited(tx, call, proposals) if found.ref not in holders]
+
+
+def keep_proposal(tx: Transaction, call: CallEntry, proposal: Identity) -> None:
+    """Let a later call that asks for the same again find this one, which is about to run with other arguments."""
+    _resembling(tx, proposal, likely_none=False)  # It locks the marks, so that no such call can miss the row.
+    key = f"{_PROPOSAL}{call.seq} {call.run_id}"
+    tx.put(EffectRow.of(Effect(key, call=call.ref), tx.get(EFFECTS, key), proposal))
+
+
+def _edited(tx: Transaction, call: CallEntry, keys: list[str]) -> list[Precedent]:
+    """The tool never received what those calls proposed, so a new call is never certainly their duplicate."""
+
+    def counts(ref: CallRef) -> bool:
+        earlier = tx.get(CALLS, ref)
+        if not earlier or ref == call.ref or earlier.category in _NOT_HAPPENED or earlier.undo == "undone":
+            return False
+        return earlier.waived < LIKENESS_APPROVED
+
+    refs = [ref for ref in tx.each(keys, lambda key: effects.load(tx, key).call) if ref]
+    return [
+        Precedent(ref, "edited", LIKENESS_APPROVED)
+        for ref, does in zip(refs, tx.each(refs, counts), strict=True)
+        if does
+    ]
 
 
 def alike(tx: Transaction, refs: list[CallRef]) -> list[Precedent]:
@@ -84,7 +113,8 @@ def among_unseen(tx: Transaction, call: CallEntry, identity: Identity, unseen: I
         if marked.tool != call.tool and not (now and now.keys() == then.keys() and may_have_happened(tx, earlier)):
             return None  # Only a doubt with the same parameters suggests that a deploy has renamed its tool.
         usual = {**identity.reading.constants, **json.loads(earlier.defaults or "{}")}
-        is_reworded = repeats.is_reworded(then, now) or repeats.is_reworded(usual | then, usual | now)
+        versions = (then, arguments_of(earlier.as_proposed))
+        is_reworded = any(repeats.is_reworded(v, now) or repeats.is_reworded(usual | v, usual | now) for v in versions)
         waiver = LIKENESS_APPROVED if is_reworded else UNRELATED_APPROVED
         asks = earlier.waived < waiver and (is_reworded or marked.why == "open")
         return Precedent(marked.ref, marked.why, waiver) if asks else None

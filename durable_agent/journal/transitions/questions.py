@@ -52,6 +52,14 @@ def ask(tx: Transaction, ref: CallRef, reason: Reason, detail: str, covers: str)
     tx.put(Waiter(*ref, _open(tx, ref, reason, detail, covers=covers).id))
 
 
+def ask_for_input(tx: Transaction, ref: CallRef, text: str) -> None:
+    """Open the question that a tool has returned, unless nobody wants its answer any more."""
+    call, run = tx.get(CALLS, ref), entries.run_of(tx, ref.run_id)
+    if call and not call.category and not run.is_over and (call.undoes or not (run.undoing or run.unread)):
+        close(tx, ref)
+        ask(tx, ref, "input", entries.redacted(text, call), "{}")
+
+
 def ask_about_doubt(tx: Transaction, asker: CallRef, effect: Effect, detail: str) -> None:
     """Open a question, or join the one that is open. A doubt has one question, whichever call meets it."""
     ref = effect.call or asker

@@ -4,7 +4,7 @@ import json
 from collections.abc import Container, Sequence
 from typing import Any, Literal, NamedTuple
 
-from durable_agent.entries import Entry, PromptEntry, ReplyEntry, Unseen
+from durable_agent.entries import Entry, PromptEntry, Unseen
 from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.history import Spent
@@ -13,7 +13,7 @@ from durable_agent.journal.schema.rows import PROMPTS, RUNS, THREAD_HISTORY, THR
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import calls, cancellations, entries, family, questions, schedule
+from durable_agent.journal.transitions import calls, cancellations, entries, family, messages, questions, schedule
 from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.entries import E, Tenure
 from durable_agent.records import RESUMABLE, CallRef, Kind
@@ -277,17 +277,21 @@ def _create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | No
         had_deps=int(spec.has_deps),
         due_at=None if owner else tx.stamp,
         due_at_once=1,
+        unread=entries.run_of(tx, parent.tenure.run_id).unread if parent else 0,
     )
     if parent:
         tx.update(entries.call_at(tx, parent.call), child=run.run_id)
     return tx.put(run), tx.put(prompt, run_id=run.run_id, seq=1, started_at=tx.stamp)
 
 
-def complete(tx: Transaction, tenure: Tenure, answer: Turn | None) -> list[ReplyEntry]:
+def complete(tx: Transaction, tenure: Tenure, answer: Turn | None) -> list[Entry]:
+    """If a message has come that the answer knows nothing of, the run goes on, and the last entry is that message."""
     run = entries.fence(tx, tenure)
     placed = calls.record_reply(tx, tenure, answer, ())[0] if answer else []
+    if run.unread and not run.parent_run_id:
+        return [*placed, *(messages.read(tx, tenure) or ())]
     let_go(tx, run, "completed", None)
-    return placed
+    return [*placed]
 
 
 def reject(tx: Transaction, tenure: Tenure, answer: Turn, feedback: PromptEntry) -> list[Entry]:

@@ -1,7 +1,7 @@
 """Transitions of calls that have parked their run, and of the results that they wait for."""
 
 from durable_agent import actions, clock, transcript
-from durable_agent.entries import CallEntry, Outcome, Result
+from durable_agent.entries import OVERTAKEN, CallEntry, Outcome, Result
 from durable_agent.errors import InvalidInputError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import DELIVERIES, WAITS, WAITS_IN_TREE, WAITS_NAMED, Delivery, Run, WaitRow
@@ -23,6 +23,8 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
         # The answer to one question must not pass for the answer to the next.
         said = f"The call was carried out, but the one result named {wait.name!r} has gone to an earlier call."
         return transcript.reported(missing, said)
+    if wait.format == "asked" and ending == "over":
+        return transcript.reported(missing, f"The question was asked, but nobody had answered by {wait.until}.")
     if ending == "over":
         text, format = (
             (delivery.result, delivery.format) if delivery and delivery.format else (wait.result, wait.format)
@@ -33,6 +35,10 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
     if ending == "expired":
         said = f"The call was carried out, but no result had arrived by the deadline, {wait.until}."
         return transcript.reported(missing, said)
+    if entries.run_of(tx, call.run_id).unread and not call.is_engines:
+        said = f"{OVERTAKEN} the wait was given up{' without an answer' * (wait.format == 'asked')}."
+        done = f"{said} The call itself was carried out."
+        return transcript.returned(None, done) if call.effect else transcript.reported("not-run", said)
     return None
 
 

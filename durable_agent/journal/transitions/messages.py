@@ -1,0 +1,78 @@
+"""Transitions that give a run a user's message, and hand that message to its model.
+
+A message is journaled as a note when it is sent, and becomes a prompt when the model is about to read it. In between,
+the root and every run below it are marked `unread`. An intent is committed under its run's lock, so it either comes
+before that mark or sees it, and `actions.decide` starts no call of a marked run.
+"""
+
+import json
+
+from durable_agent import actions, transcript
+from durable_agent.entries import CallEntry, PromptEntry
+from durable_agent.errors import RunConflictError
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema.rows import MESSAGES, OPEN_CALLS, Run
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import cancellations, entries, family, questions, waits
+from durable_agent.journal.transitions.entries import Tenure
+from durable_agent.text import storable
+
+
+def send(tx: Transaction, run_id: str, text: str, message_id: str | None, tenant: Tenant) -> bool:
+    run = entries.run_of(tx, run_id, tenant)
+    _check_takes_messages(run)
+    if message_id and any(json.loads(note.data)["id"] == message_id for note in tx.find(MESSAGES, run_id)):
+        return True
+    if run.is_over or run.undoing:
+        return False
+    entries.note(tx, run_id, "message", text=text, id=message_id)
+    tx.each(family.tree(tx, run), lambda member: None if member.is_over else _interrupt(tx, member.run_id))
+    if run.status == "failed":
+        family.make_due(tx, run, tx.stamp)
+    return True
+
+
+def _check_takes_messages(run: Run) -> None:
+    if run.parent_run_id:
+        raise RunConflictError(f"Run {run.run_id!r} is a sub-agent's, so nothing was sent. Send it to {run.root!r}.")
+    if run.kind != "agent":
+        raise RunConflictError(
+            f"Run {run.run_id!r} has no model that could read a message, so nothing was sent. "
+            "To stop it, cancel it. To give it a result that it waits for, deliver that."
+        )
+
+
+def _interrupt(tx: Transaction, run_id: str) -> None:
+    """End the calls that certainly are not running. The run's owner settles the others."""
+    run = entries.run_of(tx, run_id)
+    tx.update(run, unread=run.unread + 1)
+    if run.status == "paused":
+        family.make_due(tx, run, tx.stamp)
+
+    def end(call: CallEntry) -> None:
+        if call.waiting or not call.attempts:
+            never_ran = transcript.reported(actions.OVERTAKEN.category, actions.OVERTAKEN.message)
+            outcome = waits.outcome(tx, call) if call.waiting else never_ran
+            assert outcome
+            entries.end_call(tx, call.ref, outcome)
+        if (question := questions.open_about(tx, call.ref)) and question.reason != "unknown-outcome":
+            questions.close(tx, call.ref)
+
+    tx.each([call for call in tx.find(OPEN_CALLS, run_id) if not call.is_engines], end)
+
+
+def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
+    """For a run that has no open call: add its unread messages to its history, and return them.
+
+    Only the root's model reads them. A run below it is cancelled instead, and gets None.
+    """
+    run = entries.fence(tx, tenure)
+    if not run.unread:
+        return []
+    if run.parent_run_id:
+        cancellations.cancel(tx, run.run_id, ...)
+        return None
+    tx.update(run, unread=0)
+    unread = tx.find(MESSAGES, run.run_id)[-run.unread :]
+    questions.stop_waiting(tx, run.run_id)  # A call that the message has ended may have shared another run's doubt.
+    return [entries.append(tx, run.run_id, PromptEntry(storable(json.loads(note.data)["text"]))) for note in unread]
