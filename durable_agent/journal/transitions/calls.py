@@ -157,7 +157,11 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         return Ruling(call)
     if call.waiting:
         outcome = waits.outcome(tx, call) or (waits.cut_short(call) if plan.state.is_unwanted else None)
-        return _end(tx, call, outcome) if outcome else Ruling(call, actions.Park())
+        if outcome:
+            return _end(tx, call, outcome)
+        if question := questions.open_about(tx, call.ref):
+            questions.wait_on(tx, call.ref, question.id)
+        return Ruling(call, actions.Park())
     if call.child and not call.effect:
         child = entries.run_of(tx, call.child)
         # Resuming a sub-agent is no further attempt.
