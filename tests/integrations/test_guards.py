@@ -25,6 +25,7 @@ from world import BY_ORDER, QUICK, Gateway, die
 
 from durable_agent import (
     ApprovalRequiredError,
+    Ask,
     Done,
     InvalidInputError,
     Journal,
@@ -32,6 +33,7 @@ from durable_agent import (
     NotAppliedError,
     NotDone,
     PermanentError,
+    RunPausedError,
     SideEffectRetryBlockedError,
 )
 from durable_agent.integrations.guard import guarded_call
@@ -385,6 +387,31 @@ def test_approvals_and_journal_errors_reach_the_caller(agent, journal, tmp_path)
     assert gateway.total == 0
     journal.resolve(question.id, "approve")
     assert agent(charge, ARGS | {"amount": "80"}, careful) == "RF-1"
+
+
+@every_agent
+def test_tool_runs_with_the_arguments_that_a_person_approved(agent, journal):
+    gateway = Gateway()
+    charge, careful = charging(gateway), guard(journal, needs_approval=True)
+    question = question_of(agent, charge, ARGS, careful, error=ApprovalRequiredError)
+    journal.resolve(question.id, "approve", args=ARGS | {"amount": 60})
+
+    for _ in range(2):
+        assert agent(charge, ARGS, careful) == (
+            'An operator replaced this call\'s arguments with {"order_id":"A","amount":60}.\nRF-1'
+        )
+    assert gateway.total == 60
+
+
+@every_agent
+def test_tool_can_ask_a_person(agent, journal):
+    def charge(order_id: str, amount: int):
+        return Ask("Which card?")
+
+    question = question_of(agent, charge, ARGS, guard(journal), error=RunPausedError)
+    journal.resolve(question.id, "answer", result="The blue one.")
+
+    assert agent(charge, ARGS, guard(journal)) == "The blue one."
 
 
 @every_agent
