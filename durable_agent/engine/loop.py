@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from durable_agent import transcript
-from durable_agent.engine import steering
+from durable_agent.engine import observing, steering
 from durable_agent.engine.calls.batches import Batches
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.limits import Limits
@@ -61,10 +61,12 @@ class Loop(Driver):
                 entries += await session.write(runs.reject, setting.tenure, turn, self._objection(invalid))
                 rejected, problem = rejected + 1, str(invalid)
                 continue
-            entries += await session.finish(output, runs.complete, setting.tenure, turn)
-            if entries[-1].kind == "model":
+            reply, *messages = await session.finish(output, runs.complete, setting.tenure, turn)
+            entries += [reply, *messages]
+            if not messages:
                 return transcript.result_of(setting.tenure.run_id, entries, output, budget.usage())
             session.released, rejected = False, 0  # A message came first, so the run is not complete after all.
+            observing.heard(setting, len(messages))
         remedy = "a simpler output_type or another model" if self._output.instructions else "another model"
         raise ModelError(
             f"The model's last {_ANSWER_ATTEMPTS} answers were not valid. The last one: {problem}. "

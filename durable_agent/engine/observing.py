@@ -13,6 +13,7 @@ from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.logs import logger
 from durable_agent.models.protocol import Model, ModelRequest, Reply
 from durable_agent.records import CallRef
+from durable_agent.text import plural
 from durable_agent.tools.definition import Tool
 
 # Ids and names are always logged with %r, so that none can forge a line.
@@ -30,6 +31,7 @@ class Observer(Protocol):
     def replayed(self, spec: RunSpec) -> None: ...
     def duplicate(self, setting: Setting, call: CallEntry, original: CallRef) -> None: ...
     def doubt(self, setting: Setting, ruling: Ruling) -> None: ...
+    def messages(self, count: int) -> None: ...
 
 
 class Probe:
@@ -103,6 +105,13 @@ def ended(setting: Setting, call: CallEntry) -> None:
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
         log.info(words, call.tool, setting.tenure.run_id, original.seq, original.run_id)
         _tell(setting.tenure.run_id, lambda observer: observer.duplicate(setting, call, original))
+
+
+def heard(setting: Setting, count: int) -> None:
+    """The run's model is about to read so many messages from its user."""
+    if count:
+        log.info("Run %r takes up %s from its user", setting.tenure.run_id, plural(count, "message"))
+        _tell(setting.tenure.run_id, lambda observer: observer.messages(count))
 
 
 def _tell(run_id: str, news: Callable[[Observer], None]) -> None:

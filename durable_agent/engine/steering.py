@@ -1,6 +1,7 @@
 """What a user's message does to the runs of a tree. `journal/transitions/messages.py` has the journal's side."""
 
 from durable_agent import transcript
+from durable_agent.engine import observing
 from durable_agent.engine.model import digest
 from durable_agent.engine.setting import Setting
 from durable_agent.entries import OVERTAKEN, Outcome, PromptEntry
@@ -25,6 +26,7 @@ async def read_messages(setting: Setting) -> list[PromptEntry]:
     found = await setting.session.write(messages.read, setting.tenure)
     if found is None:
         raise entries.cancelled(setting.tenure.run_id)
+    observing.heard(setting, len(found))
     return found
 
 

@@ -134,6 +134,7 @@ class _Telemetry:
         details = _place(setting, ruling.call) | {
             "durable_agent.attempt": ruling.call.attempts,
             "durable_agent.side_effect": ruling.effect is not None,
+            "durable_agent.edited": ruling.call.proposed is not None or None,
         }
         content = _Content(setting)
         if self._content and ruling.subject:
@@ -166,6 +167,9 @@ class _Telemetry:
         self._doubts.add(1, {_TOOL: ruling.call.tool})
         attributes = {_TOOL: ruling.call.tool, "durable_agent.seq": ruling.call.seq}
         trace.get_current_span().add_event("durable_agent.doubt", _given(attributes))
+
+    def messages(self, count: int) -> None:
+        trace.get_current_span().add_event("durable_agent.messages", {"durable_agent.count": count})
 
     def _count_run(self, labels: _Attributes, outcome: str) -> None:
         names = {name: labels.get(name) for name in (_AGENT, _WORKFLOW)}

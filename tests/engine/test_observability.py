@@ -159,6 +159,22 @@ def test_doubt_is_counted_once_however_it_is_settled(journal, telemetry, options
     assert bool(telemetry.spans("recover pay")) == ("recover" in options)
 
 
+def test_edit_and_message_show_in_the_spans(journal, telemetry):
+    def pay(card: str):
+        journal.send("run", SECRET)
+
+    agent = paying(pay, needs_approval=True)
+    with pytest.raises(RunPausedError) as raised:
+        run(agent, journal, "run")
+    journal.resolve(raised.value.pending[0].id, "approve", args={"card": "another"})
+    run(agent, journal, "run")
+
+    [attempt] = telemetry.spans("execute_tool pay")
+    events = [(event.name, dict(event.attributes)) for span in telemetry.spans() for event in span.events]
+    assert attempt.attributes["durable_agent.edited"] is True
+    assert events == [("durable_agent.messages", {"durable_agent.count": 1})]
+
+
 def test_no_content_is_exported_not_even_through_errors(journal, telemetry):
     failing = Agent(model=ScriptedModel([call(SECRET), ModelError(SECRET)]))
     for n, agent in enumerate([paying(works, times=2), paying(refuses), paying(times_out), failing]):
