@@ -15,7 +15,7 @@ _schemas = itertools.count()
 
 # Long files start first, so that no core is left alone with one at the end. Those that fork the most lead, while
 # their process is still small.
-FIRST = "crash_kit state_machine processes celery chaos mcp examples service inspector worker_processes guards"
+FIRST = "crash_kit state_machine processes celery chaos mcp examples service inbox pages worker_processes guards"
 
 # Hypothesis mixes in constants from whichever modules are loaded, so that a fixed seed would give other examples in
 # each process and after each edit. It has no setting for that.

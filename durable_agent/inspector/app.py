@@ -32,15 +32,7 @@ class Inspector:
         require(callable(authorize), "authorize", "a function of the request that returns a User or None", authorize)
         self._journal, self._authorize, self._read_only = journal, authorize, read_only
         routes = [
-            self._route("/", questions.inbox),
-            self._route("/question", questions.question),
-            self._route("/answer", questions.answer, "POST"),
-            # Ids travel in the query, where no browser or proxy takes `/` or `..` for part of a path.
-            self._route("/runs", pages.runs),
-            self._route("/run", pages.run),
-            self._route("/entry", pages.entry),
-            self._route("/thread", pages.thread),
-            self._route("/tools", pages.tools),
+            *(self._route(*route) for route in [*questions.ROUTES, *pages.ROUTES]),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ]
         self._app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
@@ -53,7 +45,7 @@ class Inspector:
 
         await self._app(scope, receive, send_guarded)
 
-    def _route(self, path: str, page: Callable[[Visit], Response], method: str = "GET") -> Route:
+    def _route(self, method: str, path: str, page: Callable[[Visit], Response]) -> Route:
         async def endpoint(request: Request) -> Response:
             user = await identify(self._authorize, request)
             can_answer = not (self._read_only or user.read_only)

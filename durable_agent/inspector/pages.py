@@ -11,7 +11,7 @@ from starlette.responses import Response
 from durable_agent import clock, commands
 from durable_agent.commands import app_words
 from durable_agent.inspector import questions, waterfall
-from durable_agent.inspector.visit import Visit, link
+from durable_agent.inspector.visit import Routes, Visit, link
 from durable_agent.records import Kind, Status, Wait
 
 _RUNS = 50
@@ -143,3 +143,13 @@ def _command(visit: Visit, *words: str, ids: list[str]) -> str | None:
     if visit.user.tenant is not ...:
         return None
     return commands.command(visit.journal.flag, *words, ids=ids)
+
+
+ROUTES: Routes = [
+    ("GET", "/runs", runs),
+    ("GET", "/run", run),
+    ("GET", "/entry", entry),
+    ("GET", "/thread", thread),
+    ("GET", "/calls", tools),
+    ("GET", "/tools", tools),
+]

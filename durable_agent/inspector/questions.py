@@ -5,7 +5,7 @@ from typing import Any
 from starlette.responses import RedirectResponse, Response
 
 from durable_agent import DecisionError, InvalidInputError
-from durable_agent.inspector.visit import Visit, link
+from durable_agent.inspector.visit import Routes, Visit, link
 from durable_agent.text import from_json
 
 PAGE = 20
@@ -74,3 +74,6 @@ def _result(form: dict[str, str]) -> Any:
         return from_json(text)
     except ValueError as error:
         raise InvalidInputError(f"The result is not JSON: {error}. Correct it, or untick the box.") from error
+
+
+ROUTES: Routes = [("GET", "/", inbox), ("GET", "/question", question), ("POST", "/answer", answer)]

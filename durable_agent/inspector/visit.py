@@ -1,13 +1,14 @@
 """One request of a known user, and how its page is rendered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
 import jinja2
 from starlette.requests import Request
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, Response
 
 from durable_agent import InvalidInputError, Journal, commands
 from durable_agent.inspector import display
@@ -61,6 +62,11 @@ class Visit:
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
         return render(self.request, template, status, visit=self, **values)
+
+
+# Each route is a method, a path and the function that serves it. The app refuses a POST from another origin or from
+# a read-only user. Ids travel in the query, where no browser or proxy takes `/` or `..` for part of a path.
+Routes = list[tuple[Literal["GET", "POST"], str, Callable[[Visit], Response]]]
 
 
 def link(request: Request, path: str, /, **query: object) -> str:

@@ -4,7 +4,7 @@ import json
 import runpy
 
 import pytest
-from inspector.test_inspector import crawl, mounted
+from inspecting import crawl, mounted
 from test_cli import cli, crash, ledger, paste  # noqa: F401
 
 from durable_agent import Retry, RunPausedError, run_tool_sync, tool

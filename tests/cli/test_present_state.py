@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from freezegun import freeze_time
-from inspector.test_inspector import mounted
+from inspecting import mounted
 from journal.test_postgres_outages import terminate_sessions
 from processes import Child
 from test_cli import cli  # noqa: F401

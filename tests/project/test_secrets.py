@@ -23,7 +23,7 @@ import pytest
 from cli.test_cli import process
 from click.testing import CliRunner
 from engine.test_observability import Telemetry
-from inspector.test_inspector import crawl, mounted
+from inspecting import crawl, mounted
 from provider import Provider, fails, says, tool_call
 from pydantic import BaseModel, Secret, SecretStr, field_validator
 from world import BY_ORDER, QUICK, asked, blocked, run

@@ -1,0 +1,24 @@
+"""The fixtures that the inspector's tests share."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+
+@pytest.fixture
+def start(journal, journal_url):
+    """Starts `durable-agent inspect`, and gives its process and the address that it prints."""
+    with ExitStack() as stack:
+
+        def start(*options):
+            command = [sys.executable, "-m", "durable_agent", "inspect", "--journal", journal_url, *options]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            stack.callback(process.kill)
+            url = process.stdout.readline().strip()
+            assert url, process.stderr.read()
+            return process, url
+
+        yield start

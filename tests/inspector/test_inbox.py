@@ -1,0 +1,171 @@
+"""The inspector's inbox and its question cards, mostly in real Chromium."""
+
+import html
+import re
+import signal
+
+import pytest
+from inspecting import answer, approval, mounted, sqlite
+from pointer import aim_at, press, stop_animations
+from world import REFUND, Gateway, blocked, run
+
+from durable_agent import ApprovalRequiredError, TransientError
+from durable_agent.inspector import User
+from durable_agent.testing import call
+
+
+@sqlite
+def test_typed_text_survives_updates_even_when_someone_else_answers(journal, start, browser):
+    question = approval(journal)
+    page = browser.new_page()
+    page.goto(start()[1])
+    page.get_by_role("link", name="run", exact=True).click()
+    page.get_by_text("Add a message").click()
+    page.get_by_label("Note for the record").press_sequentially("called\nthe bank")
+    assert journal.pending() == [question]
+
+    journal.resolve(question.id, "deny", by="night-shift")
+    page.get_by_text("settled while you were on it").wait_for()
+    assert page.locator(":focus").input_value() == "called\nthe bank"
+    assert page.get_by_role("button", name="Approve").count() == 0
+
+
+@pytest.fixture
+def approvals(journal):
+    """The ids of four questions of one run, whose cards are of one size."""
+    refunds = [call("refund", order_id=order, amount=80) for order in "ABCD"]
+    with pytest.raises(ApprovalRequiredError) as raised:
+        run(journal, [Gateway().refund_tool(needs_approval=True)], refunds)
+    return [question.id for question in raised.value.pending]
+
+
+def decisions(journal, ids):
+    return [journal.evidence(number).decision for number in ids]
+
+
+@sqlite
+@pytest.mark.parametrize("where", ["inbox", "run"])
+@pytest.mark.parametrize("second", ["quick", "slow"])
+def test_double_click_does_not_answer_the_question_that_moves_under_the_pointer(
+    journal, approvals, start, browser, where, second
+):
+    page = browser.new_page()
+    page.goto(start()[1])
+    if where == "run":
+        page.get_by_role("link", name="run", exact=True).first.click()
+    approve = page.get_by_role("button", name="Approve").first
+    approve.click()  # Each later page has a notice at the top, so their first cards are in one place.
+    page.get_by_text(f"Question {approvals[0]} was answered").wait_for()
+    aim_at(approve)
+    place, go_on = approve.bounding_box(), stop_animations(page)
+    press(page)
+    page.get_by_text(f"Question {approvals[1]} was answered").wait_for()
+    page.wait_for_load_state()
+    assert approve.bounding_box() == place
+    if second == "quick":
+        press(page)
+        go_on()
+    else:
+        go_on()
+        aim_at(approve)
+        press(page, count=2)
+
+    page.get_by_role("button", name="Deny").first.click()
+    page.get_by_text("“Deny”").first.wait_for()
+    assert decisions(journal, approvals) == ["approve", "approve", "deny", None]
+
+
+@sqlite
+def test_buttons_that_an_update_moves_ignore_the_pointer_at_first(journal, approvals, start, browser):
+    page = browser.new_page()
+    page.goto(start()[1])
+    page.get_by_role("link", name="run", exact=True).first.click()
+    aim_at(page.get_by_role("button", name="Approve").first)
+    go_on = stop_animations(page)
+    journal.resolve(approvals[0], "approve")
+    page.locator(f"#question-{approvals[0]}").wait_for(state="detached")
+    press(page)
+    go_on()
+
+    page.get_by_role("button", name="Deny").first.click()
+    page.get_by_text("“Deny”").first.wait_for()
+    assert decisions(journal, approvals) == ["approve", "deny", None, None]
+
+
+@sqlite
+def test_answer_is_sent_once_while_the_server_is_slow_to_reply(journal, start, browser):
+    question, page, sent = approval(journal), browser.new_page(), []
+    server, url = start()
+    page.goto(url)
+    page.get_by_text("Add a message").click()
+    page.get_by_label("Note for the record").fill("called the bank")
+    page.on("request", lambda request: request.method == "POST" and sent.append(request))
+    aim_at(page.get_by_role("button", name="Approve"))
+    server.send_signal(signal.SIGSTOP)
+    with page.expect_request("**/answer?*"):
+        press(page)
+    page.keyboard.press("Enter")
+    press(page)
+    server.send_signal(signal.SIGCONT)
+    page.get_by_role("status").get_by_text("was answered").wait_for()
+    assert (len(sent), journal.evidence(question.id).decision) == (1, "approve")
+
+
+@sqlite
+def test_answer_that_arrives_twice_is_not_reported_as_unrecorded(journal):
+    question, client = approval(journal), mounted(journal)
+    answer(client, question, "approve", note="first words").raise_for_status()
+    again = answer(client, question, "approve", note="other words").text
+    assert "This decision is recorded" in again and "not recorded" not in again and "other words" in again
+
+
+@sqlite
+def test_back_button_shows_typed_text_beside_its_own_question_only(journal, start, browser):
+    stories = {name: (journal, [Gateway().refund_tool(after=[TransientError()])], REFUND) for name in "abc"}
+    a, b, c = (blocked(*story, run_id=name).id for name, story in stories.items())
+    page = browser.new_page()
+    page.goto(start()[1])
+    for number, result in ((c, "RF-C"), (a, "RF-A")):
+        page.locator(f"#words-{number} summary").click()
+        page.locator(f"#result-{number}").fill(result)
+    page.locator(f"#question-{a}").get_by_role("button", name="It happened").click()
+    page.get_by_text(f"Question {a} was answered").wait_for()
+    page.go_back()
+    aim_at(page.locator(f"#question-{b}").get_by_role("button", name="It happened"))
+    assert page.locator(f"#result-{b}").input_value() == ""
+
+    press(page)
+    page.get_by_text(f"Question {b} was answered").wait_for()
+    page.wait_for_load_state()
+    assert page.locator(f"#result-{c}").is_visible()
+    page.locator(f"#question-{c}").get_by_role("button", name="It happened").click()
+    page.get_by_text(f"Question {c} was answered").wait_for()
+    assert [run(*story, run_id=name).calls[0].result for name, story in stories.items()] == ["RF-A", None, "RF-C"]
+
+
+@sqlite
+def test_refused_answer_says_why_and_keeps_what_was_typed(journal):
+    story = (journal, [Gateway().refund_tool(after=[TransientError()])], REFUND)
+    question, client = blocked(*story), mounted(journal)
+    for decision, why in (("retry", "fits only"), ("done", "not JSON")):
+        refused = answer(client, question, decision, result="RF-1", json="on")
+        assert why in refused.text and ">RF-1</textarea>" in refused.text
+    answer(client, question, "done", result='{"id": 1, "eth": 1.000000000000000001}', json="on").raise_for_status()
+
+    late = answer(mounted(journal, User("other")), question, "retry", note="asked the bank")
+    assert late.status_code == 409
+    assert "already answered 'done' by ops" in html.unescape(late.text) and "asked the bank" in late.text
+    assert run(*story).calls[0].result == {"id": 1, "eth": "1.000000000000000001"}
+
+
+@sqlite
+def test_approver_sees_all_of_the_arguments_with_nothing_hidden(journal):
+    disguised = call(
+        "refund", order_id="A\u202eB\u200bC\u3164D\x1b", amount=1, note="\u05d0 12 34 " + "x" * 9000 + "END"
+    )
+    question, client = approval(journal, disguised), mounted(journal)
+    assert "<form" not in client.get("").text
+    page = client.get(f"question?id={question.id}").text
+    assert "<form" in page and "x" * 9000 + "END" in page
+    assert "<bdi>\u05d0</bdi> 12 34" in page
+    assert "AU+202EBU+200BCU+3164D\\u001b" in re.sub("<.*?>", "", page)
