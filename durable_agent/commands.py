@@ -7,7 +7,8 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from durable_agent.records import DECISIONS, Fate, Question, Wait
+from durable_agent import wording
+from durable_agent.records import DECISIONS, Question, Wait
 
 Step = tuple[str, str]
 """What a command is for, and the command."""
@@ -18,11 +19,7 @@ ANY_APP = "MODULE:AGENT"
 
 CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
 
-UNDO_STATES = {
-    "undone": "Its effect was undone.",
-    "standing": "Its effect was left standing.",
-    "unknown": "Nobody can tell whether its effect was undone.",
-}
+UNDO_STATES, FOUND, EXECUTOR, awaited = wording.UNDO_STATES, wording.FOUND, wording.EXECUTOR, wording.awaited
 
 
 def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:
@@ -54,30 +51,8 @@ def deliveries(wait: Wait, journal_flag: str) -> list[Step]:
     return [(purpose, command(journal_flag, "deliver", ids=[wait.run_id, wait.name]))]
 
 
-def awaited(wait: Wait) -> str:
-    """What follows "waits"."""
-    until = wait.until and f"until {wait.until:%Y-%m-%d %H:%M:%S} UTC"
-    if wait.name is None:
-        return str(until)
-    return f"for a result named {wait.name!r}, {until or 'with no deadline'}"
-
-
 def _quote(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     # The terminal is never sent such characters, so the shell has to make them.
     return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + "'"
-
-
-FOUND: dict[Fate, str] = {
-    "alive": "had lost its session, but was alive and could still finish an effect",
-    "lost": "was out of touch: dead, or still able to finish an effect",
-    "dead": "was found dead",
-}
-"""What was known of a run's process when the run was taken from it."""
-EXECUTOR: dict[Fate, str] = {
-    "alive": "is alive and may still act",
-    "lost": "is out of touch and may still act",
-    "dead": "died",
-}
-"""What is known of the process of an effect in flight."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from durable_agent import commands, credentials
+from durable_agent import commands, credentials, wording
 from durable_agent.records import Question, ToolOutcome, Wait
 from durable_agent.text import printable, shorten
 
@@ -126,7 +126,7 @@ def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wa
     if waits and not pending:
         stories = [
             _with_steps(
-                f"{wait.tool} in run {wait.run_id!r} waits {commands.awaited(wait)}.",
+                f"{wait.tool} in run {wait.run_id!r} waits {wording.awaited(wait)}.",
                 commands.deliveries(wait, journal_flag),
             )
             for wait in waits

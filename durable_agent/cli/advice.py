@@ -1,6 +1,6 @@
 """The commands that are printed for a person to paste."""
 
-from durable_agent import Journal, commands
+from durable_agent import Journal, commands, wording
 from durable_agent.cli.output import say, tell
 from durable_agent.commands import app_words
 
@@ -28,7 +28,7 @@ def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
         members = {branch.run.run_id for branch in journal.tree(run.run_id)}
         for effect in journal.overview(tenant=run.tenant).in_flight:
             if effect.run_id in members and effect.fate and effect.alive:
-                fate = commands.EXECUTOR[effect.fate]
+                fate = wording.EXECUTOR[effect.fate]
                 tell(f"The process of {effect.tool} {fate}. Do not repeat it by hand.", bold=True)
     if run.run_id != run_id:
         tell(f"It goes on as part of run {run.run_id!r}.")
@@ -39,7 +39,7 @@ def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
     waits = journal.waits(run.run_id) if is_stuck else []
     for wait in waits:
         where = f" in run {wait.run_id!r}" * (wait.run_id != run_id)
-        tell(f"{wait.tool}{where} waits {commands.awaited(wait)}.", bold=True)
+        tell(f"{wait.tool}{where} waits {wording.awaited(wait)}.", bold=True)
         for purpose, line in commands.deliveries(wait, journal.flag):
             suggest(purpose, line, indent=2)
     if run.kind == "tool":

@@ -21,9 +21,9 @@ from durable_agent.cli.options import (
     user,
 )
 from durable_agent.cli.output import print_facts, print_json, say, tell
-from durable_agent.cli.timeline import call_text, story
-from durable_agent.cli.times import ago, moment
-from durable_agent.records import DECISIONS, Decision, Evidence, Reason, TimelineEntry
+from durable_agent.cli.timeline import call_text
+from durable_agent.records import DECISIONS, Decision, Evidence, TimelineEntry
+from durable_agent.wording import ASKS, ago, moment, story
 
 _OPEN = {
     "not-started": "has not run, and still may",
@@ -38,12 +38,6 @@ _ENDED = {
     "empty-result": "has run, and gave no result",
     "unknown": "has ended, and may have happened",
     "not-run": "was not run",
-}
-ASKS: dict[Reason, str] = {
-    "unknown-outcome": "did this happen?",
-    "approval": "may this run?",
-    "repeat": "may this run a second time?",
-    "undo": "may this undo run?",
 }
 _ID = click.IntRange(0, 2**63 - 1)
 
@@ -154,7 +148,7 @@ def print_question(journal: Journal, question: Question) -> None:
 
 def _print_call(journal: Journal, question: Question) -> None:
     root = journal.root(question.run_id).run_id
-    tell(f"Question {question.id}: {ASKS[question.reason]}", bold=True)
+    tell(f"Question {question.id}: {ASKS[question.reason].format(tool=question.tool)}", bold=True)
     facts = {
         "step": question.step,
         "call": call_text(question.tool, question.args),  # Whole: nobody should approve what they cannot read.

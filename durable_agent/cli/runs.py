@@ -20,10 +20,11 @@ from durable_agent.cli.options import (
 )
 from durable_agent.cli.output import as_json_text, print_facts, print_json, print_table, say, width
 from durable_agent.cli.questions import print_question
-from durable_agent.cli.timeline import Row, Timeline, cost_text, rows_of, tokens_text
-from durable_agent.cli.times import ago, moment, parse_moment
+from durable_agent.cli.timeline import Row, Timeline, rows_of
 from durable_agent.records import Branch, Kind, Status
 from durable_agent.text import to_json
+from durable_agent.typed_times import parse_period
+from durable_agent.wording import ago, cost, moment, tokens
 
 _POLL_SECONDS = 0.3
 
@@ -62,10 +63,7 @@ def runs(
     **named: str | None,
 ) -> None:
     """List runs, newest first."""
-    start = None if since is None else parse_moment("--since", since)
-    end = None if until is None else parse_moment("--until", until, end_of_day=True)
-    if start and end and start > end:
-        raise InvalidInputError(f"--since ({moment(start)}) is later than --until ({moment(end)}). Swap them.")
+    start, end = parse_period(since, until)
     found = journal.runs(
         status=status,
         kind=kind,
@@ -85,7 +83,7 @@ def runs(
     filters = {"status": status, "kind": kind, **named, **times}
     words = [word for name, value in filters.items() if value for word in (f"--{name}", value)] + tenant_words(tenant)
     if period := [f"{name} {moment(at)}" for name, at in (("since", start), ("before", end)) if at and not as_json]:
-        say(f"Started {' and '.join(period)} (UTC).", err=True)
+        say(f"Started {' and '.join(period)}.", err=True)
     if as_json:
         print_json(listed)
     elif listed:
@@ -192,8 +190,8 @@ def _print_tree(tree: list[Branch]) -> None:
             {
                 "RUN": ["  " * branch.depth + branch.run.run_id for branch in tree],
                 "STATUS": [branch.run.status for branch in tree],
-                "COST": [cost_text(branch.usage) for branch in tree],
-                "TOKENS": [tokens_text(branch.usage) for branch in tree],
+                "COST": [cost(branch.usage) for branch in tree],
+                "TOKENS": [tokens(branch.usage) for branch in tree],
                 "PROMPT": [branch.run.title for branch in tree],
             }
         )
@@ -214,8 +212,8 @@ def _print_heading(run: RunInfo, used: Usage) -> None:
             "owner": run.owner and run.owner + " (no longer holds the run)" * (run.status == "crashed"),
             "started": f"{moment(run.created_at)} ({ago(run.created_at)})",
             "due": moment(run.due_at) if run.due_at else None,
-            "tokens": tokens_text(used),
-            "cost": cost_text(used),
+            "tokens": tokens(used),
+            "cost": cost(used),
             "error": run.error if run.status == "failed" else None,
             "content": run.removed,
         }
@@ -247,7 +245,7 @@ def _follow(journal: Journal, run_id: str, full: bool) -> None:
             tree = journal.tree(run_id)
             used = _usage(tree, run_id)
             say("")
-            print_facts({"status": run.status, "tokens": tokens_text(used), "cost": cost_text(used)})
+            print_facts({"status": run.status, "tokens": tokens(used), "cost": cost(used)})
             _print_tree(tree)
             _print_next(journal, run)
         status = run.status

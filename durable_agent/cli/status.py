@@ -6,16 +6,15 @@ from typing import Literal, get_args
 
 import click
 
-from durable_agent import Journal, RunInfo, commands
+from durable_agent import Journal, RunInfo
 from durable_agent.cli.advice import command, suggest, with_app
 from durable_agent.cli.exits import NEEDS_A_PERSON
 from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words, unknown_tenant
 from durable_agent.cli.output import print_json, say, state, tell, width
-from durable_agent.cli.questions import ASKS
 from durable_agent.cli.timeline import call_text
-from durable_agent.cli.times import ago
 from durable_agent.records import RESUMABLE, InFlight, Overview, Status
 from durable_agent.text import plural, shorten
+from durable_agent.wording import ASKS, ago, awaited
 
 _SHOWN = 3
 _LONGEST_TEXT = 100
@@ -93,7 +92,7 @@ def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
     asking = {top(question.run_id) for question in journal.pending(tenant=tenant)}
     first = {top(wait.run_id): wait for wait in reversed(waits)}
     return [
-        Item(run_id, f"{wait.tool} waits {commands.awaited(wait)}", command(journal, "show", run_id=run_id))
+        Item(run_id, f"{wait.tool} waits {awaited(wait)}", command(journal, "show", run_id=run_id))
         for run_id, wait in reversed(first.items())
         if run_id in paused and run_id not in asking and not paused[run_id].is_due
     ]
@@ -140,7 +139,8 @@ def _concerns(
             [
                 item(
                     asked.run_id,
-                    f"{ASKS[asked.reason]} {shorten(call_text(asked.tool, asked.args, asked.step), _LONGEST_TEXT)}"
+                    f"{ASKS[asked.reason].format(tool=asked.tool)} "
+                    f"{shorten(call_text(asked.tool, asked.args, asked.step), _LONGEST_TEXT)}"
                     f", asked {ago(asked.asked_at)}",
                     command(journal, "resolve", asked.id),
                 )

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from durable_agent import Usage
 from durable_agent.cli.output import fold, paint, state
-from durable_agent.cli.times import duration
-from durable_agent.commands import FOUND, UNDO_STATES
 from durable_agent.records import Attempt, CallRef, Note, TimelineEntry
 from durable_agent.text import named, plural, shorten, to_json
+from durable_agent.wording import UNDO_STATES, cost, duration, story, time_of_day
 
 _LONGEST_TEXT = 200
 _MARGIN = len("9999  00:00:00  empty-result  ")
@@ -30,6 +28,7 @@ def rows_of(
 ) -> list[Row]:
     """Steps and notes, in the journal's order."""
     rows = [_step(entry) for entry in entries]
+    calls = {entry.seq: entry for entry in entries}
     backed_off = {(attempt.call, attempt.number - 1) for attempt in attempts if attempt.after_backoff}
     stopped: datetime | None = None
     for note in notes:
@@ -39,7 +38,7 @@ def rows_of(
         if note.data.get("backoff") and (note.data["call"], note.data["attempt"]) in backed_off:
             waited = f"then a backoff of {duration(note.data['backoff'])}"
         label = "attempt" if note.kind == "attempt-failed" else note.kind
-        rows.append(Row(note.seq, note.at, label, story(note), waited))
+        rows.append(Row(note.seq, note.at, label, story(note, calls), waited))
     rows.sort(key=lambda row: row.seq)
     return rows if full else [row._replace(lines=[shorten(line, _LONGEST_TEXT) for line in row.lines]) for row in rows]
 
@@ -62,7 +61,7 @@ class Timeline:
         body = [part for line in row.lines for part in fold(line, margin)]
         body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
         first, *rest = body or [""]
-        time = f"{row.at:%H:%M:%S}" if row.at else ""
+        time = time_of_day(row.at) if row.at else ""
         label = state(row.label) + " " * (12 - len(row.label))
         yield f"{row.seq:>4}  {paint(time.ljust(8), dim=True)}  {label}  {first}"
         yield from (" " * margin + line for line in rest)
@@ -72,23 +71,12 @@ def call_text(tool: str | None, args: dict[str, Any] | None, step: str | None = 
     return f"{named(tool or '', step)} {to_json(args or {})}"
 
 
-def tokens_text(used: Usage) -> str | None:
-    cached = f" ({used.cached_tokens:,} cached)" if used.cached_tokens else ""
-    return f"{used.input_tokens:,} in{cached}, {used.output_tokens:,} out" if used.total_tokens else None
-
-
-def cost_text(used: Usage) -> str | None:
-    if used.cost is None:
-        return "unknown" if used.total_tokens else None
-    return f"${used.cost.normalize():f}" if used.cost or used.total_tokens else None
-
-
 def _step(entry: TimelineEntry) -> Row:
     measures = [duration(entry.duration_ms / 1000) if entry.duration_ms else None]
     if entry.usage and entry.usage.total_tokens:
         measures += [
             plural(entry.usage.total_tokens, "token"),
-            cost_text(entry.usage) if entry.usage.cost is not None else None,
+            cost(entry.usage) if entry.usage.cost is not None else None,
         ]
     if (entry.attempts or 0) > 1:
         measures.append(f"{entry.attempts} attempts")
@@ -114,33 +102,3 @@ def _step(entry: TimelineEntry) -> Row:
 
 def _call(other: CallRef, seen_from: TimelineEntry) -> str:
     return f"call {other.seq}" + f" of run {other.run_id!r}" * (other.run_id != seen_from.run_id)
-
-
-def story(note: Note) -> list[str]:
-    """A note in words."""
-    data = note.data
-    call, by = f"call {data.get('call')}", f" by {data['by']}" if data.get("by") else ""
-    match note.kind:
-        case "attempt-failed":
-            after = ["It may have had its effect."] if data.get("in_doubt") else []
-            return [f"#{data.get('attempt')} of {call} failed: {data.get('message')}", *after]
-        case "decision":
-            words = [f"{name.title()}: {data[name]}" for name in ("message", "note") if data.get(name)]
-            return [f"{data.get('decision')}{by} (question {data.get('question')}, {call})", *words]
-        case "paused":
-            return [f"on question {number}" for number in data.get("questions", ())] or ["on a wait or a nested run"]
-        case "recovered":
-            return [f"The provider says that {call} {'happened' if data.get('happened') else 'did not happen'}."]
-        case "resumed":
-            return [f"was {data.get('after')}; now in {data.get('owner')}"]
-        case "crashed":
-            return [f"{data.get('owner')} {FOUND[data.get('fate', 'lost')]}"]
-        case "released":
-            return [f"the key of {call}{by}"]
-        case "omission":
-            return [f"Left out for the model from here on: {data['omits']}."]
-        case "output":
-            return [data["output"]]
-        case "compaction":
-            return ["The history was shortened for the model."]
-    return [str(data["error"])] if data.get("error") else []

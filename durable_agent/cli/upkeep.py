@@ -21,9 +21,10 @@ from durable_agent.cli.options import (
 )
 from durable_agent.cli.output import as_json_text, print_json, say, tell
 from durable_agent.cli.timeline import call_text
-from durable_agent.cli.times import moment, parse_moment
 from durable_agent.records import Release, Removal
 from durable_agent.text import plural
+from durable_agent.typed_times import parse_moment
+from durable_agent.wording import moment
 
 Plan = TypeVar("Plan", Removal, Release)
 

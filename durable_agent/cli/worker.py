@@ -13,7 +13,6 @@ import click
 
 from durable_agent.cli.apps import app_option, deps_option, load, load_agents, load_deps, names_of
 from durable_agent.cli.options import json_option, location_option, open_or_create
-from durable_agent.cli.times import moment
 from durable_agent.logs import logger
 from durable_agent.text import printable
 
@@ -84,4 +83,4 @@ class _Lines(logging.Formatter):
         at, message = datetime.fromtimestamp(record.created, UTC), super().format(record)
         if self._as_json:
             return json.dumps({"at": at.isoformat(), "level": record.levelname.lower(), "message": message})
-        return f"{moment(at)} {record.levelname:<7} " + printable(message).replace("\n", "\n    ")
+        return f"{at:%Y-%m-%d %H:%M:%S}Z {record.levelname:<7} " + printable(message).replace("\n", "\n    ")

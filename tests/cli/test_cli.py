@@ -316,7 +316,7 @@ def test_status_leads_from_a_crash_to_a_quiet_journal(cli, ledger, monkeypatch):
     assert cli("status").stdout == "1 completed\n\nNothing needs a person.\n"
     assert len(ledger()) == 1
     assert re.search(
-        r"resumed +was crashed.*paused.*decision +done by \w+.*completed", cli("show", "pay-1").stdout, re.S
+        r"resumed +after a crash.*paused.*decision +done by \w+.*completed", cli("show", "pay-1").stdout, re.S
     )
 
 
@@ -442,7 +442,7 @@ def test_output_of_date_is_taken_in_the_zone_of_the_machine(cli, zone, month):
     program = f"import time; print(time.strftime('%a %b %e %H:%M:%S %Z %Y', time.localtime({seconds})))"
     printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
     with process("runs", "--since", printed, env=env) as child:
-        assert f"since 2026-{month:02}-02 15:00:00Z" in child.communicate()[1]
+        assert f"since 2026-{month:02}-02 15:00:00 UTC" in child.communicate()[1]
 
 
 @sqlite_only
@@ -492,9 +492,9 @@ def test_times_are_taken_as_people_type_them_or_refused_with_the_reason(cli, mon
     with freeze_time("2027-01-04 12:00"):
         for meant, spellings in taken.items():
             for typed in spellings:
-                assert f"since {meant}:00Z" in cli("runs", "--since", typed).stderr, typed
-        assert "before 2027-01-04 00:00:00Z" in cli("runs", "--until", "yesterday").stderr
-        assert "before 2027-01-03 00:00:00Z" in cli("runs", "--until", "yesterday 12am").stderr
+                assert f"since {meant}:00 UTC" in cli("runs", "--since", typed).stderr, typed
+        assert "before 2027-01-04 00:00:00 UTC" in cli("runs", "--until", "yesterday").stderr
+        assert "before 2027-01-03 00:00:00 UTC" in cli("runs", "--until", "yesterday 12am").stderr
     for typed, why in refused.items():
         assert why in cli("runs", "--since", typed, code=2).stderr
 

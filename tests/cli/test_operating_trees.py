@@ -90,7 +90,7 @@ def test_crash_in_a_sub_agent_is_one_crash_and_its_doubt_outlives_a_cancel(do, l
     assert {item["run_id"] for concern in seen["concerns"] for item in concern["first"]} == {"top"}
     resumed = json.loads(do("resume", "--all", "--json", *APP, code=3).stdout)
     assert resumed["counts"] == {"paused": 1}
-    assert "did this happen?" in paste(do, do("cancel", "top").stdout, "pending")
+    assert "Did pay happen?" in paste(do, do("cancel", "top").stdout, "pending")
     assert len(ledger()) == 1
 
 
@@ -121,7 +121,7 @@ def test_call_of_run_tool_is_answered_with_a_pasted_command_and_then_called_agai
     pay = runpy.run_path("shop.py")["guarded"]
     with pytest.raises(RunPausedError) as paused:
         run_tool_sync(pay, {"amount": 13}, run_id="one", journal=journal)
-    assert "did this happen?" in do("status", code=3).stdout
+    assert "Did pay happen?" in do("status", code=3).stdout
 
     # Like an interactive zsh, `paste` takes a comment for arguments.
     answered = paste(do, str(paused.value), " done ")

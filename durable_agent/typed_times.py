@@ -1,10 +1,12 @@
-"""Times and spans, as people type and read them. Everything is in UTC unless it names an offset."""
+"""Times and spans, as people type them. Everything is in UTC unless it names an offset."""
 
 import re
 import time
 from datetime import UTC, datetime, timedelta, timezone
 
-from durable_agent import InvalidInputError, clock
+from durable_agent import clock
+from durable_agent.errors import InvalidInputError
+from durable_agent.wording import moment
 
 _UNITS = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
@@ -39,6 +41,17 @@ def parse_moment(option: str, text: str, *, end_of_day: bool = False) -> datetim
             f"{option} cannot take {text!r}: {why}. Write a span such as 30d, 12h or 15min, or a time such as "
             "yesterday, 2027-01-02 or '2027-01-02 15:00' (UTC, unless you add an offset such as +01:00)."
         ) from None
+
+
+def parse_period(
+    since: str | None, until: str | None, names: tuple[str, str] = ("--since", "--until")
+) -> tuple[datetime | None, datetime | None]:
+    """The ends of a range, which includes its last day. An error calls the two fields by their `names`."""
+    start = None if since is None else parse_moment(names[0], since)
+    end = None if until is None else parse_moment(names[1], until, end_of_day=True)
+    if start and end and start > end:
+        raise InvalidInputError(f"{names[0]} ({moment(start)}) is later than {names[1]} ({moment(end)}). Swap them.")
+    return start, end
 
 
 def _span(parts: list[tuple[str, str]]) -> timedelta:
@@ -96,20 +109,3 @@ def _zone(name: str | None, offset: int | None) -> timezone:
     if abs(offset or 0) >= 86_400:
         raise ValueError("its offset is out of range")
     return timezone(timedelta(seconds=offset or 0))
-
-
-def moment(when: datetime) -> str:
-    return f"{when:%Y-%m-%d %H:%M:%S}Z"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{max(seconds, 0) * 1000:.0f} ms"
-    for unit, size, below in (("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
-        if seconds / size < below:
-            return f"{round(seconds / size, 1 if seconds / size < 10 else 0):g} {unit}"
-    return f"{seconds / 86_400:.0f} d"
-
-
-def ago(when: datetime) -> str:
-    return f"{duration(max(round((clock.now() - when).total_seconds()), 1))} ago"
