@@ -321,7 +321,10 @@ class Overview:
 
 @dataclass(frozen=True, slots=True)
 class ToolStats:
-    """`categories` counts the calls that have ended. The times are of their last attempts."""
+    """`categories` counts the calls that have ended. The times are of their last attempts.
+
+    A call that never reached its tool, as it was malformed or named an unknown one, counts as one failed attempt.
+    """
 
     tool: str
     calls: int
@@ -330,6 +333,14 @@ class ToolStats:
     duplicates: int
     median_ms: int | None
     p95_ms: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """What a filter by agent or by tool can find, each in alphabetical order."""
+
+    agents: list[str]
+    tools: list[str]
 
 
 @dataclass(frozen=True, slots=True)

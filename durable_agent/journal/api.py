@@ -13,7 +13,7 @@ from durable_agent import clock, transcript
 from durable_agent.checks import MAX_JSON_CHARS, check_id, check_size, is_count, require
 from durable_agent.errors import JournalError
 from durable_agent.events import Event
-from durable_agent.journal.queries import details, feed, history, lists, lookups, summaries
+from durable_agent.journal.queries import calls, details, feed, filters, history, inbox, lists, lookups, summaries
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.retention import backup, erase, prune
 from durable_agent.journal.retention.receipts import database_of
@@ -26,13 +26,16 @@ from durable_agent.records import (
     Attempt,
     Branch,
     CallRef,
+    Category,
     Decision,
     Evidence,
     Kind,
     Message,
+    Names,
     Note,
     Overview,
     Question,
+    Reason,
     Release,
     Removal,
     RunInfo,
@@ -95,6 +98,87 @@ class Journal:
         wanted = lists.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
         return self._store.read(lists.runs, wanted, tenant, limit)
 
+    def count_runs(
+        self,
+        *,
+        status: Status | None = None,
+        kind: Kind | None = None,
+        due: bool = False,
+        agent: str | None = None,
+        thread_id: str | None = None,
+        tool: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        search: str | None = None,
+        before: str | None = None,
+        tenant: Tenant = ...,
+        at_most: int | None = None,
+    ) -> int:
+        """How many `runs` has on all its pages. Counting stops at `at_most`."""
+        _check_limit(at_most, "at_most")
+        _check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
+        wanted = lists.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
+        return self._store.read(lists.count, wanted, tenant, at_most)
+
+    def calls(
+        self,
+        *,
+        search: str | None = None,
+        tool: str | None = None,
+        category: Category | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        agent: str | None = None,
+        thread_id: str | None = None,
+        run_id: str | None = None,
+        runs: int | None = None,
+        has_failed_attempt: bool = False,
+        duplicate: bool | None = None,
+        before: CallRef | None = None,
+        tenant: Tenant = ...,
+        limit: int | None = 100,
+    ) -> list[TimelineEntry]:
+        """Calls across runs, from the last call of the newest run backwards.
+
+        `search` is any text in a call's arguments or result, in any case. `runs` keeps to that many of the newest runs,
+        as `tool_stats` does. For the next page, give the last call's `(run_id, seq)` as `before`.
+        """
+        _check_limit(limit)
+        wanted = calls.Filter(
+            search, tool, category, since, until, agent, thread_id, run_id, runs, has_failed_attempt, duplicate, before
+        )
+        return calls.calls(self._store, _checked(wanted, tenant), tenant, limit)
+
+    def count_calls(
+        self,
+        *,
+        search: str | None = None,
+        tool: str | None = None,
+        category: Category | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        agent: str | None = None,
+        thread_id: str | None = None,
+        run_id: str | None = None,
+        runs: int | None = None,
+        has_failed_attempt: bool = False,
+        duplicate: bool | None = None,
+        before: CallRef | None = None,
+        tenant: Tenant = ...,
+        at_most: int | None = None,
+    ) -> int:
+        """How many `calls` has on all its pages. Counting stops at `at_most`, and takes as long as finding them."""
+        _check_limit(at_most, "at_most")
+        wanted = calls.Filter(
+            search, tool, category, since, until, agent, thread_id, run_id, runs, has_failed_attempt, duplicate, before
+        )
+        return calls.count(self._store, _checked(wanted, tenant), tenant, at_most)
+
+    def names(self, *, tenant: Tenant = ...) -> Names:
+        """The agents that have runs, and the tools that they have called."""
+        _check_ids(tenant=tenant)
+        return self._store.read(filters.names, tenant)
+
     def similar_ids(self, run_id: str, *, tenant: Tenant = ...) -> list[str]:
         """Up to three run ids that this one may be a slip for, the likeliest first."""
         _check_run(run_id, tenant)
@@ -128,6 +212,11 @@ class Journal:
         _check_run(run_id, tenant)
         return self._store.read(details.timeline, run_id, tenant)
 
+    def history(self, run_id: str, *, tenant: Tenant = ...) -> list[Message]:
+        """The messages that the run was given as `history=`, without the secrets among their calls' arguments."""
+        _check_run(run_id, tenant)
+        return self._store.read(details.imported_history, run_id, tenant)
+
     def notes(self, run_id: str, *, tenant: Tenant = ...) -> list[Note]:
         """What happened between the entries of the timeline, in the same order of `seq`."""
         _check_run(run_id, tenant)
@@ -157,17 +246,30 @@ class Journal:
         return transcript.messages_of(self._store.read(history.of_thread, str(lookups.thread_key(tenant, thread_id))))
 
     def pending(
-        self, run_id: str | None = None, *, limit: int | None = None, after: int | None = None, tenant: Tenant = ...
+        self,
+        run_id: str | None = None,
+        *,
+        tool: str | None = None,
+        reason: Reason | None = None,
+        agent: str | None = None,
+        thread_id: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        search: str | None = None,
+        limit: int | None = None,
+        after: int | None = None,
+        tenant: Tenant = ...,
     ) -> list[Question]:
         """The open questions, oldest first: all, or those of one run and its sub-agents.
 
         `after` is the last id of the page before. Begin each listing without it, since on PostgreSQL a new question may
         have a lower id than one that you have seen.
         """
-        _check_ids(run_id=run_id, tenant=tenant)
+        _check_ids(run_id=run_id, tool=tool, agent=agent, thread_id=thread_id, tenant=tenant)
         _check_limit(limit)
         _check_question("after", 0 if after is None else after)
-        return self._store.read(lookups.pending, run_id, tenant, limit, after or 0)
+        wanted = inbox.Filter(tool, reason, agent, thread_id, since, until, search)
+        return self._store.read(inbox.pending, run_id, wanted, tenant, limit, after or 0)
 
     def evidence(self, question_id: int, *, tenant: Tenant = ...) -> Evidence:
         """All that bears on a question, open or answered."""
@@ -366,8 +468,23 @@ def _check_question(field: str, value: int) -> None:
     require(is_count(value, 0) and value < 2**63, field, "the id of a question, a whole number", value)
 
 
-def _check_limit(limit: int | None) -> None:
-    require(limit is None or is_count(limit), "limit", "1 or more, or None for all", limit)
+def _check_limit(limit: int | None, field: str = "limit") -> None:
+    require(limit is None or is_count(limit), field, "1 or more, or None for all", limit)
+
+
+def _checked(wanted: calls.Filter, tenant: Tenant) -> calls.Filter:
+    _check_ids(tool=wanted.tool, agent=wanted.agent, thread_id=wanted.thread_id, run_id=wanted.run_id, tenant=tenant)
+    _check_limit(wanted.runs, "runs")
+    require(
+        isinstance(wanted.has_failed_attempt, bool), "has_failed_attempt", "True or False", wanted.has_failed_attempt
+    )
+    require(isinstance(wanted.duplicate, bool | None), "duplicate", "True, False or None", wanted.duplicate)
+    if (last := wanted.before) is None:
+        return wanted
+    is_ref = isinstance(last, tuple | list) and len(last) == 2 and is_count(last[1]) and last[1] < 2**31
+    require(is_ref, "before", "the (run_id, seq) of the last call on the page before", last)
+    check_id("before", last[0])
+    return wanted._replace(before=CallRef(*last))
 
 
 def _as_sent(args: Mapping[str, Any]) -> str:

@@ -2,6 +2,8 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -11,9 +13,9 @@ from durable_agent.entries import CallEntry, PromptEntry, ReplyEntry, usage
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
 from durable_agent.journal.schema import codec, formats
-from durable_agent.journal.schema.rows import ATTEMPTS, EFFECTS, ENTRIES, NOTES, QUESTIONS, QuestionRow
+from durable_agent.journal.schema.rows import ATTEMPTS, EFFECTS, ENTRIES, NOTES, PROMPTS, QUESTIONS, QuestionRow
 from durable_agent.journal.storage.db import Db
-from durable_agent.records import Attempt, Branch, CallRef, Evidence, Note, RunInfo, TimelineEntry, Usage
+from durable_agent.records import Attempt, Branch, CallRef, Evidence, Message, Note, RunInfo, TimelineEntry, Usage
 
 # Not the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
 _WITH_STATUS = codec.joined(ENTRIES, codec.values(formats.ENTRY_STATUS))
@@ -56,6 +58,31 @@ def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
         return []
     rest = "FROM entries e WHERE e.run_id = :run_id AND e.kind IN ('prompt', 'model', 'tool') ORDER BY e.seq"
     return [_shown(entry, status) for entry, (status,) in db.rows(_WITH_STATUS, rest, run_id=run_id)]
+
+
+def calls(db: Db, refs: Sequence[CallRef]) -> list[TimelineEntry]:
+    """Those of the calls that the journal still has, in the order given."""
+    if not refs:
+        return []
+    places = ", ".join(f"(CAST(:run_{n} AS text), CAST(:seq_{n} AS integer))" for n in range(len(refs)))
+    params = {
+        f"{name}_{n}": value for n, ref in enumerate(refs) for name, value in zip(("run", "seq"), ref, strict=True)
+    }
+    rest = f"FROM (VALUES {places}) place CROSS JOIN entries e WHERE e.run_id = place.column1 AND e.seq = place.column2"
+    found = {call.ref: _shown(call, status) for call, (status,) in db.rows(_WITH_STATUS, rest, **params)}
+    return [found[ref] for ref in refs if ref in found]
+
+
+def imported_history(db: Db, run_id: str, tenant: Tenant) -> list[Message]:
+    lookups.run_row(db, run_id, tenant)
+    prompts = db.rows(PROMPTS, "FROM entries e WHERE run_id = :run_id AND seq = 1 AND kind = 'prompt'", run_id=run_id)
+    history: list[Message] = json.loads(prompts[0].data or "{}").get("history", []) if prompts else []
+    hidden = []
+    for function in (asked["function"] for message in history for asked in message.get("tool_calls") or ()):
+        with suppress(ValueError, AttributeError):  # Another program's model may have sent anything as arguments.
+            hidden += transcript.shown(function["arguments"], None)[1]
+            function["arguments"] = transcript.quoted(function["arguments"], None)
+    return list(credentials.remove(history, hidden))
 
 
 def attempts(db: Db, run_id: str, tenant: Tenant) -> list[Attempt]:
@@ -117,7 +144,7 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
         id=question_id,
         **lookups.bind_tenant(tenant),
     )
-    [call] = _calls(db, [row.about])
+    [call] = calls(db, [row.about])
     return Evidence(
         question,
         row.decision,
@@ -134,8 +161,8 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
 def _repeated(db: Db, question: QuestionRow) -> TimelineEntry | None:
     """Of the other calls that a question is about, the one that is the likeliest by now to have had its effect."""
     ranks = {"ok": 0, "unknown": 1, None: 2}
-    calls = _calls(db, question.earlier_calls)
-    return min(calls, key=lambda call: (ranks.get(call.category, 3), not call.attempts), default=None)
+    earlier = calls(db, question.earlier_calls)
+    return min(earlier, key=lambda call: (ranks.get(call.category, 3), not call.attempts), default=None)
 
 
 def _is_executing(db: Db, key: str) -> bool:
@@ -150,11 +177,6 @@ def _is_executing(db: Db, key: str) -> bool:
 def _notes(db: Db, run_id: str, where: str) -> list[Note]:
     found = db.rows(NOTES, f"FROM entries e WHERE run_id = :run_id AND {where} ORDER BY seq", run_id=run_id)
     return [Note(row.seq, row.kind, datetime.fromisoformat(str(row.started_at)), json.loads(row.data)) for row in found]
-
-
-def _calls(db: Db, refs: list[CallRef]) -> list[TimelineEntry]:
-    rest = "FROM entries e WHERE e.run_id = :run_id AND e.seq = :seq"
-    return [_shown(call, status) for ref in refs for call, (status,) in db.rows(_WITH_STATUS, rest, **ref._asdict())]
 
 
 def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> TimelineEntry:

@@ -3,22 +3,19 @@
 import difflib
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import Any, NamedTuple, get_args
+from datetime import datetime
+from typing import NamedTuple
 
 from durable_agent import clock
-from durable_agent.checks import require
-from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries import filters, lookups
+from durable_agent.journal.queries.filters import Condition
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.queries.search import Search
 from durable_agent.journal.schema import labels
 from durable_agent.journal.storage.db import Db, among
 from durable_agent.records import Kind, RunInfo, Status
 
-_SEARCH_CHARS = 1000
 _CANDIDATES = 40
-_EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
-
-_Condition = tuple[str, dict[str, Any]]
 
 
 class Filter(NamedTuple):
@@ -35,19 +32,17 @@ class Filter(NamedTuple):
 
 
 def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunInfo]:
-    conditions = list(_conditions(db, wanted, tenant))
-    live = None
-    if wanted.status in ("queued", "running", "crashed"):
-        owners = db.all("SELECT DISTINCT owner FROM runs WHERE status = 'running'")
-        live = lookups.alive(db, {owner for (owner,) in owners})
-        conditions.append(_held_as(wanted.status, live))
-    where = " AND ".join(sql for sql, _ in conditions)
+    (where, params), live = _where(db, wanted, tenant)
     found = db.rows(
-        lookups.LISTED_RUNS,
-        f"FROM runs r WHERE {where} ORDER BY id DESC {lookups.at_most(limit)}",
-        **{name: value for _, params in conditions for name, value in params.items()},
+        lookups.LISTED_RUNS, f"FROM runs r WHERE {where} ORDER BY id DESC {lookups.at_most(limit)}", **params
     )
     return lookups.infos(db, found, live)
+
+
+def count(db: Db, wanted: Filter, tenant: Tenant, at_most: int | None) -> int:
+    (where, params), _ = _where(db, wanted, tenant)
+    sql = f"SELECT count(*) FROM (SELECT 1 FROM runs r WHERE {where} {lookups.at_most(at_most)}) found"
+    return int(db.one(sql, **params)[0])
 
 
 def similar_ids(db: Db, run_id: str, tenant: Tenant) -> list[str]:
@@ -80,42 +75,41 @@ def _likeness(typed: str, known: str) -> float:
     return max(ratio, 0.9 + ratio / 10) if len(typed) >= 4 and typed in known else ratio
 
 
-def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[_Condition]:
-    status, search = wanted.status, wanted.search
-    require(status in (None, *get_args(Status)), "status", "one of " + ", ".join(get_args(Status)), status)
-    yield f"removed IS NULL AND {lookups.of_tenant(tenant)}", lookups.bind_tenant(tenant)
-    stored = "running" if status in ("queued", "crashed") else status
-    require(wanted.kind in (None, *get_args(Kind)), "kind", "one of " + ", ".join(get_args(Kind)), wanted.kind)
-    equal = {"status": stored, "kind": wanted.kind, "agent": wanted.agent, "thread_id": wanted.thread_id}
-    for column, value in equal.items():
+def _where(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, set[str] | None]:
+    """Also gives the owners that are alive, if it had to find them."""
+    conditions = list(_conditions(db, wanted, tenant))
+    live = None
+    if wanted.status in ("queued", "running", "crashed"):
+        owners = db.all("SELECT DISTINCT owner FROM runs WHERE status = 'running'")
+        live = lookups.alive(db, {owner for (owner,) in owners})
+        conditions.append(_held_as(wanted.status, live))
+    return filters.all_of(conditions), live
+
+
+def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:
+    filters.check_choice("status", wanted.status, Status)
+    filters.check_choice("kind", wanted.kind, Kind)
+    yield "removed IS NULL", {}
+    yield from filters.of_runs(db, tenant, wanted.agent, wanted.thread_id)
+    stored = "running" if wanted.status in ("queued", "crashed") else wanted.status
+    for column, value in {"status": stored, "kind": wanted.kind}.items():
         if value is not None:
             yield f"{column} = :{column}", {column: value}
-    for name, sign, moment in (("since", ">=", wanted.since), ("until", "<", wanted.until)):
-        if moment is not None:
-            is_moment = isinstance(moment, datetime) and moment.utcoffset() is not None
-            require(is_moment, name, "a datetime with a time zone, such as datetime.now(UTC)", moment)
-            yield (
-                f"created_at {sign} :{name}",
-                {name: clock.stamp(min(max(moment, _EARLIEST), _LATEST).astimezone(UTC))},
-            )
+    yield from filters.between("created_at", wanted.since, wanted.until)
     if wanted.due:
         yield "id IN (SELECT id FROM runs WHERE due_at <= :now)", {"now": clock.stamp()}
     if wanted.tool is not None:
-        # SQLite's LIKE would ignore case, and the two databases share no other test for a part.
-        yield "replace(tools, :tool, '') <> tools", {"tool": labels.tool_mark(wanted.tool)}
-    if search is not None:
-        is_text = isinstance(search, str) and len(search) <= _SEARCH_CHARS
-        require(is_text, "search", f"a string of at most {_SEARCH_CHARS:,} characters", search)
-        yield "search LIKE :search ESCAPE '!'", {"search": _containing(labels.fold(search))}
+        yield filters.has_called(filters.tools_meant(db, wanted.tool, tenant))
+    if search := Search.of(wanted.search):
+        is_agent, agents = filters.one_of("agent", (name for name in filters.agents(db, tenant) if search.is_in(name)))
+        pattern = _containing(labels.fold(str(wanted.search)))
+        yield f"search LIKE :search ESCAPE '!' OR {is_agent}", {"search": pattern, **agents}
     if wanted.before is not None:
-        sql = f"SELECT id FROM runs WHERE run_id = :run_id AND {lookups.of_tenant(tenant)}"
-        last = db.one(sql, run_id=wanted.before, **lookups.bind_tenant(tenant))
-        if not last:
-            raise lookups.no_such_run(wanted.before, "For the next page, give the id of the last run on this one.")
-        yield "id < :before", {"before": last[0]}
+        remedy = "For the next page, give the id of the last run on this one."
+        yield "id < :before", {"before": filters.position_of(db, wanted.before, tenant, remedy)}
 
 
-def _held_as(status: Status, live: set[str]) -> _Condition:
+def _held_as(status: Status, live: set[str]) -> Condition:
     """Only the locks can tell these three apart."""
     listed, owners = among("owner", live)
     held = f"coalesce(owner, '') IN {listed}" if owners else "1 = 0"

@@ -107,16 +107,20 @@ def infos(db: Db, found: Sequence[Run], live: set[str] | None = None) -> list[Ru
     ]
 
 
-def pending(db: Db, run_id: str | None, tenant: Tenant, limit: int | None = None, after: int = 0) -> list[Question]:
+def pending(db: Db, run_id: str, tenant: Tenant) -> list[Question]:
+    return [question_of(*found) for found in open_questions(db, run_id, tenant, of_tenant(tenant), bind_tenant(tenant))]
+
+
+def open_questions(
+    db: Db, run_id: str | None, tenant: Tenant, where: str, params: dict[str, Any], limit: int | None = None
+) -> list[tuple[QuestionRow, Run, CallEntry]]:
     """A run's questions include its sub-agents', and those about other runs' calls that any of them waits on."""
-    where, params = f"q.decision IS NULL AND {of_tenant(tenant)}", bind_tenant(tenant)
     if run_id is not None:
         run_row(db, run_id, tenant)
         where += f""" AND q.id IN (SELECT question_id FROM waiters WHERE run_id IN ({TREE})
             UNION SELECT id FROM questions WHERE run_id IN ({TREE}))"""
-        params["run_id"] = run_id
-    rest = f"{_FROM_ASKED} WHERE {where} AND q.id > :after ORDER BY q.id {at_most(limit)}"
-    return [question_of(*found) for found in db.rows(_ASKED, rest, after=after, **params)]
+    rest = f"{_FROM_ASKED} WHERE q.decision IS NULL AND {where} ORDER BY q.id {at_most(limit)}"
+    return db.rows(_ASKED, rest, run_id=run_id, **params)
 
 
 def questions(db: Db, ids: Sequence[int]) -> list[Question]:

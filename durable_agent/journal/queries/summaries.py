@@ -7,7 +7,8 @@ from typing import Any, get_args
 
 from durable_agent import transcript
 from durable_agent.entries import CallEntry
-from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries import filters, lookups
+from durable_agent.journal.queries.calls import IS_REJECTED
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
@@ -58,16 +59,18 @@ def overview(db: Db, tenant: Tenant) -> Overview:
 
 
 def tool_stats(db: Db, runs: int, tenant: Tenant) -> Stats:
-    newest = f"""SELECT run_id FROM runs WHERE removed IS NULL AND {lookups.of_tenant(tenant)}
-        ORDER BY id DESC {lookups.at_most(runs)}"""
+    newest = filters.newest_runs(runs, tenant, "run_id")
     (covered,) = db.one(f"SELECT count(*) FROM ({newest}) newest", **lookups.bind_tenant(tenant))
     own, params = f"FROM entries e WHERE run_id IN ({newest})", lookups.bind_tenant(tenant)
     calls = defaultdict(list)
-    for tool, *call in db.all(f"SELECT tool, category, duration_ms, original_run_id {own} AND kind = 'tool'", **params):
+    failures = Counter[str]()
+    sql = f"SELECT tool, {IS_REJECTED}, category, duration_ms, original_run_id {own} AND kind = 'tool'"
+    for tool, is_rejected, *call in db.all(sql, **params):
         calls[tool].append(call)
+        failures[tool] += bool(is_rejected)
     sql = f"""SELECT e.tool, count(*) FROM attempts a JOIN entries e ON e.run_id = a.run_id AND e.seq = a.seq
         WHERE a.run_id IN ({newest}) AND a.ending <> 'returned' GROUP BY e.tool"""
-    failures = Counter(dict(db.all(sql, **params)))
+    failures.update(dict(db.all(sql, **params)))
     tools = [_tool_stats(tool, made, failures[tool]) for tool, made in calls.items()]
     return Stats(covered, sorted(tools, key=lambda stats: (-stats.calls, stats.tool)))
 

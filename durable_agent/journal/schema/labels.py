@@ -1,6 +1,8 @@
 """What a run's row says about its content, so that listing and searching never read its entries."""
 
 import functools
+import json
+import unicodedata
 from collections.abc import Iterable
 
 from durable_agent.entries import CallEntry, PromptEntry
@@ -22,7 +24,14 @@ def searched(run_id: str, thread_id: str | None, metadata: str, title: str) -> s
 
 def fold(text: str) -> str:
     """Done here, because SQLite knows the case of ASCII letters only, and PostgreSQL goes by its locale."""
-    return storable(_one_line(text).casefold())
+    return storable(without_case(_one_line(text)))
+
+
+def without_case(text: str) -> str:
+    """An accent counts the same whether or not it is a character of its own, and Turkish i's count as "i"."""
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
 
 
 def with_tools(known: str | None, calls: Iterable[CallEntry]) -> str:
@@ -37,6 +46,10 @@ def with_tools(known: str | None, calls: Iterable[CallEntry]) -> str:
 def tool_mark(name: str) -> str:
     """JSON has no line feed, so one mark is never part of another."""
     return "\n" + to_json(name[:_TOOL_CHARS])
+
+
+def tools_in(marks: str | None) -> list[str]:
+    return [json.loads(mark) for mark in (marks or "").split("\n")[1:]]
 
 
 def _one_line(text: str) -> str:

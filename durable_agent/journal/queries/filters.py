@@ -1,0 +1,101 @@
+"""The conditions that the lists of runs, calls and questions share, and the names that a filter can take."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any, get_args
+
+from durable_agent import clock
+from durable_agent.checks import require
+from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema import labels
+from durable_agent.journal.storage.db import Db, among
+from durable_agent.records import Names
+
+Condition = tuple[str, dict[str, Any]]
+"""SQL, in which `r` is the run, and its parameters."""
+
+_EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+
+
+def all_of(conditions: Iterable[Condition]) -> Condition:
+    parts = list(conditions)
+    where = " AND ".join(f"({sql})" for sql, _ in parts) or "1 = 1"
+    return where, {name: value for _, params in parts for name, value in params.items()}
+
+
+def one_of(column: str, values: Iterable[object]) -> Condition:
+    listed, params = among(column.replace(".", "_"), values)
+    return f"{column} IN {listed}" if params else "1 = 0", params
+
+
+def check_choice(name: str, value: object, choices: Any) -> None:
+    require(value in (None, *get_args(choices)), name, "one of " + ", ".join(get_args(choices)), value)
+
+
+def between(time: str, since: datetime | None, until: datetime | None) -> Iterator[Condition]:
+    for name, sign, moment in (("since", ">=", since), ("until", "<", until)):
+        if moment is not None:
+            is_moment = isinstance(moment, datetime) and moment.utcoffset() is not None
+            require(is_moment, name, "a datetime with a time zone, such as datetime.now(UTC)", moment)
+            yield f"{time} {sign} :{name}", {name: clock.stamp(min(max(moment, _EARLIEST), _LATEST).astimezone(UTC))}
+
+
+def of_runs(db: Db, tenant: Tenant, agent: str | None, thread_id: str | None) -> Iterator[Condition]:
+    yield lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
+    if agent is not None:
+        yield one_of("r.agent", _meant(db, agent, ("r.agent = :agent", {"agent": agent}), agents, tenant))
+    if thread_id is not None:
+        yield "r.thread_id = :thread_id", {"thread_id": thread_id}
+
+
+def tools_meant(db: Db, typed: str, tenant: Tenant) -> list[str]:
+    return _meant(db, typed, has_called([typed]), _tools, tenant)
+
+
+def has_called(tools: list[str]) -> Condition:
+    marks = {f"mark_{n}": labels.tool_mark(tool) for n, tool in enumerate(tools)}
+    # SQLite's LIKE would ignore case, and the two databases share no other test for a part.
+    return " OR ".join(f"replace(r.tools, :{mark}, '') <> r.tools" for mark in marks), marks
+
+
+def position_of(db: Db, run_id: str, tenant: Tenant, remedy: str) -> int:
+    sql = f"SELECT id FROM runs WHERE run_id = :run_id AND {lookups.of_tenant(tenant)}"
+    if not (found := db.one(sql, run_id=run_id, **lookups.bind_tenant(tenant))):
+        raise lookups.no_such_run(run_id, remedy)
+    return int(found[0])
+
+
+def newest_runs(count: int, tenant: Tenant, column: str) -> str:
+    own = lookups.of_tenant(tenant)
+    return f"SELECT {column} FROM runs WHERE removed IS NULL AND {own} ORDER BY id DESC {lookups.at_most(count)}"
+
+
+def names(db: Db, tenant: Tenant) -> Names:
+    found = _distinct(db, "agent, tools", tenant)
+    tools = {tool for _, marks in found for tool in labels.tools_in(marks)}
+    return Names(sorted({agent for agent, _ in found if agent}), sorted(tools))
+
+
+def agents(db: Db, tenant: Tenant) -> set[str]:
+    return {agent for (agent,) in _distinct(db, "agent", tenant) if agent}
+
+
+def _tools(db: Db, tenant: Tenant) -> set[str]:
+    return {tool for (marks,) in _distinct(db, "tools", tenant) for tool in labels.tools_in(marks)}
+
+
+def _distinct(db: Db, columns: str, tenant: Tenant) -> list[Any]:
+    sql = f"SELECT DISTINCT {columns} FROM runs WHERE {lookups.of_tenant(tenant)}"
+    return db.all(sql, **lookups.bind_tenant(tenant))
+
+
+def _meant(db: Db, typed: str, has_it: Condition, known: Callable[[Db, Tenant], set[str]], tenant: Tenant) -> list[str]:
+    """The name as it was typed if a run has it, and otherwise in any case.
+
+    A model that calls "Refund" has not called `refund`, so a filter for the one must not list the other.
+    """
+    where, params = all_of([has_it, (lookups.of_tenant(tenant), lookups.bind_tenant(tenant))])
+    if db.one(f"SELECT 1 FROM runs r WHERE {where} LIMIT 1", **params):
+        return [typed]
+    return [typed, *(name for name in known(db, tenant) if labels.fold(name) == labels.fold(typed))]

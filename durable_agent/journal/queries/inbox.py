@@ -1,0 +1,50 @@
+"""Finding open questions by filter."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from durable_agent.entries import CallEntry
+from durable_agent.journal.queries import filters, lookups
+from durable_agent.journal.queries.filters import Condition
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.queries.search import Search
+from durable_agent.journal.schema.rows import QuestionRow, Run
+from durable_agent.journal.storage.db import Db
+from durable_agent.records import Question, Reason
+
+
+class Filter(NamedTuple):
+    tool: str | None
+    reason: Reason | None
+    agent: str | None
+    thread_id: str | None
+    since: datetime | None
+    until: datetime | None
+    search: str | None
+
+
+def pending(
+    db: Db, run_id: str | None, wanted: Filter, tenant: Tenant, limit: int | None, after: int
+) -> list[Question]:
+    search = Search.of(wanted.search)
+    where, params = filters.all_of([*_conditions(db, wanted, tenant), ("q.id > :after", {"after": after})])
+    found = lookups.open_questions(db, run_id, tenant, where, params, None if search else limit)
+    if search:
+        found = [rows for rows in found if _has(search, *rows)][:limit]
+    return [lookups.question_of(*rows) for rows in found]
+
+
+def _has(search: Search, question: QuestionRow, run: Run, call: CallEntry) -> bool:
+    said = question.detail, call.tool, call.step, run.run_id, run.agent, run.thread_id
+    return search.is_in(*said) or search.finds_arguments(call)
+
+
+def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:
+    filters.check_choice("reason", wanted.reason, Reason)
+    yield from filters.of_runs(db, tenant, wanted.agent, wanted.thread_id)
+    yield from filters.between("q.asked_at", wanted.since, wanted.until)
+    if wanted.tool is not None:
+        yield filters.one_of("e.tool", filters.tools_meant(db, wanted.tool, tenant))
+    if wanted.reason is not None:
+        yield filters.one_of("q.reason", [wanted.reason])

@@ -1,0 +1,75 @@
+"""Whether a typed text occurs in a call or in a question.
+
+It is decided here and not in SQL. The databases disagree about case, and neither knows JSON's escapes or which parts
+of a call its readers are not shown.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+
+from durable_agent import credentials, transcript
+from durable_agent.checks import require
+from durable_agent.entries import CallEntry
+from durable_agent.journal.schema import labels
+from durable_agent.journal.schema.rows import CALLS
+from durable_agent.text import storable
+
+SEARCHED = CALLS.only("run_id", "seq", "args", "proposed", "secrets", "content")
+"""What `Search.finds` reads of a call."""
+
+_MOST_CHARS = 1000
+_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
+_MOST_NESTING = 4
+"""A result may be JSON with a string in it that is JSON again."""
+
+
+class Search:
+    def __init__(self, words: list[str]) -> None:
+        self._longest = max((part for word in words for part in word.split('":')), key=len)
+        # A name and its value may have been copied from JSON that is spaced otherwise.
+        self._pattern = re.compile(re.sub(r'":(\\s\+)?', r'":\\s*', r"\s+".join(map(re.escape, words))))
+
+    @classmethod
+    def of(cls, typed: str | None) -> "Search | None":
+        """None if nothing is searched for."""
+        is_text = typed is None or (isinstance(typed, str) and len(typed) <= _MOST_CHARS)
+        require(is_text, "search", f"a string of at most {_MOST_CHARS:,} characters", typed)
+        words = labels.fold(typed or "").split()
+        return cls(words) if words else None
+
+    def finds(self, call: CallEntry) -> bool:
+        """In the call's arguments or its result, as a reader is shown them."""
+        # Hiding secrets takes long, so it is done only for a call that has the text somewhere.
+        if not self.is_in(call.args, call.proposed, call.content):
+            return False
+        content = credentials.remove(call.content, transcript.shown(call.args, call.secrets)[1])
+        return self.is_in(*_shown_arguments(call), _without_marks(content or ""))
+
+    def finds_arguments(self, call: CallEntry) -> bool:
+        return self.is_in(call.args, call.proposed) and self.is_in(*_shown_arguments(call))
+
+    def is_in(self, *texts: str | None) -> bool:
+        text = "\0".join(filter(None, texts))  # No search has a NUL, so no match spans two texts.
+        for _ in range(_MOST_NESTING):
+            folded = labels.without_case(text)
+            if self._longest in folded and self._pattern.search(folded):
+                return True
+            if "\\" not in text:
+                break
+            text = _ESCAPES.sub(_unescaped, text)
+        return False
+
+
+def _shown_arguments(call: CallEntry) -> Iterator[str]:
+    for args in filter(None, (call.args, call.proposed)):
+        yield _without_marks(transcript.quoted(args, call.secrets))
+
+
+def _without_marks(shown: str) -> str:
+    """Otherwise a search for "act" would match "[redacted]", but only where the secret has those letters too."""
+    return shown.replace(credentials.REDACTED, "\0")
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    return storable(json.loads(f'"{escapes[0]}"'))
