@@ -18,14 +18,22 @@ from conversations.oracle import Fault
 from flows import machine as flows
 from flows.oracle import Fault as FlowFault
 from machines import new_journals, search
+from steered import machine as steered
+from steered.oracle import Fault as SteeringFault
 
-from .rules import RULES, WORKFLOW_RULES, without
+from .rules import CONVERSATION_RULES, RULES, STEERING_RULES, WORKFLOW_RULES, without
+
+MACHINES = {
+    **dict.fromkeys(CONVERSATION_RULES, (conversations, "Conversations")),
+    **dict.fromkeys(WORKFLOW_RULES, (flows, "Flows")),
+    **dict.fromkeys(STEERING_RULES, (steered, "Steering")),
+}
 
 
 def verdict_on(rule, journals, examples):
     """Whether the oracle notices, how many histories that took, and what it says. Any other error is no verdict."""
     tried = []
-    module, kind = (flows, "Flows") if rule in WORKFLOW_RULES else (conversations, "Conversations")
+    module, kind = MACHINES[rule]
 
     def new_machine():
         tried.append(None)
@@ -34,7 +42,7 @@ def verdict_on(rule, journals, examples):
     try:
         with without(rule):
             search(new_machine, examples, module.STEPS, is_long=False)
-    except (Fault, FlowFault) as fault:
+    except (Fault, FlowFault, SteeringFault) as fault:
         # The same history must pass with the rule in place, or the fault would say nothing about the rule.
         # Hypothesis attaches the history to the error as Python code.
         history = "\n".join(fault.__notes__)

@@ -58,7 +58,32 @@ WORKFLOW_RULES = {
         "engine.calls.receipts:_claim", "effect.provider_key", "str(asyncio.get_running_loop().time())"
     ),
 }
-RULES = CONVERSATION_RULES | WORKFLOW_RULES
+_SETTLES = "facts.was_attempted and effect and effect.unsettled"
+STEERING_RULES = {
+    "message-stops-calls": Edit("actions:decide", "if facts.has_message and", "if False and"),
+    "message-stops-retries": Edit("actions:decide", _SETTLES, "facts.was_attempted"),
+    "doubt-before-message": Edit("actions:decide", _SETTLES, "False"),
+    "message-reaches-children": Edit("journal.transitions.messages:send", "family.tree(tx, run)", "[run]"),
+    "new-child-is-stopped": Edit("journal.transitions.runs:_create", ".unread if parent", ".unread if False"),
+    "child-tells-effects": Edit("engine.steering:outcome_of_cancelled", "if done else", "if False else"),
+    "message-is-no-failure": Edit(
+        "engine.workflow.execution:Execution._hand_over", "if step.call.is_overtaken and", "if False and"
+    ),
+    "message-before-completion": Edit("journal.transitions.runs:complete", "if run.unread and", "if False and"),
+    "message-wakes": Edit("journal.transitions.messages:_interrupt", 'run.status == "paused"', "False"),
+    "message-closes-questions": Edit("journal.transitions.messages:_interrupt", "questions.close(tx, call.ref)", "pass"),
+    "every-message-is-read": Edit("journal.transitions.messages:read", "[-run.unread :]", "[-1:]"),
+    "message-id": Edit("journal.transitions.messages:send", "if message_id and", "if False and"),
+    "edit-runs": Edit("journal.transitions.answers:_apply", "edits.apply(tx, question, args)", "pass"),
+    "edit-is-planned-again": Edit(
+        "journal.transitions.calls:_advance", "plan.state.planned_for not in (None, call.args)", "False"
+    ),
+    "edit-is-judged": Edit("journal.transitions.edits:apply", 'approved="approval"', 'approved="repeat"'),
+    "proposal-counts": Edit("journal.transitions.calls:_start", "if plan.proposal and", "if False and"),
+    "invalid-edit-asks": Edit("actions:_next", "and facts.is_edited and", "and False and"),
+    "answer-wakes": Edit("journal.transitions.calls:_advance", "questions.wait_on(tx, call.ref, question.id)", "pass"),
+}
+RULES = CONVERSATION_RULES | WORKFLOW_RULES | STEERING_RULES
 
 
 @contextmanager
