@@ -18,6 +18,7 @@ from world import (
     BY_ORDER,
     PATIENCE,
     REFUND,
+    Gate,
     Gateway,
     Listener,
     asked,
@@ -41,6 +42,7 @@ from durable_agent import (
     RunPausedError,
     WaitFor,
     Worker,
+    ask_user,
     run_durable,
     tool,
     workflow,
@@ -60,12 +62,15 @@ at_both_moments = pytest.mark.parametrize("moment", ["before", "during"])
 PAY = call("pay", amount=80)
 
 
-def stop_at(moment, transition, reached, go, function, *args):
-    """Call the function, and stop once: "before" the transition's commit, or "during" it, with all its locks held."""
-    boundaries = []
+def stop_at(moment, transition, passing, reached, go, function, *args):
+    """Call the function, and stop once: "before" the transition's commit, or "during" it, with all its locks held.
+
+    `passing` is how many commits of that transition go through first.
+    """
+    boundaries, wanted = [], f"before commit {transition}"
 
     def stop(now):
-        if now == moment and boundaries[-1] == f"before commit {transition}" and not reached.is_set():
+        if (now, boundaries[-1]) == (moment, wanted) and boundaries.count(wanted) > passing and not reached.is_set():
             reached.set()
             assert go.wait(PATIENCE)
 
@@ -85,10 +90,10 @@ def stop_at(moment, transition, reached, go, function, *args):
 
 
 @contextmanager
-def stopped(moment, transition, function, *args):
+def stopped(moment, transition, function, *args, passing=0):
     """Yields the stopped process. Its `go` lets it continue."""
     reached, go = context.Event(), context.Event()
-    with Child(stop_at, moment, transition, reached, go, function, *args) as child:
+    with Child(stop_at, moment, transition, passing, reached, go, function, *args) as child:
         assert reached.wait(PATIENCE)
         child.go = go.set
         yield child
@@ -273,6 +278,138 @@ def test_question_whose_id_was_drawn_before_that_of_an_earlier_one_is_still_the_
     admin(journal_url, draw_from(1))
     assert blocked(journal, tools, REFUND).id == blocked(journal, tools, REFUND).id
     assert len(gateway.ledger) == 1
+
+
+# Messages and edits
+
+
+def heed(request):
+    """A model that gives up once it has read a message."""
+    is_told = any(message["content"] == "STOP" for message in request.messages)
+    return "stopped" if is_told else "done" if request.step else REFUND
+
+
+def refund_unless_told(url, ledger):
+    return run(url, [Gateway(ledger).refund_tool()], model=ScriptedModel(heed)).output
+
+
+def test_message_just_before_an_intent_stops_the_call(journal, journal_url, ledger):
+    """Its process remembers the run as having no message."""
+    with stopped("before", "record_reply", refund_unless_told, journal_url, ledger) as other:
+        assert journal.send("run", "STOP")
+        other.go()
+        assert other.result() == "stopped"
+    assert posted(ledger) == []
+
+
+def refund_twice_unless_told(url, ledger, may_post):
+    tools = [Gateway(ledger).refund_tool(before=[may_post.wait])]
+    both = [REFUND, call("refund", order_id="B", amount=5)]
+    return run(url, tools, model=ScriptedModel(lambda request: heed(request) if request.step else both)).output
+
+
+def test_message_that_meets_an_intent_lets_only_that_call_finish(journal, journal_url, ledger, meanwhile):
+    may_post = context.Event()
+    with stopped("during", "record_reply", refund_twice_unless_told, journal_url, ledger, may_post) as other:
+        assert meanwhile(other, "send", journal.send, "run", "STOP")
+        may_post.set()
+        assert other.result() == "stopped"
+    calls = [entry.category for entry in journal.timeline("run") if entry.tool]
+    assert (calls, posted(ledger)) == (["ok", "not-run"], ["A"])
+
+
+def send_stop(url):
+    with Journal(url) as journal:
+        return journal.send("run", "STOP")
+
+
+def test_intent_that_meets_the_commit_of_a_message_is_not_made(journal, journal_url, ledger, meanwhile):
+    with ThreadPoolExecutor(1) as pool:
+        gate = Gate()
+        model = ScriptedModel(lambda request: (request.step or gate(), heed(request))[1])
+        running = pool.submit(run, journal, [Gateway(ledger).refund_tool()], model=model)
+        gate.wait_until_reached()
+        with stopped("during", "send", send_stop, journal_url) as other:
+            meanwhile(other, "record_reply", gate.open)
+            assert other.result()
+        assert (running.result().output, posted(ledger)) == ("stopped", [])
+
+
+def stop_for(url, ledger, cause, delegates):
+    tools = [Gateway(ledger).refund_tool(needs_approval=True), ask_user, tool(name="wait")(lambda: WaitFor("parcel"))]
+    asked = {"approval": REFUND, "input": call("ask_user", question="Which?"), "wait": call("wait")}[cause]
+    if delegates:
+        tools = [Agent(name="clerk", model=ScriptedModel([asked]), tools=tools).as_tool()]
+        asked = call("clerk", prompt="Act.")
+    return run(url, tools, model=ScriptedModel(lambda request: heed(request) if request.step else asked)).output
+
+
+@on_postgres
+@at_both_moments
+@pytest.mark.parametrize(("cause", "delegates"), [("approval", False), ("wait", False), ("input", True)])
+def test_message_that_meets_a_pause_is_not_missed(journal, journal_url, ledger, meanwhile, moment, cause, delegates):
+    with stopped(moment, "pause", stop_for, journal_url, ledger, cause, delegates) as other:
+        assert meanwhile(other, "send", journal.send, "run", "STOP")
+        other.result()
+    assert (goes_on(journal), journal.pending()) == (True, [])
+    assert (stop_for(journal, ledger, cause, delegates), posted(ledger)) == ("stopped", [])
+
+
+@pytest.mark.parametrize(("moment", "is_taken", "output"), [("before", True, "stopped"), ("during", False, "done")])
+def test_message_that_meets_the_last_commit_of_a_run_is_read_or_refused(
+    journal, journal_url, ledger, meanwhile, moment, is_taken, output
+):
+    with stopped(moment, "complete", refund_unless_told, journal_url, ledger) as other:
+        if moment == "before":
+            assert journal.send("run", "STOP") is is_taken
+            other.go()
+        else:
+            assert meanwhile(other, "send", journal.send, "run", "STOP") is is_taken
+        assert other.result() == output
+    assert [note.kind for note in journal.notes("run")].count("message") == is_taken
+
+
+def delegate_unless_told(url, ledger, may_reply):
+    model = ScriptedModel(lambda request: may_reply.wait(PATIENCE) and heed(request))
+    clerk = Agent(name="clerk", model=model, tools=[Gateway(ledger).refund_tool()])
+    task = call("clerk", prompt="Refund.")
+    return run(url, [clerk.as_tool()], model=ScriptedModel(lambda request: heed(request) if request.step else task))
+
+
+@at_both_moments
+def test_message_that_meets_the_creation_of_a_sub_agent_stops_it(journal, journal_url, ledger, meanwhile, moment):
+    may_reply = context.Event()
+    with stopped(moment, "claim", delegate_unless_told, journal_url, ledger, may_reply, passing=1) as other:
+        assert [entry.tool for entry in journal.timeline("run")][-1] == "clerk"
+        assert meanwhile(other, "send", journal.send, "run", "STOP")
+        may_reply.set()
+        result = other.result()
+    assert (result.output, categories(result), posted(ledger)) == ("stopped", ["not-run"], [])
+
+
+def refund_in_full_and_in_part(url, ledger):
+    @tool(needs_approval=lambda args, ctx: args["amount"] > 50)
+    def pay(amount: int):
+        return Gateway(ledger).post(str(amount), amount, None)
+
+    return run(url, [pay], call("pay", amount=50), PAY).output
+
+
+@on_postgres
+@pytest.mark.parametrize(("amount", "paid", "reasons"), [(60, ["50", "60"], []), (50, ["50"], ["repeat"])])
+@pytest.mark.parametrize(("moment", "transition"), [("before", "advance"), ("during", "advance"), ("during", "pause")])
+def test_edit_that_meets_an_owner_who_has_planned_the_old_arguments_is_judged_anew(
+    journal, journal_url, ledger, meanwhile, moment, transition, amount, paid, reasons
+):
+    with pytest.raises(RunPausedError) as paused:
+        refund_in_full_and_in_part(journal, ledger)
+    with stopped(moment, transition, refund_in_full_and_in_part, journal_url, ledger) as other:
+        meanwhile(other, "resolve", journal.resolve, paused.value.pending[0].id, "approve", args={"amount": amount})
+        other.result()
+    assert goes_on(journal) or journal.pending()
+    with suppress(RunPausedError):
+        refund_in_full_and_in_part(journal, ledger)
+    assert (posted(ledger), [question.reason for question in journal.pending()]) == (paid, reasons)
 
 
 # Cancelling, pruning and erasing

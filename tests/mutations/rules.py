@@ -71,7 +71,9 @@ STEERING_RULES = {
     ),
     "message-before-completion": Edit("journal.transitions.runs:complete", "if run.unread and", "if False and"),
     "message-wakes": Edit("journal.transitions.messages:_interrupt", 'run.status == "paused"', "False"),
-    "message-closes-questions": Edit("journal.transitions.messages:_interrupt", "questions.close(tx, call.ref)", "pass"),
+    "message-closes-questions": Edit(
+        "journal.transitions.messages:_interrupt", "questions.close(tx, call.ref)", "pass"
+    ),
     "every-message-is-read": Edit("journal.transitions.messages:read", "[-run.unread :]", "[-1:]"),
     "message-id": Edit("journal.transitions.messages:send", "if message_id and", "if False and"),
     "edit-runs": Edit("journal.transitions.answers:_apply", "edits.apply(tx, question, args)", "pass"),

@@ -21,7 +21,8 @@ from .oracle import Fault, Oracle, root_of
 
 STEPS = 4
 FAILS_BEFORE = {"lost": da.TransientError, "refused": da.PermanentError, "unsent": da.NotAppliedError}
-ASKS = {"asks": da.Ask, "asks for an hour": partial(da.Ask, deadline=timedelta(hours=1))}
+HOUR = timedelta(hours=1)
+WAITS = {"asks": da.Ask, "asks for an hour": partial(da.Ask, deadline=HOUR), "sleeps": partial(da.WaitUntil, HOUR)}
 EDITS = {
     "less": {"amount": 1},
     "more": {"amount": 3},
@@ -65,7 +66,7 @@ tasks = st.one_of(payments, own_tasks, _handed_down(own_tasks), _handed_down(own
 replies = st.lists(tasks, min_size=1, max_size=3)
 ways = st.sampled_from([*EDITS, *["go on"] * 3, "stop", "does not know"])
 deeds = st.just("send") | ways
-mishaps = st.lists(st.sampled_from([*[None] * 4, "unconfirmed", "unconfirmed", *FAILS_BEFORE, *ASKS]), max_size=3)
+mishaps = st.lists(st.sampled_from([*[None] * 4, "unconfirmed", "unconfirmed", *FAILS_BEFORE, *WAITS]), max_size=3)
 events = st.lists(st.tuples(st.integers(0, 9), st.just("kill") | deeds), max_size=3)
 first_turns = st.builds(Turn, st.lists(replies, min_size=1, max_size=2), mishaps, events)
 later_turns = st.builds(Turn, st.lists(replies, max_size=2), mishaps, events)
@@ -182,7 +183,8 @@ class Steering(JournalMachine):
             is_due = question.reason == "unknown-outcome" or not oracle.has_unread(root_of(question.run_id))
             oracle.expect(is_due, f"unheeded: {question} is open after a message")
         for run in self.journal.runs(status="paused"):
-            can_go_on = run.parent_run_id or run.due_at or self.journal.pending(run.run_id)
+            is_awaited = run.is_due if oracle.has_unread(run.run_id) else run.due_at
+            can_go_on = run.parent_run_id or is_awaited or self.journal.pending(run.run_id)
             oracle.expect(can_go_on, f"stuck: {run.run_id} has nothing to answer or wait for")
         if oracle.faults:
             raise Fault(oracle.faults[0])
@@ -194,6 +196,7 @@ class Steering(JournalMachine):
                 self.answer(question, "go on")
             if not (unfinished := self.unfinished()):
                 break
+            self.ledger.now += HOUR if self.journal.waits() else timedelta(0)
             asleep = {run.run_id for run in self.journal.runs(status="paused") if not run.is_due}
             for root in unfinished:
                 if root not in asleep:
@@ -222,7 +225,8 @@ class Steering(JournalMachine):
     def take_turn(self, root, turn):
         if any(event == "kill" for _, event in turn.events):
             self.in_doomed_process(partial(self.call_run, root, turn))
-            self.ledger.doubts |= {entry.idempotency_key for entry in self.calls_of(root) if entry.status == "in-doubt"}
+            cut_off = [entry for entry in self.calls_of(root) if entry.status in ("in-flight", "in-doubt")]
+            self.ledger.doubts |= {entry.idempotency_key for entry in cut_off}
         else:
             self.call_run(root, turn)
         self.ledger.head_starts.clear()
@@ -261,7 +265,6 @@ class Steering(JournalMachine):
             told = " ".join(call.observation for call in result.calls)
             self.ledger.completed(root, _messages_to(root, result.messages), told)
 
-
     def reply(self, root, replies, moment, request):
         self.ledger.model_read(root, _messages_to(root, request.messages))
         moment()
@@ -281,9 +284,9 @@ class Steering(JournalMachine):
             raise da.TransientError(mishap)
         if mishap in FAILS_BEFORE:
             raise FAILS_BEFORE[mishap](mishap)
-        if mishap in ASKS:
+        if mishap in WAITS:
             oracle.unreported.add(receipt)
-            return ASKS[mishap](f"Is {receipt} right?")
+            return WAITS[mishap](f"Is {receipt} right?")
         return receipt
 
     def recover(self, ctx):
