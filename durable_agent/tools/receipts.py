@@ -184,8 +184,8 @@ def _encoded(outcome: Outcome) -> str:
 def _decoded(text: str) -> Outcome:
     fields = json.loads(text)
     if fields["parking"]:
-        name, until, result = fields["parking"]
-        fields["parking"] = Parking(name, until, result and Result(*result))
+        name, until, result, question = fields["parking"]
+        fields["parking"] = Parking(name, until, result and Result(*result), question)
     return Outcome(**fields)
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from freezegun import freeze_time
-from world import PATIENCE, Listener, categories, run
+from world import PATIENCE, REFUND, Gateway, Listener, categories, run
 
 from durable_agent import (
     Agent,
@@ -46,6 +46,21 @@ def test_model_reads_the_answer_to_its_question(journal):
         "The blue one.",
         ["The blue one."],
     )
+
+
+def test_effect_in_the_same_reply_does_not_run_whatever_the_answer(journal):
+    gateway = Gateway()
+    script = [ask_user, gateway.refund_tool()], [WHICH, REFUND]
+    journal.resolve(question_of(journal, *script).id, "answer", result="None of them. STOP.")
+
+    assert (categories(run(journal, *script)), gateway.ledger) == (["ok", "not-run"], [])
+
+
+def test_two_questions_in_one_reply_are_both_asked(journal):
+    with pytest.raises(RunPausedError) as raised:
+        run(journal, [ask_user], [WHICH, call("ask_user", question="Why?")])
+
+    assert sorted(question.detail for question in raised.value.pending) == ["Which order?", "Why?"]
 
 
 def test_same_question_twice_gets_two_answers(journal):

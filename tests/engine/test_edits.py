@@ -145,6 +145,27 @@ def test_repeat_that_is_approved_with_new_arguments_runs_as_new(journal):
     assert (gateway.total, len(set(gateway.keys))) == (85, 2)
 
 
+@pytest.mark.parametrize("args", [{"order_id": "a ", "amount": "lots"}, {"order_id": "B", "amount": 80}])
+def test_repeat_that_is_approved_with_other_arguments_approves_no_repeat(journal, args):
+    gateway, script = Gateway(), [call("refund", order_id=order, amount=80) for order in ("A", "a ", " a")]
+    tools = [gateway.refund_tool(idempotency="args")]
+    journal.resolve(asked(journal, tools, *script).id, "approve", args=args)
+    if args["amount"] == "lots":
+        journal.resolve(asked(journal, tools, *script).id, "deny")
+
+    third = asked(journal, tools, *script)
+
+    assert (third.args["order_id"], "it may repeat call 3" in third.detail) == (" a", True)
+
+
+def test_proposal_counts_when_the_new_arguments_were_a_duplicate(journal):
+    gateway, script = Gateway(), (call("refund", **LESS), REFUND, REFUND)
+    tools = [gateway.refund_tool(idempotency="args", needs_approval=lambda args, ctx: args["amount"] > 60)]
+    journal.resolve(asked(journal, tools, *script).id, "approve", args=LESS)
+
+    assert (asked(journal, tools, *script).reason, gateway.total) == ("repeat", 60)
+
+
 def test_doubt_shows_and_retries_the_arguments_that_were_sent(journal):
     gateway = Gateway()
     tools = [gateway.refund_tool(needs_approval=True, before=[TimeoutError()])]

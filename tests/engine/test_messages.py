@@ -307,6 +307,19 @@ def test_later_run_of_the_thread_reads_the_message_where_the_model_did(journal):
     ]
 
 
+def test_run_that_fails_just_after_a_message_is_due_once(journal):
+    def reply(request):
+        journal.send("run", "STOP", id="1")
+        raise ModelError("refused")
+
+    due = []
+    for _ in range(2):
+        stopped(ModelError, journal, ScriptedModel(reply))
+        due.append(journal.run("run").is_due)
+
+    assert due == [True, False]
+
+
 def test_cancelled_run_takes_no_message(journal):
     stopped(ApprovalRequiredError, journal, ScriptedModel([REFUND]), Gateway().refund_tool(needs_approval=True))
     journal.cancel("run")

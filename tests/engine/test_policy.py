@@ -10,6 +10,7 @@ from durable_agent import actions, policy
 from durable_agent.actions import (
     Action,
     AskAboutDoubt,
+    AskAgain,
     AskPermission,
     AskProvider,
     Attempt,
@@ -20,6 +21,7 @@ from durable_agent.actions import (
     Facts,
     Inquiry,
     Park,
+    PlanAgain,
     Report,
     Reuse,
     Strand,
@@ -137,7 +139,22 @@ WITH_RECEIPT = {
 def test_every_state_and_action_is_enumerated():
     assert {*STATES, "undoing"} == set(get_args(policy.State))  # The last has the two tests below.
     seen = set().union(*STATES.values(), *WITH_RECEIPT.values())
-    assert seen == set(get_args(Action)) - {Park, Strand, WaitForAnswer}  # Those are below.
+    assert seen == set(get_args(Action)) - {Park, PlanAgain, AskAgain, Strand, WaitForAnswer}  # Those need more facts.
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_only_an_attempt_that_was_made_is_settled_while_a_message_is_unread(state):
+    for rules, call, effect, was_attempted in product(RULES, CALLS[::7], effects_in(state), BOTH):
+        facts = Facts(was_attempted=was_attempted)
+        usual = actions.decide(rules, call, facts, effect, NOW)
+        action = actions.decide(rules, call, facts._replace(has_message=True), effect, NOW)
+        goes_on = type(usual) in (Report, Reuse) or (was_attempted and state in ("executing", "overdue", "doubt"))
+        assert action == (usual if goes_on else actions.OVERTAKEN)
+
+
+def test_arguments_of_a_person_that_do_not_fit_are_asked_about_again():
+    facts = Facts("approval", was_answered=True, is_edited=True)
+    assert actions.decide(Rules(), CallState(MALFORMED), facts, None, NOW) == AskAgain("bad arguments")
 
 
 @pytest.mark.parametrize("state", ["executing", "overdue", "doubt"])

@@ -24,12 +24,14 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from durable_agent import (
     Agent,
+    Ask,
     Attachment,
     Flow,
     InvalidInputError,
     Journal,
     PermanentError,
     Retry,
+    RunPausedError,
     RunWaitingError,
     SideEffectRetryBlockedError,
     WaitFor,
@@ -339,6 +341,15 @@ def test_wait_survives_in_the_receipt(bank, journal_url):
             credit(bank.tool("orm"), journal)
         journal.deliver("run", "cleared", "yes")
         assert (credit(bank.tool("orm"), journal).result, bank.credited) == ("yes", ["ann"])
+
+
+def test_question_survives_in_the_receipt(bank, journal_url):
+    killed(returning(bank, Ask("Which account?")), journal_url)
+    with Journal(journal_url) as journal:
+        with pytest.raises(RunPausedError) as raised:
+            credit(bank.tool("orm"), journal)
+        journal.resolve(raised.value.pending[0].id, "answer", result="Savings.")
+        assert (credit(bank.tool("orm"), journal).result, bank.credited) == ("Savings.", ["ann"])
 
 
 def test_attachment_survives_in_the_receipt(bank, path):

@@ -66,10 +66,10 @@ def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
         _settle(tx, question, decision)
         if decision in ("skip", "abandon"):
             ended += _equal_calls(tx, question)
+    elif args:
+        edits.approve(tx, question, args)
     elif decision == "approve":
         permissions.approve(tx, question)
-        if args:
-            edits.apply(tx, question, args)
 
     questions.wake_waiters(tx, question)
     tx.update(question, decision=decision, message=message, note=note, decided_by=by, decided_at=tx.stamp)

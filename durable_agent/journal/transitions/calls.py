@@ -176,6 +176,8 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         call = tx.update(call, secrets=storable(to_json(known + added)))
     action, effect, _, _ = decided = _decide(tx, call, plan)
 
+    if plan.proposal and isinstance(action, actions.Attempt | actions.Reuse):
+        precedents.keep_proposal(tx, call, plan.proposal)
     if isinstance(action, actions.Attempt):
         return _start(tx, call, plan, action, effect, is_new)
     if isinstance(action, actions.ClearDoubt):
@@ -293,8 +295,6 @@ def _start(
         is_own = sender == call.ref and plan.identity and plan.identity.key == effect.key
         identity = plan.identity if not action.redo or (effect.state == policy.RETRY and is_own) else None
         intent = effects.apply(tx, effect, policy.Started(plan.rules, sender, tx.owner, plan.defaults), identity)
-        if plan.proposal and sender == call.ref:
-            precedents.keep_proposal(tx, call, plan.proposal)
         if plan.trail:
             undos.leave_trail(tx, call, sender, plan.trail, intent)
     began = (call.started_at if is_new else None) or tx.stamp  # A read may have begun before it was journaled.

@@ -12,22 +12,27 @@ from durable_agent.entries import CallEntry
 from durable_agent.errors import DecisionError
 from durable_agent.journal.schema.rows import QuestionRow
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import entries, questions
+from durable_agent.journal.transitions import entries, permissions, questions
 from durable_agent.text import shorten, storable, to_json
 from durable_agent.transcript import arguments_of
 
 _ABSENT: Any = object()
 
 
-def apply(tx: Transaction, question: QuestionRow, given: str) -> None:
-    """For a question that has just been approved. `given` is the JSON of all the arguments."""
+def approve(tx: Transaction, question: QuestionRow, given: str) -> None:
+    """`given` is the JSON of all the arguments."""
     call = entries.call_at(tx, question.about)
     sent, typed = arguments_of(call.args), arguments_of(given)
     meant = _with_secrets(typed, transcript.shown(call.args, call.secrets)[0], sent, question.id)
-    tx.update(question, covers=storable(to_json(question.covered | {"edit": digest(given), "before": call.args})))
-    if forms.exact(meant) != forms.exact(sent):
-        # The approval was given for these arguments, but not in view of any effect that they may repeat.
+    covers = question.covered
+    if forms.exact(meant) == forms.exact(sent):
+        permissions.approve(tx, question)
+    else:
+        # Whatever the question said about repeats and risks, it said about other arguments. So this approval settles
+        # none of that, and the new call is asked about again if any of it still holds.
+        covers = {"calls": covers.get("calls", []), "before": {"args": call.args, "covers": covers}}
         _change(tx, call, given if meant == typed else storable(to_json(meant)), approved="approval")
+    tx.update(question, covers=storable(to_json(covers | {"edit": digest(given)})))
 
 
 def digest(given: str) -> str:
@@ -36,14 +41,14 @@ def digest(given: str) -> str:
 
 def take_back(tx: Transaction, call: CallEntry, problem: str) -> CallEntry:
     """The tool does not take the person's arguments, so the question that they answered is asked again."""
-    answered = [question for question in questions.about(tx, call) if "edit" in question.covered]
+    answered = [question for question in questions.about(tx, call) if "before" in question.covered]
     question = max(answered, key=lambda question: (question.decided_at or "", question.id))
-    covers = question.covered
-    del covers["edit"]
+    before = question.covered["before"]
+    covers = before["covers"]
     why = covers.setdefault("detail", question.detail)
     tried = shorten(transcript.quoted(call.args, call.secrets), 1000)
     detail = f"{why}. It was approved with the arguments {tried}, which cannot be used. {problem.rstrip('.')}"
-    call = _change(tx, call, covers.pop("before"), approved=None)
+    call = _change(tx, call, before["args"], approved=None)
     questions.ask(tx, call.ref, question.reason, entries.redacted(detail, call), storable(to_json(covers)))
     return call
 

@@ -23,6 +23,8 @@ class Tenure(NamedTuple):
     epoch: int
     is_undoing: bool = False
     """It was taken to undo the run, which is all that a run that is cancelled with `undo=True` may still do."""
+    since: int = 0
+    """The run's last position when it was taken."""
 
 
 def run_of(tx: Transaction, run_id: str, tenant: Tenant = ...) -> Run:

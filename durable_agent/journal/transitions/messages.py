@@ -61,6 +61,12 @@ def _interrupt(tx: Transaction, run_id: str) -> None:
     tx.each([call for call in tx.find(OPEN_CALLS, run_id) if not call.is_engines], end)
 
 
+def has_come_during(tx: Transaction, tenure: Tenure) -> bool:
+    """Whether a message that is still unread was sent after this owner had taken the run."""
+    run = entries.run_of(tx, tenure.run_id)
+    return bool(run.unread and not run.parent_run_id and tx.find(MESSAGES, run.run_id)[-1].seq > tenure.since)
+
+
 def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
     """For a run that has no open call: add its unread messages to its history, and return them.
 

@@ -99,7 +99,7 @@ def newly_unread(asked: Sequence[QuestionRow], unread: Sequence[str]) -> list[st
 def approve(tx: Transaction, question: QuestionRow) -> None:
     call = entries.call_at(tx, question.about)
     # A repeat that format 1 asked about was always of the same effect.
-    covers = question.covered or {"calls": [], "same": question.reason == "repeat"}
+    covers = {"calls": [], "same": question.reason == "repeat"} | question.covered
     tx.update(call, approved="repeat" if covers.get("same") or call.approved == "repeat" else "approval")
 
     def waive(covered: tuple[str, int, int]) -> None:

@@ -70,7 +70,7 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
 
 
 def keep_proposal(tx: Transaction, call: CallEntry, proposal: Identity) -> None:
-    """Let a later call that asks for the same again find this one, which is about to run with other arguments."""
+    """Let a later call that asks for the same again find this one, which takes effect with other arguments."""
     _resembling(tx, proposal, likely_none=False)  # It locks the marks, so that no such call can miss the row.
     key = f"{_PROPOSAL}{call.seq} {call.run_id}"
     tx.put(EffectRow.of(Effect(key, call=call.ref), tx.get(EFFECTS, key), proposal))

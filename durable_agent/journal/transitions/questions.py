@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from durable_agent import transcript
 from durable_agent.entries import CallEntry
 from durable_agent.journal.schema.rows import (
     CALLS,
+    OPEN_CALLS,
     OPEN_QUESTIONS,
     QUESTION_BY_ID,
     QUESTIONS,
@@ -20,6 +22,10 @@ from durable_agent.journal.transitions import entries, family
 from durable_agent.policy import Effect
 from durable_agent.records import CallRef, Reason
 from durable_agent.text import storable
+
+_BEHIND_A_QUESTION = transcript.reported(
+    "not-run", "This call came after a question, whose answer may change it. Ask for it again if it is still wanted."
+)
 
 
 def by_id(tx: Transaction, question_id: int) -> QuestionRow | None:
@@ -58,6 +64,11 @@ def ask_for_input(tx: Transaction, ref: CallRef, text: str) -> None:
     if call and not call.category and not run.is_over and (call.undoes or not (run.undoing or run.unread)):
         close(tx, ref)
         ask(tx, ref, "input", entries.redacted(text, call), "{}")
+        # A model that asks "Shall I pay?" and pays in one reply must hear the answer first.
+        for later in () if call.step else tx.find(OPEN_CALLS, ref.run_id):
+            if not later.attempts:
+                close(tx, later.ref)
+                entries.end_call(tx, later.ref, _BEHIND_A_QUESTION)
 
 
 def ask_about_doubt(tx: Transaction, asker: CallRef, effect: Effect, detail: str) -> None:

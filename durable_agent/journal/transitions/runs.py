@@ -131,7 +131,7 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
     """With what the run's calls must be judged against. A run that was just made has its `prompt` and nothing else."""
     root = entries.run_of(tx, run.root)
     claimed = Claim(
-        Tenure(run.run_id, run.epoch, bool(run.undoing)),
+        Tenure(run.run_id, run.epoch, bool(run.undoing), run.last_seq),
         [prompt] if prompt else [],
         run.thread_id,
         json.loads(root.metadata),
@@ -328,6 +328,8 @@ def release(
         let_go(tx, run, "failed" if error else "running", error, **({"transient": True} if error and retry else {}))
         if stranded:
             tx.update(run, stranded=1)
+        elif error and messages.has_come_during(tx, tenure):
+            family.make_due(tx, run, tx.stamp)  # As it would be if the message had come just after the failure.
         elif retry and error:
             schedule.retry_later(tx, run, retry, retry_after)
         elif retry:
