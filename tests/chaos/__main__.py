@@ -142,10 +142,10 @@ def chaos(options, scratch, location, server):
         time.sleep(gateway.EXPIRY)  # A second refund may still be on its way.
         books = gateway.ask(address, verb="ledger")
     # The audit makes several reads for each run, one after another, so it goes around the proxy.
-    faults, questions, of_trips = audit(server.url if server else location, database, board.chats, books["ledger"])
+    faults, audited = audit(server.url if server else location, database, board.chats, books["ledger"], books["diary"])
     faults["worker_errors"] = children.failures
     figures |= {"effects": board.effects, "chats": board.chats, "deploys": board.effects // worker.EFFECTS_PER_DEPLOY}
-    report = {**figures, "mishaps": books["mishaps"], "questions": questions, "trips": of_trips, **faults}
+    report = {**figures, "mishaps": books["mishaps"], **audited, **faults}
     report["integrity_check"] = integrity(location)
     enough = figures["kills"] >= options.kills and board.effects >= options.effects
     return report | {"passed": enough and not any(faults.values()) and report["integrity_check"] in ("ok", None)}

@@ -32,6 +32,8 @@ class Gateway:
         self.weights = [1 - rate, *(rate * share / sum(MISHAPS.values()) for share in MISHAPS.values())]
         self.ledger, self.by_key, self.mishaps = defaultdict(list), {}, Counter()
         self.by_reference, self.blocked = {}, set()
+        self.diary = []
+        """What people have done. It is kept here because this process is never killed."""
 
     async def serve(self, listener):
         async with await asyncio.start_server(self._talk, sock=listener) as server:
@@ -44,9 +46,11 @@ class Gateway:
                 await writer.drain()
         writer.close()
 
-    async def _answer(self, verb, order=None, currency=None, key=None, expires=None, reference=None):
+    async def _answer(self, verb, order=None, currency=None, key=None, expires=None, reference=None, deed=None):
         if verb == "ledger":
-            return {"ledger": self.ledger, "mishaps": self.mishaps}
+            return {"ledger": self.ledger, "mishaps": self.mishaps, "diary": self.diary}
+        if verb == "note":
+            return self.diary.append(deed)
         if verb == "find":
             return next(iter(self.ledger.get(order, ())), None)
         if verb == "trace":

@@ -11,6 +11,7 @@ ORDERS_PER_CHAT = 12
 _STRIDE = 8
 KEYED = ("refund_unguarded", "refund_keyed", "refund_recoverable")
 IS_REFUNDED = "This order has been refunded."
+MESSAGE = "Please hurry"
 _REASONS = ("damaged item", "Item arrived damaged.", "The customer says that it is broken.")
 
 
@@ -57,7 +58,8 @@ def _heard(messages):
 
 def reply(request):
     """Ask for the refunds that are not known to be done, so also for those that have failed or may still run."""
-    prompts = [message["content"] for message in request.messages if message["role"] == "user"]
+    said = [message["content"] for message in request.messages if message["role"] == "user"]
+    prompts = [text for text in said if not text.startswith(MESSAGE)]
     heard = _heard(request.messages)
     done = {order_in(args) for args, told in heard if re.search(f"RF:|already done|{IS_REFUNDED}", told)}
     left = [order for order in orders_of(int(prompts[0])) if order not in done]
@@ -68,6 +70,6 @@ def reply(request):
     orders = left[: 3 if is_follow_up else 1 + request.step % 4]
     if not all(_tool_for(order) in str(request.tools) for order in orders):
         raise TransientError("This version lacks a tool, so the model waits for another.")
-    finished = [args for args, told in heard if told.startswith("RF:")]
+    finished = [args for args, told in heard if re.search("(?m)^RF:", told)]
     repeats = [_repeated(random.choice(finished))] if finished and random.random() < 0.2 else []
     return [*map(_worded, orders), *repeats]

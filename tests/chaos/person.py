@@ -1,6 +1,7 @@
 """A careful operator, who asks the gateway about a doubt, and goes by what the question says about a repeat."""
 
 import asyncio
+import random
 import re
 from contextlib import suppress
 
@@ -9,6 +10,11 @@ from durable_agent import DecisionError
 from . import gateway, trips
 from .model import IS_REFUNDED, order_in
 from .versions import SETTLE
+
+EDITED_CURRENCY = "GBP"
+"""No version has it as its default, so a receipt shows whether an edit was carried out."""
+_INVALID_AMOUNT = "lots"
+_EDITS = [{"currency": EDITED_CURRENCY}] * 2 + [{"amount": _INVALID_AMOUNT}] + [None] * 4
 
 
 async def answer(journal, address, question):
@@ -21,6 +27,9 @@ async def answer(journal, address, question):
     if decision:
         with suppress(DecisionError):  # Another operator, or the attempt itself, was first.
             await asyncio.to_thread(journal.resolve, question.id, decision, **keywords)
+            if "args" in keywords and keywords["args"]["amount"] != _INVALID_AMOUNT:
+                deed = {"edited": [question.run_id, question.seq]}
+                await asyncio.to_thread(gateway.ask, address, verb="note", deed=deed)
 
 
 async def _about_doubt(address, question):
@@ -36,7 +45,8 @@ async def _about_permission(journal, question):
     """No customer wants two refunds, so a call is approved unless the question shows another for its order."""
     shown = {order_in({"order": order}) for order in re.findall(r"order='(.*?)'", question.detail)}
     if order_in(question.args) not in shown and not re.search("it repeats|more such calls", question.detail):
-        return "approve", {}
+        edit = random.choice(_EDITS)
+        return "approve", {"args": question.args | edit} if edit else {}
     # The operator believes the journal here, so a result that it holds wrongly ends as a lost order.
     named = re.findall(r"call (\d+) of run '(.+?)'", question.detail)
     earlier = [

@@ -15,7 +15,7 @@ from durable_agent import (
     TransientError,
 )
 
-from . import person, trips
+from . import customer, person, trips
 from .versions import VERSIONS
 
 MAX_CHATS = 200_000
@@ -34,6 +34,9 @@ class Board(ctypes.Structure):
         ("finished", ctypes.c_bool * MAX_CHATS),
         ("trip_began", ctypes.c_int * MAX_CHATS),
     )
+
+    def open_chats(self):
+        return [chat for chat in range(self.first_open, self.chats) if not self.finished[chat]]
 
     def version_of_trip(self, chat):
         """It only ever rises, and then stays, so that a trip is not renamed faster than a person can answer."""
@@ -56,13 +59,14 @@ async def work(agents, trip, location, address, board, *, outages):
             await asyncio.sleep(0.05)
 
     with await persist(asyncio.to_thread, Journal, location) as journal:
-        await asyncio.gather(*(persist(_drive, agents, trip, journal, address, board) for _ in range(_TASKS)))
+        drivers = [persist(_drive, agents, trip, journal, address, board) for _ in range(_TASKS)]
+        await asyncio.gather(*drivers, persist(customer.interrupt, journal, address, board))
 
 
 async def _drive(agents, trip, journal, address, board):
     backoff = _LEAST_BACKOFF
     while True:
-        choice = [chat for chat in range(board.first_open, board.chats) if not board.finished[chat]]
+        choice = board.open_chats()
         if not choice:
             await asyncio.sleep(0.01)
             continue
