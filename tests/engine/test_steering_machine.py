@@ -11,6 +11,7 @@ from steered.oracle import Fault
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 SMALL, OTHER, LARGE, ASK = ["pay", "A", 1], ["pay", "B", 1], ["pay", "A", 2], ["ask"]
+RESPELLED = ["pay", "a ", 1]
 # The moments of a new run, as `Turn.events` counts them.
 MODEL_REPLIES, INTENT_IS_COMMITTED = 2, 4
 
@@ -40,6 +41,7 @@ HISTORIES = {
     "edit-runs": ("unwanted", asks(LARGE), then("less")),
     "edit-is-planned-again": ("doubled", asks(SMALL, LARGE), then(turn=Turn(events=[(2, "less")]))),
     "edit-is-judged": ("doubled", asks(SMALL, LARGE), then("less")),
+    "edit-waives-nothing": ("doubled", asks(SMALL, RESPELLED), then("negative"), then("stop", turn=asks(RESPELLED))),
     "proposal-counts": ("doubled", asks(LARGE), then("less", turn=asks(LARGE))),
     "invalid-edit-asks": ("stuck", asks(LARGE), then("negative")),
     "answer-wakes": ("stuck", asks(ASK), then()),
@@ -64,9 +66,10 @@ def play(journals, turn, *reactions, identity="no option", settled_by="person"):
 @pytest.mark.parametrize("rule", STEERING_RULES)
 def test_oracle_finds_the_fault_that_a_rule_prevents_once_the_rule_is_taken_out(journals, rule):
     fault, *history = HISTORIES[rule]
-    play(journals, *history)
+    identity = "args" if rule == "edit-waives-nothing" else "no option"  # Only then is a respelling caught.
+    play(journals, *history, identity=identity)
     with without(rule), pytest.raises(Fault, match=f"^{fault}"):
-        play(journals, *history)
+        play(journals, *history, identity=identity)
 
 
 @pytest.mark.only_on("sqlite")

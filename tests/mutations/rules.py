@@ -76,12 +76,17 @@ STEERING_RULES = {
     ),
     "every-message-is-read": Edit("journal.transitions.messages:read", "[-run.unread :]", "[-1:]"),
     "message-id": Edit("journal.transitions.messages:send", "if message_id and", "if False and"),
-    "edit-runs": Edit("journal.transitions.answers:_apply", "edits.apply(tx, question, args)", "pass"),
+    "edit-runs": Edit("journal.transitions.answers:_apply", "elif args:", "elif False:"),
     "edit-is-planned-again": Edit(
         "journal.transitions.calls:_advance", "plan.state.planned_for not in (None, call.args)", "False"
     ),
-    "edit-is-judged": Edit("journal.transitions.edits:apply", 'approved="approval"', 'approved="repeat"'),
-    "proposal-counts": Edit("journal.transitions.calls:_start", "if plan.proposal and", "if False and"),
+    "edit-is-judged": Edit("journal.transitions.edits:approve", 'approved="approval"', 'approved="repeat"'),
+    "edit-waives-nothing": Edit(
+        "journal.transitions.edits:approve",
+        "covers = question.covered\n",
+        "covers = question.covered\n    permissions.approve(tx, question)\n",
+    ),
+    "proposal-counts": Edit("journal.transitions.calls:_advance", "if plan.proposal and", "if False and"),
     "invalid-edit-asks": Edit("actions:_next", "and facts.is_edited and", "and False and"),
     "answer-wakes": Edit("journal.transitions.calls:_advance", "questions.wait_on(tx, call.ref, question.id)", "pass"),
 }

@@ -25,6 +25,8 @@ def test_random_kills_and_freezes_double_nothing_and_lose_nothing(database):
     assert done.returncode == 0, done.stdout + done.stderr
     assert (report["doubled"], report["lost"], report["worker_errors"]) == (0, 0, 0)
     assert (report["undone_twice"], report["wrongly_undone"]) == (0, 0)
+    assert (report["misread_messages"], report["unheeded_messages"], report["broken_approvals"]) == (0, 0, 0)
+    assert report["steering"]["messages"] and report["steering"]["stopped_calls"]
     assert all(report["trips"][figure] for figure in ("effects", "undos", "rows"))
     assert report["kills"] >= 20 and report["effects"] >= 200 and report["freezes"]
     assert report["questions"].keys() == {"approval", "repeat", "unknown-outcome"}

@@ -258,6 +258,8 @@ class Steering(JournalMachine):
                 result = agent.run_sync(journal=self.journal, run_id=root, thread_id="chat", prompt="Pay.", deps=bodies)
         except da.RunPausedError:
             pass
+        except da.TransientError:
+            assert {"lost", "unsent"} & {*turn.mishaps}  # A step has used up its attempts.
         except da.CodeChangedError as error:
             self.ledger.faults.append(f"stuck: no code has changed, but: {error}")
         else:
