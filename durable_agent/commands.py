@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Sequence
 
 from durable_agent import wording
-from durable_agent.records import DECISIONS, Question, Wait
+from durable_agent.records import DECISIONS, Decision, Question, Reason, Wait
 
 Step = tuple[str, str]
 """What a command is for, and the command."""
@@ -16,6 +16,10 @@ Step = tuple[str, str]
 APP_VARIABLE = "DURABLE_AGENT_APP"
 ANY_APP = "MODULE:AGENT"
 """Stands for `--app` where it is not known: the journal has an agent's name, but not where its code is."""
+ANY_ANSWER = "ANSWER"
+"""Stands for what a person will answer."""
+EDITABLE: tuple[Reason, ...] = ("approval", "repeat")
+"""The questions that can be approved with other arguments."""
 
 CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
 
@@ -35,13 +39,15 @@ def app_words(app: str | None = None) -> list[str]:
 
 
 def answers(question: Question, journal_flag: str) -> list[Step]:
-    return [
-        (
-            meaning.capitalize() + " (add --result to say what it returned)" * (decision == "done") + ":",
-            command(journal_flag, "resolve", question.id, decision, *["--result", "ANSWER"] * (decision == "answer")),
-        )
-        for decision, meaning in DECISIONS[question.reason].items()
-    ]
+    def line(decision: Decision) -> str:
+        answer = ["--result", ANY_ANSWER] if decision == "answer" else []
+        return command(journal_flag, "resolve", question.id, decision, *answer)
+
+    hints = {"done": " (add --result to say what it returned)"}
+    if question.reason in EDITABLE:
+        hints["approve"] = " (add --args to change its arguments)"
+    choices = DECISIONS[question.reason].items()
+    return [(f"{meaning.capitalize()}{hints.get(decision, '')}:", line(decision)) for decision, meaning in choices]
 
 
 def deliveries(wait: Wait, journal_flag: str) -> list[Step]:

@@ -3,6 +3,7 @@
 Everything here returns plain text, which may quote a user or a model. The caller escapes it for a terminal or a page.
 """
 
+import json
 from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -130,8 +131,8 @@ def story(note: Note, calls: Mapping[int, TimelineEntry] | None = None) -> list[
             return [f"#{data.get('attempt')} of {call} failed: {data.get('message')}", *after]
         case "decision":
             words = [f"{name.title()}: {data[name]}" for name in ("message", "note") if data.get(name)]
-            if about and about.content and data.get("decision") == "answer":
-                words.insert(0, f"Answer: {about.content}")
+            if about and about.content and data.get("decision") in ("answer", "done"):
+                words.insert(0, f"{'Answer' if data['decision'] == 'answer' else 'Result'}: {about.content}")
             return [f"{data.get('decision')}{by} on {whole} (question {data.get('question')})", *words]
         case "message":
             return [data.get("text") or "(no text)"]
@@ -154,6 +155,18 @@ def story(note: Note, calls: Mapping[int, TimelineEntry] | None = None) -> list[
         case "compaction":
             return ["The history was shortened for the model."]
     return [str(data["error"])] if data.get("error") else []
+
+
+def json_fault(error: ValueError) -> str:
+    """Why `text.from_json` refused what a person typed. The parser's own words do not say what stands in the way."""
+    found = error.doc[error.pos : error.pos + 1] if isinstance(error, json.JSONDecodeError) else ""
+    if found and found in "\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb":
+        return f'{error}. It has the curly quote {found}, as a chat or a word processor writes it, where JSON needs "'
+    if found == "'":
+        return f"{error}. It has a single quote, where JSON needs a double one"
+    if not found.isprintable() and not found.isascii():
+        return f"{error}. It has the invisible character U+{ord(found):04X} there"
+    return str(error)
 
 
 def unix_lines(text: str) -> str:

@@ -2,7 +2,20 @@
 
 import click
 
-from durable_agent.cli import completion, control, inspect, questions, runs, status, upkeep, waits, worker
+from durable_agent.cli import (
+    calls,
+    completion,
+    control,
+    inspect,
+    messages,
+    questions,
+    resolve,
+    runs,
+    status,
+    upkeep,
+    waits,
+    worker,
+)
 from durable_agent.cli.exits import EXIT_CODES, Commands
 
 __all__ = ["main"]
@@ -14,8 +27,10 @@ __all__ = ["main"]
         status.status,
         runs.runs,
         runs.show,
+        calls.calls,
         questions.pending,
-        questions.resolve,
+        resolve.resolve,
+        messages.send,
         waits.deliver,
         control.resume,
         control.cancel,

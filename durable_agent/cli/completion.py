@@ -1,4 +1,4 @@
-"""Completion of commands, options and run ids in a shell."""
+"""Completion of commands, options, ids and names in a shell."""
 
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete

@@ -204,7 +204,7 @@ def _input(agent: "Runnable[Any]", prompt: str | None, args: str | None) -> dict
         return {"args": {} if args is None else parse_args(args)}
     if prompt is None or args is not None:
         raise InvalidInputError("An agent needs a PROMPT, and takes no --args. Those are for a workflow.")
-    return {"prompt": read_stdin() if prompt == "-" else prompt}
+    return {"prompt": read_stdin("prompt") if prompt == "-" else prompt}
 
 
 def _execute(agent: "Runnable[Any]", journal: Journal, run_id: str, quiet: bool, as_json: bool, keywords: Any) -> None:

@@ -44,7 +44,11 @@ _EXITS: list[tuple[int, str, tuple[type[BaseException], ...]]] = [
     (9, "the run is parked until a time or a result", (RunWaitingError,)),
     (NEEDS_A_PERSON, "something needs a person", (RunPausedError,)),
     (4, "no such run", (RunNotFoundError,)),
-    (5, "the decision, result, agent or resume was refused", (DecisionError, RunConflictError, RunCancelledError)),
+    (
+        5,
+        "the decision, message, result, agent or resume was refused",
+        (DecisionError, RunConflictError, RunCancelledError),
+    ),
     (6, "another process is executing the run", (RunBusyError,)),
     (7, "the journal cannot be opened, read or written", (JournalError,)),
     (8, "not confirmed, so nothing was changed", (NotConfirmedError,)),

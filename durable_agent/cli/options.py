@@ -4,7 +4,7 @@ import io
 import os
 import pwd
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
 from operator import attrgetter
@@ -17,6 +17,7 @@ from durable_agent import DurableAgentError, InvalidInputError, Journal, Journal
 from durable_agent.cli.output import say
 from durable_agent.journal.storage.locations import parse_url
 from durable_agent.text import from_json, to_json
+from durable_agent.wording import json_fault
 
 Tenant = str | EllipsisType
 
@@ -92,13 +93,25 @@ def run_argument(*, required: bool = True) -> Callable[[Callable[..., None]], Ca
     return click.argument("run_id", metavar=metavar, required=required, shell_complete=_complete_run)
 
 
-def _complete_run(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    try:
-        with Journal(ctx.params.get("location") or "", create=False) as journal:
-            found = journal.runs(search=typed or None)
-    except DurableAgentError:
-        return []
-    return [run.run_id for run in found if run.run_id.startswith(typed) and run.run_id.isprintable()]
+def run_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option("--run", "run_id", metavar="RUN", shell_complete=_complete_run, help=help)
+
+
+def completer(
+    find: Callable[[Journal, str], Iterable[str]], fixed: Iterable[str] = ()
+) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Tab completion from the `fixed` words, and from those that `find` reads in the journal for what is typed."""
+
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+        words = list(fixed)
+        with suppress(DurableAgentError), Journal(ctx.params.get("location") or "", create=False) as journal:
+            words += find(journal, typed)
+        return [word for word in words if word.startswith(typed) and word.isprintable()]
+
+    return complete
+
+
+_complete_run = completer(lambda journal, typed: [run.run_id for run in journal.runs(search=typed or None)])
 
 
 def tenant_words(tenant: Tenant) -> list[str]:
@@ -131,14 +144,18 @@ def decode(source: str, data: bytes) -> str:
 
 def as_text(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
     """The callback for words that get journaled. With "$(cat FILE)" they can be in any encoding, as stdin can."""
-    return typed and decode(param.get_error_hint(ctx).strip("'[]"), typed.encode(errors="surrogateescape"))
+    return typed and decode_typed(param.get_error_hint(ctx).strip("'[]"), typed)
 
 
-def read_stdin() -> str:
+def decode_typed(source: str, typed: str) -> str:
+    return decode(source, typed.encode(errors="surrogateescape"))
+
+
+def read_stdin(noun: str) -> str:
     if sys.stdin is None:
-        raise InvalidInputError("A PROMPT of - is read from stdin, which is closed. Pipe the prompt in.")
+        raise InvalidInputError(f"A {noun} of - is read from stdin, which is closed. Pipe the {noun} in.")
     # The same file must give the same prompt whichever system saved it, or its run id would be refused as a conflict.
-    return io.StringIO(decode("The prompt on stdin", sys.stdin.buffer.read()), newline=None).read()
+    return io.StringIO(decode(f"The {noun} on stdin", sys.stdin.buffer.read()), newline=None).read()
 
 
 def parse_json(option: str, text: str) -> Any:
@@ -146,7 +163,7 @@ def parse_json(option: str, text: str) -> Any:
         return from_json(text)
     except ValueError as error:
         raise InvalidInputError(
-            f"{option} must be JSON here, and {text!r} is not: {error}. "
+            f"{option} must be JSON here, and {text!r} is not: {json_fault(error)}. "
             f"""Put double quotes inside the shell's single ones, as in '{{"id": "RF-1"}}' or '"[draft] RF-1"'."""
         ) from error
 
@@ -154,7 +171,7 @@ def parse_json(option: str, text: str) -> Any:
 def parse_args(text: str) -> dict[str, Any]:
     if not text.strip():
         raise InvalidInputError(
-            "--args is empty, as it is when a shell variable is not set. Nothing was started. "
+            "--args is empty, as it is when a shell variable is not set. Nothing was changed. "
             "Give the arguments, or leave --args out."
         )
     if not isinstance(args := parse_json("--args", text), dict):

@@ -13,19 +13,22 @@ from typing import Any
 
 import click
 
+from durable_agent.records import Question
 from durable_agent.text import printable, shorten
+from durable_agent.wording import unix_lines
 
 _COLOURS = {
-    **dict.fromkeys(["completed", "ok"], "green"),
+    **dict.fromkeys(["completed", "ok", "answered"], "green"),
     **dict.fromkeys(["running", "started", "in-flight", "queued", "resumed", "waiting"], "cyan"),
-    **dict.fromkeys(["paused", "in-doubt", "to-approve", "unknown", "attempt"], "yellow"),
-    **dict.fromkeys(["decision", "duplicate", "recovered", "released", "undone"], "magenta"),
+    **dict.fromkeys(["paused", "in-doubt", "to-approve", "unknown", "attempt", "left"], "yellow"),
+    **dict.fromkeys(["decision", "duplicate", "recovered", "released", "undone", "message"], "magenta"),
     **dict.fromkeys(["crashed", "failed", "transient", "permanent", "malformed", "unknown-tool"], "red"),
+    **dict.fromkeys(["cut-off", "refused"], "red"),
 }
 
 
 def say(text: str, *, err: bool = False) -> None:
-    click.echo(printable(text), err=err)
+    click.echo(printable(unix_lines(text)), err=err)
 
 
 def tell(text: str, *, indent: int = 0, err: bool = False, **style: Any) -> None:
@@ -35,7 +38,7 @@ def tell(text: str, *, indent: int = 0, err: bool = False, **style: Any) -> None
 
 def one_line(text: str) -> str:
     """A line feed in stored text could otherwise pass for another row."""
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+    return printable(unix_lines(text)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def paint(text: str, **style: Any) -> str:
@@ -87,7 +90,8 @@ def _jsonable(value: Any) -> object:
         return format(value, "f")
     if isinstance(value, datetime):
         return value.isoformat()
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    derived = {"version": value.version} if isinstance(value, Question) else {}
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)} | derived
 
 
 def print_table(columns: Mapping[str, Sequence[str | None]]) -> None:

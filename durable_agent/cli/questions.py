@@ -1,28 +1,26 @@
-"""Commands for the questions that only a person can answer."""
+"""How the questions that only a person can answer are listed and shown."""
 
-from typing import get_args
+from itertools import takewhile
+from typing import Any
 
 import click
 
-from durable_agent import InvalidInputError, Journal, Question, commands
-from durable_agent.cli.advice import command, suggest, suggest_next
-from durable_agent.cli.exits import NEEDS_A_PERSON
+from durable_agent import Journal, Question, RunInfo, commands
+from durable_agent.cli.advice import command, suggest
+from durable_agent.cli.filters import filter_words, limit_option, question_filters, read_filters, say_period
 from durable_agent.cli.options import (
     Tenant,
-    as_text,
-    can_ask,
     journal_option,
     json_option,
-    parse_result,
     run_argument,
     tenant_option,
     tenant_words,
     unknown_tenant,
-    user,
 )
 from durable_agent.cli.output import print_facts, print_json, say, tell
 from durable_agent.cli.timeline import call_text
-from durable_agent.records import DECISIONS, Decision, Evidence, TimelineEntry
+from durable_agent.records import Evidence, TimelineEntry
+from durable_agent.text import shorten
 from durable_agent.wording import ASKS, ago, moment, story
 
 _OPEN = {
@@ -39,138 +37,89 @@ _ENDED = {
     "unknown": "has ended, and may have happened",
     "not-run": "was not run",
 }
-_ID = click.IntRange(0, 2**63 - 1)
+QUESTION_ID = click.IntRange(0, 2**63 - 1)
+_LONGEST_PROMPT = 1000
+_LATER_SHOWN = 5
 
 
 @click.command()
 @run_argument(required=False)
-@click.option(
-    "--limit", type=click.IntRange(1, 10**9), metavar="N", default=100, show_default=True, help="Questions on a page."
-)
-@click.option("--after", type=_ID, metavar="ID", help="The page after this question.")
+@question_filters
+@limit_option("Questions")
+@click.option("--after", type=QUESTION_ID, metavar="ID", help="The page after this question.")
 @tenant_option
 @json_option
 @journal_option
-def pending(journal: Journal, run_id: str | None, limit: int, after: int | None, tenant: Tenant, as_json: bool) -> None:
+def pending(
+    journal: Journal, run_id: str | None, limit: int, after: int | None, tenant: Tenant, as_json: bool, **typed: Any
+) -> None:
     """List open questions, with the commands that answer them."""
-    found = journal.pending(run_id, limit=limit + 1, after=after, tenant=tenant)
+    filters = read_filters(typed)
+    found = journal.pending(run_id, **filters, limit=limit + 1, after=after, tenant=tenant)
     if as_json:
         print_json(found[:limit])
-    elif not found:
-        say(unknown_tenant(journal, tenant) or "No question is waiting.")
     else:
+        say_period("Asked", filters)
+        if not found:
+            say(unknown_tenant(journal, tenant) or ("No question matches." if filters else "No question is waiting."))
         for question in found[:limit]:
             print_question(journal, question)
             say("")
     if len(found) > limit:
         page = ["--limit", limit, "--after", found[limit - 1].id, *tenant_words(tenant), *["--json"] * as_json]
-        suggest("The next page:", command(journal, "pending", *page, run_id=run_id), err=True)
-
-
-@click.command()
-@click.argument("typed_id", metavar="ID")
-@click.argument(
-    "decision", metavar="[DECISION]", required=False, type=click.Choice(get_args(Decision), case_sensitive=False)
-)
-@click.option(
-    "--result", metavar="TEXT_OR_JSON", callback=as_text, help="With done: what the tool would have returned."
-)
-@click.option("--message", callback=as_text, help="Words for the model.")
-@click.option("--note", callback=as_text, help="Words for the journal alone.")
-@tenant_option
-@json_option
-@journal_option
-def resolve(
-    journal: Journal,
-    typed_id: str,
-    decision: Decision | None,
-    result: str | None,
-    message: str | None,
-    note: str | None,
-    tenant: Tenant,
-    as_json: bool,
-) -> None:
-    """Answer a question, or see its evidence and be asked.
-
-    \b
-    When nobody can tell whether a side effect happened:
-      done     it happened
-      retry    it did not; run it once more
-      skip     it did not; go on without it
-      abandon  nobody will ever know; never try it again
-    When a call needs approval, or repeats an earlier one:
-      approve  run it
-      deny     go on without it
-    """
-    question_id = _question_id(journal, typed_id, tenant)
-    value = None if result is None else parse_result(result)
-    if decision is None:
-        evidence = journal.evidence(question_id, tenant=tenant)
-        if as_json:
-            print_json(evidence)
-        else:
-            _print_evidence(journal, evidence)
-        if evidence.decision:
-            return
-        if as_json or evidence.executing or not can_ask():
-            if not as_json and not evidence.executing:
-                _print_answers(journal, evidence.question)
-            click.get_current_context().exit(NEEDS_A_PERSON)
-        decision = _ask(evidence.question)
-        if decision == "done" and result is None:
-            value = click.prompt("What it returned, if you know", default="", show_default=False, value_proc=_result)[0]
-    question = journal.resolve(
-        question_id, decision, result=value, message=message, by=user(), note=note, tenant=tenant
-    )
-    if as_json:
-        print_json(journal.evidence(question_id))
-        return
-    say(f"Question {question.id} about {question.tool} is answered: {decision}.")
-    if others := journal.pending(journal.root(question.run_id).run_id, limit=1):
-        suggest("The run has another question:", command(journal, "resolve", others[0].id))
-    else:
-        suggest_next(journal, question.run_id)
-
-
-def _question_id(journal: Journal, typed: str, tenant: Tenant) -> int:
-    if not typed.strip().isdecimal():
-        line = command(journal, "pending", *tenant_words(tenant), run_id=typed)
-        raise InvalidInputError(
-            f"ID must be a question's number; got {typed!r}. If that is a run, this lists its questions:\n  {line}"
-        )
-    return _ID.convert(int(typed), None, click.get_current_context())
+        suggest("The next page:", command(journal, "pending", *filter_words(filters), *page, run_id=run_id), err=True)
 
 
 def print_question(journal: Journal, question: Question) -> None:
-    _print_call(journal, question)
-    _print_answers(journal, question)
+    root = journal.root(question.run_id)
+    _print_call(journal, question, root, root.title)
+    print_answers(journal, question)
 
 
-def _print_call(journal: Journal, question: Question) -> None:
-    root = journal.root(question.run_id).run_id
+def _print_call(journal: Journal, question: Question, root: RunInfo, prompt: str | None) -> None:
     tell(f"Question {question.id}: {ASKS[question.reason].format(tool=question.tool)}", bold=True)
+    is_input = question.reason == "input"
     facts = {
+        "asks": question.detail if is_input else None,
         "step": question.step,
         "call": call_text(question.tool, question.args),  # Whole: nobody should approve what they cannot read.
-        "why": question.detail,
+        "why": None if is_input else question.detail,
         "key": question.idempotency_key,
         "run": question.run_id,
-        "root": root if root != question.run_id else None,
+        "root": root.run_id if root.run_id != question.run_id else None,
         "tenant": question.tenant,
+        "prompt": prompt if root.kind == "agent" else None,
         "asked": f"{moment(question.asked_at)} ({ago(question.asked_at)})",
     }
     print_facts(facts, indent=2)
+    for run in _later_in_thread(journal, root):
+        print_facts({"later": f"{run.title} (run {run.run_id!r}, {run.status})"}, indent=2)
 
 
-def _print_answers(journal: Journal, question: Question) -> None:
+def _later_in_thread(journal: Journal, root: RunInfo) -> list[RunInfo]:
+    """What the user has written since, such as "Stop, wrong dates", queues behind the run that asks."""
+    if root.thread_id is None:
+        return []
+    newest = journal.runs(
+        thread_id=root.thread_id, kind="agent", since=root.created_at, tenant=root.tenant, limit=_LATER_SHOWN
+    )
+    return list(takewhile(lambda run: run.run_id != root.run_id, newest))[::-1]
+
+
+def print_answers(journal: Journal, question: Question) -> None:
     for purpose, line in commands.answers(question, journal.flag):
         suggest(purpose, line, indent=2)
 
 
-def _print_evidence(journal: Journal, evidence: Evidence) -> None:
+def print_evidence(journal: Journal, evidence: Evidence) -> None:
     question, call, earlier = evidence.question, evidence.call, evidence.earlier
-    _print_call(journal, question)
-    facts = [("started", moment(call.started_at) if call.attempts and call.started_at else None)]
+    root = journal.root(question.run_id)
+    prompt = next((entry.content for entry in journal.timeline(root.run_id) if entry.kind == "prompt"), None)
+    _print_call(journal, question, root, prompt and shorten(prompt, _LONGEST_PROMPT))
+    facts = [("was", None if call.proposed_args is None else call_text(call.tool, call.proposed_args))]
+    sent = [story(note)[0] for note in journal.notes(root.run_id) if note.kind == "message"]
+    facts += [("message", shorten(text, _LONGEST_PROMPT)) for text in sent[-_LATER_SHOWN:]]
+    facts.append(("started", moment(call.started_at) if call.attempts and call.started_at else None))
     facts += [("attempt", f"{story(note)[0]} ({moment(note.at)})") for note in evidence.attempts]
     if earlier:
         when = f" at {moment(earlier.started_at)}" if earlier.started_at else ""
@@ -184,6 +133,10 @@ def _print_evidence(journal: Journal, evidence: Evidence) -> None:
         by = f" by {evidence.decided_by}" if evidence.decided_by else ""
         when = f" at {moment(evidence.decided_at)}" if evidence.decided_at else ""
         tell(f"It needs no answer any more: {evidence.decision}{by}{when}.")
+        for note in journal.notes(question.run_id):
+            if note.kind == "decision" and note.data.get("question") == question.id:
+                for line in story(note, {call.seq: call})[1:]:
+                    tell(line, indent=2)
     elif evidence.executing:
         tell("An attempt may still be running, and records its own outcome. Wait for it, or end its process.")
     elif question.reason == "unknown-outcome":
@@ -195,20 +148,3 @@ def _present_state(call: TimelineEntry) -> str:
         return f"that call {_OPEN[call.status]}"
     words = _ENDED.get(call.category, "has failed")
     return f"that call {words}" + (f": {call.content}" if call.content else "")
-
-
-def _ask(question: Question) -> Decision:
-    """There is no default and no abbreviation, so that a stray key decides nothing."""
-    choices = DECISIONS[question.reason]
-    for name, meaning in choices.items():
-        say(f"  {name:<8} {meaning}")
-    kind = click.Choice(list(choices), case_sensitive=False)
-    decision: Decision = click.prompt("Your decision (Ctrl-C leaves it open)", type=kind, show_choices=False)
-    return decision
-
-
-def _result(typed: str) -> tuple[object]:
-    try:
-        return (parse_result(typed) if typed.strip() else None,)
-    except InvalidInputError as error:
-        raise click.UsageError(str(error)) from error  # Click then asks again.

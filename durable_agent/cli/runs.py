@@ -3,12 +3,13 @@
 import json
 import os
 import time
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from durable_agent import InvalidInputError, Journal, RunInfo, Usage
 from durable_agent.cli.advice import command, suggest, suggest_next
+from durable_agent.cli.filters import filter_options, filter_words, limit_option, one_of, read_filters, say_period
 from durable_agent.cli.options import (
     Tenant,
     journal_option,
@@ -20,70 +21,36 @@ from durable_agent.cli.options import (
 )
 from durable_agent.cli.output import as_json_text, print_facts, print_json, print_table, say, width
 from durable_agent.cli.questions import print_question
-from durable_agent.cli.timeline import Row, Timeline, rows_of
+from durable_agent.cli.timeline import Row, Timeline, draw_history, rows_of
 from durable_agent.records import Branch, Kind, Status
 from durable_agent.text import to_json
-from durable_agent.typed_times import parse_period
 from durable_agent.wording import ago, cost, moment, tokens
 
 _POLL_SECONDS = 0.3
 
 
 @click.command()
-@click.option(
-    "--status",
-    type=click.Choice(get_args(Status), case_sensitive=False),
-    metavar="STATUS",
-    help=", ".join(get_args(Status)) + ".",
+@filter_options(
+    tool="Runs that called this tool.",
+    search="Part of the id, thread, metadata or start of the prompt.",
+    began="Started",
+    more=(
+        one_of("--status", Status),
+        click.option("--kind", type=click.Choice(get_args(Kind)), help="A run of kind tool is one call of run_tool."),
+    ),
 )
-@click.option("--kind", type=click.Choice(get_args(Kind)), help="A run of kind tool is one call of run_tool.")
-@click.option("--agent", metavar="NAME", help="Runs of this agent or workflow.")
-@click.option("--thread", metavar="ID", help="Runs of this conversation.")
-@click.option("--tool", metavar="NAME", help="Runs that called this tool.")
-@click.option("--search", metavar="TEXT", help="Part of the id, thread, metadata or start of the prompt.")
-@click.option("--since", metavar="WHEN", help="Started since: 12h, yesterday, '2027-01-02 15:00' (UTC).")
-@click.option("--until", metavar="WHEN", help="Started before this time, or by the end of this day.")
 @click.option("--before", metavar="RUN", help="The page after this run.")
-@click.option(
-    "--limit", type=click.IntRange(1, 10**9), metavar="N", default=100, show_default=True, help="Runs on a page."
-)
+@limit_option("Runs")
 @tenant_option
 @json_option
 @journal_option
-def runs(
-    journal: Journal,
-    status: Status | None,
-    kind: Kind | None,
-    since: str | None,
-    until: str | None,
-    before: str | None,
-    limit: int,
-    tenant: Tenant,
-    as_json: bool,
-    **named: str | None,
-) -> None:
+def runs(journal: Journal, before: str | None, limit: int, tenant: Tenant, as_json: bool, **typed: Any) -> None:
     """List runs, newest first."""
-    start, end = parse_period(since, until)
-    found = journal.runs(
-        status=status,
-        kind=kind,
-        agent=named["agent"],
-        thread_id=named["thread"],
-        tool=named["tool"],
-        search=named["search"],
-        since=start,
-        until=end,
-        before=before,
-        limit=limit + 1,
-        tenant=tenant,
-    )
-    listed = found[:limit]
-    # The next page gets fixed times, since a span would have moved on by then.
-    times = {"since": start and start.isoformat(), "until": end and end.isoformat()}
-    filters = {"status": status, "kind": kind, **named, **times}
-    words = [word for name, value in filters.items() if value for word in (f"--{name}", value)] + tenant_words(tenant)
-    if period := [f"{name} {moment(at)}" for name, at in (("since", start), ("before", end)) if at and not as_json]:
-        say(f"Started {' and '.join(period)}.", err=True)
+    filters = read_filters(typed)
+    found = journal.runs(**filters, before=before, limit=limit + 1, tenant=tenant)
+    listed, words = found[:limit], filter_words(filters) + tenant_words(tenant)
+    if not as_json:
+        say_period("Started", filters)
     if as_json:
         print_json(listed)
     elif listed:
@@ -129,11 +96,13 @@ def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant
         print_json(_record(journal, run))
     elif follow:
         _print_heading(run, Usage())
+        draw_history(journal.history(run_id), full=full)
         _follow(journal, run_id, full)
     else:
         tree = journal.tree(run_id)
         _print_heading(run, _usage(tree, run_id))
-        Timeline().draw(rows_of(journal.timeline(run_id), journal.attempts(run_id), journal.notes(run_id), full=full))
+        draw_history(journal.history(run_id), full=full)
+        Timeline().draw(rows_of(journal, run_id, full=full))
         _print_tree(tree)
         _print_next(journal, run)
 
@@ -169,6 +138,7 @@ def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
             below[run_id] = {
                 "run": branch.run,
                 "usage": branch.usage,
+                "history": journal.history(run_id),
                 "timeline": journal.timeline(run_id),
                 "attempts": journal.attempts(run_id),
                 "notes": journal.notes(run_id),
@@ -236,8 +206,7 @@ def _follow(journal: Journal, run_id: str, full: bool) -> None:
     timeline, drawn, status = Timeline(), dict[int, Row](), None
     while True:
         run = journal.run(run_id)  # Read first, so that the rows of a run that has ended are complete.
-        entries = journal.timeline(run_id)
-        rows = rows_of(entries, journal.attempts(run_id), journal.notes(run_id), full=full)
+        rows = rows_of(journal, run_id, full=full)
         fresh = [row for row in rows if drawn.get(row.seq) != row]
         timeline.draw(fresh)
         drawn |= {row.seq: row for row in fresh}

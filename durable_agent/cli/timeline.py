@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import click
 
-from durable_agent.cli.output import fold, paint, state
-from durable_agent.records import Attempt, CallRef, Note, TimelineEntry
+from durable_agent import Journal
+from durable_agent.cli.output import fold, paint, say, state, tell
+from durable_agent.records import CallRef, Message, TimelineEntry
 from durable_agent.text import named, plural, shorten, to_json
-from durable_agent.wording import UNDO_STATES, cost, duration, story, time_of_day
+from durable_agent.transcript import text_of
+from durable_agent.wording import UNDO_STATES, call_state, cost, duration, story, time_of_day
 
 _LONGEST_TEXT = 200
+_HISTORY_SHOWN = 20
 _MARGIN = len("9999  00:00:00  empty-result  ")
 
 
@@ -23,11 +27,10 @@ class Row(NamedTuple):
     measures: str = ""
 
 
-def rows_of(
-    entries: Sequence[TimelineEntry], attempts: Sequence[Attempt], notes: Sequence[Note], *, full: bool = False
-) -> list[Row]:
-    """Steps and notes, in the journal's order."""
-    rows = [_step(entry) for entry in entries]
+def rows_of(journal: Journal, run_id: str, *, full: bool) -> list[Row]:
+    """A run's steps and notes, in the journal's order."""
+    entries, attempts, notes = journal.timeline(run_id), journal.attempts(run_id), journal.notes(run_id)
+    rows = step_rows(journal, entries, full=full)
     calls = {entry.seq: entry for entry in entries}
     backed_off = {(attempt.call, attempt.number - 1) for attempt in attempts if attempt.after_backoff}
     stopped: datetime | None = None
@@ -38,9 +41,30 @@ def rows_of(
         if note.data.get("backoff") and (note.data["call"], note.data["attempt"]) in backed_off:
             waited = f"then a backoff of {duration(note.data['backoff'])}"
         label = "attempt" if note.kind == "attempt-failed" else note.kind
-        rows.append(Row(note.seq, note.at, label, story(note, calls), waited))
+        rows.append(Row(note.seq, note.at, label, _cut(story(note, calls), full), waited))
     rows.sort(key=lambda row: row.seq)
-    return rows if full else [row._replace(lines=[shorten(line, _LONGEST_TEXT) for line in row.lines]) for row in rows]
+    # A call that never started has no time of its own. It is as old as the row before it, which asked for it.
+    return list(accumulate(rows, lambda above, row: row._replace(at=row.at or above.at)))
+
+
+def step_rows(journal: Journal, entries: Sequence[TimelineEntry], *, full: bool) -> list[Row]:
+    """The entries may be of several runs. Where an open call stands depends on its run and its process."""
+    unended = [entry for entry in entries if entry.status != "done"]
+    statuses = {run_id: journal.run(run_id).status for run_id in {entry.run_id for entry in unended}}
+    is_doubtful = any(entry.status == "in-flight" and statuses[entry.run_id] != "running" for entry in unended)
+    in_flight = journal.overview().in_flight if is_doubtful else []
+    acting = {(effect.run_id, effect.seq) for effect in in_flight if effect.alive}
+
+    def label(entry: TimelineEntry) -> str:
+        if entry.kind != "tool":
+            return entry.kind
+        return call_state(entry, statuses.get(entry.run_id, "completed"), may_act=(entry.run_id, entry.seq) in acting)
+
+    return [_step(entry, label(entry), full) for entry in entries]
+
+
+def _cut(lines: list[str], full: bool) -> list[str]:
+    return lines if full else [shorten(line, _LONGEST_TEXT) for line in lines]
 
 
 class Timeline:
@@ -67,11 +91,27 @@ class Timeline:
         yield from (" " * margin + line for line in rest)
 
 
+def draw_history(messages: Sequence[Message], *, full: bool) -> None:
+    """The conversation that a run was given as `history=`. It has neither times nor numbers."""
+    if not messages:
+        return
+    shown = messages if full else messages[-_HISTORY_SHOWN:]
+    which = f", the last {len(shown)} of {len(messages):,} messages (--full shows all)" * (len(shown) < len(messages))
+    tell(f"Imported history{which}:", dim=True)
+    for message in shown:
+        lines = [text] if (text := text_of(message.get("content"))) else []
+        functions = [call.get("function", {}) for call in message.get("tool_calls") or ()]
+        lines += [f"{function.get('name')} {function.get('arguments')}" for function in functions]
+        for line in _cut(lines, full):
+            tell(f"{message.get('role')}: {line}", indent=2)
+    say("")
+
+
 def call_text(tool: str | None, args: dict[str, Any] | None, step: str | None = None) -> str:
     return f"{named(tool or '', step)} {to_json(args or {})}"
 
 
-def _step(entry: TimelineEntry) -> Row:
+def _step(entry: TimelineEntry, label: str, full: bool) -> Row:
     measures = [duration(entry.duration_ms / 1000) if entry.duration_ms else None]
     if entry.usage and entry.usage.total_tokens:
         measures += [
@@ -80,13 +120,15 @@ def _step(entry: TimelineEntry) -> Row:
         ]
     if (entry.attempts or 0) > 1:
         measures.append(f"{entry.attempts} attempts")
-    label: str = entry.kind
     lines = [entry.content or ("(calls tools)" if entry.kind == "model" else "(no text)")]
     if entry.kind == "prompt" and entry.args is not None:
         label, lines = "arguments", [to_json(entry.args)]
     if entry.kind == "tool":
-        label = (entry.category or entry.status).replace("awaiting-approval", "to-approve")
-        lines = [call_text(entry.tool, entry.args, entry.step), *([f"-> {entry.content}"] if entry.content else [])]
+        lines = [call_text(entry.tool, entry.args, entry.step)]
+        if entry.proposed_args is not None:
+            lines.append(f"(a person changed it from {to_json(entry.proposed_args)})")
+        if entry.content:
+            lines.append(f"-> {entry.content}")
     if entry.undo:
         label = "undone" if entry.undo == "undone" else label
         lines.append(UNDO_STATES[entry.undo])
@@ -95,9 +137,8 @@ def _step(entry: TimelineEntry) -> Row:
     if entry.child_run_id:
         measures.append(f"run {entry.child_run_id}")
     if original := entry.duplicate_of:
-        label = "duplicate"
         measures.append(f"repeats {_call(original, entry)}")
-    return Row(entry.seq, entry.started_at, label, lines, ", ".join(filter(None, measures)))
+    return Row(entry.seq, entry.started_at, label, _cut(lines, full), ", ".join(filter(None, measures)))
 
 
 def _call(other: CallRef, seen_from: TimelineEntry) -> str:

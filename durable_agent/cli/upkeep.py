@@ -8,11 +8,10 @@ from typing import TypeVar
 import click
 
 from durable_agent import InvalidInputError, Journal, clock
-from durable_agent.cli.exits import NotConfirmedError
+from durable_agent.cli.confirming import confirm, dry_run_option, yes_option
 from durable_agent.cli.options import (
     Tenant,
     as_text,
-    can_ask,
     journal_option,
     json_option,
     run_argument,
@@ -30,9 +29,7 @@ Plan = TypeVar("Plan", Removal, Release)
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    yes = click.option("--yes", "-y", is_flag=True, help="Do it without asking.")
-    dry_run = click.option("--dry-run", "-n", is_flag=True, help="Only say what it would do.")
-    return yes(dry_run(tenant_option(json_option(journal_option(command)))))
+    return yes_option(dry_run_option(tenant_option(json_option(journal_option(command)))))
 
 
 def _engine_for(context: click.Context, _: click.Parameter, url: str | None) -> object:
@@ -169,10 +166,7 @@ def _carry_out(
             if as_json:
                 print_json({"done": False, "plan": plan})
             return
-        if as_json or not can_ask():
-            raise NotConfirmedError("Nothing was changed. Add --yes to go ahead, or run this in a terminal.", plan)
-        if not click.confirm("It cannot be undone. Go ahead?"):
-            raise NotConfirmedError("Nothing was changed.", plan)
+        confirm(plan, as_json)
     done = act(False)
     if as_json:
         print_json({"done": True, "plan": done})
