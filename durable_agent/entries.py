@@ -131,6 +131,8 @@ class CallEntry(NamedTuple):
     undo: Literal["undone", "standing", "kept", "unknown", "stand-in", "block", "undone-block"] | None = None
     undoes: str | None = None
     proposed: str | None = None
+    approved_by: str | None = None
+    confirmed_ms: int | None = None
     start_seq: int | None = None
     end_seq: int | None = None
     duration_ms: int | None = None

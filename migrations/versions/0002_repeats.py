@@ -34,8 +34,9 @@ def upgrade() -> None:
         op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("entries", sa.Column("undo_mark", sa.BigInteger()))
     op.add_column("entries", sa.Column("undo_near", sa.BigInteger()))
-    for name in ("undo_facts", "undo", "undoes", "proposed"):
+    for name in ("undo_facts", "undo", "undoes", "proposed", "approved_by"):
         op.add_column("entries", sa.Column(name, sa.Text()))
+    op.add_column("entries", sa.Column("confirmed_ms", sa.BigInteger()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
@@ -76,11 +77,14 @@ def upgrade() -> None:
     _mark_effects(op.get_bind())
     _name_repeated_calls(op.get_bind())
     _replace_views()
+    _list_effects()
 
     is_step = sa.text("step IS NOT NULL")
     op.create_index("steps_by_end", "entries", ["run_id", "end_seq"], sqlite_where=is_step, postgresql_where=is_step)
     _partial_index("calls_by_undo_mark", "entries", "undo_mark", "undo_mark IS NOT NULL")
     _partial_index("calls_by_undo_near", "entries", "undo_near", "undo_near IS NOT NULL")
+    is_unusual = "category <> 'ok' OR original_run_id IS NOT NULL OR kind = 'attempt-failed'"
+    _partial_index("unusual_entries", "entries", "run_id", is_unusual)
     op.create_index("waits_in_tree", "waits", ["root_run_id", "name"])
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")
@@ -258,6 +262,40 @@ def _replace_views() -> None:
     _replace_view("waiting", waiting)
     _replace_view("pending", pending)
     _replace_view("timeline", timeline)
+
+
+def _list_effects() -> None:
+    """Format 1 did not record when an effect was confirmed, so that is estimated from its call's duration."""
+    op.execute("""
+        UPDATE entries SET confirmed_ms = coalesce(duration_ms, 0)
+        WHERE kind = 'tool' AND work IS NOT NULL AND attempts > 0 AND original_run_id IS NULL AND (
+            category IN ('ok', 'empty-result') OR waiting = 1
+            OR category = 'unknown' AND substr(content, 1, 34) = '[unknown] The call was carried out'
+            OR EXISTS (SELECT 1 FROM work w
+                WHERE w.key = entries.work AND w.done_run_id = entries.run_id AND w.done_seq = entries.seq))
+    """)
+    op.execute("""
+        UPDATE entries SET approved_by = (
+            SELECT decided_by FROM questions q
+            WHERE q.run_id = entries.run_id AND q.seq = entries.seq AND q.decision = 'approve'
+            ORDER BY q.id DESC LIMIT 1)
+        WHERE questioned = 1
+    """)
+    confirmed_at = {
+        "sqlite": "strftime('%Y-%m-%dT%H:%M:%fZ', e.started_at, (e.confirmed_ms / 1000.0) || ' seconds')",
+        "postgresql": """to_char(CAST(e.started_at AS timestamp) + e.confirmed_ms * interval '1 millisecond',
+            'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"')""",
+    }[op.get_bind().dialect.name]
+    op.get_bind().exec_driver_sql(f"""
+        CREATE VIEW effects AS
+        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN e.args END AS args,
+            CASE WHEN e.format IS NOT NULL THEN substr(e.content, e.result_at + 1) END AS result,
+            substr(e.work, 1, 48) || '-' || e.generation AS idempotency_key, {confirmed_at} AS finished_at,
+            e.approved_by, coalesce(e.undo, '') = 'undone' AS undone
+        FROM entries e
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.confirmed_ms IS NOT NULL
+    """)
 
 
 def _count(name: str) -> sa.Column[int]:

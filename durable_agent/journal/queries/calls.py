@@ -13,6 +13,7 @@ from durable_agent.journal.queries import details, filters, lookups
 from durable_agent.journal.queries.filters import Condition, all_of, one_of
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.queries.search import SEARCHED, Search
+from durable_agent.journal.schema import formats
 from durable_agent.journal.schema.rows import CALLS
 from durable_agent.journal.storage.db import Db, in_parts
 from durable_agent.journal.storage.store import Store
@@ -126,8 +127,20 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Cond
         of_calls.append((_HAS_FAILED_ATTEMPT, {}))
     if wanted.duplicate is not None:
         of_calls.append((f"e.original_run_id IS {'NOT NULL' if wanted.duplicate else 'NULL'}", {}))
+    if wanted.has_failed_attempt or wanted.duplicate or wanted.category not in (None, "ok"):
+        of_runs.append(_has_unusual(wanted))
     if last := wanted.before:
         remedy = "For the next page, give the run_id and seq of the last call on this one."
         of_runs.append(("id <= :last", {"last": filters.position_of(db, last.run_id, tenant, remedy)}))
         of_calls.append(("e.run_id <> :run_id OR e.seq < :seq", last._asdict()))
     return all_of(of_runs), all_of(of_calls)
+
+
+def _has_unusual(wanted: Filter) -> Condition:
+    """Such calls are rare, and a small index tells which runs have one. Each failed attempt has left a note."""
+    if wanted.category not in (None, "ok"):
+        test = "e.category = :category"
+    else:
+        test = "e.original_run_id IS NOT NULL" if wanted.duplicate else f"e.kind = 'attempt-failed' OR {IS_REJECTED}"
+    sql = f"EXISTS (SELECT 1 FROM entries e WHERE e.run_id = r.run_id AND ({formats.IS_UNUSUAL}) AND ({test}))"
+    return sql, {"category": wanted.category}

@@ -24,7 +24,7 @@ from durable_agent.tools.databases import Database
 
 _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = NULL,
     defaults = NULL, secrets = NULL, unreadable = NULL, unseen = NULL, child = NULL, step = NULL,
-    blocks = NULL, received = NULL, proposed = NULL, waiting = 0, erased = 1"""
+    blocks = NULL, received = NULL, proposed = NULL, approved_by = NULL, waiting = 0, erased = 1"""
 
 
 class Target(NamedTuple):

@@ -24,11 +24,11 @@ _DUE = "status IN ('completed', 'cancelled') AND updated_at <= :cutoff"
 _UNSETTLED = "w.state IN ('executing', 'overdue', 'doubt')"
 _IS_NEEDED = f"""(EXISTS (SELECT 1 FROM work w WHERE w.key = entries.work AND (
         w.run_id = entries.run_id AND w.seq = entries.seq AND ({_UNSETTLED} OR w.scope <> 'run' AND w.state <> 'free')
-        OR w.scope <> 'run' AND w.done_run_id = entries.run_id AND w.done_seq = entries.seq))
+        OR w.scope <> 'run' AND entries.confirmed_ms IS NOT NULL))
     OR EXISTS (SELECT 1 FROM questions q
         WHERE q.run_id = entries.run_id AND q.seq = entries.seq AND q.decision IS NULL
             AND q.reason = 'unknown-outcome'))"""
-"""A call that holds the arguments of a doubt, or that stands for an effect which another run may ask for."""
+"""A call that holds the arguments of a doubt, or that has had an effect whose key outlives its run."""
 
 Group = list[str]
 """Runs that go together or not at all. A conversation must not lose a part, and a sub-agent holds its root's keys."""

@@ -20,6 +20,9 @@ ENTRY_STATUS = """CASE
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END"""
 
+IS_UNUSUAL = "category <> 'ok' OR original_run_id IS NOT NULL OR kind = 'attempt-failed'"
+"""The few entries that tell of a failure or a duplicate. A query that repeats these words can use their index."""
+
 
 @cache
 def sqlite_names() -> frozenset[str]:

@@ -63,6 +63,8 @@ CREATE TABLE entries (
 	undo TEXT,
 	undoes TEXT,
 	proposed TEXT,
+	approved_by TEXT,
+	confirmed_ms BIGINT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
@@ -207,11 +209,20 @@ CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;
 CREATE INDEX runs_taken ON runs (status, agent, kind) WHERE status = 'running' AND due_at IS NULL;
 CREATE INDEX runs_unfinished_in_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL);
 CREATE INDEX steps_by_end ON entries (run_id, end_seq) WHERE step IS NOT NULL;
+CREATE INDEX unusual_entries ON entries (run_id) WHERE category <> 'ok' OR original_run_id IS NOT NULL OR kind = 'attempt-failed';
 CREATE INDEX waiters_by_question ON waiters (question_id);
 CREATE INDEX waits_in_tree ON waits (root_run_id, name);
 CREATE INDEX work_by_mark ON work (mark);
 CREATE INDEX work_by_values_mark ON work (values_mark) WHERE values_mark IS NOT NULL;
 CREATE INDEX work_of_format_1 ON work (scope) WHERE traits IS NULL;
+CREATE VIEW effects AS
+        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN e.args END AS args,
+            CASE WHEN e.format IS NOT NULL THEN substr(e.content, e.result_at + 1) END AS result,
+            substr(e.work, 1, 48) || '-' || e.generation AS idempotency_key, strftime('%Y-%m-%dT%H:%M:%fZ', e.started_at, (e.confirmed_ms / 1000.0) || ' seconds') AS finished_at,
+            e.approved_by, coalesce(e.undo, '') = 'undone' AS undone
+        FROM entries e
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.confirmed_ms IS NOT NULL;
 CREATE VIEW in_flight AS
         SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
             w.owner, e.started_at, w.state, w.deadline, r.tenant

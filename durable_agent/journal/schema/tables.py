@@ -164,6 +164,10 @@ entries = Table(
     _text("undo"),
     _text("undoes"),  # The call whose effect this one undoes.
     _text("proposed"),  # The arguments that were asked for, if a person has replaced them with `args`.
+    _text("approved_by"),  # Who last approved the call. Pruning removes the question, which says so too.
+    # How long after `started_at` the call's own effect was known to have happened. A time would take more room.
+    Column("confirmed_ms", BigInteger),
+    _index("unusual_entries", "run_id", where=formats.IS_UNUSUAL),
     _index("calls_by_undo_mark", "undo_mark", where="undo_mark IS NOT NULL"),
     _index("calls_by_undo_near", "undo_near", where="undo_near IS NOT NULL"),
     _index("steps_by_end", "run_id", "end_seq", where="step IS NOT NULL"),
@@ -344,6 +348,20 @@ VIEWS = {
             AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
             AND w.state IN ('executing', 'overdue', 'doubt')
     """,
+    "effects": """
+        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN e.args END AS args,
+            CASE WHEN e.format IS NOT NULL THEN substr(e.content, e.result_at + 1) END AS result,
+            substr(e.work, 1, 48) || '-' || e.generation AS idempotency_key, {confirmed_at} AS finished_at,
+            e.approved_by, coalesce(e.undo, '') = 'undone' AS undone
+        FROM entries e
+        JOIN runs r ON r.run_id = e.run_id
+        WHERE e.confirmed_ms IS NOT NULL
+    """,
+}
+_CONFIRMED_AT = {
+    "sqlite": "strftime('%Y-%m-%dT%H:%M:%fZ', e.started_at, (e.confirmed_ms / 1000.0) || ' seconds')",
+    "postgresql": """to_char(CAST(e.started_at AS timestamp) + e.confirmed_ms * interval '1 millisecond',
+        'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"')""",
 }
 
 
@@ -351,7 +369,8 @@ def create(connection: Connection) -> None:
     """Make a new journal as the migrations would leave it, in a fraction of their time."""
     metadata.create_all(connection, checkfirst=False)
     for name, query in VIEWS.items():
-        connection.exec_driver_sql(f"CREATE VIEW {name} AS {query}")
+        select = query.format(confirmed_at=_CONFIRMED_AT[connection.dialect.name])
+        connection.exec_driver_sql(f"CREATE VIEW {name} AS {select}")
     version = Table(formats.VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
     version.create(connection)
     connection.execute(version.insert().values(version_num=formats.REVISIONS[-1]))
