@@ -69,6 +69,7 @@ def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
     elif args:
         edits.approve(tx, question, args)
     elif decision == "approve":
+        tx.update(entries.call_at(tx, about), approved_by=by)
         permissions.approve(tx, question)
 
     questions.wake_waiters(tx, question)

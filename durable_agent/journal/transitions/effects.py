@@ -1,11 +1,15 @@
 """`apply`, the one way in which an effect changes."""
 
+from datetime import datetime, timedelta
+
 from durable_agent import policy
-from durable_agent.journal.schema.rows import EFFECTS, EffectRow
+from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import questions, undos
 from durable_agent.policy import Effect
 from durable_agent.repeats import Identity
+
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 def apply(
@@ -19,6 +23,8 @@ def apply(
     if changed is effect:
         return effect
     tx.put(EffectRow.of(changed, tx.get(EFFECTS, effect.key), identity))
+    if isinstance(event, policy.Succeeded | policy.AnsweredDone):
+        _confirm(tx, changed)
     if effect.is_undo and (told := undos.tell_target(tx, effect, changed)):
         apply(tx, load(tx, told[0]), told[1])
     # Whoever takes a person's answer closes that question with it.
@@ -31,6 +37,12 @@ def apply(
             # The runs that paused while the attempt ran can now try `recover`, or send it again.
             questions.wake_waiters(tx, question)
     return changed
+
+
+def _confirm(tx: Transaction, done: Effect) -> None:
+    """List the call in the `effects` view. Its outcome would not tell: it may wait on, and then end as "unknown"."""
+    if (call := tx.get(CALLS, done.done_by)) and call.started_at:
+        tx.update(call, confirmed_ms=(tx.now - datetime.fromisoformat(call.started_at)) // _MILLISECOND)
 
 
 def load(tx: Transaction, key: str, likely_none: bool = False) -> Effect:
