@@ -1,6 +1,7 @@
 """The migration types the entries that the released commit really wrote, and works out their attempts."""
 
 import pytest
+from plain_sql import select
 from released import written_by_the_release
 from released_entries import stories
 from world import Gateway, blocked, categories, run
@@ -9,13 +10,19 @@ from durable_agent import Journal, LimitExceededError, Limits, RunWaitingError
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def upgraded(request, tmp_path_factory):
+def upgraded_url(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     on_sqlite = request.param == "sqlite"
     url = str(folder / "runs.db") if on_sqlite else f"{request.getfixturevalue('postgres').url}?schema=released_entries"
     written_by_the_release(url, folder, "released_entries.py")
     with Journal(url) as journal:
         assert journal.migrate() == ("0001", "0002")
+    return url
+
+
+@pytest.fixture(scope="module")
+def upgraded(upgraded_url):
+    with Journal(upgraded_url) as journal:
         yield journal
 
 
@@ -29,6 +36,12 @@ def tell(upgraded):
 
 def attempts(journal, run_id):
     return [(attempt.number, attempt.ending, attempt.after_backoff) for attempt in journal.attempts(run_id)]
+
+
+def test_effects_that_had_happened_are_listed(upgraded_url):
+    sql = "SELECT run_id, result FROM effects WHERE run_id IN ('original', 'duplicate', 'erased', 'waiting', 'refused')"
+    listed = select(upgraded_url, f"{sql} AND finished_at > '2000' ORDER BY run_id")
+    assert listed == [("erased", None), ("original", "RF-1"), ("waiting", None)]
 
 
 def test_duplicate_still_names_its_original(upgraded, tell):
