@@ -69,8 +69,9 @@ def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
     elif args:
         edits.approve(tx, question, args)
     elif decision == "approve":
-        tx.update(entries.call_at(tx, about), approved_by=by)
         permissions.approve(tx, question)
+    if decision == "approve":
+        tx.update(entries.call_at(tx, about), approved_by=by)
 
     questions.wake_waiters(tx, question)
     tx.update(question, decision=decision, message=message, note=note, decided_by=by, decided_at=tx.stamp)
