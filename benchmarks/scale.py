@@ -10,16 +10,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from scale_journal import RUNS, build, run_id
+from scale_journal import RUNS, build, live_run, run_id
 from starlette.testclient import TestClient
 
 from durable_agent import Journal
 from durable_agent.inspector import Inspector, User
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.records import CallRef
 
 Cases = dict[str, Callable[[], object]]
 
@@ -37,6 +39,23 @@ def queries(journal: Journal, question: int) -> Cases:
         "runs, a thread": lambda: journal.runs(thread_id="chat"),
         "runs, before all of them": lambda: journal.runs(until=datetime(2000, 1, 1, tzinfo=UTC)),
         "runs, a deep page": lambda: journal.runs(before=run_id(200)),
+        "runs, an agent in another case": lambda: journal.runs(agent="Nobody", tool="RARE"),
+        "count_runs": journal.count_runs,
+        "names": journal.names,
+        "calls": journal.calls,
+        "calls, a deep page": lambda: journal.calls(before=CallRef(run_id(200), 3)),
+        "calls, a rare tool": lambda: journal.calls(tool="rare"),
+        "calls, a tool that none has": lambda: journal.calls(tool="nothing"),
+        "calls, a category that none has": lambda: journal.calls(category="malformed"),
+        "calls, with a failed attempt": lambda: journal.calls(has_failed_attempt=True),
+        "calls, no duplicates to find": lambda: journal.calls(duplicate=True),
+        "calls, behind a count of tool_stats": lambda: journal.calls(tool="charge", has_failed_attempt=True, runs=1000),
+        "calls, a small tenant": lambda: journal.calls(tenant="small"),
+        "calls, before all of them": lambda: journal.calls(until=datetime(2000, 1, 1, tzinfo=UTC)),
+        "count_calls, up to 1,000": lambda: journal.count_calls(at_most=1000),
+        "pending, a tool": lambda: journal.pending(tool="pay_out", limit=100),
+        "pending, a search with no match": lambda: journal.pending(search="the parcel went", limit=100),
+        "pending, a search that all match": lambda: journal.pending(search='"n": 0', limit=100),
         "pending, a page": lambda: journal.pending(limit=100),
         "pending, a deep page": lambda: journal.pending(limit=100, after=question),
         "pending, all 10,000": journal.pending,
@@ -55,6 +74,25 @@ def queries(journal: Journal, question: int) -> Cases:
     }
 
 
+def searches(journal: Journal) -> bool:
+    """Also times another thread's reads and steps during a search, which must not hold them up."""
+    first = {"calls, a search with many hits": lambda: journal.calls(search='"n": 7')}
+    passed = [report(first, 1000), report({"calls, a search with no match": partial(_no_match, journal)}, 10_000, 3)]
+    with ThreadPoolExecutor(1) as pool:
+        search = pool.submit(_no_match, journal)
+        beside = {
+            "runs, during a search": journal.runs,
+            "a run of 10 steps, during a search": lambda: live_run(journal),
+        }
+        passed.append(report(beside, 200))
+        assert not search.done()
+    return all(passed) & report({"a run of 10 steps, alone": lambda: live_run(journal)}, 200)
+
+
+def _no_match(journal: Journal) -> None:
+    assert journal.calls(search="ORD-7788") == []
+
+
 def pages(journal: Journal, tenant: Tenant, *paths: str) -> Cases:
     client = TestClient(Inspector(journal, authorize=lambda request: User("benchmark", tenant=tenant)))
     whose = "" if tenant is ... else f" as tenant {tenant}"
@@ -71,16 +109,18 @@ def commands(location: str, *lines: str) -> Cases:
     return {f"durable-agent {line}": partial(command, line) for line in lines}
 
 
-def report(cases: Cases, limit_ms: int) -> bool:
+def report(cases: Cases, limit_ms: int, repeats: int = 5) -> bool:
+    """The CPU time is that of this process, and so leaves out a server's and a command's."""
     medians = []
     for name, case in cases.items():
-        times = []
-        for _ in range(5):
+        times, cpu_began = [], time.process_time()
+        for _ in range(repeats):
             began = time.perf_counter()
             case()
             times.append((time.perf_counter() - began) * 1000)
         medians.append(median := statistics.median(times))
-        print(f"{median:7.1f} ms  {name}{f'  OVER {limit_ms} ms' * (median >= limit_ms)}", flush=True)
+        cpu = (time.process_time() - cpu_began) * 1000 / repeats
+        print(f"{median:7.1f} ms ({cpu:6.1f} CPU)  {name}{f'  OVER {limit_ms} ms' * (median >= limit_ms)}", flush=True)
     return max(medians) < limit_ms
 
 
@@ -100,6 +140,7 @@ def main(location: str) -> bool:
             report(pages(journal, ..., *lists, f"/runs?before={run_id(200)}", f"/question?id={question}"), 200),
             report(pages(journal, "large", "/") | pages(journal, "small", "/", "/runs", "/tools"), 200),
             report(pages(journal, ..., "/run?id=long"), 1000),
+            searches(journal),
         ]
     reads = ["status", "status --json", "runs", "runs --tool rare", "runs --search nothing", "runs --tenant small"]
     reads += ["pending", "pending --json", "show doubt", "export doubt"]

@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import uuid
 from contextlib import suppress
 from functools import partial
 
@@ -58,7 +59,11 @@ def build(location: str) -> None:
         store.release()
 
 
-def _run(location: str, name: str, last: object, tenant: str = "large", steps: int = STEPS) -> None:
+def live_run(journal: Journal) -> None:
+    _run(journal, str(uuid.uuid4()), "done")
+
+
+def _run(location: str | Journal, name: str, last: object, tenant: str = "large", steps: int = STEPS) -> None:
     script = [*(call("charge", n=n) for n in range(steps)), last, "done"]
     tools = [charge, time_out, die, tool(charge, name="rare"), tool(charge, name="pay_out", needs_approval=True)]
     with suppress(DurableAgentError, RuntimeError):
