@@ -1,26 +1,24 @@
 """The HTTP side. Every route learns its tenant from the caller's token, and passes it to the worker."""
 
-import asyncio
+import json
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from gateway import Gateway
 from pydantic import BaseModel, Field
 from sse_starlette import EventSourceResponse
 
-import durable_agent
-from durable_agent import Question, RunInfo, RunNotFoundError, RunPausedError, Worker
-from durable_agent.events import RunFailed
-from durable_agent.records import Decision
+from durable_agent import DecisionError, InvalidInputError, Question, RunInfo, RunPausedError, Worker
 from service.accounts import Account, issue_tokens
+from service.chat import Chat
 from service.support import ORDERS, Shop, agent
 
 log = logging.getLogger(__name__)
@@ -38,7 +36,8 @@ def shop_of(run: RunInfo) -> Shop:
 
 def page_supervisor(paused: RunPausedError) -> None:
     for question in paused.pending:
-        log.info("A supervisor of %r is needed for question %d", question.tenant, question.id)
+        if question.reason != "input":  # That kind is for the customer.
+            log.info("A supervisor of %r is needed for question %d", question.tenant, question.id)
 
 
 worker = Worker(DATA / "runs.db", [agent], deps=shop_of, on_pause=page_supervisor, stream=True)
@@ -51,23 +50,6 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 app = FastAPI(lifespan=lifespan, openapi_url=None)
-STATUS: dict[type[Exception], int] = {
-    RunNotFoundError: 404,
-    durable_agent.RunConflictError: 409,
-    durable_agent.RunCancelledError: 409,
-    durable_agent.DecisionError: 409,
-    durable_agent.InvalidInputError: 422,
-}
-
-
-async def refuse(request: Request, error: Exception) -> JSONResponse:
-    status = next(status for kind, status in STATUS.items() if isinstance(error, kind))
-    # One wording, so that somebody else's run looks like one that does not exist.
-    return JSONResponse({"detail": "There is no such run." if status == 404 else str(error)}, status)
-
-
-for kind in STATUS:
-    app.add_exception_handler(kind, refuse)
 
 
 async def caller(
@@ -92,12 +74,16 @@ def require_role(account: Account, role: str) -> None:
 
 class Message(BaseModel, extra="forbid", str_strip_whitespace=True):
     id: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")
-    """The client's own name for the message. Sending it again starts nothing new."""
+    """The client's own name for the message. Sending the same message again changes nothing."""
     text: str = Field(min_length=1, max_length=4000)
+    question: int | None = Field(None, ge=0, lt=2**63)
+    """The question that the page was showing, if there was one."""
 
 
 class Answer(BaseModel, extra="forbid"):
-    decision: Decision
+    decision: Literal["approve", "deny", "done", "retry", "skip", "abandon"]
+    version: str = Field(pattern=r"^\w{1,64}$")
+    """That of the question as the supervisor saw it."""
 
 
 @app.get("/")
@@ -110,55 +96,45 @@ async def me(account: Caller) -> Account:
     return account
 
 
-@app.post("/runs", status_code=202)
-async def send(message: Message, account: Caller) -> dict[str, str]:
+@app.post("/messages", status_code=204)
+async def say(message: Message, account: Caller) -> None:
     require_role(account, "customer")
-    # Run ids are journal-wide. With the prefix, nobody can take or probe another's.
-    run_id = f"{account.tenant}.{account.name}.{message.id}"
-    await worker.start(agent, run_id=run_id, prompt=message.text, thread_id=account.name, tenant=account.tenant)
-    return {"run_id": run_id}
+    await Chat(worker, account).say(message.id, message.text, message.question)
 
 
-@app.get("/runs")
-def conversation(account: Caller) -> list[dict[str, str | None]]:
-    """The customer's latest messages. Not async, since the journal's own methods block."""
-    journal, tenant = worker.journal, account.tenant
-    return [
-        {"run_id": run.run_id, "text": prompt.content}
-        for run in reversed(journal.runs(thread_id=account.name, tenant=tenant, limit=20))
-        for prompt in journal.timeline(run.run_id, tenant=tenant)[:1]
-    ]
-
-
-@app.get("/runs/{run_id}/events")
+@app.get("/events/{tenant}/{name}")
 async def follow(
-    run_id: str, account: Caller, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+    tenant: str,
+    name: str,
+    account: Caller,
+    last_event_id: Annotated[str, Header(pattern=r"^[1-9][0-9]{0,8}\.[0-9]{1,9}$")] = "1.0",
 ) -> EventSourceResponse:
-    # Checked here, because inside the stream it is too late for a status code.
-    run = await asyncio.to_thread(worker.journal.run, run_id, tenant=account.tenant)
-    if account.role == "customer" and run.thread_id != account.name:
-        raise RunNotFoundError
-
-    async def events() -> AsyncIterator[dict[str, str]]:
-        async with aclosing(worker.events(run_id, after=last_event_id, tenant=account.tenant)) as followed:
-            async for event in followed:
-                if isinstance(event, RunFailed):  # Its words are for the operator.
-                    event = replace(event, error="Something went wrong on our side.")
-                # Streamed text is not journaled, so it has no id and leaves the browser's last one alone.
-                yield {"data": event.to_json()} | ({"id": str(event.seq)} if event.seq else {})
-        yield {"event": "end", "data": "end"}  # Or the browser would reconnect for ever.
-
+    # The path names the customer so that each has a cookie of their own, also when two share a browser.
+    if account != Account(name, tenant, "customer"):
+        raise HTTPException(403, "This is not your conversation.")
+    number, after = map(int, last_event_id.split("."))
+    # Streamed text is not journaled, so it has no id and leaves the browser's last one alone.
+    lines = (
+        {"id": place, "data": json.dumps(asdict(line)), "retry": 1000}
+        async for place, line in Chat(worker, account).follow(number, after)
+    )
     # It ends the stream at SIGTERM. Uvicorn would wait for a plain one, and the worker would never drain.
-    return EventSourceResponse(events())
+    return EventSourceResponse(lines)
 
 
 @app.get("/questions")
-async def questions(account: Caller) -> list[Question]:
+async def questions(account: Caller) -> list[dict[str, object]]:
     require_role(account, "supervisor")
-    return await worker.pending(tenant=account.tenant)
+    pending = await worker.pending(tenant=account.tenant)
+    return [asdict(question) | {"version": question.version} for question in pending if question.reason != "input"]
 
 
 @app.post("/questions/{question_id}")
 async def answer(question_id: int, given: Answer, account: Caller) -> Question:
     require_role(account, "supervisor")
-    return await worker.resolve(question_id, given.decision, by=account.name, tenant=account.tenant)
+    try:
+        return await worker.resolve(
+            question_id, given.decision, version=given.version, by=account.name, tenant=account.tenant
+        )
+    except (DecisionError, InvalidInputError) as error:
+        raise HTTPException(409, str(error)) from None

@@ -1,9 +1,7 @@
 """The agent and its tools. Each customer has one thread, which is named after them."""
 
 import asyncio
-import json
 import os
-import re
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated
@@ -11,13 +9,14 @@ from typing import Annotated
 from gateway import Gateway
 from pydantic import Field, StringConstraints
 
-from durable_agent import Agent, ModelRequest, PermanentError, ToolCall, ToolContext, tool
-from durable_agent.testing import ScriptedModel, call
+from durable_agent import Agent, PermanentError, ToolContext, ask_user, tool
+from durable_agent.testing import ScriptedModel
+from service.stand_in import script
 
 APPROVAL_ABOVE = Decimal(500)
 ORDERS = {
     ("north", "customer-1"): {"ORD-1": "49.99", "ORD-2": "899.00", "ORD-3": "500.00"},
-    ("north", "customer-2"): {"ORD-4": "15.00"},
+    ("north", "customer-2"): {"ORD-4": "15.00", "ORD-5": "720.00"},
     ("south", "customer-1"): {"ORD-1": "120.00", "ORD-2": "640.00"},
 }
 # The key is made of the validated argument, so "ord-1" is the same refund as "ORD-1".
@@ -33,9 +32,10 @@ class Shop:
 
 
 @tool(side_effect=False)
-def list_orders(ctx: ToolContext[Shop]) -> dict[str, str]:
-    """The customer's orders, with what was paid for each in dollars."""
-    return ctx.deps.orders
+def list_orders(ctx: ToolContext[Shop]) -> dict[str, dict[str, object]]:
+    """The customer's orders, with what was paid for each in dollars, and the refunds that it has had."""
+    shop = ctx.deps
+    return {name: {"paid": paid, "refunds": shop.gateway.refunds(name)} for name, paid in shop.orders.items()}
 
 
 # The window is the customer's thread. A wider one would show one customer the refund of another as a duplicate.
@@ -61,26 +61,14 @@ async def refund(
     return f"${amount} is refunded as {refund_id}."
 
 
-def script(request: ModelRequest) -> ToolCall | str:
-    """Stands in for a model. It refunds, in full, the one order that a message names after the word "refund"."""
-    if request.step == 0:
-        return call("list_orders")
-    last = request.messages[-1]["content"]
-    if request.step > 1:
-        return re.sub(r"^\[[\w-]+\] ", "No refund was made. ", last)
-    orders = json.loads(last)
-    said = next(message["content"] for message in reversed(request.messages) if message["role"] == "user")
-    named = {f"ORD-{number}" for number in re.findall(r"ORD[- ]?(\d+)", said.upper().partition("REFUND")[2])}
-    if len(named) == 1 and named <= orders.keys():
-        order_id = named.pop()
-        return call("refund", order_id=order_id, amount=orders[order_id])
-    listed = ", ".join(f"{order_id} (${paid})" for order_id, paid in orders.items())
-    return f'Your orders are {listed}. Name one to refund, as in "Refund {next(iter(orders))}".'
-
+INSTRUCTIONS = """\
+You are a shop's support agent. Look up the customer's orders, and refund one when asked to. If you cannot tell which,
+use ask_user. A new message stops a refund that has not started: ask for it again if the customer still wants it.
+Before you say that an order has not been refunded, look it up. Never mention tools, calls or their error labels."""
 
 agent = Agent(
     name="support",
     model=os.environ.get("SERVICE_MODEL") or ScriptedModel(script),
-    instructions="You are a shop's support agent. Look up the customer's orders, and refund one when asked to.",
-    tools=[list_orders, refund],
+    instructions=INSTRUCTIONS,
+    tools=[list_orders, refund, ask_user],
 )
