@@ -37,13 +37,18 @@ async def script(request: ModelRequest) -> Reply:
         elif who == "user":
             asked_for = text.upper() if is_asking else text.upper().partition("REFUND")[2]
             found = {f"ORD-{number}" for number in re.findall(r"ORD[- ]?(\d+)", asked_for)} & orders.keys()
-            is_asking = not found and "REFUND" in text.upper()
-            said = "" if found or is_asking else f"I can refund your orders: {_listed(orders)}."
             wanted, named = wanted | found, found or named
+            is_asking = not wanted and "REFUND" in text.upper()
+            if found or is_asking:
+                said = ""
+            elif wanted:
+                said = f"I am still working on your refund of {' and '.join(sorted(wanted))}."
+            else:
+                said = f"I can refund your orders:{_listed(orders)}"
 
-    text = " ".join([said, *(_state(name, orders[name], news[name]) for name in sorted(news))]).strip()
+    text = "\n".join([said, *(_state(name, orders[name], news[name]) for name in sorted(news))]).strip()
     if is_asking:
-        return Reply(text, [call("ask_user", question=f"Which order shall I refund? You have {_listed(orders)}.")])
+        return Reply(text, [call("ask_user", question=f"Which order shall I refund?{_listed(orders)}")])
     # The cheapest comes first, so that it does not wait behind one that needs approval.
     in_turn = sorted(wanted, key=lambda name: float(orders[name]["paid"]))
     return Reply(text, [call("refund", order_id=name, amount=orders[name]["paid"]) for name in in_turn])
@@ -62,7 +67,7 @@ def _turns(messages: list[dict[str, Any]]) -> Iterator[tuple[str, str, str]]:
 
 
 def _listed(orders: dict[str, Any]) -> str:
-    return ", ".join(f"{name} (${order['paid']})" for name, order in orders.items())
+    return "".join(f"\n{name}: ${order['paid']}" for name, order in orders.items())
 
 
 def _state(name: str, order: dict[str, Any], outcome: str) -> str:

@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import httpx2
@@ -22,8 +23,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 HELD = Path(__file__).parents[1] / "support" / "held_service.py"
 CUSTOMER, NEIGHBOUR, SUPERVISOR = "north customer-1", "north customer-2", "north supervisor"
 WAITING = "A supervisor is looking at your refund. The outcome will appear here."
-ORDERS = "ORD-1 ($49.99), ORD-2 ($899.00), ORD-3 ($500.00)."
-HELP, WHICH = f"I can refund your orders: {ORDERS}", f"Which order shall I refund? You have {ORDERS}"
+ORDERS = "\nORD-1: $49.99\nORD-2: $899.00\nORD-3: $500.00"
+HELP, WHICH = f"I can refund your orders:{ORDERS}", f"Which order shall I refund?{ORDERS}"
 INTERNAL = re.compile(r"north\.|list_orders|ask_user|not-run|operator|approval|sk-123|No refund was made")
 
 
@@ -147,6 +148,7 @@ def open_page(browser, service, who=CUSTOMER):
 
 
 def type_in(page, text):
+    page.bring_to_front()  # A tab in the background draws once a second, and Playwright waits for that.
     page.get_by_label("Message").fill(text)
     page.get_by_role("button").click()
     page.wait_for_function("!document.querySelector('input').value")
@@ -299,6 +301,24 @@ def test_message_counts_once_when_it_is_retried_races_others_or_meets_the_end_of
     assert [line["text"] for line in lines if line["kind"] == "said"] == ["ORD-1", "ORD-1", "Refund ORD-3"]
 
 
+def test_conversation_goes_on_after_an_operator_cancels_prunes_or_erases_its_runs(service):
+    service.start()
+    service.say("a", "Refund ORD-2")
+    with service.journal() as journal:
+        journal.cancel(service.question()["run_id"])
+        service.say("b", "Hello")
+        texts = [line["text"] for line in service.read(HELP)]
+        assert texts[2:] == [
+            "We have stopped working on this request.",
+            "Hello",
+            f"{HELP}\nORD-2 has not been refunded.",
+        ]
+        for name, remove in (("c", lambda: journal.prune(timedelta(0))), ("d", lambda: journal.erase(tenant="north"))):
+            assert remove().runs
+            service.say(name, name)
+            assert [line["text"] for line in service.read(HELP)] == [name, HELP]
+
+
 def test_page_shows_each_line_once_through_a_question_an_approval_and_a_kill(service, browser):
     service.start(gateway_seconds=100)
     customer, supervisor = open_page(browser, service), open_page(browser, service, SUPERVISOR)
@@ -309,6 +329,7 @@ def test_page_shows_each_line_once_through_a_question_an_approval_and_a_kill(ser
     customer.get_by_text("Waiting for your answer").wait_for()
     type_in(customer, "ord 2")
     customer.get_by_text(WAITING).wait_for()
+    supervisor.bring_to_front()
     supervisor.get_by_role("button", name="approve").click()
     customer.get_by_text("Refunding ORD-2").wait_for()
     service.wait_until_paid(1)
@@ -333,7 +354,7 @@ def test_page_shows_each_line_once_through_a_question_an_approval_and_a_kill(ser
         "Thanks",
         HELP,
     ]
-    assert shown(neighbour, "I can refund") == ["Hello", "I can refund your orders: ORD-4 ($15.00), ORD-5 ($720.00)."]
+    assert shown(neighbour, "I can refund") == ["Hello", "I can refund your orders:\nORD-4: $15.00\nORD-5: $720.00"]
     assert service.ledger() == [("ORD-2", "899.00")]
     assert service.heard() == ["<b>Refund</b> please", "Thanks"]
 
@@ -345,7 +366,7 @@ def test_stop_holds_back_a_refund_that_has_not_started_and_owns_up_to_one_that_h
     supervisor.get_by_role("button", name="approve").wait_for()
     question = service.question()
     type_in(customer, "STOP, wrong dates")
-    stopped = "I have stopped. ORD-2 has not been refunded."
+    stopped = "I have stopped.\nORD-2 has not been refunded."
     assert shown(customer, stopped) == ["Refund ORD-2", "STOP, wrong dates", stopped]
     supervisor.get_by_text("Nothing waits").wait_for()
     assert service.decide(question, "approve").status_code == 409
@@ -354,7 +375,7 @@ def test_stop_holds_back_a_refund_that_has_not_started_and_owns_up_to_one_that_h
         type_in(customer, "Refund ORD-1")
         is_thinking()
         type_in(customer, "STOP, wrong dates")
-    shown(customer, "I have stopped. ORD-1 has not been refunded.")
+    shown(customer, "I have stopped.\nORD-1 has not been refunded.")
 
     (service.data / "hasty").touch()  # The model asks its question and for a refund in one reply.
     type_in(customer, "A refund, please")
@@ -372,7 +393,7 @@ def test_stop_holds_back_a_refund_that_has_not_started_and_owns_up_to_one_that_h
         "Refund ORD-3",
         "STOP, wrong dates",
         "Refund paid: $500.00 for ORD-3",
-        "I have stopped. ORD-3 is refunded: $500.00, reference RF-1.",
+        "I have stopped.\nORD-3 is refunded: $500.00, reference RF-1.",
     ]
     assert service.ledger() == [("ORD-3", "500.00")]
 
@@ -383,7 +404,7 @@ def test_outcome_is_in_sight_after_many_messages_and_a_reload_and_the_page_has_o
     page.set_viewport_size({"width": 375, "height": 600})
     page.on("request", lambda request: request.resource_type == "eventsource" and streams.append(request))
     page.goto(service.links[CUSTOMER])
-    said = ["Refund ORD-2"] * 7 + [f"Any news? {number}" for number in range(21)] + ["Refund ORD-1"]
+    said = ["Refund ORD-2"] * 7 + [f"Any news of my refund? {number}" for number in range(21)] + ["Refund ORD-1"]
     for text in said[:7]:
         type_in(page, text)
     for number, text in enumerate(said[7:]):
@@ -420,6 +441,7 @@ def test_page_tells_the_truth_about_a_denial_a_denied_repeat_a_failure_and_a_los
         paid = journal.runs()[1].run_id
         journal.release(paid, next(entry.seq for entry in journal.timeline(paid) if entry.tool == "refund"))
     type_in(page, "Refund ORD-2")
+    page.get_by_text(WAITING).wait_for()
     service.decide(service.question(), "deny").raise_for_status()
     assert shown(page, "RF-1")[-2:] == ["Refund ORD-2", "ORD-2 was already refunded: $600.00, reference RF-1."]
 
