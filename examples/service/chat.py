@@ -55,10 +55,7 @@ class Chat:
         journal, tenant = self.worker.journal, self.customer.tenant
         with suppress(DecisionError):
             question = journal.evidence(question_id, tenant=tenant).question
-            if question.reason != "input" or question.thread_id != self.customer.name:
-                return
-            # An answer, even "stop", would not hold back a refund that the model asked for beside its question.
-            if [entry.kind for entry in journal.timeline(question.run_id, tenant=tenant)[-2:]] == ["model", "tool"]:
+            if question.reason == "input" and question.thread_id == self.customer.name:
                 journal.resolve(question_id, "answer", result=text, by=self.customer.name, note=key, tenant=tenant)
 
     def _received(self) -> tuple[int, set[object]]:
