@@ -5,12 +5,12 @@ import re
 import unicodedata
 from collections.abc import Callable
 from datetime import datetime
-from decimal import Decimal
 from typing import Any
 
 from markupsafe import Markup, escape
 
-from durable_agent import clock
+from durable_agent import clock, wording
+from durable_agent.records import Message
 from durable_agent.text import plural, printable, shorten
 
 _NOT_PLAIN = re.compile("[^\n -~]+")
@@ -20,7 +20,7 @@ _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\uf
 
 def harmless(value: object) -> object:
     """Every value on its way into a page. Escaping HTML does not stop a control character from reordering text."""
-    return printable(value) if type(value) is str else "" if value is None else value
+    return printable(wording.unix_lines(value)) if type(value) is str else "" if value is None else value
 
 
 def exact(text: str) -> Markup:
@@ -50,31 +50,44 @@ def inline(args: dict[str, Any] | None) -> str:
     return ", ".join(f"{name}={as_json(value, None)}" for name, value in (args or {}).items())
 
 
+def said(message: Message) -> str:
+    """A message's text, with a label for each attachment and a line for each call."""
+    content = message.get("content") or []
+    lines = [content] if isinstance(content, str) else [part.get("text") or f"[{part['type']}]" for part in content]
+    functions = [asked["function"] for asked in message.get("tool_calls") or ()]
+    return "\n".join([*lines, *(f"Calls {function['name']} {function['arguments']}" for function in functions)])
+
+
+def excerpt(text: str, search: str | None, limit: int) -> tuple[str, str, str]:
+    """About `limit` characters of a text: those before the first hit of a search, the hit, and those after it."""
+    text = wording.unix_lines(text)
+    if not (hit := search and re.search(re.escape(search), text, re.IGNORECASE)):
+        return shorten(text, limit), "", ""
+    before = text[: hit.start()] if hit.end() < limit else "…" + text[: hit.start()][-limit // 3 :]
+    return before, hit[0], shorten(text[hit.end() :], max(limit - len(before) - len(hit[0]), limit // 3))
+
+
 def span(milliseconds: float | None) -> str:
-    if milliseconds is None:
-        return ""
-    for unit, size, least in (("d", 86_400_000, 2), ("h", 3_600_000, 1), ("min", 60_000, 1), ("s", 1000, 1)):
-        if milliseconds >= size * least:
-            amount = milliseconds / size
-            return f"{amount:,.{1 if amount < 10 else 0}f} {unit}"
-    return f"{milliseconds:.0f} ms"
+    return "" if milliseconds is None else wording.duration(milliseconds / 1000)
 
 
 def ago(moment: datetime) -> Markup:
-    seconds = int((clock.now() - moment).total_seconds())
-    units = (("d", 86_400), ("h", 3600), ("min", 60))
-    words = next((f"{seconds // size} {unit} ago" for unit, size in units if seconds >= size), "just now")
-    return Markup('<time datetime="{}" title="{}">{}</time>').format(clock.stamp(moment), utc(moment), words)
+    return _time(moment, wording.ago(moment))
 
 
-def utc(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+def time_of_day(moment: datetime) -> Markup:
+    return _time(moment, wording.time_of_day(moment))
 
 
-def dollars(cost: Decimal) -> str:
-    return f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}"
+def _time(moment: datetime, words: str) -> Markup:
+    return Markup('<time datetime="{}" title="{}">{}</time>').format(clock.stamp(moment), wording.moment(moment), words)
 
 
-FILTERS: dict[str, Callable[..., object]] = {
-    function.__name__: function for function in (exact, as_json, inline, span, ago, utc, dollars, shorten)
-} | {"counted": plural}
+_OWN = (exact, as_json, inline, excerpt, span, ago, time_of_day)
+_SHARED = (shorten, wording.awaited, wording.call_state, wording.cost, wording.story, wording.tokens)
+FILTERS: dict[str, Callable[..., object]] = {function.__name__: function for function in (*_OWN, *_SHARED)} | {
+    "counted": plural,
+    "utc": wording.moment,
+    "undo_state": wording.UNDO_STATES.__getitem__,
+    "executor": wording.EXECUTOR.__getitem__,
+}

@@ -1,45 +1,23 @@
-"""The pages that only read: runs, one run, one entry, a thread and the tools."""
+"""The pages of one run, one entry, one thread and an imported history."""
 
 from bisect import bisect_left
-from datetime import timedelta
-from types import EllipsisType
-from typing import Any, get_args
+from contextlib import suppress
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from durable_agent import clock, commands
+from durable_agent import DecisionError, clock, commands, wording
 from durable_agent.commands import app_words
-from durable_agent.inspector import questions, waterfall
+from durable_agent.inspector import controls, display, lists, questions, states, waterfall
+from durable_agent.inspector.filters import narrowed
 from durable_agent.inspector.visit import Routes, Visit, link
-from durable_agent.records import Kind, Status, Wait
+from durable_agent.records import Note, Question, RunInfo, TimelineEntry, Wait
 
-_RUNS = 50
 _TURNS = 10
 _ROWS = 400
 _BRANCHES = 200
-_PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(7), "month": timedelta(30)}
-_FILTERS = ("search", "status", "period", "kind", "agent", "tool", "thread", "tenant")
-
-
-def runs(visit: Visit) -> Response:
-    given: dict[str, Any] = {name: (visit.text(name) or "").strip() or None for name in _FILTERS}
-    if given["period"] not in (None, *_PERIODS):
-        raise HTTPException(400, f"In the address, period must be one of {', '.join(_PERIODS)}.")
-    found = visit.journal.runs(
-        search=given["search"],
-        status=given["status"],
-        since=given["period"] and clock.now() - _PERIODS[given["period"]],
-        kind=given["kind"],
-        agent=given["agent"],
-        tool=given["tool"],
-        thread_id=given["thread"],
-        tenant=_tenant(visit, given["tenant"] or ...),
-        before=visit.text("before"),
-        limit=_RUNS + 1,
-    )
-    choices = {"statuses": get_args(Status), "kinds": get_args(Kind), "periods": _PERIODS}
-    return visit.page("runs.html", runs=found[:_RUNS], more=len(found) > _RUNS, given=given, **choices)
+_INPUTS = 30
 
 
 def run(visit: Visit) -> Response:
@@ -64,18 +42,31 @@ def run(visit: Visit) -> Response:
     waits = journal.waits(root.run_id, tenant=tenant) if root.status == "paused" and not root.is_due else []
     over = info.status in ("completed", "cancelled") and not asked and all(e.status != "in-flight" for e in entries)
     # A run is crashed as soon as its process has lost its session, though that process may still finish an effect.
-    in_flight = journal.overview(tenant=info.tenant).in_flight if info.status == "crashed" else []
+    needs_fates = info.status == "crashed" or any(states.depends_on_process(entry, info) for entry in entries)
+    in_flight = journal.overview(tenant=info.tenant).in_flight if needs_fates else []
     members = {branch.run.run_id for branch in tree}
     # A workflow may have thousands of children. Each is also linked from the row of its step.
     own = next(at for at, branch in enumerate(tree) if branch.run.run_id == run_id)
     first_branch = 0 if own < _BRANCHES else own - _BRANCHES // 2
-    again: dict[str, Any] = {"id": run_id, "from": start, "answered": visit.number("answered")}
+    read, unread = _messages(entries, notes)
+    offered = controls.offered(
+        visit, info, notes, may_have_effects=len(tree) > 1 or any(map(states.may_stand, entries))
+    )
+    again: dict[str, Any] = {"id": run_id, "from": start, "answered": visit.number("answered"), "form": offered["form"]}
     return visit.page(
         "run.html",
         run=info,
         in_flight=[effect for effect in in_flight if effect.fate and effect.run_id in members],
         cards=[journal.evidence(question.id, tenant=tenant) for question in asked[: questions.PAGE]],
         more=len(asked) > questions.PAGE,
+        may_act={(effect.run_id, effect.seq) for effect in in_flight if effect.alive},
+        controls=offered,
+        history=_history(visit, info),
+        read=read,
+        unread=unread,
+        is_ended=info.status == "cancelled" or info.is_undoing,
+        by_seq={entry.seq: entry for entry in entries},
+        inputs=_inputs(visit, run_id, shown, asked),
         rows=shown,
         scale=waterfall.Scale(shown),
         start=start,
@@ -106,32 +97,71 @@ def entry(visit: Visit) -> Response:
         if found.seq == seq:
             return visit.page("entry.html", entry=found)
     for note in visit.journal.notes(visit.id(), tenant=visit.user.tenant):
-        if note.seq == seq and note.kind == "output":
-            output = {"run_id": visit.id(), "seq": seq, "kind": note.kind, "content": note.data["output"]}
-            return visit.page("entry.html", entry=output | {"tool": None, "step": None})
+        if note.seq == seq and note.kind in ("output", "message"):
+            words = {"run_id": visit.id(), "seq": seq, "kind": note.kind, "content": wording.story(note)[0]}
+            return visit.page("entry.html", entry=words | {"tool": None, "step": None})
     raise HTTPException(404, "The run has no such entry.")
 
 
 def thread(visit: Visit) -> Response:
-    thread_id, tenant = visit.id(), _tenant(visit, visit.text("tenant"))
+    thread_id, tenant = visit.id(), narrowed(visit, visit.text("tenant"))
     before = visit.text("before")
     found = visit.journal.runs(thread_id=thread_id, kind="agent", tenant=tenant, before=before, limit=_TURNS + 1)
     if not found and not visit.journal.runs(thread_id=thread_id, tenant=tenant, limit=1):
         raise HTTPException(404, f"There is no thread {thread_id!r}, or its runs were removed.")
-    turns = [(info, visit.journal.timeline(info.run_id, tenant=tenant)) for info in reversed(found[:_TURNS])]
-    return visit.page("thread.html", thread_id=thread_id, tenant=tenant, turns=turns, more=len(found) > _TURNS)
+    turns = [_turn(visit, info) for info in reversed(found[:_TURNS])]
+    return visit.page(
+        "thread.html",
+        thread_id=thread_id,
+        tenant=tenant,
+        turns=turns,
+        # Only the first run of a thread can have brought a history.
+        history=_history(visit, turns[0][0]) if 0 < len(found) <= _TURNS else [],
+        more=len(found) > _TURNS,
+        may_act=states.may_act(visit, ((entry, info) for info, entries, _ in turns for entry in entries)),
+    )
 
 
-def tools(visit: Visit) -> Response:
-    return visit.page("tools.html", stats=visit.journal.tool_stats(tenant=visit.user.tenant))
+def imported(visit: Visit) -> Response:
+    info = visit.journal.run(visit.id(), tenant=visit.user.tenant)
+    return visit.page("history.html", run=info, history=_history(visit, info))
 
 
-def _tenant(visit: Visit, asked: str | EllipsisType | None) -> str | EllipsisType | None:
-    """An address can narrow what a user sees, and never widen it."""
-    own = visit.user.tenant
-    if own is not ... and isinstance(asked, str) and asked != own:
-        raise HTTPException(404, "There is nothing here for your tenant.")
-    return asked if own is ... else own
+def _history(visit: Visit, info: RunInfo) -> list[tuple[str, str]]:
+    """The role and the words of each message that the run was given as its `history`."""
+    messages = visit.journal.history(info.run_id, tenant=info.tenant) if info.kind == "agent" else []
+    return [(message["role"], display.said(message)) for message in messages]
+
+
+def _turn(visit: Visit, info: RunInfo) -> tuple[RunInfo, list[TimelineEntry], list[Note]]:
+    entries = visit.journal.timeline(info.run_id, tenant=info.tenant)
+    # A run cannot complete with a message unread.
+    notes = [] if info.status == "completed" else visit.journal.notes(info.run_id, tenant=info.tenant)
+    return info, entries, _messages(entries, notes)[1]
+
+
+def _messages(entries: list[TimelineEntry], notes: list[Note]) -> tuple[set[int], list[Note]]:
+    """The positions of the prompts that were sent as messages, and the messages that have not become prompts yet."""
+    read, unread = set(), [note for note in notes if note.kind == "message"]
+    for found in entries:
+        if unread and found.kind == "prompt" and found.seq > unread[0].seq and found.content == unread[0].data["text"]:
+            read.add(found.seq)
+            del unread[0]
+    return read, unread
+
+
+def _inputs(visit: Visit, run_id: str, shown: list[waterfall.Row], asked: list[Question]) -> dict[int, str]:
+    """What tools have asked people, by the position of the call. Each closed question costs a query."""
+    notes = [row.note for row in shown if row.note]
+    numbers = {number for note in notes if note.kind == "paused" for number in note.data.get("questions", ())}
+    decided = {note.data["question"]: note.data["decision"] for note in notes if note.kind == "decision"}
+    # A question that was never answered is known only from the pause that it caused.
+    closed = [n for n in numbers | set(decided) if decided.get(n, "answer") == "answer"]
+    found = list(asked)
+    for number in sorted(set(closed) - {question.id for question in asked})[-_INPUTS:]:
+        with suppress(DecisionError):  # It may have been another run's, and have been pruned with that run.
+            found.append(visit.journal.evidence(number, tenant=visit.user.tenant).question)
+    return {q.seq: q.detail for q in found if q.reason == "input" and q.run_id == run_id}
 
 
 def _delivery(visit: Visit, wait: Wait) -> str | None:
@@ -146,10 +176,10 @@ def _command(visit: Visit, *words: str, ids: list[str]) -> str | None:
 
 
 ROUTES: Routes = [
-    ("GET", "/runs", runs),
     ("GET", "/run", run),
     ("GET", "/entry", entry),
     ("GET", "/thread", thread),
-    ("GET", "/calls", tools),
-    ("GET", "/tools", tools),
+    ("GET", "/history", imported),
+    *lists.ROUTES,
+    *controls.ROUTES,
 ]

@@ -28,6 +28,10 @@ class Row(NamedTuple):
     note: Note | None = None
 
     @property
+    def at(self) -> datetime | None:
+        return self.note.at if self.note else self.entry.started_at if self.entry else None
+
+    @property
     def milliseconds(self) -> float | None:
         timed = [bar for bar in self.bars if bar.end > bar.start or bar.kind in ("model", "tool")]
         return sum(bar.end - bar.start for bar in timed) * 1000 if timed else None
