@@ -18,7 +18,8 @@ from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.runtime.session import outlast
 from durable_agent.errors import InvalidInputError, RunBusyError, RunPausedError
 from durable_agent.events import Event, RunCompleted
-from durable_agent.journal.api import Journal, check_following, store_of
+from durable_agent.journal.api import Journal, store_of
+from durable_agent.journal.arguments import check_following
 from durable_agent.journal.queries import feed, lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.storage.locations import Location, locate

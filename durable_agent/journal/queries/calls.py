@@ -6,7 +6,6 @@ keeps no other reader waiting and no snapshot open.
 
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import islice
 from typing import NamedTuple
 
 from durable_agent.journal.queries import details, filters, lookups
@@ -56,16 +55,12 @@ class _Candidate(NamedTuple):
 
 
 def calls(store: Store, wanted: Filter, tenant: Tenant, limit: int | None) -> list[TimelineEntry]:
-    found = list(_first(_matching(store, wanted, tenant), limit))
+    found = list(filters.first(_matching(store, wanted, tenant), limit))
     return [call for part in in_parts(found) for call in store.read(details.calls, part)]
 
 
 def count(store: Store, wanted: Filter, tenant: Tenant, at_most: int | None) -> int:
-    return sum(1 for _ in _first(_matching(store, wanted, tenant), at_most))
-
-
-def _first(refs: Iterator[CallRef], limit: int | None) -> Iterator[CallRef]:
-    return islice(refs, limit and min(limit, 2**62))
+    return sum(1 for _ in filters.first(_matching(store, wanted, tenant), at_most))
 
 
 def _matching(store: Store, wanted: Filter, tenant: Tenant) -> Iterator[CallRef]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any, get_args
+from itertools import islice
+from typing import Any, TypeVar, get_args
 
 from durable_agent import clock
 from durable_agent.checks import require
@@ -12,6 +13,7 @@ from durable_agent.journal.schema import labels
 from durable_agent.journal.storage.db import Db, among
 from durable_agent.records import Names
 
+T = TypeVar("T")
 Condition = tuple[str, dict[str, Any]]
 """SQL, in which `r` is the run, and its parameters."""
 
@@ -27,6 +29,10 @@ def all_of(conditions: Iterable[Condition]) -> Condition:
 def one_of(column: str, values: Iterable[object]) -> Condition:
     listed, params = among(column.replace(".", "_"), values)
     return f"{column} IN {listed}" if params else "1 = 0", params
+
+
+def first(items: Iterable[T], limit: int | None) -> Iterator[T]:
+    return islice(items, limit and min(limit, 2**62))
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:

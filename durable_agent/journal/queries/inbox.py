@@ -30,9 +30,8 @@ def pending(
     search = Search.of(wanted.search)
     where, params = filters.all_of([*_conditions(db, wanted, tenant), ("q.id > :after", {"after": after})])
     found = lookups.open_questions(db, run_id, tenant, where, params, None if search else limit)
-    if search:
-        found = [rows for rows in found if _has(search, *rows)][:limit]
-    return [lookups.question_of(*rows) for rows in found]
+    matching = (rows for rows in found if not search or _has(search, *rows))
+    return [lookups.question_of(*rows) for rows in filters.first(matching, limit)]
 
 
 def _has(search: Search, question: QuestionRow, run: Run, call: CallEntry) -> bool:

@@ -19,14 +19,17 @@ SEARCHED = CALLS.only("run_id", "seq", "args", "proposed", "secrets", "content")
 """What `Search.finds` reads of a call."""
 
 _MOST_CHARS = 1000
-_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
+_ESCAPE = r'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])'
+_ESCAPES = re.compile(f"{_ESCAPE}(?:{_ESCAPE})*")  # With a plain "+", the scan for the first one is far slower.
+_PUNCTUATION = re.compile(r'["\\/: ]')
 _MOST_NESTING = 4
 """A result may be JSON with a string in it that is JSON again."""
 
 
 class Search:
     def __init__(self, words: list[str]) -> None:
-        self._longest = max((part for word in words for part in word.split('":')), key=len)
+        # No escape but \u can hide this part. A pattern finds it sooner than `in` does.
+        self._plain = re.compile(re.escape(max(_PUNCTUATION.split(" ".join(words)), key=len)))
         # A name and its value may have been copied from JSON that is spaced otherwise.
         self._pattern = re.compile(re.sub(r'":(\\s\+)?', r'":\\s*', r"\s+".join(map(re.escape, words))))
 
@@ -53,11 +56,14 @@ class Search:
         text = "\0".join(filter(None, texts))  # No search has a NUL, so no match spans two texts.
         for _ in range(_MOST_NESTING):
             folded = labels.without_case(text)
-            if self._longest in folded and self._pattern.search(folded):
+            has_plain_part = self._plain.search(folded)
+            if has_plain_part and self._pattern.search(folded):
                 return True
-            if "\\" not in text:
+            if "\\" not in text or not (has_plain_part or "\\u" in text):
                 break
-            text = _ESCAPES.sub(_unescaped, text)
+            text, count = _ESCAPES.subn(_unescaped, text)
+            if not count:
+                break
         return False
 
 
