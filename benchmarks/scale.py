@@ -50,6 +50,7 @@ def queries(journal: Journal, question: int) -> Cases:
         "calls, with a failed attempt": lambda: journal.calls(has_failed_attempt=True),
         "calls, no duplicates to find": lambda: journal.calls(duplicate=True),
         "calls, behind a count of tool_stats": lambda: journal.calls(tool="charge", has_failed_attempt=True, runs=1000),
+        "calls, open ones": lambda: journal.calls(category="open"),
         "calls, a small tenant": lambda: journal.calls(tenant="small"),
         "calls, before all of them": lambda: journal.calls(until=datetime(2000, 1, 1, tzinfo=UTC)),
         "count_calls, up to 1,000": lambda: journal.count_calls(at_most=1000),
@@ -76,8 +77,12 @@ def queries(journal: Journal, question: int) -> Cases:
 
 def searches(journal: Journal) -> bool:
     """Also times another thread's reads and steps during a search, which must not hold them up."""
-    first = {"calls, a search with many hits": lambda: journal.calls(search='"n": 7')}
-    passed = [report(first, 1000), report({"calls, a search with no match": partial(_no_match, journal)}, 10_000, 3)]
+    first: Cases = {"calls, a search with many hits": lambda: journal.calls(search='"n": 7')}
+    none: Cases = {"calls, a search with no match": partial(_no_match, journal)}
+    passed = [
+        report(first | pages(journal, ..., "/calls?search=7"), 1000),
+        report(none | pages(journal, ..., "/calls?search=ORD-7788"), 10_000, 3),
+    ]
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(_no_match, journal)
         beside = {
@@ -135,15 +140,17 @@ def main(location: str) -> bool:
         print(overview.counts, f"{overview.questions} questions, {len(overview.in_flight)} effects in flight")
         question = journal.pending()[-200].id
         lists = ["/", f"/?after={question}", "/runs", "/runs?tool=rare", "/runs?search=nothing", "/tools"]
+        lists += ["/calls", "/calls?tool=rare", "/calls?outcome=open", "/calls?outcome=malformed"]
+        lists += ["/calls?only=duplicates", "/calls?tool=time_out&only=with-failed-attempts&runs=1000"]
         passed = [
             report(queries(journal, question), 200),
             report(pages(journal, ..., *lists, f"/runs?before={run_id(200)}", f"/question?id={question}"), 200),
-            report(pages(journal, "large", "/") | pages(journal, "small", "/", "/runs", "/tools"), 200),
+            report(pages(journal, "large", "/") | pages(journal, "small", "/", "/runs", "/calls", "/tools"), 200),
             report(pages(journal, ..., "/run?id=long"), 1000),
             searches(journal),
         ]
     reads = ["status", "status --json", "runs", "runs --tool rare", "runs --search nothing", "runs --tenant small"]
-    reads += ["pending", "pending --json", "show doubt", "export doubt"]
+    reads += ["calls", "calls --search 7", "pending", "pending --json", "show doubt", "export doubt"]
     passed += [report(commands(location, *reads), 700), report(commands(location, "show long", "export long"), 1000)]
     return all(passed)
 

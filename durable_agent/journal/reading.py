@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Literal
 
 from durable_agent import transcript
 from durable_agent.checks import check_id, is_count, require
@@ -95,7 +96,7 @@ class Reader(ABC):
         *,
         search: str | None = None,
         tool: str | None = None,
-        category: Category | None = None,
+        category: Category | Literal["open"] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         agent: str | None = None,
@@ -124,7 +125,7 @@ class Reader(ABC):
         *,
         search: str | None = None,
         tool: str | None = None,
-        category: Category | None = None,
+        category: Category | Literal["open"] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         agent: str | None = None,

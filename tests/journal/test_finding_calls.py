@@ -114,6 +114,7 @@ def test_every_count_of_tool_stats_leads_to_its_calls(journal):
     blocked(journal, [Gateway().refund_tool(after=[TimeoutError()])], call("refund", order_id="B", amount=1))
     stats = journal.tool_stats(runs=3).tools
     assert {each.tool: each.failed_attempts for each in stats} == {"refund": 2, "look": 2, "Refund": 1}
+    assert found(journal, category="open") == found(journal, category="open", has_failed_attempt=True) == ["run"]
     for each in stats:
         own = {"tool": each.tool, "runs": 3}
         assert len(found(journal, **own)) == each.calls

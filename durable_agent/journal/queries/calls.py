@@ -6,7 +6,7 @@ keeps no other reader waiting and no snapshot open.
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from durable_agent.journal.queries import details, filters, lookups
 from durable_agent.journal.queries.filters import Condition, all_of, one_of
@@ -26,6 +26,7 @@ _HAS_FAILED_ATTEMPT = f"""{IS_REJECTED} OR e.attempts > 0 AND EXISTS (
 _TIME = """coalesce(e.started_at,
     (SELECT started_at FROM entries earlier WHERE earlier.run_id = e.run_id AND earlier.seq < e.seq
         AND earlier.started_at IS NOT NULL ORDER BY earlier.seq DESC LIMIT 1))"""
+_USUAL = (None, "ok", "open")
 _PLACES = CALLS.only("run_id", "seq")
 _RUNS_AT_ONCE = 500
 _SEQS_AT_ONCE = 5000
@@ -34,7 +35,7 @@ _SEQS_AT_ONCE = 5000
 class Filter(NamedTuple):
     search: str | None
     tool: str | None
-    category: Category | None
+    category: Category | Literal["open"] | None
     since: datetime | None
     until: datetime | None
     agent: str | None
@@ -100,7 +101,7 @@ def _candidates(db: Db, of_runs: Condition, below: int) -> list[_Candidate]:
 
 def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Condition]:
     """Those on a run, and those on a call."""
-    filters.check_choice("category", wanted.category, Category)
+    filters.check_choice("category", wanted.category, Literal[Category, "open"])
     of_runs = [*filters.of_runs(db, tenant, wanted.agent, wanted.thread_id), ("coalesce(removed, '') <> 'erased'", {})]
     of_calls = [("e.kind = 'tool'", {}), *filters.between(_TIME, wanted.since, wanted.until)]
     of_runs += [*filters.between("updated_at", wanted.since, None), *filters.between("created_at", None, wanted.until)]
@@ -116,13 +117,16 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Cond
         has_called, marks = filters.has_called(tools)
         of_runs.append((f"{has_called} OR removed IS NOT NULL", marks))  # A pruned run has forgotten its tools.
         of_calls.append(one_of("e.tool", tools))
-    if wanted.category is not None:
+    if wanted.category == "open":
+        of_runs.append(("status <> 'completed'", {}))
+        of_calls.append(("e.category IS NULL", {}))
+    elif wanted.category is not None:
         of_calls.append(one_of("e.category", [wanted.category]))
     if wanted.has_failed_attempt:
         of_calls.append((_HAS_FAILED_ATTEMPT, {}))
     if wanted.duplicate is not None:
         of_calls.append((f"e.original_run_id IS {'NOT NULL' if wanted.duplicate else 'NULL'}", {}))
-    if wanted.has_failed_attempt or wanted.duplicate or wanted.category not in (None, "ok"):
+    if wanted.has_failed_attempt or wanted.duplicate or wanted.category not in _USUAL:
         of_runs.append(_has_unusual(wanted))
     if last := wanted.before:
         remedy = "For the next page, give the run_id and seq of the last call on this one."
@@ -133,7 +137,7 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Cond
 
 def _has_unusual(wanted: Filter) -> Condition:
     """Such calls are rare, and a small index tells which runs have one. Each failed attempt has left a note."""
-    if wanted.category not in (None, "ok"):
+    if wanted.category not in _USUAL:
         test = "e.category = :category"
     else:
         test = "e.original_run_id IS NOT NULL" if wanted.duplicate else f"e.kind = 'attempt-failed' OR {IS_REJECTED}"
