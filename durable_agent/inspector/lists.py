@@ -21,7 +21,7 @@ _OUTCOMES = (*get_args(Category), "open")
 _ONLY: dict[str, dict[str, bool]] = {
     "duplicates": {"duplicate": True},
     "no-duplicates": {"duplicate": False},
-    "with-failed-attempts": {"has_failed_attempt": True},
+    "failed-attempts": {"has_failed_attempt": True},
 }
 
 

@@ -26,10 +26,7 @@ class Row(NamedTuple):
     entry: TimelineEntry | None = None
     failures: Sequence[Note] = ()
     note: Note | None = None
-
-    @property
-    def at(self) -> datetime | None:
-        return self.note.at if self.note else self.entry.started_at if self.entry else None
+    at: datetime | None = None
 
     @property
     def milliseconds(self) -> float | None:
@@ -54,6 +51,11 @@ def rows(
     ]
     made += [Row(note.seq, [], note=note) for note in notes if note.kind != "attempt-failed"]
     made.sort(key=lambda row: row.seq)
+    at = None
+    for place, row in enumerate(made):
+        # A call that never started has no time of its own, so it takes that of the row before it.
+        at = (row.note.at if row.note else row.entry and row.entry.started_at) or at
+        made[place] = row._replace(at=at)
 
     resumes = [note.at.timestamp() for note in notes if note.kind == "resumed"]
     moments = sorted(moment for row in made for bar in row.bars for moment in (bar.start, bar.end))

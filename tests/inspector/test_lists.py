@@ -53,7 +53,7 @@ def test_search_of_runs_leads_to_calls_that_show_how_often_an_order_was_refunded
     page.get_by_role("searchbox").press("Enter")
     page.get_by_role("link", name="See those calls").click()
     summary = " ".join(page.locator("#effects p", has_text="refund").inner_text().split())
-    assert summary == "refund took effect twice 1 undone 1 duplicate prevented"
+    assert summary == "refund took effect twice · other calls: 1 undone 1 duplicate prevented"
     rows = page.locator("tbody tr").all()
     assert [row.locator(".badge").all_inner_texts() for row in rows] == [
         ["took effect", "undo"],
