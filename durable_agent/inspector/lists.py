@@ -105,7 +105,9 @@ def _wanted_calls(visit: Visit, given: Given) -> dict[str, Any]:
     only, outcome = given["only"], given["outcome"]
     if only and only not in _ONLY:
         raise InvalidInputError(f"In the address, only must be one of {', '.join(_ONLY)}.")
-    own = {"category": None if outcome == "open" else outcome, "run_id": given["run"], "runs": visit.number("runs")}
+    # Open calls are picked out of all that match, so their list is always limited to the newest runs.
+    runs = visit.number("runs") if visit.text("runs") or outcome != "open" else _NEWEST_RUNS
+    own = {"category": None if outcome == "open" else outcome, "run_id": given["run"], "runs": runs}
     return _shared(visit, given) | own | (_ONLY[only] if only else {})
 
 
