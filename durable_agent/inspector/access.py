@@ -62,4 +62,4 @@ def check_origin(request: Request) -> None:
     else:  # Over plain HTTP, browsers send that header to loopback only.
         ours = request.headers.get("origin") in [f"{scheme}://{request.url.netloc}" for scheme in ("http", "https")]
     if not ours:
-        raise HTTPException(403, "This answer did not come from the inspector's own page, so nothing was recorded.")
+        raise HTTPException(403, "This form did not come from the inspector's own page, so nothing was recorded.")

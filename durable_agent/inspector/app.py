@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from durable_agent import DecisionError, InvalidInputError, Journal, JournalError, RunNotFoundError
 from durable_agent.checks import require
-from durable_agent.inspector import pages, questions
+from durable_agent.inspector import answers, pages, questions, several
 from durable_agent.inspector.access import HEADERS, Authorize, check_origin, identify
 from durable_agent.inspector.visit import Visit, render
 
@@ -32,7 +32,7 @@ class Inspector:
         require(callable(authorize), "authorize", "a function of the request that returns a User or None", authorize)
         self._journal, self._authorize, self._read_only = journal, authorize, read_only
         routes = [
-            *(self._route(*route) for route in [*questions.ROUTES, *pages.ROUTES]),
+            *(self._route(*route) for route in [*questions.ROUTES, *answers.ROUTES, *several.ROUTES, *pages.ROUTES]),
             Mount("/static", StaticFiles(directory=Path(__file__).parent / "static")),
         ]
         self._app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
@@ -73,7 +73,7 @@ async def _form(request: Request) -> dict[str, str]:
     async for chunk in request.stream():
         body += chunk
         if len(body) > _MAX_FORM_BYTES:
-            raise HTTPException(413, "The answer is over 1 MB, so nothing was recorded. Go back and shorten it.")
+            raise HTTPException(413, "What you sent is over 1 MB, so nothing was recorded. Go back and shorten it.")
     return {name: value.replace("\r\n", "\n").strip() for name, value in parse_qsl(body.decode(errors="replace"))}
 
 

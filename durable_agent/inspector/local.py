@@ -1,8 +1,10 @@
 """The inspector by itself on loopback, for whoever holds its token."""
 
+import re
 import secrets
 import socket
 from collections.abc import Callable
+from urllib.parse import parse_qsl, quote, urlencode
 
 import uvicorn
 from starlette.requests import Request
@@ -12,13 +14,18 @@ from starlette.types import Receive, Scope, Send
 from durable_agent import Journal
 from durable_agent.inspector.access import HEADERS, User
 from durable_agent.inspector.app import Inspector
+from durable_agent.inspector.visit import render
 
 _COOKIE = "durable-agent"
+_STATIC = "/static/"
+"""The form that asks for the token needs its styles. These files hold nothing of the journal."""
+_OLD_PREFIX = re.compile(r"^/[\w-]{16}(?=/|$)")
+"""The random path of this start or of an earlier one."""
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class _Door:
-    """Trades the token for a cookie, which takes the token out of the address bar.
+    """Trades the token for a cookie, which takes the token out of the address bar and keeps the page and its filters.
 
     A browser sends a host's cookies to all its ports. This one is limited to a random path, so another local
     server cannot get the browser to hand it over, and two inspectors do not overwrite each other's.
@@ -34,23 +41,29 @@ class _Door:
             response.headers.update(HEADERS | {"Referrer-Policy": "no-referrer"})
             await response(scope, receive, send)
         else:
-            await self._inspector({**scope, "root_path": self._prefix}, receive, send)
+            root = "" if scope["path"].startswith(_STATIC) else self._prefix
+            await self._inspector({**scope, "root_path": root}, receive, send)
 
     def _intercept(self, request: Request) -> Response | None:
         # Any port will do, since a tunnel may change it.
         host = request.headers.get("host", "").lower()
         if host.rstrip("0123456789").rpartition(":")[0].strip("[]") not in _LOOPBACK and host not in _LOOPBACK:
             return PlainTextResponse("The inspector answers only as 127.0.0.1 or localhost.", 403)
-        if _same(request.query_params.get("token", ""), self.token):
-            response = RedirectResponse(f"{self._prefix}/", 303)
+        path = request.scope["path"]
+        if path.startswith(_STATIC):
+            return None
+        # People add `?token=` also to an address that has a query already, and paste whole addresses into the form.
+        given = parse_qsl(request.scope["query_string"].decode(errors="replace").replace("?token=", "&token="))
+        tokens = [value.rpartition("token=")[2].strip() for name, value in given if name == "token"]
+        query = [(name, value) for name, value in given if name != "token"]
+        if any(_same(token, self.token) for token in tokens):
+            page = quote(_OLD_PREFIX.sub("", path) or "/")
+            response = RedirectResponse(self._prefix + page + (f"?{urlencode(query)}" if query else ""), 303)
             response.set_cookie(_COOKIE, self._session, path=f"{self._prefix}/", httponly=True, samesite="lax")
             return response
-        inside = request.scope["path"].startswith(f"{self._prefix}/")
-        if inside and _same(request.cookies.get(_COOKIE, ""), self._session):
+        if path.startswith(f"{self._prefix}/") and _same(request.cookies.get(_COOKIE, ""), self._session):
             return None
-        return PlainTextResponse(
-            "Open the whole address that `durable-agent inspect` printed. Its token changes at each start.", 403
-        )
+        return render(request, "door.html", 403, query=query, was_tried=bool(tokens), can_enter=request.method == "GET")
 
 
 def serve(journal: Journal, user: User, listener: socket.socket, announce: Callable[[str], object]) -> None:

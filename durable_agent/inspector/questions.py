@@ -1,55 +1,79 @@
-"""The inbox, a question's evidence, and its answer."""
+"""The inbox: the open questions that match a person's filters."""
 
 from typing import Any
+from urllib.parse import urlencode
 
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 
-from durable_agent import DecisionError, InvalidInputError
+from durable_agent import InvalidInputError
+from durable_agent.inspector import filters
+from durable_agent.inspector.filters import Count
 from durable_agent.inspector.visit import Routes, Visit, link
-from durable_agent.text import from_json
+from durable_agent.records import DECISIONS, Question
 
 PAGE = 20
+AT_ONCE = 500
+"""The most questions that one confirmation lists."""
+FILTERS = ("search", "reason", "tool", "agent", "thread", "tenant", "since", "until")
 
 
 def inbox(visit: Visit) -> Response:
-    tenant = visit.user.tenant
-    found = visit.journal.pending(limit=PAGE + 1, after=visit.number("after"), tenant=tenant)
+    journal, given, after = visit.journal, filters.given_for(visit, FILTERS), visit.number("after")
+    overview = journal.overview(tenant=visit.user.tenant)
+    view = {name: value for name, value in (given | {"after": after}).items() if value}
+    values: dict[str, Any] = {
+        "given": given,
+        "view": urlencode(view),
+        "overview": overview,
+        "names": journal.names(tenant=visit.user.tenant),
+        "reasons": DECISIONS,
+        "at_once": AT_ONCE,
+    }
+    try:
+        wanted = matching(visit, given)
+        if any(given.values()):
+            found, count = _filtered(visit, wanted, after)
+        else:
+            found, count = journal.pending(limit=PAGE + 1, after=after, **wanted), Count(overview.questions, True)
+    except InvalidInputError as error:
+        return visit.page("inbox.html", 400, refusal=str(error), **values)
+
+    # Without the script, an answer loads this page again. The answered card then stays where it was.
+    just_answered = visit.number("answered")
+    numbers = {question.id for question in found[:PAGE]} | ({just_answered} if just_answered else set())
     return visit.page(
         "inbox.html",
-        cards=[visit.journal.evidence(asked.id, tenant=tenant) for asked in found[:PAGE]],
-        more=len(found) > PAGE,
-        overview=visit.journal.overview(tenant=tenant),
-        **answered(visit),
+        refusal=None,
+        cards=[journal.evidence(number, tenant=visit.user.tenant) for number in sorted(numbers)],
+        following=found[PAGE - 1].id if len(found) > PAGE else None,
+        count=count,
+        wanted=wanted,
+        live=link(visit.request, "/", count=visit.text("count"), **view),
+        **values,
     )
 
 
-def question(visit: Visit, refusal: str | None = None, status: int = 200, *, repeated: bool = False) -> Response:
-    evidence = visit.journal.evidence(_id(visit), tenant=visit.user.tenant)
-    return visit.page("question.html", status, evidence=evidence, refusal=refusal, repeated=repeated)
+def _filtered(visit: Visit, wanted: dict[str, Any], after: int | None) -> tuple[list[Question], Count]:
+    """The questions from this page on, and the number on all pages. A search reads every question, so one does both."""
+    bound = None if visit.text("count") else AT_ONCE + 1
+    counted = visit.journal.pending(limit=bound, **wanted)
+    found = [question for question in counted if question.id > (after or 0)]
+    if len(counted) != bound:
+        return found, Count(len(counted), True)
+    if len(found) <= PAGE:
+        found = visit.journal.pending(limit=PAGE + 1, after=after, **wanted)
+    return found, Count(AT_ONCE, False)
 
 
-def answer(visit: Visit) -> Response:
-    number, form, tenant = _id(visit), visit.form, visit.user.tenant
-    decision: Any = form.get("decision")
-    earlier = visit.journal.evidence(number, tenant=tenant).decision
-    try:
-        visit.journal.resolve(
-            number,
-            decision,
-            result=_result(form),
-            message=form.get("message") or None,
-            note=form.get("note") or None,
-            by=visit.user.name,
-            tenant=tenant,
-        )
-    except DecisionError as error:
-        return question(visit, str(error), 409)
-    except InvalidInputError as error:
-        return question(visit, str(error), 400)
-    if earlier and (form.get("message") or form.get("note")):
-        return question(visit, status=409, repeated=True)
-    run_id = visit.text("run")
-    return RedirectResponse(link(visit.request, "/run" if run_id else "/", id=run_id, answered=number), 303)
+def matching(visit: Visit, given: filters.Given) -> dict[str, Any]:
+    """The filters as arguments for `Journal.pending`."""
+    since, until = filters.period(given)
+    return {name: given[name] for name in ("search", "reason", "tool", "agent")} | {
+        "thread_id": given["thread"],
+        "tenant": filters.narrowed(visit, given["tenant"] or ...),
+        "since": since,
+        "until": until,
+    }
 
 
 def answered(visit: Visit) -> dict[str, Any]:
@@ -58,22 +82,4 @@ def answered(visit: Visit) -> dict[str, Any]:
     return {"answered": number and visit.journal.evidence(number, tenant=visit.user.tenant)}
 
 
-def _id(visit: Visit) -> int:
-    visit.id()
-    return visit.number("id") or 0
-
-
-def _result(form: dict[str, str]) -> Any:
-    if not (text := form.get("result")):
-        return None
-    if form.get("decision") != "done":
-        raise InvalidInputError("You gave a result, which fits only “It happened”. Clear it, or choose that answer.")
-    if "json" not in form:
-        return text
-    try:
-        return from_json(text)
-    except ValueError as error:
-        raise InvalidInputError(f"The result is not JSON: {error}. Correct it, or untick the box.") from error
-
-
-ROUTES: Routes = [("GET", "/", inbox), ("GET", "/question", question), ("POST", "/answer", answer)]
+ROUTES: Routes = [("GET", "/", inbox)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 from urllib.parse import quote, urlencode
 
@@ -10,9 +10,10 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from durable_agent import InvalidInputError, Journal, commands
+from durable_agent import InvalidInputError, Journal, commands, wording
 from durable_agent.inspector import display
 from durable_agent.inspector.access import User
+from durable_agent.inspector.cards import Cards
 from durable_agent.records import DECISIONS
 
 _templates = jinja2.Environment(
@@ -26,16 +27,14 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(display.FILTERS)
 _templates.globals.update(
+    ASKS=wording.ASKS,
+    MESSAGE_CHANGES_NOTHING=wording.MESSAGE_CHANGES_NOTHING,
     DECISIONS=DECISIONS,
-    UNDO_STATES=commands.UNDO_STATES,
     CALL_AGAIN=commands.CALL_AGAIN,
-    awaited=commands.awaited,
-    FOUND=commands.FOUND,
-    EXECUTOR=commands.EXECUTOR,
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Visit:
     request: Request
     journal: Journal
@@ -57,8 +56,9 @@ class Visit:
             raise InvalidInputError(f"In the address, {name} must be a whole number.")
         return int(value) if value else None
 
-    def root(self, run_id: str) -> str:
-        return self.journal.root(run_id, tenant=self.user.tenant).run_id
+    @cached_property
+    def cards(self) -> Cards:
+        return Cards(self.journal, self.user.tenant)
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
         return render(self.request, template, status, visit=self, **values)

@@ -22,3 +22,25 @@ def start(journal, journal_url):
             return process, url
 
         yield start
+
+
+def _opener(start, context):
+    def open_inbox():
+        page = context.new_page()
+        page.goto(start()[1])
+        return page
+
+    return open_inbox
+
+
+@pytest.fixture
+def inbox(start, browser):
+    """Starts the inspector, and gives a page that shows its inbox."""
+    return _opener(start, browser)
+
+
+@pytest.fixture(params=["script", "no script"])
+def inbox_with_or_without_script(start, browser, request):
+    return _opener(
+        start, browser if request.param == "script" else browser.browser.new_context(java_script_enabled=False)
+    )

@@ -19,7 +19,7 @@ def test_command_is_closed_without_its_token_and_never_logs_it(journal, start):
     with httpx2.Client(trust_env=False) as client, httpx2.Client(trust_env=False) as stranger:
         inbox = client.get(url, follow_redirects=True)
         assert "refund" in inbox.text and token not in f"{inbox.url}{inbox.text}{client.cookies}"
-        assert "<form" not in inbox.text
+        assert 'method="post"' not in inbox.text and "several" not in inbox.text
         client.base_url = inbox.url
         assert answer(client, question, "approve").status_code == 403
         assert client.get(inbox.url, headers={"Host": "localhost:9000"}).status_code == 200
@@ -27,6 +27,14 @@ def test_command_is_closed_without_its_token_and_never_logs_it(journal, start):
         for address in (root, f"{root}?token=é", url[:-1], inbox.url, f"{inbox.url}runs"):
             refused = stranger.get(address)
             assert refused.status_code == 403 and inbox.url.path not in f"{refused.text}{refused.headers}"
+        copied = f"{inbox.url}runs?status=paused"
+        for address in (
+            f"{copied}&token={token}",
+            f"{copied}?token={token}",
+            f"{root}runs?token={token}&status=paused",
+        ):
+            stranger.cookies.clear()
+            assert stranger.get(address, follow_redirects=True).raise_for_status().url == copied
     process.send_signal(signal.SIGINT)
     assert token not in "".join(process.communicate())
     assert process.returncode == 0 and journal.pending() == [question]

@@ -3,6 +3,7 @@
 import html
 import re
 import signal
+from urllib.parse import urlsplit
 
 import pytest
 from inspecting import answer, approval, mounted, sqlite
@@ -54,14 +55,13 @@ def test_double_click_does_not_answer_the_question_that_moves_under_the_pointer(
     if where == "run":
         page.get_by_role("link", name="run", exact=True).first.click()
     approve = page.get_by_role("button", name="Approve").first
-    approve.click()  # Each later page has a notice at the top, so their first cards are in one place.
-    page.get_by_text(f"Question {approvals[0]} was answered").wait_for()
     aim_at(approve)
     place, go_on = approve.bounding_box(), stop_animations(page)
     press(page)
-    page.get_by_text(f"Question {approvals[1]} was answered").wait_for()
-    page.wait_for_load_state()
-    assert approve.bounding_box() == place
+    page.get_by_text(f"Question {approvals[0]} was answered").wait_for()
+    # An answered card keeps its place, so the next one's button comes under the pointer only by scrolling.
+    page.evaluate("y => scrollBy(0, y)", approve.bounding_box()["y"] - place["y"])
+    assert approve.bounding_box() == pytest.approx(place, abs=1)
     if second == "quick":
         press(page)
         go_on()
@@ -72,7 +72,7 @@ def test_double_click_does_not_answer_the_question_that_moves_under_the_pointer(
 
     page.get_by_role("button", name="Deny").first.click()
     page.get_by_text("“Deny”").first.wait_for()
-    assert decisions(journal, approvals) == ["approve", "approve", "deny", None]
+    assert decisions(journal, approvals) == ["approve", "deny", None, None]
 
 
 @sqlite
@@ -130,13 +130,14 @@ def test_back_button_shows_typed_text_beside_its_own_question_only(journal, star
         page.locator(f"#result-{number}").fill(result)
     page.locator(f"#question-{a}").get_by_role("button", name="It happened").click()
     page.get_by_text(f"Question {a} was answered").wait_for()
+    page.get_by_role("link", name="Runs", exact=True).click()
     page.go_back()
     aim_at(page.locator(f"#question-{b}").get_by_role("button", name="It happened"))
     assert page.locator(f"#result-{b}").input_value() == ""
 
     press(page)
     page.get_by_text(f"Question {b} was answered").wait_for()
-    page.wait_for_load_state()
+    page.reload()
     assert page.locator(f"#result-{c}").is_visible()
     page.locator(f"#question-{c}").get_by_role("button", name="It happened").click()
     page.get_by_text(f"Question {c} was answered").wait_for()
@@ -164,8 +165,72 @@ def test_approver_sees_all_of_the_arguments_with_nothing_hidden(journal):
         "refund", order_id="A\u202eB\u200bC\u3164D\x1b", amount=1, note="\u05d0 12 34 " + "x" * 9000 + "END"
     )
     question, client = approval(journal, disguised), mounted(journal)
-    assert "<form" not in client.get("").text
+    assert not re.search('method="post"|type="checkbox"', client.get("").text)
     page = client.get(f"question?id={question.id}").text
-    assert "<form" in page and "x" * 9000 + "END" in page
+    assert 'method="post"' in page and "x" * 9000 + "END" in page
     assert "<bdi>\u05d0</bdi> 12 34" in page
     assert "AU+202EBU+200BCU+3164D\\u001b" in re.sub("<.*?>", "", page)
+
+
+def top_of(page, number):
+    return page.locator(f"#question-{number}").bounding_box()["y"]
+
+
+@sqlite
+def test_live_inbox_keeps_the_place_the_focus_and_the_drafts(journal, approvals, inbox):
+    page, (first, second, third, fourth), complaints = inbox(), approvals, []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    page.get_by_label(f"Select question {second}").check()
+    page.locator(f"#words-{fourth} summary").click()
+    page.locator(f"#note-{fourth}").fill("half a thought")
+    page.locator(f"#question-{third}").get_by_role("button", name="Deny").focus()
+    place = top_of(page, third)
+    page.keyboard.press("Enter")
+    page.locator(".verdict:focus").get_by_text(f"Question {third} was answered").wait_for()
+
+    journal.resolve(first, "deny")
+    new = approval(journal, run_id="new")
+    page.locator(f"#question-{new.id}").wait_for()
+    shown = page.locator(".question").evaluate_all("cards => cards.map(card => card.id)")
+    assert shown == [f"question-{number}" for number in (second, third, fourth, new.id)]
+    assert top_of(page, third) == pytest.approx(place, abs=1)
+    assert page.locator(".verdict:focus").count() == 1 and page.get_by_text("3 open questions").is_visible()
+    assert page.locator(f"#note-{fourth}").input_value() == "half a thought"
+    assert page.get_by_label(f"Select question {second}").is_checked() and complaints == []
+
+
+@sqlite
+def test_answer_without_the_script_returns_to_its_page_and_filters(journal, approvals):
+    view = f"tool=refund&after={approvals[0]}"
+    back = answer(mounted(journal), journal.evidence(approvals[2]).question, "deny", view=view)
+    assert str(back.url).endswith(f"/?{view}&answered={approvals[2]}#question-{approvals[2]}")
+    assert re.findall(r'id="question-(\d+)"', back.text) == [str(number) for number in approvals[1:]]
+
+
+@sqlite
+def test_page_says_when_it_is_refused_and_the_new_token_leads_back_to_it(journal, start, browser):
+    question, page = approval(journal), browser.new_page()
+    server, url = start()
+    page.goto(url)
+    page.goto(f"{page.url}?tool=refund")
+    page.get_by_text("Add a message").click()
+    page.get_by_label("Note for the record").fill("called the bank")
+    server.kill()
+    server.wait()
+    page.get_by_text("lost contact").wait_for()
+    page.get_by_role("button", name="Approve").press("Enter")
+    page.get_by_role("alert").get_by_text("did not reply").wait_for()
+
+    _, new_url = start("--port", str(urlsplit(url).port))
+    page.locator("#offline").get_by_text("not signed in").wait_for()
+    assert not page.get_by_text("Live").is_visible()
+    page.get_by_role("button", name="Approve").press("Enter")
+    page.get_by_role("alert").get_by_text("not recorded").wait_for()
+    page.get_by_role("button", name="Reload").click()
+    for pasted, expected in ((url, "not the present token"), (f" {new_url} ", "1 open question")):
+        page.get_by_label("or its token").fill(pasted)
+        page.get_by_role("button", name="Open this page").click()
+        page.get_by_text(expected).wait_for()
+    assert page.url.endswith("/?tool=refund") and journal.pending() == [question]
+    assert page.get_by_label("Note for the record").input_value() == "called the bank"

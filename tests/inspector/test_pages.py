@@ -40,7 +40,7 @@ def test_operator_opens_a_blocked_run_answers_it_and_sees_it_finish(journal, sta
 
     assert len(gateway.ledger) == 1
     assert journal.evidence(question.id).decided_by == pwd.getpwuid(os.getuid()).pw_name
-    assert page.locator("details[open] pre").all_inner_texts() == [SCRIPT]
+    assert page.locator("details[open] pre").all_inner_texts() == [SCRIPT, "RF-1"]
     assert "read_mail" in page.locator(":focus").inner_text()
     assert page.locator("main script, main img").count() == 0
     places = page.locator("rect.bar-model").evaluate_all("bars => bars.map(bar => bar.getBoundingClientRect().x)")
@@ -58,7 +58,7 @@ def test_every_link_works_under_a_prefix_and_a_tenant_reaches_nothing_of_another
 
     everything = crawl(mounted(journal))
     assert {path.partition("?")[0].split("/")[3] for path in everything} == {
-        *("", "question", "runs", "run", "entry", "thread", "calls", "tools", "cancel", "static")
+        *("", "question", "several", "runs", "run", "entry", "thread", "calls", "tools", "cancel", "static")
     }
     for page in everything.values():
         assert "frame-ancestors 'none'" in page.headers["content-security-policy"]

@@ -2,6 +2,8 @@
 
 import html
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 from starlette.applications import Starlette
@@ -42,3 +44,9 @@ def crawl(client):
             pages[path] = client.get(f"http://testserver{path}").raise_for_status()
             waiting += links(pages[path])
     return pages
+
+
+def reword(journal_url, question, detail):
+    """Change an open question, as a second resume does when it has learnt more about a doubt."""
+    with closing(sqlite3.connect(journal_url)) as db, db:
+        db.execute("UPDATE questions SET detail = ? WHERE id = ?", (detail, question.id))
