@@ -1,13 +1,11 @@
 """The pages that look across runs: the runs, their calls, and the tools' figures."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any, get_args
 
 from starlette.responses import Response
 
-from durable_agent import InvalidInputError, Journal
+from durable_agent import InvalidInputError
 from durable_agent.inspector import filters, states
 from durable_agent.inspector.filters import Given
 from durable_agent.inspector.visit import Routes, Visit
@@ -21,7 +19,7 @@ _OUTCOMES = (*get_args(Category), "open")
 _ONLY: dict[str, dict[str, bool]] = {
     "duplicates": {"duplicate": True},
     "no-duplicates": {"duplicate": False},
-    "failed-attempts": {"has_failed_attempt": True},
+    "with-failed-attempts": {"has_failed_attempt": True},
 }
 
 
@@ -51,21 +49,11 @@ def runs(visit: Visit) -> Response:
 def calls(visit: Visit) -> Response:
     journal, given = visit.journal, filters.given_for(visit, (*_SHARED, "outcome", "only", "run", "runs"))
     frame = _frame(visit, given) | {"outcomes": _OUTCOMES, "only": _ONLY}
-    is_open = given["outcome"] == "open"
     try:
         wanted = _wanted_calls(visit, given)
-        if is_open:
-            found = list(islice(_open_calls(journal, wanted, _before(visit)), _PAGE + 1))
-        else:
-            found = journal.calls(**wanted, before=_before(visit), limit=_PAGE + 1)
+        found = journal.calls(**wanted, before=_before(visit), limit=_PAGE + 1)
     except InvalidInputError as error:
         return visit.page("calls.html", 400, **frame, refusal=str(error))
-
-    def count_up_to(most: int) -> int:
-        if is_open:
-            return len(list(islice(_open_calls(journal, wanted, None), most)))
-        return journal.count_calls(**wanted, at_most=most)
-
     shown = found[:_PAGE]
     infos = {run_id: journal.run(run_id, tenant=visit.user.tenant) for run_id in {call.run_id for call in shown}}
     may_act = states.may_act(visit, ((call, infos[call.run_id]) for call in shown))
@@ -78,7 +66,7 @@ def calls(visit: Visit) -> Response:
         refusal=None,
         wanted=wanted,
         rows=[(call, infos[call.run_id], fate) for call, fate in zip(shown, fates, strict=True)],
-        count=filters.count(visit, len(found), _PAGE, count_up_to),
+        count=filters.count(visit, len(found), _PAGE, lambda most: journal.count_calls(**wanted, at_most=most)),
         next=f"{shown[-1].seq}:{shown[-1].run_id}" if found[_PAGE:] else None,
         tally=_by_tool(shown, fates) if given["search"] and is_whole else {},
     )
@@ -102,12 +90,9 @@ def _shared(visit: Visit, given: Given) -> dict[str, Any]:
 
 
 def _wanted_calls(visit: Visit, given: Given) -> dict[str, Any]:
-    only, outcome = given["only"], given["outcome"]
-    if only and only not in _ONLY:
+    if (only := given["only"]) and only not in _ONLY:
         raise InvalidInputError(f"In the address, only must be one of {', '.join(_ONLY)}.")
-    # Open calls are picked out of all that match, so their list is always limited to the newest runs.
-    runs = visit.number("runs") if visit.text("runs") or outcome != "open" else _NEWEST_RUNS
-    own = {"category": None if outcome == "open" else outcome, "run_id": given["run"], "runs": runs}
+    own = {"category": given["outcome"], "run_id": given["run"], "runs": visit.number("runs")}
     return _shared(visit, given) | own | (_ONLY[only] if only else {})
 
 
@@ -118,13 +103,6 @@ def _before(visit: Visit) -> CallRef | None:
     if not (run_id and seq.isdecimal() and len(seq) < 10):
         raise InvalidInputError("The address does not say where this page begins. Check that all of it was copied.")
     return CallRef(run_id, int(seq))
-
-
-def _open_calls(journal: Journal, wanted: dict[str, Any], before: CallRef | None) -> Iterator[TimelineEntry]:
-    """The journal has no filter for calls that have not ended."""
-    while found := journal.calls(**wanted, before=before, limit=2000):
-        yield from (call for call in found if not call.category)
-        before = CallRef(found[-1].run_id, found[-1].seq)
 
 
 def _by_tool(found: list[TimelineEntry], fates: list[str]) -> dict[str, Counter[str]]:
