@@ -267,7 +267,7 @@ class Flow(Generic[Deps]):
             else await self._execution.start(Step(made, call, block=block))
         )
         # A read that has found nothing has still returned its empty value.
-        if call.category != "ok" and not (call.category == "empty-result" and call.result):
+        if call.is_overtaken or (call.category != "ok" and not (call.category == "empty-result" and call.result)):
             raise StepFailedError(
                 f"Step {name!r} of run {self.run_id!r} has failed: {call.content}", transcript.outcome_of(call)
             )

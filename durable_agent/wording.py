@@ -107,6 +107,8 @@ def call_state(call: TimelineEntry, run: Status, *, may_act: bool = False) -> st
         return "duplicate"
     if call.category:
         return call.category
+    if call.child_run_id and run == "failed":
+        return "started"  # Its child has failed, and no process need have died.
     if call.status in ("in-flight", "started") and run in ("crashed", "queued", "failed") and not may_act:
         return "cut-off"
     if run == "cancelled" and call.status == "in-flight":
@@ -124,7 +126,9 @@ def story(note: Note, calls: Mapping[int, TimelineEntry] | None = None) -> list[
     data = note.data
     call, by = f"call {data.get('call')}", f" by {data['by']}" if data.get("by") else ""
     about = (calls or {}).get(data.get("call", -1))
-    whole = f"{call}, {named(about.tool or '', about.step)} {shorten(to_json(about.args), 100)}" if about else call
+    # A decision about changed arguments has them in its note. Any other was about those that were proposed.
+    args = about and data.get("args", (about.proposed_args if note.kind == "decision" else None) or about.args)
+    whole = f"{call}, {named(about.tool or '', about.step)} {shorten(to_json(args), 100)}" if about else call
     match note.kind:
         case "attempt-failed":
             after = ["It may have had its effect."] if data.get("in_doubt") else []

@@ -14,7 +14,14 @@ from durable_agent.engine.model.prompts import prompt_entry
 from durable_agent.engine.ownership import BUSY_TIMEOUT, Standing, execute
 from durable_agent.engine.setting import Setting
 from durable_agent.entries import CallEntry, Outcome, PromptEntry
-from durable_agent.errors import InvalidInputError, RunCancelledError, RunConflictError
+from durable_agent.errors import (
+    CodeChangedError,
+    InvalidInputError,
+    JournalError,
+    RunCancelledError,
+    RunConflictError,
+    RunPausedError,
+)
 from durable_agent.journal.transitions.runs import Parent, RunSpec
 from durable_agent.tools.definition import Delegation, Tool, tool
 from durable_agent.tools.results import encode
@@ -84,6 +91,13 @@ async def _run_child(
         return await _run_child(name, driver, prompt_for, parent, call, taken + 1)
     except RunCancelledError:
         return await parent.session.write(steering.outcome_of_cancelled, run_id)
+    except Exception as error:
+        # The journal, a deploy or a person must see to these, since the child may hold a doubt that is not settled.
+        if isinstance(error, JournalError | RunPausedError | CodeChangedError) or not steering.may_have_message(parent):
+            raise
+        if not (outcome := await parent.session.write(steering.outcome_of_failed, run_id)):
+            raise
+        return outcome
     return transcript.returned(encode(result.output))
 
 

@@ -10,7 +10,7 @@ from durable_agent.journal.schema.rows import RUNS
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import entries, messages
+from durable_agent.journal.transitions import cancellations, entries, messages
 
 _REPORT_CHARS = 8000
 
@@ -30,6 +30,14 @@ async def read_messages(setting: Setting) -> list[PromptEntry]:
     return found
 
 
+def outcome_of_failed(tx: Transaction, child_id: str) -> Outcome | None:
+    """None unless a message is unread. Otherwise the child's failure would keep the model from ever reading it."""
+    if not ((child := tx.get(RUNS, child_id)) and child.unread and child.status == "failed"):
+        return None
+    cancellations.cancel(tx, child_id, ...)
+    return outcome_of_cancelled(tx, child_id)
+
+
 def outcome_of_cancelled(tx: Transaction, child_id: str) -> Outcome:
     """What the parent of a cancelled child is told. If a message has stopped the child, that is what it had done."""
     if not ((child := tx.get(RUNS, child_id)) and child.unread):
@@ -38,9 +46,9 @@ def outcome_of_cancelled(tx: Transaction, child_id: str) -> Outcome:
 
     def report(db: Db) -> Outcome:
         [calls] = history.calls_below(db, [child_id])
-        done = digest.effects(
-            [call for call in calls if (call.effect and call.attempts) or call.duplicate_of], _REPORT_CHARS
-        )
+        acted = [call for call in calls if (call.effect and call.attempts) or call.duplicate_of]
+        told = [transcript.undone(call, "It no longer holds.") if call.undo == "undone" else call for call in acted]
+        done = digest.effects(told, _REPORT_CHARS)
         so_far = "\n".join(["Its calls with side effects until then:", *done]) if done else "It has had no effect."
         return transcript.reported("not-run", f"{OVERTAKEN} this task was stopped before it was finished. {so_far}")
 

@@ -166,6 +166,48 @@ def test_proposal_counts_when_the_new_arguments_were_a_duplicate(journal):
     assert (asked(journal, tools, *script).reason, gateway.total) == ("repeat", 60)
 
 
+@pytest.mark.parametrize("other", [None, LESS | {"amount": 50}])
+@pytest.mark.parametrize("order", ["12", "21"])
+def test_edit_does_not_free_a_call_from_its_twin_in_another_run(journal, other, order):
+    gateway = Gateway()
+    tools = [gateway.refund_tool(needs_approval=True, idempotency="args", idempotency_window="cross-run")]
+    for question, args in zip([asked(journal, tools, REFUND, run_id=n) for n in "12"], (LESS, other), strict=True):
+        journal.resolve(question.id, "approve", args=args)
+
+    run(journal, tools, REFUND, run_id=order[0])
+
+    assert (asked(journal, tools, REFUND, run_id=order[1]).reason, len(gateway.ledger)) == ("repeat", 1)
+
+
+def test_edit_of_a_step_that_is_repeated_on_purpose_is_compared_with_other_steps(journal):
+    gateway = Gateway()
+    plain, careful = gateway.refund_tool(), gateway.refund_tool(needs_approval=True)
+
+    @workflow
+    async def job(flow):
+        await flow.call("a", plain, **LESS)
+        await flow.call("b", plain, order_id="B", amount=1)
+        await flow.call("c", careful, order_id="B", amount=1)
+
+    reasons = []
+    for _ in range(2):
+        with pytest.raises(ApprovalRequiredError) as raised:
+            job.run_sync(run_id="run", journal=journal)
+        reasons.append(journal.resolve(raised.value.pending[0].id, "approve", args=LESS).reason)
+
+    assert (reasons, gateway.total) == (["approval", "repeat"], 61)
+
+
+def test_each_approval_keeps_the_arguments_that_it_was_for(journal):
+    tools = [Gateway().refund_tool(needs_approval=True)]
+    for args in (LESS | {"amount": "60,00"}, None):
+        journal.resolve(asked(journal, tools, REFUND).id, "approve", args=args)
+
+    decisions = [note.data.get("args") for note in journal.notes("run") if note.kind == "decision"]
+
+    assert decisions == [LESS | {"amount": "60,00"}, None]
+
+
 def test_doubt_shows_and_retries_the_arguments_that_were_sent(journal):
     gateway = Gateway()
     tools = [gateway.refund_tool(needs_approval=True, before=[TimeoutError()])]

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 from world import BY_ORDER, PATIENCE, QUICK, REFUND, Gate, Gateway, Listener, categories, crash, die
@@ -15,11 +16,13 @@ from durable_agent import (
     Journal,
     ModelError,
     NotAppliedError,
+    PermanentError,
     RunConflictError,
     RunNotFoundError,
     RunPausedError,
     RunWaitingError,
     SideEffectRetryBlockedError,
+    StepFailedError,
     WaitFor,
     Worker,
     run_durable_sync,
@@ -234,13 +237,14 @@ def test_doubt_of_a_sub_agent_is_settled_first(journal):
     assert "RF-1" in model.heard()[0]
 
 
+@pytest.mark.parametrize("in_block", [False, True])
 @pytest.mark.parametrize("when", ["during a step", "during an approval", "during a sleep"])
-def test_child_workflow_stops_without_taking_the_message_for_a_failure(journal, when):
-    gateway, seen = Gateway(), []
+def test_child_workflow_stops_and_leaves_no_block_half_done(journal, when, in_block):
+    gateway, undone = Gateway(), []
 
     @tool
     def take_back(order_id: str):
-        seen.append("undone")
+        undone.append(order_id)
 
     first = gateway.refund_tool(
         undo=take_back, before=[lambda: when == "during a step" and journal.send("run", "STOP")]
@@ -249,23 +253,48 @@ def test_child_workflow_stops_without_taking_the_message_for_a_failure(journal, 
 
     @workflow
     async def both(flow):
-        async with flow.undo_on_failure("refunds"):
+        async with flow.undo_on_failure("refunds") if in_block else nullcontext():
             await flow.call("first", first, order_id="A", amount=80)
-            try:
-                if when == "during a sleep":
-                    await flow.sleep("cool-off", 3600)
-                await flow.call("second", second, order_id="B", amount=5)
-            except Exception as error:
-                seen.append(error)
-                raise
+            if when == "during a sleep":
+                await flow.sleep("cool-off", 3600)
+            await flow.call("second", second, order_id="B", amount=5)
 
     model = until_told_to_stop(call("both"))
     if when != "during a step":
         stopped(RunPausedError, journal, model, both.as_tool())
         journal.send("run", "STOP")
 
-    assert (go(journal, model, both.as_tool()).output, gateway.total, seen) == ("stopped", 80, [])
-    assert "RF-1" in model.heard()[0]
+    assert (go(journal, model, both.as_tool()).output, gateway.total, undone) == ("stopped", 80, ["A"] * in_block)
+    assert ("RF-1" in model.heard()[0], "[undone]" in model.heard()[0]) == (True, in_block)
+
+
+def test_message_is_read_although_a_child_keeps_failing(journal):
+    gateway, model = Gateway(), until_told_to_stop(call("job"))
+    refund = gateway.refund_tool(before=[PermanentError("closed")])
+
+    @workflow
+    async def job(flow):
+        await flow.call("refund", refund, order_id="A", amount=80)
+
+    stopped(StepFailedError, journal, model, job.as_tool())
+    journal.send("run", "STOP")
+
+    assert go(journal, model, job.as_tool()).output == "stopped"
+    assert "[permanent]" in model.heard()[0]
+
+
+@pytest.mark.parametrize("first", ["retry", "message"])
+def test_other_run_does_not_send_a_call_that_a_message_has_stopped(journal, first):
+    gateway = Gateway()
+    refund = gateway.refund_tool(before=[TimeoutError()], **BY_ORDER)
+    [doubt] = stopped(SideEffectRetryBlockedError, journal, ScriptedModel([REFUND]), refund).pending
+    steps = [lambda: journal.resolve(doubt.id, "retry"), lambda: journal.send("run", "STOP")]
+    for step in steps if first == "retry" else reversed(steps):
+        step()
+
+    go(journal, ScriptedModel([call("refund", order_id="A", amount=15), "done"]), refund, run_id="other")
+
+    assert gateway.total == 15
 
 
 def refund_and_die(url, ledger):

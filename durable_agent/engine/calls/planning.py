@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -106,7 +106,9 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
         values = _validate(setting, tool, entry)
         if not (tool.options.side_effect or tool.options.needs_approval or entry.approved):
             return Call(tool, Plan(rules, state), 0, entry.args, values)
-        arguments, named = await _identify(setting, tool, entry.args, values)
+        # A workflow may make equal steps on purpose, but that says nothing about arguments which a person gave.
+        where = replace(setting, place=setting.place._replace(step=None)) if entry.proposed else setting
+        arguments, named = await _identify(where, tool, entry.args, values)
     except _Defect as defect:
         state.defect = defect.failure
         return Call(tool, Plan(rules, state))

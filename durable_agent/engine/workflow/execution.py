@@ -396,8 +396,11 @@ class Execution:
         self._hand_over(step)
 
     def _hand_over(self, step: Step) -> None:
-        """A message stops the function as a pause does. It must not take that for a failure, and undo its work."""
-        if step.call.is_overtaken and not step.is_barred:
+        """A step that a message has ended stops the function as a pause does, and the run is then cancelled.
+
+        A block would be left half done for good, so there the step fails instead, and the block undoes its effects.
+        """
+        if step.call.is_overtaken and not step.block:
             self._is_overtaken = True
             self._unanswered.add(step)
             self.is_held.set()

@@ -75,7 +75,10 @@ def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
 
     questions.wake_waiters(tx, question)
     tx.update(question, decision=decision, message=message, note=note, decided_by=by, decided_at=tx.stamp)
-    entries.note(tx, about.run_id, "decision", call=about.seq, question=question.id, decision=decision, by=by)
+    # The call's own arguments may change again, so the note keeps those that this approval was for.
+    call = entries.call_at(tx, about)
+    edit = {"args": transcript.shown(call.args, call.secrets)[0]} if call.proposed else {}
+    entries.note(tx, about.run_id, "decision", call=about.seq, question=question.id, decision=decision, by=by, **edit)
     if message:
         for ref in ended:
             entries.leave_word(tx, ref, OPERATOR_SAYS + message)
@@ -101,13 +104,17 @@ def _settle(tx: Transaction, question: QuestionRow, decision: Decision) -> None:
             "Wait for it to end, or end that process."
         )
     effect = effects.apply(tx, effect, policy.ANSWERS[decision])
-    if entries.run_of(tx, question.run_id).status == "cancelled":
+    run = entries.run_of(tx, question.run_id)
+    if run.status == "cancelled" or (run.unread and not entries.call_at(tx, question.about).is_engines):
         effects.apply(tx, effect, policy.CallDropped(question.about))
 
 
 def _check_same(question: QuestionRow, call: CallEntry, answer: Answer) -> None:
     if question.decision == "closed":
-        raise DecisionError(f"Question {question.id} no longer needs an answer. Look at run {question.run_id!r} again.")
+        why = ", since a message from the user has ended its call" * call.is_overtaken
+        raise DecisionError(
+            f"Question {question.id} no longer needs an answer{why}. Look at run {question.run_id!r} again."
+        )
     has_other_args = question.covered.get("edit") != (answer.args and edits.digest(answer.args))
     if question.decision != answer.decision or answer.result not in (None, call.result) or has_other_args:
         who = f" by {question.decided_by}" if question.decided_by else ""

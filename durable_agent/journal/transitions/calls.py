@@ -236,6 +236,11 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
             state = replace(state, cannot_redo=True)
             found += precedents.alike(tx, [effect.call])  # A retry that a person ordered is not pushed aside unasked.
     asked = questions.about(tx, call)
+    if plan.proposal:
+        # The person who changed the arguments has seen the calls that their question named.
+        seen = {ref for question in asked for ref in question.earlier_calls if "before" in question.covered}
+        seen |= {earlier.ref for earlier in found}
+        found += [one for one in precedents.of_proposal(tx, call, plan.rules, plan.proposal) if one.ref not in seen]
     if asked and identity and (dropped := permissions.newly_unread(asked, identity.reading.unread)):
         defect = Failure("malformed", f"The tool would ignore {', '.join(dropped)}.", harmless=True)
         state = replace(state, defect=defect, cannot_redo=True)

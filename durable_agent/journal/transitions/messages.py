@@ -7,13 +7,13 @@ before that mark or sees it, and `actions.decide` starts no call of a marked run
 
 import json
 
-from durable_agent import actions, transcript
+from durable_agent import actions, policy, transcript
 from durable_agent.entries import CallEntry, PromptEntry
 from durable_agent.errors import RunConflictError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import MESSAGES, OPEN_CALLS, Run
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import cancellations, entries, family, questions, waits
+from durable_agent.journal.transitions import cancellations, effects, entries, family, questions, waits
 from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.text import storable
 
@@ -55,6 +55,9 @@ def _interrupt(tx: Transaction, run_id: str) -> None:
             outcome = waits.outcome(tx, call) if call.waiting else never_ran
             assert outcome
             entries.end_call(tx, call.ref, outcome)
+        if call.effect:
+            # Otherwise an equal call of another run would send this one's arguments, if a person has ordered a retry.
+            effects.apply(tx, effects.load(tx, call.effect), policy.CallDropped(call.ref))
         if (question := questions.open_about(tx, call.ref)) and question.reason != "unknown-outcome":
             questions.close(tx, call.ref)
 

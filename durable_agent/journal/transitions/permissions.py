@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from durable_agent import forms, repeats, transcript
 from durable_agent.entries import CallEntry
@@ -23,6 +23,7 @@ _STORIES = {
     "abandoned": "it may repeat {}, of which nobody can tell whether it happened",
     "hidden": "it may repeat {}, whose outcome its caller was not shown",
     "edited": "it asks again for what was proposed in {}, which a person approved with other arguments",
+    "proposed": "before a person changed its arguments, it asked for the same as {}",
     "renamed": "it may be {} under a new name, since the workflow has not reached that step",
 }
 ERASED_DETAIL = "it may repeat an earlier call, which has been erased"
@@ -99,7 +100,7 @@ def newly_unread(asked: Sequence[QuestionRow], unread: Sequence[str]) -> list[st
 def approve(tx: Transaction, question: QuestionRow) -> None:
     call = entries.call_at(tx, question.about)
     # A repeat that format 1 asked about was always of the same effect.
-    covers = {"calls": [], "same": question.reason == "repeat"} | question.covered
+    covers: dict[str, Any] = {"calls": [], "same": question.reason == "repeat"} | question.covered
     tx.update(call, approved="repeat" if covers.get("same") or call.approved == "repeat" else "approval")
 
     def waive(covered: tuple[str, int, int]) -> None:

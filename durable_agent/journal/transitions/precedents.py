@@ -32,7 +32,7 @@ class Precedent(NamedTuple):
     """An earlier call that a person must compare with a new one."""
 
     ref: CallRef
-    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "edited"]
+    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "edited", "proposed"]
     waiver: int
     """What the earlier call's `waived` becomes if the person approves."""
 
@@ -74,6 +74,18 @@ def keep_proposal(tx: Transaction, call: CallEntry, proposal: Identity) -> None:
     _resembling(tx, proposal, likely_none=False)  # It locks the marks, so that no such call can miss the row.
     key = f"{_PROPOSAL}{call.seq} {call.run_id}"
     tx.put(EffectRow.of(Effect(key, call=call.ref), tx.get(EFFECTS, key), proposal))
+
+
+def of_proposal(tx: Transaction, call: CallEntry, rules: Rules, proposal: Identity) -> list[Precedent]:
+    """The earlier calls that an edited call would have repeated as it was proposed. An edit must not hide those."""
+    if rules.on_repeat == "run":
+        return []
+    resembling = _resembling(tx, proposal, likely_none=False)
+    keys = [one.key for one in resembling if repeats.compare(proposal, one, rules.on_repeat != "ask") != "new"]
+    held = tx.each((key for key in keys if not key.startswith(_PROPOSAL)), lambda key: effects.load(tx, key).holder)
+    found = alike(tx, [ref for ref in held if ref and ref != call.ref])
+    found += _edited(tx, call, [key for key in keys if key.startswith(_PROPOSAL)])
+    return [Precedent(ref, "proposed", LIKENESS_APPROVED) for ref in dict.fromkeys(one.ref for one in found)]
 
 
 def _edited(tx: Transaction, call: CallEntry, keys: list[str]) -> list[Precedent]:
