@@ -70,7 +70,7 @@ def _matching(store: Store, wanted: Filter, tenant: Tenant) -> Iterator[CallRef]
     for runs in _batches(store, of_runs):
         positions = {run.run_id: run.position for run in runs}
         where, params = all_of([one_of("e.run_id", positions), of_calls])
-        found = store.read(Db.rows, SEARCHED if search else _PLACES, f"FROM entries e WHERE {where}", **params)
+        found = store.read(Db.each_row, SEARCHED if search else _PLACES, f"FROM entries e WHERE {where}", **params)
         refs = [call.ref for call in found if not search or search.finds(call)]
         yield from sorted(refs, key=lambda ref: (-positions[ref.run_id], -ref.seq))
 

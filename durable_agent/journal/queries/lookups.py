@@ -1,7 +1,7 @@
 """Reading a run, a question, a wait or a release, as the records that callers get."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from types import EllipsisType
 from typing import Any
@@ -113,14 +113,14 @@ def pending(db: Db, run_id: str, tenant: Tenant) -> list[Question]:
 
 def open_questions(
     db: Db, run_id: str | None, tenant: Tenant, where: str, params: dict[str, Any], limit: int | None = None
-) -> list[tuple[QuestionRow, Run, CallEntry]]:
+) -> Iterator[tuple[QuestionRow, Run, CallEntry]]:
     """A run's questions include its sub-agents', and those about other runs' calls that any of them waits on."""
     if run_id is not None:
         run_row(db, run_id, tenant)
         where += f""" AND q.id IN (SELECT question_id FROM waiters WHERE run_id IN ({TREE})
             UNION SELECT id FROM questions WHERE run_id IN ({TREE}))"""
     rest = f"{_FROM_ASKED} WHERE q.decision IS NULL AND {where} ORDER BY q.id {at_most(limit)}"
-    return db.rows(_ASKED, rest, run_id=run_id, **params)
+    return db.each_row(_ASKED, rest, run_id=run_id, **params)
 
 
 def questions(db: Db, ids: Sequence[int]) -> list[Question]:

@@ -4,7 +4,7 @@ import functools
 import re
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -68,7 +68,11 @@ class Db(ABC):
 
     def rows(self, source: Source[T], rest: str, /, **params: Any) -> list[T]:
         """The only way to read content. `rest` is the query from its FROM on."""
-        return list(map(source.decode, self.all(select(source, rest), **params)))
+        return list(self.each_row(source, rest, **params))
+
+    def each_row(self, source: Source[T], rest: str, /, **params: Any) -> Iterator[T]:
+        """`rows` for a caller that keeps few of them. Thousands at once would keep the garbage collector busy."""
+        return map(source.decode, self.all(select(source, rest), **params))
 
     def rows_of_all(self, queries: Sequence[tuple[Source[T], str]], /, **params: Any) -> list[T]:
         """The `rows` of several queries in one list. On a server they share a round trip."""
