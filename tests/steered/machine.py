@@ -52,12 +52,13 @@ class Bodies(NamedTuple):
     pay: object
     recover: object
     step_failed: object
+    take_back: object
 
 
 def _handed_down(tasks):
     # A workflow that makes one payment in two steps means to, and is not asked about that.
     distinct = st.lists(tasks, min_size=1, max_size=3, unique_by=lambda task: str(task[:2]).upper().replace(" ", ""))
-    return st.builds(lambda kind, below: [kind, *below], st.sampled_from(["clerk", "job", "jobs"]), distinct)
+    return st.builds(lambda kind, below: [kind, *below], st.sampled_from(["clerk", "job", "jobs", "deal"]), distinct)
 
 
 payments = st.builds(lambda *args: ["pay", *args], mostly("A", "B", "a "), st.sampled_from([2, 2, 1, 1, 3]))
@@ -156,9 +157,11 @@ class Steering(JournalMachine):
         args = result = None
         if question.reason == "input":
             decision, result = "answer", f"The answer to {question.detail}"
+        elif question.reason == "unknown-outcome" and question.tool == "take_back":
+            decision = "abandon"
         elif question.reason != "unknown-outcome":
             decision = "deny" if way in ("stop", "does not know") else "approve"
-            args = question.args | EDITS[way] if way in EDITS else None
+            args = question.args | EDITS[way] if way in EDITS and question.tool == "pay" else None
         elif way == "does not know":
             decision = "abandon"
         elif result := self.ledger.receipt_for(question.idempotency_key):
@@ -180,7 +183,7 @@ class Steering(JournalMachine):
     def nothing_is_amiss(self):
         oracle, pending = self.ledger, self.journal.pending()
         for question in pending:
-            is_due = question.reason == "unknown-outcome" or not oracle.has_unread(root_of(question.run_id))
+            is_due = question.reason in ("unknown-outcome", "undo") or not oracle.has_unread(root_of(question.run_id))
             oracle.expect(is_due, f"unheeded: {question} is open after a message")
         for run in self.journal.runs(status="paused"):
             is_awaited = run.is_due if oracle.has_unread(run.run_id) else run.due_at
@@ -251,7 +254,8 @@ class Steering(JournalMachine):
             return result
 
         model = Listener(partial(self.reply, root, iter(turn.replies), moment))
-        bodies = Bodies(partial(self.pay, root, iter(turn.mishaps), moment), self.recover, self.step_failed)
+        pay = partial(self.pay, root, iter(turn.mishaps), moment)
+        bodies = Bodies(pay, self.recover, self.step_failed, self.ledger.taken_back)
         agent = da.Agent(model=model, tools=tools_for(self.ledger.identity, self.ledger.settled_by))
         try:
             with patch.object(Session, "write", eventful_write):
@@ -296,6 +300,7 @@ class Steering(JournalMachine):
         return da.Done(receipt) if receipt else da.NotDone()
 
     def step_failed(self, error):
+        self.ledger.has_failed_step = True
         self.ledger.expect("new message" not in error, f"unheeded: a workflow took a message for a failure: {error}")
 
 

@@ -2,13 +2,15 @@
 
 A *task* is a list, so that it can be a prompt or an argument:
 
-    ["pay", order, amount]   ["ask"]   ["clerk", *tasks]   ["job", *tasks]   ["jobs", *tasks]
+    ["pay", order, amount]   ["ask"]   ["clerk", *tasks]   ["job", *tasks]   ["jobs", *tasks]   ["deal", *tasks]
 
-A clerk is a sub-agent. A job is a child workflow, and "jobs" is one whose steps run side by side.
+A clerk is a sub-agent, and the other three are child workflows. A job takes its steps in turn, and "jobs" side by side.
+A deal undoes its payments if one of its steps fails.
 """
 
 import asyncio
 import json
+from contextlib import suppress
 from functools import cache
 from typing import Annotated
 
@@ -44,17 +46,29 @@ def _clerk(request):
 
 
 def _job(tools):
-    async def step(flow, name, task):
+    async def step(flow, name, task, is_needed=False):
         asked = call_for(task)
         try:
             return await flow.call(name, tools[asked.name], **json.loads(asked.arguments))
         except da.StepFailedError as error:
             flow.deps.step_failed(str(error))
+            if is_needed:
+                raise
             return str(error)
+
+    async def deal(flow, tasks):
+        results = []
+        with suppress(da.StepFailedError):
+            async with flow.undo_on_failure("deal"):
+                for n, each in enumerate(tasks):
+                    results.append(await step(flow, f"step-{n}", each, is_needed=True))
+        return str(results)
 
     @da.workflow
     async def job(flow, task: str) -> str:
         kind, *tasks = json.loads(task)
+        if kind == "deal":
+            return await deal(flow, tasks)
         if kind == "jobs":
             return str(await asyncio.gather(*(step(flow, f"step-{n}", each) for n, each in enumerate(tasks))))
         return str([await step(flow, f"step-{n}", each) for n, each in enumerate(tasks)])
@@ -66,7 +80,12 @@ def _job(tools):
 def tools_for(identity, settled_by):
     """Building a tool costs more than running it, so its body comes in as deps."""
 
+    @da.tool
+    async def take_back(order: str, amount: int, ctx: da.ToolContext):
+        ctx.deps.take_back({"order": order, "amount": amount})
+
     @da.tool(
+        undo=take_back,
         needs_approval=lambda args, ctx: args["amount"] >= NEEDS_APPROVAL_FROM,
         retry_safe=settled_by == "resend",
         recover=(lambda args, ctx: ctx.deps.recover(ctx)) if settled_by == "recover" else None,

@@ -56,6 +56,8 @@ class Oracle:
     """How often a person has approved each payment after being told that it may be a repeat."""
     answers: dict = field(default_factory=dict)
     effects: list = field(default_factory=list)
+    undone: Counter = field(default_factory=Counter)
+    has_failed_step: bool = False
     unreported: set = field(default_factory=set)
     """The receipts that the tool did not return, so that no model need hear of them."""
     cancelled: set = field(default_factory=set)
@@ -95,6 +97,7 @@ class Oracle:
         self.expect(not self.has_unread(root), f"misread: {root} completed without reading {self.sent[root][-1:]}")
         for effect in self.effects:
             is_owed = root_of(effect.call[0]) == root and effect.receipt not in self.unreported
+            is_owed &= not self.undone[effect.payment]
             self.expect(not is_owed or effect.receipt in told, f"lost: {root} was not told of {effect}: {told}")
 
     # What the operator says
@@ -131,12 +134,21 @@ class Oracle:
         if self.settled_by == "resend" and (known := self.receipt_for(key)):
             return known
         payment = self.payment(args)
+        allowed = self.repeats[payment] + self.undone[payment]
+        # A workflow that is a step of another is trusted to mean each of its steps, unless the tool says otherwise.
+        steps = [call, *(effect.call for effect in self.effects if effect.payment == payment)]
+        is_deliberate = self.identity == "no option" and any(run_id.count("~job") > 1 for run_id, _ in steps)
         times = sum(effect.payment == payment for effect in self.effects)
-        self.expect(times <= self.repeats[payment], f"doubled: {call} paid {args} again")
+        self.expect(times <= allowed or is_deliberate, f"doubled: {call} paid {args} again")
         replaced = [self.payment(self.proposed[each.call]) for each in self.effects if each.call in self.proposed]
-        self.expect(payment not in replaced or self.repeats[payment], f"doubled: {call} paid {args} after its edit")
+        is_excused = self.repeats[payment] or self.undone or is_deliberate
+        self.expect(payment not in replaced or is_excused, f"doubled: {call} paid {args} after its edit")
         self.effects.append(Effect(f"receipt-{len(self.effects)}.", payment, call, key))
         return self.effects[-1].receipt
+
+    def taken_back(self, args):
+        self.expect(self.has_failed_step, f"unwanted: {args} was undone, though no step has failed")
+        self.undone[self.payment(args)] += 1
 
     # What the journal says in the end
 
