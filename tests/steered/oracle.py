@@ -54,6 +54,8 @@ class Oracle:
     """The arguments of each call as its first question showed them."""
     repeats: Counter = field(default_factory=Counter)
     """How often a person has approved each payment after being told that it may be a repeat."""
+    warned: set = field(default_factory=set)
+    """The calls that were approved after such a warning, in whatever version."""
     answers: dict = field(default_factory=dict)
     effects: list = field(default_factory=list)
     undone: Counter = field(default_factory=Counter)
@@ -107,6 +109,7 @@ class Oracle:
         if decision == "approve":
             self.proposed.setdefault(call, question.args)
             self.approved[call] = args = args or question.args
+            self.warned |= {call} if question.reason == "repeat" and is_valid(args) else set()
             # A person who changes a repeat into another payment has agreed to repeat neither.
             if question.reason == "repeat" and is_valid(args) and self.payment(args) == self.payment(question.args):
                 self.repeats[self.payment(args)] += 1
@@ -123,7 +126,7 @@ class Oracle:
 
     def attempted(self, caller, call, args, key, needs_approval):
         """`caller` is the root that makes the attempt. It may be sending the call of another run again."""
-        is_late = self.has_unread(caller) or (call in self.overtaken and root_of(call[0]) == caller)
+        is_late = self.has_unread(caller) or call in self.overtaken
         is_resend = self.settled_by == "resend" and key in self.doubts
         self.expect(not is_late or is_resend or key in self.head_starts, f"unheeded: {call} started after a message")
         self.head_starts.discard(key)
@@ -134,17 +137,33 @@ class Oracle:
         if self.settled_by == "resend" and (known := self.receipt_for(key)):
             return known
         payment = self.payment(args)
-        allowed = self.repeats[payment] + self.undone[payment]
-        # A workflow that is a step of another is trusted to mean each of its steps, unless the tool says otherwise.
-        steps = [call, *(effect.call for effect in self.effects if effect.payment == payment)]
-        is_deliberate = self.identity == "no option" and any(run_id.count("~job") > 1 for run_id, _ in steps)
-        times = sum(effect.payment == payment for effect in self.effects)
-        self.expect(times <= allowed or is_deliberate, f"doubled: {call} paid {args} again")
-        replaced = [self.payment(self.proposed[each.call]) for each in self.effects if each.call in self.proposed]
-        is_excused = self.repeats[payment] or self.undone or is_deliberate
-        self.expect(payment not in replaced or is_excused, f"doubled: {call} paid {args} after its edit")
+        if not self._is_deliberate(call, payment):
+            times = sum(effect.payment == payment for effect in self.effects)
+            self.expect(times <= self.repeats[payment] + self.undone[payment], f"doubled: {call} paid {args} again")
+            for effect in self.effects:
+                self.expect(
+                    not self._doubles_a_version(call, payment, effect), f"doubled: {call} {args} after {effect}"
+                )
         self.effects.append(Effect(f"receipt-{len(self.effects)}.", payment, call, key))
         return self.effects[-1].receipt
+
+    def _is_deliberate(self, call, payment):
+        """A workflow that is a step of another is trusted to mean each step, unless the tool says otherwise."""
+        calls = [
+            call,
+            *(effect.call for effect in self.effects if payment in self._versions(effect.call, effect.payment)),
+        ]
+        return self.identity == "no option" and any(run_id.count("~job") > 1 for run_id, _ in calls)
+
+    def _doubles_a_version(self, call, payment, earlier):
+        """Whether two different payments stand for one wish, since a person has changed one of them or both."""
+        now, then = self._versions(call, payment), self._versions(earlier.call, earlier.payment)
+        # A person who has approved a repeat of either version has ended the questions about that call.
+        is_settled = call in self.warned or any(self.repeats[each] or self.undone[each] for each in then)
+        return bool(now & then) and payment != earlier.payment and not is_settled
+
+    def _versions(self, call, payment):
+        return {payment, self.payment(self.proposed[call])} if call in self.proposed else {payment}
 
     def taken_back(self, args):
         self.expect(self.has_failed_step, f"unwanted: {args} was undone, though no step has failed")
