@@ -1,5 +1,6 @@
 """A careless model. It respells and rewords its calls, asks again for what is open, and repeats what is done."""
 
+import asyncio
 import json
 import random
 import re
@@ -56,8 +57,9 @@ def _heard(messages):
     return list(zip(map(json.loads, asked), told, strict=True))
 
 
-def reply(request):
+async def reply(request):
     """Ask for the refunds that are not known to be done, so also for those that have failed or may still run."""
+    await asyncio.sleep(random.uniform(0, 0.02))  # A message must be able to come while the model replies.
     said = [message["content"] for message in request.messages if message["role"] == "user"]
     prompts = [text for text in said if not text.startswith(MESSAGE)]
     heard = _heard(request.messages)

@@ -80,7 +80,9 @@ quiet_turns = st.builds(
     mishaps,
     st.lists(st.tuples(st.integers(0, 9), mostly("kill", *EDITS) | ways), max_size=2),
 )
-edits = st.lists(st.tuples(st.lists(ways, min_size=1, max_size=2), quiet_turns), min_size=2, max_size=4)
+# An answer may also come when the run has been resumed, and has already planned the call.
+late_edits = st.builds(lambda moment, edit: ([], Turn(events=[(moment, edit)])), st.integers(1, 4), ways)
+edits = st.lists(st.tuples(st.lists(ways, min_size=1, max_size=2), quiet_turns) | late_edits, min_size=2, max_size=4)
 
 
 class Steering(JournalMachine):
