@@ -72,7 +72,7 @@ events = st.lists(st.tuples(st.integers(0, 9), st.just("kill") | deeds), max_siz
 first_turns = st.builds(Turn, st.lists(replies, min_size=1, max_size=2), mishaps, events)
 later_turns = st.builds(Turn, st.lists(replies, max_size=2), mishaps, events)
 # What people do while the run is stopped, and the turn in which it then goes on.
-reactions = st.lists(st.tuples(st.lists(deeds, min_size=1, max_size=2), later_turns), max_size=3)
+reactions = st.lists(st.tuples(st.lists(deeds, max_size=2), later_turns), max_size=3)
 # Most messages end the approvals before anybody has changed one, so some runs have none.
 quiet_turns = st.builds(
     Turn,
