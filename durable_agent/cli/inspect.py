@@ -13,7 +13,7 @@ from durable_agent.cli.options import Tenant, journal_option, json_option, tenan
 
 @click.command()
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="A port of 127.0.0.1. By default, a free one.")
-@click.option("--read-only", is_flag=True, help="Show everything, and refuse every decision.")
+@click.option("--read-only", is_flag=True, help="Show everything, and refuse every change.")
 @tenant_option
 @json_option
 @journal_option
@@ -26,7 +26,7 @@ def inspect(journal: Journal, port: int, read_only: bool, tenant: Tenant, as_jso
 
     def announce(url: str) -> None:
         click.echo(json.dumps({"url": url}) if as_json else url)
-        power = "read this journal" if read_only else "read this journal and answer its questions"
+        power = "read this journal" if read_only else "read this journal, answer its questions and act on its runs"
         click.echo(f"Whoever has this address can {power}. Ctrl-C stops the inspector.", err=True)
 
     operator = User(user(), tenant=tenant, read_only=read_only)

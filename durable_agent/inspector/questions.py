@@ -19,7 +19,8 @@ FILTERS = ("search", "reason", "tool", "agent", "thread", "tenant", "since", "un
 
 def inbox(visit: Visit) -> Response:
     journal, given, after = visit.journal, filters.given_for(visit, FILTERS), visit.number("after")
-    overview = journal.overview(tenant=visit.user.tenant)
+    # The overview reads every run and obeys no filter, so a filtered list leaves it out.
+    overview = None if any(given.values()) else journal.overview(tenant=visit.user.tenant)
     view = {name: value for name, value in (given | {"after": after}).items() if value}
     values: dict[str, Any] = {
         "given": given,
@@ -31,7 +32,7 @@ def inbox(visit: Visit) -> Response:
     }
     try:
         wanted = matching(visit, given)
-        if any(given.values()):
+        if overview is None:
             found, count = _filtered(visit, wanted, after)
         else:
             found, count = journal.pending(limit=PAGE + 1, after=after, **wanted), Count(overview.questions, True)
