@@ -233,4 +233,5 @@ def test_page_says_when_it_is_refused_and_the_new_token_leads_back_to_it(journal
         page.get_by_role("button", name="Open this page").click()
         page.get_by_text(expected).wait_for()
     assert page.url.endswith("/?tool=refund") and journal.pending() == [question]
+    page.wait_for_load_state()  # The scripts, which restore the draft, load after the text appears.
     assert page.get_by_label("Note for the record").input_value() == "called the bank"
