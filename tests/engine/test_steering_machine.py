@@ -89,3 +89,26 @@ def test_message_is_heeded_at_every_moment_of_a_tree(journals, is_killed):
 @pytest.mark.timeout(120 + 5 * EXAMPLES)
 def test_no_history_ignores_a_message_or_runs_what_was_not_approved(journals, database):
     search(lambda: Steering(journals), examples=30 if database == "sqlite" else 6, steps=STEPS)
+
+
+@pytest.mark.parametrize("ways", [("less", "go on"), ("less", "more")])
+def test_two_equal_calls_do_not_become_two_payments_through_an_edit(journals, ways):
+    machine = Steering(journals)
+    try:
+        machine.open_office("args, cross-run", asks(["jobs", LARGE, ["clerk", LARGE]]))
+        for question, way in zip(machine.journal.pending()[::-1], ways, strict=True):
+            machine.answer(question, way)
+    finally:
+        machine.teardown()
+
+
+@pytest.mark.parametrize("deeds", [("go on", "send"), ("send", "go on")])
+def test_retry_that_a_message_has_stopped_is_not_sent_by_another_run(journals, deeds):
+    machine = Steering(journals)
+    try:
+        machine.open_office("key", asks(SMALL, mishaps=["lost"]))
+        for deed in deeds:
+            machine.somebody_acts(deed)
+        machine.start(asks(SMALL))
+    finally:
+        machine.teardown()

@@ -1,5 +1,6 @@
 """The state machine: users, the operator and kills come between any two things that the engine does."""
 
+import re
 import traceback
 from contextlib import suppress
 from datetime import timedelta
@@ -301,9 +302,11 @@ class Steering(JournalMachine):
         receipt = self.ledger.receipt_for(ctx.idempotency_key)
         return da.Done(receipt) if receipt else da.NotDone()
 
-    def step_failed(self, error):
-        self.ledger.has_failed_step = True
-        self.ledger.expect("new message" not in error, f"unheeded: a workflow took a message for a failure: {error}")
+    def step_failed(self, error, is_in_deal):
+        """A deal that a message has stopped can never finish, so there alone a message counts as a failure."""
+        self.ledger.has_failed_step |= is_in_deal
+        is_fair = is_in_deal or not re.search(r"has failed: (\[not-run\] )?A new message", error)
+        self.ledger.expect(is_fair, f"unheeded: a workflow took a message for a failure: {error}")
 
 
 def _messages_to(root, messages):

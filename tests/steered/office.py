@@ -51,7 +51,7 @@ def _job(tools):
         try:
             return await flow.call(name, tools[asked.name], **json.loads(asked.arguments))
         except da.StepFailedError as error:
-            flow.deps.step_failed(str(error))
+            flow.deps.step_failed(str(error), is_needed)
             if is_needed:
                 raise
             return str(error)
