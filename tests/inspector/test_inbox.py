@@ -180,7 +180,7 @@ def top_of(page, number):
 def test_live_inbox_keeps_the_place_the_focus_and_the_drafts(journal, approvals, inbox):
     page, (first, second, third, fourth), complaints = inbox(), approvals, []
     page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", complaints.append)
+    page.on("pageerror", lambda error: complaints.append(error.message))
     page.get_by_label(f"Select question {second}").check()
     page.locator(f"#words-{fourth} summary").click()
     page.locator(f"#note-{fourth}").fill("half a thought")
