@@ -55,6 +55,7 @@ def queries(journal: Journal, question: int) -> Cases:
         "calls, before all of them": lambda: journal.calls(until=datetime(2000, 1, 1, tzinfo=UTC)),
         "count_calls, up to 1,000": lambda: journal.count_calls(at_most=1000),
         "pending, a tool": lambda: journal.pending(tool="pay_out", limit=100),
+        "pending, a tool that none has": lambda: journal.pending(tool="charge", limit=100),
         "pending, a search with no match": lambda: journal.pending(search="the parcel went", limit=100),
         "pending, a search that all match": lambda: journal.pending(search='"n": 0', limit=100),
         "pending, a page": lambda: journal.pending(limit=100),
@@ -140,6 +141,7 @@ def main(location: str) -> bool:
         print(overview.counts, f"{overview.questions} questions, {len(overview.in_flight)} effects in flight")
         question = journal.pending()[-200].id
         lists = ["/", f"/?after={question}", "/runs", "/runs?tool=rare", "/runs?search=nothing", "/tools"]
+        lists += ["/?tool=pay_out", "/?reason=approval", "/?search=nothing"]
         lists += ["/calls", "/calls?tool=rare", "/calls?outcome=open", "/calls?outcome=malformed"]
         lists += ["/calls?only=duplicates", "/calls?tool=time_out&only=with-failed-attempts&runs=1000"]
         passed = [

@@ -114,8 +114,7 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Cond
         of_runs.append(("removed IS NULL AND id >= :oldest", {"oldest": position or 0}))
     if wanted.tool is not None:
         tools = filters.tools_meant(db, wanted.tool, tenant)
-        has_called, marks = filters.has_called(tools)
-        of_runs.append((f"{has_called} OR removed IS NOT NULL", marks))  # A pruned run has forgotten its tools.
+        of_runs.append(filters.may_have_called(tools))
         of_calls.append(one_of("e.tool", tools))
     if wanted.category == "open":
         of_runs.append(("status <> 'completed'", {}))

@@ -65,6 +65,12 @@ def has_called(tools: list[str]) -> Condition:
     return " OR ".join(f"replace(r.tools, :{mark}, '') <> r.tools" for mark in marks), marks
 
 
+def may_have_called(tools: list[str]) -> Condition:
+    """A pruned run has forgotten its tools, though it may have kept a call."""
+    sql, marks = has_called(tools)
+    return f"{sql} OR r.removed IS NOT NULL", marks
+
+
 def position_of(db: Db, run_id: str, tenant: Tenant, remedy: str) -> int:
     sql = f"SELECT id FROM runs WHERE run_id = :run_id AND {lookups.of_tenant(tenant)}"
     if not (found := db.one(sql, run_id=run_id, **lookups.bind_tenant(tenant))):

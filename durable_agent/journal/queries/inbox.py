@@ -29,13 +29,15 @@ def pending(
 ) -> list[Question]:
     search = Search.of(wanted.search)
     where, params = filters.all_of([*_conditions(db, wanted, tenant), ("q.id > :after", {"after": after})])
+    if wanted.tool and limit and not search:
+        db.follow_indexes()  # PostgreSQL takes any tool for rare, though in an outage one tool has all the questions.
     found = lookups.open_questions(db, run_id, tenant, where, params, None if search else limit)
     matching = (rows for rows in found if not search or _has(search, *rows))
     return [lookups.question_of(*rows) for rows in filters.first(matching, limit)]
 
 
 def _has(search: Search, question: QuestionRow, run: Run, call: CallEntry) -> bool:
-    said = question.detail, call.tool, call.step, run.run_id, run.agent, run.thread_id
+    said = question.detail, call.tool, call.step, question.run_id, run.agent, run.thread_id
     return search.is_in(*said) or search.finds_arguments(call)
 
 
@@ -44,6 +46,8 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:
     yield from filters.of_runs(db, tenant, wanted.agent, wanted.thread_id)
     yield from filters.between("q.asked_at", wanted.since, wanted.until)
     if wanted.tool is not None:
-        yield filters.one_of("e.tool", filters.tools_meant(db, wanted.tool, tenant))
+        tools = filters.tools_meant(db, wanted.tool, tenant)
+        yield filters.may_have_called(tools)
+        yield filters.one_of("e.tool", tools)
     if wanted.reason is not None:
         yield filters.one_of("q.reason", [wanted.reason])

@@ -24,10 +24,11 @@ TREE = """WITH RECURSIVE tree (run_id) AS (
 """The run `:run_id` and every run below it."""
 
 LISTED_RUNS = RUNS.without("search", "tools")
-_ASKED = codec.joined(
-    QUESTIONS,
-    RUNS.only("run_id", "agent", "thread_id", "tenant"),
-    CALLS.only("run_id", "seq", "tool", "args", "secrets", "step"),
+_ASKING_RUN = RUNS.only("agent", "thread_id", "tenant")
+_ASKED_CALL = CALLS.only("tool", "args", "secrets", "step")
+_ASKED = codec.joined(QUESTIONS, _ASKING_RUN, _ASKED_CALL)
+_LISTED = codec.joined(
+    QUESTIONS.only("id", "run_id", "seq", "reason", "detail", "asked_at", "idempotency_key"), _ASKING_RUN, _ASKED_CALL
 )
 _FROM_ASKED = """FROM questions q JOIN runs r ON r.run_id = q.run_id
     JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq"""
@@ -120,7 +121,7 @@ def open_questions(
         where += f""" AND q.id IN (SELECT question_id FROM waiters WHERE run_id IN ({TREE})
             UNION SELECT id FROM questions WHERE run_id IN ({TREE}))"""
     rest = f"{_FROM_ASKED} WHERE q.decision IS NULL AND {where} ORDER BY q.id {at_most(limit)}"
-    return db.each_row(_ASKED, rest, run_id=run_id, **params)
+    return db.each_row(_LISTED, rest, run_id=run_id, **params)
 
 
 def questions(db: Db, ids: Sequence[int]) -> list[Question]:
