@@ -337,7 +337,7 @@ class ToolStats:
 
 @dataclass(frozen=True, slots=True)
 class Names:
-    """What a filter by agent or by tool can find, each in alphabetical order."""
+    """Suggestions for a filter by agent or by tool, each in alphabetical order."""
 
     agents: list[str]
     tools: list[str]

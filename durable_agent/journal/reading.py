@@ -146,7 +146,7 @@ class Reader(ABC):
         return calls.count(self._store, checked_filter(wanted, tenant), tenant, at_most)
 
     def names(self, *, tenant: Tenant = ...) -> Names:
-        """The agents that have runs, and the tools that they have called."""
+        """For suggestions: the agents of the newest 10,000 runs, and the tools that those have called."""
         check_ids(tenant=tenant)
         return self._store.read(filters.names, tenant)
 

@@ -9,6 +9,7 @@ from durable_agent import clock
 from durable_agent.checks import require
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.queries.search import without_case
 from durable_agent.journal.schema import labels
 from durable_agent.journal.storage.db import Db, among
 from durable_agent.records import Names
@@ -17,6 +18,8 @@ T = TypeVar("T")
 Condition = tuple[str, dict[str, Any]]
 """SQL, in which `r` is the run, and its parameters."""
 
+_RUNS_FOR_NAMES = 10_000
+"""Pages ask for the names at every visit, so not all runs are read."""
 _EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 
@@ -50,13 +53,13 @@ def between(time: str, since: datetime | None, until: datetime | None) -> Iterat
 def of_runs(db: Db, tenant: Tenant, agent: str | None, thread_id: str | None) -> Iterator[Condition]:
     yield lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
     if agent is not None:
-        yield one_of("r.agent", _meant(db, agent, ("r.agent = :agent", {"agent": agent}), agents, tenant))
+        yield one_of("r.agent", _meant(db, agent, ("r.agent = :agent", {"agent": agent}), _agents, tenant))
     if thread_id is not None:
         yield "r.thread_id = :thread_id", {"thread_id": thread_id}
 
 
 def tools_meant(db: Db, typed: str, tenant: Tenant) -> list[str]:
-    return _meant(db, typed, has_called([typed]), _tools, tenant)
+    return _meant(db, typed, has_called([typed]), _tools, tenant) or [typed]  # A pruned run may have called it.
 
 
 def has_called(tools: list[str]) -> Condition:
@@ -84,12 +87,13 @@ def newest_runs(count: int, tenant: Tenant, column: str) -> str:
 
 
 def names(db: Db, tenant: Tenant) -> Names:
-    found = _distinct(db, "agent, tools", tenant)
+    newest = newest_runs(_RUNS_FOR_NAMES, tenant, "agent, tools")
+    found = db.all(f"SELECT DISTINCT agent, tools FROM ({newest}) newest", **lookups.bind_tenant(tenant))
     tools = {tool for _, marks in found for tool in labels.tools_in(marks)}
     return Names(sorted({agent for agent, _ in found if agent}), sorted(tools))
 
 
-def agents(db: Db, tenant: Tenant) -> set[str]:
+def _agents(db: Db, tenant: Tenant) -> set[str]:
     return {agent for (agent,) in _distinct(db, "agent", tenant) if agent}
 
 
@@ -97,8 +101,8 @@ def _tools(db: Db, tenant: Tenant) -> set[str]:
     return {tool for (marks,) in _distinct(db, "tools", tenant) for tool in labels.tools_in(marks)}
 
 
-def _distinct(db: Db, columns: str, tenant: Tenant) -> list[Any]:
-    sql = f"SELECT DISTINCT {columns} FROM runs WHERE {lookups.of_tenant(tenant)}"
+def _distinct(db: Db, column: str, tenant: Tenant) -> list[Any]:
+    sql = f"SELECT DISTINCT {column} FROM runs WHERE {lookups.of_tenant(tenant)}"
     return db.all(sql, **lookups.bind_tenant(tenant))
 
 
@@ -110,4 +114,4 @@ def _meant(db: Db, typed: str, has_it: Condition, known: Callable[[Db, Tenant], 
     where, params = all_of([has_it, (lookups.of_tenant(tenant), lookups.bind_tenant(tenant))])
     if db.one(f"SELECT 1 FROM runs r WHERE {where} LIMIT 1", **params):
         return [typed]
-    return [typed, *(name for name in known(db, tenant) if labels.fold(name) == labels.fold(typed))]
+    return [name for name in known(db, tenant) if without_case(name) == without_case(typed.strip())]

@@ -101,7 +101,9 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:
     if wanted.tool is not None:
         yield filters.has_called(filters.tools_meant(db, wanted.tool, tenant))
     if search := Search.of(wanted.search):
-        is_agent, agents = filters.one_of("agent", (name for name in filters.agents(db, tenant) if search.is_in(name)))
+        is_agent, agents = filters.one_of(
+            "agent", (name for name in filters.names(db, tenant).agents if search.is_in(name))
+        )
         pattern = _containing(labels.fold(str(wanted.search)))
         yield f"search LIKE :search ESCAPE '!' OR {is_agent}", {"search": pattern, **agents}
     if wanted.before is not None:

@@ -6,12 +6,12 @@ of a call its readers are not shown.
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from durable_agent import credentials, transcript
 from durable_agent.checks import require
 from durable_agent.entries import CallEntry
-from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.rows import CALLS
 from durable_agent.text import storable
 
@@ -38,7 +38,7 @@ class Search:
         """None if nothing is searched for."""
         is_text = typed is None or (isinstance(typed, str) and len(typed) <= _MOST_CHARS)
         require(is_text, "search", f"a string of at most {_MOST_CHARS:,} characters", typed)
-        words = labels.fold(typed or "").split()
+        words = storable(without_case(typed or "")).split()
         return cls(words) if words else None
 
     def finds(self, call: CallEntry) -> bool:
@@ -55,7 +55,7 @@ class Search:
     def is_in(self, *texts: str | None) -> bool:
         text = "\0".join(filter(None, texts))  # No search has a NUL, so no match spans two texts.
         for _ in range(_MOST_NESTING):
-            folded = labels.without_case(text)
+            folded = without_case(text)
             has_plain_part = self._plain.search(folded)
             if has_plain_part and self._pattern.search(folded):
                 return True
@@ -65,6 +65,13 @@ class Search:
             if not count:
                 break
         return False
+
+
+def without_case(text: str) -> str:
+    """An accent counts the same whether or not it is a character of its own, and Turkish i's count as "i"."""
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
 
 
 def _shown_arguments(call: CallEntry) -> Iterator[str]:

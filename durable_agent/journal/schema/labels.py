@@ -2,7 +2,6 @@
 
 import functools
 import json
-import unicodedata
 from collections.abc import Iterable
 
 from durable_agent.entries import CallEntry, PromptEntry
@@ -24,14 +23,7 @@ def searched(run_id: str, thread_id: str | None, metadata: str, title: str) -> s
 
 def fold(text: str) -> str:
     """Done here, because SQLite knows the case of ASCII letters only, and PostgreSQL goes by its locale."""
-    return storable(without_case(_one_line(text)))
-
-
-def without_case(text: str) -> str:
-    """An accent counts the same whether or not it is a character of its own, and Turkish i's count as "i"."""
-    if text.isascii():
-        return text.lower()
-    return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
+    return storable(_one_line(text).casefold())
 
 
 def with_tools(known: str | None, calls: Iterable[CallEntry]) -> str:
