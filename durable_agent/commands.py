@@ -7,7 +7,6 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from durable_agent import wording
 from durable_agent.records import DECISIONS, Decision, Question, Reason, Wait
 
 Step = tuple[str, str]
@@ -22,8 +21,6 @@ EDITABLE: tuple[Reason, ...] = ("approval", "repeat")
 """The questions that can be approved with other arguments."""
 
 CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
-
-UNDO_STATES, FOUND, EXECUTOR, awaited = wording.UNDO_STATES, wording.FOUND, wording.EXECUTOR, wording.awaited
 
 
 def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:

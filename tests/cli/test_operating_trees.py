@@ -79,7 +79,7 @@ def test_sub_agents_question_shows_at_the_root_and_its_answer_leads_back_there(d
     assert [record["run"]["run_id"] for record in records] == ["top", middle, leaf]
     assert [record["usage"]["cost"] for record in records] == ["0.06", "0.04", "0.02"]
     assert "cost     $0.06" in do("show", "top").stdout
-    assert "<dd>$0.0600</dd>" in client.get("run?id=top").text
+    assert "<dd>$0.06</dd>" in client.get("run?id=top").text
 
 
 @sqlite
