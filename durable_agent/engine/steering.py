@@ -10,7 +10,7 @@ from durable_agent.journal.schema.rows import RUNS
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import cancellations, entries, messages
+from durable_agent.journal.transitions import entries, messages
 
 _REPORT_CHARS = 8000
 
@@ -32,10 +32,9 @@ async def read_messages(setting: Setting) -> list[PromptEntry]:
 
 def outcome_of_failed(tx: Transaction, child_id: str) -> Outcome | None:
     """None unless a message is unread. Otherwise the child's failure would keep the model from ever reading it."""
-    if not ((child := tx.get(RUNS, child_id)) and child.unread and child.status == "failed"):
-        return None
-    cancellations.cancel(tx, child_id, ...)
-    return outcome_of_cancelled(tx, child_id)
+    child = tx.get(RUNS, child_id)
+    is_stopped = child and child.unread and child.status == "failed" and messages.stop_child(tx, child)
+    return outcome_of_cancelled(tx, child_id) if is_stopped else None
 
 
 def outcome_of_cancelled(tx: Transaction, child_id: str) -> Outcome:

@@ -283,6 +283,26 @@ def test_message_is_read_although_a_child_keeps_failing(journal):
     assert "[permanent]" in model.heard()[0]
 
 
+def test_failed_child_is_not_passed_over_while_it_holds_a_doubt(journal):
+    gateway, model = Gateway(), until_told_to_stop(call("job"))
+    refund, deployed = gateway.refund_tool(after=[TimeoutError()]), []
+
+    @workflow
+    async def job(flow):
+        if deployed:
+            raise KeyError("a bug")
+        await flow.call("refund", refund, order_id="A", amount=80)
+
+    [doubt] = stopped(SideEffectRetryBlockedError, journal, model, job.as_tool()).pending
+    deployed.append("v2")
+    journal.send("run", "STOP")
+
+    stopped(KeyError, journal, model, job.as_tool())
+    assert len(model.requests) == 1
+    journal.resolve(doubt.id, "done", result="RF-1")
+    assert (go(journal, model, job.as_tool()).output, "RF-1" in model.heard()[0]) == ("stopped", True)
+
+
 @pytest.mark.parametrize("first", ["retry", "message"])
 def test_other_run_does_not_send_a_call_that_a_message_has_stopped(journal, first):
     gateway = Gateway()

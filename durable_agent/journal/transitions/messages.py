@@ -9,7 +9,7 @@ import json
 
 from durable_agent import actions, policy, transcript
 from durable_agent.entries import CallEntry, PromptEntry
-from durable_agent.errors import RunConflictError
+from durable_agent.errors import CodeChangedError, RunConflictError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import MESSAGES, OPEN_CALLS, Run
 from durable_agent.journal.storage.transaction import Transaction
@@ -70,6 +70,19 @@ def has_come_during(tx: Transaction, tenure: Tenure) -> bool:
     return bool(run.unread and not run.parent_run_id and tx.find(MESSAGES, run.run_id)[-1].seq > tenure.since)
 
 
+def stop_child(tx: Transaction, child: Run) -> bool:
+    """Cancel it, unless it holds a doubt. The root's model would go on, and might ask for that effect again."""
+
+    def holds_doubt(run: Run) -> bool:
+        begun = [str(call.effect) for call in tx.find(OPEN_CALLS, run.run_id) if call.effect and call.attempts]
+        return any(tx.each(begun, lambda key: effects.load(tx, key).unsettled))
+
+    if any(tx.each((run for run in family.tree(tx, child) if not run.is_over), holds_doubt)):
+        return False
+    cancellations.cancel(tx, child.run_id, ...)
+    return True
+
+
 def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
     """For a run that has no open call: add its unread messages to its history, and return them.
 
@@ -79,7 +92,11 @@ def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
     if not run.unread:
         return []
     if run.parent_run_id:
-        cancellations.cancel(tx, run.run_id, ...)
+        if not stop_child(tx, run):
+            raise CodeChangedError(
+                f"Run {run.run_id!r} has an effect in doubt that its code no longer reaches, and a message cannot be "
+                "read before that is settled. Resume it with code that reaches all of its steps, or cancel it."
+            )
         return None
     tx.update(run, unread=0)
     unread = tx.find(MESSAGES, run.run_id)[-run.unread :]
