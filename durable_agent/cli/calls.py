@@ -58,7 +58,10 @@ def calls(
         if listed:
             _print_calls(listed, step_rows(journal, listed, full=full))
         else:
-            say(unknown_tenant(journal, tenant) or "No call matches. Runs that were pruned or erased are not searched.")
+            unsearched = (
+                "Of pruned runs only the calls that keep a key or a doubt are searched, and of erased runs none."
+            )
+            say(unknown_tenant(journal, tenant) or f"No call matches. {unsearched}")
     if len(found) > limit:
         last = f"{listed[-1].run_id}:{listed[-1].seq}"
         page = ["--limit", limit, "--before", last, *["--full"] * full, *["--json"] * as_json]

@@ -56,6 +56,8 @@ def of_runs(db: Db, tenant: Tenant, agent: str | None, thread_id: str | None) ->
         yield one_of("r.agent", _meant(db, agent, ("r.agent = :agent", {"agent": agent}), _agents, tenant))
     if thread_id is not None:
         yield "r.thread_id = :thread_id", {"thread_id": thread_id}
+        if tenant is not ...:  # The index of threads is by their key, which includes the tenant.
+            yield "r.thread_key = :thread_key", {"thread_key": lookups.thread_key(tenant, thread_id)}
 
 
 def tools_meant(db: Db, typed: str, tenant: Tenant) -> list[str]:
