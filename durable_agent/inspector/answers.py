@@ -19,7 +19,8 @@ def question(visit: Visit, refusal: str | None = None, status: int = 200, *, rep
 def answer(visit: Visit) -> Response:
     number, form, tenant = _id(visit), visit.form, visit.user.tenant
     decision: Any = form.get("decision")
-    earlier = visit.journal.evidence(number, tenant=tenant)
+    # Not the visit's own cards, which would then show the answered question from what was read before.
+    card, shown = cards.Cards(visit.journal, tenant).read(number), form.get("version")
     try:
         visit.journal.resolve(
             number,
@@ -29,16 +30,16 @@ def answer(visit: Visit) -> Response:
             message=form.get("message") or None,
             note=form.get("note") or None,
             by=visit.user.name,
-            version=form.get("version") or None,
+            version=card.question_version(shown) if shown else None,
             tenant=tenant,
         )
     except DecisionError as error:
         return question(visit, str(error), 409)
     except InvalidInputError as error:
         # The form that comes back is for the present version, so this is the last chance to mention a change.
-        has_changed = form.get("version") not in (None, earlier.question.version)
+        has_changed = shown not in (None, card.version)
         return question(visit, str(error) + " The question has also changed, so read it again." * has_changed, 400)
-    if earlier.decision and (form.get("message") or form.get("note")):
+    if card.evidence.decision and (form.get("message") or form.get("note")):
         return question(visit, status=409, repeated=True)
     if "in-place" in form:  # The script takes the answered card from this page.
         return question(visit)

@@ -201,9 +201,7 @@ def test_unknown_price_stays_unknown_and_cannot_slip_past_a_limit(journal):
     assert [entry.usage.cost for entry in journal.timeline("run") if entry.usage] == [None, Decimal("0.1")]
 
 
-@pytest.mark.parametrize(
-    ("first", "shown", "total"), [("0.0000001", "$0.2500001", "0.2500001"), (None, "unknown", None)]
-)
+@pytest.mark.parametrize(("first", "shown", "total"), [("0.0000001", "$0.25", "0.2500001"), (None, "unknown", None)])
 def test_show_gives_usage_and_cost(journal_url, first, shown, total):
     run(journal_url, [read], *priced(first, "0.25"))
     command = ["show", "run", "--journal", journal_url]

@@ -120,3 +120,25 @@ def test_question_that_is_too_long_to_list_is_left_out(journal):
     short, long = refund_of(journal, "A"), approval(journal, call("refund", order_id="x" * 6000, amount=1))
     listed = mounted(journal).get("several?all=1").text
     assert f'name="q{short.id}"' in listed and f'name="q{long.id}"' not in listed and "too long" in listed
+
+
+def test_answer_is_refused_if_the_user_has_written_since_the_question_was_shown(journal):
+    question = refund_of(journal, "A", thread_id="chat")
+    with mounted(journal) as client:
+
+        def listed():
+            page = client.get("several", params={"all": "1"}).text
+            return re.search(rf'name="q{question.id}" value="([^"]+)"', page)[1]
+
+        def confirm(version):
+            form = {f"q{question.id}": version, "decision-approval": "approve"}
+            return outcomes(client.post("answer-several", data=form, headers=OWN_PAGE).text)
+
+        shown = listed()
+        run(journal, run_id="later", thread_id="chat", prompt="STOP, do not refund")
+        form = {"decision": "approve", "version": shown}
+        alone = client.post("answer", params={"id": question.id}, data=form, headers=OWN_PAGE)
+
+        assert (alone.status_code, "has written again" in alone.text) == (409, True)
+        assert (confirm(shown), journal.pending()) == ({question.id: "refused"}, [question])
+        assert confirm(listed()) == {question.id: "recorded"}

@@ -24,7 +24,7 @@ def effects(url, columns):
 
 
 def refunds(url):
-    return [row[1:] for row in select(url, ON_POSTGRES if "://" in url else ON_SQLITE)]
+    return [row[1:5] for row in select(url, ON_POSTGRES if "://" in url else ON_SQLITE)]
 
 
 def take_back(order_id: str) -> str:
