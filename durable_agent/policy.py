@@ -209,37 +209,30 @@ class ProcessDied:
     """Otherwise it is only out of touch, and its deadline has passed."""
 
 
-@dataclass(frozen=True, slots=True)
 class NotFound:
     """`recover` has found no trace of the effect, after the time that a request may need to arrive."""
 
 
-@dataclass(frozen=True, slots=True)
 class Voided:
     """A void receipt is in the place of the attempt's own, so the attempt has not committed and never can."""
 
 
-@dataclass(frozen=True, slots=True)
 class AnsweredDone:
     pass
 
 
-@dataclass(frozen=True, slots=True)
 class AnsweredRetry:
     pass
 
 
-@dataclass(frozen=True, slots=True)
 class AnsweredSkip:
     pass
 
 
-@dataclass(frozen=True, slots=True)
 class AnsweredAbandon:
     pass
 
 
-@dataclass(frozen=True, slots=True)
 class Released:
     """An operator lets the effect be done again."""
 

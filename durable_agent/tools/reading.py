@@ -9,7 +9,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
@@ -38,6 +38,11 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else None
+
+
+def is_root_model(value: Any) -> bool:
+    """Importing `RootModel` for an `isinstance` would build a model, and slow down the start of every process."""
+    return isinstance(value, BaseModel) and value.__pydantic_root_model__
 
 
 def is_plain(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
@@ -117,7 +122,7 @@ class _Reader:
         """`fixed` is None for a value that was sent, True for a constant default and False for a generated one."""
         if fixed is None and type(value) in SCALARS:
             return value
-        if isinstance(value, RootModel):
+        if is_root_model(value):
             return self.value(value.root, getattr(again, "root", None), sent, path, fixed)
         if (parts := None if type(value) in SCALARS else parts_of(value)) is None:
             data = self._leaf(value)

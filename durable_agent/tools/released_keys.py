@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from durable_agent import forms
-from durable_agent.tools.reading import ABSENT, SCALARS, Sparse, parts_of, plain
+from durable_agent.tools.reading import ABSENT, SCALARS, Sparse, is_root_model, parts_of, plain
 
 
 def of_arguments(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
@@ -52,7 +52,7 @@ class _Guess(NamedTuple):
     def form(self, value: Any, sent: Any) -> str:
         if type(value) in SCALARS:
             return forms.exact(value)
-        if isinstance(value, RootModel):
+        if is_root_model(value):
             return self.form(value.root, sent)
         if isinstance(value, bytes | bytearray):
             return forms.sized("b", value.hex())

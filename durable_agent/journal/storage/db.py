@@ -25,7 +25,7 @@ Lock = tuple[str, Any]
 Wanted = Mapping[Lookup[Any], Sequence[Any]]
 Assumed = Mapping[Lookup[Any], Mapping[Any, int]]
 """For each value of a lookup, the version of the head row that it finds, or 0 if it finds nothing."""
-Changes = Sequence[tuple[Shape, Sequence[Values]]]
+Changes = Sequence[tuple[Shape, Iterable[list[Any]]]]
 
 
 class Loaded(NamedTuple):

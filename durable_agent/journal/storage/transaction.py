@@ -204,12 +204,12 @@ class Transaction:
         for change in self._log:
             first_changes.setdefault(change[1], change)
         self._touched += first_changes.values()
-        changes: defaultdict[Shape, list[list[Any]]] = defaultdict(list)
+        changes: defaultdict[Shape, list[tuple[Any, ...]]] = defaultdict(list)
         has_new_head: dict[Group, bool] = {}
         for group, key, old in first_changes.values():
             if (new := group.rows[key]) != old:
                 shape = key[0].shape(old, new)
-                changes[shape].append(shape.encode(new or old))
+                changes[shape].append(new or old)
                 has_new_head[group] = has_new_head.get(group) or key == group.head
         for group, is_written in has_new_head.items():
             # Writing a head raises its version, which tells its owner that what it remembers is old. Nobody else
@@ -217,9 +217,9 @@ class Transaction:
             head = group.rows[group.head]
             if not is_written and head.owner != self.owner:
                 shape, is_written = group.head[0].shape(head, head), True
-                changes[shape].append(shape.encode(head))
+                changes[shape].append(head)
             group.version += is_written
-        ordered = [(shape, changes[shape]) for shape in sorted(changes, key=_BY_VERB)]
+        ordered = [(shape, map(shape.encode, changes[shape])) for shape in sorted(changes, key=_BY_VERB)]
         self._link.save(_locks_for(self._assumed), self._assumed, ordered)
 
     def remember(self) -> None:

@@ -18,7 +18,7 @@ from durable_agent.journal.storage.sqlite.locks import Locks
 
 """What `schema.create` says to SQLite. `python -m durable_agent.journal.schema.tables` writes it."""
 # Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
-_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 400"
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
 # A resume reads each page once, and a page of fresh memory costs more than reading it again. Changed pages may
 # outgrow the cache, so that a large commit does not write them twice.
 # The log grows for as long as a reader holds an old snapshot, and without a limit it would keep that size.
