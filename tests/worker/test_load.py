@@ -503,6 +503,7 @@ async def test_news_for_one_sub_agent_writes_no_row_for_those_that_wait_on(journ
 
     def counting(save):
         def count_and_save(self, locks, assumed, changes):
+            changes = [(shape, list(rows)) for shape, rows in changes]
             written.extend(len(rows) for _, rows in changes)
             save(self, locks, assumed, changes)
 
