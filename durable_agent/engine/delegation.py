@@ -57,7 +57,7 @@ def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Too
     run = partial(_run_child, made.name, driver, prompt_for)
     made.function, made.delegation = (
         refuse,
-        Delegation(run, acts, driver.thread_tool, driver.model is not None, driver.recall),
+        Delegation(run, acts, driver.thread_tool, driver.model is not None, driver),
     )
     return made
 

@@ -73,29 +73,13 @@ async def _execute(session: Session, spec: RunSpec, driver: Driver, standing: St
         if not (session.listener and session.listener.after):
             await session.replay_events()
         budget = Budget(spec.run_id, driver.limits, claim, standing.above, driver.model)
-        root = spec.parent.root_run_id if spec.parent else spec.run_id
         async with standing.open_deps() as deps:
             if deps is not None:
                 credentials.remember_deps(deps)
             if deps is not None and not claim.had_deps and not spec.parent:
                 # A write that waits for a lock is overtaken by later ones, and this must come before any effect.
                 await session.write(runs.note_deps, spec.run_id)
-            setting = Setting(
-                session=session,
-                tenure=claim.tenure,
-                tools=driver.tools,
-                thread_id=claim.thread_id,
-                tenant=spec.tenant,
-                metadata=claim.metadata,
-                deps=deps,
-                had_deps=claim.had_deps,
-                budget=budget,
-                place=Place(spec.tenant, claim.thread_id, root, claim.has_format_1),
-                unseen=list(claim.unseen),
-                imported=imported.calls_of(claim),
-                restored=claim.restored,
-                has_model=driver.model is not None or spec.is_guarded,
-            )
+            setting = setting_for(session, spec, driver, claim, budget, deps)
             with (
                 ancestry.holding(session.store, spec.run_id),
                 observing.RunWatch(spec.agent, driver.model, setting, claim),
@@ -114,6 +98,27 @@ async def _execute(session: Session, spec: RunSpec, driver: Driver, standing: St
             if is_to_be_undone and isinstance(error, RunCancelledError):
                 return None
         raise
+
+
+def setting_for(session: Session, spec: RunSpec, driver: Driver, claim: Claim, budget: Budget, deps: Any) -> Setting:
+    assert claim.tenure
+    root = spec.parent.root_run_id if spec.parent else spec.run_id
+    return Setting(
+        session=session,
+        tenure=claim.tenure,
+        tools=driver.tools,
+        thread_id=claim.thread_id,
+        tenant=spec.tenant,
+        metadata=claim.metadata,
+        deps=deps,
+        had_deps=claim.had_deps,
+        budget=budget,
+        place=Place(spec.tenant, claim.thread_id, root, claim.has_format_1),
+        unseen=list(claim.unseen),
+        imported=imported.calls_of(claim),
+        restored=claim.restored,
+        has_model=driver.model is not None or spec.is_guarded,
+    )
 
 
 def _is_passing(error: BaseException) -> bool:

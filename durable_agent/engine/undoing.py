@@ -110,7 +110,7 @@ class Undoing:
             if parent and parent.delegation:
                 # No claim has this epoch, so nothing could be written under it.
                 setting = replace(self._setting, tenure=Tenure(call.run_id, -1))
-                recall = partial(parent.delegation.recall, setting, self._entries[call.run_id])
+                recall = partial(parent.delegation.driver.recall, setting, self._entries[call.run_id])
                 self._tools[call.run_id] = await self._execution.aside(recall, self._block)
             else:
                 self._unreached.add(call.run_id)

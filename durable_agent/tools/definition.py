@@ -168,8 +168,8 @@ class Delegation(NamedTuple):
     thread_tool: str | None
     takes_prompt: bool
     """It is an agent's, and not a workflow's."""
-    recall: Callable[..., Awaitable[Mapping[int, "Tool[..., Any]"]]]
-    """`Driver.recall` of the child's driver."""
+    driver: Any
+    """The child's `Driver`."""
 
 
 class Tool(Generic[P, R]):

@@ -335,6 +335,11 @@ class Worker:
             await call_hook(journal.close, None)
 
 
+def agents_of(worker: Worker) -> list[Runnable[Any]]:
+    """For the command line, which can be given a worker in place of its agents."""
+    return list(worker._agents.values())
+
+
 def _name_of(agent: Runnable[Any]) -> str:
     if agent.name is None:
         raise InvalidInputError(

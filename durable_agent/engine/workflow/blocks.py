@@ -73,7 +73,7 @@ class Blocks:
         return found[1] if found and found[0] is self else None  # A child workflow is not in its parent's blocks.
 
     def note_reached(self, call: CallEntry, block: Block | None) -> None:
-        if call.undo == "undone" and not (self._execution.only_recalls or (block and block.failed())):
+        if call.undo == "undone" and not (self._execution.accepts_undone or (block and block.failed())):
             raise CodeChangedError(
                 f"Step {call.step!r} of run {call.run_id!r} has been undone, but is no longer inside the "
                 "undo_on_failure block that undid it, so its result would be taken for true. Put the block back "

@@ -81,31 +81,40 @@ class WorkflowDriver(Driver):
         steps = Steps(setting.tenure.run_id, entries, is_nested=False)
         execution = Execution(setting, steps, only_recalls=True)
         wanted = [call for call in steps.unreached() if (call.effect or call.child) and not call.is_engines]
-
-        async def body() -> None:
-            await self._body(execution, self._values(setting.tenure.run_id, entries))
-
-        async def replay() -> None:
-            function = asyncio.create_task(caught(body()))
-            function.add_done_callback(lambda _: execution.is_held.set())
-            try:
-                await execution.is_held.wait()
-                await execution.let_branches_run(steps.have_been_reached(wanted))
-            finally:
-                function.cancel()
-
         try:
             if wanted:
-                await execution.run(replay)
+                await self.retrace(execution, entries, wanted)
         except Exception as error:
             # The run may have been cancelled for this very error. The tools that it has shown so far still count.
             if not execution.has_failed_with(error):
                 raise
-        finally:
-            await execution.close()
         if not all(map(steps.is_reached, wanted)):
             setting.require_deps("its workflow")
         return {seq: made for seq, call in steps.calls.items() if (made := steps.tool_of(call))}
+
+    async def retrace(self, execution: Execution, entries: list[Entry], wanted: list[CallEntry]) -> list[Any]:
+        """Run the function in an execution that only recalls, until it has reached the `wanted` steps or cannot.
+
+        Returns a list that holds what the function returned or raised, or an empty one if it had further to go.
+        """
+
+        async def body() -> Any:
+            return await self._body(execution, self._values(execution.setting.tenure.run_id, entries))
+
+        async def replay() -> list[Any]:
+            function = asyncio.create_task(caught(body()))
+            function.add_done_callback(lambda _: execution.is_held.set())
+            try:
+                await execution.is_held.wait()
+                await execution.let_branches_run(execution.steps.have_been_reached(wanted))
+                return [function.result()] if function.done() else []
+            finally:
+                function.cancel()
+
+        try:
+            return await execution.run(replay)
+        finally:
+            await execution.close()
 
     def _values(self, run_id: str, entries: list[Entry]) -> dict[str, Any]:
         _, hidden = transcript.workflow_arguments(entries[0])

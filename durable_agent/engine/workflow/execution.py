@@ -55,6 +55,8 @@ class Execution:
         `secrets` are those among the workflow's own arguments.
         """
         self.only_recalls = only_recalls
+        self.accepts_undone = only_recalls
+        """A replay that only seeks the tools for an undoing goes past steps which that has undone already."""
         self.is_held = asyncio.Event()
         """Set once some branch of the function can get no further in such an execution."""
         self.setting, self.steps, self._secrets = setting, steps, secrets
