@@ -43,9 +43,21 @@ def upgrade() -> None:
     op.add_column("work", sa.Column("receipt", sa.Text()))
     op.add_column("questions", sa.Column("covers", sa.Text()))
     op.add_column("waits", sa.Column("root_run_id", sa.Text()))
+    op.add_column("runs", sa.Column("forked_from", sa.Text()))
+    op.add_column("runs", sa.Column("forked_at", sa.Integer()))
+    op.add_column("runs", sa.Column("lineage", sa.Text()))
     for table in ("runs", "work"):
         op.add_column(table, sa.Column("version", sa.BigInteger(), server_default=sa.text("1"), nullable=False))
     op.execute("ALTER TABLE runs DROP COLUMN progress")
+    op.create_table(
+        "unshared_calls",
+        sa.Column("run_id", sa.Text(), primary_key=True),
+        sa.Column("call_run_id", sa.Text(), primary_key=True),
+        sa.Column("call_seq", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("tool", sa.Text(), nullable=False),
+        _count("waived"),
+        sqlite_with_rowid=False,
+    )
     op.create_table(
         "attempts",
         sa.Column("run_id", sa.Text(), primary_key=True),
@@ -92,6 +104,8 @@ def upgrade() -> None:
     _partial_index("runs_due_at_once", "runs", "due_at", "due_at_once = 1 AND due_at IS NOT NULL")
     _partial_index("runs_held_in_thread", "runs", "thread_key", "thread_key IS NOT NULL AND owner IS NOT NULL")
     _partial_index("runs_stranded", "runs", "id", "stranded = 1")
+    _partial_index("runs_by_lineage", "runs", "lineage, root_run_id", "lineage IS NOT NULL")
+    _partial_index("runs_forked_in_thread", "runs", "thread_key", "lineage = run_id")
     is_open = "thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1)"
     _partial_index("runs_open_in_thread", "runs", "thread_key, root_run_id, status", is_open)
     is_at_top = "thread_key IS NOT NULL AND root_run_id IS NULL"

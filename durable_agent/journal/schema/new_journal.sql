@@ -136,9 +136,21 @@ CREATE TABLE runs (
 	asleep INTEGER DEFAULT 0 NOT NULL,
 	undoing INTEGER DEFAULT 0 NOT NULL,
 	unread INTEGER DEFAULT 0 NOT NULL,
+	forked_from TEXT,
+	forked_at INTEGER,
+	lineage TEXT,
 	version BIGINT DEFAULT 1 NOT NULL,
 	PRIMARY KEY (id)
 );
+CREATE TABLE unshared_calls (
+	run_id TEXT NOT NULL,
+	call_run_id TEXT NOT NULL,
+	call_seq INTEGER NOT NULL,
+	tool TEXT NOT NULL,
+	waived INTEGER DEFAULT 0 NOT NULL,
+	PRIMARY KEY (run_id, call_run_id, call_seq)
+)
+ WITHOUT ROWID;
 CREATE TABLE waiters (
 	run_id TEXT NOT NULL,
 	seq INTEGER NOT NULL,
@@ -197,12 +209,14 @@ CREATE INDEX questions_to_announce ON questions (id) WHERE decision IS NULL AND 
 CREATE INDEX releases_by_run ON releases (run_id);
 CREATE INDEX runs_at_top_of_thread ON runs (thread_key, root_run_id, id) WHERE thread_key IS NOT NULL AND root_run_id IS NULL;
 CREATE INDEX runs_by_due_at ON runs (due_at, id) WHERE due_at IS NOT NULL;
+CREATE INDEX runs_by_lineage ON runs (lineage, root_run_id) WHERE lineage IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent_run_id) WHERE parent_run_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_run_id ON runs (run_id);
 CREATE INDEX runs_by_status ON runs (status, id, tenant, removed);
 CREATE INDEX runs_by_thread ON runs (thread_key, id) WHERE thread_key IS NOT NULL;
 CREATE INDEX runs_due_at_once ON runs (due_at) WHERE due_at_once = 1 AND due_at IS NOT NULL;
 CREATE INDEX runs_due_by_tenant ON runs (tenant, due_at, id) WHERE due_at IS NOT NULL;
+CREATE INDEX runs_forked_in_thread ON runs (thread_key) WHERE lineage = run_id;
 CREATE INDEX runs_held_in_thread ON runs (thread_key) WHERE thread_key IS NOT NULL AND owner IS NOT NULL;
 CREATE INDEX runs_open_in_thread ON runs (thread_key, root_run_id, status) WHERE thread_key IS NOT NULL AND (status <> 'completed' OR has_unknown = 1);
 CREATE INDEX runs_stranded ON runs (id) WHERE stranded = 1;

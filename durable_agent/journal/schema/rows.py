@@ -47,6 +47,9 @@ class Run(NamedTuple):
     undoing: int = 0
     unread: int = 0
     removed: Literal["pruned", "erased"] | None = None
+    forked_from: str | None = None
+    forked_at: int | None = None
+    lineage: str | None = None
 
     @property
     def root(self) -> str:
@@ -215,6 +218,18 @@ class Delivery(NamedTuple):
     """A result that has moved to a sub-agent is "passed-on". Its row stays, so that a repeat is refused."""
 
 
+class UnsharedCall(NamedTuple):
+    run_id: str
+    call_run_id: str
+    call_seq: int
+    tool: str
+    waived: int = 0
+
+    @property
+    def ref(self) -> CallRef:
+        return CallRef(self.call_run_id, self.call_seq)
+
+
 class ReleaseRow(NamedTuple):
     run_id: str
     seq: int
@@ -256,11 +271,12 @@ QUESTIONS = Table(
 WAITERS = Table("waiters", "waiter", Waiter, (*_PLACE, "question_id"), head=RUNS)
 WAITS = Table("waits", "wait", WaitRow, _PLACE, head=RUNS, content=("result",))
 DELIVERIES = Table("deliveries", "d", Delivery, ("run_id", "name"), head=RUNS, content=("result",))
+UNSHARED = Table("unshared_calls", "u", UnsharedCall, ("run_id", "call_run_id", "call_seq"), head=RUNS)
 RELEASES = Table("releases", "x", ReleaseRow, (*_PLACE, "idempotency_key"), head=RUNS, content=("note",))
 
 _TABLES: tuple[Table[Any], ...] = (
     *(RUNS, EFFECTS, PROMPTS, REPLIES, NOTES, CALLS, ATTEMPTS),
-    *(QUESTIONS, WAITERS, WAITS, DELIVERIES, RELEASES),
+    *(QUESTIONS, WAITERS, WAITS, DELIVERIES, UNSHARED, RELEASES),
 )
 TABLE_OF = {table.row: table for table in _TABLES}
 ENTRIES: Source[Entry] = one_of({"prompt": PROMPTS, "model": REPLIES, "tool": CALLS}, NOTES)
@@ -282,6 +298,17 @@ THREAD_HISTORY = Lookup(
     test=lambda run: not run.removed and run.kind == "agent",
     limit=1,
     locked="thread",
+)
+LINEAGE = Lookup(RUNS, "lineage", where="r.root_run_id IS NULL", test=lambda run: not run.root_run_id, locked="lineage")
+UNSHARED_OF_RUN = Lookup(UNSHARED, "run_id")
+PROMPTS_OF_RUN = Lookup(PROMPTS, "run_id", where="e.kind = 'prompt'")
+REPLIES_OF_RUN = Lookup(REPLIES, "run_id", where="e.kind = 'model'")
+CALLS_OF_RUN = Lookup(CALLS, "run_id", where="e.kind = 'tool'")
+HISTORY_NOTES = Lookup(
+    NOTES,
+    "run_id",
+    where="e.kind IN ('compaction', 'omission')",
+    test=lambda note: note.kind in ("compaction", "omission"),
 )
 EFFECTS_BY_MARK = Lookup(EFFECTS, "mark", locked="mark")
 SOME_EFFECTS_BY_MARK = Lookup(EFFECTS, "mark", locked="mark", limit=100)

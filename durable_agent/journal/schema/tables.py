@@ -77,6 +77,9 @@ runs = Table(
     _count("asleep"),  # Whether its parent may pass it over until it is due. See `transitions/family.py`.
     _count("undoing"),  # It is cancelled, and executes only to undo its effects. See `transitions/undoing.py`.
     _count("unread"),  # The messages that its root's model has not read. See `transitions/messages.py`.
+    _text("forked_from"),  # With the next, the entry up to which a fork shares another run's history.
+    Column("forked_at", Integer),
+    _text("lineage"),  # The first original, in its tree and in those of all its forks. See `transitions/lineage.py`.
     _version(),
     Index("runs_by_run_id", "run_id", unique=True),
     Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
@@ -101,6 +104,8 @@ runs = Table(
         where="thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)",
     ),
     _index("runs_stranded", "id", where="stranded = 1"),
+    _index("runs_by_lineage", "lineage", "root_run_id", where="lineage IS NOT NULL"),
+    _index("runs_forked_in_thread", "thread_key", where="lineage = run_id"),
     _index(
         "runs_open_in_thread",
         "thread_key",
@@ -282,6 +287,18 @@ deliveries = Table(
     _text("delivered_at", required=True),
     _text("format"),
     _text("result"),
+)
+
+# For each root run of a lineage, the side effects that the others have attempted and that its own history lacks.
+unshared_calls = Table(
+    "unshared_calls",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("call_run_id", Text, primary_key=True),
+    Column("call_seq", Integer, primary_key=True, autoincrement=False),
+    _text("tool", required=True),
+    _count("waived"),  # Like that of a call, but only for this run.
+    sqlite_with_rowid=False,
 )
 
 # The audit record of keys that an operator released. Pruning leaves it alone.
