@@ -86,6 +86,8 @@ class ReplyEntry(NamedTuple):
     cost: str | None = None
     estimated_tokens: int = 0
     duration_ms: int | None = None
+    origin: str | None = None
+    """The digest of what produced it. A reply without one has that of the reply before it."""
     run_id: str = ""
     seq: int = 0
     started_at: str | None = None

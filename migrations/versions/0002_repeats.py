@@ -37,6 +37,7 @@ def upgrade() -> None:
     for name in ("undo_facts", "undo", "undoes", "proposed", "approved_by"):
         op.add_column("entries", sa.Column(name, sa.Text()))
     op.add_column("entries", sa.Column("confirmed_ms", sa.BigInteger()))
+    op.add_column("entries", sa.Column("origin", sa.Text()))
     op.add_column("work", sa.Column("mark", sa.BigInteger()))
     op.add_column("work", sa.Column("values_mark", sa.BigInteger()))
     op.add_column("work", sa.Column("traits", sa.Text()))
@@ -69,6 +70,12 @@ def upgrade() -> None:
         sa.Column("duration_ms", sa.BigInteger()),
         sqlite_with_rowid=False,
     )
+    op.create_table(
+        "origins",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("digest", sa.Text(), nullable=False),
+        *(sa.Column(name, sa.Text()) for name in ("model", "host", "instructions", "schemas", "content")),
+    )
 
     op.execute("""
         UPDATE runs SET has_unknown = 1 WHERE run_id IN (
@@ -97,6 +104,10 @@ def upgrade() -> None:
     _partial_index("calls_by_undo_near", "entries", "undo_near", "undo_near IS NOT NULL")
     is_unusual = "category <> 'ok' OR original_run_id IS NOT NULL OR kind = 'attempt-failed'"
     _partial_index("unusual_entries", "entries", "run_id", is_unusual)
+    _partial_index("replies_by_origin", "entries", "origin", "origin IS NOT NULL")
+    op.create_index("origins_by_digest", "origins", ["digest"])
+    for name in ("instructions", "schemas"):
+        _partial_index(f"origins_by_{name}", "origins", name, f"{name} IS NOT NULL")
     op.create_index("waits_in_tree", "waits", ["root_run_id", "name"])
     op.create_index("work_by_mark", "work", ["mark"])
     _partial_index("work_by_values_mark", "work", "values_mark", "values_mark IS NOT NULL")

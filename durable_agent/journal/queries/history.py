@@ -24,7 +24,9 @@ _ENDED_CALLS = CALLS.only(
     kind="tool",
 )
 """What a model's history, its digest, the budget and the run's result take from a call that a model made."""
-_NOT_CALLS = codec.one_of({"prompt": PROMPTS, "model": REPLIES}, NOTES, without=("run_id", "started_at", "duration_ms"))
+_NOT_CALLS = codec.one_of(
+    {"prompt": PROMPTS, "model": REPLIES}, NOTES, without=("run_id", "started_at", "duration_ms", "origin")
+)
 _UNSEEN = codec.joined(
     CALLS.only("run_id", "seq", "tool", "category", "content", "waiting"),
     RUNS.only("run_id", "root_run_id", "status", "owner"),

@@ -42,6 +42,7 @@ class Table(Generic[R]):
         where: str = "",
         is_open: Callable[[R], object] = lambda row: False,
         keeps_order: bool = False,
+        is_shared: bool = False,
     ) -> None:
         """
         Args:
@@ -50,10 +51,12 @@ class Table(Generic[R]):
             where: Which rows of the table are of this type, if it holds several.
             is_open: Whether a run that is being executed is likely to change the row again.
             keeps_order: The database numbers these rows, so they are inserted in the order in which they were made.
+            is_shared: The rows have no head and never change. See `Transaction.share`.
         """
         kind: Any = row
         self.name, self.alias, self.row, self.key, self.is_open = name, alias, row, key, is_open
         self.head: Table[Any] = head or self
+        self.is_shared = is_shared
         self.fields: tuple[str, ...] = kind._fields
         self.columns = tuple(columns.get(field, field) for field in self.fields)
         self.selected = [f"{alias}.{column}" for column in self.columns]

@@ -65,11 +65,22 @@ CREATE TABLE entries (
 	proposed TEXT,
 	approved_by TEXT,
 	confirmed_ms BIGINT,
+	origin TEXT,
 	PRIMARY KEY (run_id, seq)
 );
 CREATE TABLE journal_version (
 	version_num TEXT NOT NULL,
 	PRIMARY KEY (version_num)
+);
+CREATE TABLE origins (
+	id INTEGER NOT NULL,
+	digest TEXT NOT NULL,
+	model TEXT,
+	host TEXT,
+	instructions TEXT,
+	schemas TEXT,
+	content TEXT,
+	PRIMARY KEY (id)
 );
 CREATE TABLE questions (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
@@ -204,9 +215,13 @@ CREATE INDEX calls_by_undo_mark ON entries (undo_mark) WHERE undo_mark IS NOT NU
 CREATE INDEX calls_by_undo_near ON entries (undo_near) WHERE undo_near IS NOT NULL;
 CREATE UNIQUE INDEX one_open_question_per_call ON questions (run_id, seq) WHERE decision IS NULL;
 CREATE INDEX open_doubts ON questions (work) WHERE decision IS NULL AND reason = 'unknown-outcome';
+CREATE INDEX origins_by_digest ON origins (digest);
+CREATE INDEX origins_by_instructions ON origins (instructions) WHERE instructions IS NOT NULL;
+CREATE INDEX origins_by_schemas ON origins (schemas) WHERE schemas IS NOT NULL;
 CREATE INDEX questions_by_call ON questions (run_id, seq);
 CREATE INDEX questions_to_announce ON questions (id) WHERE decision IS NULL AND announced = 0;
 CREATE INDEX releases_by_run ON releases (run_id);
+CREATE INDEX replies_by_origin ON entries (origin) WHERE origin IS NOT NULL;
 CREATE INDEX runs_at_top_of_thread ON runs (thread_key, root_run_id, id) WHERE thread_key IS NOT NULL AND root_run_id IS NULL;
 CREATE INDEX runs_by_due_at ON runs (due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX runs_by_lineage ON runs (lineage, root_run_id) WHERE lineage IS NOT NULL;

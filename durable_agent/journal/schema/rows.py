@@ -241,6 +241,19 @@ class ReleaseRow(NamedTuple):
     released_at: str
 
 
+class TextRow(NamedTuple):
+    digest: str
+    content: str
+
+
+class OriginRow(NamedTuple):
+    digest: str
+    model: str
+    host: str | None
+    instructions: str
+    schemas: str
+
+
 _PLACE = ("run_id", "seq")
 RUNS = Table("runs", "r", Run, ("run_id",), content=("metadata", "title", "search", "error"), keeps_order=True)
 EFFECTS = Table("work", "w", EffectRow, ("key",), content=("why", "defaults", "traits"))
@@ -273,10 +286,13 @@ WAITS = Table("waits", "wait", WaitRow, _PLACE, head=RUNS, content=("result",))
 DELIVERIES = Table("deliveries", "d", Delivery, ("run_id", "name"), head=RUNS, content=("result",))
 UNSHARED = Table("unshared_calls", "u", UnsharedCall, ("run_id", "call_run_id", "call_seq"), head=RUNS)
 RELEASES = Table("releases", "x", ReleaseRow, (*_PLACE, "idempotency_key"), head=RUNS, content=("note",))
+TEXTS = Table("origins", "t", TextRow, ("digest",), content=("content",), is_shared=True)
+ORIGINS = Table("origins", "o", OriginRow, ("digest",), is_shared=True)
 
 _TABLES: tuple[Table[Any], ...] = (
     *(RUNS, EFFECTS, PROMPTS, REPLIES, NOTES, CALLS, ATTEMPTS),
     *(QUESTIONS, WAITERS, WAITS, DELIVERIES, UNSHARED, RELEASES),
+    *(TEXTS, ORIGINS),
 )
 TABLE_OF = {table.row: table for table in _TABLES}
 ENTRIES: Source[Entry] = one_of({"prompt": PROMPTS, "model": REPLIES, "tool": CALLS}, NOTES)

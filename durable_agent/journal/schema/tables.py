@@ -172,10 +172,31 @@ entries = Table(
     _text("approved_by"),  # Who last approved the call. Pruning removes the question, which says so too.
     # How long after `started_at` the call's own effect was known to have happened. A time would take more room.
     Column("confirmed_ms", BigInteger),
+    # What produced this reply and those after it. Only the first reply of an execution has one, and each change.
+    _text("origin"),
+    _index("replies_by_origin", "origin", where="origin IS NOT NULL"),
     _index("unusual_entries", "run_id", where=formats.IS_UNUSUAL),
     _index("calls_by_undo_mark", "undo_mark", where="undo_mark IS NOT NULL"),
     _index("calls_by_undo_near", "undo_near", where="undo_near IS NOT NULL"),
     _index("steps_by_end", "run_id", "end_seq", where="step IS NOT NULL"),
+)
+
+# What produced the replies. A row is either a text, or an origin, which names a model and two texts. All runs share
+# these rows, and find them by the hash of what they say. Two processes may store the same one at the same moment,
+# which a unique index would make one of them wait for, so a digest can occur twice.
+origins = Table(
+    "origins",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _text("digest", required=True),
+    _text("model"),
+    _text("host"),
+    _text("instructions"),  # With the next, the digest of a text.
+    _text("schemas"),
+    _text("content"),
+    Index("origins_by_digest", "digest"),
+    _index("origins_by_instructions", "instructions", where="instructions IS NOT NULL"),
+    _index("origins_by_schemas", "schemas", where="schemas IS NOT NULL"),
 )
 
 # One row for each execution of a tool, written with its intent.

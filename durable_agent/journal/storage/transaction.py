@@ -65,6 +65,7 @@ class Transaction:
         self._refused: set[Lock] = set()
         self._log: list[_Change] = []
         self._changed: dict[Lookup[Any], _ChangedRows] = {}
+        self._shared: list[tuple[Any, ...]] = []
         self._question_ids: list[int] = []
         self._ids_used = self._ids_wanted = 0
         self._is_short = False
@@ -149,6 +150,10 @@ class Transaction:
         group, key, _ = self._about_to_change(TABLE_OF[type(row)], row)
         group.rows[key] = None
 
+    def share(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Add those of the rows that the database lacks. A row's key is the hash of the rest, so nothing is loaded."""
+        self._shared += rows
+
     def new_question_id(self) -> int:
         """Until the ids are loaded it gives a stand-in, so that one trip fetches all that the transition needs."""
         self._ids_used += 1
@@ -169,6 +174,7 @@ class Transaction:
     def run(self, transition: Callable[..., T], args: tuple[Any, ...]) -> T:
         """All of a transition, or nothing of it if this raises."""
         changes, ids_used, self._is_short = len(self._log), self._ids_used, False
+        shared = len(self._shared)
         try:
             result = transition(self, *args)
             if self._is_short:
@@ -177,6 +183,7 @@ class Transaction:
         except Exception as error:
             self._take_back(changes)
             self._ids_used = ids_used
+            del self._shared[shared:]
             if self._is_short and not isinstance(error, Locked):
                 raise Missing from None  # It went on without some of its rows, so its error means nothing.
             raise
@@ -219,6 +226,8 @@ class Transaction:
                 shape, is_written = group.head[0].shape(head, head), True
                 changes[shape].append(head)
             group.version += is_written
+        for row in dict.fromkeys(self._shared):
+            changes[TABLE_OF[type(row)].shape(None, row)].append(row)
         ordered = [(shape, map(shape.encode, changes[shape])) for shape in sorted(changes, key=_BY_VERB)]
         self._link.save(_locks_for(self._assumed), self._assumed, ordered)
 

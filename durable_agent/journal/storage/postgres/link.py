@@ -168,7 +168,14 @@ def _check(writes: bool, *assumed: Lookup[Any]) -> str:
 def _write(shape: Shape) -> str:
     table, columns = shape.table, ", ".join(shape.written)
     if shape.verb == "insert":
-        return f"INSERT INTO {table.name} ({columns}) SELECT {columns} FROM {_given(table.name)} WHERE {_IS_SOUND}"
+        insert = f"INSERT INTO {table.name} ({columns}) SELECT {columns} FROM {_given(table.name)} WHERE {_IS_SOUND}"
+        if table.is_shared:
+            # Any number of writers can hold this lock, which keeps upkeep from deleting the row before the commit.
+            # A row that upkeep has locked first may be about to go, so it is stored again.
+            [key] = table.key
+            insert += f""" AND NOT EXISTS (
+                SELECT FROM {table.name} old WHERE old.{key} = given.{key} FOR KEY SHARE SKIP LOCKED)"""
+        return insert
     where = " AND ".join([*(f"old.{column} = given.{column}" for column in shape.matched), _IS_SOUND])
     if shape.verb == "delete":
         return f"DELETE FROM {table.name} old USING {_given(table.name)} WHERE {where}"

@@ -85,6 +85,10 @@ def _versions(lookup: Lookup[Any], count: int) -> str:
 @cache
 def _write(shape: Shape) -> str:
     table = shape.table
+    if table.is_shared:
+        given, [key] = ", ".join(f"? AS {column}" for column in shape.written), table.key
+        return f"""INSERT INTO {table.name} ({", ".join(shape.written)}) SELECT * FROM (SELECT {given}) given
+            WHERE NOT EXISTS (SELECT 1 FROM {table.name} old WHERE old.{key} = given.{key})"""
     if shape.verb == "insert":
         return f"INSERT INTO {table.name} ({', '.join(shape.written)}) VALUES ({', '.join('?' * len(shape.written))})"
     where = " AND ".join(f"{column} = ?" for column in shape.matched)
