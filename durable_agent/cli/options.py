@@ -6,7 +6,7 @@ import pwd
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from types import EllipsisType
 from typing import Any
@@ -47,16 +47,17 @@ def _with_password(ctx: click.Context, param: click.Parameter, location: str | N
     return location
 
 
-location_option = click.option(
+_location_option = partial(
+    click.option,
     "--journal",
     "location",
     metavar="PATH_OR_URL",
     envvar=_JOURNAL_VARIABLE,
     callback=_with_password,
     show_envvar=True,
-    required=True,
     help="The journal's file or SQLAlchemy URL.",
 )
+location_option, optional_location_option = _location_option(required=True), _location_option()
 
 
 def journal_option(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, Protocol, Self
 
 from durable_agent import actions
@@ -49,6 +50,8 @@ class Probe:
 
 observer: Observer | None = None
 probe = Probe()
+in_replay = ContextVar("in_replay", default=False)
+"""Set in the tasks of `Runnable.replay`, where nothing really happens but the requests to a model."""
 
 
 class Watch:
@@ -115,7 +118,7 @@ def heard(setting: Setting, count: int) -> None:
 
 
 def _tell(run_id: str, news: Callable[[Observer], None]) -> None:
-    if observer:
+    if observer and not in_replay.get():
         _safely(run_id, news, observer)
 
 

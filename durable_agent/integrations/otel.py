@@ -107,7 +107,7 @@ class _Telemetry:
         self._count_run(labels, "replayed")
 
     def chat(self, setting: Setting, model: Model, request: ModelRequest) -> End:
-        labels = _given({_OPERATION: "chat", **_model(model)})
+        labels = _given({_OPERATION: "chat", **_model(model), "durable_agent.trial": observing.in_replay.get() or None})
         details = _place(setting) | {"durable_agent.step": request.step}
         content = _Content(setting)
         if self._content:

@@ -32,6 +32,8 @@ from durable_agent.transcript import arguments_of, shown
 
 log = logger(__name__)
 
+BLANK_KEY = "must not be empty: it says which effect this is."
+
 
 @dataclass(slots=True)
 class Call:
@@ -101,8 +103,7 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     rules = tool.rules if tool else Rules()
     try:
         if not tool:
-            known = ", ".join(setting.tools) or "none"
-            raise _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
+            raise _unknown_tool(setting, entry)
         values = _validate(setting, tool, entry)
         if not (tool.options.side_effect or tool.options.needs_approval or entry.approved):
             return Call(tool, Plan(rules, state), 0, entry.args, values)
@@ -127,6 +128,22 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     if tool.undo or (tool.name in undo_pairs.MATCHED_BY and not entry.undoes):
         planned = planned._replace(trail=_trail(setting, tool, arguments, values))
     return Call(tool, planned, 0, entry.args, values)
+
+
+def defect_of(setting: Setting, entry: CallEntry) -> Failure | None:
+    """Why `plan` would refuse the call, as far as that can be told without calling any of the tool's hooks."""
+    if not (tool := setting.tools.get(entry.tool)):
+        return _unknown_tool(setting, entry).failure
+    try:
+        _check_named_key(tool, _validate(setting, tool, entry))
+    except _Defect as defect:
+        return defect.failure
+    return None
+
+
+def _unknown_tool(setting: Setting, entry: CallEntry) -> _Defect:
+    known = ", ".join(setting.tools) or "none"
+    return _Defect("unknown-tool", f"There is no tool {shorten(entry.tool, 100)!r}. The tools are: {known}.")
 
 
 def _trail(setting: Setting, tool: Tool[..., Any], arguments: Arguments, values: dict[str, Any]) -> Trail:
@@ -232,8 +249,7 @@ async def _identify(
         if not tool.options.side_effect:
             return arguments, None
         if not callable(key):
-            if key:
-                _check_key([values[name] for name in tool.key_names], " and ".join(tool.key_names))
+            _check_named_key(tool, values)
             return arguments, identity.identify(tool, setting.place, arguments)
         with setting.session.interruptible():
             returned = await call_hook(key, tool.rules.timeout, parameters.validate(args))
@@ -246,9 +262,14 @@ async def _identify(
         raise _Defect("permanent", f"The call's key could not be computed: {classify(error, {}).message}.") from None
 
 
+def _check_named_key(tool: Tool[..., Any], values: dict[str, Any]) -> None:
+    if tool.key_names:
+        _check_key([values[name] for name in tool.key_names], " and ".join(tool.key_names))
+
+
 def _check_key(key: Any, what: str) -> None:
     if identity.is_blank(key):
-        raise _Defect("malformed", f"{what} must not be empty: it says which effect this is.")
+        raise _Defect("malformed", f"{what} {BLANK_KEY}")
 
 
 async def _needs_approval(setting: Setting, tool: Tool[..., Any], entry: CallEntry) -> bool:

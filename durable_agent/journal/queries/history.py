@@ -105,7 +105,11 @@ def calls_below(db: Db, run_ids: Sequence[str]) -> list[list[CallEntry]]:
 
 def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]:
     """The runs of a thread, or those `before` one of them, as a history in which every call has ended."""
-    found = db.rows(
+    return as_history(db, entries_of_thread(db, thread_key, before))
+
+
+def entries_of_thread(db: Db, thread_key: str, before: str | None) -> list[Entry]:
+    return db.rows(
         ENTRIES,
         f"""FROM runs r JOIN entries e ON e.run_id = r.run_id
         WHERE r.thread_key = :key {f"AND r.id < {_POSITION}" if before else ""}
@@ -113,6 +117,10 @@ def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]
         key=thread_key,
         run_id=before,
     )
+
+
+def as_history(db: Db, found: list[Entry]) -> list[Entry]:
+    """The entries of earlier runs as a later run's model reads them."""
     found = _after_undos(db, found)
     for at, entry in enumerate(found):
         if entry.kind == "tool" and not entry.category:
