@@ -189,8 +189,19 @@ def in_request(sent: Iterable[tuple[str, str]]) -> list[str]:
 
 def redact(text: str, *also: str | None) -> str:
     """An error's text without known credentials, those in `also`, and whatever has the shape of one."""
+    return without_lookalikes(without_known(text, *also))
+
+
+def without_known(text: str, *also: str | None) -> str:
+    """A text without known credentials and those in `also`. Nothing is guessed, so it suits what a person wrote."""
+    if not text:
+        return text
     given = [secret.strip() for secret in (*also, *in_environment()) if secret and secret.strip()]
-    text = _without(text, [*_configured.spellings.copy(), *_of_deps.spellings.copy(), *_all_spellings(given)])
+    return _without(text, [*_configured.spellings.copy(), *_of_deps.spellings.copy(), *_all_spellings(given)])
+
+
+def without_lookalikes(text: str) -> str:
+    """A text without whatever has the shape of a credential."""
     for pattern in (_URL_PASSWORD, _SCHEME, _ISSUED, *_ASSIGNMENTS):
         text = pattern.sub(_blanked, text)
     return _URL_QUERY.sub(lambda found: _blanked(found) if _is_secret_query(found) else found[0], text)

@@ -1,5 +1,6 @@
 """The values that the engine and the journal hand to their callers. Import them from here to annotate with them."""
 
+import json
 from dataclasses import dataclass, fields
 from datetime import datetime
 from decimal import Decimal
@@ -257,6 +258,38 @@ class TimelineEntry:
     """Of an undo: the call whose effect it takes back, in this run or in one below it."""
     proposed_args: dict[str, Any] | None = None
     """What was asked for, if a person approved the call with `args` instead."""
+    model: str | None = None
+    """Of a reply: the model that gave it, unless it was journaled before models were."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What produced the reply at `seq`, and those after it up to the run's next origin.
+
+    The fields after `tools` compare it with the origin before it, so they are empty in a run's first.
+    """
+
+    seq: int
+    model: str
+    host: str | None
+    instructions: str
+    """As they were sent, with those of the output type, but without known credentials. They may be empty."""
+    tools: list[dict[str, Any]]
+    """A `name`, a `description` and a JSON schema of `parameters` for each tool."""
+    has_new_model: bool = False
+    has_new_instructions: bool = False
+    tools_added: tuple[str, ...] = ()
+    tools_removed: tuple[str, ...] = ()
+    tools_altered: tuple[str, ...] = ()
+
+    @property
+    def instructions_id(self) -> str:
+        """A short hash, which is equal in all runs that had these instructions."""
+        return forms.digest(self.instructions)[:12]
+
+    @property
+    def tools_id(self) -> str:
+        return forms.digest(json.dumps(self.tools))[:12]
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,18 @@ from durable_agent.journal.arguments import (
     check_run,
     checked_filter,
 )
-from durable_agent.journal.queries import calls, details, feed, filters, history, inbox, lists, lookups, summaries
+from durable_agent.journal.queries import (
+    calls,
+    details,
+    feed,
+    filters,
+    history,
+    inbox,
+    lists,
+    lookups,
+    origins,
+    summaries,
+)
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.storage.store import Store
 from durable_agent.records import (
@@ -30,6 +41,7 @@ from durable_agent.records import (
     Message,
     Names,
     Note,
+    Origin,
     Overview,
     Question,
     Reason,
@@ -182,6 +194,11 @@ class Reader(ABC):
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
         check_run(run_id, tenant)
         return self._store.read(details.timeline, run_id, tenant)
+
+    def origins(self, run_id: str, *, tenant: Tenant = ...) -> list[Origin]:
+        """The model, instructions and tools behind the run's first reply, and behind each reply where they changed."""
+        check_run(run_id, tenant)
+        return self._store.read(origins.of_run, run_id, tenant)
 
     def history(self, run_id: str, *, tenant: Tenant = ...) -> list[Message]:
         """The messages that the run was given as `history=`, without the secrets among their calls' arguments."""

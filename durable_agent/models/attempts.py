@@ -55,7 +55,7 @@ class ProviderModel(ABC, Generic[Client]):
         while True:
             sent = self._rejected.left_out_of(request)
             try:
-                return with_estimate(sent, await self._heard(route, sent))
+                return self._signed(with_estimate(sent, await self._heard(route, sent)), route)
             except Fault as fault:
                 if request.sink:
                     request.sink.discard()
@@ -90,6 +90,13 @@ class ProviderModel(ABC, Generic[Client]):
         if request.stream and not said:  # The server answered all at once.
             say(reply.text or "")
         return reply
+
+    def _signed(self, reply: Reply, route: Route[Client]) -> Reply:
+        """A provider may name the version behind an alias, or the model that its router has chosen."""
+        told = reply.model if reply.model and isinstance(reply.model, str) else self.name
+        name = told if told.startswith(self.name) else f"{self.name} ({told})"
+        # Some gateways have a token in their path.
+        return replace(reply, model=name, host=route.address.partition("/")[0])
 
     def _story(self, fault: Fault, address: str) -> str:
         detail = shorten(credentials.redact(fault.detail, *fault.secrets), 1000).rstrip(". ")

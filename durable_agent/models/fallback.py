@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from durable_agent.checks import is_number, require
@@ -9,7 +10,7 @@ from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedE
 from durable_agent.logs import logger
 from durable_agent.models.adapter import ForeignModel, PydanticAIModel, is_pydantic_ai
 from durable_agent.models.named import NamedModel
-from durable_agent.models.protocol import Model, ModelRequest, Reply
+from durable_agent.models.protocol import Model, ModelRequest, Reply, name_of
 
 log = logger(__name__)
 
@@ -35,7 +36,9 @@ class FallbackModel:
         stories, waits, now = [], [], time.monotonic()
         for n in sorted(range(len(self.models)), key=lambda n: self._down_until[n] > now):
             try:
-                return await self.models[n].complete(request)
+                reply = await self.models[n].complete(request)
+                is_nameless = isinstance(reply, Reply) and not reply.model
+                return replace(reply, model=name_of(self.models[n])) if is_nameless else reply
             except (ContextOverflowError, ModelRefusedError):
                 raise  # The model is up. The engine compacts for the first, and the second is its answer.
             except (ModelError, TransientError, PermanentError) as error:

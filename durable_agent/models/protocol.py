@@ -50,6 +50,10 @@ class Reply:
     """JSON that the provider wants back, such as reasoning. It returns as `.native` of this reply's message."""
     estimated_tokens: int = 0
     """Tokens that `usage` lacks, because the provider did not count them. Only `Limits.max_tokens` reads it."""
+    model: str | None = None
+    """The name of the model that answered, for the journal. Without it, `name_of` the `Model` is recorded."""
+    host: str | None = None
+    """Where that model was asked."""
 
 
 @runtime_checkable
@@ -57,3 +61,9 @@ class Model(Protocol):
     async def complete(self, request: ModelRequest) -> Reply:
         """Return a whole reply or raise `ModelError`. Retries are the model's own business."""
         ...
+
+
+def name_of(model: Model) -> str:
+    """Its `name`, or else that of its class. Its `repr` might show a key."""
+    name = getattr(model, "name", None)
+    return name if name and isinstance(name, str) else type(model).__name__

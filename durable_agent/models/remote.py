@@ -93,7 +93,8 @@ class RemoteModel(ProviderModel["AsyncOpenAI"]):
             fault.secrets += credentials_in(error.request if isinstance(error, APIError) else sent)
             fault.heeded = heeded
             raise fault from None
-        return replace(reply, usage=await usage_of(answer, f"{client.base_url.scheme}://{route.address}", self.name))
+        usage = await usage_of(answer, f"{client.base_url.scheme}://{route.address}", self.name)
+        return replace(reply, usage=usage, model=answer.get("model"))
 
     def _adapt(self, fault: faults.Fault) -> bool:
         # Concurrent requests get the same complaint, and each must go again. So the test is what this one knew.

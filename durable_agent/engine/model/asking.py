@@ -12,6 +12,7 @@ from durable_agent.engine import observing
 from durable_agent.engine.limits import Limits
 from durable_agent.engine.model import omissions
 from durable_agent.engine.model.history import History, undoing
+from durable_agent.engine.model.origins import Origins
 from durable_agent.engine.runtime.invoke import call_hook
 from durable_agent.engine.setting import Setting
 from durable_agent.entries import CallEntry, NoteEntry, ReplyEntry
@@ -54,6 +55,7 @@ class Asker:
         self._instructions, self._output_instructions = instructions, output_instructions
         self._history = History(claim.earlier, claim.entries, limits, setting.tools)
         self._schemas = [tool.schema for tool in setting.tools.values()]
+        self._origins = Origins(model, self._schemas)
         self._step = sum(entry.kind == "model" for entry in claim.entries)
         self._system: str | None = None
         self._budget = limits.max_context_tokens
@@ -97,7 +99,7 @@ class Asker:
         entry = _reply_entry(reply, asked_at, duration_ms)
         self._setting.budget.add(entry)
         self._step += 1
-        return Turn(entry, _call_entries(reply.calls, self._setting.tools))
+        return self._origins.marked(Turn(entry, _call_entries(reply.calls, self._setting.tools)), reply, self._system)
 
     async def _reply(self, system: str) -> Reply:
         """An omission is journaled only once the provider has accepted the request without what it leaves out."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from durable_agent import clock, credentials, policy, transcript
 from durable_agent.entries import CallEntry, PromptEntry, ReplyEntry, usage
-from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries import lookups, origins
 from durable_agent.journal.queries.lookups import TREE, Tenant
 from durable_agent.journal.schema import codec, formats
 from durable_agent.journal.schema.rows import ATTEMPTS, EFFECTS, ENTRIES, NOTES, PROMPTS, QUESTIONS, QuestionRow
@@ -57,7 +57,11 @@ def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
     if lookups.run_row(db, run_id, tenant).removed:
         return []
     rest = "FROM entries e WHERE e.run_id = :run_id AND e.kind IN ('prompt', 'model', 'tool') ORDER BY e.seq"
-    return [_shown(entry, status) for entry, (status,) in db.rows(_WITH_STATUS, rest, run_id=run_id)]
+    changes, shown, model = origins.changes(db, run_id), [], None
+    for entry, (status,) in db.rows(_WITH_STATUS, rest, run_id=run_id):
+        model = changes[entry.seq].model if entry.seq in changes else model
+        shown.append(_shown(entry, status, model if entry.kind == "model" else None))
+    return shown
 
 
 def calls(db: Db, refs: Sequence[CallRef]) -> list[TimelineEntry]:
@@ -179,7 +183,7 @@ def _notes(db: Db, run_id: str, where: str) -> list[Note]:
     return [Note(row.seq, row.kind, datetime.fromisoformat(str(row.started_at)), json.loads(row.data)) for row in found]
 
 
-def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> TimelineEntry:
+def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any, model: str | None = None) -> TimelineEntry:
     call = entry if entry.kind == "tool" else None
     values, hidden = transcript.shown(call.args, call.secrets) if call else (None, [])
     if entry.kind == "prompt":
@@ -205,4 +209,5 @@ def _shown(entry: PromptEntry | ReplyEntry | CallEntry, status: Any) -> Timeline
         _UNDO_SHOWN.get(call.undo) if call else None,
         call and call.undo_of,
         transcript.proposed(call) if call else None,
+        model,
     )

@@ -46,6 +46,11 @@ def _keep_only(copy: sqlite3.Connection, tenant: Tenant) -> None:
     own = f"SELECT run_id FROM runs WHERE {lookups.of_tenant(tenant)}"
     for table in ("entries", "attempts", "work", "questions", "waiters", "waits", "deliveries", "releases", "runs"):
         copy.execute(f"DELETE FROM {table} WHERE run_id IS NULL OR run_id NOT IN ({own})", lookups.bind_tenant(tenant))
+    copy.execute(
+        """DELETE FROM origins WHERE digest NOT IN (
+            WITH used AS (SELECT * FROM origins WHERE digest IN (SELECT origin FROM entries))
+            SELECT digest FROM used UNION SELECT instructions FROM used UNION SELECT schemas FROM used)"""
+    )
     # The tables of an application that shares the file would hold the data of every tenant.
     for kind, name in copy.execute("SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view')").fetchall():
         if name not in formats.sqlite_names() and not name.startswith("sqlite_"):

@@ -10,7 +10,7 @@ from durable_agent.entries import CallEntry, NoteEntry
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
-from durable_agent.journal.retention import prune, receipts
+from durable_agent.journal.retention import origins, prune, receipts
 from durable_agent.journal.retention.prune import Group, each_of
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
@@ -60,6 +60,7 @@ def erase(store: Store, target: Target, dry_run: bool, database: Database | None
                     erased = _erase_batch(db, members)
                 time.sleep(TURN_FOR_OTHERS)
             removal += erased + Removal(cancelled=cancelled)
+        origins.drop_unused(store, transaction)
     removal += _erase_copies(store, run_ids)
     if database:
         receipts.erase(database, run_ids)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.retention import receipts
+from durable_agent.journal.retention import origins, receipts
 from durable_agent.journal.schema.rows import IS_HISTORY
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
@@ -47,6 +47,7 @@ def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool, database: Da
                 with transaction() as db:
                     removal += _prune_batch(db, batch, cutoff)
                 time.sleep(TURN_FOR_OTHERS)
+            origins.drop_unused(store, transaction)
         store.backend.give_space_back()
     if database:
         receipts.prune(store, database, cutoff, tenant)

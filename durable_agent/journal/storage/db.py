@@ -87,6 +87,8 @@ class Connection(Db):
 
     _numbered = False
     """Whether the driver marks a parameter as `$1` instead of `?`."""
+    LOCK_FREE_ROWS = ""
+    """In `Backend.maintaining`, the end of a SELECT that locks its rows, and leaves out those that others hold."""
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend

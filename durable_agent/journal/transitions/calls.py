@@ -11,7 +11,7 @@ from durable_agent.actions import CallState, Facts
 from durable_agent.entries import CallEntry, Outcome, ReplyEntry, Unseen
 from durable_agent.errors import CodeChangedError
 from durable_agent.journal.schema import labels
-from durable_agent.journal.schema.rows import CALLS, LIKENESS_APPROVED, AttemptRow, QuestionRow
+from durable_agent.journal.schema.rows import CALLS, LIKENESS_APPROVED, AttemptRow, OriginRow, QuestionRow, TextRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import (
     edits,
@@ -79,6 +79,8 @@ class Turn(NamedTuple):
     reply: ReplyEntry | None
     """None when the program, not a model, asks for the calls."""
     calls: Sequence[CallEntry]
+    origin: Sequence[OriginRow | TextRow] = ()
+    """The rows that the reply's `origin` leads to, if it has one."""
 
 
 class _Decided(NamedTuple):
@@ -99,6 +101,7 @@ def record_reply(
     tx.update(run, reply_seq=seq, last_seq=seq + count + bool(count), tools=tools, updated_at=tx.stamp)
     placed = [tx.put(turn.reply, run_id=run_id, seq=seq)] if turn.reply else []
     if placed:
+        tx.share(turn.origin)
         entries.count_progress(tx, run)
     calls = [tx.put(call, run_id=run_id, seq=at) for at, call in enumerate(turn.calls, seq + 1)]
 

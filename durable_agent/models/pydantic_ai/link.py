@@ -80,7 +80,7 @@ class Link:
                 raise fault from None
         used = response.usage
         usage = Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, await self._cost(response))
-        return replace(reply, usage=usage)
+        return replace(reply, usage=usage, model=response.model_name)
 
     async def _respond_once_open(self, request: ModelRequest, say: Say) -> ModelResponse:
         try:

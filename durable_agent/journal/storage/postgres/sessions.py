@@ -84,6 +84,7 @@ def engine_for(url: URL) -> Engine:
 
 class Session(Connection):
     _numbered = True
+    LOCK_FREE_ROWS = "FOR UPDATE SKIP LOCKED"
 
     def __init__(self, backend: Backend, schema: str) -> None:
         super().__init__(backend)

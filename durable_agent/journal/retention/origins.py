@@ -1,0 +1,42 @@
+"""Dropping the instructions and schemas that no run uses any more.
+
+A reply's commit stores its origin again if that is missing, and no process remembers one as stored. So all that must
+be ruled out is deleting a row between that commit's look at it and the commit's end. On SQLite only one transaction
+writes at a time, and on PostgreSQL the commit holds a lock on the row.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
+from durable_agent.journal.storage.store import Store
+
+_IS_UNUSED = """NOT EXISTS (SELECT 1 FROM entries e WHERE e.origin = origins.digest)
+    AND NOT EXISTS (SELECT 1 FROM origins o WHERE o.instructions = origins.digest)
+    AND NOT EXISTS (SELECT 1 FROM origins o WHERE o.schemas = origins.digest)"""
+
+
+def drop_unused(store: Store, transaction: Callable[[], AbstractContextManager[Connection]]) -> None:
+    """It looks at every row, and so also finds those that an earlier removal left when it was cut short.
+
+    The texts become unused only once their origins have gone. A row that was locked comes up again, unless the commit
+    that held it has begun to use it.
+    """
+    while unused := store.scan(_unused):
+        for part in in_parts(unused):
+            with transaction() as db:
+                _drop(db, part)
+            time.sleep(TURN_FOR_OTHERS)
+
+
+def _unused(db: Db) -> list[int]:
+    return [number for (number,) in db.all(f"SELECT id FROM origins WHERE {_IS_UNUSED}")]
+
+
+def _drop(db: Connection, ids: Sequence[int]) -> None:
+    listed, params = among("id", ids)
+    locked = db.all(f"SELECT id FROM origins WHERE id IN {listed} {db.LOCK_FREE_ROWS}", **params)
+    # This is a statement of its own, so that it sees every commit that held one of the locks before.
+    listed, params = among("id", (number for (number,) in locked))
+    db.run(f"DELETE FROM origins WHERE id IN {listed} AND {_IS_UNUSED}", **params)
