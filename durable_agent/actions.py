@@ -170,6 +170,8 @@ class Park:
 
 
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
+Starting = Attempt | BackOff | AskPermission
+"""The actions that lead to an attempt. Only for these does it matter what else the call may be repeating."""
 Settling = AskProvider | CheckReceipt | ClearDoubt
 Action = Park | Attempt | BackOff | WaitForOriginal | Settling | Asking | Reuse | Report | Strand | AskAgain | PlanAgain
 

@@ -165,6 +165,9 @@ class RunInfo:
     parent_run_id: str | None = None
     is_undoing: bool = False
     """It was cancelled with `undo=True`. Its status becomes "cancelled" once its effects are undone."""
+    forked_from: str | None = None
+    forked_at: int | None = None
+    """If it is a fork, the position up to which it shares the history of the run that it was `forked_from`."""
 
     @property
     def is_due(self) -> bool:

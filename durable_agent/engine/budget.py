@@ -106,7 +106,7 @@ def _never_estimated(claim: Claim) -> int:
     history, chars = sum(map(_chars_of, claim.earlier)), 0
     for entry in claim.entries:
         history += _chars_of(entry)
-        if entry.kind == "model" and not entry.usage.total_tokens:
+        if entry.kind == "model" and not entry.usage.total_tokens and entry.seq > claim.forked_at:
             chars += 0 if entry.estimated_tokens else history
     return int(chars / CHARS_PER_TOKEN)
 

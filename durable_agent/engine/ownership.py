@@ -113,7 +113,7 @@ def setting_for(session: Session, spec: RunSpec, driver: Driver, claim: Claim, b
         deps=deps,
         had_deps=claim.had_deps,
         budget=budget,
-        place=Place(spec.tenant, claim.thread_id, root, claim.has_format_1),
+        place=Place(spec.tenant, claim.thread_id, claim.lineage or root, claim.has_format_1),
         unseen=list(claim.unseen),
         imported=imported.calls_of(claim),
         restored=claim.restored,

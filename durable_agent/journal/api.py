@@ -24,13 +24,14 @@ from durable_agent.journal.schema import formats
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import answers, cancellations, messages, releases, undoing, waits
+from durable_agent.journal.transitions import answers, cancellations, forks, messages, releases, undoing, waits
 from durable_agent.records import (
     CallRef,
     Decision,
     Question,
     Release,
     Removal,
+    RunInfo,
 )
 from durable_agent.text import storable
 from durable_agent.tools.results import encode
@@ -120,6 +121,16 @@ class Journal(Reader):
         check_run(run_id, tenant)
         require(isinstance(undo, bool), "undo", "True or False", undo)
         self._store.write(undoing.request if undo else cancellations.cancel, run_id, tenant)
+
+    def fork(self, run_id: str, seq: int, new_run_id: str, *, tenant: Tenant = ...) -> RunInfo:
+        """Queue a new run that shares this one's history up to the entry at `seq`, and goes on from there.
+
+        No effect of either run is repeated by the other unasked. Forking again with the same arguments changes nothing.
+        """
+        check_run(run_id, tenant)
+        check_id("new_run_id", new_run_id)
+        require(is_count(seq), "seq", "the position of an entry in the timeline, a whole number", seq)
+        return self._store.write(forks.fork, run_id, seq, new_run_id, tenant)
 
     def prune(
         self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False, receipts: object = None

@@ -191,6 +191,11 @@ class Reader(ABC):
         check_run(run_id, tenant)
         return self._store.read(details.tree, run_id, tenant)
 
+    def forks(self, run_id: str, *, tenant: Tenant = ...) -> list[RunInfo]:
+        """The runs that were forked from this one, oldest first."""
+        check_run(run_id, tenant)
+        return self._store.read(lookups.forks, run_id, tenant)
+
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
         check_run(run_id, tenant)
         return self._store.read(details.timeline, run_id, tenant)

@@ -120,7 +120,8 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     unseen = _unseen(setting, tool, entry) if entry.unseen or setting.unseen else ()
     imported = await _imported_original(setting, tool, named) if setting.imported else None
     trace = defaults.trace(values, arguments.sent)
-    planned = Plan(rules, state, named, arguments.reading.constants, trace, unseen, imported, setting.restored)
+    constants = arguments.reading.constants
+    planned = Plan(rules, state, named, constants, trace, unseen, imported, setting.restored, setting.tools)
     if entry.proposed:
         planned = planned._replace(proposal=await _identity_of(setting, tool, entry.proposed))
     if tool.database:

@@ -53,6 +53,8 @@ class _Candidate(NamedTuple):
     position: int
     run_id: str
     last_seq: int
+    forked_at: int
+    """The calls up to here are copies of another run's, where they are found."""
 
 
 def calls(store: Store, wanted: Filter, tenant: Tenant, limit: int | None) -> list[TimelineEntry]:
@@ -71,7 +73,8 @@ def _matching(store: Store, wanted: Filter, tenant: Tenant) -> Iterator[CallRef]
         positions = {run.run_id: run.position for run in runs}
         where, params = all_of([one_of("e.run_id", positions), of_calls])
         found = store.read(Db.each_row, SEARCHED if search else _PLACES, f"FROM entries e WHERE {where}", **params)
-        refs = [call.ref for call in found if not search or search.finds(call)]
+        copied = {run.run_id: run.forked_at for run in runs}
+        refs = [call.ref for call in found if call.seq > copied[call.run_id] and (not search or search.finds(call))]
         yield from sorted(refs, key=lambda ref: (-positions[ref.run_id], -ref.seq))
 
 
@@ -93,9 +96,8 @@ def _batches(store: Store, of_runs: Condition) -> Iterator[list[_Candidate]]:
 
 def _candidates(db: Db, of_runs: Condition, below: int) -> list[_Candidate]:
     where, params = of_runs
-    sql = (
-        f"SELECT id, run_id, last_seq FROM runs r WHERE {where} AND id < :below ORDER BY id DESC LIMIT {_RUNS_AT_ONCE}"
-    )
+    sql = f"""SELECT id, run_id, last_seq, coalesce(forked_at, 0) FROM runs r WHERE {where} AND id < :below
+        ORDER BY id DESC LIMIT {_RUNS_AT_ONCE}"""
     return [_Candidate(*row) for row in db.all(sql, below=below, **params)]
 
 

@@ -225,3 +225,14 @@ def later_in_thread(db: Db, root: Run) -> list[Unseen]:
         run_id=root.run_id,
     )
     return [Unseen(run_id, seq, tool, "hidden") for run_id, seq, tool in found]
+
+
+def forked_off_thread(db: Db, root: Run) -> list[Unseen]:
+    """The side effects of the forks of the thread's other runs. The thread's history shows none of them."""
+    found = db.all(
+        """SELECT u.call_run_id, u.call_seq, u.tool FROM runs r JOIN unshared_calls u ON u.run_id = r.run_id
+        WHERE r.thread_key = :key AND r.lineage = r.run_id AND r.run_id <> :run_id ORDER BY 1, 2""",
+        key=root.thread_key,
+        run_id=root.run_id,
+    )
+    return [Unseen(run_id, seq, tool, "hidden") for run_id, seq, tool in found]

@@ -70,6 +70,13 @@ def run(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
     return infos(db, [run_row(db, run_id, tenant)])[0]
 
 
+def forks(db: Db, run_id: str, tenant: Tenant) -> list[RunInfo]:
+    rest = """FROM runs r WHERE lineage = :lineage AND root_run_id IS NULL AND forked_from = :run_id
+        AND removed IS NULL ORDER BY id"""
+    lineage = run_row(db, run_id, tenant).lineage
+    return infos(db, db.rows(LISTED_RUNS, rest, lineage=lineage, run_id=run_id)) if lineage else []
+
+
 def below(db: Db, run_id: str) -> list[str]:
     return [member for (member,) in db.all(TREE, run_id=run_id) if member != run_id]
 
@@ -103,6 +110,8 @@ def infos(db: Db, found: Sequence[Run], live: set[str] | None = None) -> list[Ru
             run.kind,
             run.parent_run_id,
             bool(run.undoing),
+            run.forked_from,
+            run.forked_at,
         )
         for run in found
     ]

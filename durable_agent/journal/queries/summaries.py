@@ -61,10 +61,12 @@ def overview(db: Db, tenant: Tenant) -> Overview:
 def tool_stats(db: Db, runs: int, tenant: Tenant) -> Stats:
     newest = filters.newest_runs(runs, tenant, "run_id")
     (covered,) = db.one(f"SELECT count(*) FROM ({newest}) newest", **lookups.bind_tenant(tenant))
-    own, params = f"FROM entries e WHERE run_id IN ({newest})", lookups.bind_tenant(tenant)
+    own = f"""FROM runs r JOIN entries e ON e.run_id = r.run_id AND e.seq > coalesce(r.forked_at, 0)
+        WHERE r.run_id IN ({newest})"""
+    params = lookups.bind_tenant(tenant)
     calls = defaultdict(list)
     failures = Counter[str]()
-    sql = f"SELECT tool, {IS_REJECTED}, category, duration_ms, original_run_id {own} AND kind = 'tool'"
+    sql = f"SELECT tool, {IS_REJECTED}, category, duration_ms, original_run_id {own} AND e.kind = 'tool'"
     for tool, is_rejected, *call in db.all(sql, **params):
         calls[tool].append(call)
         failures[tool] += bool(is_rejected)

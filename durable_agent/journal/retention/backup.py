@@ -44,7 +44,18 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
 
 def _keep_only(copy: sqlite3.Connection, tenant: Tenant) -> None:
     own = f"SELECT run_id FROM runs WHERE {lookups.of_tenant(tenant)}"
-    for table in ("entries", "attempts", "work", "questions", "waiters", "waits", "deliveries", "releases", "runs"):
+    for table in (
+        "entries",
+        "attempts",
+        "work",
+        "questions",
+        "waiters",
+        "waits",
+        "deliveries",
+        "unshared_calls",
+        "releases",
+        "runs",
+    ):
         copy.execute(f"DELETE FROM {table} WHERE run_id IS NULL OR run_id NOT IN ({own})", lookups.bind_tenant(tenant))
     copy.execute(
         """DELETE FROM origins WHERE digest NOT IN (

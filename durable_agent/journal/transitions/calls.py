@@ -1,7 +1,7 @@
 """Transitions that move a call forward: each asks the policy, and records what it decides."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +18,7 @@ from durable_agent.journal.transitions import (
     effects,
     entries,
     family,
+    lineage,
     permissions,
     precedents,
     questions,
@@ -51,6 +52,8 @@ class Plan(NamedTuple):
     """The arguments of a call in the imported history that this one resembles."""
     restored: int = 0
     """How many times its run has been restored from a backup."""
+    tools: Container[str] = ()
+    """The names of all the tools that the run lists."""
     concern: str | None = None
     """Why a person must approve the call, whatever its tool says."""
     undo: undos.Undo | None = None
@@ -257,10 +260,11 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
     said = "; and ".join(filter(None, (plan.concern or direct, undone)))
     concern = undos.concern(tx, call, plan.undo) if plan.undo else said or None
     repeats_undo = bool(undone and concern and not permissions.has_approved(asked, concern))
+    run = entries.run_of(tx, call.run_id)
     facts = Facts(
         undo=undo,
         is_edited=call.proposed is not None,
-        has_message=bool(entries.run_of(tx, call.run_id).unread) and not (call.is_engines or state.has_begun),
+        has_message=bool(run.unread) and not (call.is_engines or state.has_begun),
         was_attempted=call.attempts > 0,
         may_be_undone=direct is not None,
         has_undo_concern=bool(plan.undo and concern and not permissions.has_approved(asked, concern)),
@@ -270,20 +274,27 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         # An undo that cannot be made is asked about again, so that a person can still leave its effect standing.
         was_answered=bool(asked and not plan.undo) and any(each.decision in ("approve", "retry") for each in asked),
         defaults_changed=bool(constants and plan.constants is not None and repeats.changed(constants, plan.constants)),
-        done_in_this_run=bool(done_by and len({entries.run_of(tx, ref.run_id).root for ref in (done_by, call)}) == 1),
+        done_in_this_run=bool(done_by and family.share_a_run_window(tx, done_by.run_id, call.run_id)),
         may_repeat=bool(found) or imported is not None or repeats_undo,
         restored=bool(identity and plan.restored and not permissions.has_caught_up(tx, call, plan.restored)),
     )
     action = actions.decide(plan.rules, state, facts, effect, tx.now)
+    unshared = []
+    if run.lineage and identity and not call.is_engines and isinstance(action, actions.Starting):
+        unshared = lineage.unshared(tx, run, call, plan.tools, asked)
+        action = (
+            actions.decide(plan.rules, state, facts._replace(may_repeat=True), effect, tx.now) if unshared else action
+        )
     if not isinstance(action, actions.AskPermission):
         return _Decided(action, undo or effect, None, question)
     if action.is_same and done_by:
         found.insert(0, Precedent(done_by, "same", LIKENESS_APPROVED))
+    known = {earlier.ref for earlier in found}
+    found += [earlier for earlier in unshared if earlier.ref not in known]
     needs_approval = plan.state.needs_approval and (not call.approved or facts.defaults_changed)
     restored, unread = plan.restored * facts.restored, identity.reading.unread if identity else ()
-    grounds = Grounds(
-        found, imported, restored, needs_approval, constants, _public(call, plan.constants or {}), unread, concern
-    )
+    defaults, replaced = _public(call, plan.constants or {}), unshared[0] if unshared else None
+    grounds = Grounds(found, imported, restored, needs_approval, constants, defaults, unread, concern, replaced)
     return _Decided(action, effect, grounds, question)
 
 
@@ -305,6 +316,8 @@ def _start(
         intent = effects.apply(tx, effect, policy.Started(plan.rules, sender, tx.owner, plan.defaults), identity)
         if plan.trail:
             undos.leave_trail(tx, call, sender, plan.trail, intent)
+        if (run := entries.run_of(tx, call.run_id)).lineage and sender == call.ref and not call.is_engines:
+            lineage.announce(tx, run, call)
     began = (call.started_at if is_new else None) or tx.stamp  # A read may have begun before it was journaled.
     call = tx.update(
         call,

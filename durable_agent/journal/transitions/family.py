@@ -46,9 +46,18 @@ def above(tx: Transaction, run: Run) -> Iterator[Run]:
         yield run
 
 
+def home(tx: Transaction, run: Run) -> Run:
+    """The run in whose thread this one's effects count. For a fork, which is in no thread, that is the original."""
+    return run_of(tx, run.lineage) if run.lineage and not run.thread_key else run
+
+
+def share_a_run_window(tx: Transaction, one: str, other: str) -> bool:
+    return len({run.lineage or run.root for run in (run_of(tx, one), run_of(tx, other))}) == 1
+
+
 def share_a_thread(tx: Transaction, one: str, other: str) -> bool:
     """Whether one run may be told about another's call. Two runs that have no thread may."""
-    return one == other or run_of(tx, one).thread_key == run_of(tx, other).thread_key
+    return one == other or home(tx, run_of(tx, one)).thread_key == home(tx, run_of(tx, other)).thread_key
 
 
 def stranger(tx: Transaction, run_id: str, other: str) -> Stranger | None:
@@ -56,7 +65,7 @@ def stranger(tx: Transaction, run_id: str, other: str) -> Stranger | None:
     if share_a_thread(tx, run_id, other):
         return None
     root = run_of(tx, run_of(tx, other).root)
-    return Stranger(root.thread_id, json.loads(root.metadata), bool(root.had_deps))
+    return Stranger(home(tx, root).thread_id, json.loads(root.metadata), bool(root.had_deps))
 
 
 def wake(tx: Transaction, run_id: str) -> None:

@@ -8,7 +8,7 @@ from durable_agent import forms, repeats, transcript
 from durable_agent.entries import CallEntry
 from durable_agent.journal.schema.rows import APPROVALS, CALLS, QuestionRow
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import entries, family, precedents, questions
+from durable_agent.journal.transitions import entries, family, lineage, precedents, questions
 from durable_agent.journal.transitions.precedents import Precedent
 from durable_agent.records import CallRef
 from durable_agent.repeats import Json
@@ -24,6 +24,7 @@ _STORIES = {
     "hidden": "it may repeat {}, whose outcome its caller was not shown",
     "edited": "it asks again for what was proposed in {}, which a person approved with other arguments",
     "proposed": "before a person changed its arguments, it asked for the same as {}",
+    "forked": "it may repeat {}, which this run's history does not show because of a fork",
     "renamed": "it may be {} under a new name, since the workflow has not reached that step",
 }
 ERASED_DETAIL = "it may repeat an earlier call, which has been erased"
@@ -41,6 +42,8 @@ class Grounds(NamedTuple):
     defaults: Json
     unread: Sequence[str]
     concern: str | None
+    replaced: Precedent | None
+    """The unshared call that is most like this one. An approval lifts only that, as the others may yet be repeated."""
 
 
 def detail(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
@@ -75,8 +78,10 @@ def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
         return earlier.why == "same" or forms.exact(arguments_of(entries.call_at(tx, earlier.ref).args)) == sent
 
     is_same = grounds.imported is not None or any(tx.each(grounds.precedents, is_equal))
-    calls = [[*earlier.ref, earlier.waiver] for earlier in grounds.precedents]
+    calls = [[*earlier.ref, 0 if earlier.why == "forked" else earlier.waiver] for earlier in grounds.precedents]
     covers = {"calls": calls, "same": is_same, "restored": grounds.restored, "unread": grounds.unread}
+    if grounds.replaced:
+        covers["unshared"] = [*grounds.replaced.ref, grounds.replaced.waiver]
     return storable(to_json(covers | ({"concern": forms.digest(grounds.concern)} if grounds.concern else {})))
 
 
@@ -110,6 +115,10 @@ def approve(tx: Transaction, question: QuestionRow) -> None:
             _warn(tx, earlier.ref, question)
 
     tx.each(covers["calls"], waive)
+    if unshared := covers.get("unshared"):
+        lineage.waive(tx, call, earlier := CallRef(*unshared[:2]), unshared[2])
+        if [*earlier, 0] in covers["calls"]:  # Otherwise it has had its warning above.
+            _warn(tx, earlier, question)
 
 
 def _warn(tx: Transaction, earlier: CallRef, approved: QuestionRow) -> None:

@@ -23,7 +23,7 @@ from durable_agent.records import CallRef
 from durable_agent.repeats import Earlier, Identity
 from durable_agent.transcript import arguments_of
 
-_NOT_HAPPENED = ("transient", "permanent", "malformed", "unknown-tool", "not-run")
+NOT_HAPPENED = ("transient", "permanent", "malformed", "unknown-tool", "not-run")
 _PROPOSAL = "edit "
 """Starts the key of a row that stands for what an edited call asked for. No effect's key can."""
 
@@ -32,7 +32,7 @@ class Precedent(NamedTuple):
     """An earlier call that a person must compare with a new one."""
 
     ref: CallRef
-    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "edited", "proposed"]
+    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "edited", "proposed", "forked"]
     waiver: int
     """What the earlier call's `waived` becomes if the person approves."""
 
@@ -93,7 +93,7 @@ def _edited(tx: Transaction, call: CallEntry, keys: list[str]) -> list[Precedent
 
     def counts(ref: CallRef) -> bool:
         earlier = tx.get(CALLS, ref)
-        if not earlier or ref == call.ref or earlier.category in _NOT_HAPPENED or earlier.undo == "undone":
+        if not earlier or ref == call.ref or earlier.category in NOT_HAPPENED or earlier.undo == "undone":
             return False
         return earlier.waived < LIKENESS_APPROVED
 
@@ -116,7 +116,7 @@ def among_unseen(tx: Transaction, call: CallEntry, identity: Identity, unseen: I
 
     def judge(marked: Unseen) -> Precedent | None:
         earlier = tx.get(CALLS, marked.ref)
-        if not earlier or earlier.erased or earlier.category in _NOT_HAPPENED or earlier.undo == "undone":
+        if not earlier or earlier.erased or earlier.category in NOT_HAPPENED or earlier.undo == "undone":
             return None  # A call that may still happen is not pruned.
         is_dropped = not earlier.category and entries.run_of(tx, earlier.run_id).status == "cancelled"
         if is_dropped and not may_have_happened(tx, earlier):
@@ -140,7 +140,7 @@ def renamed(tx: Transaction, step: CallEntry) -> list[Precedent]:
     return [
         Precedent(call.ref, "renamed", LIKENESS_APPROVED)
         for call in tx.each(equal, lambda ref: entries.call_at(tx, ref))
-        if call.category not in _NOT_HAPPENED and call.undo != "undone" and call.waived < LIKENESS_APPROVED
+        if call.category not in NOT_HAPPENED and call.undo != "undone" and call.waived < LIKENESS_APPROVED
     ]
 
 

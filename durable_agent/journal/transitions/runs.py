@@ -88,6 +88,10 @@ class Claim(NamedTuple):
     has_format_1: bool = False
     is_step: bool = False
     """The run is a step of a workflow."""
+    lineage: str | None = None
+    """If the run is a fork or has one, the original, whose "run" window they share."""
+    forked_at: int = 0
+    """The entries up to this position are copies, for which the run has spent nothing."""
 
 
 class Busy(NamedTuple):
@@ -99,11 +103,12 @@ class Busy(NamedTuple):
 
 def claim(tx: Transaction, spec: RunSpec) -> Claim | Busy:
     if spec.parent:
-        entries.fence(tx, spec.parent.tenure)
+        # The engine knows the thread in which the parent's effects count, but a fork and its children are outside it.
+        spec = spec._replace(thread_id=entries.fence(tx, spec.parent.tenure).thread_id)
     run = _find(tx, spec)
     if not run:
         prompt = _prompt_of(spec)
-        return _thread_holder(tx, spec, spec.thread_id) or _claimed(tx, spec, *_create(tx, spec, prompt, tx.owner))
+        return _thread_holder(tx, spec, spec.thread_id) or _claimed(tx, spec, *create(tx, spec, prompt, tx.owner))
     is_due = (run.due_at and run.due_at <= tx.stamp) or (run.stranded and run.status == "failed")
     if spec.only_if_due and not is_due:
         return Busy(run.run_id, run.owner or "nobody")
@@ -130,31 +135,36 @@ def completed(db: Db, run_id: str) -> Claim:
 def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | None) -> Claim:
     """With what the run's calls must be judged against. A run that was just made has its `prompt` and nothing else."""
     root = entries.run_of(tx, run.root)
+    home = family.home(tx, root)
     claimed = Claim(
         Tenure(run.run_id, run.epoch, bool(run.undoing), run.last_seq),
         [prompt] if prompt else [],
-        run.thread_id,
+        home.thread_id,
         json.loads(root.metadata),
         had_deps=bool(run.had_deps),
         unseen=spec.unseen,
         restored=root.restored,
         has_format_1=tx.has_format_1,
         is_step=bool(spec.parent and entries.call_at(tx, spec.parent.call).step),
+        lineage=run.lineage,
+        forked_at=run.forked_at or 0,
     )
 
     def with_past(db: Db) -> Claim:
         is_loop = spec.has_model and not run.undoing
         found = claimed.entries or (history.for_model(db, run) if is_loop else history.entries(db, run.run_id))
         below, unseen = history.spent_below(db, run.run_id, found), list(spec.unseen)
-        if run.thread_key or root.has_unknown or below.steps:
-            others = history.unseen_by(db, root, has_model=spec.has_model)
+        if home.thread_key or root.has_unknown or below.steps:
+            viewers = (root, home) if home.thread_key and root.forked_from else (root,)
+            others = (call for viewer in viewers for call in history.unseen_by(db, viewer, has_model=spec.has_model))
             unseen += [call for call in others if call.why == "abandoned" or call.run_id not in spec.beside]
-        if run.thread_key and spec.has_model and (spec.parent or not prompt):
-            unseen += history.later_in_thread(db, root)
-        earlier = history.of_thread(db, run.thread_key, run.run_id) if run.thread_key and run.kind == "agent" else ()
+        if home.thread_key and spec.has_model:
+            unseen += history.forked_off_thread(db, home)
+            unseen += history.later_in_thread(db, home) if spec.parent or not prompt else ()
+        earlier = history.of_thread(db, home.thread_key, home.run_id) if home.thread_key and run.kind == "agent" else ()
         return claimed._replace(entries=found, earlier=earlier, below=below, unseen=unseen)
 
-    return claimed if prompt and not (run.thread_key or root.has_unknown) else afterwards(with_past)
+    return claimed if prompt and not (home.thread_key or root.has_unknown) else afterwards(with_past)
 
 
 def note_deps(tx: Transaction, run_id: str) -> None:
@@ -165,7 +175,7 @@ def submit(tx: Transaction, spec: RunSpec) -> None:
     """Journal a run for a worker to take."""
     run = _find(tx, spec)
     if not run:
-        _create(tx, spec, _prompt_of(spec), None)
+        create(tx, spec, _prompt_of(spec), None)
     elif spec.only_if_due:
         return  # A message that is delivered again asks for no other try.
     elif run.status in ("paused", "failed") or (run.status == "running" and not run.owner):
@@ -208,7 +218,7 @@ def _find(tx: Transaction, spec: RunSpec) -> Run | None:
             f"Resume it with Agent(name={run.agent!r}, ...)."
         )
     if run.status != "completed" and not spec.only_if_due:
-        check_thread(spec._replace(thread_id=run.thread_id))
+        check_thread(spec._replace(thread_id=family.home(tx, run).thread_id))
     return run
 
 
@@ -246,7 +256,7 @@ def _thread_holder(tx: Transaction, spec: RunSpec, thread_id: str | None) -> Bus
     return next((Busy(run.run_id, str(run.owner)) for run in holders if tx.is_alive(run.owner)), None)
 
 
-def _create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | None) -> tuple[Run, PromptEntry]:
+def create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | None) -> tuple[Run, PromptEntry]:
     """Without an owner, it is queued."""
     thread_key, parent = lookups.thread_key(spec.tenant, spec.thread_id), spec.parent
     # The search locks the thread, so that its runs are numbered in the order in which they are committed.
@@ -255,6 +265,7 @@ def _create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | No
         raise InvalidInputError(
             f"Thread {spec.thread_id!r} has a history already. Pass history only to a thread's first run."
         )
+    above = parent and entries.run_of(tx, parent.tenure.run_id)
     metadata = "{}" if parent else spec.metadata  # A sub-agent has its root's.
     run = Run(
         run_id=spec.run_id,
@@ -277,7 +288,8 @@ def _create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | No
         had_deps=int(spec.has_deps),
         due_at=None if owner else tx.stamp,
         due_at_once=1,
-        unread=entries.run_of(tx, parent.tenure.run_id).unread if parent else 0,
+        unread=above.unread if above else 0,
+        lineage=above and above.lineage,
     )
     if parent:
         tx.update(entries.call_at(tx, parent.call), child=run.run_id)

@@ -109,9 +109,14 @@ def targets_of(tx: Transaction, call: CallEntry, trail: Trail) -> list[CallEntry
 def note_duplicate(tx: Transaction, call: CallEntry, original: CallEntry) -> None:
     facts = _Facts.of(original)
     if entries.run_of(tx, call.run_id).root != entries.run_of(tx, original.run_id).root:
-        _note(tx, original, is_reused=True)
+        note_reuse(tx, original)
     elif original.received:
         _note(tx, original, duplicates=[*facts.duplicates, call.ref])
+
+
+def note_reuse(tx: Transaction, call: CallEntry) -> None:
+    """Another run has got the call's effect as a duplicate, or has it in the history that it was forked with."""
+    _note(tx, call, is_reused=True)
 
 
 def direct_call(tx: Transaction, ref: CallRef) -> str | None:

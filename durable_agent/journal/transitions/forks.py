@@ -1,0 +1,164 @@
+"""Making a fork: a run that starts with a copy of another's history. `lineage.py` guards the effects of both."""
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from durable_agent.entries import CallEntry, Entry, PromptEntry
+from durable_agent.errors import InvalidInputError, RunConflictError
+from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema.rows import (
+    CALLS,
+    CALLS_OF_RUN,
+    HISTORY_NOTES,
+    LINEAGE,
+    PROMPTS_OF_RUN,
+    REPLIES_OF_RUN,
+    RUNS,
+    UNSHARED_OF_RUN,
+    Run,
+    UnsharedCall,
+)
+from durable_agent.journal.storage.batch import afterwards
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import entries, family, runs, undos
+from durable_agent.records import RunInfo
+
+_MOST_NAMED = 10
+_Placed = tuple[int, CallEntry]
+"""A call of a run's tree, with the position in the root of the call that it is or is inside."""
+
+
+def fork(tx: Transaction, run_id: str, seq: int, new_run_id: str, tenant: Tenant) -> RunInfo:
+    source = entries.run_of(tx, run_id, tenant)
+    _check_is_kept(source)
+    if not (taken := tx.get(RUNS, new_run_id)):
+        _create(tx, source, seq, new_run_id)
+    elif taken.removed or (taken.forked_from, taken.forked_at) != (run_id, seq):
+        raise RunConflictError(f"Run id {new_run_id!r} already names other work, so nothing was forked. Use a new id.")
+    return afterwards(lambda db: lookups.run(db, new_run_id, ...))
+
+
+def _check_is_kept(source: Run) -> None:
+    said = f"Run {source.run_id!r}"
+    if source.removed:
+        raise RunConflictError(f"{said} has been {source.removed}, so it has no history left to fork.")
+    if source.parent_run_id:
+        raise RunConflictError(
+            f"{said} is a sub-agent's, which only the runs above it can continue, so nothing was forked. "
+            f"Fork {source.root!r} from before the call that started it."
+        )
+    if source.kind == "tool":
+        raise RunConflictError(f"{said} is a single call, with no history to fork. Make the call under a new run id.")
+
+
+def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
+    if source.undoing:
+        raise RunConflictError(f"Run {source.run_id!r} is being undone. Fork it once that has finished.")
+    lineage = source.lineage or source.run_id
+    tx.find(LINEAGE, lineage)  # It locks the lineage, so that no intent is recorded without the fork hearing of it.
+    found = tx.each(
+        (PROMPTS_OF_RUN, REPLIES_OF_RUN, CALLS_OF_RUN, HISTORY_NOTES), lambda of: tx.find(of, source.run_id)
+    )
+    history: list[Entry] = sorted((entry for some in found for entry in some), key=attrgetter("seq"))
+    calls = _calls_in_tree(tx, source)
+    _check_point(source, history, calls, seq)
+    if not source.lineage:
+        tx.each(family.tree(tx, source), lambda member: tx.update(member, lineage=lineage))
+
+    prompt, *shared = (_copy(entry) for entry in history if entry.seq <= seq)
+    assert isinstance(prompt, PromptEntry)
+    spec = runs.RunSpec(run_id, prompt, source.agent, None, source.tenant, source.metadata, None)
+    run, _ = runs.create(tx, spec._replace(is_workflow=source.kind == "workflow"), prompt, None)
+    for entry in shared:
+        tx.put(entry, run_id=run_id)
+    shared_calls = [entry for entry in shared if entry.kind == "tool"]
+    tx.update(
+        run,
+        forked_from=source.run_id,
+        forked_at=seq,
+        lineage=lineage,
+        last_seq=max([seq, *(call.end_seq or 0 for call in shared_calls)]),
+        reply_seq=max((entry.seq for entry in shared if entry.kind == "model"), default=0),
+        has_unknown=int(any(call.category == "unknown" for call in shared_calls)),
+        had_deps=source.had_deps,
+        restored=source.restored,
+    )
+
+    relied_on = (
+        call.duplicate_of or call.ref for at, call in calls if at <= seq and (call.effect or call.duplicate_of)
+    )
+    for call in filter(None, tx.each(relied_on, lambda ref: tx.get(CALLS, ref))):
+        undos.note_reuse(tx, call)
+    inherited = {row.ref: row.tool for row in tx.find(UNSHARED_OF_RUN, source.run_id)}
+    for ref, tool in (inherited | {call.ref: call.tool for call in _left_out(tx, source, calls, seq)}).items():
+        tx.put(UnsharedCall(run_id, *ref, tool))
+
+
+def _copy(entry: Entry) -> Entry:
+    """What the history says, without what was spent and done for it. That stays the original's to count and to undo."""
+    if entry.kind == "model":
+        return entry._replace(input_tokens=0, output_tokens=0, cached_tokens=0, estimated_tokens=0, cost="0")
+    if entry.kind == "tool":
+        unattempted = entry._replace(attempts=0, generation=None, confirmed_ms=None, child=None, questioned=0)
+        return unattempted._replace(received=None, undo_mark=None, undo_near=None, undo_facts=None, undo=None)
+    return entry
+
+
+def _calls_in_tree(tx: Transaction, root: Run) -> list[_Placed]:
+    positions: dict[str | None, int] = {}
+    placed = []
+    for found in tx.each(family.tree(tx, root), lambda member: tx.find(CALLS_OF_RUN, member.run_id)):
+        for call in found:
+            placed.append((at := positions.get(call.run_id, call.seq), call))
+            positions[call.child] = at
+    return placed
+
+
+def _left_out(tx: Transaction, source: Run, calls: Sequence[_Placed], seq: int) -> Iterator[CallEntry]:
+    """The side effects of the source that a history up to `seq` does not show."""
+
+    def is_shown(at: int, call: CallEntry) -> bool:
+        """Nobody has heard what a sub-agent that never answered has done."""
+        line = (run := entries.run_of(tx, call.run_id), *family.above(tx, run))
+        return at <= seq and all(member.status == "completed" for member in line[:-1])
+
+    yield from (
+        call for at, call in calls if call.effect and call.attempts and not (call.is_engines or is_shown(at, call))
+    )
+    if source.forked_from and seq < (source.forked_at or 0):
+        # The source has only copies of the calls in between.
+        above = entries.run_of(tx, source.forked_from)
+        yield from _left_out(tx, above, _calls_in_tree(tx, above), seq)
+
+
+def _check_point(source: Run, history: Sequence[Entry], calls: Sequence[_Placed], seq: int) -> None:
+    said = [entry for entry in history if entry.kind in ("prompt", "model", "tool")]
+    refusals = dict(_refusals(said, calls))
+    if not (why := refusals.get(seq, "it has no prompt, reply or call there")):
+        return
+    nearest = sorted((at for at, refusal in refusals.items() if not refusal), key=lambda at: abs(at - seq))
+    listed = ", ".join(map(str, sorted(nearest[:_MOST_NAMED])))
+    which = "The nearest positions" if len(nearest) > _MOST_NAMED else "The positions"
+    raise InvalidInputError(f"Run {source.run_id!r} cannot be forked at {seq}: {why}. {which} that work: {listed}.")
+
+
+def _refusals(said: Sequence[Entry], calls: Sequence[_Placed]) -> Iterator[tuple[int, str | None]]:
+    """For each position, why a fork cannot go on from there, or None if it can."""
+    # Only the root's undos count. A child that has undone its own effects has said so in its outcome.
+    undone = {call.undo_of for call in said if call.kind == "tool" and call.undoes and call.category != "not-run"}
+    stale = {at for at, call in calls if (call.duplicate_of or call.ref) in undone}
+    barrier = None
+    for entry, following in zip(said, [*said[1:], None], strict=True):
+        if entry.kind == "tool" and not barrier:
+            if entry.seq in stale or entry.is_engines:
+                barrier = f"its effects have been undone from call {entry.seq} on, so that history no longer holds"
+            elif not entry.category:
+                barrier = f"call {entry.seq} is still open, so nobody knows how it ends"
+        has_calls_next = following and following.kind == "tool" and not following.step
+        if barrier:
+            yield entry.seq, barrier
+        elif has_calls_next:
+            yield entry.seq, "a reply and all its calls are shared together or not at all"
+        else:
+            yield entry.seq, "that is an answer, which leaves a fork nothing to do" if entry.kind == "model" else None
