@@ -11,7 +11,7 @@ find, through an index, the few effects that are worth comparing.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
@@ -103,6 +103,11 @@ class Identity(NamedTuple):
     @property
     def as_earlier(self) -> Earlier:
         return Earlier(self.key, self.mark, self.values_marks[0], self.traits.encoded())
+
+    def with_marks(self, stored: Callable[[int], int]) -> "Identity":
+        """With each mark as an encrypted journal stores it."""
+        whole, values = list(map(stored, self.whole_marks)), list(map(stored, self.values_marks))
+        return Identity(self.window, self.key, stored(self.mark), whole, values, *self[5:])
 
 
 def values_marks(scope: str, reading: Reading) -> list[int]:

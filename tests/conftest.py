@@ -10,6 +10,7 @@ from hypothesis.internal.conjecture import providers
 from world import needs
 
 from durable_agent import Journal
+from durable_agent.journal.schema.keys import VARIABLE, new_key
 
 _schemas = itertools.count()
 
@@ -38,6 +39,25 @@ freezegun.configure(
         "pydantic_ai",
     ]
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--encrypted", action="store_true", help=f"Set {VARIABLE}, so that every journal is encrypted.")
+
+
+def pytest_configure(config):
+    """In the environment, where child processes and the fixtures of a whole module find it too."""
+    os.environ.pop(VARIABLE, None)
+    if config.getoption("encrypted"):
+        os.environ[VARIABLE] = new_key()
+
+
+@pytest.fixture(autouse=True)
+def _plain_journal(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("plain_journal"):
+            patch.delenv(VARIABLE, raising=False)
+        yield
 
 
 @pytest.fixture

@@ -139,6 +139,8 @@ class Undoing:
     async def _undo(self, target: CallEntry, tool: Tool[..., Any] | None, unknown: CallEntry | None) -> Any:
         """Returns what has become of the target."""
         filled, name, identity = undo.fill(tool, target), self._name("undo", target), undos.identity_for(target)
+        if cipher := self._setting.session.store.backend.vault.cipher:
+            identity = identity.with_marks(cipher.mark)
         concerns = filled.concerns
         if unknown:
             which = "it" if unknown is target else f"{unknown.tool}, call {unknown.seq} of run {unknown.run_id!r},"

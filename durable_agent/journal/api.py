@@ -21,6 +21,7 @@ from durable_agent.journal.reading import Reader
 from durable_agent.journal.retention import backup, erase, prune
 from durable_agent.journal.retention.receipts import database_of
 from durable_agent.journal.schema import formats
+from durable_agent.journal.schema.keys import Key
 from durable_agent.journal.storage.locations import Location, locate
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.writer import journal_errors
@@ -42,20 +43,22 @@ class Journal(Reader):
 
     A missing journal is created unless `create` is False. `tenant=` confines a method to one tenant, and
     `tenant=None` to the runs that have none.
+
+    With a `key`, or else DURABLE_AGENT_KEY, a new journal is encrypted, and an existing one must be.
     """
 
-    def __init__(self, location: Location, *, create: bool = True) -> None:
-        self._name = locate(location)
+    def __init__(self, location: Location, *, create: bool = True, key: str | bytes | None = None) -> None:
+        self._name, self._key = locate(location), Key.given(key)
         self._closed = False
         self._opening = threading.Lock()
         self._open()
         try:
             with journal_errors(self._held.backend):
-                blank = self._held.backend.revision() is None
-            if blank and create:
+                revision = self._held.backend.revision()
+            if revision is None and create:
                 self._held.prepare()
-            elif blank:
-                self._held.read(lambda db: None)  # It raises, and says what is missing.
+            elif revision is None or (self._key and revision == formats.REVISIONS[-1]):
+                self._held.read(lambda db: None)  # It says so if the journal is missing, or the key does not fit.
         except BaseException:
             self.close()
             raise
@@ -228,7 +231,7 @@ class Journal(Reader):
 
     def _open(self) -> None:
         """A forked child has neither its parent's writer thread nor its name, so it opens its own."""
-        self._held = Store.open(self._name)
+        self._held = Store.open(self._name, self._key)
         self._finalizer = weakref.finalize(self, self._held.release)
 
 
@@ -239,7 +242,7 @@ def store_of(journal: Journal) -> Store:
 
 def hold(journal: Journal | Location) -> Store:
     """The store behind whatever was passed as `journal=`, held for the caller to release."""
-    return journal._store.hold() if isinstance(journal, Journal) else Store.open(locate(journal))
+    return journal._store.hold() if isinstance(journal, Journal) else Store.open(locate(journal), Key.given(None))
 
 
 def _as_sent(args: Mapping[str, Any]) -> str:

@@ -59,6 +59,7 @@ def upgrade() -> None:
         _count("waived"),
         sqlite_with_rowid=False,
     )
+    op.create_table("encryption", sa.Column("secret", sa.Text(), primary_key=True), sqlite_with_rowid=False)
     op.create_table(
         "attempts",
         sa.Column("run_id", sa.Text(), primary_key=True),
@@ -249,17 +250,23 @@ def _replace_view(name: str, select: str) -> None:
     op.execute(f"{'CREATE' if is_sqlite else 'CREATE OR REPLACE'} VIEW {name} AS {select}")
 
 
+def _if_plain(value: str) -> str:
+    """A view of an encrypted journal has NULL for content, so that nobody takes ciphertext for a result or a key."""
+    return f"CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN {value} END"
+
+
 def _replace_views() -> None:
-    pending = """
-        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
-            q.idempotency_key, q.detail, q.asked_at, e.step
+    pending = f"""
+        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, {_if_plain("e.args")} AS args,
+            q.reason, {_if_plain("q.idempotency_key")} AS idempotency_key, {_if_plain("q.detail")} AS detail,
+            q.asked_at, {_if_plain("e.step")} AS step
         FROM questions q
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
         WHERE q.decision IS NULL
     """
-    timeline = """
-        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+    timeline = f"""
+        SELECT e.run_id, e.seq, e.kind, e.tool, {_if_plain("e.args")} AS args,
             CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
                 ELSE coalesce(
@@ -270,8 +277,9 @@ def _replace_views() -> None:
                      FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END AS status,
-            e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
-            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost, e.step
+            e.category, {_if_plain("e.content")} AS content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost,
+            {_if_plain("e.step")} AS step
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
@@ -284,6 +292,19 @@ def _replace_views() -> None:
         WHERE r.status IN ('running', 'paused', 'failed') AND e.category IS NULL
             AND (w.name IS NOT NULL OR w.until IS NOT NULL)
     """
+    in_flight = f"""
+        SELECT e.run_id, e.seq, e.tool, {_if_plain("e.args")} AS args,
+            {_if_plain("substr(w.key, 1, 48)")} || '-' || w.generation AS idempotency_key,
+            w.owner, e.started_at, w.state, w.deadline, r.tenant
+        FROM runs r
+        CROSS JOIN entries e
+        CROSS JOIN work w
+        WHERE r.status IN ('running', 'paused', 'failed', 'cancelled')
+            AND e.run_id = r.run_id AND e.seq > r.reply_seq AND e.category IS NULL
+            AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
+            AND w.state IN ('executing', 'overdue', 'doubt')
+    """
+    _replace_view("in_flight", in_flight)
     _replace_view("waiting", waiting)
     _replace_view("pending", pending)
     _replace_view("timeline", timeline)
@@ -313,9 +334,10 @@ def _list_effects() -> None:
     }[op.get_bind().dialect.name]
     op.get_bind().exec_driver_sql(f"""
         CREATE VIEW effects AS
-        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN e.args END AS args,
-            CASE WHEN e.format IS NOT NULL THEN substr(e.content, e.result_at + 1) END AS result,
-            substr(e.work, 1, 48) || '-' || e.generation AS idempotency_key, {confirmed_at} AS finished_at,
+        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN {_if_plain("e.args")} END AS args,
+            CASE WHEN e.format IS NOT NULL THEN substr({_if_plain("e.content")}, e.result_at + 1) END AS result,
+            {_if_plain("substr(e.work, 1, 48)")} || '-' || e.generation AS idempotency_key,
+            {confirmed_at} AS finished_at,
             e.approved_by, coalesce(e.undo, '') = 'undone' AS undone
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id

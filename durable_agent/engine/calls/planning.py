@@ -128,6 +128,13 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
         planned = await with_database(setting, tool, planned)
     if tool.undo or (tool.name in undo_pairs.MATCHED_BY and not entry.undoes):
         planned = planned._replace(trail=_trail(setting, tool, arguments, values))
+    if cipher := setting.session.store.backend.vault.cipher:
+        # The codec cannot turn a stored mark back, so the plan gets its own in that form, to be compared with them.
+        planned = planned._replace(
+            identity=named.with_marks(cipher.mark),
+            proposal=planned.proposal and planned.proposal.with_marks(cipher.mark),
+            trail=planned.trail and planned.trail.with_marks(cipher.mark),
+        )
     return Call(tool, planned, 0, entry.args, values)
 
 

@@ -170,7 +170,7 @@ def _repeated(db: Db, question: QuestionRow) -> TimelineEntry | None:
 
 
 def _is_executing(db: Db, key: str) -> bool:
-    for effect in (row.effect for row in db.rows(EFFECTS, "FROM work w WHERE key = :key", key=key)):
+    for effect in (row.effect for row in db.rows(EFFECTS, "FROM work w WHERE key = :key", key=db.stored(key))):
         if effect.in_flight and effect.owner:
             fate = db.backend.fate(db, effect.owner)
             can_retry = policy.can_answer(effect._replace(lost=fate == "lost"), "retry")

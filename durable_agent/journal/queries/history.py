@@ -163,7 +163,7 @@ def _left_open(db: Db, call: CallEntry) -> CallEntry:
         run_id=call.run_id,
     )
     fate: transcript.RunFate = "cancelled" if status == "cancelled" else "asked" if is_asked else "unfinished"
-    found = db.rows(EFFECTS, "FROM work w WHERE key = :key", key=call.effect) if call.effect else ()
+    found = db.rows(EFFECTS, "FROM work w WHERE key = :key", key=db.stored(call.effect)) if call.effect else ()
     return transcript.left_open(call, any(row.effect.may_have_happened for row in found), fate)
 
 

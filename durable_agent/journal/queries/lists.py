@@ -1,21 +1,25 @@
 """Finding runs: by filter, by search, or by a mistyped id."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterator
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from durable_agent import clock
 from durable_agent.journal.queries import filters, lookups
 from durable_agent.journal.queries.filters import Condition
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.queries.search import Search
-from durable_agent.journal.schema import labels
-from durable_agent.journal.storage.db import Db, among
+from durable_agent.journal.schema import codec, labels
+from durable_agent.journal.schema.rows import RUNS
+from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Kind, RunInfo, Status
 
 _CANDIDATES = 40
+_SEARCHED = codec.joined(codec.values("r.id"), RUNS.only("agent", "search"))
+_SEARCHED_AT_ONCE = 500
 
 
 class Filter(NamedTuple):
@@ -32,15 +36,23 @@ class Filter(NamedTuple):
 
 
 def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunInfo]:
-    (where, params), live = _where(db, wanted, tenant)
-    found = db.rows(
-        lookups.LISTED_RUNS, f"FROM runs r WHERE {where} ORDER BY id DESC {lookups.at_most(limit)}", **params
-    )
+    condition, live = _where(db, wanted, tenant)
+    parts = [condition]
+    if (ids := _found_by_decrypting(db, wanted, condition)) is not None:
+        parts = [filters.one_of("id", part) for part in in_parts(list(filters.first(ids, limit)))]
+    rest = f"ORDER BY id DESC {lookups.at_most(limit)}"
+    found = [
+        run
+        for where, params in parts
+        for run in db.rows(lookups.LISTED_RUNS, f"FROM runs r WHERE {where} {rest}", **params)
+    ]
     return lookups.infos(db, found, live)
 
 
 def count(db: Db, wanted: Filter, tenant: Tenant, at_most: int | None) -> int:
     (where, params), _ = _where(db, wanted, tenant)
+    if (ids := _found_by_decrypting(db, wanted, (where, params))) is not None:
+        return sum(1 for _ in filters.first(ids, at_most))
     sql = f"SELECT count(*) FROM (SELECT 1 FROM runs r WHERE {where} {lookups.at_most(at_most)}) found"
     return int(db.one(sql, **params)[0])
 
@@ -75,6 +87,22 @@ def _likeness(typed: str, known: str) -> float:
     return max(ratio, 0.9 + ratio / 10) if len(typed) >= 4 and typed in known else ratio
 
 
+def _found_by_decrypting(db: Db, wanted: Filter, condition: Condition) -> Iterator[int] | None:
+    """The `id` of each run that the search finds, newest first. None if the condition says it all."""
+    if not (db.backend.vault.is_encrypted and (search := Search.of(wanted.search))):
+        return None
+    text, is_agent = labels.fold(str(wanted.search)), functools.cache(search.is_in)
+    return (number for (number,), run in _pages(db, condition) if text in (run.search or "") or is_agent(run.agent))
+
+
+def _pages(db: Db, condition: Condition) -> Iterator[Any]:
+    (where, params), below = condition, 2**63 - 1
+    rest = f"FROM runs r WHERE {where} AND id < :below ORDER BY id DESC LIMIT {_SEARCHED_AT_ONCE}"
+    while page := db.rows(_SEARCHED, rest, below=below, **params):
+        yield from page
+        (below,), _ = page[-1]
+
+
 def _where(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, set[str] | None]:
     """Also gives the owners that are alive, if it had to find them."""
     conditions = list(_conditions(db, wanted, tenant))
@@ -100,7 +128,7 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:
         yield "id IN (SELECT id FROM runs WHERE due_at <= :now)", {"now": clock.stamp()}
     if wanted.tool is not None:
         yield filters.has_called(filters.tools_meant(db, wanted.tool, tenant))
-    if search := Search.of(wanted.search):
+    if (search := Search.of(wanted.search)) and not db.backend.vault.is_encrypted:
         is_agent, agents = filters.one_of(
             "agent", (name for name in filters.names(db, tenant).agents if search.is_in(name))
         )

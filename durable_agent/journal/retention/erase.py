@@ -10,7 +10,7 @@ from durable_agent.entries import CallEntry, NoteEntry
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
-from durable_agent.journal.retention import origins, prune, receipts
+from durable_agent.journal.retention import blanks, origins, prune, receipts
 from durable_agent.journal.retention.prune import Group, each_of
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
@@ -161,6 +161,7 @@ def _erase_batch(db: Connection, run_ids: list[str]) -> Removal | None:
     prune.reduce_to_tombstones(db, run_ids, "erased")
     for runs, ids in (among("run", part) for part in in_parts(run_ids)):
         db.run(f"UPDATE entries SET {_WITHOUT_CONTENT} WHERE run_id IN {runs}", **ids)
+        blanks.seal(db, CALLS, "args", f"run_id IN {runs}", ids)
         db.run(f"UPDATE releases SET note = NULL WHERE run_id IN {runs}", **ids)
     return removal
 

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.retention import origins, receipts
-from durable_agent.journal.schema.rows import IS_HISTORY
+from durable_agent.journal.retention import blanks, origins, receipts
+from durable_agent.journal.schema.rows import IS_HISTORY, RUNS
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import cancellations
-from durable_agent.records import Removal
+from durable_agent.journal.transitions import cancellations, precedents
+from durable_agent.records import CallRef, Removal
 from durable_agent.tools.databases import Database
 
 _ENTRIES_PER_BATCH = 1000
@@ -91,13 +91,15 @@ def measure(db: Db, run_ids: Sequence[str]) -> Removal:
 
 
 def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["pruned", "erased"]) -> None:
+    edited = each_of(db, "SELECT run_id, seq FROM entries WHERE run_id IN {runs} AND proposed IS NOT NULL", run_ids)
+    proposals = [db.stored(precedents.proposal_key(CallRef(*call))) for call in edited]
+    for listed, keys in (among("key", part) for part in in_parts(proposals)):
+        db.run(f"DELETE FROM work WHERE scope = 'run' AND key IN {listed}", **keys)
     for runs, ids in (among("run", part) for part in in_parts(run_ids)):
         for sql in (
             # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
             f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {runs})
             AND scope = 'run' AND NOT {_UNSETTLED}""",
-            f"""DELETE FROM work WHERE scope = 'run' AND key IN (
-                SELECT 'edit ' || seq || ' ' || run_id FROM entries WHERE run_id IN {runs} AND proposed IS NOT NULL)""",
             f"DELETE FROM entries WHERE run_id IN {runs} AND NOT (kind = 'tool' AND {_IS_NEEDED})",
             *(
                 f"DELETE FROM {table} WHERE run_id IN {runs}"
@@ -110,6 +112,7 @@ def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["p
                 version = version + 1 WHERE run_id IN {runs}""",
         ):
             db.run(sql, how=how, **ids)
+        blanks.seal(db, RUNS, "metadata", f"run_id IN {runs}", ids)
 
 
 def _candidates(db: Db, cutoff: str, tenant: Tenant) -> list[tuple[Group, int]]:

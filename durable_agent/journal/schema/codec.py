@@ -1,16 +1,24 @@
-"""Between a row in Python and its columns. All that users and models wrote passes through here, in both directions."""
+"""Between a row in Python and its columns. All that users and models wrote passes through here, in both directions.
+
+In an encrypted journal, `sealing.py` stands between these columns and the database.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, itemgetter, ne
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, get_args
 
+from durable_agent.errors import JournalError
 from durable_agent.text import storable
 
 R = TypeVar("R", bound=tuple[Any, ...])
 R_co = TypeVar("R_co", covariant=True)
 Verb = Literal["delete", "update", "insert"]
 """In this order, a question is closed before the next one about its call is opened, as a unique index demands."""
+
+
+class DamagedValueError(JournalError):
+    """One value of an encrypted journal cannot be decrypted. Other rows can still be used."""
 
 
 class Source(Protocol[R_co]):
@@ -38,6 +46,8 @@ class Table(Generic[R]):
         *,
         head: "Table[Any] | None" = None,
         content: Sequence[str] = (),
+        hashes: Sequence[str] = (),
+        marks: Sequence[str] = (),
         columns: Mapping[str, str] = {},
         where: str = "",
         is_open: Callable[[R], object] = lambda row: False,
@@ -47,6 +57,8 @@ class Table(Generic[R]):
         """
         Args:
             content: The fields that may hold what a user, a model or a tool wrote.
+            hashes: The fields that hold a hash of content as text, by which rows are found or joined.
+            marks: The fields that hold such a hash as a number.
             columns: The columns that are not named like their fields.
             where: Which rows of the table are of this type, if it holds several.
             is_open: Whether a run that is being executed is likely to change the row again.
@@ -62,7 +74,7 @@ class Table(Generic[R]):
         self.selected = [f"{alias}.{column}" for column in self.columns]
         self.key_of: Callable[[R], Any] = attrgetter(*key)
         self.head_of: Callable[[R], str] = attrgetter(key[0])
-        self._content, self._keeps_order = content, keeps_order
+        self.content, self.hashes, self.marks, self._keeps_order = content, hashes, marks, keeps_order
         self._positions = {field: at for at, field in enumerate(self.fields)}
         self._blank = tuple(0 if kind._field_defaults.get(field) == 0 else None for field in self.fields)
         self._shapes: dict[tuple[Verb, bytes], Shape] = {}
@@ -87,7 +99,7 @@ class Table(Generic[R]):
         A field that is the same in every row can be given as `known`, and is then not read either.
         """
         selected = [f"{self.alias}.{self.column(field)}" for field in fields]
-        return _Selection(selected, self.reader(selected, **known))
+        return Selection(selected, self.reader(selected, **known))
 
     def reader(self, selected: Sequence[str], **known: Any) -> Callable[[Sequence[Any]], R]:
         """Makes a row from the values of these columns. Any other field is `known`, or else None."""
@@ -106,20 +118,20 @@ class Table(Generic[R]):
         if verb == "insert" and self._keeps_order:
             differs = b"\1" * len(differs)  # One statement then takes all the rows.
         if not (shape := self._shapes.get((verb, differs))):
-            shape = self._shapes[verb, differs] = Shape(self, verb, list(compress(self.fields, differs)), self._content)
+            shape = self._shapes[verb, differs] = Shape(self, verb, list(compress(self.fields, differs)))
         return shape
 
 
 class Shape:
     """One statement's way of changing rows. An update's or a delete's values end with those of the row's key."""
 
-    def __init__(self, table: Table[Any], verb: Verb, fields: list[str], content: Sequence[str]) -> None:
+    def __init__(self, table: Table[Any], verb: Verb, fields: list[str]) -> None:
         self.table, self.verb, self.rank = table, verb, get_args(Verb).index(verb)
         self.written = [table.column(field) for field in fields]
         self.matched = [] if verb == "insert" else [table.column(field) for field in table.key]
         positions = [table.columns.index(column) for column in self.written + self.matched]
         self._pick = itemgetter(*positions) if len(positions) > 1 else lambda row: (row[positions[0]],)
-        self._content = [at for at, field in enumerate(fields) if field in content]
+        self._content = [at for at, field in enumerate(fields) if field in table.content]
 
     def encode(self, row: tuple[Any, ...]) -> list[Any]:
         values = list(self._pick(row))
@@ -146,12 +158,13 @@ class Lookup(Generic[R]):
     ) -> None:
         self.table, self.where, self.test, self.limit, self.locked = table, where, test, limit, locked
         self.columns = [table.column(field) for field in fields]
+        self.hashed = [at for at, field in enumerate(fields) if field in table.hashes]
         self.value_of: Callable[[R], Any] = attrgetter(*fields)
         self.is_within_head = fields[0] == table.key[0]
         self.finds_head = self.is_within_head and table.head is table
 
 
-class _Selection(NamedTuple):
+class Selection(NamedTuple):
     selected: Sequence[str]
     decode: Callable[[Sequence[Any]], Any]
 
@@ -162,12 +175,12 @@ def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any], without: Sequ
     names = (name for table in tables for name in table.without(*without).selected)
     selected = list(dict.fromkeys([f"{otherwise.alias}.kind", *names]))
     readers, read_other = {kind: table.reader(selected) for kind, table in kinds.items()}, otherwise.reader(selected)
-    return _Selection(selected, lambda values: readers.get(values[0], read_other)(values))
+    return Selection(selected, lambda values: readers.get(values[0], read_other)(values))
 
 
 def values(*expressions: str) -> Source[tuple[Any, ...]]:
     """Whatever else a query works out beside its rows. None of it may be content."""
-    return _Selection(expressions, tuple)
+    return Selection(expressions, tuple)
 
 
 def joined(*sources: Source[Any]) -> Source[Any]:
@@ -176,4 +189,4 @@ def joined(*sources: Source[Any]) -> Source[Any]:
     for source in sources:
         parts.append((source.decode, slice(len(selected), len(selected) + len(source.selected))))
         selected += source.selected
-    return _Selection(selected, lambda values: tuple(decode(values[part]) for decode, part in parts))
+    return Selection(selected, lambda values: tuple(decode(values[part]) for decode, part in parts))

@@ -18,6 +18,11 @@ CREATE TABLE deliveries (
 	result TEXT,
 	PRIMARY KEY (run_id, name)
 );
+CREATE TABLE encryption (
+	secret TEXT NOT NULL,
+	PRIMARY KEY (secret)
+)
+ WITHOUT ROWID;
 CREATE TABLE entries (
 	run_id TEXT NOT NULL,
 	seq INTEGER NOT NULL,
@@ -245,15 +250,17 @@ CREATE INDEX work_by_mark ON work (mark);
 CREATE INDEX work_by_values_mark ON work (values_mark) WHERE values_mark IS NOT NULL;
 CREATE INDEX work_of_format_1 ON work (scope) WHERE traits IS NULL;
 CREATE VIEW effects AS
-        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN e.args END AS args,
-            CASE WHEN e.format IS NOT NULL THEN substr(e.content, e.result_at + 1) END AS result,
-            substr(e.work, 1, 48) || '-' || e.generation AS idempotency_key, strftime('%Y-%m-%dT%H:%M:%fZ', e.started_at, (e.confirmed_ms / 1000.0) || ' seconds') AS finished_at,
+        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.args END END AS args,
+            CASE WHEN e.format IS NOT NULL THEN substr(CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.content END, e.result_at + 1) END AS result,
+            CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN substr(e.work, 1, 48) END || '-' || e.generation AS idempotency_key,
+            strftime('%Y-%m-%dT%H:%M:%fZ', e.started_at, (e.confirmed_ms / 1000.0) || ' seconds') AS finished_at,
             e.approved_by, coalesce(e.undo, '') = 'undone' AS undone
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.confirmed_ms IS NOT NULL;
 CREATE VIEW in_flight AS
-        SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
+        SELECT e.run_id, e.seq, e.tool, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.args END AS args,
+            CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN substr(w.key, 1, 48) END || '-' || w.generation AS idempotency_key,
             w.owner, e.started_at, w.state, w.deadline, r.tenant
         FROM runs r
         CROSS JOIN entries e
@@ -263,14 +270,15 @@ CREATE VIEW in_flight AS
             AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
             AND w.state IN ('executing', 'overdue', 'doubt');
 CREATE VIEW pending AS
-        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
-            q.idempotency_key, q.detail, q.asked_at, e.step
+        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.args END AS args,
+            q.reason, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN q.idempotency_key END AS idempotency_key, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN q.detail END AS detail,
+            q.asked_at, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.step END AS step
         FROM questions q
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
         WHERE q.decision IS NULL;
 CREATE VIEW timeline AS
-        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+        SELECT e.run_id, e.seq, e.kind, e.tool, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.args END AS args,
             CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
                 ELSE coalesce(
@@ -281,8 +289,9 @@ CREATE VIEW timeline AS
                      FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END AS status,
-            e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
-            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost, e.step
+            e.category, CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.content END AS content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost,
+            CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN e.step END AS step
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL;

@@ -256,9 +256,17 @@ class OriginRow(NamedTuple):
 
 _PLACE = ("run_id", "seq")
 RUNS = Table("runs", "r", Run, ("run_id",), content=("metadata", "title", "search", "error"), keeps_order=True)
-EFFECTS = Table("work", "w", EffectRow, ("key",), content=("why", "defaults", "traits"))
+EFFECTS = Table(
+    "work",
+    "w",
+    EffectRow,
+    ("key",),
+    content=("why", "defaults", "traits"),
+    hashes=("key",),
+    marks=("mark", "values_mark"),
+)
 PROMPTS = Table("entries", "e", PromptEntry, _PLACE, head=RUNS, content=("content", "data"))
-REPLIES = Table("entries", "e", ReplyEntry, _PLACE, head=RUNS, content=("content", "data"))
+REPLIES = Table("entries", "e", ReplyEntry, _PLACE, head=RUNS, content=("content", "data"), hashes=("origin",))
 NOTES = Table("entries", "e", NoteEntry, _PLACE, head=RUNS, content=("data",))
 CALLS = Table(
     "entries",
@@ -266,7 +274,9 @@ CALLS = Table(
     CallEntry,
     _PLACE,
     head=RUNS,
-    content=("args", "content", "data", "defaults", "unreadable", "step", "blocks", "received", "proposed"),
+    content=("args", "content", "data", "defaults", "unreadable", "step", "blocks", "received", "proposed", "secrets"),
+    hashes=("effect",),
+    marks=("undo_mark", "undo_near"),
     columns={"effect": "work"},
     where="e.kind = 'tool'",
     is_open=lambda call: not call.category,
@@ -278,16 +288,19 @@ QUESTIONS = Table(
     QuestionRow,
     ("run_id", "id"),
     head=RUNS,
-    content=("detail", "covers", "message", "note"),
+    content=("detail", "covers", "message", "note", "idempotency_key"),
+    hashes=("effect",),
     columns={"effect": "work"},
 )
 WAITERS = Table("waiters", "waiter", Waiter, (*_PLACE, "question_id"), head=RUNS)
 WAITS = Table("waits", "wait", WaitRow, _PLACE, head=RUNS, content=("result",))
 DELIVERIES = Table("deliveries", "d", Delivery, ("run_id", "name"), head=RUNS, content=("result",))
 UNSHARED = Table("unshared_calls", "u", UnsharedCall, ("run_id", "call_run_id", "call_seq"), head=RUNS)
-RELEASES = Table("releases", "x", ReleaseRow, (*_PLACE, "idempotency_key"), head=RUNS, content=("note",))
-TEXTS = Table("origins", "t", TextRow, ("digest",), content=("content",), is_shared=True)
-ORIGINS = Table("origins", "o", OriginRow, ("digest",), is_shared=True)
+RELEASES = Table(
+    "releases", "x", ReleaseRow, (*_PLACE, "idempotency_key"), head=RUNS, content=("note",), hashes=("idempotency_key",)
+)
+TEXTS = Table("origins", "t", TextRow, ("digest",), content=("content",), hashes=("digest",), is_shared=True)
+ORIGINS = Table("origins", "o", OriginRow, ("digest",), hashes=("digest", "instructions", "schemas"), is_shared=True)
 
 _TABLES: tuple[Table[Any], ...] = (
     *(RUNS, EFFECTS, PROMPTS, REPLIES, NOTES, CALLS, ATTEMPTS),
@@ -295,6 +308,10 @@ _TABLES: tuple[Table[Any], ...] = (
     *(TEXTS, ORIGINS),
 )
 TABLE_OF = {table.row: table for table in _TABLES}
+SEALED_NAMES = {
+    f"{table.alias}.{table.column(field)}" for table in _TABLES for field in (*table.content, *table.hashes)
+}
+"""The columns of an encrypted journal that only its key opens, as a query selects them."""
 ENTRIES: Source[Entry] = one_of({"prompt": PROMPTS, "model": REPLIES, "tool": CALLS}, NOTES)
 IS_HISTORY = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission', 'output')"
 """The entries from which a model's history, or a run's result, is made."""

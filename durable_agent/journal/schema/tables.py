@@ -348,19 +348,30 @@ writers = Table(
     Column("commits", BigInteger, nullable=False, server_default=text("0")),
 )
 
+# An encrypted journal has one row here, with its secret, wrapped by the user's key. See `cipher.py`.
+encryption = Table("encryption", metadata, Column("secret", Text, primary_key=True), sqlite_with_rowid=False)
+
+
+def _if_plain(value: str) -> str:
+    """A view of an encrypted journal has NULL for content, so that nobody takes ciphertext for a result or a key."""
+    return f"CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN {value} END"
+
+
 VIEWS = {
     "timeline": f"""
-        SELECT e.run_id, e.seq, e.kind, e.tool, e.args,
+        SELECT e.run_id, e.seq, e.kind, e.tool, {_if_plain("e.args")} AS args,
             {formats.ENTRY_STATUS} AS status,
-            e.category, e.content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
-            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost, e.step
+            e.category, {_if_plain("e.content")} AS content, CASE e.kind WHEN 'tool' THEN e.attempts END AS attempts,
+            e.started_at, e.duration_ms, e.input_tokens, e.output_tokens, e.cached_tokens, e.cost,
+            {_if_plain("e.step")} AS step
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id
         WHERE e.kind IN ('prompt', 'model', 'tool') AND r.removed IS NULL
     """,
-    "pending": """
-        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, e.args, q.reason,
-            q.idempotency_key, q.detail, q.asked_at, e.step
+    "pending": f"""
+        SELECT q.id, q.run_id, q.seq, r.agent, r.thread_id, r.tenant, e.tool, {_if_plain("e.args")} AS args,
+            q.reason, {_if_plain("q.idempotency_key")} AS idempotency_key, {_if_plain("q.detail")} AS detail,
+            q.asked_at, {_if_plain("e.step")} AS step
         FROM questions q
         JOIN runs r ON r.run_id = q.run_id
         JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq
@@ -375,8 +386,9 @@ VIEWS = {
             AND (w.name IS NOT NULL OR w.until IS NOT NULL)
     """,
     # CROSS JOIN holds SQLite to this order, in which it visits only the last calls of unfinished runs.
-    "in_flight": """
-        SELECT e.run_id, e.seq, e.tool, e.args, substr(w.key, 1, 48) || '-' || w.generation AS idempotency_key,
+    "in_flight": f"""
+        SELECT e.run_id, e.seq, e.tool, {_if_plain("e.args")} AS args,
+            {_if_plain("substr(w.key, 1, 48)")} || '-' || w.generation AS idempotency_key,
             w.owner, e.started_at, w.state, w.deadline, r.tenant
         FROM runs r
         CROSS JOIN entries e
@@ -386,10 +398,11 @@ VIEWS = {
             AND w.key = e.work AND w.run_id = e.run_id AND w.seq = e.seq
             AND w.state IN ('executing', 'overdue', 'doubt')
     """,
-    "effects": """
-        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN e.args END AS args,
-            CASE WHEN e.format IS NOT NULL THEN substr(e.content, e.result_at + 1) END AS result,
-            substr(e.work, 1, 48) || '-' || e.generation AS idempotency_key, {confirmed_at} AS finished_at,
+    "effects": f"""
+        SELECT e.run_id, e.seq, r.tenant, e.tool, CASE e.erased WHEN 0 THEN {_if_plain("e.args")} END AS args,
+            CASE WHEN e.format IS NOT NULL THEN substr({_if_plain("e.content")}, e.result_at + 1) END AS result,
+            {_if_plain("substr(e.work, 1, 48)")} || '-' || e.generation AS idempotency_key,
+            {{confirmed_at}} AS finished_at,
             e.approved_by, coalesce(e.undo, '') = 'undone' AS undone
         FROM entries e
         JOIN runs r ON r.run_id = e.run_id

@@ -84,6 +84,10 @@ class Batches:
         self._wary = max(self._wary - 1, 0)
         try:
             with self._backend.writing() as link:
+                if cipher := self._backend.vault.cipher:
+                    from durable_agent.journal.storage.sealed import SealedLink
+
+                    link = SealedLink(link, cipher)
                 tx, undecided = Transaction(link, self._memory, guesses), jobs
                 while undecided := [job for job in undecided if not _decide(tx, job)]:
                     tx.load()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema.codec import Lookup, Shape, Source
+from durable_agent.journal.storage.vault import Vault
 from durable_agent.records import Fate
 
 TURN_FOR_OTHERS = 0.006
@@ -72,7 +73,13 @@ class Db(ABC):
 
     def each_row(self, source: Source[T], rest: str, /, **params: Any) -> Iterator[T]:
         """`rows` for a caller that keeps few of them. Thousands at once would keep the garbage collector busy."""
+        source = self.backend.vault.readable(source)
         return map(source.decode, self.all(select(source, rest), **params))
+
+    def stored(self, key: str) -> str:
+        """An effect's key, or another of a table's `hashes`, as a parameter for a query."""
+        cipher = self.backend.vault.cipher
+        return cipher.hide(key) if cipher else key
 
     def rows_of_all(self, queries: Sequence[tuple[Source[T], str]], /, **params: Any) -> list[T]:
         """The `rows` of several queries in one list. On a server they share a round trip."""
@@ -111,6 +118,13 @@ class Connection(Db):
     def close(self) -> None:
         self.cursor.close()
         self._connection.close()
+
+
+def confirm_key(vault: Vault, secret: str | None, used: object) -> None:
+    """For a transaction that has read `vault.SECRET` under its locks, and that works with the cipher `used`."""
+    vault.admit_writer(secret)
+    if vault.cipher is not used:
+        raise Stale
 
 
 def select(source: Source[Any], rest: str) -> str:
@@ -171,6 +185,7 @@ class Backend(ABC):
 
     location: str
     """The path or URL, fit to be shown."""
+    vault: Vault
     driver_errors: tuple[type[Exception], ...]
 
     @property

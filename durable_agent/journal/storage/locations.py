@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 from durable_agent import credentials
 from durable_agent.checks import require
 from durable_agent.errors import InvalidInputError, JournalError
+from durable_agent.journal.schema.keys import Key
 from durable_agent.journal.storage.db import Backend
 from durable_agent.journal.storage.sqlite.backend import SQLite
 
@@ -45,9 +46,9 @@ def locate(location: Location) -> Name:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def backend_at(name: Name) -> Backend:
+def backend_at(name: Name, key: Key | None) -> Backend:
     if isinstance(name, str):
-        return SQLite(name)
+        return SQLite(name, key)
     try:
         from durable_agent.journal.storage.postgres.backend import Postgres
     except ImportError as error:
@@ -56,7 +57,7 @@ def backend_at(name: Name) -> Backend:
         credentials.remember(secret)
     query = {option: value for option, value in name.query.items() if not credentials.is_secret(option, value)}
     shown = name.create("postgresql", name.username, None, name.host, name.port, name.database, query)
-    return Postgres(name, shown.render_as_string())
+    return Postgres(name, shown.render_as_string(), key)
 
 
 def parse_url(location: "str | URL") -> "URL":

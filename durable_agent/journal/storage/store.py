@@ -1,4 +1,7 @@
-"""One open journal for each location in a process, however it was named and however often."""
+"""One open journal for each location in a process, however it was named and however often.
+
+Each key gets its own, so that a caller with a wrong key or none never uses what another has unlocked.
+"""
 
 import atexit
 import os
@@ -12,6 +15,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from durable_agent import imports
 from durable_agent.errors import JournalError
+from durable_agent.journal.schema.keys import Key
 from durable_agent.journal.storage.db import Connection, Db
 from durable_agent.journal.storage.locations import Name, backend_at
 from durable_agent.journal.storage.transaction import Transaction
@@ -20,7 +24,7 @@ from durable_agent.journal.storage.writer import Write, Writer, journal_errors
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_stores: dict[Name, "Store"] = {}
+_stores: dict[tuple[Name, Key | None], "Store"] = {}
 _everything: weakref.WeakSet["Store"] = weakref.WeakSet()
 """Also those that have left `_stores` and are still held, or still closing."""
 _paused: list["Store"] = []
@@ -30,9 +34,9 @@ _lock = threading.RLock()
 class Store:
     """Held by each `Journal`, run and overdue attempt. Unheld, only its thread lingers for the next run."""
 
-    def __init__(self, name: Name) -> None:
-        self._name = name
-        self.backend = backend = backend_at(name)
+    def __init__(self, name: Name, key: Key | None) -> None:
+        self._place = name, key
+        self.backend = backend = backend_at(name, key)
         self.pid = os.getpid()
         self.flag = f"--journal {shlex.quote(backend.location)}"
         self._holders = 0
@@ -43,21 +47,22 @@ class Store:
         """The row of a run that this process owns, if it is in memory. It may be old or not committed: only a hint."""
 
     @classmethod
-    def open(cls, name: Name) -> "Store":
+    def open(cls, name: Name, key: Key | None) -> "Store":
         """Returns a held store. It touches no file until it is used."""
+        place = name, key
         with _lock:
-            stale = _stores.get(name)
+            stale = _stores.get(place)
             if stale and not stale.backend.is_gone():
                 return stale.hold()
-            _stores.pop(name, None)
+            _stores.pop(place, None)
             retired = stale and stale._retire()
         if stale and retired:
             stale._writer.stop()
         with _lock:
-            if name not in _stores:
-                _stores[name] = cls(name)
-                _everything.add(_stores[name])
-            return _stores[name].hold()
+            if place not in _stores:
+                _stores[place] = cls(name, key)
+                _everything.add(_stores[place])
+            return _stores[place].hold()
 
     def hold(self) -> Self:
         with _lock:
@@ -122,8 +127,8 @@ class Store:
         with _lock:
             if self._holders:
                 return False
-            if _stores.get(self._name) is self:
-                del _stores[self._name]
+            if _stores.get(self._place) is self:
+                del _stores[self._place]
             return True
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.errors import DurableAgentError, JournalError
+from durable_agent.journal.schema.codec import DamagedValueError
 from durable_agent.journal.storage.batch import Batches, Job
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, UnsettledCommit
 from durable_agent.journal.storage.transaction import Locked
@@ -151,7 +152,7 @@ class Writer:
             for write in writes:
                 write.error = UnsettledCommit(str(error), write.result)
         except Exception as error:
-            if len(writes) > 1 and self._backend.may_be_one_rows_fault(error):
+            if len(writes) > 1 and (isinstance(error, DamagedValueError) or self._backend.may_be_one_rows_fault(error)):
                 # Halving finds the write that fails, without the cost of a savepoint for each.
                 self._commit(writes[: len(writes) // 2])
                 self._commit(writes[len(writes) // 2 :])

@@ -72,8 +72,12 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
 def keep_proposal(tx: Transaction, call: CallEntry, proposal: Identity) -> None:
     """Let a later call that asks for the same again find this one, which takes effect with other arguments."""
     _resembling(tx, proposal, likely_none=False)  # It locks the marks, so that no such call can miss the row.
-    key = f"{_PROPOSAL}{call.seq} {call.run_id}"
+    key = proposal_key(call.ref)
     tx.put(EffectRow.of(Effect(key, call=call.ref), tx.get(EFFECTS, key), proposal))
+
+
+def proposal_key(call: CallRef) -> str:
+    return f"{_PROPOSAL}{call.seq} {call.run_id}"
 
 
 def of_proposal(tx: Transaction, call: CallEntry, rules: Rules, proposal: Identity) -> list[Precedent]:

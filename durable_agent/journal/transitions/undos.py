@@ -4,7 +4,7 @@ An undo is an ordinary call with an effect of its own. Its *target* is the call 
 """
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from durable_agent import forms, policy, repeats
@@ -40,6 +40,12 @@ class Trail(NamedTuple):
     """The marks of the calls that it may be undoing, as a direct call of their undo tool."""
     may_reword: Sequence[tuple[int, tuple[str, ...]]]
     """The `near` marks of more such calls, each with the parameters that must agree except in free text."""
+
+    def with_marks(self, stored: Callable[[int], int]) -> "Trail":
+        """With each mark as an encrypted journal stores it."""
+        mark, near = (None if own is None else stored(own) for own in (self.mark, self.near))
+        may_reword = [(stored(sought), names) for sought, names in self.may_reword]
+        return Trail(self.received, mark, near, list(map(stored, self.may_undo)), may_reword)
 
 
 class _Facts(NamedTuple):

@@ -18,12 +18,14 @@ from sqlalchemy.exc import DBAPIError
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema import formats, tables
+from durable_agent.journal.schema.keys import Key
 from durable_agent.journal.storage import processes, versions
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link, Stale, UnsettledCommit
 from durable_agent.journal.storage.postgres import sessions
 from durable_agent.journal.storage.postgres.link import PostgresLink, Queries
 from durable_agent.journal.storage.postgres.pipeline import Pipeline, Refused
 from durable_agent.journal.storage.postgres.sessions import Session, lock_key
+from durable_agent.journal.storage.vault import SECRET, Vault
 from durable_agent.records import Fate
 
 # The writer finds every row through an index, whatever the statistics say about a table that is growing fast.
@@ -42,8 +44,8 @@ _inherited: list[Session] = []
 class Postgres(Backend):
     driver_errors = (psycopg.Error, DBAPIError, sqlite3.Error, OSError)
 
-    def __init__(self, url: URL, location: str) -> None:
-        self.location = location
+    def __init__(self, url: URL, location: str, key: Key | None) -> None:
+        self.location, self.vault = location, Vault(location, key)
         self._schema = str(url.query.get("schema", "durable_agent"))
         self.engine = sessions.engine_for(url.difference_update_query(["schema"]))
         self._owner = ""
@@ -107,6 +109,7 @@ class Postgres(Backend):
         @contextmanager
         def transaction() -> Iterator[Connection]:
             with db.connection.transaction():
+                self.vault.admit_writer(*db.one(SECRET))
                 yield db
 
         with self._own_session() as db:
@@ -122,7 +125,7 @@ class Postgres(Backend):
     @contextmanager
     def scanning(self) -> Iterator[Connection]:
         with closing(self._open_reader()) as db:
-            db.script(_SNAPSHOT)
+            self.vault.admit(_take_snapshot(db))
             yield db
 
     @contextmanager
@@ -130,13 +133,14 @@ class Postgres(Backend):
         with self._reader_turn:
             if self._reader:
                 try:
-                    self._reader.script(_SNAPSHOT)
+                    secret = _take_snapshot(self._reader)
                 except psycopg.Error:
                     self._drop_reader()
             if not self._reader:
                 self._reader = self._open_reader()
-                self._reader.script(_SNAPSHOT)
+                secret = _take_snapshot(self._reader)
             try:
+                self.vault.admit(secret)
                 yield self._reader
             finally:
                 with suppress(psycopg.Error):
@@ -249,6 +253,7 @@ class Postgres(Backend):
             _limit_idling(db)
             if self._revision(db) != formats.REVISIONS[-1]:
                 self._migrate(db)
+            self.vault.admit_writer(*db.one(SECRET))
             self._held_lock = lock_key(owner.rpartition("/")[2])
             db.run("SELECT pg_advisory_lock(:key)", key=self._held_lock)
             db.run("INSERT INTO writers (owner, since) VALUES (:owner, now())", owner=owner)
@@ -285,6 +290,8 @@ class Postgres(Backend):
             writers = db.all("SELECT owner FROM writers") if revision else []
             users = [owner for (owner,) in writers if self.is_alive(db, owner)]
             versions.bring_up_to_date(connection, revision, self.location, users)
+            if revision is None and (setup := self.vault.setup()):
+                connection.exec_driver_sql(setup)
             connection.commit()
 
     def _open_reader(self) -> Session:
@@ -296,6 +303,14 @@ class Postgres(Backend):
     def _revision(self, db: Db) -> str | None:
         found = db.all("SELECT tablename FROM pg_tables WHERE schemaname = :name", name=self._schema)
         return versions.revision_of(db, {name for (name,) in found}, self.location)
+
+
+def _take_snapshot(db: Session) -> str | None:
+    """Returns what `SECRET` gives in it."""
+    cursor = db.script(f"{_SNAPSHOT}; {SECRET}")
+    cursor.nextset()
+    secret: str | None = cursor.fetchone()[0]
+    return secret
 
 
 def _limit_idling(db: Session) -> None:

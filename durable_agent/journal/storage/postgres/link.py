@@ -23,6 +23,7 @@ from durable_agent.journal.storage.db import (
     Missing,
     Stale,
     Wanted,
+    confirm_key,
     positional,
     select,
 )
@@ -35,6 +36,7 @@ from durable_agent.journal.storage.postgres.sessions import (
     lock_names,
     shared_sessions,
 )
+from durable_agent.journal.storage.vault import SECRET
 from durable_agent.text import to_json
 
 _IS_SOUND = "current_setting('durable_agent.sound') = 'true'"
@@ -61,7 +63,7 @@ class Queries(Db):
     def rows_of_all(self, queries: Sequence[tuple[Source[T], str]], /, **params: Any) -> list[T]:
         for source, rest in queries:
             with suppress(Missing):  # The first that is missing must not keep the others from being sent.
-                self.all(select(source, rest), **params)
+                self.all(select(self.backend.vault.readable(source), rest), **params)
         return super().rows_of_all(queries, **params)
 
 
@@ -70,7 +72,7 @@ class PostgresLink:
 
     def __init__(self, session: Session, pipeline: Pipeline, number: int, has_format_1: bool) -> None:
         self.backend, self.db, self.has_format_1 = session.backend, Queries(session.backend, pipeline), has_format_1
-        self._pipeline, self._number = pipeline, number
+        self._pipeline, self._number, self._cipher = pipeline, number, session.backend.vault.cipher
         self._journal_key, self._server_pid = session.journal_key, session.connection.server_pid
         self._locks: set[Lock] = set()
         self._verdict: Answer | None = None
@@ -85,7 +87,9 @@ class PostgresLink:
         found = {lookup: send(_select(lookup), [_records(lookup.columns, values)]) for lookup, values in wanted.items()}
         sql = "SELECT nextval(pg_get_serial_sequence('questions', 'id')) FROM generate_series(1, CAST($1 AS integer))"
         ids = send(sql, [question_ids]) if question_ids else None
+        secret = send(f"{SECRET} WHERE $1", [True])  # A statement with a parameter is prepared only once.
         self._pipeline.wait()
+        confirm_key(self.backend.vault, secret.rows()[0][0], self._cipher)
         refused = {tried[at] for (at,) in refusals.rows()} if refusals else set()
         rows = {lookup: answer.rows() for lookup, answer in found.items()}
         return Loaded(rows, refused, [number for (number,) in ids.rows()] if ids else ())
@@ -94,17 +98,19 @@ class PostgresLink:
         send, self.writes = self._pipeline.send, bool(changes)
         self._lock(locks, must_get_all=True)
         given = [to_json(versions) for versions in assumed.values()]
+        secret = self._cipher.wrapped if self._cipher else None
         counted = [self._number, self.backend.owner] if changes else []
-        self._verdict = send(_check(self.writes, *assumed), [*given, self._server_pid, *counted])
+        self._verdict = send(_check(self.writes, *assumed), [*given, self._server_pid, secret, *counted])
         for shape, rows in changes:
             send(_write(shape), [_records(shape.written + shape.matched, rows)])
 
     def answer_queries(self) -> None:
         self._pipeline.wait()
         assert self._verdict
-        [(is_sound, server_pid)] = self._verdict.rows()
+        [(is_sound, server_pid, secret)] = self._verdict.rows()
         if server_pid != self._server_pid:
             raise shared_sessions(self.backend)
+        confirm_key(self.backend.vault, secret, self._cipher)
         if is_sound != "true":
             raise Stale
 
@@ -147,6 +153,7 @@ def _select(lookup: Lookup[Any]) -> str:
 def _check(writes: bool, *assumed: Lookup[Any]) -> str:
     """A commit that writes also leaves its number, unless its process has given up on this session."""
     conditions = [_IS_SOUND, f"pg_backend_pid() = ${len(assumed) + 1}"]
+    conditions.append(f"(SELECT * FROM secret) IS NOT DISTINCT FROM ${len(assumed) + 2}")
     for at, lookup in enumerate(assumed, 1):
         table, [column] = lookup.table, lookup.columns
         value = "CAST(given.key AS bigint)" if lookup.locked == "mark" else "given.key"
@@ -158,10 +165,11 @@ def _check(writes: bool, *assumed: Lookup[Any]) -> str:
     holds = " AND ".join(conditions)
     sound = f"SELECT WHERE {holds}"
     if writes:
-        sound = f"""UPDATE writers SET commits = ${len(assumed) + 2}, since = now()
-            WHERE owner = ${len(assumed) + 3} AND commits >= 0 AND {holds} RETURNING 1"""
-    return f"""WITH sound AS ({sound})
-        SELECT set_config('durable_agent.sound', CAST(EXISTS (SELECT FROM sound) AS text), true), pg_backend_pid()"""
+        sound = f"""UPDATE writers SET commits = ${len(assumed) + 3}, since = now()
+            WHERE owner = ${len(assumed) + 4} AND commits >= 0 AND {holds} RETURNING 1"""
+    return f"""WITH secret AS ({SECRET}), sound AS ({sound})
+        SELECT set_config('durable_agent.sound', CAST(EXISTS (SELECT FROM sound) AS text), true), pg_backend_pid(),
+            (SELECT * FROM secret)"""
 
 
 @cache

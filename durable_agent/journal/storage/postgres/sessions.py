@@ -14,6 +14,7 @@ from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Lock
 from durable_agent.journal.storage.postgres import urls
 from durable_agent.journal.storage.postgres.stalls import WatchedConnection
+from durable_agent.journal.storage.vault import SECRET
 from durable_agent.text import to_json
 
 _OLDEST_SERVER = 14
@@ -96,8 +97,11 @@ class Session(Connection):
         tried, key = list(set(locks)), self.journal_key
         if len(tried) > MOST_LOCKS:
             self._execute("SELECT pg_advisory_xact_lock($1)", [key])
-            return set()
-        return {tried[at] for (at,) in self._execute(TRY_LOCKS, [key, lock_names(tried)])}
+            refused = set()
+        else:
+            refused = {tried[at] for (at,) in self._execute(TRY_LOCKS, [key, lock_names(tried)])}
+        self.backend.vault.admit_writer(*self.one(SECRET))  # From here on, nobody can change the key.
+        return refused
 
     def script(self, sql: str) -> Any:
         """Several statements in one round trip. Returns the cursor, at the first one's result."""

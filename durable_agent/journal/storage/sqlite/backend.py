@@ -10,13 +10,14 @@ from urllib.parse import quote
 
 from durable_agent.errors import JournalError
 from durable_agent.journal.schema import formats
+from durable_agent.journal.schema.keys import Key
 from durable_agent.journal.storage import versions
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db
 from durable_agent.journal.storage.sqlite import files, upkeep
 from durable_agent.journal.storage.sqlite.link import SQLiteLink
 from durable_agent.journal.storage.sqlite.locks import Locks
+from durable_agent.journal.storage.vault import SECRET, Vault
 
-"""What `schema.create` says to SQLite. `python -m durable_agent.journal.schema.tables` writes it."""
 # Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
 # A resume reads each page once, and a page of fresh memory costs more than reading it again. Changed pages may
@@ -28,12 +29,12 @@ _WRITER_SETTINGS = "PRAGMA cache_size = 100; PRAGMA cache_spill = 2000; PRAGMA j
 class SQLite(Backend):
     driver_errors = (sqlite3.Error, OSError)
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, key: Key | None) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
             raise JournalError(
                 f"A journal needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}. Upgrade it."
             )
-        self.location = path
+        self.location, self.vault = path, Vault(path, key)
         self._locks = Locks(path)
         self._file: files.Identity = None
         self._open: files.OpenFiles | None = None
@@ -72,6 +73,7 @@ class SQLite(Backend):
     def _transaction(self) -> Iterator[Connection]:
         with self._alone() as db:
             db.run("BEGIN IMMEDIATE")
+            self.vault.admit_writer(*db.one(SECRET))
             yield db
             db.run("COMMIT")
 
@@ -91,6 +93,7 @@ class SQLite(Backend):
                 db = Connection(self)
             with closing(db):
                 db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
+                self.vault.admit(*db.one(SECRET))
                 yield db
 
     @contextmanager
@@ -100,6 +103,7 @@ class SQLite(Backend):
             db = self._reader or self._open_reader()
             db.cursor.execute("BEGIN")
             try:
+                self.vault.admit(*db.one(SECRET))
                 yield db
             finally:
                 db.cursor.connection.rollback()
@@ -181,6 +185,7 @@ class SQLite(Backend):
         self._open = files.OpenFiles(self.location, self._file)
         db.cursor.executescript(_WRITER_SETTINGS)
         self._has_format_1 = versions.has_format_1(db)
+        self.vault.admit_writer(*db.one(SECRET))
         return db
 
     def _reopen_writer(self) -> Connection | None:
@@ -220,7 +225,7 @@ class SQLite(Backend):
         _switch_to_wal(db.cursor)
         if revision is None:
             # Importing SQLAlchemy for this would double the time to the end of a first run.
-            db.cursor.executescript(f"BEGIN IMMEDIATE; {formats.NEW_JOURNAL.read_text()} COMMIT")
+            db.cursor.executescript(f"BEGIN IMMEDIATE; {formats.NEW_JOURNAL.read_text()} {self.vault.setup()} COMMIT")
         elif revision != formats.REVISIONS[-1]:
             self._migrate(revision)
         db.all("SELECT 1 FROM runs LIMIT 1")  # The -wal and -shm files appear at the first read.

@@ -6,7 +6,18 @@ from functools import cache, lru_cache
 from typing import Any
 
 from durable_agent.journal.schema.codec import Lookup, Shape
-from durable_agent.journal.storage.db import Assumed, Changes, Connection, Loaded, Lock, Stale, Wanted, in_parts
+from durable_agent.journal.storage.db import (
+    Assumed,
+    Changes,
+    Connection,
+    Loaded,
+    Lock,
+    Stale,
+    Wanted,
+    confirm_key,
+    in_parts,
+)
+from durable_agent.journal.storage.vault import SECRET
 
 _LONG_WAIT = 0.25
 
@@ -17,7 +28,7 @@ class SQLiteLink:
     def __init__(self, db: Connection, has_format_1: bool, acquire: Callable[[], float]) -> None:
         self.backend, self.db, self.has_format_1 = db.backend, db, has_format_1
         self._acquire, self._execute = acquire, db.cursor.execute
-        self._has_begun = False
+        self._cipher, self._has_begun = db.backend.vault.cipher, False
         self._last_question_id: int | None = None
 
     def load(self, locks: Iterable[Lock], wanted: Wanted, question_ids: int) -> Loaded:
@@ -57,6 +68,8 @@ class SQLiteLink:
         asked_at = time.monotonic()
         self._execute("BEGIN IMMEDIATE")  # An application that shares the file may hold SQLite's own lock.
         self._has_begun = True
+        [(secret,)] = self._execute(SECRET).fetchall()
+        confirm_key(self.backend.vault, secret, self._cipher)
         return waited + time.monotonic() - asked_at
 
     def _new_question_ids(self, count: int) -> range:

@@ -1,0 +1,108 @@
+"""The cryptography of an encrypted journal. Only a process that has a key imports it.
+
+The user's key encrypts the content, and wraps the journal's *secret*, which is random and survives a change of key.
+The secret hides the hashes by which rows are found, so that nobody can check a guess against them.
+
+All encryption is AES-256-SIV (RFC 5297), an AEAD that needs no nonce, so no number of writes wears a key out. Equal
+texts look alike only if they are bound to the same place.
+"""
+
+import binascii
+import functools
+import hmac
+import os
+import zlib
+from typing import Literal
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from durable_agent.journal.schema.keys import Key
+
+Fault = Literal["changed", "foreign", "plain"]
+_PREFIX = b"enc:"
+_BODY_AT = len(_PREFIX) + 8
+_REMEMBERED = 1024
+"""A step names its effect and its marks several times, and concurrent runs take turns."""
+
+
+class Unopened(Exception):
+    """A "foreign" value is intact, but was sealed for another place or under another key."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Box:
+    """Seals text under one key, as a prefix, a checksum and the ciphertext in base64.
+
+    The checksum adds no security. It tells a value that was damaged from one that was moved, for the error's sake.
+    """
+
+    def __init__(self, key: bytes) -> None:
+        aead = AESSIV(key)
+        self._encrypt, self._decrypt = aead.encrypt, aead.decrypt
+
+    def seal(self, text: str, place: str) -> str:
+        # Before OpenSSL 3.5, this cipher refuses an empty text.
+        body = binascii.b2a_base64(self._encrypt(b"." + text.encode(), [place.encode()]), newline=False)
+        return (b"%b%08x%b" % (_PREFIX, zlib.crc32(body), body)).decode()
+
+    def open(self, stored: str | bytes, place: str) -> str:
+        raw = stored.encode() if isinstance(stored, str) else stored  # SQLite lets any column hold a BLOB.
+        body = raw[_BODY_AT:]
+        head = b"%b%08x" % (_PREFIX, zlib.crc32(body))
+        if not raw.startswith(head):
+            was_sealed = raw.startswith(_PREFIX) or raw.startswith(head[len(_PREFIX) :], len(_PREFIX))
+            raise Unopened("changed" if was_sealed else "plain")
+        try:
+            return self._decrypt(binascii.a2b_base64(body), [place.encode()])[1:].decode()
+        except (InvalidTag, ValueError):
+            raise Unopened("foreign") from None
+
+
+class Cipher:
+    """One journal's keys."""
+
+    def __init__(self, key: Key, secret: bytes) -> None:
+        self._secret = secret
+        self.wrapped = _wrapper(key).seal(secret.hex(), "secret")
+        """The secret as the journal stores it."""
+        self.content = Box(_derive(key.material, b"content " + secret))
+        self.lasting = Box(_derive(secret, b"lasting"))
+        """For what a change of key does not rewrite."""
+        self._blinding = _derive(secret, b"blinding")
+        self.hide = functools.lru_cache(_REMEMBERED)(functools.partial(self.lasting.seal, place="hash"))
+        """A hash as it is stored. It is the same in every column, so look-ups and joins work."""
+        self.reveal = functools.lru_cache(_REMEMBERED)(functools.partial(self.lasting.open, place="hash"))
+        self.mark = functools.lru_cache(_REMEMBERED)(functools.partial(_mark, _derive(secret, b"marks")))
+        """A mark as it is stored. It has no room for a tag, so it cannot be turned back."""
+
+    @classmethod
+    def new(cls, key: Key) -> "Cipher":
+        return cls(key, os.urandom(32))
+
+    @classmethod
+    def unwrap(cls, key: Key, wrapped: str) -> "Cipher":
+        return cls(key, bytes.fromhex(_wrapper(key).open(wrapped, "secret")))
+
+    def under(self, key: Key) -> "Cipher":
+        """The same journal's cipher after a change of key."""
+        return Cipher(key, self._secret)
+
+    def blind(self, text: str) -> str:
+        """An HMAC in hex, for an id that is derived from content."""
+        return hmac.digest(self._blinding, text.encode(errors="surrogatepass"), "sha256").hex()
+
+
+def _wrapper(key: Key) -> Box:
+    return Box(_derive(key.material, b"wrapping"))
+
+
+def _derive(key: bytes, purpose: bytes) -> bytes:
+    """Both kinds of key are random, so this needs only HKDF's second step, which is one HMAC."""
+    return hmac.digest(key, purpose + b"\1", "sha512")
+
+
+def _mark(key: bytes, mark: int) -> int:
+    return int.from_bytes(hmac.digest(key, mark.to_bytes(8, signed=True), "sha256")[:8], signed=True)

@@ -1,0 +1,51 @@
+"""The link to an encrypted journal. A transaction above it sees plain rows, and the database below it none."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from durable_agent.journal.schema import sealing
+from durable_agent.journal.schema.cipher import Cipher
+from durable_agent.journal.schema.codec import Lookup
+from durable_agent.journal.schema.rows import TABLE_OF
+from durable_agent.journal.storage.db import Assumed, Changes, Link, Loaded, Lock, Wanted
+
+_NAMED_BY_HASH = {table.name for table in TABLE_OF.values() if table.key[0] in table.hashes}
+
+
+class SealedLink:
+    def __init__(self, link: Link, cipher: Cipher) -> None:
+        self.backend, self.db, self.has_format_1 = link.backend, link.db, link.has_format_1
+        self.answer_queries, self.commit = link.answer_queries, link.commit
+        self._link, self._cipher = link, cipher
+
+    def load(self, locks: Iterable[Lock], wanted: Wanted, question_ids: int) -> Loaded:
+        plain = {self._lock(lock): lock for lock in locks}
+        stored = {lookup: [self._value(lookup, value) for value in values] for lookup, values in wanted.items()}
+        found, refused, ids = self._link.load(plain, stored, question_ids)
+        rows = {
+            lookup: list(map(sealing.opener(self._cipher, lookup.table.name, lookup.table.columns), map(list, some)))
+            for lookup, some in found.items()
+        }
+        return Loaded(rows, {plain[lock] for lock in refused}, ids)
+
+    def save(self, locks: Iterable[Lock], assumed: Assumed, changes: Changes) -> None:
+        stored = {
+            lookup: {self._value(lookup, value): version for value, version in versions.items()}
+            if lookup.hashed
+            else versions
+            for lookup, versions in assumed.items()
+        }
+        sealed = [
+            (shape, map(sealing.sealer(self._cipher, shape.table.name, shape.written + shape.matched), rows))
+            for shape, rows in changes
+        ]
+        self._link.save(map(self._lock, locks), stored, sealed)
+
+    def _lock(self, lock: Lock) -> Lock:
+        kind, name = lock
+        return (kind, self._cipher.hide(name)) if kind in _NAMED_BY_HASH else lock
+
+    def _value(self, lookup: Lookup[Any], value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(self._cipher.hide(part) if at in lookup.hashed else part for at, part in enumerate(value))
+        return self._cipher.hide(value) if lookup.hashed else value

@@ -1,0 +1,92 @@
+"""Whether a journal is encrypted, and whether this process has its key."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+from durable_agent.errors import JournalError
+from durable_agent.journal.schema.codec import Source
+from durable_agent.journal.schema.keys import VARIABLE, Key
+from durable_agent.journal.schema.rows import SEALED_NAMES
+
+if TYPE_CHECKING:
+    from durable_agent.journal.schema.cipher import Cipher
+
+T = TypeVar("T")
+
+SECRET = "SELECT max(secret) FROM encryption"
+"""It gives NULL for a plain journal. Every transaction asks, since another process may have changed the key."""
+
+
+class Vault:
+    """Without the key, an encrypted journal can be counted and copied. Its content, and any change, is refused."""
+
+    def __init__(self, location: str, key: Key | None) -> None:
+        self._location, self._key = location, key
+        self.secret: str | None = None
+        """What `SECRET` last gave."""
+        self.cipher: Cipher | None = None
+        """None for a plain journal, and without the key."""
+        if key:
+            try:
+                import durable_agent.journal.schema.cipher  # noqa: F401
+            except ImportError as error:
+                raise JournalError(
+                    "An encrypted journal needs cryptography: pip install 'durable-agent[encryption]'"
+                ) from error
+
+    def setup(self) -> str:
+        """SQL for the transaction that creates a journal, so that no other process finds it plain meanwhile."""
+        if not self._key:
+            return ""
+        from durable_agent.journal.schema.cipher import Cipher
+
+        return f"INSERT INTO encryption (secret) VALUES ('{Cipher.new(self._key).wrapped}');"
+
+    def admit(self, secret: str | None) -> None:
+        """Take what `SECRET` gave. Raises if this process has a key that is not the journal's."""
+        if self._key and not (self.cipher and secret == self.secret):
+            self.cipher = self._unwrap(self._key, secret)
+        self.secret = secret
+
+    def admit_writer(self, secret: str | None) -> None:
+        self.admit(secret)
+        if secret is not None and not self._key:
+            raise self._missing_key()
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self.secret is not None
+
+    def readable(self, source: Source[T]) -> Source[T]:
+        """The source as this journal stores it."""
+        if self.cipher:
+            from durable_agent.journal.schema import sealing
+
+            return sealing.opened(self.cipher, source)
+        if self.is_encrypted and not SEALED_NAMES.isdisjoint(source.selected):
+            raise self._missing_key()
+        return source
+
+    def _missing_key(self) -> JournalError:
+        return JournalError(
+            f"The journal {self._location} is encrypted, and no key was given. "
+            f"Set {VARIABLE} to its key, or open it with Journal(location, key=...)."
+        )
+
+    def _unwrap(self, key: Key, secret: str | None) -> "Cipher":
+        from durable_agent.journal.schema.cipher import Cipher, Unopened
+
+        if secret is None:
+            raise JournalError(
+                f"A key was given, but the journal {self._location} is not encrypted. Convert it with "
+                f"`durable-agent encrypt`, or to use it as it is, give no key and unset {VARIABLE}."
+            )
+        try:
+            return Cipher.unwrap(key, secret)
+        except Unopened as error:
+            if error.fault != "foreign":
+                problem = "its encryption.secret has been changed. Put that value back from a backup."
+            elif self.cipher:
+                problem = "its key has been changed since it was opened. Open it again with the new key."
+            else:
+                problem = f"this is the wrong key. Give the one that it was encrypted with, as key= or {VARIABLE}."
+            raise JournalError(f"The journal {self._location} cannot be decrypted: {problem}") from None
