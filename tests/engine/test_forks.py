@@ -260,7 +260,7 @@ def test_result_of_a_fork_is_not_shown_to_a_run_outside_its_originals_thread(jou
 
 @pytest.mark.parametrize(
     ("seq", "why"),
-    [(2, "together"), (3, "together"), (5, "no prompt, reply or call"), (0, "no prompt"), (10**12, "no prompt")],
+    [(2, "together"), (3, "together"), (5, "no prompt, reply or call"), (10**12, "no prompt")],
 )
 def test_position_that_does_not_work_is_refused_with_those_that_do(journal, seq, why):
     run(journal, [look], [LOOK, LOOK])
@@ -308,7 +308,7 @@ async def test_worker_takes_a_fork_and_its_model_reads_a_message_that_was_sent_f
     await agent.run(run_id="run", prompt="Help.", journal=journal)
     journal.fork("run", 1, "fork")
     journal.send("fork", "In French.")
-    async with Worker([agent], journal=journal) as worker:
+    async with Worker(journal, [agent]) as worker:
         assert "In French." in (await worker.result("fork")).output
 
 

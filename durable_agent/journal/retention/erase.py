@@ -66,7 +66,9 @@ def erase(store: Store, target: Target, dry_run: bool, database: Database | None
         receipts.erase(database, run_ids)
     with journal_errors(store.backend):
         store.backend.wipe()
-    return removal
+    # A run may have been forked between being selected and being erased. Now it no longer can be.
+    late = [fork for fork in store.scan(_forks_of, sorted(run_ids)) if fork not in run_ids]
+    return sum((erase(store, Target(fork, None, ...), False, database) for fork in late), removal)
 
 
 def _select(db: Db, target: Target) -> list[tuple[Group, int]]:
@@ -87,11 +89,23 @@ def _select(db: Db, target: Target) -> list[tuple[Group, int]]:
         what = f"Tenant {tenant!r}" if thread_id is None else f"Thread {thread_id!r}"
         hint = ", and give the thread's tenant" if tenant is ... else ""
         raise RunNotFoundError(f"{what} has no runs, so nothing was erased. Check the id{hint}.")
+    # A fork is a copy. The youngest go first, so that none outlives the effects that it shares, even after a kill.
+    forks, level = list[str](), [run_id for run_id, root, _ in found if not root]
+    while level := _forks_of(db, level):
+        forks += level
+    sql = f"SELECT run_id, root_run_id, last_seq FROM runs WHERE run_id IN ({TREE}) ORDER BY id"
+    found = [*(row for fork in reversed(forks) for row in db.all(sql, run_id=fork)), *found]
     _check(db, [run_id for run_id, _, _ in found])
     trees: dict[str, dict[str, int]] = {}
     for run_id, root, size in found:
         trees.setdefault(root or run_id, {})[run_id] = size
     return [(list(sizes), sum(sizes.values())) for sizes in trees.values()]
+
+
+def _forks_of(db: Db, run_ids: list[str]) -> list[str]:
+    sql = """SELECT f.run_id FROM runs r JOIN runs f ON f.lineage = r.lineage AND f.root_run_id IS NULL
+        WHERE r.run_id IN {runs} AND r.root_run_id IS NULL AND f.forked_from = r.run_id ORDER BY f.id"""
+    return [fork for (fork,) in each_of(db, sql, run_ids)]
 
 
 def _check(db: Db, run_ids: list[str]) -> None:

@@ -31,7 +31,10 @@ _IS_NEEDED = f"""(EXISTS (SELECT 1 FROM work w WHERE w.key = entries.work AND (
 """A call that holds the arguments of a doubt, or that has had an effect whose key outlives its run."""
 
 Group = list[str]
-"""Runs that go together or not at all. A conversation must not lose a part, and a sub-agent holds its root's keys."""
+"""Runs that go together or not at all.
+
+A conversation must not lose a part, a sub-agent holds its root's keys, and a fork needs its original's.
+"""
 
 
 def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool, database: Database | None) -> Removal:
@@ -91,19 +94,24 @@ def measure(db: Db, run_ids: Sequence[str]) -> Removal:
 
 
 def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["pruned", "erased"]) -> None:
-    edited = each_of(db, "SELECT run_id, seq FROM entries WHERE run_id IN {runs} AND proposed IS NOT NULL", run_ids)
+    outlived = _outlived(db, run_ids)
+    ended = [run_id for run_id in run_ids if run_id not in outlived]
+    edited = each_of(db, "SELECT run_id, seq FROM entries WHERE run_id IN {runs} AND proposed IS NOT NULL", ended)
     proposals = [db.stored(precedents.proposal_key(CallRef(*call))) for call in edited]
     for listed, keys in (among("key", part) for part in in_parts(proposals)):
         db.run(f"DELETE FROM work WHERE scope = 'run' AND key IN {listed}", **keys)
+    # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
+    sql = f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {{runs}})
+        AND scope = 'run' AND NOT {_UNSETTLED}"""
+    _for_each(db, sql, ended)
+    sql = "DELETE FROM entries WHERE run_id IN {runs} AND NOT (kind = 'tool' AND "
+    _for_each(db, f"{sql}{_IS_NEEDED})", ended)
+    _for_each(db, f"{sql}({_IS_NEEDED} OR work IS NOT NULL AND attempts > 0))", sorted(outlived))
     for runs, ids in (among("run", part) for part in in_parts(run_ids)):
         for sql in (
-            # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
-            f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {runs})
-            AND scope = 'run' AND NOT {_UNSETTLED}""",
-            f"DELETE FROM entries WHERE run_id IN {runs} AND NOT (kind = 'tool' AND {_IS_NEEDED})",
             *(
                 f"DELETE FROM {table} WHERE run_id IN {runs}"
-                for table in ("attempts", "waiters", "waits", "deliveries")
+                for table in ("attempts", "waiters", "waits", "deliveries", "unshared_calls")
             ),
             # Another run that has waited on one of these forgets that itself, under its own lock, when it goes on.
             f"DELETE FROM questions WHERE run_id IN {runs} AND decision IS NOT NULL",
@@ -115,11 +123,25 @@ def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["p
         blanks.seal(db, RUNS, "metadata", f"run_id IN {runs}", ids)
 
 
+def _outlived(db: Db, run_ids: Sequence[str]) -> set[str]:
+    """An erased fork keeps its effects if the rest of its lineage stays, since those runs could repeat them."""
+    sql = """SELECT r.run_id, r.lineage FROM runs r JOIN runs original ON original.run_id = r.lineage
+        WHERE r.run_id IN {runs} AND original.removed IS NULL"""
+    going = set(run_ids)
+    return {run_id for run_id, original in each_of(db, sql, run_ids) if original not in going}
+
+
+def _for_each(db: Connection, sql: str, run_ids: Sequence[str]) -> None:
+    for listed, ids in (among("run", part) for part in in_parts(run_ids)):
+        db.run(sql.replace("{runs}", listed), **ids)
+
+
 def _candidates(db: Db, cutoff: str, tenant: Tenant) -> list[tuple[Group, int]]:
     """A tombstone comes up again once its doubt is answered or its key released, since both take a `seq`."""
     found = db.all(
-        f"""SELECT run_id, CASE WHEN removed IS NULL THEN thread_key END,
-            CASE WHEN removed IS NULL THEN root_run_id END, last_seq FROM runs
+        f"""SELECT run_id, CASE WHEN removed IS NULL
+                THEN coalesce(thread_key, (SELECT thread_key FROM runs o WHERE o.run_id = runs.lineage)) END,
+            CASE WHEN removed IS NULL THEN coalesce(lineage, root_run_id) END, last_seq FROM runs
         WHERE {_DUE} AND last_seq > removed_seq AND {lookups.of_tenant(tenant)} ORDER BY id""",
         cutoff=cutoff,
         **lookups.bind_tenant(tenant),
@@ -163,13 +185,15 @@ def _still_due(db: Db, batch: list[Group], cutoff: str) -> tuple[list[str], list
     run_ids = [run_id for group in batch for run_id in group]
     sql = f"SELECT run_id, removed FROM runs WHERE run_id IN {{runs}} AND {_DUE}"
     due = dict(each_of(db, sql, run_ids, cutoff=cutoff))
-    # A group is whole if each run of its thread, and each parent and child of its runs, is in it.
+    # A group is whole if each run of its thread, and each parent, child, original and fork of its runs, is in it.
     sql = """SELECT r.run_id, o.run_id FROM runs r JOIN runs o ON o.thread_key = r.thread_key
         WHERE r.run_id IN {runs} AND r.removed IS NULL AND o.removed IS NULL"""
     related = each_of(db, sql, [group[0] for group in batch])
     sql = """SELECT parent_run_id, run_id FROM runs WHERE parent_run_id IN {runs} AND removed IS NULL
         UNION ALL SELECT run_id, parent_run_id FROM runs
-        WHERE run_id IN {runs} AND parent_run_id IS NOT NULL AND removed IS NULL"""
+        WHERE run_id IN {runs} AND parent_run_id IS NOT NULL AND removed IS NULL
+        UNION ALL SELECT lineage, run_id FROM runs WHERE lineage IN {runs} AND root_run_id IS NULL AND removed IS NULL
+        UNION ALL SELECT run_id, lineage FROM runs WHERE run_id IN {runs} AND lineage IS NOT NULL AND removed IS NULL"""
     related += each_of(db, sql, run_ids)
     staying = active(db, run_ids) | {run_id for run_id, other in related if other not in due}
     whole = [group for group in batch if all(run_id in due and run_id not in staying for run_id in group)]

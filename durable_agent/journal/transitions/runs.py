@@ -27,6 +27,7 @@ class Parent(NamedTuple):
     tenure: Tenure
     seq: int
     root_run_id: str
+    """Whose "run" window the sub-agent shares. Below a fork, that is the original and not its own root."""
 
     @property
     def call(self) -> CallRef:
@@ -276,7 +277,7 @@ def create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | Non
         thread_id=spec.thread_id,
         thread_key=thread_key,
         parent_run_id=parent and parent.tenure.run_id,
-        root_run_id=parent and parent.root_run_id,
+        root_run_id=above and above.root,
         metadata=metadata,
         title=(title := labels.title_of(prompt)),
         search=labels.searched(spec.run_id, spec.thread_id, metadata, title),
