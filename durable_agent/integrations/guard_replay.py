@@ -128,7 +128,9 @@ class Request:
         self._meanings = meanings_of(tool, text, arguments)
         scope = forms.scope(where[0], "thread", where[1], tool.name)
         # Two processes that make the same new call at once arrive at the same id, and so share its run.
-        self._prefix = f"{tool.name}-{forms.key(scope, self._traits.function + self._form)[:32]}-"
+        self._hash = forms.key(scope, self._traits.function + self._form)
+        self._prefixes: tuple[str, ...] = ()
+        """How the ids of this call's runs start. A new run gets the last."""
         self._choice: Choice | None = None
         self._over: Future[None] = Future()
         self._over.set_running_or_notify_cancel()  # A waiter that is cancelled must not cancel it.
@@ -190,7 +192,11 @@ class Request:
                 progress.reached[reply] = max(progress.reached.get(reply, _START), choice.place, key=_position)
 
     def _choose(self, db: Db) -> Choice:
-        progress = self._progress
+        progress, cipher = self._progress, db.backend.vault.cipher
+        # A guess at the arguments could be checked against the plain hash. So in an encrypted journal, it names only
+        # the runs from before the journal was converted.
+        hashes = [self._hash, cipher.blind(self._hash)] if cipher else [self._hash]
+        self._prefixes = tuple(f"{self._tool.name}-{each[:32]}-" for each in hashes)
         calls = guarded.calls(db, *self._where)
         others = [
             call
@@ -227,18 +233,21 @@ class Request:
         """The id, whether its run exists without a call yet, and whether the last equal call was pruned or erased."""
         recorded = {call.run_id for call in calls if not call.removed}
         follows_removed = False
-        for number in count(1):
-            run_id = f"{self._prefix}{number}"
-            is_used = run_id in recorded or run_id in self._progress.taken
-            is_removed = not is_used and guarded.is_removed(db, run_id)
-            if not (is_used or is_removed):
+        for prefix in self._prefixes:
+            for number in count(1):
+                run_id = f"{prefix}{number}"
+                is_used = run_id in recorded or run_id in self._progress.taken
+                is_removed = not is_used and guarded.is_removed(db, run_id)
+                if not (is_used or is_removed):
+                    break
+                follows_removed = not is_used
+            if is_removed is not None:
                 break
-            follows_removed = not is_used
         return run_id, is_removed is not None, follows_removed
 
     def _is_same(self, db: Db, call: Recorded) -> bool:
         """Whether it is this call. With the same JSON it is, even if a default has since come out differently."""
-        if call.run_id.startswith(self._prefix):
+        if call.run_id.startswith(self._prefixes):
             return True
         notes, (sent, received, reading) = call.notes, self._arguments
         if "traits" not in notes:

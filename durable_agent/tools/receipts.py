@@ -12,15 +12,19 @@ attempt that has not got so far. Attempts with a higher number may replace it.
 One more row describes the table itself. Its `outcome` is a random id, by which an intent names the database that
 will have its receipt. Its `started_at` is that of the newest receipt that was pruned: about attempts up to then, the
 lack of a receipt says nothing.
+
+An encrypted journal puts an HMAC in the place of the key, and encrypts the outcome, with secrets that outlast a change
+of its key. An attempt from before the journal was converted may yet commit under the plain key, so each intent says
+which key its attempt uses. `hide` moves such receipts, which to a plain copy of the journal is the same as pruning.
 """
 
 import json
 import uuid
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from durable_agent import transcript
+from durable_agent import policy, transcript
 from durable_agent.entries import Outcome, Parking, Result
 
 if TYPE_CHECKING:
@@ -28,10 +32,27 @@ if TYPE_CHECKING:
 
 TABLE = "durable_agent_receipts"
 _SELF = "(this table)"
+HIDDEN = "hidden:"
+"""Starts the key of an encrypted journal's receipt, and the database's id in the intent of its attempt."""
 _CREATION_LOCK = 0x6461_7263_7074
 
 key_prefix = ""
 """The crash kit plays one run many times, each in a new journal, and sets this to keep their receipts apart."""
+
+
+class _Box(Protocol):
+    def seal(self, text: str, place: str) -> str: ...
+
+    def open(self, stored: str, place: str) -> str: ...
+
+
+class Cipher(Protocol):
+    """What a receipt needs of an encrypted journal's cipher."""
+
+    @property
+    def lasting(self) -> _Box: ...
+
+    def blind(self, text: str) -> str: ...
 
 
 class Claim(NamedTuple):
@@ -43,6 +64,20 @@ class Claim(NamedTuple):
     started_at: str
     run_id: str
     tenant: str | None
+    cipher: Cipher | None
+
+    @classmethod
+    def of(cls, effect: policy.Effect, tenant: str | None, cipher: Cipher | None) -> "Claim":
+        assert effect.receipt and effect.call
+        return cls(key_prefix + effect.provider_key, effect.attempt, *effect.receipt, effect.call.run_id, tenant, cipher)
+
+    @property
+    def hidden_key(self) -> str:
+        return _hidden(self.cipher, self.key) if self.cipher else self.key
+
+    @property
+    def stored_key(self) -> str:
+        return self.hidden_key if self.database.startswith(HIDDEN) else self.key
 
 
 class Undecidable(Exception):
@@ -103,17 +138,22 @@ def finish(connection: "Connection", claim: Claim, outcome: Outcome) -> bool:
     """Add the outcome. False if the receipt is gone, because the transaction that inserted it was rolled back."""
     sql = f"""UPDATE {TABLE} SET state = 'done', outcome = :outcome
         WHERE key = :key AND state = 'begun' AND attempt = :attempt"""
-    return bool(_run(connection, sql, key=claim.key, attempt=claim.attempt, outcome=_encoded(outcome)).rowcount)
+    key, text = claim.stored_key, _encoded(outcome)
+    stored = claim.cipher.lasting.seal(text, key) if claim.cipher else text
+    return bool(_run(connection, sql, key=key, attempt=claim.attempt, outcome=stored).rowcount)
 
 
 def has_leaked(connection: "Connection", claim: Claim) -> bool:
     """After a rollback: whether the attempt's receipt was committed all the same."""
     sql = f"SELECT 1 FROM {TABLE} WHERE key = :key AND state = 'begun' AND attempt = :attempt"
-    return bool(_run(connection, sql, key=claim.key, attempt=claim.attempt).all())
+    return bool(_run(connection, sql, key=claim.stored_key, attempt=claim.attempt).all())
 
 
 def void(connection: "Connection", claim: Claim) -> Outcome | None:
     """The attempt's outcome if it has committed. Otherwise it never will, once this transaction has."""
+    moved = f"SELECT 1 FROM {TABLE} WHERE key = :key"
+    if claim.stored_key != claim.hidden_key and _run(connection, moved, key=claim.hidden_key).all():
+        claim = claim._replace(database=HIDDEN + claim.database)
     _, state, outcome = _insert(connection, claim, "void", replaces="'void'")
     if state == "begun":
         raise Undecidable("the tool committed a part of its work by itself")
@@ -128,17 +168,18 @@ def _insert(connection: "Connection", claim: Claim, state: str, replaces: str) -
         ON CONFLICT (key) DO UPDATE SET state = excluded.state, attempt = excluded.attempt, run_id = excluded.run_id,
             started_at = CASE WHEN r.started_at > excluded.started_at THEN r.started_at ELSE excluded.started_at END
         WHERE r.state IN ({replaces}) AND r.attempt < excluded.attempt RETURNING 1"""
-    has_won = bool(_run(connection, sql, **claim._asdict()).all())
+    has_won = bool(_run(connection, sql, **claim._replace(key=claim.stored_key)._asdict()).all())
     # This is read after the insert, so that it sees any pruning that made room for the insert.
-    sql = f"SELECT key, state, started_at, outcome FROM {TABLE} WHERE key IN (:key, :table)"
-    rows = {row.key: row for row in _run(connection, sql, key=claim.key, table=_SELF)}
-    table, receipt = rows.get(_SELF), rows[claim.key]
-    if not table or table.outcome != claim.database:
+    sql = f"SELECT key, state, attempt, started_at, outcome FROM {TABLE} WHERE key IN (:key, :hidden, :table)"
+    rows = {row.key: row for row in _run(connection, sql, key=claim.key, hidden=claim.hidden_key, table=_SELF)}
+    table, receipt = rows.get(_SELF), rows[claim.stored_key]
+    if not table or table.outcome != claim.database.removeprefix(HIDDEN):
         raise Undecidable("it began in another database, or its receipts table has been replaced")
-    if receipt.state == "done":
-        return False, receipt.state, _decoded(receipt.outcome)
-    if claim.started_at <= table.started_at:
-        raise Undecidable("the receipts of that time have been pruned")
+    for done in (row for row in rows.values() if row.state == "done"):
+        return False, done.state, _decoded(_opened(claim.cipher, done.key, done.outcome))
+    is_kept = not has_won and (receipt.attempt, receipt.started_at) == (claim.attempt, claim.started_at)
+    if claim.started_at <= table.started_at and not is_kept:
+        raise Undecidable("the receipts of that time have been pruned or encrypted")
     return has_won, receipt.state, None
 
 
@@ -149,9 +190,13 @@ def close_period(connection: "Connection", before: str, tenant: dict[str, str | 
     """
     sql = f"SELECT max(started_at) FROM {TABLE} WHERE {_prunable(tenant)} AND started_at < :before"
     newest = str(_run(connection, sql, before=before, **tenant).scalar() or "")
+    _note_missing(connection, newest)
+    return newest
+
+
+def _note_missing(connection: "Connection", newest: str) -> None:
     sql = f"UPDATE {TABLE} SET started_at = :newest WHERE key = :key AND started_at < :newest"
     _run(connection, sql, key=_SELF, newest=newest)
-    return newest
 
 
 def delete_some(connection: "Connection", newest: str, tenant: dict[str, str | None]) -> int:
@@ -165,11 +210,55 @@ def erase(connection: "Connection", run_ids: Sequence[str]) -> None:
     """Take the results out of these runs' receipts, which go on saying that their effects happened."""
     from sqlalchemy import bindparam
 
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("PRAGMA secure_delete = ON").close()
+    _overwrite_deleted(connection)
     sql = _statement(f"UPDATE {TABLE} SET outcome = :outcome WHERE state = 'done' AND run_id IN :runs")
     erased = _encoded(transcript.returned(None, transcript.DONE_AND_ERASED))
     connection.execute(sql.bindparams(bindparam("runs", expanding=True)), {"outcome": erased, "runs": list(run_ids)})
+
+
+def plain_after(connection: "Connection", key: str) -> list[Any]:
+    """The `key`, `run_id` and `tenant` of the next receipts that are not hidden."""
+    sql = f"""SELECT key, run_id, tenant FROM {TABLE}
+        WHERE key > :key AND key NOT LIKE '{HIDDEN}%' AND state <> 'table' ORDER BY key LIMIT 500"""
+    return list(_run(connection, sql, key=key))
+
+
+def hide(connection: "Connection", cipher: Cipher, keys: Sequence[str]) -> None:
+    """Store these receipts as an encrypted journal would have."""
+    from sqlalchemy import bindparam
+
+    _overwrite_deleted(connection)
+    take = _statement(f"DELETE FROM {TABLE} WHERE key IN :keys RETURNING *")
+    taken = connection.execute(take.bindparams(bindparam("keys", expanding=True)), {"keys": list(keys)}).mappings()
+    rows = [{**row, "key": _hidden(cipher, row["key"])} for row in taken]
+    for row in rows:
+        row["outcome"] = row["outcome"] and cipher.lasting.seal(row["outcome"], row["key"])
+    # A later attempt may have left a receipt under the hidden key already.
+    sql = f"""INSERT INTO {TABLE} AS r (key, state, attempt, started_at, run_id, tenant, outcome)
+        VALUES (:key, :state, :attempt, :started_at, :run_id, :tenant, :outcome)
+        ON CONFLICT (key) DO UPDATE SET state = 'done', outcome = excluded.outcome WHERE excluded.state = 'done'"""
+    if rows:
+        connection.execute(_statement(sql), rows)
+        _note_missing(connection, max(row["started_at"] for row in rows))
+
+
+def _hidden(cipher: Cipher, key: str) -> str:
+    return HIDDEN + cipher.blind(f"receipt {key}")[:48]
+
+
+def _opened(cipher: Cipher | None, key: str, stored: str) -> str:
+    """An outcome is plain JSON if it is from before the journal was converted, or has been erased."""
+    if not cipher or stored.startswith("{"):
+        return stored
+    try:
+        return cipher.lasting.open(stored, key)
+    except Exception:
+        raise Undecidable("its receipt says that it is done, but the result there has been changed") from None
+
+
+def _overwrite_deleted(connection: "Connection") -> None:
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("PRAGMA secure_delete = ON").close()
 
 
 def _prunable(tenant: dict[str, str | None]) -> str:

@@ -39,7 +39,8 @@ async def with_database(setting: Setting, tool: Tool[..., Any], plan: Plan) -> P
         except Exception:
             # An attempt whose intent names no database does not run the tool, and reports the error as its own.
             log.info("The database of %r could not be reached", tool.name, exc_info=True)
-    return plan._replace(rules=plan.rules._replace(database=database.id))
+    is_hidden = database.id and setting.session.store.backend.vault.cipher
+    return plan._replace(rules=plan.rules._replace(database=receipts.HIDDEN + database.id if is_hidden else database.id))
 
 
 def transaction_for(
@@ -111,6 +112,4 @@ async def _transact(setting: Setting, database: Database, work: Callable[[Any], 
 
 
 def _claim(setting: Setting, effect: policy.Effect) -> receipts.Claim:
-    assert effect.receipt and effect.call
-    key = receipts.key_prefix + effect.provider_key
-    return receipts.Claim(key, effect.attempt, *effect.receipt, effect.call.run_id, setting.tenant)
+    return receipts.Claim.of(effect, setting.tenant, setting.session.store.backend.vault.cipher)

@@ -1,13 +1,15 @@
-"""Pruning and erasing the receipts that `transaction=` has left in the user's own database."""
+"""Pruning, erasing and encrypting the receipts that `transaction=` has left in the user's own database."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from durable_agent.checks import require
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import EFFECTS
-from durable_agent.journal.storage.db import Db, in_parts
+from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.journal.storage.store import Store
 from durable_agent.tools import databases, receipts
 from durable_agent.tools.databases import Database
@@ -25,7 +27,8 @@ def prune(store: Store, database: Database, cutoff: str, tenant: Tenant) -> None
     """It stops short of the oldest attempt that is unsettled, which would otherwise have to go to a person."""
     if not database.transact(receipts.exists):
         return
-    before = min([cutoff, *store.scan(_unsettled_since, database.transact(receipts.database_id))])
+    unsettled = store.scan(_unsettled, database.transact(receipts.database_id))
+    before = min([cutoff, *(claim.started_at for claim in unsettled)])
     whose = {} if tenant is ... else {"tenant": tenant}
     newest = database.transact(partial(receipts.close_period, before=before, tenant=whose))
     while database.transact(partial(receipts.delete_some, newest=newest, tenant=whose)):
@@ -38,7 +41,36 @@ def erase(database: Database, run_ids: Iterable[str]) -> None:
             database.transact(partial(receipts.erase, run_ids=part))
 
 
-def _unsettled_since(db: Db, database_id: str) -> list[str]:
-    rows = db.rows(EFFECTS, "FROM work w WHERE receipt IS NOT NULL AND state IN ('executing', 'overdue', 'doubt')")
-    awaited = (row.effect.receipt for row in rows)
-    return [receipt.started_at for receipt in awaited if receipt and receipt.database == database_id]
+def encrypt(store: Store, database: Database) -> int:
+    """Hide the receipts that the journal's runs left before it was converted. Returns how many there were."""
+    if not database.transact(receipts.exists):
+        return 0
+    # Once other receipts of its time have moved, an attempt that has none could only go to a person.
+    for claim in store.scan(_unsettled, database.transact(receipts.database_id)):
+        if not claim.database.startswith(receipts.HIDDEN):
+            with suppress(receipts.Undecidable):
+                database.transact(partial(receipts.void, claim=claim))
+    cipher, after, count = store.backend.vault.cipher, "", 0
+    assert cipher
+    while found := database.transact(partial(receipts.plain_after, key=after)):
+        # Other journals may share the table.
+        own = store.read(_with_tenants, [row.run_id for row in found])
+        keys = [row.key for row in found if (row.run_id, row.tenant) in own]
+        database.transact(partial(receipts.hide, cipher=cipher, keys=keys))
+        after, count = found[-1].key, count + len(keys)
+    return count
+
+
+def _with_tenants(db: Db, run_ids: list[str]) -> set[tuple[str, str | None]]:
+    runs, ids = among("run", run_ids)
+    return set(db.all(f"SELECT run_id, tenant FROM runs WHERE run_id IN {runs}", **ids))
+
+
+def _unsettled(db: Db, database_id: str) -> list[receipts.Claim]:
+    found = db.rows(
+        codec.joined(EFFECTS, codec.values("r.tenant")),
+        """FROM work w JOIN runs r ON r.run_id = w.run_id
+        WHERE w.receipt IS NOT NULL AND w.state IN ('executing', 'overdue', 'doubt')""",
+    )
+    claims = (receipts.Claim.of(row.effect, tenant, db.backend.vault.cipher) for row, (tenant,) in found)
+    return [claim for claim in claims if claim.database.removeprefix(receipts.HIDDEN) == database_id]
