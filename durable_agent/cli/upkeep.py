@@ -49,14 +49,14 @@ def _engine_for(context: click.Context, _: click.Parameter, url: str | None) -> 
     return engine
 
 
-_receipts_option = click.option(
+receipts_option = click.option(
     "--receipts", metavar="URL", callback=_engine_for, help="Also the receipts of transaction= in this database."
 )
 
 
 @click.command()
 @click.option("--older-than", metavar="WHEN", required=True, help="A span such as 90d, or a time (UTC).")
-@_receipts_option
+@receipts_option
 @_guarded
 def prune(journal: Journal, older_than: str, tenant: Tenant, receipts: object, **flags: bool) -> None:
     """Remove old, finished runs. Their keys still block repeats."""
@@ -77,7 +77,7 @@ def prune(journal: Journal, older_than: str, tenant: Tenant, receipts: object, *
 @click.command()
 @run_argument(required=False)
 @click.option("--thread", metavar="ID", help="Every run of this conversation.")
-@_receipts_option
+@receipts_option
 @_guarded
 def erase(
     journal: Journal, run_id: str | None, thread: str | None, tenant: Tenant, receipts: object, **flags: bool

@@ -4,6 +4,7 @@ All rows change in one transaction, so a kill leaves the journal wholly as it wa
 after it can be repeated. Every other transaction checks the journal's key, which fences off a process with the old one.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -11,11 +12,11 @@ from typing import Any, Literal
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from durable_agent.errors import JournalError
+from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.retention import receipts
 from durable_agent.journal.schema import formats, sealing, tables
 from durable_agent.journal.schema.cipher import Cipher, Unopened
-from durable_agent.journal.schema.keys import OLD_VARIABLE, Key
+from durable_agent.journal.schema.keys import VARIABLE, Key
 from durable_agent.journal.schema.sealing import LAYOUTS, Layout
 from durable_agent.journal.storage.db import Backend, Connection, Db
 from durable_agent.journal.storage.locations import Name, backend_at
@@ -27,11 +28,15 @@ from durable_agent.tools.databases import Database
 from durable_agent.tools.receipts import TABLE as RECEIPTS
 
 Progress = Callable[[int, int], object]
+OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
 _ROWS_PER_BATCH, _CHARS_PER_BATCH = 500, 2_000_000
 _GUARD_ID = re.compile(r"-[0-9a-f]{32}-\d+$")
 
 
-def encrypt(name: Name, key: Key, old_key: Key | None, database: Database | None, progress: Progress) -> Encryption:
+def encrypt(name: Name, given: object, given_old: object, database: Database | None, progress: Progress) -> Encryption:
+    key, old_key = _key(given, "The key", VARIABLE), _key(given_old, "The old key", OLD_VARIABLE)
+    if not key:
+        raise InvalidInputError(f"No key was given. Make one with new_key(), keep it, and set key= or {VARIABLE}.")
     before = _state(name, key, old_key)
     rows = guard_ids = 0
     if before != "same key":
@@ -47,6 +52,12 @@ def encrypt(name: Name, key: Key, old_key: Key | None, database: Database | None
     finally:
         store.release(close=True)
     return Encryption(before, rows, hidden, guard_ids)
+
+
+def _key(given: object, what: str, variable: str) -> Key | None:
+    if given is not None:
+        return Key.parse(given, what)
+    return Key.parse(os.environ[variable], variable) if variable in os.environ else None
 
 
 @contextmanager
