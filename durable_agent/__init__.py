@@ -37,6 +37,7 @@ from durable_agent.errors import (
     TransientError,
 )
 from durable_agent.journal.api import Journal
+from durable_agent.journal.schema.keys import new_key
 from durable_agent.records import Question, RunInfo, RunResult, ToolOutcome, Usage
 
 if TYPE_CHECKING:
@@ -116,6 +117,7 @@ __all__ = [
     "Workflow",
     "ask_user",
     "events",
+    "new_key",
     "receipts_table",
     "run_durable",
     "run_durable_sync",

@@ -217,6 +217,17 @@ class Removal:
 
 
 @dataclass(frozen=True, slots=True)
+class Encryption:
+    """What `Journal.encrypt` did."""
+
+    before: Literal["plain", "old key", "same key"]
+    rows: int
+    receipts: int
+    guard_ids: int
+    """The runs of guards in a journal that was plain. Their ids keep a plain hash of their arguments."""
+
+
+@dataclass(frozen=True, slots=True)
 class Release:
     """A key that an operator released. `run_id` and `seq` name the call that had used it."""
 

@@ -1,4 +1,4 @@
-"""Making a key, and encrypting a journal with it. No key is an argument, since any user of the machine can read those."""
+"""Making a key, and encrypting a journal with it. No key is an argument, since `ps` shows those to every user."""
 
 import os
 import sys
@@ -42,7 +42,11 @@ def _key_in(context: click.Context, option: click.Parameter, path: str | None) -
 @click.command()
 @click.option("--key-file", "key", metavar="PATH", callback=_key_in, help=f"The key to use, in place of {_VARIABLE}.")
 @click.option(
-    "--old-key-file", "old_key", metavar="PATH", callback=_key_in, help=f"The key to replace, in place of {_OLD_VARIABLE}."
+    "--old-key-file",
+    "old_key",
+    metavar="PATH",
+    callback=_key_in,
+    help=f"The key to replace, in place of {_OLD_VARIABLE}.",
 )
 @receipts_option
 @yes_option

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
@@ -29,6 +29,7 @@ from durable_agent.journal.transitions import answers, cancellations, forks, mes
 from durable_agent.records import (
     CallRef,
     Decision,
+    Encryption,
     Question,
     Release,
     Removal,
@@ -204,6 +205,25 @@ class Journal(Reader):
         if found != current:
             store.prepare()
         return found or current, current
+
+    @staticmethod
+    def encrypt(
+        location: Location,
+        *,
+        key: str | bytes | None = None,
+        old_key: str | bytes | None = None,
+        receipts: object = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Encryption:
+        """Encrypt a plain journal with `key`, or move one from `old_key` to it. If that is cut short, call it again.
+
+        The keys default to DURABLE_AGENT_KEY and DURABLE_AGENT_OLD_KEY. `receipts` is the engine of tools with
+        `transaction=`, whose receipts are then encrypted too. `progress` gets the rows that are done, and their total.
+        """
+        require(progress is None or callable(progress), "progress", "fn(done, total)", progress)
+        from durable_agent.journal.retention import encryption  # It needs SQLAlchemy and cryptography.
+
+        return encryption.encrypt(locate(location), key, old_key, database_of(receipts), progress or (lambda *_: None))
 
     def close(self) -> None:
         self._closed = True

@@ -69,7 +69,9 @@ class Claim(NamedTuple):
     @classmethod
     def of(cls, effect: policy.Effect, tenant: str | None, cipher: Cipher | None) -> "Claim":
         assert effect.receipt and effect.call
-        return cls(key_prefix + effect.provider_key, effect.attempt, *effect.receipt, effect.call.run_id, tenant, cipher)
+        return cls(
+            key_prefix + effect.provider_key, effect.attempt, *effect.receipt, effect.call.run_id, tenant, cipher
+        )
 
     @property
     def hidden_key(self) -> str:

@@ -40,7 +40,9 @@ async def with_database(setting: Setting, tool: Tool[..., Any], plan: Plan) -> P
             # An attempt whose intent names no database does not run the tool, and reports the error as its own.
             log.info("The database of %r could not be reached", tool.name, exc_info=True)
     is_hidden = database.id and setting.session.store.backend.vault.cipher
-    return plan._replace(rules=plan.rules._replace(database=receipts.HIDDEN + database.id if is_hidden else database.id))
+    return plan._replace(
+        rules=plan.rules._replace(database=receipts.HIDDEN + database.id if is_hidden else database.id)
+    )
 
 
 def transaction_for(

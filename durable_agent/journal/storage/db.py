@@ -4,7 +4,7 @@ import functools
 import re
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -94,6 +94,8 @@ class Connection(Db):
 
     _numbered = False
     """Whether the driver marks a parameter as `$1` instead of `?`."""
+    _placeholder = "?"
+    """How `cursor` marks one."""
     LOCK_FREE_ROWS = ""
     """In `Backend.maintaining`, the end of a SELECT that locks its rows, and leaves out those that others hold."""
 
@@ -114,6 +116,18 @@ class Connection(Db):
     def lock(self, locks: Iterable[Lock]) -> set[Lock]:
         """In `Backend.maintaining`, take the locks that transitions take. Returns those that others hold."""
         return set()
+
+    def lock_all(self) -> None:
+        """In `Backend.maintaining`, keep every other writer out until the end of the transaction."""
+
+    def stream(self, sql: str) -> Generator[Any, None, None]:
+        """The rows one by one, however many there are."""
+        yield from self.cursor.execute(sql)
+
+    def update_each(self, table: str, columns: Sequence[str], key: Sequence[str], rows: Sequence[Values]) -> None:
+        """Each row has the new values of the columns, and then those of its key."""
+        written, matched = ([f"{name} = {self._placeholder}" for name in names] for names in (columns, key))
+        self.cursor.executemany(f"UPDATE {table} SET {', '.join(written)} WHERE {' AND '.join(matched)}", rows)
 
     def close(self) -> None:
         self.cursor.close()
@@ -245,6 +259,14 @@ class Backend(ABC):
     @abstractmethod
     def wipe(self) -> None:
         """After erasing: leave as few deleted bytes as the database allows."""
+
+    @abstractmethod
+    def rebuild(self) -> None:
+        """`wipe` for after encrypting, when nothing else uses the journal, so that it may keep readers waiting too."""
+
+    @abstractmethod
+    def engine_for(self, table: str) -> Any:
+        """A SQLAlchemy engine for the journal's database, if an application's table of this name is there for it."""
 
     @abstractmethod
     def copy_into(self, copy: sqlite3.Connection) -> None:

@@ -21,7 +21,7 @@ from durable_agent.journal.schema import formats, tables
 from durable_agent.journal.schema.keys import Key
 from durable_agent.journal.storage import processes, versions
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, Connection, Db, Link, Stale, UnsettledCommit
-from durable_agent.journal.storage.postgres import sessions
+from durable_agent.journal.storage.postgres import sessions, upkeep
 from durable_agent.journal.storage.postgres.link import PostgresLink, Queries
 from durable_agent.journal.storage.postgres.pipeline import Pipeline, Refused
 from durable_agent.journal.storage.postgres.sessions import Session, lock_key
@@ -160,6 +160,15 @@ class Postgres(Backend):
     def wipe(self) -> None:
         self.give_space_back()
 
+    def rebuild(self) -> None:
+        with self._own_session() as db:
+            upkeep.rebuild(db)
+
+    def engine_for(self, table: str) -> Any:
+        with self.engine.connect() as connection:
+            may_change = "SELECT has_table_privilege(to_regclass(%s), 'DELETE')"
+            return self.engine if connection.exec_driver_sql(may_change, (table,)).scalar() else None
+
     def copy_into(self, copy: sqlite3.Connection) -> None:
         with create_engine("sqlite://", creator=lambda: copy).begin() as connection:
             tables.create(connection)
@@ -167,7 +176,7 @@ class Postgres(Backend):
         with self.scanning() as db:
             for name, table in tables.metadata.tables.items():
                 columns, marks = ", ".join(table.columns.keys()), ", ".join("?" * len(table.columns))
-                rows = db.cursor.stream(f"SELECT {columns} FROM {name}")
+                rows = db.stream(f"SELECT {columns} FROM {name}")
                 copy.executemany(f"INSERT INTO {name} ({columns}) VALUES ({marks})", rows)
         copy.execute("COMMIT")
 

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -84,7 +84,7 @@ def engine_for(url: URL) -> Engine:
 
 
 class Session(Connection):
-    _numbered = True
+    _numbered, _placeholder = True, "%s"
     LOCK_FREE_ROWS = "FOR UPDATE SKIP LOCKED"
 
     def __init__(self, backend: Backend, schema: str) -> None:
@@ -96,12 +96,18 @@ class Session(Connection):
     def lock(self, locks: Iterable[Lock]) -> set[Lock]:
         tried, key = list(set(locks)), self.journal_key
         if len(tried) > MOST_LOCKS:
-            self._execute("SELECT pg_advisory_xact_lock($1)", [key])
+            self.lock_all()
             refused = set()
         else:
             refused = {tried[at] for (at,) in self._execute(TRY_LOCKS, [key, lock_names(tried)])}
         self.backend.vault.admit_writer(*self.one(SECRET))  # From here on, nobody can change the key.
         return refused
+
+    def lock_all(self) -> None:
+        self._execute("SELECT pg_advisory_xact_lock($1)", [self.journal_key])
+
+    def stream(self, sql: str) -> Generator[Any, None, None]:
+        yield from self.cursor.stream(sql)
 
     def script(self, sql: str) -> Any:
         """Several statements in one round trip. Returns the cursor, at the first one's result."""

@@ -33,7 +33,7 @@ def rebuild(db: Session) -> None:
 
 
 def _renew_statistics(db: Session, table: Table) -> None:
-    """They quote common values. ANALYZE leaves an empty table's as they are, so such a table gets a row for a moment."""
+    """They quote common values. ANALYZE leaves an empty table's as they are, so that gets a row for a moment."""
     with db.connection.transaction():
         is_empty = not db.one(f"SELECT 1 FROM {table.name} LIMIT 1")
         if is_empty:

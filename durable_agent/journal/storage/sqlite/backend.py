@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any
 from urllib.parse import quote
 
 from durable_agent.errors import JournalError
@@ -138,7 +139,22 @@ class SQLite(Backend):
         upkeep.give_space_back(self._alone)
 
     def wipe(self) -> None:
-        upkeep.wipe(self._alone, self.location)
+        if not upkeep.wipe(self._alone):
+            raise JournalError(
+                f"Erasing is not finished: the content is gone from the tables, but a reader of {self.location} "
+                "holds an older snapshot, so its bytes are still on disk. End that reader, then erase again."
+            )
+
+    def rebuild(self) -> None:
+        if not upkeep.wipe(self._alone):
+            raise JournalError("A reader holds an older snapshot. End it first.")
+
+    def engine_for(self, table: str) -> Any:
+        from sqlalchemy import NullPool, create_engine
+
+        with self.reading() as db:
+            is_there = db.one("SELECT 1 FROM sqlite_master WHERE name = :table", table=table)
+        return create_engine("sqlite://", creator=self.connect, poolclass=NullPool) if is_there else None
 
     def copy_into(self, copy: sqlite3.Connection) -> None:
         with self.scanning() as db:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from durable_agent.errors import JournalError
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db
 
 Alone = Callable[[], AbstractContextManager[Connection]]
@@ -26,18 +25,16 @@ def give_space_back(alone: Alone) -> None:
     _empty_wal(alone)
 
 
-def wipe(alone: Alone, location: str) -> None:
-    """Only a rebuild also clears the stale copies in the unused parts of live pages."""
+def wipe(alone: Alone) -> bool:
+    """Only a rebuild also clears the stale copies in the unused parts of live pages. False if a reader keeps them."""
     with alone() as db:
         db.run("VACUUM")
     give_up_at = time.monotonic() + _READER_PATIENCE
     while not _empty_wal(alone):
         if time.monotonic() > give_up_at:
-            raise JournalError(
-                f"Erasing is not finished: the content is gone from the tables, but a reader of {location} "
-                "holds an older snapshot, so its bytes are still on disk. End that reader, then erase again."
-            )
+            return False
         time.sleep(0.05)
+    return True
 
 
 def _empty_wal(alone: Alone) -> bool:
