@@ -211,6 +211,8 @@ class Removal:
     """Unfinished runs that `erase` ends."""
     copies: int = 0
     """Entries of other runs from which `erase` removes a copy."""
+    forks: int = 0
+    """Those of the runs that are forks. `erase` takes a run's forks with it."""
 
     def __add__(self, other: "Removal") -> "Removal":
         return Removal(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))

@@ -35,6 +35,7 @@ __all__ = ["main"]
         waits.deliver,
         control.resume,
         control.cancel,
+        control.fork,
         control.run,
         worker.worker,
         inspect.inspect,

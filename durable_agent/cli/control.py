@@ -1,4 +1,4 @@
-"""Commands that start, continue or end runs."""
+"""Commands that start, continue, fork or end runs."""
 
 import secrets
 import sys
@@ -192,6 +192,27 @@ def cancel(journal: Journal, run_id: str, undo: bool, tenant: Tenant, as_json: b
         suggest("It leaves a question open:", command(journal, "pending", run_id=run_id))
     elif info.parent_run_id:
         suggest_next(journal, info.parent_run_id)
+
+
+@click.command()
+@run_argument()
+@click.argument("seq", type=int)
+@click.argument("new_run_id", metavar="NEW_RUN")
+@tenant_option
+@json_option
+@journal_option
+def fork(journal: Journal, run_id: str, seq: int, new_run_id: str, tenant: Tenant, as_json: bool) -> None:
+    """Queue a new run that goes on from an entry of this one.
+
+    SEQ is the number that `show` gives a prompt, the last call of a reply, or a workflow's step.
+    The fork uses real tools, and neither run repeats a side effect of the other unasked.
+    """
+    info = journal.fork(run_id, seq, new_run_id, tenant=tenant)
+    if as_json:
+        print_json({"run": info})
+        return
+    tell(f"Run {new_run_id!r} shares the history of {run_id!r} up to entry {seq}. Its status is {info.status}.")
+    suggest_next(journal, new_run_id)
 
 
 def _input(agent: "Runnable[Any]", prompt: str | None, args: str | None) -> dict[str, Any]:

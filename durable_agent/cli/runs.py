@@ -71,6 +71,7 @@ def _print_runs(listed: list[RunInfo]) -> None:
             "STARTED": [when(run.created_at) for run in listed],
             "KIND": [None if run.kind == "agent" else run.kind for run in listed],
             "PARENT": [run.parent_run_id for run in listed],
+            "FORK OF": [run.forked_from for run in listed],
             "AGENT": [run.agent for run in listed],
             "TENANT": [run.tenant for run in listed],
             "THREAD": [run.thread_id for run in listed],
@@ -104,6 +105,7 @@ def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant
         draw_history(journal.history(run_id), full=full)
         Timeline().draw(rows_of(journal, run_id, full=full))
         _print_tree(tree)
+        _print_forks(journal.forks(run_id))
         _print_next(journal, run)
 
 
@@ -146,7 +148,12 @@ def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
                 "waits": journal.waits(run_id),
             }
     own = below.pop(run.run_id)
-    return {**own, "root_run_id": tree[0].run.run_id, "sub_agents": list(below.values())}
+    return {
+        **own,
+        "root_run_id": tree[0].run.run_id,
+        "forks": journal.forks(run.run_id),
+        "sub_agents": list(below.values()),
+    }
 
 
 def _usage(tree: list[Branch], run_id: str) -> Usage:
@@ -167,6 +174,18 @@ def _print_tree(tree: list[Branch]) -> None:
         )
 
 
+def _print_forks(forks: list[RunInfo]) -> None:
+    if forks:
+        say("")
+        print_table(
+            {
+                "FORK": [fork.run_id for fork in forks],
+                "STATUS": [fork.status for fork in forks],
+                "FROM ENTRY": [str(fork.forked_at) for fork in forks],
+            }
+        )
+
+
 def _print_heading(run: RunInfo, used: Usage) -> None:
     print_facts(
         {
@@ -175,6 +194,7 @@ def _print_heading(run: RunInfo, used: Usage) -> None:
             "undo": "cancelled; its effects are being undone" if run.is_undoing and run.status != "cancelled" else None,
             "kind": "one call of run_tool" if run.kind == "tool" else None,
             "parent": run.parent_run_id,
+            "fork of": run.forked_from and f"{run.forked_from}, whose history it shares up to entry {run.forked_at}",
             "workflow" if run.kind == "workflow" else "agent": run.agent,
             "thread": run.thread_id,
             "tenant": run.tenant,

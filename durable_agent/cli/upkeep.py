@@ -180,6 +180,7 @@ def _of(tenant: Tenant) -> str:
 
 def _details(plan: Removal) -> str:
     counts = {
+        "Forks among them": plan.forks,
         "Steps": plan.entries,
         "Calls kept to block repeats": plan.calls_kept,
         "Unfinished runs ended for good": plan.cancelled,

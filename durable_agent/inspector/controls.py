@@ -1,6 +1,7 @@
-"""What a person can do to a run: send it a message, deliver a result, and cancel it with or without undo."""
+"""What a person can do to a run: send it a message, deliver a result, fork it, and cancel it with or without undo."""
 
 import secrets
+from bisect import bisect_left
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
@@ -13,6 +14,7 @@ from durable_agent.text import from_json
 
 _LISTED = 20
 _RUNS_READ = 20
+_POINTS = 200
 
 
 def offered(visit: Visit, run: RunInfo, notes: list[Note], *, may_have_effects: bool) -> dict[str, Any]:
@@ -28,7 +30,8 @@ def offered(visit: Visit, run: RunInfo, notes: list[Note], *, may_have_effects: 
         "takes_messages": takes_messages,
         "sent": len(own),
         "can_cancel": can_cancel,
-        "can_undo": can_act and _can_undo(run) and (can_cancel or may_have_effects),
+        "can_undo": can_act and _is_root(run) and (can_cancel or may_have_effects),
+        "can_fork": can_act and _is_root(run),
     }
 
 
@@ -98,7 +101,7 @@ def confirmation(visit: Visit, status: int = 200, *, refusal: str | None = None)
         refusal=refusal,
         obstacle=_obstacle(run, undo),
         is_over=_is_over(run),
-        can_undo=_can_undo(run),
+        can_undo=_is_root(run),
         members=members,
         unread_runs=len(members) - len(read),
         unfinished=sum(not _is_over(member) for member in members.values() if member is not run),
@@ -116,13 +119,49 @@ def cancel(visit: Visit) -> Response:
     return _back_to(visit, visit.id())
 
 
+def fork_form(visit: Visit, status: int = 200, *, refusal: str | None = None) -> Response:
+    run = visit.journal.run(visit.id(), tenant=visit.user.tenant)
+    entries = visit.journal.timeline(run.run_id, tenant=visit.user.tenant)
+    # Only the last call of a reply is offered. The journal refuses whatever else does not work, and says why.
+    inner = {entry.seq - 1 for entry in entries if entry.tool and not entry.step}
+    points = [entry for entry in entries if entry.kind != "model" and entry.status == "done" and entry.seq not in inner]
+    at = min(bisect_left([entry.seq for entry in points], visit.number("at") or _seq(visit) or 1), len(points) - 1)
+    listed = points[max(at - _POINTS // 2, 0) :][:_POINTS]
+    return visit.page(
+        "fork.html",
+        status,
+        run=run,
+        refusal=refusal,
+        can_fork=_is_root(run) and not (run.removed or run.is_undoing),
+        points=listed,
+        is_cut=len(listed) < len(points),
+        chosen=points[at].seq if points else None,
+        # The id is made with the form, so a form that arrives twice makes one fork.
+        new_run_id=visit.form.get("new") or f"{run.run_id[:40]}-fork-{secrets.token_hex(3)}",
+    )
+
+
+def fork(visit: Visit) -> Response:
+    try:
+        made = visit.journal.fork(visit.id(), _seq(visit), visit.form.get("new", ""), tenant=visit.user.tenant)
+    except (InvalidInputError, RunConflictError) as error:
+        return fork_form(visit, 409 if isinstance(error, RunConflictError) else 400, refusal=str(error))
+    return _back_to(visit, made.run_id)
+
+
+def _seq(visit: Visit) -> int:
+    """It is 0, which no entry has, unless the form has a number."""
+    typed = visit.form.get("seq", "")
+    return int(typed) if typed.isdecimal() and len(typed) < 19 else 0
+
+
 def _obstacle(run: RunInfo, undo: bool) -> str | None:
     if run.removed:
         return f"The run has been {run.removed}."
     if run.is_undoing:
         return "The run is cancelled already, and its effects are being undone."
     if undo:
-        return None if _can_undo(run) else "Only the run of an agent or a workflow can be undone, and only as a whole."
+        return None if _is_root(run) else "Only the run of an agent or a workflow can be undone, and only as a whole."
     return f"The run is {run.status}, so there is nothing to cancel." if _is_over(run) else None
 
 
@@ -130,7 +169,7 @@ def _is_over(run: RunInfo) -> bool:
     return run.status in ("completed", "cancelled")
 
 
-def _can_undo(run: RunInfo) -> bool:
+def _is_root(run: RunInfo) -> bool:
     return run.kind in RESUMABLE and not run.parent_run_id
 
 
@@ -163,4 +202,6 @@ ROUTES: Routes = [
     ("POST", "/deliver", deliver),
     ("GET", "/cancel", confirmation),
     ("POST", "/cancel", cancel),
+    ("GET", "/fork", fork_form),
+    ("POST", "/fork", fork),
 ]

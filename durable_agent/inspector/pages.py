@@ -77,6 +77,7 @@ def run(visit: Visit) -> Response:
         usage=tree[own].usage,
         tree=tree[first_branch : first_branch + _BRANCHES],
         family=len(tree),
+        forks=journal.forks(run_id, tenant=tenant),
         undone=sum(entry.undo == "undone" for entry in entries),
         standing=[entry for entry in entries if entry.undo in ("standing", "unknown")],
         started=entries[0] if entries and entries[0].args is not None else None,

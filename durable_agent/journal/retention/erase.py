@@ -155,10 +155,11 @@ def _end_trees(tx: Transaction, roots: list[str]) -> tuple[list[str], int]:
 
 
 def _measure(db: Db, run_ids: list[str]) -> Removal:
-    sql = "SELECT run_id, status FROM runs WHERE run_id IN {runs} AND coalesce(removed, '') <> 'erased'"
+    sql = "SELECT run_id, status, forked_from FROM runs WHERE run_id IN {runs} AND coalesce(removed, '') <> 'erased'"
     found = each_of(db, sql, run_ids)
-    unfinished = sum(status not in ("completed", "cancelled") for _, status in found)
-    return prune.measure(db, [run_id for run_id, _ in found]) + Removal(cancelled=unfinished)
+    unfinished = sum(status not in ("completed", "cancelled") for _, status, _ in found)
+    forks = sum(source is not None for *_, source in found)
+    return prune.measure(db, [run_id for run_id, *_ in found]) + Removal(cancelled=unfinished, forks=forks)
 
 
 def _erase_batch(db: Connection, run_ids: list[str]) -> Removal | None:
