@@ -4,6 +4,7 @@ import click
 
 from durable_agent.cli import (
     calls,
+    check,
     completion,
     control,
     encryption,
@@ -38,6 +39,7 @@ __all__ = ["main"]
         control.fork,
         control.run,
         worker.worker,
+        check.check,
         inspect.inspect,
         runs.export,
         upkeep.backup,

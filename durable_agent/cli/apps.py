@@ -1,11 +1,13 @@
-"""The user's code, which only the commands that execute runs import."""
+"""The user's code, which only the commands that execute or check runs import."""
 
 import importlib
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from operator import attrgetter
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -40,10 +42,20 @@ def load(option: str, reference: str) -> object:
         )
     if not all(part.isidentifier() for part in name.split(".")) or not module_name or "/" in module_name:
         raise InvalidInputError(f"{option} must be module:name, as in shop.support:agent; got {reference!r}.")
+    module = _imported(option, module_name)
+    try:
+        return attrgetter(name)(module)
+    except AttributeError as error:
+        agents = [key for key, value in vars(module).items() if isinstance(value, Runnable)]
+        hint = f" Its agents: {', '.join(agents)}." if agents else ""
+        raise InvalidInputError(f"{option}: module {module_name!r} has no {name!r}.{hint}") from error
+
+
+def _imported(option: str, module_name: str) -> ModuleType:
     sys.path.insert(0, os.getcwd())
     try:
         with redirect_stdout(sys.stderr):  # What it prints must not end up in the command's JSON.
-            module = importlib.import_module(module_name)
+            return importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise InvalidInputError(
@@ -55,12 +67,6 @@ def load(option: str, reference: str) -> object:
         raise InvalidInputError(
             f"{option}: importing {module_name!r} raised {type(error).__name__}{place}: {redact_traceback(str(error))}"
         ) from error
-    try:
-        return attrgetter(name)(module)
-    except AttributeError as error:
-        agents = [key for key, value in vars(module).items() if isinstance(value, Runnable)]
-        hint = f" Its agents: {', '.join(agents)}." if agents else ""
-        raise InvalidInputError(f"{option}: module {module_name!r} has no {name!r}.{hint}") from error
 
 
 def load_deps(reference: str | None) -> object:
@@ -68,9 +74,32 @@ def load_deps(reference: str | None) -> object:
 
 
 def load_agents(reference: str) -> "list[Runnable[Any]]":
+    return _as_agents(load("--app", reference), reference)
+
+
+def load_everything(references: Sequence[str]) -> "list[Runnable[Any]]":
+    """Each reference may also name a `Worker`, or a module for all the agents, workflows and workers in it."""
+    from durable_agent.runnable import Runnable
+    from durable_agent.worker.api import Worker, agents_of
+
+    agents: dict[int, Runnable[Any]] = {}
+    for reference in references:
+        is_module = all(part.isidentifier() for part in reference.split("."))
+        found = _imported("--app", reference) if is_module else load("--app", reference)
+        parts = [found]
+        if isinstance(found, ModuleType):
+            parts = [value for value in vars(found).values() if isinstance(value, Runnable | Worker)]
+        if not parts:
+            raise InvalidInputError(f"--app: module {reference!r} has no Agent, workflow or Worker. Name one that has.")
+        for part in parts:
+            inside = agents_of(part) if isinstance(part, Worker) else _as_agents(part, reference)
+            agents |= {id(agent): agent for agent in inside}
+    return _as_agents(list(agents.values()), ", ".join(references))
+
+
+def _as_agents(found: object, reference: str) -> "list[Runnable[Any]]":
     from durable_agent.runnable import Runnable
 
-    found = load("--app", reference)
     agents: list[Any] = list(found) if isinstance(found, list | tuple) and found else [found]
     for agent in agents:
         if not isinstance(agent, Runnable):

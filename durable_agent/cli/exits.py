@@ -118,7 +118,7 @@ def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
     """Click would keep an option's last value, and drop the others without a word."""
     _, _, given = ctx.command.make_parser(ctx).parse_args(args.copy())
     for option in given:
-        if isinstance(option, click.Option) and not option.is_flag and given.count(option) > 1:
+        if isinstance(option, click.Option) and not (option.is_flag or option.multiple) and given.count(option) > 1:
             raise click.UsageError(f"{option.opts[0]} was given more than once. It takes one value.", ctx)
 
 

@@ -55,8 +55,7 @@ def read(parameters: Parameters, text: str, values: dict[str, Any]) -> Arguments
 def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_key: Any = ABSENT) -> Identity:
     """`returned_key` is what the tool's key function has made of the arguments, if it has one."""
     sent, received, whole = arguments
-    asks = tool.rules.on_repeat in ("ask", "reuse-in-run")
-    window: Window = tool.options.idempotency_window or ("thread" if asks and place.thread_id else "run")
+    window = window_of(tool, place.thread_id)
     scope = place.scope(window, tool.name)
     loose = forms.loose(sent)
     mark = forms.mark(scope, loose)
@@ -88,6 +87,16 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         whole,
         by_function=returned_key is not ABSENT,
     )
+
+
+def window_of(tool: Tool[..., Any], thread_id: str | None) -> Window:
+    asks = tool.rules.on_repeat in ("ask", "reuse-in-run")
+    return tool.options.idempotency_window or ("thread" if asks and thread_id else "run")
+
+
+def function_of(tool: Tool[..., Any]) -> str:
+    """The tool's function, as `Traits` names it."""
+    return _function(tool.qualname)
 
 
 def traits_of(

@@ -154,7 +154,7 @@ async def _settle(execution: Execution) -> None:
     steps, setting = execution.steps, execution.setting
 
     async def drop() -> workflows.Leftovers:
-        unreached = [call.seq for call in steps.unreached() if not _is_completion(call)]
+        unreached = [call.seq for call in steps.unreached() if not is_completion(call)]
         left = await setting.session.write(
             workflows.drop_unstarted, setting.tenure, list(execution.stuck), unreached, False
         )
@@ -179,7 +179,7 @@ async def _settle(execution: Execution) -> None:
     steps.calls |= {call.seq: call for call in left.calls}
 
 
-def _is_completion(call: CallEntry) -> bool:
+def is_completion(call: CallEntry) -> bool:
     return call.tool == _complete.name and str(call.step).startswith(f"({_complete.name} ")
 
 

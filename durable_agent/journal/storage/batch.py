@@ -84,10 +84,7 @@ class Batches:
         self._wary = max(self._wary - 1, 0)
         try:
             with self._backend.writing() as link:
-                if cipher := self._backend.vault.cipher:
-                    from durable_agent.journal.storage.sealed import SealedLink
-
-                    link = SealedLink(link, cipher)
+                link = opened(link)
                 tx, undecided = Transaction(link, self._memory, guesses), jobs
                 while undecided := [job for job in undecided if not _decide(tx, job)]:
                     tx.load()
@@ -101,6 +98,26 @@ class Batches:
             self._memory.clear()  # It holds the changes that were not committed.
             raise
         tx.remember()
+
+
+def opened(link: Link) -> Link:
+    """The link as a transaction needs it, with plain rows even if the journal is encrypted."""
+    if not (cipher := link.backend.vault.cipher):
+        return link
+    from durable_agent.journal.storage.sealed import SealedLink
+
+    return SealedLink(link, cipher)
+
+
+def decide_alone(tx: Transaction, link: Link, job: Job) -> Any:
+    """The result of one job, with nothing saved. The link must answer each query as it is asked."""
+    while not _decide(tx, job):
+        tx.load()
+    if isinstance(job.result, _Afterwards):
+        _read(link, job, {})
+    if job.error:
+        raise job.error
+    return job.result
 
 
 def _decide(tx: Transaction, job: Job) -> bool:

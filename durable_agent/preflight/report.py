@@ -1,0 +1,56 @@
+"""What a check has found, and which findings a pipeline has accepted."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from durable_agent.checks import require
+
+_ACCEPTANCE = re.compile(r"(?:run|agent):.+|tool:(?P<tool>[\w-]+)(?:@(?P<day>\d{4}-\d\d-\d\d))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["run", "agent", "tool"]
+    name: str
+    detail: str
+    """What would go wrong, and the remedy."""
+    accept: str
+    """What `--accept` takes if this is intended."""
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    not_judged: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+    """The values of `--accept` that have left something out."""
+    runs_checked: int = 0
+    keys_checked: int = 0
+
+
+class Accepted:
+    """What is accepted is left out of the check."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        self._values = [value.strip() for value in values]
+        self._days: dict[str, tuple[str, str]] = {}
+        """For each tool, the last day whose keys are accepted, and the value that says so."""
+        self.used: set[str] = set()
+        for value in self._values:
+            match = _ACCEPTANCE.fullmatch(value)
+            require(match, "--accept", "run:ID, agent:NAME, tool:NAME or tool:NAME@YYYY-MM-DD", value)
+            if match and (name := match["tool"]):
+                self._days[name] = max(self._days.get(name, ("", "")), (match["day"] or "9999", value))
+
+    def has(self, kind: Literal["run", "agent"], name: str | None) -> bool:
+        if is_accepted := (value := f"{kind}:{name or '-'}") in self._values:
+            self.used.add(value)
+        return is_accepted
+
+    def has_key(self, tool: str, stored_at: str) -> bool:
+        day, value = self._days.get(tool, ("", ""))
+        if is_accepted := bool(day) and stored_at[:10] <= day:
+            self.used.add(value)
+        return is_accepted
