@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from durable_agent.models.fallback import FallbackModel
     from durable_agent.models.protocol import Model, ModelRequest, Reply, ToolCall
     from durable_agent.models.responses import OpenAIResponses
+    from durable_agent.replay.results import Difference, Replay
     from durable_agent.tools.ask_user import ask_user
     from durable_agent.tools.context import Done, NotDone, ToolContext
     from durable_agent.tools.definition import Tool, tool
@@ -70,6 +71,7 @@ __all__ = [
     "ConsolePrinter",
     "ContextOverflowError",
     "DecisionError",
+    "Difference",
     "Done",
     "DurableAgentError",
     "FallbackModel",
@@ -91,6 +93,7 @@ __all__ = [
     "PermanentError",
     "PydanticAIModel",
     "Question",
+    "Replay",
     "Reply",
     "Retry",
     "RunBusyError",
@@ -146,6 +149,7 @@ _ON_FIRST_USE = {
     "models.fallback": ("FallbackModel",),
     "models.protocol": ("Model", "ModelRequest", "Reply", "ToolCall"),
     "models.responses": ("OpenAIResponses",),
+    "replay.results": ("Difference", "Replay"),
     "tools.context": ("Done", "NotDone", "ToolContext"),
     "tools.definition": ("Tool", "tool"),
     "tools.retry": ("Retry",),

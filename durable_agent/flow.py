@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from durable_agent import transcript
 from durable_agent.agent import Agent
 from durable_agent.checks import check_id, is_count, is_number, require
+from durable_agent.engine.workflow import waiting
 from durable_agent.engine.workflow.blocks import Blocks, OnlyAsync
 from durable_agent.engine.workflow.driver import WorkflowDriver
 from durable_agent.engine.workflow.execution import Execution
@@ -25,10 +26,9 @@ from durable_agent.logs import logger
 from durable_agent.records import ToolOutcome
 from durable_agent.runnable import Runnable, driver_of
 from durable_agent.tools.context import Deps, ToolContext
-from durable_agent.tools.definition import Tool, tool
+from durable_agent.tools.definition import Tool
 from durable_agent.tools.given import ResultType
 from durable_agent.tools.parameters import complaint
-from durable_agent.tools.waits import WaitFor, WaitUntil
 
 log = logger(__name__)
 
@@ -58,16 +58,6 @@ if TYPE_CHECKING:
         | Callable[Concatenate[Any, Any, Any, Any, Any, Any, _Filled, ...], R]
         | Callable[Concatenate[Any, Any, Any, Any, Any, Any, Any, _Filled, ...], R]
     )
-
-
-@tool(side_effect=False, name="sleep")
-async def _sleep(until: datetime | float) -> WaitUntil:
-    return WaitUntil(until)
-
-
-@tool(side_effect=False, name="wait_for")
-async def _wait_for(name: str, deadline: datetime | float | None) -> WaitFor:
-    return WaitFor(name, deadline)
 
 
 def _must_be_awaited(method: F) -> F:
@@ -192,14 +182,14 @@ class Flow(Generic[Deps]):
     async def sleep(self, name: str, /, until: When) -> None:
         """Park the run for a span or so many seconds, or until a time. It holds no process meanwhile."""
         await self._admit(name)
-        await self._step(name, _sleep, {"until": _when(name, until)}, self._tool_of(name, _sleep)[1])
+        await self._step(name, waiting.sleep, {"until": _when(name, until)}, self._tool_of(name, waiting.sleep)[1])
 
     @_must_be_awaited
     async def wait_for(self, name: str, /, *, deadline: When | None = None) -> Any:
         """Park the run until `Journal.deliver(run_id, name, result)`, and return that result as JSON values."""
         await self._admit(name)
         args = {"name": name, "deadline": None if deadline is None else _when(name, deadline)}
-        return await self._step(name, _wait_for, args, self._tool_of(name, _wait_for)[1])
+        return await self._step(name, waiting.wait_for, args, self._tool_of(name, waiting.wait_for)[1])
 
     def undo_on_failure(self, name: str) -> AbstractAsyncContextManager[None]:
         """Undo the block's effects, newest first, if a `StepFailedError` or a `PermanentError` leaves it.
@@ -239,7 +229,7 @@ class Flow(Generic[Deps]):
                 "has no thread_id. Give it one, or choose another window."
             )
         # A time or a prompt may come out differently at each resume, and only the first one counts.
-        keeps_args = made in (_sleep, _wait_for) or bool(made.delegation and made.delegation.takes_prompt)
+        keeps_args = made in waiting.TOOLS or bool(made.delegation and made.delegation.takes_prompt)
         is_taken = self._execution.steps.is_taken(name)
         try:
             call = self._execution.steps.reach(name, made, dict(args), keeps_args)

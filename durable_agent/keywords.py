@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
 
@@ -12,6 +13,7 @@ from durable_agent.entries import PromptEntry
 from durable_agent.errors import InvalidInputError
 from durable_agent.events import Event
 from durable_agent.journal.api import Journal
+from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.storage.locations import Location
 from durable_agent.journal.transitions.runs import RunSpec, check_thread
 from durable_agent.records import Message
@@ -47,6 +49,17 @@ class RunKeywords(CallKeywords, total=False):
 class WorkflowKeywords(CallKeywords, total=False):
     args: Mapping[str, Any] | None
     """The arguments of the function, after its flow. Not needed to resume."""
+
+
+class ReplayKeywords(TypedDict, total=False):
+    run_id: str
+    journal: Journal | Location
+    tenant: Tenant
+    """Finds the run only if it is this tenant's."""
+    file: str | os.PathLike[str]
+    """What `durable-agent export` wrote, in place of the three above."""
+    deps: Any
+    """For an instructions function or a workflow's function. No tool gets them."""
 
 
 def spec_of(keywords: RunKeywords, agent: str | None, driver: Driver) -> RunSpec:

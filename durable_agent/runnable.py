@@ -3,18 +3,22 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from typing import Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Unpack
 
 from durable_agent.checks import require
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.ownership import RUN_RETRY
 from durable_agent.engine.runtime.session import outlast
+from durable_agent.engine.runtime.threads import block_on
 from durable_agent.events import Event
 from durable_agent.journal.transitions.runs import RunSpec
-from durable_agent.keywords import CallKeywords
+from durable_agent.keywords import CallKeywords, ReplayKeywords
 from durable_agent.launch import launch
 from durable_agent.records import Output, RunResult
 from durable_agent.tools.definition import Tool
+
+if TYPE_CHECKING:
+    from durable_agent.replay.results import Replay
 
 
 class Runnable(ABC, Generic[Output]):
@@ -32,6 +36,16 @@ class Runnable(ABC, Generic[Output]):
 
     @abstractmethod
     def as_tool(self, description: str | None = None) -> Tool[..., Any]: ...
+
+    async def replay(self, **keywords: Unpack[ReplayKeywords]) -> "Replay":
+        """Try this code on a recorded run, whose record answers each call. No tool runs, and nothing is written."""
+        from durable_agent.replay.api import replay  # Most programs never replay, and they start sooner without it.
+
+        return await replay(self._driver, keywords)
+
+    def replay_sync(self, **keywords: Unpack[ReplayKeywords]) -> "Replay":
+        """`replay` for blocking code."""
+        return block_on(self.replay(**keywords))
 
     async def _run(self, keywords: Any, streams: bool = False) -> RunResult[Output]:
         return await launch(self._spec(keywords), self._driver, keywords, retry=RUN_RETRY, streams=streams)

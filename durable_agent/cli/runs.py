@@ -23,14 +23,13 @@ from durable_agent.cli.output import as_json_text, print_facts, print_json, prin
 from durable_agent.cli.questions import print_question
 from durable_agent.cli.timeline import Row, Timeline, draw_history, rows_of
 from durable_agent.records import Branch, Kind, Status
+from durable_agent.replay import files
 from durable_agent.text import to_json
 from durable_agent.wording import ago, cost, moment, tokens
 
 _POLL_SECONDS = 0.3
 
-
-@click.command()
-@filter_options(
+run_filters = filter_options(
     tool="Runs that called this tool.",
     search="Part of the id, thread, metadata or start of the prompt.",
     began="Started",
@@ -39,6 +38,10 @@ _POLL_SECONDS = 0.3
         click.option("--kind", type=click.Choice(get_args(Kind)), help="A run of kind tool is one call of run_tool."),
     ),
 )
+
+
+@click.command()
+@run_filters
 @click.option("--before", metavar="RUN", help="The page after this run.")
 @limit_option("Runs")
 @tenant_option
@@ -116,8 +119,9 @@ def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant
 @json_option
 @journal_option
 def export(journal: Journal, run_id: str, output: str | None, tenant: Tenant, as_json: bool) -> None:
-    """Write everything about a run as JSON."""
-    text = as_json_text(_record(journal, journal.run(run_id, tenant=tenant)))
+    """Write everything about a run as JSON, which replay can read."""
+    record = _record(journal, journal.run(run_id, tenant=tenant))
+    text = as_json_text(record | {"recording": files.exported(journal, run_id)})
     if output in (None, "-"):
         click.echo(text)
         return

@@ -29,6 +29,7 @@ from durable_agent.tools.results import encode
 P = ParamSpec("P")
 PromptFor = Callable[[str], PromptEntry | None]
 """Makes the child's prompt from the JSON of the call's arguments. It gives None if they ask for nothing."""
+EMPTY_PROMPT = transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
 
 
 def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], Any]:
@@ -57,7 +58,7 @@ def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Too
     run = partial(_run_child, made.name, driver, prompt_for)
     made.function, made.delegation = (
         refuse,
-        Delegation(run, acts, driver.thread_tool, driver.model is not None, driver),
+        Delegation(run, acts, driver.thread_tool, driver.model is not None, driver, prompt_for),
     )
     return made
 
@@ -65,9 +66,9 @@ def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Too
 async def _run_child(
     name: str, driver: Driver, prompt_for: PromptFor, parent: Setting, call: CallEntry, taken: int = 0
 ) -> Outcome:
-    run_id, root = call.child or _child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id
+    run_id, root = call.child or child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id
     if not (prompt := prompt_for(call.args)):
-        return transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
+        return EMPTY_PROMPT
     spec = RunSpec(
         run_id,
         prompt,
@@ -101,7 +102,7 @@ async def _run_child(
     return transcript.returned(encode(result.output))
 
 
-def _child_id(parent: str, name: str, seq: int, taken: int) -> str:
+def child_id(parent: str, name: str, seq: int, taken: int = 0) -> str:
     suffix = f"~{name}.{seq}" + (f".{taken}" if taken else "")
     run_id = parent + suffix
     if len(run_id.encode()) > MAX_ID_BYTES:

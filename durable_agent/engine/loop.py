@@ -1,7 +1,7 @@
 """The ReAct loop: ask the model, see its calls through, and again until it answers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from durable_agent import transcript
 from durable_agent.engine import observing, steering
@@ -15,6 +15,7 @@ from durable_agent.engine.setting import Setting
 from durable_agent.entries import PromptEntry
 from durable_agent.errors import ModelError
 from durable_agent.journal.transitions import runs
+from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.models.protocol import Model
 from durable_agent.records import RunResult
@@ -22,6 +23,14 @@ from durable_agent.text import storable
 from durable_agent.tools.definition import Tool
 
 _ANSWER_ATTEMPTS = 3
+OBJECTION = "Your answer is not valid:"
+
+
+class Calls(Protocol):
+    """Sees the calls of each reply through, and adds the reply and the ended calls to the run's entries."""
+
+    async def resume(self) -> None: ...
+    async def run(self, turn: Turn) -> None: ...
 
 
 class Loop(Driver):
@@ -41,13 +50,18 @@ class Loop(Driver):
         self._instructions, self._output = instructions, output
 
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
+        return await self.converse(setting, claim, Batches(setting, claim.entries), steering.may_have_message)
+
+    async def converse(
+        self, setting: Setting, claim: Claim, batches: Calls, may_have_message: Callable[[Setting], bool]
+    ) -> RunResult[Any]:
+        """`run`, with what a replay takes from its record instead."""
         session, budget, entries = setting.session, setting.budget, claim.entries
         asker = Asker(setting, claim, self.model, self._instructions, self._output.instructions, self.limits)
-        batches = Batches(setting, entries)
         await batches.resume()
         rejected = 0
         while rejected < _ANSWER_ATTEMPTS:
-            if steering.may_have_message(setting):
+            if may_have_message(setting):
                 entries += await steering.read_messages(setting)
             if (turn := await asker.ask()).calls:
                 await batches.run(turn)
@@ -77,7 +91,7 @@ class Loop(Driver):
         return self._output.read(text)
 
     def _objection(self, invalid: InvalidAnswer) -> PromptEntry:
-        words = f"Your answer is not valid: {invalid}. Answer again"
+        words = f"{OBJECTION} {invalid}. Answer again"
         words += ", with only JSON of the schema you were given." if self._output.instructions else "."
         if self.tools:
             words += " If you need a tool first, make a real tool call."

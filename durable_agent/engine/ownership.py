@@ -159,10 +159,14 @@ def _rulings_in(result: Any) -> Iterator[Ruling]:
             yield from _rulings_in(part)
 
 
+def described(error: BaseException) -> str:
+    """A run's error as it is journaled. The messages of foreign exceptions may carry credentials."""
+    said = f": {credentials.redact(str(error))}" if isinstance(error, DurableAgentError) else ""
+    return type(error).__name__ + said
+
+
 async def _release(session: Session, tenure: Tenure, error: BaseException, left: bool, retry: Retry | None) -> bool:
-    # The messages of foreign exceptions may carry credentials, and the journal is read by many.
-    why = type(error).__name__ + (f": {credentials.redact(str(error))}" if isinstance(error, DurableAgentError) else "")
-    failed = None if left else why
+    failed = None if left else described(error)
     asked = error.retry_after if isinstance(error, ModelError | TransientError) else None
     wait = asked if asked and is_number(asked) else 0
     if isinstance(error, JournalError | GeneratorExit):

@@ -27,7 +27,7 @@ from typing import (
 )
 
 from durable_agent.checks import is_number, require
-from durable_agent.entries import Outcome
+from durable_agent.entries import Outcome, PromptEntry
 from durable_agent.errors import InvalidInputError, PermanentError, TransientError
 from durable_agent.policy import Rules
 from durable_agent.records import Window
@@ -170,6 +170,8 @@ class Delegation(NamedTuple):
     """It is an agent's, and not a workflow's."""
     driver: Any
     """The child's `Driver`."""
+    prompt_for: Callable[[str], PromptEntry | None]
+    """Makes the child's prompt from the JSON of the call's arguments."""
 
 
 class Tool(Generic[P, R]):

@@ -56,25 +56,32 @@ class WorkflowDriver(Driver):
 
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
         run_id = setting.tenure.run_id
-        values, hidden = self._values(run_id, claim.entries), transcript.workflow_arguments(claim.entries[0])[1]
+        _, hidden = transcript.workflow_arguments(claim.entries[0])
         steps = Steps(run_id, claim.entries, claim.is_step)
         execution = Execution(setting, steps, hidden)
         try:
-            returned = await execution.run(lambda: self._body(execution, values))
-            text = storable(given.as_json(returned, f"The output of run {run_id!r}"))
-            try:
-                output = self.read_output(text)
-            except InvalidAnswer as invalid:
-                raise InvalidInputError(
-                    f"The output of run {run_id!r} does not fit the return type of {self.signature.name}: {invalid}. "
-                    "Correct the one or the other, and call again."
-                ) from None
+            output, text = await self.output_of(execution, claim.entries)
             await _settle(execution)
         finally:
             await execution.close()
         shown = credentials.remove(text, hidden)
         await setting.session.finish(output, workflows.complete, setting.tenure, text, shown)
         return _result(run_id, output, setting.budget.usage(), [steps.calls[seq] for seq in sorted(steps.calls)])
+
+    async def output_of(self, execution: Execution, entries: list[Entry]) -> tuple[Any, str]:
+        """Execute the function. Returns its output, as its type and as JSON."""
+        run_id = execution.setting.tenure.run_id
+        values = self._values(run_id, entries)
+        returned = await execution.run(lambda: self._body(execution, values))
+        text = storable(given.as_json(returned, f"The output of run {run_id!r}"))
+        try:
+            output = self.read_output(text)
+        except InvalidAnswer as invalid:
+            raise InvalidInputError(
+                f"The output of run {run_id!r} does not fit the return type of {self.signature.name}: {invalid}. "
+                "Correct the one or the other, and call again."
+            ) from None
+        return output, text
 
     async def recall(self, setting: Setting, entries: list[Entry]) -> Mapping[int, Tool[..., Any]]:
         """A workflow does not list its tools, so its function is replayed until it has shown them."""

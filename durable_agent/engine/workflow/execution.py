@@ -272,8 +272,7 @@ class Execution:
         if self._function.done():
             return True
         asked = self._asked
-        for _ in range(_IDLE_TURNS):
-            await asyncio.sleep(0)
+        await let_others_run()
         if self._has_branches and asked == self._asked:
             await self._wait(_BRANCH_PATIENCE)
         return asked == self._asked and not self._changed.is_set()
@@ -344,7 +343,7 @@ class Execution:
                 self._changed.set()
 
     async def _see_through(self, step: Step) -> CallEntry | Stuck:
-        setting, ruling = self._setting_for(step), None
+        setting = self._setting_for(step)
         if not step.call.seq:
             if step.tool and (equal := await self._left_behind(step.tool, step.call)):
                 renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal]
@@ -355,7 +354,11 @@ class Execution:
                 setting.budget.check_calls()
             step.call = _hiding(annotated(setting, step.call), self._secrets)
         remember_secrets([step.call])
-        call = await plan(setting, step.call)
+        return await self._carry_out(setting, step)
+
+    async def _carry_out(self, setting: Setting, step: Step) -> CallEntry | Stuck:
+        """All that a step does to its tool and to the journal. A replay answers the step from its record instead."""
+        call, ruling = await plan(setting, step.call), None
         if step.concern:
             call.plan = call.plan._replace(concern=step.concern)
         if step.amend:
@@ -368,12 +371,15 @@ class Execution:
             else:
                 ruling = await self._session.write(calls.add_call, setting.tenure, step.call, call.plan)
                 step.call = ruling.call
-            self.steps.calls[step.call.seq] = step.call
-            if step.amend or step.block:
-                self.steps.latest[str(step.call.step)] = step.call.seq
+            self._note_placed(step)
             if nested or step.call.category:
                 return Stuck(step.call.seq, nested=nested) if nested else step.call
         return await see_through(setting, call, step.call.seq, ruling)
+
+    def _note_placed(self, step: Step) -> None:
+        self.steps.calls[step.call.seq] = step.call
+        if step.amend or step.block:
+            self.steps.latest[str(step.call.step)] = step.call.seq
 
     def _setting_for(self, step: Step) -> Setting:
         tool = step.tool
@@ -409,6 +415,11 @@ class Execution:
             self._changed.set()
         elif not step.ended.done():
             step.ended.set_result(step.call)
+
+
+async def let_others_run() -> None:
+    for _ in range(_IDLE_TURNS):
+        await asyncio.sleep(0)
 
 
 def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:

@@ -80,7 +80,11 @@ def calls(db: Db, refs: Sequence[CallRef]) -> list[TimelineEntry]:
 def imported_history(db: Db, run_id: str, tenant: Tenant) -> list[Message]:
     lookups.run_row(db, run_id, tenant)
     prompts = db.rows(PROMPTS, "FROM entries e WHERE run_id = :run_id AND seq = 1 AND kind = 'prompt'", run_id=run_id)
-    history: list[Message] = json.loads(prompts[0].data or "{}").get("history", []) if prompts else []
+    return shown_history(json.loads(prompts[0].data or "{}").get("history", []) if prompts else [])
+
+
+def shown_history(history: list[Message]) -> list[Message]:
+    """Without the secrets among its calls' arguments. The given messages are changed."""
     hidden = []
     for function in (asked["function"] for message in history for asked in message.get("tool_calls") or ()):
         with suppress(ValueError, AttributeError):  # Another program's model may have sent anything as arguments.

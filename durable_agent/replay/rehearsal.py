@@ -1,0 +1,346 @@
+"""One run of a replay: the engine's own driver, with the record in place of the tools and the journal.
+
+An agent's loop and a workflow's execution reach the world in two ways: they hand over calls, and they write through
+their session. A `Rehearsal` answers the calls. It is also their session, which has no store, so it can write nothing.
+"""
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar, cast
+
+from durable_agent import transcript
+from durable_agent.engine import delegation
+from durable_agent.engine.budget import Budget
+from durable_agent.engine.calls.planning import annotated, defect_of, remember_secrets
+from durable_agent.engine.driver import Driver
+from durable_agent.engine.loop import Loop
+from durable_agent.engine.ownership import setting_for
+from durable_agent.engine.runtime.session import Session
+from durable_agent.engine.setting import Setting
+from durable_agent.engine.workflow import waiting
+from durable_agent.engine.workflow.driver import WorkflowDriver
+from durable_agent.engine.workflow.execution import Execution, let_others_run
+from durable_agent.engine.workflow.steps import Step, Steps
+from durable_agent.entries import CallEntry, Entry, Outcome, PromptEntry
+from durable_agent.errors import InvalidInputError, LimitExceededError
+from durable_agent.journal.queries.recordings import Recording
+from durable_agent.journal.storage.store import Store
+from durable_agent.journal.transitions import entries, messages, pauses, runs, undoing
+from durable_agent.journal.transitions.calls import Turn
+from durable_agent.journal.transitions.entries import Tenure
+from durable_agent.journal.transitions.pauses import Stuck
+from durable_agent.journal.transitions.runs import Claim, RunSpec
+from durable_agent.replay.differences import NewEffect
+from durable_agent.replay.matching import AnyTool, Record, Recorded, Role, Track, is_open
+from durable_agent.text import to_json
+from durable_agent.tools import undo
+from durable_agent.tools.results import encode
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Entry)
+
+_SPARE_REPLIES = 50
+"""A model may take twice the replies of its record and so many more. Without any limit, it might never stop."""
+_NO_RECORDING = transcript.reported("not-run", "This is a replay, and no result is recorded for this call.")
+_TAKEN_AS_DONE = transcript.returned(None, "This is a replay, so take this as done. No result is recorded for it.")
+
+
+class RecordEnds(Exception):
+    """The recorded run had got no further, so nobody knows what would come next."""
+
+
+class DepsMissing(InvalidInputError):
+    pass
+
+
+class _Setting(Setting):
+    def require_deps(self, user: str) -> None:
+        if self.had_deps and self.deps is None:
+            raise DepsMissing(
+                f"Run {self.tenure.run_id!r} had deps, which {user} may need, so it was not replayed. Pass deps, or "
+                "--deps on the command line. No tool gets them, so a stand-in will do."
+            )
+
+
+@dataclass(slots=True)
+class Findings:
+    """What the runs of one replay share."""
+
+    recording: Recording
+    record: Record
+    deps: Any
+    new: list[NewEffect] = field(default_factory=list)
+    now_reads: list[Recorded] = field(default_factory=list)
+    """The recorded side effects whose tools have since become reads."""
+    done: dict[tuple[str, str], CallEntry] = field(default_factory=dict)
+    """The side effects that have succeeded, by function and form."""
+    unrecorded_reads: int = 0
+    is_reordered: bool = False
+
+
+class _Done(NamedTuple):
+    """A side effect of the replay that a failing block would undo."""
+
+    call: CallEntry
+    tool: AnyTool
+    recorded: Recorded | None
+
+
+class Rehearsal(Session):
+    def __init__(
+        self, findings: Findings, driver: Driver, track: Track, prompt: PromptEntry, path: Role, above: Budget | None
+    ) -> None:
+        super().__init__(cast(Store, None))
+        self._findings, self._driver, self.track, self._path = findings, driver, track, path
+        self._run_id, self._positions = prompt.run_id, itertools.count(1)
+        self._undoable: dict[int, list[_Done]] = {}
+        """By the position of the call that has had them, itself or through its sub-agent."""
+        self.is_undoing_unfinished = False
+        known = findings.recording
+        self._claim = Claim(
+            Tenure(self._run_id, 0),
+            [self.placed(prompt)],
+            known.thread_id,
+            known.metadata,
+            earlier=() if above else known.earlier,
+            had_deps=known.had_deps,
+        )
+        self.budget = Budget(self._run_id, driver.limits, self._claim, above, driver.model)
+        findings.record.tools |= {(track.role, name): tool for name, tool in driver.tools.items()}
+
+    async def play(self) -> Any:
+        """Returns the run's output."""
+        driver, claim, known = self._driver, self._claim, self._findings.recording
+        spec = RunSpec(self._run_id, None, None, known.thread_id, known.tenant, "{}", None)
+        live = setting_for(self, spec, driver, claim, self.budget, self._findings.deps)
+        self._setting = setting = _Setting(*(getattr(live, each.name) for each in fields(live)))
+        try:
+            if isinstance(driver, Loop):
+                return (await driver.converse(setting, claim, self, lambda _: self.track.is_interrupted())).output
+            assert isinstance(driver, WorkflowDriver)
+            execution = _Execution(self, setting, transcript.workflow_arguments(claim.entries[0])[1])
+            try:
+                return (await driver.output_of(execution, claim.entries))[0]
+            finally:
+                await execution.close()
+        finally:
+            self._findings.is_reordered |= self.track.is_reordered
+
+    def placed(self, entry: E) -> E:
+        return cast(E, entry._replace(run_id=self._run_id, seq=next(self._positions)))
+
+    # In place of the journal
+
+    async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
+        stand_ins: dict[Callable[..., Any], Callable[..., Any]] = {
+            runs.append: self.placed,
+            runs.reject: lambda turn, objection: [self._replied(turn), self.placed(objection)],
+            runs.complete: self._complete,
+            messages.read: self._messages,
+            pauses.with_news: lambda blocked: [],
+            pauses.pause: self._end,
+            undoing.stop_children: lambda positions: None,
+            undoing.stop_calls: self._undo,
+            undoing.mark: lambda calls, mark: None,
+        }
+        result: T = stand_ins[transition](*args[1:])  # The first argument of each is the tenure.
+        return result
+
+    def _end(self, *_: object) -> None:
+        raise RecordEnds
+
+    def _replied(self, turn: Turn) -> Entry:
+        assert turn.reply
+        track = self.track
+        track.replies += 1
+        if track.replies > 2 * track.recorded_replies + _SPARE_REPLIES:
+            raise LimitExceededError(
+                f"The model of run {self._run_id!r} had not stopped after {track.replies} replies, "
+                f"where the record has {track.recorded_replies}."
+            )
+        return self.placed(turn.reply)
+
+    def _complete(self, answer: Turn) -> list[Entry]:
+        """A message that the replay has not come to yet comes now, since no run completes with one unread."""
+        ahead = self.track.interruptions
+        return [self._replied(answer), *(self._messages() if ahead and ahead[0].messages else ())]
+
+    def _messages(self) -> list[PromptEntry]:
+        if not (self.track.interruptions and (found := self.track.take_messages())):
+            raise RecordEnds
+        return list(map(self.placed, found))
+
+    def _undo(self, positions: Sequence[int]) -> dict[str, list[Entry]]:
+        """Ask for the undos of these calls here, and leave the engine none to make."""
+        findings = self._findings
+        for call, tool, recorded in (done for seq in positions for done in self._undoable.pop(seq, ())):
+            assert tool.undo
+            then = findings.record.undos.get(recorded.call.ref) if recorded else None
+            if then and then.call.tool == tool.undo.name:
+                then.is_taken = True
+            elif not (recorded and self.is_undoing_unfinished):
+                filled = undo.fill(tool, call)
+                asked = CallEntry(filled.name, filled.args, undoes=to_json(call.ref))
+                findings.new.append(NewEffect(asked, tool.undo, self.track.role, self._path))
+        if self.is_undoing_unfinished:
+            raise RecordEnds
+        return {self._run_id: []}
+
+    # In place of an agent's `Batches`
+
+    async def resume(self) -> None:
+        """A replay starts from the prompt, so no call is open."""
+
+    async def run(self, turn: Turn) -> None:
+        reply, setting = self._replied(turn), self._setting
+        calls = [self.placed(annotated(setting, call)) for call in turn.calls]
+        remember_secrets(calls)
+        ended = []
+        for call in calls:
+            if not self.budget.take_calls(1):
+                self.budget.check_calls()
+            if defect := defect_of(setting, call):
+                self.track.excuse(call)
+                ended.append(_ended(call, transcript.reported(defect.category, entries.redacted(defect.message, call))))
+            else:
+                tool = setting.tools[call.tool]
+                ended.append(await self.answer(tool, call, *self.find(tool, call)))
+        if not all(ended):
+            raise RecordEnds  # Only now, because the recorded run had asked for the reply's other calls too.
+        self._claim.entries.extend([reply, *filter(None, ended)])
+
+    # For the calls of agents and workflows alike
+
+    def find(self, tool: AnyTool, call: CallEntry) -> tuple[Recorded | None, str]:
+        """The call's record, and its form."""
+        track, record = self.track, self._findings.record
+        record.tools[track.role, tool.name] = tool
+        form = record.meaning(tool, call.args).form
+        recorded = track.find(tool, call, form, by_name=tool in waiting.TOOLS)
+        return recorded or (track.child_like(call, self._driver.tools) if tool.delegation else None), form
+
+    async def answer(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None, form: str) -> CallEntry | None:
+        """The call with its outcome. None if the record ends at it."""
+        if not recorded and call.step and self.track.is_interrupted():
+            return None
+        if tool.delegation and (not recorded or recorded.call.child):
+            return await self._delegate(tool, call, recorded)
+        if tool.options.side_effect:
+            return self._effect(tool, call, recorded, form)
+        if recorded:
+            if recorded.was_effect(tool):
+                self._findings.now_reads.append(recorded)
+            return _as_recorded(call, recorded.call)
+        if tool is waiting.sleep:
+            return _ended(call, transcript.returned(None))
+        self._findings.unrecorded_reads += 1
+        return _ended(call, _NO_RECORDING)
+
+    def _effect(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None, form: str) -> CallEntry | None:
+        findings, track = self._findings, self.track
+        original = findings.done.get((tool.qualname, form))
+        # A key function may tell equal arguments apart, and nobody can know without calling it.
+        reuses = tool.rules.on_repeat in ("reuse", "reuse-in-run") and not callable(tool.options.idempotency_key)
+        if original and reuses and not recorded:
+            return _ended(call, transcript.duplicate(call, original, may_show=True, did_as_asked=True))
+        if recorded:
+            then = recorded.call
+            is_no_duplicate_now = then.original_run_id in findings.record.runs and tool.rules.on_repeat == "run"
+            is_new = is_no_duplicate_now or bool(then.attempts and not recorded.was_effect(tool))  # It was a read.
+            ended = _as_recorded(call, then)
+        else:
+            # A workflow cannot go on without a value, so a step whose arguments differ still gets that of its name.
+            named, is_new = track.step_like(call), True
+            unrecorded = _ended(call, _TAKEN_AS_DONE)._replace(effect="new", attempts=1)
+            ended = _as_recorded(call, named.call._replace(proposed=None)) if named else unrecorded
+            track.stage += 1
+        if is_new:
+            findings.new.append(NewEffect(call, tool, track.role, self._path))
+        if ended and ended.category == "ok":
+            findings.done.setdefault((tool.qualname, form), ended)
+        if ended and ended.has_acted and tool.undo:
+            self._undoable[call.seq] = [_Done(ended, tool, recorded)]
+        return ended
+
+    async def _delegate(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None) -> CallEntry | None:
+        assert tool.delegation
+        record, then = self._findings.record, recorded and recorded.call
+        if not (prompt := tool.delegation.prompt_for(call.args)):
+            return _ended(call, delegation.EMPTY_PROMPT)
+        if then:
+            run_id, track = str(then.child), record.tracks[str(then.child)]
+        else:
+            run_id = delegation.child_id(self._run_id, tool.name, call.seq)
+            track = Track(record, (*self.track.role, tool.name), None)
+            self.track.stage += 1
+        prompt, path, call = prompt._replace(run_id=run_id), (*self._path, tool.name), call._replace(child=run_id)
+        child = Rehearsal(self._findings, tool.delegation.driver, track, prompt, path, self.budget)
+        try:
+            outcome = transcript.returned(encode(await child.play()))
+        except RecordEnds:
+            outcome = None
+        finally:
+            self._undoable[call.seq] = [done for some in child._undoable.values() for done in some]
+        if then and then.category and then.category != "ok":
+            return _as_recorded(call, then)  # Somebody stopped the sub-agent, which no new code would change.
+        return outcome and _ended(call, outcome)._replace(attempts=1)
+
+
+class _Execution(Execution):
+    """A workflow's function runs as if for the first time, and no step is carried out."""
+
+    def __init__(self, rehearsal: Rehearsal, setting: Setting, secrets: Sequence[str]) -> None:
+        super().__init__(setting, Steps(setting.tenure.run_id, [], is_nested=False), secrets)
+        self._rehearsal = rehearsal
+        self._has_failure = any(each.call.category not in (None, "ok") for each in rehearsal.track.calls)
+        self._turns: list[tuple[int, int, asyncio.Event, asyncio.Event]] = []
+        self._usher: asyncio.Task[None] | None = None
+
+    async def _carry_out(self, setting: Setting, step: Step) -> CallEntry | Stuck:
+        rehearsal, track = self._rehearsal, self._rehearsal.track
+        step.call = call = rehearsal.placed(step.call)
+        self._note_placed(step)
+        if call.is_engines:
+            failure = track.steps.get(call.step)
+            rehearsal.is_undoing_unfinished = bool(failure and failure.call.undo == "block")
+            return _ended(call, transcript.returned(None))
+        assert step.tool
+        recorded, form = rehearsal.find(step.tool, call)
+        track.is_reordered &= not self._has_branches
+        if not (self._has_failure and self._has_branches and recorded and recorded.call.end_seq):
+            return await rehearsal.answer(step.tool, call, recorded, form) or Stuck(call.seq)
+        heapq.heappush(self._turns, (recorded.call.end_seq, call.seq, turn := asyncio.Event(), over := asyncio.Event()))
+        if not self._usher or self._usher.done():
+            self._usher = asyncio.create_task(self._end_in_order())
+        try:
+            ended = await rehearsal.answer(step.tool, call, recorded, form)
+            await turn.wait()
+        finally:
+            over.set()
+        return ended or Stuck(call.seq)
+
+    async def _end_in_order(self) -> None:
+        """A failure may cancel other branches, which must by then be as far as they were in the recorded run."""
+        while self._turns:
+            await let_others_run()
+            _, _, turn, over = heapq.heappop(self._turns)
+            turn.set()
+            await over.wait()
+
+
+def _ended(call: CallEntry, outcome: Outcome) -> CallEntry:
+    original_run_id, original_seq = outcome.duplicate_of or (None, None)
+    told = call._replace(category=outcome.category, content=outcome.content, format=outcome.format, data=outcome.data)
+    return told._replace(result_at=outcome.result_at, original_run_id=original_run_id, original_seq=original_seq)
+
+
+def _as_recorded(call: CallEntry, then: CallEntry) -> CallEntry | None:
+    """If a person changed the recorded call's arguments, they have changed this one's too."""
+    if is_open(then):
+        return None
+    args, proposed = (then.args, call.args) if then.proposed else (call.args, None)
+    ended = then._replace(run_id=call.run_id, seq=call.seq, call_id=call.call_id, step=call.step, blocks=call.blocks)
+    return ended._replace(tool=call.tool, args=args, proposed=proposed, undo=None, secrets=call.secrets or then.secrets)
