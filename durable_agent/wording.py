@@ -9,7 +9,7 @@ from datetime import datetime
 from decimal import Decimal
 
 from durable_agent import clock
-from durable_agent.records import Fate, Note, Reason, Status, TimelineEntry, Usage, Wait
+from durable_agent.records import Fate, Note, Origin, Reason, Status, TimelineEntry, Usage, Wait
 from durable_agent.text import named, shorten, to_json
 
 ASKS: dict[Reason, str] = {
@@ -176,3 +176,12 @@ def json_fault(error: ValueError) -> str:
 def unix_lines(text: str) -> str:
     """For prose. A carriage return that ends no line is left, and is spelled out like any control character."""
     return text.replace("\r\n", "\n")
+
+
+def model_at(origin: Origin) -> str:
+    return f"{origin.model} at {origin.host}" if origin.host else origin.model
+
+
+def tool_changes(origin: Origin) -> str:
+    named = {"added": origin.tools_added, "removed": origin.tools_removed, "altered": origin.tools_altered}
+    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in named.items() if names)

@@ -21,7 +21,7 @@ _COLOURS = {
     **dict.fromkeys(["completed", "ok", "answered"], "green"),
     **dict.fromkeys(["running", "started", "in-flight", "queued", "resumed", "waiting"], "cyan"),
     **dict.fromkeys(["paused", "in-doubt", "to-approve", "unknown", "attempt", "left"], "yellow"),
-    **dict.fromkeys(["decision", "duplicate", "recovered", "released", "undone", "message"], "magenta"),
+    **dict.fromkeys(["decision", "duplicate", "recovered", "released", "undone", "message", "changed"], "magenta"),
     **dict.fromkeys(["crashed", "failed", "transient", "permanent", "malformed", "unknown-tool"], "red"),
     **dict.fromkeys(["cut-off", "refused"], "red"),
 }

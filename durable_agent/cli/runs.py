@@ -8,6 +8,7 @@ from typing import Any, get_args
 import click
 
 from durable_agent import InvalidInputError, Journal, RunInfo, Usage
+from durable_agent.cli import origins
 from durable_agent.cli.advice import command, suggest, suggest_next
 from durable_agent.cli.filters import filter_options, filter_words, limit_option, one_of, read_filters, say_period
 from durable_agent.cli.options import (
@@ -138,6 +139,7 @@ def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
     """`sub_agents` holds the same for every run below this one, in the order of the tree."""
     tree = journal.tree(run.run_id)
     below: dict[str | None, dict[str, object]] = {}
+    texts: dict[str, object] = {}
     for branch in tree:
         run_id = branch.run.run_id
         if run_id == run.run_id or branch.run.parent_run_id in below:
@@ -146,6 +148,7 @@ def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
                 "usage": branch.usage,
                 "history": journal.history(run_id),
                 "timeline": journal.timeline(run_id),
+                "origins": origins.exported(journal.origins(run_id), texts),
                 "attempts": journal.attempts(run_id),
                 "notes": journal.notes(run_id),
                 "pending": journal.pending(run_id),
@@ -157,6 +160,7 @@ def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
         "root_run_id": tree[0].run.run_id,
         "forks": journal.forks(run.run_id),
         "sub_agents": list(below.values()),
+        "texts": texts,
     }
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 import click
 
 from durable_agent import Journal
+from durable_agent.cli import origins
 from durable_agent.cli.output import fold, paint, say, state, tell
 from durable_agent.records import CallRef, Message, TimelineEntry
 from durable_agent.text import named, plural, shorten, to_json
@@ -25,12 +26,16 @@ class Row(NamedTuple):
     label: str
     lines: list[str]
     measures: str = ""
+    origin: tuple[str, list[str]] | None = None
+    """Of a reply: the label and the lines that say what produced it, unless that is as before."""
 
 
 def rows_of(journal: Journal, run_id: str, *, full: bool) -> list[Row]:
     """A run's steps and notes, in the journal's order."""
     entries, attempts, notes = journal.timeline(run_id), journal.attempts(run_id), journal.notes(run_id)
-    rows = step_rows(journal, entries, full=full)
+    said = origins.described(journal.origins(run_id), full=full)
+    above = {seq: (label, _cut(lines, full)) for seq, (label, lines) in said.items()}
+    rows = [row._replace(origin=above.get(row.seq)) for row in step_rows(journal, entries, full=full)]
     calls = {entry.seq: entry for entry in entries}
     backed_off = {(attempt.call, attempt.number - 1) for attempt in attempts if attempt.after_backoff}
     stopped: datetime | None = None
@@ -82,6 +87,10 @@ class Timeline:
             self._day = row.at.date()
             yield paint(f" SEQ  {self._day} (UTC)", dim=True)
         margin = _MARGIN + max(len(str(row.seq)) - 4, 0)
+        if row.origin:
+            word, lines = row.origin
+            heads = chain([" " * (margin - 14) + state(word) + " " * (14 - len(word))], repeat(" " * margin))
+            yield from map(str.__add__, heads, (part for line in lines for part in fold(line, margin)))
         body = [part for line in row.lines for part in fold(line, margin)]
         body += [paint(part, dim=True) for part in fold(row.measures, margin) if part]
         first, *rest = body or [""]

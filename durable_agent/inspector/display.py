@@ -9,7 +9,7 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-from durable_agent import clock, wording
+from durable_agent import clock, diffs, wording
 from durable_agent.records import Message
 from durable_agent.text import plural, printable, shorten
 
@@ -87,6 +87,9 @@ _OWN = (exact, as_json, inline, excerpt, span, ago, time_of_day)
 _SHARED = (shorten, wording.awaited, wording.call_state, wording.cost, wording.story, wording.tokens)
 FILTERS: dict[str, Callable[..., object]] = {function.__name__: function for function in (*_OWN, *_SHARED)} | {
     "counted": plural,
+    "passages": diffs.passages,
+    "model_at": wording.model_at,
+    "tool_changes": wording.tool_changes,
     "utc": wording.moment,
     "undo_state": wording.UNDO_STATES.__getitem__,
     "executor": wording.EXECUTOR.__getitem__,

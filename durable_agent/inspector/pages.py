@@ -12,7 +12,7 @@ from durable_agent.commands import app_words
 from durable_agent.inspector import controls, display, lists, questions, states, waterfall
 from durable_agent.inspector.filters import narrowed
 from durable_agent.inspector.visit import Routes, Visit, link
-from durable_agent.records import Note, Question, RunInfo, TimelineEntry, Wait
+from durable_agent.records import Note, Origin, Question, RunInfo, TimelineEntry, Wait
 
 _TURNS = 10
 _ROWS = 400
@@ -67,6 +67,8 @@ def run(visit: Visit) -> Response:
         is_ended=info.status == "cancelled" or info.is_undoing,
         by_seq={entry.seq: entry for entry in entries},
         inputs=_inputs(visit, run_id, shown, asked),
+        origins=_origins(visit),
+        models=list(dict.fromkeys(entry.model for entry in entries if entry.model)),
         rows=shown,
         scale=waterfall.Scale(shown),
         start=start,
@@ -96,11 +98,12 @@ def entry(visit: Visit) -> Response:
     seq = visit.number("seq")
     for found in visit.journal.timeline(visit.id(), tenant=visit.user.tenant):
         if found.seq == seq:
-            return visit.page("entry.html", entry=found)
+            so_far = [pair for at, pair in _origins(visit).items() if at <= found.seq] if found.model else []
+            return visit.page("entry.html", entry=found, origin=so_far[-1] if so_far else None)
     for note in visit.journal.notes(visit.id(), tenant=visit.user.tenant):
         if note.seq == seq and note.kind in ("output", "message"):
             words = {"run_id": visit.id(), "seq": seq, "kind": note.kind, "content": wording.story(note)[0]}
-            return visit.page("entry.html", entry=words | {"tool": None, "step": None})
+            return visit.page("entry.html", entry=words | {"tool": None, "step": None}, origin=None)
     raise HTTPException(404, "The run has no such entry.")
 
 
@@ -132,6 +135,12 @@ def _history(visit: Visit, info: RunInfo) -> list[tuple[str, str]]:
     """The role and the words of each message that the run was given as its `history`."""
     messages = visit.journal.history(info.run_id, tenant=info.tenant) if info.kind == "agent" else []
     return [(message["role"], display.said(message)) for message in messages]
+
+
+def _origins(visit: Visit) -> dict[int, tuple[Origin, Origin | None]]:
+    """By the position of its first reply, each origin of the run with the one before it."""
+    found = visit.journal.origins(visit.id(), tenant=visit.user.tenant)
+    return {origin.seq: (origin, before) for before, origin in zip([None, *found], found, strict=False)}
 
 
 def _turn(visit: Visit, info: RunInfo) -> tuple[RunInfo, list[TimelineEntry], list[Note]]:

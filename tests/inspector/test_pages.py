@@ -87,7 +87,7 @@ def test_long_lists_are_paged_and_long_results_folded(journal):
     [following] = [path for path in links(first) if "after=" in path]
     assert [page.text.count("<article") for page in (first, client.get(f"http://testserver{following}"))] == [20, 1]
     folded = client.get("run?id=run")
-    [whole] = [path for path in links(folded) if "/entry" in path]
+    [whole] = [path for path in links(folded) if "/entry" in path and not path.endswith("#origin")]
     assert len(folded.text) < 10_000 and "y" * 50_000 + "END" in client.get(f"http://testserver{whole}").text
 
 
