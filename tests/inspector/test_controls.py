@@ -118,7 +118,7 @@ def test_cancel_says_what_will_happen_first(journal, start, browser):
     assert journal.run("run").status == "paused"
     page.get_by_role("button", name="Cancel the run").click()
     page.locator("#heading").get_by_text("cancelled").wait_for()
-    assert (journal.pending(), page.locator("#actions, #send").count()) == ([], 0)
+    assert (journal.pending(), page.locator("#cancel, #undo, #send").count()) == ([], 0)
     assert page.locator("summary", has_text="refund").locator(".badge").inner_text() == "cancelled"
 
 
