@@ -62,7 +62,9 @@ On PostgreSQL it must report `fsync` and `synchronous_commit` on, and no unlogge
 show at least one sync of its log for each reply and each effect, though runs that go at once may share them.
 
 Safety. One charge is asked for, and the charges that reach a ledger file are counted. The tool has no idempotency
-key in any system. The peers do not retry unless told to, so the last case turns their retries on.
+key in any system. The peers do not retry unless told to, so the third case turns their retries on. A fork is
+`update_state` on an earlier checkpoint in LangGraph, and `fork_workflow` in DBOS. The next turn of a conversation is
+another run of the thread, or in DBOS another workflow.
 
 To time only a part, repeat -w and -s. For example: make bench ARGS="-w pg-crowd -s async -s dbos --rounds 1"
 """

@@ -37,6 +37,17 @@ class Child:
         answer = self._system.resume(order)
         return self._world.first_call_at, answer
 
+    def fork(self, order: str) -> str:
+        return self._system.fork(order)
+
+    def run_twice(self, order: str) -> str:
+        """The first turn of a conversation ends with a charge's timeout, and its user asks again."""
+        try:  # noqa: SIM105 - contextlib would count towards the start-up
+            self._system.run([order])
+        except TimeoutError:
+            pass
+        return self._system.next_turn(order)
+
     def check(self, orders: list[str], answers: list[str], first_step: int = 0) -> None:
         steps = range(self._world.steps)
         expect("answers", answers, [ANSWER] * len(orders))

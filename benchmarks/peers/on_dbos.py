@@ -91,6 +91,12 @@ class System:
                 break
         return DBOS.retrieve_workflow(order).get_result()
 
+    def fork(self, order: str) -> str:
+        return DBOS.fork_workflow(order, start_step=1).get_result()
+
+    def next_turn(self, order: str) -> str:
+        return self._agent(order)  # DBOS has no threads, so each turn is a workflow of its own.
+
     def recorded(self, order: str) -> list[str]:
         steps = DBOS.list_workflow_steps(order)
         return [step["output"]["content"] for step in steps if step["function_name"] == "tool"]

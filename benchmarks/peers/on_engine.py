@@ -36,6 +36,7 @@ class System:
             return world.charge(order, n)
 
         charge = tool(charge_async if variant == "async" else charge_sync, name="charge")
+        self._thread_id = "chat" if world.mishap == "reword" else None
         self._agent = Agent(model=Script(world), tools=[charge], limits=Limits(max_steps=None))
 
     def open(self, location: str) -> None:
@@ -52,9 +53,18 @@ class System:
     def resume(self, order: str) -> str:
         return self._loop.run(self._run(order))
 
-    async def _run(self, order: str) -> str:
+    def fork(self, order: str) -> str:
+        return self._loop.run(self._run(order, self._journal.fork(order, 1, "fork").run_id))
+
+    def next_turn(self, order: str) -> str:
+        return self._loop.run(self._run(order, "next"))
+
+    async def _run(self, order: str, run_id: str | None = None) -> str:
         try:
-            return (await self._agent.run(run_id=order, journal=self._journal, prompt=order)).output
+            running = self._agent.run(
+                run_id=run_id or order, journal=self._journal, prompt=order, thread_id=self._thread_id
+            )
+            return (await running).output
         except (ApprovalRequiredError, SideEffectRetryBlockedError):
             return "asks a person"
 

@@ -70,8 +70,15 @@ class System:
     def resume(self, order: str) -> str:
         return self._invoke(order, None)
 
-    def _invoke(self, order: str, given: dict[str, Any] | None) -> str:
-        state = self._graph.invoke(given, _config(order), durability="sync")
+    def fork(self, order: str) -> str:
+        *_, first = (state for state in self._graph.get_state_history(_config(order)) if state.next == ("model",))
+        return self._invoke(order, None, self._graph.update_state(first.config, {"messages": []}))
+
+    def next_turn(self, order: str) -> str:
+        return self._run(order)
+
+    def _invoke(self, order: str, given: dict[str, Any] | None, config: Any = None) -> str:
+        state = self._graph.invoke(given, config or _config(order), durability="sync")
         return self._field(state["messages"][-1], "content")
 
     def recorded(self, order: str) -> list[str]:

@@ -13,6 +13,8 @@ MISHAPS = {
     "die-in-tool": "Killed after the charge, then resumed",
     "repeat": "Asked for again under a new call id",
     "timeout": "Posted, then timed out, with retries on",
+    "fork": "Charged, then forked from before the charge",
+    "reword": "Posted and timed out, then asked for in other words in the next turn",
 }
 
 
@@ -32,9 +34,14 @@ def outcome_of(contestant: Contestant, mishap: str) -> Outcome:
                 victim.run_until_killed("order")
             process.ask("open", path, 1, None, str(ledger))
             _, ending = process.ask("resume", "order")
+        elif mishap == "reword":
+            process.ask("open", path, 1, mishap, str(ledger))
+            ending = process.ask("run_twice", "order")
         else:
             process.ask("open", path, 2 if mishap == "repeat" else 1, mishap, str(ledger))
             _, _, (ending,) = process.ask("run", ["order"])
+            if mishap == "fork":
+                ending = process.ask("fork", "order")
         process.ask("close")
         charges = len(ledger.read_text().splitlines())
     if not charges:

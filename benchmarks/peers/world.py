@@ -47,7 +47,7 @@ def receipt(order: str, n: int) -> str:
 class World:
     steps: int = 1
     mishap: str | None = None
-    """`die-in-model` (after the last step), `die-in-tool`, `repeat` or `timeout`."""
+    """`die-in-model` (after the last step), `die-in-tool`, `repeat`, `timeout`, `fork` or `reword`."""
     ledger: str | None = None
     """A file for charges that must be counted after a kill."""
     shape: str | None = None
@@ -58,6 +58,8 @@ class World:
     def plan(self, order: str, step: int) -> dict[str, Any] | None:
         """The arguments of the next charge, or None when it is time to answer."""
         self.first_call_at = self.first_call_at or time.monotonic()
+        if self.mishap == "reword" and self.charges:
+            return {"order": f"the same {order}", "n": 0} if len(self.charges) == 1 else None
         if step < self.steps:
             return {"order": order, "n": 0 if self.mishap == "repeat" else step}
         if self.mishap == "die-in-model":
@@ -71,7 +73,7 @@ class World:
                 print(order, n, file=ledger)
         if self.mishap == "die-in-tool":
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.mishap == "timeout" and len(self.charges) == 1:
+        if self.mishap in ("timeout", "reword") and len(self.charges) == 1:
             raise TimeoutError("The charge was posted, and no response came.")
         return receipt(order, n)
 
@@ -110,6 +112,12 @@ class System(Protocol):
         """Run them all at once, and return their answers."""
 
     def resume(self, order: str) -> str: ...
+
+    def fork(self, order: str) -> str:
+        """Run again from just after the prompt. Only the systems of the safety table have this and the next."""
+
+    def next_turn(self, order: str) -> str:
+        """Give the run's conversation another message from its user."""
 
     def recorded(self, order: str) -> list[str]:
         """The tool's results, read from the journal."""

@@ -56,6 +56,16 @@ def prune(trial: Trial) -> None:
     expect(removal.runs, trial.size + 1)
 
 
+def fork(trial: Trial) -> None:
+    """From the middle, so half of the steps are copied, and the fork must be told about the other half."""
+    with opened(trial) as journal:
+        run_durable_sync(run_id="original", journal=journal, **job(trial.size))
+        middle = [entry.seq for entry in journal.timeline("original") if entry.kind == "tool"][trial.size // 2 - 1]
+        with trial.timed(trial.size):
+            journal.fork("original", middle, "fork")
+        expect(len(journal.timeline("fork")), trial.size + 1)
+
+
 def _children_cpu() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
@@ -73,5 +83,6 @@ def command_line(trial: Trial) -> None:
 CASES = [
     Case("keys", many_keys, (100_000, 1_000_000), "keys", "step"),
     Case("prune", prune, (100, 1000), "runs", "run", memory=True),
+    Case("fork", fork, (200, 2000), "steps", "step", memory=True),
     Case("cli", command_line, (100, 1000), "runs", "start"),
 ]
