@@ -28,7 +28,7 @@ _DEFAULT_LIMITS = Limits()
 
 @dataclass(frozen=True, kw_only=True)
 class Agent(Runnable[Output]):
-    """A model with its tools. Only the name is journaled: the rest may change between resumes."""
+    """A model with its tools. A run is bound only to the name: the rest may change between resumes."""
 
     name: str | None = None
     model: AnyModel

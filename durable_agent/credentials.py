@@ -189,15 +189,13 @@ def in_request(sent: Iterable[tuple[str, str]]) -> list[str]:
 
 def redact(text: str, *also: str | None) -> str:
     """An error's text without known credentials, those in `also`, and whatever has the shape of one."""
-    return without_lookalikes(without_known(text, *also))
+    given = [secret.strip() for secret in also if secret and secret.strip()]
+    return without_lookalikes(_without(text, [*_of_program(), *_of_deps.spellings.copy(), *_all_spellings(given)]))
 
 
-def without_known(text: str, *also: str | None) -> str:
-    """A text without known credentials and those in `also`. Nothing is guessed, so it suits what a person wrote."""
-    if not text:
-        return text
-    given = [secret.strip() for secret in (*also, *in_environment()) if secret and secret.strip()]
-    return _without(text, [*_configured.spellings.copy(), *_of_deps.spellings.copy(), *_all_spellings(given)])
+def without_known(text: str, deps: object) -> str:
+    """A text without the credentials of the program and of these deps. Nothing is guessed, so it suits instructions."""
+    return text and _without(text, [*_of_program(), *_all_spellings(filter(_is_distinct, held_by(deps)))])
 
 
 def without_lookalikes(text: str) -> str:
@@ -254,6 +252,13 @@ def hide(arguments: dict[str, Any], declared: Iterable[Path]) -> tuple[dict[str,
 @functools.lru_cache(maxsize=1024)
 def _words(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-.]", "_", name).lower()
+
+
+def _of_program() -> list[str]:
+    return [
+        *_configured.spellings.copy(),
+        *_all_spellings(secret.strip() for secret in in_environment() if secret.strip()),
+    ]
 
 
 def _is_distinct(secret: str) -> bool:

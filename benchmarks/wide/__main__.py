@@ -9,7 +9,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
-from benchmarks.wide import calling, postgres, provider, sdks, shapes, transactions, upkeep, workflows
+from benchmarks.wide import calling, postgres, provider, recording, sdks, shapes, transactions, upkeep, workflows
 from benchmarks.wide.measuring import Case, Figures, measure
 
 CASES = [
@@ -21,18 +21,21 @@ CASES = [
     *sdks.CASES,
     *postgres.CASES,
 ]
+RECORDING = "recording"
 SERVERS = {"provider": provider.serving, "postgres": postgres.serving}
 ROW = "{:<33} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {}"
 
 
-def chosen() -> list[Case]:
+def chosen() -> tuple[list[Case], bool]:
+    """The cases to time, and whether to measure what recording adds to a journal."""
     parser = argparse.ArgumentParser("python -m benchmarks.wide", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a case, or the start of several cases' names")
-    names, own = parser.parse_args().names, [case.name for case in CASES if not case.peer_of]
+    names, own = parser.parse_args().names, [case.name for case in CASES if not case.peer_of] + [RECORDING]
     for name in names:
         if not any(known.startswith(name) for known in own):
             parser.error(f"no case starts with {name!r}. They are: {', '.join(own)}")
-    return [case for case in CASES if not case.peer_of and case.name.startswith(tuple(names) or "")]
+    starts = tuple(names) or ""
+    return [case for case in CASES if not case.peer_of and case.name.startswith(starts)], RECORDING.startswith(starts)
 
 
 def row(case: Case, small: Figures, large: Figures, ours: tuple[Figures, Figures]) -> str:
@@ -49,7 +52,11 @@ def row(case: Case, small: Figures, large: Figures, ours: tuple[Figures, Figures
 
 
 def main() -> None:
-    cases = chosen()
+    cases, wants_sizes = chosen()
+    if wants_sizes:
+        print(*recording.lines(), "", sep="\n")
+    if not cases:
+        return
     print(ROW.format("case", "small/large", "per", "wall ms", "CPU ms", "growth", "MB", "peer's CPU over ours"))
     with ExitStack() as stack:
         urls = {name: stack.enter_context(SERVERS[name]()) for name in {case.server for case in cases} if name}

@@ -114,7 +114,7 @@ class _Telemetry:
             details["gen_ai.input.messages"] = content.json([content.message(each) for each in request.messages])
 
         def describe(reply: Reply) -> _Attributes:
-            found: _Attributes = {}
+            found = _given({"gen_ai.response.model": reply.model})
             if usage := reply.usage:
                 for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
                     self._tokens.record(count, labels | {"gen_ai.token.type": kind})

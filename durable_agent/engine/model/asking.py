@@ -55,7 +55,7 @@ class Asker:
         self._instructions, self._output_instructions = instructions, output_instructions
         self._history = History(claim.earlier, claim.entries, limits, setting.tools)
         self._schemas = [tool.schema for tool in setting.tools.values()]
-        self._origins = Origins(model, self._schemas)
+        self._origins = Origins(model, self._schemas, setting.deps)
         self._step = sum(entry.kind == "model" for entry in claim.entries)
         self._system: str | None = None
         self._budget = limits.max_context_tokens

@@ -19,8 +19,8 @@ _DIGEST_BYTES = 12
 class Origins:
     """For one execution, in which only the model can change. So the texts are hashed once, and few replies marked."""
 
-    def __init__(self, model: Model, schemas: Sequence[dict[str, Any]]) -> None:
-        self._model, self._schemas = model, schemas
+    def __init__(self, model: Model, schemas: Sequence[dict[str, Any]], deps: object) -> None:
+        self._model, self._schemas, self._deps = model, schemas, deps
         self._texts: tuple[TextRow, TextRow] | None = None
         self._last: tuple[str | None, str | None] | None = None
 
@@ -32,7 +32,7 @@ class Origins:
         if not self._texts:
             # A schema that is given as a dict may hold values that JSON lacks, which a custom model can still take.
             schemas = json.dumps(self._schemas, ensure_ascii=False, separators=(",", ":"), default=str)
-            self._texts = _text(credentials.without_known(instructions)), _text(storable(schemas))
+            self._texts = _text(credentials.without_known(instructions, self._deps)), _text(storable(schemas))
         model, host = _name(reply.model or name_of(self._model)), reply.host and _name(reply.host)
         parts = model, host, self._texts[0].digest, self._texts[1].digest
         origin = OriginRow(_digest("origin", to_json(parts)), *parts)
