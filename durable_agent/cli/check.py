@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from durable_agent import Journal, RunNotFoundError
+from durable_agent import Journal
 from durable_agent.cli.apps import deps_option, load_deps, load_everything
 from durable_agent.cli.exits import NEEDS_A_PERSON
-from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, unknown_tenant
+from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option
 from durable_agent.cli.output import one_line, print_json, say, tell
 from durable_agent.commands import APP_VARIABLE
 from durable_agent.text import plural
@@ -59,9 +59,6 @@ def check(
     """
     from durable_agent.preflight import check as preflight
 
-    preflight.require_checkable(journal)
-    if mistake := unknown_tenant(journal, tenant):
-        raise RunNotFoundError(mistake)
     runnables, shared = load_everything(apps), load_deps(deps)
     with redirect_stdout(sys.stderr):  # A workflow's function may print.
         report = preflight.check(journal, runnables, deps=shared, accept=accept, exclusive=exclusive, tenant=tenant)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from durable_agent.errors import JournalError
+from durable_agent.errors import JournalError, RunNotFoundError
 from durable_agent.journal.api import Journal, store_of
 from durable_agent.journal.arguments import check_ids
 from durable_agent.journal.queries import deploys
@@ -29,7 +29,7 @@ _RUNS_AT_ONCE = 200
 """The replay of a workflow that no longer reaches a step waits a second for it."""
 
 
-def require_checkable(journal: Journal) -> None:
+def _require_current(journal: Journal) -> None:
     """The usual advice, to migrate, would stop the version that is still deployed."""
     backend = store_of(journal).backend
     with journal_errors(backend):
@@ -52,10 +52,12 @@ def check(
 ) -> Report:
     """With `exclusive`, no other app shares the journal, so every agent that is missing here has been removed."""
     check_ids(tenant=tenant)
-    require_checkable(journal)
+    _require_current(journal)
     store, accepted, report = store_of(journal), Accepted(accept), Report()
 
     def judge(db: Db) -> None:
+        if tenant is not ... and not deploys.has_runs(db, tenant):
+            raise RunNotFoundError(f"Tenant {tenant!r} has no runs, so nothing was checked. Check the name.")
         code = Code(runnables, deploys.tools_called(db), accepted, exclusive)
         asyncio.run(_judge(Stage(store, Snapshot(db), code, deps, accepted, report), tenant))
 

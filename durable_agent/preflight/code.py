@@ -83,7 +83,7 @@ class Code:
             if starter.kind == ("agent" if driver_of(runnable).model else "workflow")
             if 2 * sum(name in tools for name in names) >= max(len(names), 1)
         }
-        """A name that has never run, with at least half of the tools that an older one called, is taken for its new name."""
+        """A name that has never run is taken for an older one's new name, if it has half of that one's tools."""
 
     def successor(self, starter: Starter) -> Runnable[Any] | None:
         """What this code has in the place of an agent or workflow, under that name or a new one."""

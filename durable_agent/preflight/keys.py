@@ -1,5 +1,6 @@
 """Whether new code would still find each stored key, if the call that stored it were made again."""
 
+import asyncio
 import inspect
 import json
 from collections import Counter, defaultdict
@@ -10,7 +11,6 @@ from durable_agent import clock, repeats
 from durable_agent.engine.budget import Budget
 from durable_agent.engine.ownership import setting_for
 from durable_agent.entries import CallEntry, Result
-from durable_agent.errors import InvalidInputError
 from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.deploys import Starter, StoredKey
 from durable_agent.journal.storage.rehearsal import Rehearsal
@@ -19,7 +19,7 @@ from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.journal.transitions.runs import Claim, RunSpec
 from durable_agent.preflight.code import called_by
 from durable_agent.preflight.report import Finding
-from durable_agent.preflight.stage import Stage
+from durable_agent.preflight.stage import REPLAY_PATIENCE, Stage
 from durable_agent.repeats import Earlier, Identity, Traits
 from durable_agent.runnable import driver_of
 from durable_agent.text import plural, to_json
@@ -60,7 +60,8 @@ class Keys:
         if self._stage.accepted.has_key(name, key.call.started_at or ""):
             return
         if not self._code.owns(key.starter):
-            return await self._judge_of_other(key)
+            await self._judge_of_other(key)
+            return
         self._stage.report.keys_checked += 1
         if self._lost[name] >= _MOST_COUNTED:
             return
@@ -86,18 +87,19 @@ class Keys:
     async def _learn_tools(self, starter: Starter) -> None:
         """Replay a run for each tool that the workflow has called, since its code may make or look up its tools."""
         self._replayed.add(starter)
-        stage, db, workflow = self._stage, self._stage.snapshot.db, self._code.successor(starter)
-        for run_id in dict.fromkeys(self._code.called[starter].values()) if workflow else ():
-            assert workflow
+        stage, db = self._stage, self._stage.snapshot.db
+        if not (workflow := self._code.successor(starter)):
+            return
+        for run_id in dict.fromkeys(self._code.called[starter].values()):
             run, driver, entries = lookups.run_row(db, run_id), driver_of(workflow), history.entries(db, run_id)
-            metadata, had_deps = json.loads(run.metadata), bool(run.had_deps)
-            claim = Claim(Tenure(run_id, -1), entries, run.thread_id, metadata, had_deps=had_deps)
+            claim = Claim(Tenure(run_id, -1), entries, run.thread_id, json.loads(run.metadata))
             spec = RunSpec(run_id, None, run.agent, run.thread_id, run.tenant, run.metadata, None)
             budget = Budget(run_id, driver.limits, claim, None, None)
             setting = setting_for(stage.session(), spec, driver, claim, budget, stage.deps)
-            with suppress(InvalidInputError):  # It needs deps.
-                for made in set((await driver.recall(setting, entries)).values()):
-                    self._code.tools.add(starter.name, made)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REPLAY_PATIENCE):
+                    for made in set((await driver.recall(setting, entries)).values()):
+                        self._code.tools.add(starter.name, made)
 
     async def _fate_among(self, tools: list[Tool[..., Any]], key: StoredKey) -> Fate:
         is_hidden = key.starter.kind == "workflow" and key.had_deps and self._stage.deps is None
@@ -134,7 +136,7 @@ class Keys:
             found, alike = Rehearsal(snapshot).play(precedents.find, call, rules, sought)
             is_same = True if found.holder else False if alike else None
         if is_same:
-            return "found" if rules.on_repeat == "reuse" else "asks"
+            return "found" if rules.on_repeat == "reuse" or effect.scope == "thread" else "asks"
         again = await _identity_of(tool, place, key)
         if again and repeats.compare(again, repeat.as_earlier, True) != "same":
             return "varies"
@@ -154,14 +156,13 @@ class Keys:
         )
 
     def _finding(self, name: str, key: StoredKey, tool: Tool[..., Any] | None) -> Finding:
-        lost, example = self._lost[name], f"call {key.call.seq} of run {key.call.run_id!r}"
-        count = plural(lost, f"stored {key.effect.scope} key")
-        which = example if lost == 1 else f"{example} and {'at least ' * (lost >= _MOST_COUNTED)}{lost - 1} more"
+        lost, which = self._lost[name], f"call {key.call.seq} of run {key.call.run_id!r}"
+        if lost > 1:
+            which += f" and of {'at least ' * (lost >= _MOST_COUNTED)}{lost - 1} more"
         if not tool:
-            count = f"{'at least ' * (lost >= _MOST_COUNTED)}{count}"
             detail = (
-                f"This code has no such tool, and it has {count}, as for {example}. Under another name, a repeat would "
-                f"be executed again. To rename only the function, write tool(name={name!r})."
+                f"This code has no such tool, so under another name a repeat of {which} would be executed again. "
+                f"To rename only the function, write tool(name={name!r})."
             )
             return Finding("tool", name, detail, f"tool:{name}")
         fate = "be executed again" if self._fates[name]["runs"] else "ask a person instead of being reused"

@@ -1,7 +1,7 @@
 """Whether new code could continue an unfinished run.
 
-The run is claimed and its open calls are planned and advanced by the engine's own code, in a rehearsal. That stops short
-of each attempt and each request to a model. An open question gets the answer that lets its call run.
+The engine's own code claims the run, and plans and advances its open calls, in a rehearsal. That stops short of each
+attempt and each request to a model. An open question gets the answer that lets its call run.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from durable_agent.engine.budget import Budget
 from durable_agent.engine.calls.planning import plan, remember_secrets
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.ownership import setting_for
+from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Setting
 from durable_agent.engine.undoing import Undoing
 from durable_agent.engine.workflow.driver import WorkflowDriver, is_completion
@@ -36,13 +37,12 @@ from durable_agent.errors import (
 from durable_agent.journal.schema.rows import Run
 from durable_agent.journal.transitions import answers, calls, questions, runs, workflows
 from durable_agent.journal.transitions.runs import Claim, Parent, RunSpec
-from durable_agent.preflight.stage import Stage
+from durable_agent.preflight.stage import REPLAY_PATIENCE, Stage
 from durable_agent.records import Decision
 from durable_agent.text import plural, shorten
 from durable_agent.tools import undo
 from durable_agent.tools.definition import Tool
 
-_REPLAY_PATIENCE = 60.0
 _LETS_IT_RUN: dict[str, Decision] = {"approval": "approve", "repeat": "approve", "unknown-outcome": "retry"}
 
 
@@ -71,12 +71,12 @@ async def rehearse(stage: Stage, run: Run, name: str | None, driver: Driver) -> 
         if (run.error or "").partition(":")[0] == kind and not isinstance(error, InvalidInputError):
             raise Unknown(f"it has already failed with {kind}, as it would with this code") from None
         if isinstance(error, DurableAgentError):
-            raise Obstacle(f"It would fail with {kind}: {credentials.redact(str(error))}") from None
+            raise Obstacle(f"It would fail with {_named(error)}") from None
         said = shorten(credentials.redact_traceback(str(error)), 300)
         raise Obstacle(f"Its workflow would raise {kind}: {said}. Correct the code, or cancel the run.") from None
 
 
-async def _resume(session: Any, spec: RunSpec, driver: Driver, deps: Any, above: Budget | None) -> None:
+async def _resume(session: Session, spec: RunSpec, driver: Driver, deps: Any, above: Budget | None) -> None:
     claim = await session.write(runs.claim, spec)
     assert isinstance(claim, Claim)
     if not claim.tenure:
@@ -116,10 +116,7 @@ async def _advance(setting: Setting, call: CallEntry, tool: Tool[..., Any] | Non
             f"This code no longer takes the arguments of {what}. {credentials.redact(defect.message)} "
             "Keep the parameters as they were until the run has ended, or cancel it."
         )
-    question = await session.write(questions.open_about, call.ref)
-    if question and (decision := _LETS_IT_RUN.get(question.reason)):
-        with suppress(DecisionError):  # An attempt that is still running will settle the call by itself.
-            await session.write(answers.resolve, question.id, answers.Answer(decision, None, None, None, None), ...)
+    if decision := await _let_run(session, call):
         try:
             after = await session.write(calls.advance, tenure, call.seq, planned)
         except InvalidInputError as error:
@@ -134,8 +131,18 @@ async def _advance(setting: Setting, call: CallEntry, tool: Tool[..., Any] | Non
     return None
 
 
+async def _let_run(session: Session, call: CallEntry) -> Decision | None:
+    """Answer the open question about a call, if there is one, and return that answer."""
+    question = await session.write(questions.open_about, call.ref)
+    if question and (decision := _LETS_IT_RUN.get(question.reason)):
+        with suppress(DecisionError):  # An attempt that is still running will settle the call by itself.
+            await session.write(answers.resolve, question.id, answers.Answer(decision, None, None, None, None), ...)
+            return decision
+    return None
+
+
 def _named(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {credentials.redact(str(error))}"
 
 
 def _without_hooks(tool: Tool[..., Any]) -> Tool[..., Any]:
@@ -173,10 +180,10 @@ async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> Non
     recorded = [call for call in steps.unreached() if not (call.is_engines or is_completion(call))]
     replay = _Replay(setting, steps)
     try:
-        async with asyncio.timeout(_REPLAY_PATIENCE):
+        async with asyncio.timeout(REPLAY_PATIENCE):
             ending = await driver.retrace(replay, claim.entries, recorded)
     except TimeoutError:
-        raise Unknown(f"its workflow waited {_REPLAY_PATIENCE:g} s for something that is no step") from None
+        raise Unknown(f"its workflow waited {REPLAY_PATIENCE:g} s for something that is no step") from None
     unreached = [call for call in recorded if not steps.is_reached(call)]
     for error in (end for end in ending if isinstance(end, BaseException)):
         # A refused step is how some workflows end, whichever code they run.
@@ -202,6 +209,8 @@ async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> Non
 
 async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntry]) -> None:
     """The function has returned without these steps."""
+    for call in (call for call in unreached if not call.category):
+        await _let_run(setting.session, call)
     positions = [call.seq for call in unreached]
     left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], positions, False)
     for seq in left.started:
@@ -211,8 +220,8 @@ async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntr
     if forgotten and not any(is_completion(call) and call.approved for call in steps.calls.values()):
         raise Obstacle(
             f"Its workflow would return without reaching {plural(len(forgotten), 'recorded step')} with a side effect, "
-            f"such as {forgotten[0].step!r} of run {setting.tenure.run_id!r}, so a person would be asked whether it may "
-            "complete. Keep those steps until the run has ended."
+            f"such as {forgotten[0].step!r} of run {setting.tenure.run_id!r}, so a person would be asked whether "
+            "it may complete. Keep those steps until the run has ended."
         )
 
 

@@ -11,6 +11,9 @@ from durable_agent.preflight.report import Accepted, Report
 
 T = TypeVar("T")
 
+REPLAY_PATIENCE = 60.0
+"""Seconds for the replay of a workflow, whose function may wait for something that is no step."""
+
 
 class _Session(Session):
     def __init__(self, store: Store, snapshot: Snapshot) -> None:

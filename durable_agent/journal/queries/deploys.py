@@ -41,6 +41,11 @@ class StoredKey(NamedTuple):
     had_deps: bool
 
 
+def has_runs(db: Db, tenant: Tenant) -> bool:
+    """Pruned and erased ones count, since their keys do."""
+    return bool(db.one(f"SELECT 1 FROM runs WHERE {of_tenant(tenant)} LIMIT 1", **bind_tenant(tenant)))
+
+
 def tools_called(db: Db) -> dict[Starter, dict[str, str]]:
     """For each agent and workflow, in all tenants, the tools that it has called and the newest run that did."""
     found: dict[Starter, dict[str, str]] = {}
