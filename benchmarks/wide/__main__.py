@@ -9,7 +9,18 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
-from benchmarks.wide import calling, postgres, provider, recording, sdks, shapes, transactions, upkeep, workflows
+from benchmarks.wide import (
+    calling,
+    encryption,
+    postgres,
+    provider,
+    recording,
+    sdks,
+    shapes,
+    transactions,
+    upkeep,
+    workflows,
+)
 from benchmarks.wide.measuring import Case, Figures, measure
 
 CASES = [
@@ -20,10 +31,11 @@ CASES = [
     *upkeep.CASES,
     *sdks.CASES,
     *postgres.CASES,
+    *encryption.CASES,
 ]
 RECORDING = "recording"
 SERVERS = {"provider": provider.serving, "postgres": postgres.serving}
-ROW = "{:<33} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {}"
+ROW = "{:<33} {:<22} {:<6} {:>15} {:>15} {:>6} {:>11}  {:<20}  {}"
 
 
 def chosen() -> tuple[list[Case], bool]:
@@ -48,6 +60,7 @@ def row(case: Case, small: Figures, large: Figures, ours: tuple[Figures, Figures
         f"{large.cpu_ms / small.cpu_ms:.2f}",
         f"{small.peak_mb:.1f}/{large.peak_mb:.1f}" if case.memory else "",
         f"{small.cpu_ms / ours[0].cpu_ms:.2f}x/{large.cpu_ms / ours[1].cpu_ms:.2f}x" if case.peer_of else "",
+        f"{small.wall_ms / ours[0].wall_ms:.2f}x/{large.wall_ms / ours[1].wall_ms:.2f}x" if case.peer_of else "",
     ).rstrip()
 
 
@@ -57,7 +70,7 @@ def main() -> None:
         print(*recording.lines(), "", sep="\n")
     if not cases:
         return
-    print(ROW.format("case", "small/large", "per", "wall ms", "CPU ms", "growth", "MB", "peer's CPU over ours"))
+    print(ROW.format("case", "small/large", "per", "wall ms", "CPU ms", "growth", "MB", "peer's CPU over ours", "wall"))
     with ExitStack() as stack:
         urls = {name: stack.enter_context(SERVERS[name]()) for name in {case.server for case in cases} if name}
         for case in cases:

@@ -21,16 +21,16 @@ def serving() -> Iterator[str]:
         yield server.url_through(port)
 
 
-def _new_schema() -> str:
+def new_schema() -> str:
     return f"bench_{uuid.uuid4().hex}"
 
 
 def one_run(trial: Trial) -> None:
-    calling.one_run(charge, trial, f"{trial.url}?schema={_new_schema()}")
+    calling.one_run(charge, trial, f"{trial.url}?schema={new_schema()}")
 
 
 def many_runs(trial: Trial) -> None:
-    with opened(trial, f"{trial.url}?schema={_new_schema()}") as journal:  # noqa: SIM117
+    with opened(trial, f"{trial.url}?schema={new_schema()}") as journal:  # noqa: SIM117
         with charging([*range(_STEPS)] * trial.size), trial.timed(_STEPS * trial.size):
             asyncio.run(upkeep.at_once(trial.size, _STEPS, journal))
 

@@ -39,8 +39,8 @@ def charging(numbers: Any) -> Iterator[None]:
 
 
 @contextmanager
-def opened(trial: Trial, location: str | None = None) -> Iterator[Journal]:
+def opened(trial: Trial, location: str | None = None, key: str | None = None) -> Iterator[Journal]:
     """A journal whose tables exist, so that creating them is not timed."""
-    with Journal(location or trial.path) as journal:
+    with Journal(location or trial.path, key=key) as journal:
         run_tool_sync(charge, {"n": -1}, run_id="first", journal=journal)
         yield journal

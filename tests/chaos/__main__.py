@@ -21,7 +21,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from unittest.mock import patch
 
-from durable_agent import Journal, run_durable_sync
+from durable_agent import Journal, JournalError, new_key, run_durable_sync
 from durable_agent.engine.workflow import execution
 from durable_agent.testing import ScriptedModel, call
 
@@ -121,6 +121,17 @@ def integrity(location):
         return db.execute("PRAGMA integrity_check").fetchone()[0]
 
 
+def needs_a_key(location):
+    with patch.dict(os.environ):
+        os.environ.pop("DURABLE_AGENT_KEY", None)
+        try:
+            with Journal(location) as journal:
+                journal.runs(limit=1)
+        except JournalError as error:
+            return "is encrypted" in str(error)
+    return False
+
+
 def chaos(options, scratch, location, server):
     with Journal(location) as journal:
         if journal.runs(limit=1):
@@ -144,6 +155,7 @@ def chaos(options, scratch, location, server):
     # The audit makes several reads for each run, one after another, so it goes around the proxy.
     faults, audited = audit(server.url if server else location, database, board.chats, books["ledger"], books["diary"])
     faults["worker_errors"] = children.failures
+    figures["encrypted"] = needs_a_key(location)
     figures |= {"effects": board.effects, "chats": board.chats, "deploys": board.effects // worker.EFFECTS_PER_DEPLOY}
     report = {**figures, "mishaps": books["mishaps"], **audited, **faults}
     report["integrity_check"] = integrity(location)
@@ -177,6 +189,7 @@ def main():
     parser.add_argument("--max-seconds", type=positive, help=f"then give up {default_of('max_seconds')}")
     parser.add_argument("--mishaps", type=int, choices=range(91), default=7, metavar="PERCENT", help="of requests")
     parser.add_argument("--seed", type=int, default=0, help="for the faults; the scheduler adds its own chance")
+    parser.add_argument("--encrypted", action="store_true", help="with a new key, unless DURABLE_AGENT_KEY has one")
     parser.add_argument("--sabotage", choices=["double", "lose"], help="make a tool lie, to see the verdict fail")
     parser.add_argument("--without", choices=RULES, metavar="RULE", help="take a rule out, as make mutations does")
     options = parser.parse_args()
@@ -187,6 +200,10 @@ def main():
             setattr(options, option, value)
     if options.postgres and not servers.postgres_programs():
         parser.error("PostgreSQL is not installed")
+    if options.encrypted and "DURABLE_AGENT_KEY" not in os.environ:
+        if options.journal:
+            parser.error("set DURABLE_AGENT_KEY, or nobody could read the journal that --journal keeps")
+        os.environ["DURABLE_AGENT_KEY"] = new_key()
     faulthandler.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # A frozen worker cannot end itself.
     with ExitStack() as stack:

@@ -18,10 +18,12 @@ def chaos(*options):
     return done, json.loads(done.stdout)
 
 
-def test_random_kills_and_freezes_double_nothing_and_lose_nothing(database):
+@pytest.mark.plain_journal
+@pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "encrypted"])
+def test_random_kills_and_freezes_double_nothing_and_lose_nothing(database, encrypted):
     needs(database == "sqlite" or servers.postgres_programs(), "PostgreSQL is not installed")
-    done, report = chaos(*["--postgres", "--restarts", "1"] * (database == "postgres"))
-    assert report["restarts"] == (database == "postgres")
+    done, report = chaos(*["--postgres", "--restarts", "1"] * (database == "postgres"), *["--encrypted"] * encrypted)
+    assert (report["restarts"], report["encrypted"]) == (database == "postgres", encrypted)
     assert done.returncode == 0, done.stdout + done.stderr
     assert (report["doubled"], report["lost"], report["worker_errors"]) == (0, 0, 0)
     assert (report["undone_twice"], report["wrongly_undone"]) == (0, 0)

@@ -52,21 +52,26 @@ class Markers(dict):
         self[f"provider key of {kind}"] = key[:32]
 
 
-def engine_beside(url):
+def url_beside(url):
     """For an application whose tables are in the journal's own database."""
-    own = url.partition("?")[0].replace(":", "+psycopg:", 1) if "://" in url else f"sqlite:///{url}"
-    return create_engine(own, poolclass=NullPool)
+    return url.partition("?")[0].replace(":", "+psycopg:", 1) if "://" in url else f"sqlite:///{url}"
+
+
+def forget_receipts(url):
+    """On PostgreSQL they would outlive the test, whose journal has only a schema to itself."""
+    with create_engine(url_beside(url), poolclass=NullPool).begin() as connection:
+        connection.exec_driver_sql("DROP TABLE IF EXISTS durable_agent_receipts")
 
 
 def plant(journal, url):
     marks = Markers()
-    for story in (_chat, _failures, _people, _waits, _workflow, _pruned):
+    for story in (_chat, _failures, _people, _waits, _workflow, _pruned, _guarded):
         story(journal, marks)
-    _transaction(journal, marks, engine_beside(url))
+    _transaction(journal, marks, create_engine(url_beside(url), poolclass=NullPool))
     return marks
 
 
-def plant_guarded(journal, marks):
+def _guarded(journal, marks):
     def ship(address: str) -> str:
         return marks["guarded result"]
 
@@ -91,6 +96,7 @@ def _chat(journal, marks):
     def photo():
         return marks.file("attached result")
 
+    described = tool(lambda: None, name="described", description=marks["tool's schema"])
     helper = Agent(name="helper", model=ScriptedModel([marks["sub-agent's answer"]]))
     calls = [
         call("pay", order_id=marks["argument"]),
@@ -100,16 +106,19 @@ def _chat(journal, marks):
     ]
     run(
         journal,
-        [*_paying(marks, "a call", **BY_ORDER), photo, helper.as_tool()],
+        [*_paying(marks, "a call", **BY_ORDER), photo, described, helper.as_tool()],
         Reply(marks["reply"], calls, native={"reasoning": marks["native field"]}),
         call("pay", order_id=marks["argument"]),
         marks["answer"],
         run_id="chat",
         thread_id="thread",
+        instructions=marks["instructions"],
         prompt=[f"{marks['title']} {'and so on ' * 1000} {marks['long prompt']}", marks.file("prompt's part")],
         history=[{"role": "user", "content": marks["imported history"]}, {"role": "assistant", "content": "Yes."}],
         metadata={marks["metadata's name"]: marks["metadata"]},
     )
+    journal.fork("chat", 1, "fork")
+    run(journal, [], marks["fork's answer"], run_id="fork", prompt=None)
     journal.release("chat", 3, by="operator", note=marks["release's note"])
 
 
