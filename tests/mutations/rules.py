@@ -55,7 +55,7 @@ WORKFLOW_RULES = {
     "unreached-asks": Edit("engine.workflow.driver:_settle", "if forgotten := [", "if forgotten := [] and ["),
     "undo-once": Edit("engine.undoing:Undoing._undo", "is_keyed=True", "is_keyed=True, safe_for=plan.rules.timeout"),
     "receipt-arbitrates": Edit(
-        "engine.calls.receipts:_claim", "effect.provider_key", "str(asyncio.get_running_loop().time())"
+        "engine.calls.receipts:_claim", "(effect,", "(effect._replace(key=str(asyncio.get_running_loop().time())),"
     ),
 }
 _SETTLES = "facts.was_attempted and effect and effect.unsettled"
