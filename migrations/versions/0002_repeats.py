@@ -57,6 +57,7 @@ def upgrade() -> None:
         sa.Column("call_seq", sa.Integer(), primary_key=True, autoincrement=False),
         sa.Column("tool", sa.Text(), nullable=False),
         _count("waived"),
+        _count("reused"),
         sqlite_with_rowid=False,
     )
     op.create_table("encryption", sa.Column("secret", sa.Text(), primary_key=True), sqlite_with_rowid=False)

@@ -115,6 +115,35 @@ def test_each_approval_lifts_the_most_alike_call_and_only_for_its_own_run(journa
     assert gateway.total == 160
 
 
+def test_one_approval_lifts_all_the_calls_that_the_fork_has_reused(journal):
+    gateway = Gateway()
+    tools, script = [gateway.refund_tool(**BY_ORDER)], [call("refund", order_id=to, amount=1) for to in "ABCDEF"]
+    run(journal, tools, *script[:3])
+    journal.fork("run", 1, "fork")
+    journal.resolve(asked(journal, tools, *script, **FORK).id, "approve")
+    run(journal, tools, *script, **FORK)
+    assert [entry["order_id"] for entry in gateway.ledger] == list("ABCDEF")
+
+
+def test_retry_of_the_originals_doubt_warns_that_a_fork_may_have_taken_its_place(journal):
+    tools = [Gateway().refund_tool(before=[TimeoutError()])]
+    doubt = blocked(journal, tools, REFUND)
+    journal.fork("run", 1, "fork")
+    journal.resolve(asked(journal, tools, LESS, **FORK).id, "approve")
+    assert "of run 'fork', which may have taken its place" in journal.evidence(doubt.id).question.detail
+
+
+def test_fork_has_the_origins_of_its_shared_replies_and_a_backup_has_its_guard(journal, tmp_path):
+    gateway = Gateway()
+    tools = [look, gateway.refund_tool()]
+    run(journal, tools, LOOK, REFUND, instructions="Be kind.", tenant="acme")
+    journal.fork("run", 3, "fork")
+    assert [origin.instructions for origin in journal.origins("fork")] == ["Be kind."]
+    journal.backup(tmp_path / "copy.db", tenant="acme")
+    assert "because of a fork" in asked(tmp_path / "copy.db", tools, LOOK, LESS, tenant="acme", **FORK).detail
+    assert gateway.total == 80
+
+
 def test_approval_does_not_cover_what_another_fork_has_done_since(journal):
     gateway, tools = refunded_and_forked(journal, "fork", "second")
     for which, line in ((FORK, LESS), (SECOND, OTHER)):
@@ -413,6 +442,7 @@ def test_erasing_a_fork_lets_no_other_repeat_an_effect(journal, options):
     assert gateway.total == 85
 
 
+@pytest.mark.plain_journal
 @pytest.mark.parametrize("target", [{"run_id": "run"}, {"thread_id": "chat", "tenant": "acme"}, {"tenant": "acme"}])
 def test_erasing_the_original_erases_its_forks(journal, journal_url, target):
     tools, secret = [Gateway().refund_tool()], call("refund", order_id="MARKER", amount=1)

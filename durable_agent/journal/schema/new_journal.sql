@@ -164,6 +164,7 @@ CREATE TABLE unshared_calls (
 	call_seq INTEGER NOT NULL,
 	tool TEXT NOT NULL,
 	waived INTEGER DEFAULT 0 NOT NULL,
+	reused INTEGER DEFAULT 0 NOT NULL,
 	PRIMARY KEY (run_id, call_run_id, call_seq)
 )
  WITHOUT ROWID;

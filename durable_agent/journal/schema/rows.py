@@ -224,6 +224,7 @@ class UnsharedCall(NamedTuple):
     call_seq: int
     tool: str
     waived: int = 0
+    reused: int = 0
 
     @property
     def ref(self) -> CallRef:

@@ -319,6 +319,7 @@ unshared_calls = Table(
     Column("call_seq", Integer, primary_key=True, autoincrement=False),
     _text("tool", required=True),
     _count("waived"),  # Like that of a call, but only for this run.
+    _count("reused"),  # This run has since got the call's effect as a duplicate.
     sqlite_with_rowid=False,
 )
 

@@ -193,6 +193,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
         return _advance(tx, call, plan)
     if isinstance(action, actions.Reuse):
         assert effect
+        lineage.note_reuse(tx, call, action.original)
         return _end(tx, call, precedents.duplicate(tx, call, plan.identity, effect))
     if isinstance(action, actions.Report):
         if effect:

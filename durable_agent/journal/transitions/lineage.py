@@ -65,9 +65,19 @@ def unshared(
         return ((waiver, equal), Precedent(row.ref, "forked", waiver)) if row.waived < waiver else None
 
     rows = tx.find(UNSHARED_OF_RUN, run.root)
-    rows = [row for row in rows if row.ref not in seen and (row.tool == call.tool or may_be_renamed(row.tool))]
+    names = {tool for tool in {row.tool for row in rows} if tool == call.tool or may_be_renamed(tool)}
+    # The run has now seen what it has reused, so one such call stands for all of its tool, and one approval lifts them.
+    reused = {row.tool: row for row in reversed(rows) if row.reused}
+    rows = [row for row in rows if row.tool in names and (not row.reused or row is reused[row.tool])]
+    rows = [row for row in rows if row.ref not in seen and row.waived < LIKENESS_APPROVED]
     judged = sorted(filter(None, tx.each(rows, judge)), key=lambda found: found[0], reverse=True)
     return [precedent for _, precedent in judged]
+
+
+def note_reuse(tx: Transaction, call: CallEntry, original: CallRef) -> None:
+    run = entries.run_of(tx, call.run_id)
+    if run.lineage and (row := tx.get(UNSHARED, (run.root, *original))):
+        tx.update(row, reused=1)
 
 
 def waive(tx: Transaction, call: CallEntry, earlier: CallRef, waiver: int) -> None:
