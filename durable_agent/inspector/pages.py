@@ -75,7 +75,7 @@ def run(visit: Visit) -> Response:
         total=len(rows),
         earlier=max(start - 2 * _ROWS, 0),
         steps=sum(entry.kind == "model" for entry in entries),
-        calls=sum(entry.kind == "tool" for entry in entries),
+        calls=sum(entry.kind == "tool" and entry.seq > (info.forked_at or 0) for entry in entries),
         usage=tree[own].usage,
         tree=tree[first_branch : first_branch + _BRANCHES],
         family=len(tree),

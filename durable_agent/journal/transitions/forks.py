@@ -66,7 +66,8 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
     if not source.lineage:
         tx.each(family.tree(tx, source), lambda member: tx.update(member, lineage=lineage))
 
-    prompt, *shared = (_copy(entry) for entry in history if entry.seq <= seq)
+    shared = [_copy(entry) for entry in history if entry.seq <= seq]
+    prompt = shared[0]
     assert isinstance(prompt, PromptEntry)
     spec = runs.RunSpec(run_id, prompt, source.agent, None, source.tenant, source.metadata, None)
     run, _ = runs.create(tx, spec._replace(is_workflow=source.kind == "workflow"), prompt, None)
