@@ -142,6 +142,7 @@ def test_known_credential_reaches_the_model_and_not_the_journal(journal):
     assert journal.origins("run")[0].instructions == "Use [redacted]. The password: 'ask'."
 
 
+@pytest.mark.plain_journal
 def test_replies_of_format_1_do_not_get_the_origin_of_a_later_one(tmp_path):
     with closing(sqlite3.connect(tmp_path / "old.db")) as db:
         db.executescript((FIXTURES / "journal-0001.sql").read_text())
