@@ -52,12 +52,13 @@ def pytest_configure(config):
         os.environ[VARIABLE] = new_key()
 
 
-@pytest.fixture(autouse=True)
-def _plain_journal(request):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A fixture would come too late for those of a whole module."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.node.get_closest_marker("plain_journal"):
+        if item.get_closest_marker("plain_journal"):
             patch.delenv(VARIABLE, raising=False)
-        yield
+        return (yield)
 
 
 @pytest.fixture

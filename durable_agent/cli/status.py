@@ -6,9 +6,9 @@ from typing import Literal, get_args
 
 import click
 
-from durable_agent import Journal, RunInfo
+from durable_agent import Journal, JournalError, RunInfo
 from durable_agent.cli.advice import command, suggest, with_app
-from durable_agent.cli.exits import NEEDS_A_PERSON
+from durable_agent.cli.exits import NEEDS_A_PERSON, describe, exit_code
 from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words, unknown_tenant
 from durable_agent.cli.output import print_json, say, state, tell, width
 from durable_agent.cli.timeline import call_text
@@ -47,8 +47,16 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
     overview = journal.overview(tenant=tenant)
     counts = {name: overview.counts.get(name, 0) for name in get_args(Status)}
     stopped: tuple[Status, ...] = ("crashed", "failed", "paused")
-    # Of the many paused runs, only those that could go on matter here.
-    stuck = [journal.runs(status=name, due=name == "paused", limit=None, tenant=tenant) for name in stopped]
+    try:
+        # Of the many paused runs, only those that could go on matter here.
+        stuck = [journal.runs(status=name, due=name == "paused", limit=None, tenant=tenant) for name in stopped]
+    except JournalError as error:
+        # A monitor with no key for an encrypted journal still gets the counts, but no verdict.
+        if as_json:
+            print_json({"counts": counts, "error": describe(error)})
+            click.get_current_context().exit(exit_code(error))
+        _print_counts(counts)
+        raise
     crashed, failed, answered = ([run for run in runs if run.kind in RESUMABLE] for runs in stuck)
     calls = [run for runs in stuck for run in runs if run.kind == "tool"]
     given_up = [run for run in failed if not run.due_at]

@@ -48,6 +48,7 @@ def test_tool_may_run_the_loop_again_under_nest_asyncio(tmp_path):
 
 
 @pytest.mark.anyio
+@pytest.mark.plain_journal
 async def test_crowd_goes_on_from_what_is_committed_while_another_writer_holds_the_journal(tmp_path):
     path, begun, locked = tmp_path / "runs.db", set(), asyncio.Event()
 

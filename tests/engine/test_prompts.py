@@ -116,6 +116,7 @@ def test_history_that_a_provider_would_refuse_is_refused_first(journal, history)
 
 
 @pytest.mark.only_on("sqlite")
+@pytest.mark.plain_journal
 def test_erase_leaves_no_attachment_or_history_on_disk_or_in_a_later_digest(journal, tmp_path):
     secrets = [b"secret-file", base64.b64encode(b"secret-image"), b"secret-history"]
 

@@ -238,6 +238,7 @@ def test_agent_needs_a_prompt_and_takes_no_args(cli, words):
 
 
 @sqlite
+@pytest.mark.plain_journal
 def test_timeline_view_ends_with_the_step(journal, journal_url):
     paying(Gateway().refund_tool()).run_sync(run_id="run", journal=journal, args={"order": "A"})
     with closing(sqlite3.connect(journal_url)) as db:

@@ -9,7 +9,11 @@ from test_guards import question_of
 
 from durable_agent import Journal
 
-pytestmark = [pytest.mark.parametrize("agent", AGENTS), pytest.mark.parametrize("name", CALLS)]
+pytestmark = [
+    pytest.mark.plain_journal,
+    pytest.mark.parametrize("agent", AGENTS),
+    pytest.mark.parametrize("name", CALLS),
+]
 RESPELLED = {"charge": CALLS["charge"] | {"amount": "80.00"}, "ship": {"parcel": {"to": "Ann", "weight": "2.0"}}}
 
 

@@ -31,6 +31,7 @@ def take_back(order_id: str) -> str:
     return "taken back"
 
 
+@pytest.mark.plain_journal
 def test_runbook_lists_each_refund_and_its_approver_before_and_after_prune(journal, journal_url):
     gateway = Gateway()
     tools = [gateway.refund_tool(needs_approval=True, undo=take_back, **BY_ORDER)]
@@ -71,6 +72,7 @@ def test_runbook_lists_each_refund_and_its_approver_before_and_after_prune(journ
     assert effects(journal_url, "run_id, args, result, approved_by, undone")[0] == ("undone", None, None, None, True)
 
 
+@pytest.mark.plain_journal
 def test_approved_repeat_is_a_second_row_with_the_arguments_that_ran(journal, journal_url):
     tools = [Gateway().refund_tool(idempotency="args")]
     settings = {"tenant": "acme", "thread_id": "chat"}
@@ -86,6 +88,7 @@ def test_approved_repeat_is_a_second_row_with_the_arguments_that_ran(journal, jo
 @pytest.mark.parametrize(
     ("decision", "results"), [("done", ["RF-9"]), ("retry", ["RF-1"]), ("skip", []), ("abandon", [])]
 )
+@pytest.mark.plain_journal
 def test_doubt_is_listed_from_when_it_is_known_to_have_happened(journal, journal_url, decision, results):
     tools = [Gateway().refund_tool(before=[TimeoutError()])]
     with freeze_time(datetime(2027, 1, 2, 3, 4, 5, 999000, tzinfo=UTC), real_asyncio=True):
@@ -98,6 +101,7 @@ def test_doubt_is_listed_from_when_it_is_known_to_have_happened(journal, journal
     assert listed == [(result, "2027-03-04T17:06:07.008Z", None) for result in results]
 
 
+@pytest.mark.plain_journal
 def test_effect_that_recover_finds_is_listed_and_reads_and_refusals_are_not(journal, journal_url):
     @tool(side_effect=False)
     def look() -> str:
@@ -113,6 +117,7 @@ def test_effect_that_recover_finds_is_listed_and_reads_and_refusals_are_not(jour
     assert effects(journal_url, "tool") == []
 
 
+@pytest.mark.plain_journal
 def test_effect_is_listed_while_its_call_waits_and_if_no_result_ever_comes(journal, journal_url):
     def refund(order_id: str, amount: int) -> WaitFor:
         return WaitFor("settled", deadline=timedelta(days=1))

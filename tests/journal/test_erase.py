@@ -41,6 +41,7 @@ def on_disk(tmp_path, journal):
     return lambda: {0: True, 1: False}[subprocess.run(grep).returncode]
 
 
+@pytest.mark.plain_journal
 def test_no_byte_of_a_run_is_left(journal, on_disk):
     tools = [Gateway().refund_tool(after=[TransientError(SECRET)], **BY_ORDER)]
     settings = {"prompt": f"{SECRET} " * 5000, "metadata": {"name": SECRET}}
@@ -91,6 +92,7 @@ def test_what_a_duplicate_heard_about_the_erased_call_goes_too(journal, on_disk)
     assert run(journal, tools, REFUND, run_id="later").calls[0].category == "unknown"
 
 
+@pytest.mark.plain_journal
 def test_thread_and_tenant_are_erased_and_their_neighbours_are_not(journal, on_disk):
     run(journal, run_id="a1", tenant="a", thread_id="chat", prompt=SECRET)
     asked(journal, [Gateway().refund_tool(needs_approval=True)], PRIVATE_REFUND, run_id="a2", tenant="a")
@@ -166,6 +168,7 @@ def test_doubt_is_answered_first_and_erased_arguments_are_never_sent(journal, jo
     assert (gateway.total, on_disk()) == (5, False)
 
 
+@pytest.mark.plain_journal
 def test_reader_that_keeps_the_bytes_alive_is_reported(journal, journal_url, on_disk):
     run(journal, prompt=SECRET)
     with closing(sqlite3.connect(journal_url)) as reader:

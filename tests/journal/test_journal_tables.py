@@ -46,6 +46,7 @@ def test_file_is_private_and_in_wal_mode(path):
     assert query(path, "PRAGMA journal_mode") == [{"journal_mode": "wal"}]
 
 
+@pytest.mark.plain_journal
 def test_runs_table_describes_a_run(path):
     run(path, thread_id="chat", tenant="acme", metadata={"user": 7})
     [row] = query(path, "SELECT *, json_extract(metadata, '$.user') AS user FROM runs")
@@ -55,6 +56,7 @@ def test_runs_table_describes_a_run(path):
     assert is_recent_utc(row["updated_at"])
 
 
+@pytest.mark.plain_journal
 def test_timeline_tells_the_run_in_order(path):
     run(path, [Gateway().refund_tool()], [REFUND, call("nope")])
     rows = query(path, "SELECT * FROM timeline WHERE run_id = 'run' ORDER BY seq")
@@ -76,6 +78,7 @@ def test_timeline_tells_the_run_in_order(path):
         ]
 
 
+@pytest.mark.plain_journal
 def test_intent_is_on_disk_before_the_effect_starts(path):
     gateway, seen = Gateway(), []
 
@@ -94,6 +97,7 @@ def test_intent_is_on_disk_before_the_effect_starts(path):
     assert query(path, "SELECT * FROM in_flight") == []
 
 
+@pytest.mark.plain_journal
 def test_pending_lists_open_questions_and_the_decision_is_kept(path):
     question = blocked(path, [Gateway().refund_tool(after=[TimeoutError()])], REFUND, thread_id="chat", tenant="acme")
     [row] = query(path, "SELECT * FROM pending")
@@ -112,6 +116,7 @@ def test_call_that_awaits_approval_is_not_in_flight(path):
     assert query(path, "SELECT status FROM timeline WHERE kind = 'tool'") == [{"status": "awaiting-approval"}]
 
 
+@pytest.mark.plain_journal
 def test_each_message_is_stored_once_and_deps_never(path):
     for turn in range(3):
         prompt = "Only this start is copied, as the run's title. ".ljust(200, ".") + f"prompt-{turn}"

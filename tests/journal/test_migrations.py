@@ -75,6 +75,7 @@ def test_script_for_new_journals_is_up_to_date():
 
 
 @pytest.mark.parametrize("revision", formats.REVISIONS)
+@pytest.mark.plain_journal
 def test_every_run_of_a_stored_journal_resumes(path, tmp_path, revision):
     load(path, revision)
     gateway = Gateway()

@@ -152,6 +152,7 @@ def events(tmp_path_factory):
     return trace(tmp_path_factory.mktemp("traced").resolve())
 
 
+@pytest.mark.plain_journal
 def test_intent_is_synced_before_its_effect_starts(events, tmp_path):
     assert intents_on_disk_at_each_effect(events, tmp_path) == [["A"], ["B"], ["C"]]
 

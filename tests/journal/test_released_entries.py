@@ -8,6 +8,8 @@ from world import Gateway, blocked, categories, run
 
 from durable_agent import Journal, LimitExceededError, Limits, RunWaitingError
 
+pytestmark = pytest.mark.plain_journal
+
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
 def upgraded_url(request, tmp_path_factory):

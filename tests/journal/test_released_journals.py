@@ -11,6 +11,8 @@ from world import BY_ORDER, REFUND, Gateway, asked, blocked, run
 from durable_agent import ApprovalRequiredError, Done, Journal, run_tool_sync
 from durable_agent.testing import call
 
+pytestmark = pytest.mark.plain_journal
+
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
 def upgraded(request, tmp_path_factory):

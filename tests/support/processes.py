@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from world import PATIENCE, context
+from world import PATIENCE, Process, context
 
 
 def _report(pipe, function, args):
@@ -23,7 +23,7 @@ class Child:
 
     def __init__(self, function, *args):
         self._answer, theirs = context.Pipe(duplex=False)
-        self._process = context.Process(target=_report, args=(theirs, function, args))
+        self._process = Process(target=_report, args=(theirs, function, args))
         self._process.start()
         theirs.close()
 

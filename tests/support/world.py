@@ -46,6 +46,20 @@ context.set_forkserver_preload(
 )
 
 
+class Process(context.Process):
+    """A child with this test's key. The fork server keeps the environment of whichever test started it."""
+
+    def start(self):
+        self.key = os.environ.get("DURABLE_AGENT_KEY")
+        super().start()
+
+    def run(self):
+        os.environ.pop("DURABLE_AGENT_KEY", None)
+        if self.key:
+            os.environ["DURABLE_AGENT_KEY"] = self.key
+        super().run()
+
+
 class Gateway:
     """A provider with its own ledger. With a path, the ledger outlives the process."""
 
@@ -214,7 +228,7 @@ def die():
 
 def crash(function, *args, seconds=2 * PATIENCE):
     """Call a module's function with string arguments in a new process, which must end by `die`."""
-    child = context.Process(target=function, args=[str(arg) for arg in args])
+    child = Process(target=function, args=[str(arg) for arg in args])
     child.start()
     child.join(seconds)
     ending = child.exitcode

@@ -27,6 +27,10 @@ _EFFECTS = """
         AND (w.state IN ('executing', 'overdue') OR w.state = 'doubt' AND NOT EXISTS (
             SELECT 1 FROM questions q WHERE q.run_id = w.run_id AND q.seq = w.seq AND q.decision IS NULL))"""
 
+_WITHOUT_KEY = codec.joined(
+    CALLS.only("run_id", "seq", "tool", "started_at", args="{}"), EFFECTS.only("state", "owner")
+)
+
 
 def overview(db: Db, tenant: Tenant) -> Overview:
     own, params = lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
@@ -42,9 +46,8 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     sql = f"""SELECT owner, due_at IS NOT NULL, count(*) FROM runs
         WHERE status = 'running' AND parent_run_id IS NULL AND {own} GROUP BY 1, 2"""
     running = db.all(sql, **params)
-    effects = db.rows(
-        codec.joined(CALLS, EFFECTS), f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params
-    )
+    source = _WITHOUT_KEY if db.backend.vault.lacks_key else codec.joined(CALLS, EFFECTS)
+    effects = db.rows(source, f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params)
     live = lookups.alive(db, {row[0] for row in running})
     # A process that has lost its session holds no run any more, but it may still finish its effect.
     executors = {row.owner for _, row in effects if row.owner and row.state != "doubt"}
@@ -89,5 +92,5 @@ def _in_flight(call: CallEntry, row: EffectRow, fates: dict[str, Fate]) -> InFli
     args, at = transcript.shown(call.args, call.secrets)[0], datetime.fromisoformat(str(call.started_at))
     assert row.state in ("executing", "overdue", "doubt")
     fate = fates[row.owner] if row.owner and row.state != "doubt" else None
-    key, alive = row.effect.provider_key, fate in ("alive", "lost")
+    key, alive = row.effect.provider_key if row.key else "", fate in ("alive", "lost")
     return InFlight(call.run_id, call.seq, call.tool, args, key, row.owner, at, row.state, alive, fate)

@@ -95,12 +95,12 @@ def opener(cipher: Cipher, table: str, columns: Sequence[str]) -> Change:
     def change(values: list[Any]) -> list[Any]:
         row = _row_name(key := key_of(values))
         try:
-            for at, column in content:
-                if values[at] is not None:
-                    values[at] = unseal(values[at], f"{column}\0{row}")
             for at, column in hashes:  # noqa: B007 - the error names it
                 if values[at] is not None:
                     values[at] = reveal(values[at])
+            for at, column in content:
+                if values[at] is not None:
+                    values[at] = unseal(values[at], f"{column}\0{row}")
         except Unopened as error:
             raise DamagedValueError(
                 f"The journal's {column} in the row {key!r} {_FAULTS[error.fault]}. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from durable_agent.errors import DurableAgentError
+from durable_agent.journal.schema.codec import DamagedValueError
 from durable_agent.journal.schema.rows import RUNS, Run
 from durable_agent.journal.storage.db import Backend, Db, Link, Missing, Stale
 from durable_agent.journal.storage.transaction import Locked, Memory, Transaction
@@ -138,6 +139,8 @@ def _read(link: Link, job: Job, shared: dict[Hashable, Any]) -> bool:
         job.result = (result, shared[also]) if also else result
     except Missing:
         return False
+    except DamagedValueError:
+        raise  # The commit must fail, or a run that cannot be read would be claimed and never let go of.
     except DurableAgentError as error:
         job.result, job.error = None, error
     return True

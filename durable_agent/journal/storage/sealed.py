@@ -1,11 +1,12 @@
 """The link to an encrypted journal. A transaction above it sees plain rows, and the database below it none."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from durable_agent.journal.schema import sealing
 from durable_agent.journal.schema.cipher import Cipher
-from durable_agent.journal.schema.codec import Lookup
+from durable_agent.journal.schema.codec import Lookup, Shape
 from durable_agent.journal.schema.rows import TABLE_OF
 from durable_agent.journal.storage.db import Assumed, Changes, Link, Loaded, Lock, Wanted
 
@@ -35,10 +36,7 @@ class SealedLink:
             else versions
             for lookup, versions in assumed.items()
         }
-        sealed = [
-            (shape, map(sealing.sealer(self._cipher, shape.table.name, shape.written + shape.matched), rows))
-            for shape, rows in changes
-        ]
+        sealed = [(shape, map(_sealer(self._cipher, shape), rows)) for shape, rows in changes]
         self._link.save(map(self._lock, locks), stored, sealed)
 
     def _lock(self, lock: Lock) -> Lock:
@@ -49,3 +47,8 @@ class SealedLink:
         if isinstance(value, tuple):
             return tuple(self._cipher.hide(part) if at in lookup.hashed else part for at, part in enumerate(value))
         return self._cipher.hide(value) if lookup.hashed else value
+
+
+@lru_cache(maxsize=256)
+def _sealer(cipher: Cipher, shape: Shape) -> sealing.Change:
+    return sealing.sealer(cipher, shape.table.name, shape.written + shape.matched)

@@ -56,13 +56,17 @@ class Vault:
     def is_encrypted(self) -> bool:
         return self.secret is not None
 
+    @property
+    def lacks_key(self) -> bool:
+        return self.is_encrypted and not self._key
+
     def readable(self, source: Source[T]) -> Source[T]:
         """The source as this journal stores it."""
         if self.cipher:
             from durable_agent.journal.schema import sealing
 
             return sealing.opened(self.cipher, source)
-        if self.is_encrypted and not SEALED_NAMES.isdisjoint(source.selected):
+        if self.lacks_key and not SEALED_NAMES.isdisjoint(source.selected):
             raise self._missing_key()
         return source
 
