@@ -128,7 +128,7 @@ def _matching(
         if run.agent not in by_name:
             left_out["of other agents"] += 1
         elif run.removed or run.status == "queued":
-            left_out[f"{run.removed or 'still queued'}"] += 1
+            left_out[run.removed or "still queued"] += 1
         else:
             found.append((run.run_id, by_name[run.agent]))
         if len(found) == limit:
@@ -162,7 +162,7 @@ class _Report:
     refused: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, name: str, result: Replay | Exception) -> list[str]:
-        """Returns the lines for a terminal."""
+        """Returns the lines for a terminal. A run about which there is nothing to say is only counted."""
         if isinstance(result, Exception):
             word, lines, error = "failed", [str(describe(result)["message"])], result
             self.refused.append({"run": name, "error": describe(result)})
@@ -176,7 +176,8 @@ class _Report:
         self.counts[word] += 1
         self.failure = self.failure or (exit_code(error) if word == "failed" else 0)
         heading = paint(word.ljust(9), fg=_COLOURS[word]) + one_line(name)
-        return [] if self.as_json else [heading, *(" " * 9 + one_line(line) for line in lines)]
+        is_quiet = self.as_json or (word == "same" and not lines)
+        return [] if is_quiet else [heading, *(" " * 9 + one_line(line) for line in lines)]
 
     def finish(self) -> None:
         if self.as_json:
@@ -186,7 +187,7 @@ class _Report:
         else:
             verdicts = ", ".join(f"{count:,} {word}" for word, count in self.counts.items())
             unrecorded = f" {plural(self.unrecorded_reads, 'read')} had no recording." * bool(self.unrecorded_reads)
-            say(f"\n{plural(sum(self.counts.values()), 'run')}: {verdicts}.{unrecorded}")
+            say(f"{plural(sum(self.counts.values()), 'run')}: {verdicts}.{unrecorded}")
             for who, used in (("The replay", self.usage), ("The recorded runs", self.recorded_usage)):
                 if cost(used):
                     say(f"{who}: cost {cost(used)}, tokens {tokens(used) or 'not counted'}.")

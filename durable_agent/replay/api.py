@@ -10,7 +10,7 @@ from durable_agent.engine import observing
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.answers import InvalidAnswer
 from durable_agent.engine.ownership import described
-from durable_agent.errors import DurableAgentError, InvalidInputError, LimitExceededError, ModelError, RunConflictError
+from durable_agent.errors import DurableAgentError, InvalidInputError, LimitExceededError, RunConflictError
 from durable_agent.journal.api import hold
 from durable_agent.journal.arguments import check_run
 from durable_agent.journal.queries import recordings
@@ -66,8 +66,8 @@ async def replay_of(recording: Recording, driver: Driver, deps: Any) -> Replay:
     except DepsMissing as missing:
         raise InvalidInputError(str(missing)) from None
     except Exception as raised:
-        # A workflow that fails just as it did then has not changed. A model that fails has shown nothing.
-        if isinstance(raised, ModelError | LimitExceededError) or described(raised) != run.error:
+        # A workflow that fails just as it did then has not changed. An agent that fails has shown nothing.
+        if findings.has_agent_failed or isinstance(raised, LimitExceededError) or described(raised) != run.error:
             error = credentials.redact(f"{type(raised).__name__}: {raised}", *secrets)
             if not isinstance(raised, DurableAgentError):
                 error = credentials.redact_traceback(error)

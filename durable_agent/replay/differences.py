@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from durable_agent import credentials, forms, transcript
 from durable_agent.entries import CallEntry
+from durable_agent.repeats import Json
 from durable_agent.replay.matching import AnyTool, Record, Recorded, Role, closest
 from durable_agent.replay.results import Difference
+from durable_agent.text import to_json
 
 
 class NewEffect(NamedTuple):
@@ -63,15 +65,19 @@ def _altered(record: Record, effect: NewEffect, then: CallEntry) -> Difference:
     secrets = (now.secrets, then.secrets, tool.secrecy.declared(then.as_proposed))
     paths = [path for each in secrets for path in json.loads(each or "[]")]
     old_defaults = record.old_defaults(tool, then)
-    defaults = {name: value for name, value in record.meaning(tool, now.args).constants.items() if name in old_defaults}
-    old, new = transcript.arguments_of(then.as_proposed) | old_defaults, defaults | transcript.arguments_of(now.args)
+    meant = record.meaning(tool, now.args)
+    old = transcript.arguments_of(then.as_proposed) | old_defaults
+    new = {name: meant.constants[name] for name in old_defaults if name in meant.constants}
+    new |= transcript.arguments_of(now.args)
     shown_old, shown_new = (credentials.hide(args, paths)[0] for args in (old, new))
-    if record.hides_secrets:
-        old, new = shown_old, shown_new
-    changed = [
-        name for name in old | new if name not in old.keys() & new or forms.exact(old[name]) != forms.exact(new[name])
-    ]
+    sent = (shown_old, shown_new) if record.hides_secrets else (old, new)
+    received = record.meaning(tool, to_json(old)).values, meant.values
+    changed = [name for name in old | new if _differs(name, *sent) and _differs(name, *received)]
     return Difference("altered", now.tool, shown_new, shown_old, changed, _named(effect.path), _step(now))
+
+
+def _differs(name: str, old: Json, new: Json) -> bool:
+    return name not in old or name not in new or forms.exact(old[name]) != forms.exact(new[name])
 
 
 def _place(role: Role, call: CallEntry) -> tuple[Role, str, str | None]:

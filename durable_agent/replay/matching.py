@@ -64,6 +64,7 @@ class Meaning(NamedTuple):
 
     form: str
     constants: repeats.Json
+    values: repeats.Json
 
 
 @dataclass(slots=True)
@@ -100,8 +101,8 @@ class Record:
         try:
             arguments = identity.read(tool.parameters, args, tool.parameters.validate(args))
         except Exception:
-            return Meaning(forms.exact(transcript.arguments_of(args)), {})
-        return Meaning(identity.meaning(tool.name, arguments), arguments.reading.constants)
+            return Meaning(forms.exact(transcript.arguments_of(args)), {}, {})
+        return Meaning(identity.meaning(tool.name, arguments), arguments.reading.constants, arguments.reading.data)
 
     def old_defaults(self, tool: AnyTool, call: CallEntry) -> dict[str, Any]:
         """The defaults that a recorded call got, and that today's tool has changed."""
@@ -154,7 +155,7 @@ class Track:
             if entry.kind == "model":
                 self.recorded_replies += 1
             elif entry.kind == "prompt" and not (before.kind == "model" and entry.content.startswith(OBJECTION)):
-                if not (before.kind == "prompt" and self.interruptions):
+                if not self.interruptions or self.interruptions[-1].replies < self.recorded_replies:
                     self.interruptions.append(Interruption(self.recorded_replies, stage, overtaken, []))
                 self.interruptions[-1].messages.append(entry)
                 overtaken = []

@@ -79,6 +79,7 @@ class Findings:
     """The side effects that have succeeded, by function and form."""
     unrecorded_reads: int = 0
     is_reordered: bool = False
+    has_agent_failed: bool = False
 
 
 class _Done(NamedTuple):
@@ -119,7 +120,7 @@ class Rehearsal(Session):
         self._setting = setting = _Setting(*(getattr(live, each.name) for each in fields(live)))
         try:
             if isinstance(driver, Loop):
-                return (await driver.converse(setting, claim, self, lambda _: self.track.is_interrupted())).output
+                return await self._converse(driver)
             assert isinstance(driver, WorkflowDriver)
             execution = _Execution(self, setting, transcript.workflow_arguments(claim.entries[0])[1])
             try:
@@ -128,6 +129,13 @@ class Rehearsal(Session):
                 await execution.close()
         finally:
             self._findings.is_reordered |= self.track.is_reordered
+
+    async def _converse(self, loop: Loop) -> Any:
+        try:
+            return (await loop.converse(self._setting, self._claim, self, lambda _: self.track.is_interrupted())).output
+        except Exception as error:
+            self._findings.has_agent_failed |= not isinstance(error, RecordEnds)
+            raise
 
     def placed(self, entry: E) -> E:
         return cast(E, entry._replace(run_id=self._run_id, seq=next(self._positions)))
@@ -262,7 +270,7 @@ class Rehearsal(Session):
         if ended and ended.category == "ok":
             findings.done.setdefault((tool.qualname, form), ended)
         if ended and ended.has_acted and tool.undo:
-            self._undoable[call.seq] = [_Done(ended, tool, recorded)]
+            self._undoable[call.seq] = [_Done(ended, tool, recorded or track.step_like(call))]
         return ended
 
     async def _delegate(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None) -> CallEntry | None:

@@ -1,11 +1,13 @@
 """What a replay finds."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from durable_agent import repeats
 from durable_agent.records import Usage
-from durable_agent.text import named, plural, printable, shorten, to_json
+from durable_agent.text import named, plural, printable, shorten
 
 _UNFINISHED = {"running": "has not finished", "paused": "is paused", "failed": "failed", "cancelled": "was cancelled"}
 
@@ -28,13 +30,28 @@ class Difference:
 
     def __str__(self) -> str:
         if self.args is not None and self.recorded_args is not None:
-            hidden = [name for name in self.changed if self.args.get(name, ...) == self.recorded_args.get(name)]
-            parts = [repeats.differences(self.recorded_args, self.args), *(f"the secret {n} differs" for n in hidden)]
-            what = "; ".join(filter(None, parts))
+            said = {name: "; ".join(_alterations(name, self.recorded_args, self.args)) for name in self.changed}
+            what = "; ".join(words or f"a secret in {name} differs" for name, words in said.items())
         else:
-            what = shorten(to_json(self.recorded_args if self.args is None else self.args), 500)
+            what = shorten(json.dumps(self.args or self.recorded_args or {}, ensure_ascii=False), 500)
         where = f" in {self.sub_agent}" if self.sub_agent else ""
         return printable(f"{self.kind} {named(self.tool, self.step)}{where}: {what}").replace("\n", "\\n")
+
+
+def _alterations(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Only the parts that differ, since a long value is shortened and its change could be in what is cut."""
+    was, now = old.get(name), new.get(name)
+    are_lists = isinstance(was, list) and isinstance(now, list) and len(was) == len(now)
+    if are_lists or (isinstance(was, dict) and isinstance(now, dict)):
+        old, new = _inside(name, old[name]), _inside(name, new[name])
+        for part in old | new:
+            yield from _alterations(part, old, new)
+    elif words := repeats.differences(*({name: args[name]} if name in args else {} for args in (old, new))):
+        yield words
+
+
+def _inside(name: str, value: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    return {f"{name}.{key}": part for key, part in (value.items() if isinstance(value, dict) else enumerate(value))}
 
 
 @dataclass(frozen=True, slots=True)
