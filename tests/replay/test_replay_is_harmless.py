@@ -1,8 +1,8 @@
 """A replay calls no tool and no hook, and needs no right to write."""
 
 import os
-import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -74,32 +74,59 @@ def test_no_tool_and_no_hook_is_called(journal, tmp_path, amount):
     assert (calls, result.error, result.verdict) == ([], None, "same" if amount == 40 else "changed")
 
 
-def replay_as_nobody(agent, path):
-    if os.geteuid() == 0:
-        os.setegid(_NOBODY)
-        os.seteuid(_NOBODY)
-    assert not os.access(path, os.W_OK, effective_ids=True)
-    return said(replay(agent, path))
-
-
-def test_a_read_only_file_in_a_read_only_folder_is_enough():
-    agent, folder = Shop().agent(LOOK, REFUND, "done"), Path(tempfile.mkdtemp())
-    with Journal(path := folder / "runs.db") as journal:
-        record(agent, journal)
-        replay(agent, journal)  # It imports what it needs, which nobody may be unable to read.
-
-    def contents():
-        return {each: each.is_file() and each.read_bytes() for each in folder.rglob("*")}
-
-    before = contents()
+@contextmanager
+def unable_to_write(path):
+    """Root may write anything, so it becomes nobody for the time."""
+    user = os.geteuid()
+    path.chmod(0o444)
+    path.parent.chmod(0o555)
+    os.seteuid(user or _NOBODY)
     try:
-        assert (said(replay(agent, path)), contents()) == ([], before)
-        path.chmod(0o444)
-        folder.chmod(0o555)
-        assert (in_child(replay_as_nobody, agent, path), contents()) == ([], before)
+        assert not any(os.access(each, os.W_OK, effective_ids=True) for each in (path, path.parent))
+        yield
     finally:
-        folder.chmod(0o700)
-        shutil.rmtree(folder)
+        os.seteuid(user)
+        path.parent.chmod(0o700)
+        path.chmod(0o600)
+
+
+@pytest.fixture
+def path():
+    """Pytest's own folders are closed to other users."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "runs.db")
+
+
+def recorded_at(path, run_id):
+    with Journal(path) as journal:
+        record(agent := Shop().agent(LOOK, REFUND, "done"), journal, run_id)
+        replay(agent, journal, run_id)  # It imports what it needs, which another user may be unable to read.
+    return agent
+
+
+def test_a_read_only_file_in_a_read_only_folder_is_enough(path):
+    def contents():
+        return {each: each.is_file() and each.read_bytes() for each in path.parent.rglob("*")}
+
+    agent, before = recorded_at(path, "run"), contents()
+    assert (said(replay(agent, path)), contents()) == ([], before)
+    with unable_to_write(path):
+        result = replay(agent, path)
+    assert (said(result), contents()) == ([], before)
+
+
+def test_a_reader_that_cannot_write_sees_what_another_process_has_written_since(path):
+    agent = recorded_at(path, "run")
+    with unable_to_write(path):
+        journal = Journal(path, create=False)
+        replay(agent, journal)
+    in_child(record_another, path)
+    with unable_to_write(path), journal:
+        assert said(replay(agent, journal, "another")) == []
+
+
+def record_another(path):
+    recorded_at(path, "another")
 
 
 def test_a_postgresql_role_that_may_only_select_is_enough(postgres, postgres_url):

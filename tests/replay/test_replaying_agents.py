@@ -48,7 +48,7 @@ async def test_the_same_script_is_the_same_and_the_model_sees_what_it_saw(journa
 def test_differences_say_what_was_added_dropped_and_altered(journal):
     shop = Shop()
     record(shop.agent(call("refund", order="A", amount=40, password="hunter2"), MAIL, "done"), journal)
-    altered = call("refund", order="A", amount="400", currency="USD", password="hunter3")
+    altered = call("refund", order="A", amount=400, currency="USD", password="hunter3")
     result = replay(shop.agent(altered, call("refund", order="B", amount=1), "ok"), journal)
     assert said(result) == [
         "altered refund: amount was 40 and is 400; a secret in password differs",
