@@ -45,6 +45,8 @@ class SQLite(Backend):
         self._reader_turn = threading.RLock()
         self._scanner_turn = threading.Lock()
         self._has_format_1 = False
+        self._as_read: files.Version = None
+        """The file as it was when the reader was opened, if that reader sees no changes."""
 
     @property
     def owner(self) -> str:
@@ -92,7 +94,7 @@ class SQLite(Backend):
         with self._scanner_turn:
             with self.reading():  # It checks the file and its format.
                 db = Connection(self)
-            with closing(db):
+            with closing(db), files.unchanged(self.location, self._as_read):
                 db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
                 self.vault.admit(*db.one(SECRET))
                 yield db
@@ -101,11 +103,15 @@ class SQLite(Backend):
     def reading(self) -> Iterator[Db]:
         with self._reader_turn:
             self._check_place()
+            if self._reader and self._as_read and self._as_read != files.read_only_version(self.location):
+                self._reader.close()
+                self._reader = None
             db = self._reader or self._open_reader()
             db.cursor.execute("BEGIN")
             try:
-                self.vault.admit(*db.one(SECRET))
-                yield db
+                with files.unchanged(self.location, self._as_read):
+                    self.vault.admit(*db.one(SECRET))
+                    yield db
             finally:
                 db.cursor.connection.rollback()
 
@@ -181,8 +187,9 @@ class SQLite(Backend):
             self._locks.close()
 
     def connect(self) -> sqlite3.Connection:
+        mode = "ro&immutable=1" if files.read_only_version(self.location) else "rw"
         connection = sqlite3.connect(
-            f"file:{quote(os.fsencode(self.location))}?mode=rw",
+            f"file:{quote(os.fsencode(self.location))}?mode={mode}",
             uri=True,
             timeout=WRITE_PATIENCE,
             isolation_level=None,
@@ -272,6 +279,8 @@ class SQLite(Backend):
         """A current journal's connection stays open for reading. Closing the last one would copy the whole log."""
         files.check_kind(self.location)
         with self._reader_turn:
+            if not self._reader:
+                self._as_read = files.read_only_version(self.location)
             db, revision = self._reader or Connection(self), None
             try:
                 db.cursor.executescript("PRAGMA query_only = ON; BEGIN")

@@ -4,11 +4,13 @@ import os
 import stat
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from durable_agent.errors import JournalError
 
 Identity = tuple[int, int] | None
+Version = tuple[int, int] | None
 
 _SECOND_NS = 10**9
 _TICK_NS = 20 * 10**6
@@ -99,6 +101,26 @@ def _mount_of(path: str) -> str | None:
         return None
     finally:
         os.close(fd)
+
+
+def read_only_version(path: str) -> Version:
+    """The time and size of a journal that nobody has open, and beside which this user cannot write. Otherwise None.
+
+    Even a reader needs a -wal and a -shm file. Where it cannot make them, it must tell SQLite that the file will not
+    change, and then see for itself that this was true.
+    """
+    can_write = any(os.access(each, os.W_OK, effective_ids=True) for each in (path, os.path.dirname(path)))
+    if can_write or os.path.exists(companions(path)[0]):
+        return None
+    found = os.stat(path)
+    return found.st_mtime_ns, found.st_size
+
+
+@contextmanager
+def unchanged(path: str, version: Version) -> Iterator[None]:
+    yield
+    if version and version != read_only_version(path):
+        raise JournalError(f"Another user began to write to {path} while it was being read. Call again.")
 
 
 def check_writable(path: str) -> None:
