@@ -89,6 +89,8 @@ def upgrade() -> None:
     op.execute("""
         UPDATE waits SET root_run_id = coalesce(r.root_run_id, r.run_id) FROM runs r WHERE r.run_id = waits.run_id
     """)
+    for table in ("waiters", "waits", "writers"):
+        _drop_rowid(op.get_bind(), table)
     _type_entries(op.get_bind())
     op.execute("""
         UPDATE entries SET undo_facts = '[true,null,[]]' WHERE (run_id, seq) IN (
@@ -128,6 +130,22 @@ def upgrade() -> None:
     is_unfinished = "thread_key IS NOT NULL AND (status = 'running' OR due_at IS NOT NULL)"
     _partial_index("runs_unfinished_in_thread", "runs", "thread_key, id", is_unfinished)
     _partial_index("open_doubts", "questions", "work", "decision IS NULL AND reason = 'unknown-outcome'")
+
+
+def _drop_rowid(connection: sa.Connection, table: str) -> None:
+    """SQLite then needs no index beside the table for its key. The only way there is to make the table anew."""
+    if connection.dialect.name == "sqlite":
+        sql = "SELECT sql FROM sqlite_master WHERE tbl_name = ? AND sql IS NOT NULL ORDER BY type <> 'table'"
+        create, *indexes = connection.exec_driver_sql(sql, (table,)).scalars()
+        for statement in (
+            f"CREATE TEMPORARY TABLE kept AS SELECT * FROM {table}",
+            f"DROP TABLE {table}",
+            f"{create} WITHOUT ROWID",
+            f"INSERT INTO {table} SELECT * FROM temp.kept",
+            "DROP TABLE temp.kept",
+            *indexes,
+        ):
+            connection.exec_driver_sql(statement)
 
 
 def _entries(connection: sa.Connection, columns: str, where: str) -> Iterator[list[Any]]:

@@ -76,7 +76,8 @@ CREATE TABLE entries (
 CREATE TABLE journal_version (
 	version_num TEXT NOT NULL,
 	PRIMARY KEY (version_num)
-);
+)
+ WITHOUT ROWID;
 CREATE TABLE origins (
 	id INTEGER NOT NULL,
 	digest TEXT NOT NULL,
@@ -173,7 +174,8 @@ CREATE TABLE waiters (
 	seq INTEGER NOT NULL,
 	question_id BIGINT NOT NULL,
 	PRIMARY KEY (run_id, seq, question_id)
-);
+)
+ WITHOUT ROWID;
 CREATE TABLE waits (
 	run_id TEXT NOT NULL,
 	seq INTEGER NOT NULL,
@@ -184,7 +186,8 @@ CREATE TABLE waits (
 	result TEXT,
 	root_run_id TEXT,
 	PRIMARY KEY (run_id, seq)
-);
+)
+ WITHOUT ROWID;
 CREATE TABLE work (
 	"key" TEXT NOT NULL,
 	scope TEXT NOT NULL,
@@ -216,7 +219,8 @@ CREATE TABLE writers (
 	since TEXT NOT NULL,
 	commits BIGINT DEFAULT 0 NOT NULL,
 	PRIMARY KEY (owner)
-);
+)
+ WITHOUT ROWID;
 CREATE INDEX calls_by_undo_mark ON entries (undo_mark) WHERE undo_mark IS NOT NULL;
 CREATE INDEX calls_by_undo_near ON entries (undo_near) WHERE undo_near IS NOT NULL;
 CREATE UNIQUE INDEX one_open_question_per_call ON questions (run_id, seq) WHERE decision IS NULL;

@@ -283,6 +283,7 @@ waiters = Table(
     Column("seq", Integer, primary_key=True, autoincrement=False),
     Column("question_id", BigInteger, primary_key=True, autoincrement=False),
     Index("waiters_by_question", "question_id"),
+    sqlite_with_rowid=False,
 )
 
 # Calls that have parked their run, and the results from outside, which may come first.
@@ -298,6 +299,7 @@ waits = Table(
     _text("result"),
     _text("root_run_id"),
     Index("waits_in_tree", "root_run_id", "name"),
+    sqlite_with_rowid=False,
 )
 
 deliveries = Table(
@@ -347,6 +349,7 @@ writers = Table(
     Column("owner", Text, primary_key=True),
     _text("since", required=True),
     Column("commits", BigInteger, nullable=False, server_default=text("0")),
+    sqlite_with_rowid=False,
 )
 
 # An encrypted journal has one row here, with its secret, wrapped by the user's key. See `cipher.py`.
@@ -423,7 +426,9 @@ def create(connection: Connection) -> None:
     for name, query in VIEWS.items():
         select = query.format(confirmed_at=_CONFIRMED_AT[connection.dialect.name])
         connection.exec_driver_sql(f"CREATE VIEW {name} AS {select}")
-    version = Table(formats.VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
+    version = Table(
+        formats.VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True), sqlite_with_rowid=False
+    )
     version.create(connection)
     connection.execute(version.insert().values(version_num=formats.REVISIONS[-1]))
 
