@@ -3,12 +3,15 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any, Literal
 
 from durable_agent import repeats
 from durable_agent.records import Usage
 from durable_agent.text import named, plural, printable, shorten
 
+_CONTEXT = 30
+"""The characters that are shown before the first change in a long text."""
 _UNFINISHED = {"running": "has not finished", "paused": "is paused", "failed": "failed", "cancelled": "was cancelled"}
 
 
@@ -46,6 +49,8 @@ def _alterations(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterato
         old, new = _inside(name, old[name]), _inside(name, new[name])
         for part in old | new:
             yield from _alterations(part, old, new)
+    elif isinstance(was, str) and isinstance(now, str) and (shared := len(commonprefix([was, now]))) > 2 * _CONTEXT:
+        yield from _alterations(name, *({name: "…" + text[shared - _CONTEXT :]} for text in (was, now)))
     elif words := repeats.differences(*({name: args[name]} if name in args else {} for args in (old, new))):
         yield words
 

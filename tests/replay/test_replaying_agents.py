@@ -59,6 +59,20 @@ def test_differences_say_what_was_added_dropped_and_altered(journal):
 
 
 @quick
+def test_a_change_deep_in_a_long_argument_is_shown(journal):
+    def book(flights: list[dict], note: str): ...
+
+    def booking(last):
+        return Shop().agent(call("book", flights=[{"to": "Rome"}] * 50 + [{"to": last}], note="." * 500 + last), "ok", tools=[book])
+
+    record(booking("Oslo"), journal)
+    dots = "…" + "." * 30
+    assert said(replay(booking("Bern"), journal)) == [
+        f'altered book: flights.50.to was "Oslo" and is "Bern"; note was "{dots}Oslo" and is "{dots}Bern"'
+    ]
+
+
+@quick
 def test_spelling_and_order_change_nothing_but_the_order_is_reported(journal):
     shop = Shop()
     record(shop.agent(REFUND, MAIL, "done"), journal)
