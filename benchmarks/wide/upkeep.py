@@ -66,7 +66,7 @@ def fork(trial: Trial) -> None:
         expect(len(journal.timeline("fork")), trial.size + 1)
 
 
-def _children_cpu() -> float:
+def children_cpu() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
 
@@ -75,7 +75,7 @@ def command_line(trial: Trial) -> None:
     with opened(trial) as journal:
         asyncio.run(at_once(trial.size, 1, journal))
     command = [sys.executable, "-m", "durable_agent", "runs", "--journal", trial.path, "--json", "--limit", "20"]
-    with trial.timed(1, _children_cpu):
+    with trial.timed(1, children_cpu):
         listed = subprocess.run(command, capture_output=True, check=True).stdout
     expect(len(json.loads(listed)), 20)
 

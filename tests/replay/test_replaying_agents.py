@@ -63,7 +63,9 @@ def test_a_change_deep_in_a_long_argument_is_shown(journal):
     def book(flights: list[dict], note: str): ...
 
     def booking(last):
-        return Shop().agent(call("book", flights=[{"to": "Rome"}] * 50 + [{"to": last}], note="." * 500 + last), "ok", tools=[book])
+        return Shop().agent(
+            call("book", flights=[{"to": "Rome"}] * 50 + [{"to": last}], note="." * 500 + last), "ok", tools=[book]
+        )
 
     record(booking("Oslo"), journal)
     dots = "…" + "." * 30
