@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from markers import forget_receipts, found_in, plant, stored, url_beside
 from plain_sql import select
 from released import PLAIN, plain_tools, written_by_the_release
+from servers import PASSWORD
 from sqlalchemy import event
 from world import BY_ORDER, REFUND, Gate, Gateway, asked, blocked, context, crash, die, held_at, run
 
@@ -293,6 +294,17 @@ def test_reader_that_keeps_the_old_bytes_is_reported(journal, journal_url):
         Journal.encrypt(journal_url, key=KEY)
     assert Journal.encrypt(journal_url, key=KEY).before == "same key"
     assert b"zq-private" not in stored(journal_url)
+
+
+@pytest.mark.only_on("postgres")
+def test_role_that_cannot_rebuild_the_tables_is_told_so(journal, journal_url, beside):
+    run(journal)
+    schema = journal_url.partition("?schema=")[2]
+    beside.sql(f"""CREATE ROLE {schema} LOGIN PASSWORD '{PASSWORD}'; GRANT USAGE ON SCHEMA {schema} TO {schema};
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {schema}""")
+    with pytest.raises(JournalError, match=r"old bytes are still on disk .* Connect as that role"):
+        Journal.encrypt(journal_url.replace("//tests:", f"//{schema}:"), key=KEY)
+    assert Journal.encrypt(journal_url, key=KEY).before == "same key"
 
 
 def test_memory_does_not_follow_the_journals_size_and_progress_is_told(journal, journal_url):

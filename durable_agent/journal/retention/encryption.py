@@ -44,9 +44,10 @@ def encrypt(name: Name, given: object, given_old: object, database: Database | N
             rows = _convert(backend, key, progress)
     store = Store.open(name, key)
     try:
-        if before == "plain":
-            guard_ids = store.scan(_count_guard_ids)
         with _unfinished(store.backend):
+            if before == "plain":
+                with store.backend.scanning() as db:
+                    guard_ids = _count_guard_ids(db)
             hidden = _hide_receipts(store, database)
             store.backend.rebuild()
     finally:
@@ -178,9 +179,10 @@ def _hide_receipts(store: Store, database: Database | None) -> int:
 
 @contextmanager
 def _unfinished(backend: Backend) -> Iterator[None]:
+    expected = (JournalError, SQLAlchemyError, *backend.driver_errors)
     try:
         yield
-    except (JournalError, SQLAlchemyError, *backend.driver_errors) as error:
+    except expected as error:
         raise JournalError(
             f"The journal {backend.location} is encrypted with the key that was given, but old bytes are still on disk "
             f"until you encrypt it again. {getattr(error, 'orig', None) or error}"
