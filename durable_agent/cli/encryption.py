@@ -31,12 +31,12 @@ def _key_in(context: click.Context, option: click.Parameter, path: str | None) -
     if path is None:
         return None
     try:
-        with click.open_file(path, "rb") as file:
-            saved: bytes = file.read(_LONGEST_KEY_FILE)
+        # Not stdin: a key that is piped straight from `new-key` would be lost, and the journal with it.
+        with open(os.path.expanduser(path), "rb") as file:
+            return file.read(_LONGEST_KEY_FILE)
     except OSError as error:
         # The path is not quoted, since it may be the key itself.
         raise click.BadParameter(f"It takes the name of a file that holds the key: {error.strerror}.") from None
-    return saved
 
 
 @click.command()
