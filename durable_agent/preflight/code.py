@@ -40,8 +40,8 @@ class Toolbox:
             return
         self._drivers.add(driver)
         self._agents.add(name)
-        is_workflow = isinstance(driver, WorkflowDriver)
-        for found in referred_to(driver.signature.function) if is_workflow else driver.tools.values():
+        listed = driver.tools.values()
+        for found in referred_to(driver.signature.function) if isinstance(driver, WorkflowDriver) else listed:
             if isinstance(found, Tool):
                 self.add(name, found)
             elif isinstance(found, Runnable):

@@ -129,18 +129,19 @@ class Keys:
         if not (repeat := await _identity_of(tool, place, key)):
             return "runs"
         if effect.key == repeat.key or effect.key in repeat.released_keys:
-            is_same = repeats.compare(repeat, Earlier(effect.key, None, None, effect.traits), True) == "same"
+            verdict = repeats.compare(repeat, Earlier(effect.key, None, None, effect.traits), True)
         else:
             call, cipher = CallEntry(tool.name, key.call.args), snapshot.backend.vault.cipher
             sought = repeat.with_marks(cipher.mark) if cipher else repeat
             found, alike = Rehearsal(snapshot).play(precedents.find, call, rules, sought)
-            is_same = True if found.holder else False if alike else None
-        if is_same:
+            verdict = "same" if found.holder else "unsure" if alike else "new"
+        if verdict == "same":
+            # If the tool asks in a thread, its very key shows that it had no key then either.
             return "found" if rules.on_repeat == "reuse" or effect.scope == "thread" else "asks"
         again = await _identity_of(tool, place, key)
         if again and repeats.compare(again, repeat.as_earlier, True) != "same":
             return "varies"
-        return "runs" if is_same is None else "asks"
+        return "runs" if verdict == "new" else "asks"
 
     def report(self) -> None:
         report = self._stage.report
