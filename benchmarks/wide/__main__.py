@@ -11,11 +11,12 @@ from contextlib import ExitStack
 
 from benchmarks.wide import (
     calling,
+    deploys,
     encryption,
     postgres,
     provider,
-    replays,
     recording,
+    replays,
     sdks,
     shapes,
     transactions,
@@ -30,6 +31,7 @@ CASES = [
     *workflows.CASES,
     *transactions.CASES,
     *upkeep.CASES,
+    *deploys.CASES,
     *replays.CASES,
     *sdks.CASES,
     *postgres.CASES,

@@ -7,7 +7,9 @@ from typing import Literal
 
 from durable_agent.checks import require
 
-_ACCEPTANCE = re.compile(r"(?:run|agent):.+|tool:(?P<tool>[\w-]+)(?:@(?P<day>\d{4}-(?:0\d|1[012])-[0-3]\d))?", re.DOTALL)
+_ACCEPTANCE = re.compile(
+    r"(?:run|agent):.+|tool:(?P<tool>[\w-]+)(?:@(?P<day>\d{4}-(?:0\d|1[012])-[0-3]\d))?", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
