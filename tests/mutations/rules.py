@@ -64,7 +64,7 @@ STEERING_RULES = {
     "message-stops-retries": Edit("actions:decide", _SETTLES, "facts.was_attempted"),
     "doubt-before-message": Edit("actions:decide", _SETTLES, "False"),
     "message-reaches-children": Edit("journal.transitions.messages:send", "family.tree(tx, run)", "[run]"),
-    "new-child-is-stopped": Edit("journal.transitions.runs:_create", ".unread if parent", ".unread if False"),
+    "new-child-is-stopped": Edit("journal.transitions.runs:create", ".unread if above", ".unread if False"),
     "child-tells-effects": Edit("engine.steering:outcome_of_cancelled", "if done else", "if False else"),
     "message-is-no-failure": Edit(
         "engine.workflow.execution:Execution._hand_over", "if step.call.is_overtaken and", "if False and"

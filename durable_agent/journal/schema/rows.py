@@ -335,6 +335,10 @@ THREAD_HISTORY = Lookup(
 )
 LINEAGE = Lookup(RUNS, "lineage", where="r.root_run_id IS NULL", test=lambda run: not run.root_run_id, locked="lineage")
 UNSHARED_OF_RUN = Lookup(UNSHARED, "run_id")
+UNSHARED_IN_FORCE = Lookup(
+    UNSHARED, "run_id", where=f"u.waived < {LIKENESS_APPROVED}", test=lambda row: row.waived < LIKENESS_APPROVED
+)
+FIRST_REUSED = Lookup(UNSHARED, "run_id", "tool", where="u.reused = 1", test=lambda row: row.reused, limit=1)
 PROMPTS_OF_RUN = Lookup(PROMPTS, "run_id", where="e.kind = 'prompt'")
 REPLIES_OF_RUN = Lookup(REPLIES, "run_id", where="e.kind = 'model'")
 CALLS_OF_RUN = Lookup(CALLS, "run_id", where="e.kind = 'tool'")

@@ -321,7 +321,7 @@ unshared_calls = Table(
     Column("call_seq", Integer, primary_key=True, autoincrement=False),
     _text("tool", required=True),
     _count("waived"),  # Like that of a call, but only for this run.
-    _count("reused"),  # This run has since got the call's effect as a duplicate.
+    _count("reused"),  # It is the first call of its tool whose effect this run has since got as a duplicate.
     sqlite_with_rowid=False,
 )
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import Any
 
 from durable_agent.entries import CallEntry, Entry, PromptEntry
 from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
+from durable_agent.journal.schema.codec import Lookup
 from durable_agent.journal.schema.rows import (
     CALLS,
     CALLS_OF_RUN,
@@ -25,6 +27,7 @@ from durable_agent.journal.transitions import entries, family, runs, undos
 from durable_agent.records import RunInfo
 
 _MOST_NAMED = 10
+_HISTORY: tuple[Lookup[Any], ...] = (PROMPTS_OF_RUN, REPLIES_OF_RUN, CALLS_OF_RUN, HISTORY_NOTES)
 _Placed = tuple[int, CallEntry]
 """A call of a run's tree, with the position in the root of the call that it is or is inside."""
 
@@ -57,9 +60,7 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
         raise RunConflictError(f"Run {source.run_id!r} is being undone. Fork it once that has finished.")
     lineage = source.lineage or source.run_id
     tx.find(LINEAGE, lineage)  # It locks the lineage, so that no intent is recorded without the fork hearing of it.
-    found = tx.each(
-        (PROMPTS_OF_RUN, REPLIES_OF_RUN, CALLS_OF_RUN, HISTORY_NOTES), lambda of: tx.find(of, source.run_id)
-    )
+    found = tx.each(_HISTORY, lambda lookup: tx.find(lookup, source.run_id))
     history: list[Entry] = sorted((entry for some in found for entry in some), key=attrgetter("seq"))
     calls = _calls_in_tree(tx, source)
     _check_point(source, history, calls, seq)

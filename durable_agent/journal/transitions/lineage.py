@@ -16,11 +16,12 @@ from durable_agent.entries import CallEntry
 from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.rows import (
     CALLS,
+    FIRST_REUSED,
     LIKENESS_APPROVED,
     LINEAGE,
     UNRELATED_APPROVED,
     UNSHARED,
-    UNSHARED_OF_RUN,
+    UNSHARED_IN_FORCE,
     QuestionRow,
     Run,
     UnsharedCall,
@@ -64,20 +65,20 @@ def unshared(
         equal = sum(name in then and forms.loose(then[name]) == forms.loose(value) for name, value in now.items())
         return ((waiver, equal), Precedent(row.ref, "forked", waiver)) if row.waived < waiver else None
 
-    rows = tx.find(UNSHARED_OF_RUN, run.root)
-    names = {tool for tool in {row.tool for row in rows} if tool == call.tool or may_be_renamed(tool)}
-    # The run has now seen what it has reused, so one such call stands for all of its tool, and one approval lifts them.
-    reused = {row.tool: row for row in reversed(rows) if row.reused}
-    rows = [row for row in rows if row.tool in names and (not row.reused or row is reused[row.tool])]
-    rows = [row for row in rows if row.ref not in seen and row.waived < LIKENESS_APPROVED]
+    rows = tx.find(UNSHARED_IN_FORCE, run.root)
+    rows = [row for row in rows if (row.tool == call.tool or may_be_renamed(row.tool)) and row.ref not in seen]
     judged = sorted(filter(None, tx.each(rows, judge)), key=lambda found: found[0], reverse=True)
     return [precedent for _, precedent in judged]
 
 
 def note_reuse(tx: Transaction, call: CallEntry, original: CallRef) -> None:
+    """The run has now seen the `original`. The first such call of a tool stands for all, so one approval lifts them."""
     run = entries.run_of(tx, call.run_id)
-    if run.lineage and (row := tx.get(UNSHARED, (run.root, *original))):
-        tx.update(row, reused=1)
+    if run.lineage and (row := tx.get(UNSHARED, (run.root, *original))) and not row.reused:
+        if tx.find(FIRST_REUSED, (run.root, row.tool)):
+            tx.update(row, waived=LIKENESS_APPROVED)
+        else:
+            tx.update(row, reused=1)
 
 
 def waive(tx: Transaction, call: CallEntry, earlier: CallRef, waiver: int) -> None:
