@@ -1,7 +1,7 @@
 """The values that the engine and the journal hand to their callers. Import them from here to annotate with them."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Generic, Literal, NamedTuple
@@ -122,11 +122,14 @@ class Question:
     asked_at: datetime
     step: str | None = None
     """The name of the call, if it is a step of a workflow."""
+    later_messages: int = field(default=0, compare=False)
+    """How often the user has written since the call: to its run, or in later runs of its thread."""
 
     @property
     def version(self) -> str:
-        """Changes whenever what the question says does. Given it, `resolve` answers only what a person has seen."""
-        return forms.digest(forms.exact([self.id, self.run_id, self.seq, self.reason, self.detail]))[:12]
+        """Given it, `resolve` answers only what a person has seen. A late "STOP" changes what an answer means too."""
+        said = forms.digest(forms.exact([self.id, self.run_id, self.seq, self.reason, self.detail]))[:12]
+        return f"{said}_{self.later_messages}" if self.later_messages else said
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from durable_agent.cli.options import (
 from durable_agent.cli.output import print_facts, print_json, say, tell
 from durable_agent.cli.timeline import call_text
 from durable_agent.records import Evidence, TimelineEntry
-from durable_agent.text import shorten
+from durable_agent.text import plural, shorten
 from durable_agent.wording import ASKS, ago, moment, story
 
 _OPEN = {
@@ -92,8 +92,12 @@ def _print_call(journal: Journal, question: Question, root: RunInfo, prompt: str
         "asked": f"{moment(question.asked_at)} ({ago(question.asked_at)})",
     }
     print_facts(facts, indent=2)
-    for run in _later_in_thread(journal, root):
+    for run in (later := _later_in_thread(journal, root)):
         print_facts({"later": f"{run.title} (run {run.run_id!r}, {run.status})"}, indent=2)
+    if (more := question.later_messages - len(later)) > 0:
+        print_facts(
+            {"later": f"{plural(more, 'other message')} from the user, which `show` has for each run"}, indent=2
+        )
 
 
 def _later_in_thread(journal: Journal, root: RunInfo) -> list[RunInfo]:

@@ -30,7 +30,7 @@ def answer(visit: Visit) -> Response:
             message=form.get("message") or None,
             note=form.get("note") or None,
             by=visit.user.name,
-            version=card.question_version(shown) if shown else None,
+            version=shown or None,
             tenant=tenant,
         )
     except DecisionError as error:

@@ -10,7 +10,7 @@ from operator import eq
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from durable_agent import DecisionError, Journal, forms
+from durable_agent import Journal, forms
 from durable_agent.inspector import display
 from durable_agent.records import DECISIONS, Decision, Evidence, RunInfo
 
@@ -128,21 +128,9 @@ class Card:
             said += [Said(run.run_id, note.at, note.data.get("text") or "") for note in sent]
         return sorted(said, key=lambda one: one.at)
 
-    @cached_property
+    @property
     def version(self) -> str:
-        """That of the question, and of what the user has said since. A late "STOP" changes what an answer means."""
-        said = forms.digest(forms.exact([[one.run_id, one.text] for one in self.later]))
-        return self.evidence.question.version + f".{said[:8]}" * bool(self.later)
-
-    def question_version(self, shown: str) -> str:
-        """The `version` to give to `resolve`, for an answer to this card as it was when it had the version `shown`."""
-        of_question, _, of_conversation = shown.partition(".")
-        if of_conversation != self.version.partition(".")[2] and not self.evidence.decision:
-            raise DecisionError(
-                f"The user has written again since question {self.evidence.question.id} was shown, so it was not "
-                "answered. Read their message first."
-            )
-        return of_question
+        return self.evidence.question.version
 
     @property
     def has_more_later(self) -> bool:

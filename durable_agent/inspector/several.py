@@ -89,7 +89,7 @@ def _answer_one(visit: Visit, number: int, version: str) -> Line:
             message=form.get("message") or None,
             note=form.get("note") or None,
             by=visit.user.name,
-            version=card.question_version(version),
+            version=version,
             tenant=visit.user.tenant,
         )
     except (DecisionError, InvalidInputError, RunNotFoundError) as error:

@@ -23,7 +23,7 @@ from test_cli import (  # noqa: F401
 )
 from world import BY_ORDER, REFUND, Gateway, run
 
-from durable_agent import RunPausedError, Worker, ask_user, run_durable_sync, wording
+from durable_agent import DecisionError, RunPausedError, Worker, ask_user, run_durable_sync, wording
 from durable_agent.cli import main
 from durable_agent.testing import ScriptedModel, call
 
@@ -264,3 +264,26 @@ def test_tab_completes_decisions_questions_and_names(cli, pause, monkeypatch):
 def test_small_cost_does_not_read_as_free():
     amounts = {"0": "$0.00", "0.060": "$0.06", "0.00001234": "$0.0000123", "0.9999": "$1.00", "1234.5": "$1,234.50"}
     assert {amount: wording.dollars(Decimal(amount)) for amount in amounts} == amounts
+
+
+@pytest.mark.parametrize("how", ["a later run", "a message", "a message to a later run"])
+def test_what_the_user_writes_after_a_question_was_shown_voids_the_answer(cli, journal, how):
+    gateway = Gateway()
+    question_in(journal, [gateway.refund_tool(after=[TimeoutError()])], REFUND, thread_id="chat")
+    if how == "a message to a later run":
+        question_in(journal, [ask_user], call("ask_user", question="Sure?"), run_id="later", thread_id="chat")
+    [shown] = journal.pending("run")
+    run(journal, run_id="elsewhere", thread_id="chat", tenant="south")
+    assert journal.pending("run")[0].version == shown.version
+    if how == "a later run":
+        run(journal, run_id="later", thread_id="chat", prompt="STOP, do not refund")
+    else:
+        journal.send("run" if how == "a message" else "later", "STOP, do not refund")
+
+    with pytest.raises(DecisionError, match="has written again"):
+        journal.resolve(shown.id, "retry", version=shown.version)
+    assert "has written again" in cli("resolve", f"{shown.id}@{shown.version}", "retry", code=5).stderr
+    assert re.search(r"later +(STOP|1 other message)", cli("pending", "run").stdout)
+    [now] = journal.pending("run")
+    assert now.later_messages == shown.later_messages + 1
+    cli("resolve", f"{now.id}@{now.version}", "done")

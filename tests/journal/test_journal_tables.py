@@ -102,7 +102,7 @@ def test_pending_lists_open_questions_and_the_decision_is_kept(path):
     question = blocked(path, [Gateway().refund_tool(after=[TimeoutError()])], REFUND, thread_id="chat", tenant="acme")
     [row] = query(path, "SELECT * FROM pending")
     row |= {"args": json.loads(row["args"]), "asked_at": datetime.fromisoformat(row["asked_at"])}
-    assert Question(**{field.name: row[field.name] for field in fields(Question)}) == question
+    assert Question(**{field.name: row[field.name] for field in fields(Question) if field.compare}) == question
     with Journal(path) as journal:
         journal.resolve(question.id, "done", by="night-shift", note="seen on the dashboard")
     assert query(path, "SELECT * FROM pending") == []

@@ -32,7 +32,7 @@ def pending(
     if wanted.tool and limit and not search:
         db.follow_indexes()  # PostgreSQL takes any tool for rare, though in an outage one tool has all the questions.
     found = lookups.open_questions(db, run_id, tenant, where, params, None if search else limit)
-    matching = (rows for rows in found if not search or _has(search, *rows))
+    matching = (rows for rows in found if not search or _has(search, *rows[:3]))
     return [lookups.question_of(*rows) for rows in filters.first(matching, limit)]
 
 

@@ -26,9 +26,21 @@ TREE = """WITH RECURSIVE tree (run_id) AS (
 LISTED_RUNS = RUNS.without("search", "tools")
 _ASKING_RUN = RUNS.only("agent", "thread_id", "tenant")
 _ASKED_CALL = CALLS.only("tool", "args", "secrets", "step")
-_ASKED = codec.joined(QUESTIONS, _ASKING_RUN, _ASKED_CALL)
+_MESSAGES = "SELECT count(*) FROM entries m WHERE m.kind = 'message' AND m.run_id"
+_LATER_MESSAGES = codec.values(
+    f"""(SELECT CASE top.kind WHEN 'agent' THEN (
+            {_MESSAGES} = top.run_id AND m.seq > CASE top.run_id WHEN q.run_id THEN q.seq ELSE 0 END) ELSE 0 END
+        + (SELECT CAST(coalesce(sum(1 + ({_MESSAGES} = later.run_id)), 0) AS integer) FROM runs later
+            WHERE later.thread_key = top.thread_key AND later.root_run_id IS NULL AND later.id > top.id
+                AND later.kind = 'agent')
+    FROM runs top WHERE top.run_id = coalesce(r.root_run_id, r.run_id))"""
+)
+_ASKED = codec.joined(QUESTIONS, _ASKING_RUN, _ASKED_CALL, _LATER_MESSAGES)
 _LISTED = codec.joined(
-    QUESTIONS.only("id", "run_id", "seq", "reason", "detail", "asked_at", "idempotency_key"), _ASKING_RUN, _ASKED_CALL
+    QUESTIONS.only("id", "run_id", "seq", "reason", "detail", "asked_at", "idempotency_key"),
+    _ASKING_RUN,
+    _ASKED_CALL,
+    _LATER_MESSAGES,
 )
 _FROM_ASKED = """FROM questions q JOIN runs r ON r.run_id = q.run_id
     JOIN entries e ON e.run_id = q.run_id AND e.seq = q.seq"""
@@ -123,7 +135,7 @@ def pending(db: Db, run_id: str, tenant: Tenant) -> list[Question]:
 
 def open_questions(
     db: Db, run_id: str | None, tenant: Tenant, where: str, params: dict[str, Any], limit: int | None = None
-) -> Iterator[tuple[QuestionRow, Run, CallEntry]]:
+) -> Iterator[tuple[QuestionRow, Run, CallEntry, tuple[int]]]:
     """A run's questions include its sub-agents', and those about other runs' calls that any of them waits on."""
     if run_id is not None:
         run_row(db, run_id, tenant)
@@ -142,13 +154,18 @@ def questions(db: Db, ids: Sequence[int]) -> list[Question]:
 
 
 def question(db: Db, question_id: int, tenant: Tenant) -> tuple[Question, QuestionRow]:
-    for row, run, call in db.rows(_ASKED, f"{_FROM_ASKED} WHERE q.id = :id", id=question_id):
+    for row, run, call, later in db.rows(_ASKED, f"{_FROM_ASKED} WHERE q.id = :id", id=question_id):
         if tenant in (..., run.tenant):
-            return question_of(row, run, call), row
+            return question_of(row, run, call, later), row
     raise no_such_question(question_id)
 
 
-def question_of(row: QuestionRow, run: Run, call: CallEntry) -> Question:
+def later_messages(db: Db, question_id: int) -> tuple[int]:
+    found: list[Any] = db.rows(_LATER_MESSAGES, f"{_FROM_ASKED} WHERE q.id = :id", id=question_id)
+    return found[0] if found else (0,)
+
+
+def question_of(row: QuestionRow, run: Run, call: CallEntry, later: tuple[int]) -> Question:
     values, _ = transcript.shown(call.args, call.secrets)
     return Question(
         row.id,
@@ -164,6 +181,7 @@ def question_of(row: QuestionRow, run: Run, call: CallEntry) -> Question:
         row.detail,
         _time(row.asked_at),
         call.step,
+        *later,
     )
 
 

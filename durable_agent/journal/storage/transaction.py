@@ -163,6 +163,10 @@ class Transaction:
         self._is_short = True
         return -self._ids_used
 
+    def query(self, read: Callable[..., T], *args: Any) -> T:
+        """For what no lookup can say. It takes no lock, and does not see the changes of this commit."""
+        return read(self._link.db, *args)
+
     def is_alive(self, owner: str | None) -> bool:
         return owner is not None and (owner == self.owner or self._link.backend.is_alive(self._link.db, owner))
 

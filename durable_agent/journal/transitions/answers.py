@@ -41,14 +41,17 @@ def resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -
     else:
         _check_can_take(tx, question, call, answer)
         _apply(tx, question, answer)
-    return lookups.question_of(question, entries.run_of(tx, question.run_id), entries.call_at(tx, question.about))
+    return _as_shown(tx, question)
+
+
+def _as_shown(tx: Transaction, question: QuestionRow) -> Question:
+    run, call = entries.run_of(tx, question.run_id), entries.call_at(tx, question.about)
+    return lookups.question_of(question, run, call, tx.query(lookups.later_messages, question.id))
 
 
 def _check_can_take(tx: Transaction, question: QuestionRow, call: CallEntry, answer: Answer) -> None:
-    if answer.version not in (None, lookups.question_of(question, entries.run_of(tx, call.run_id), call).version):
-        raise DecisionError(
-            f"Question {question.id} has changed since it was shown, so it was not answered. Read it again."
-        )
+    if answer.version is not None:
+        _check_version(_as_shown(tx, question), answer.version)
     if answer.args and call.is_engines:
         raise DecisionError(
             f"Question {question.id} is about an undo, whose arguments come from the effect that it takes back. "
@@ -57,6 +60,18 @@ def _check_can_take(tx: Transaction, question: QuestionRow, call: CallEntry, ans
     wait = tx.get(WAITS, call.ref) if question.reason == "input" else None
     if wait and wait.until and wait.until <= tx.stamp:
         raise DecisionError(f"Question {question.id} took answers until {wait.until}. Its run goes on without one.")
+
+
+def _check_version(question: Question, shown: str) -> None:
+    if shown.partition("_")[0] != question.version.partition("_")[0]:
+        raise DecisionError(
+            f"Question {question.id} has changed since it was shown, so it was not answered. Read it again."
+        )
+    if shown != question.version:
+        raise DecisionError(
+            f"The user has written again since question {question.id} was shown, so it was not answered. "
+            "Read their message first."
+        )
 
 
 def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
