@@ -11,7 +11,7 @@ LOWEST ?= $(VENV)-lowest
 # A file stays in one process, so that its servers start once. tests/conftest.py orders the files.
 PARALLEL := -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo service test chaos mutations bench bench-wide bench-load lint test-live test-lowest test-install
+.PHONY: demo service test test-encrypted chaos mutations bench bench-wide bench-load lint test-live test-lowest test-install
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,6 +26,11 @@ service: $(VENV)/.group-service
 
 test: $(VENV)/.group-test
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# The tests of behaviour, on encrypted journals. Some of them: make test-encrypted BEHAVIOUR=tests/journal
+BEHAVIOUR ?= $(addprefix tests/,engine journal cli worker integrations inspector testing tools)
+test-encrypted: $(VENV)/.group-test
+	$(BIN)/pytest $(PARALLEL) --encrypted $(BEHAVIOUR) $(ARGS)
 
 # With the oldest versions that pyproject.toml allows. The frameworks need newer versions of our dependencies
 # than we do, so their tests get a second environment.

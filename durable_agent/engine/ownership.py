@@ -69,6 +69,8 @@ async def _execute(session: Session, spec: RunSpec, driver: Driver, standing: St
         return result
     setting = None
     try:
+        if claim.damage:
+            raise claim.damage
         runs.check_thread(spec._replace(thread_id=claim.thread_id))
         if not (session.listener and session.listener.after):
             await session.replay_events()

@@ -23,6 +23,7 @@ from durable_agent.events import Event, TextDelta, TextDiscarded
 from durable_agent.journal.queries import schedule
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.queries.schedule import Due
+from durable_agent.journal.schema.codec import DamagedValueError
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions.runs import RunSpec
 from durable_agent.journal.transitions.schedule import adopt
@@ -224,6 +225,8 @@ def _outlook(error: BaseException, retry: Retry | None) -> str:
     """The exact time is decided when the journal records the failure, which it may not be able to do yet."""
     if not isinstance(error, JournalError):
         return ""
+    if isinstance(error, DamagedValueError):
+        return f". {error}"  # It names a row, and quotes no content.
     if not retry:
         return ". It will be tried again as soon as the journal can be reached."
     return (

@@ -20,7 +20,7 @@ import pytest
 from click.testing import CliRunner
 from plain_sql import select
 from pydantic import SecretStr
-from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, held_at, run
+from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, eventually, held_at, run
 
 from durable_agent import (
     Agent,
@@ -28,6 +28,7 @@ from durable_agent import (
     InvalidInputError,
     Journal,
     JournalError,
+    ModelError,
     Worker,
     run_durable,
     tool,
@@ -93,7 +94,7 @@ def test_empty_or_malformed_key_never_means_no_encryption(tmp_path, monkeypatch,
         Journal(tmp_path / "runs.db", key=given)
     assert KEY[4:20] not in str(raised.value) and "hunter2" not in str(raised.value)
     monkeypatch.setenv("DURABLE_AGENT_KEY", given)
-    with pytest.raises(InvalidInputError, match=f"DURABLE_AGENT_KEY .*{said}"):
+    with pytest.raises(JournalError, match=f"DURABLE_AGENT_KEY .*{said}"):
         run(tmp_path / "runs.db")
     assert not list(tmp_path.iterdir())
 
@@ -226,6 +227,35 @@ def test_damaged_effect_stops_its_repeat_and_the_model_hears_nothing(journal, jo
     assert gateway.total == 80 and len(model.requests) == 1
 
 
+def test_damaged_value_in_any_cell_is_refused_or_changes_nothing(journal, journal_url):
+    """Whichever transition or query meets it first, the run lets go, and goes on once the value is back."""
+    gateway = Gateway()
+    tools = [gateway.refund_tool(after=[TimeoutError()], **BY_ORDER)]
+    journal.resolve(blocked(journal, tools, REFUND, thread_id="chat").id, "done", result="RF-1", note="Seen.")
+    columns = {
+        "runs": "metadata title",
+        "entries": "args content data work",
+        "work": "key traits",
+        "questions": "detail",
+    }
+    refused = 0
+    for table, column in ((table, column) for table, names in columns.items() for column in names.split()):
+        for (stored,) in set(select(journal_url, f"SELECT {column} FROM {table} WHERE {column} IS NOT NULL")):
+            update = f"UPDATE {table} SET {column} = '{{}}' WHERE {column} = '{{}}'"
+            change(journal_url, update.format(flipped(stored, 20), stored))
+            try:
+                run(
+                    journal, tools, model=ScriptedModel([REFUND, ModelError("Down.")]), thread_id="chat", busy_timeout=5
+                )
+            except JournalError as error:
+                refused += "has been changed" in str(error)
+            except ModelError:
+                pass
+            change(journal_url, update.format(stored, flipped(stored, 20)))
+    assert refused >= 6
+    assert run(journal, tools, REFUND, thread_id="chat").output == "done" and len(gateway.keys) == 1
+
+
 def test_damage_that_a_tool_meets_is_not_handed_to_the_model(journal, journal_url):
     @tool(side_effect=False)
     def look_back() -> str:
@@ -262,7 +292,8 @@ async def test_worker_goes_on_beside_a_damaged_run(journal, journal_url):
     change(journal_url, "UPDATE entries SET args = '{}' WHERE run_id = 'damaged' AND kind = 'tool'")
     async with Worker(journal, [agent], concurrency=1) as worker:
         assert (await worker.result("sound")).output == "done"
-    assert gateway.total == 80 and journal.run("damaged").status != "completed"
+        await asyncio.to_thread(eventually, lambda: journal.run("damaged").status == "failed")
+    assert gateway.total == 80 and "entries.args in the row ('damaged', 3)" in journal.run("damaged").error
 
 
 def test_damaged_secret_is_not_taken_for_a_wrong_key(journal, journal_url):

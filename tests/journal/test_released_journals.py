@@ -8,7 +8,7 @@ from released import KINDS, PLAIN, TYPES, plain_tools, typed_call, unsure_tools,
 from spellings import SAME
 from world import BY_ORDER, REFUND, Gateway, asked, blocked, run
 
-from durable_agent import ApprovalRequiredError, Done, Journal, run_tool_sync
+from durable_agent import ApprovalRequiredError, Done, Journal, new_key, run_tool_sync
 from durable_agent.testing import call
 
 pytestmark = pytest.mark.plain_journal
@@ -16,13 +16,16 @@ pytestmark = pytest.mark.plain_journal
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
 def upgraded(request, tmp_path_factory):
-    """One journal for all tests, each of which has runs of its own in it."""
+    """One journal for all tests, each of which has runs of its own in it. With --encrypted it is converted first."""
     folder = tmp_path_factory.mktemp("released")
     on_sqlite = request.param == "sqlite"
     url = str(folder / "runs.db") if on_sqlite else f"{request.getfixturevalue('postgres').url}?schema=released"
     keys = written_by_the_release(url, folder)
     with Journal(url) as journal:
         assert journal.migrate() == ("0001", "0002")
+    if key := new_key() if request.config.getoption("encrypted") else None:
+        Journal.encrypt(url, key=key)
+    with Journal(url, key=key) as journal:
         yield journal, keys
 
 

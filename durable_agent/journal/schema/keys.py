@@ -7,12 +7,16 @@ import secrets
 from dataclasses import dataclass, field
 
 from durable_agent import credentials
-from durable_agent.errors import InvalidInputError
+from durable_agent.errors import InvalidInputError, JournalError
 
 VARIABLE = "DURABLE_AGENT_KEY"
 _PREFIX = "dak_"
 _AROUND = "\"'`\u2018\u2019\u201c\u201d\ufeff"
 """Quotes and a byte order mark, which come along when a key is pasted or saved."""
+
+
+class MalformedKeyError(InvalidInputError, JournalError):
+    """As a `JournalError` it never reaches a model, and Celery keeps the message until the key is mended."""
 
 
 def new_key() -> str:
@@ -39,16 +43,16 @@ class Key:
         if isinstance(key, bytes):
             key = key.decode(json.detect_encoding(key), errors="replace")
         if not isinstance(key, str):
-            raise InvalidInputError(
+            raise MalformedKeyError(
                 f"{origin} must be the text that `durable-agent new-key` prints, and not a {type(key).__name__}."
             )
         text = "".join(key.split()).strip(_AROUND)
         if not text:
-            raise InvalidInputError(
+            raise MalformedKeyError(
                 f"{origin} is empty. Give the journal's key, or for a journal with no encryption do not set it at all."
             )
         if not (found := re.fullmatch(f"{_PREFIX}([0-9a-f]{{64}})", text, re.IGNORECASE | re.ASCII)):
-            raise InvalidInputError(
+            raise MalformedKeyError(
                 f"{origin} is not a key. A key is {_PREFIX} and 64 hex digits, as `durable-agent new-key` prints it, "
                 f"and this has {len(text)} characters in all. Check that the whole key was copied."
             )

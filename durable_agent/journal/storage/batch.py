@@ -140,7 +140,7 @@ def _read(link: Link, job: Job, shared: dict[Hashable, Any]) -> bool:
     except Missing:
         return False
     except DamagedValueError:
-        raise  # The commit must fail, or a run that cannot be read would be claimed and never let go of.
+        raise  # The caller will hear only of a failure, so its transition must not be committed.
     except DurableAgentError as error:
         job.result, job.error = None, error
     return True

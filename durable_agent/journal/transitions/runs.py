@@ -9,6 +9,7 @@ from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.history import Spent
 from durable_agent.journal.schema import labels
+from durable_agent.journal.schema.codec import DamagedValueError
 from durable_agent.journal.schema.rows import PROMPTS, RUNS, THREAD_HISTORY, THREAD_HOLDERS, Run
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
@@ -93,6 +94,8 @@ class Claim(NamedTuple):
     """If the run is a fork or has one, the original, whose "run" window they share."""
     forked_at: int = 0
     """The entries up to this position are copies, for which the run has spent nothing."""
+    damage: DamagedValueError | None = None
+    """Why the run's past cannot be read. Its owner fails it with this, so that a person hears of it."""
 
 
 class Busy(NamedTuple):
@@ -165,7 +168,13 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
         earlier = history.of_thread(db, home.thread_key, home.run_id) if home.thread_key and run.kind == "agent" else ()
         return claimed._replace(entries=found, earlier=earlier, below=below, unseen=unseen)
 
-    return claimed if prompt and not (home.thread_key or root.has_unknown) else afterwards(with_past)
+    def with_past_or_damage(db: Db) -> Claim:
+        try:
+            return with_past(db)
+        except DamagedValueError as error:
+            return claimed._replace(damage=error)
+
+    return claimed if prompt and not (home.thread_key or root.has_unknown) else afterwards(with_past_or_damage)
 
 
 def note_deps(tx: Transaction, run_id: str) -> None:
