@@ -249,7 +249,8 @@ def test_renamed_tool_asks_and_another_tool_does_not(journal):
         notified.append(text)
 
     tools = [notify, gateway.refund_tool(name="pay_back")]
-    question = asked(journal, tools, call("notify", text="hi"), call("pay_back", order_id="A", amount=70), **FORK)
+    script = [call("notify", text="hi"), LESS, call("pay_back", order_id="A", amount=70)]  # It tries the old name too.
+    question = asked(journal, tools, *script, **FORK)
     assert (question.tool, notified, gateway.total) == ("pay_back", ["hi"], 80)
 
 
@@ -412,6 +413,28 @@ def test_workflow_reads_its_shared_steps_and_asks_about_the_later_ones(journal):
     assert gateway.total == 81
     journal.resolve(paused.value.pending[0].id, "approve")
     assert settle.run_sync(run_id="fork", journal=journal).output == ["RF-1", "RF-3"]
+
+
+@pytest.mark.parametrize(("step", "name"), [("pay", "pay_back"), ("repay", "pay_back"), ("repay", "refund")])
+def test_child_workflow_asks_whatever_its_step_and_tool_are_now_called(journal, step, name):
+    gateway = Gateway()
+
+    def deployed(step, name, amount):
+        @workflow
+        async def pay(flow) -> str:
+            return await flow.call(step, gateway.refund_tool(name=name), order_id="A", amount=amount)
+
+        @workflow
+        async def settle(flow) -> str:
+            return await flow.run("child", pay)
+
+        return settle
+
+    deployed("pay", "refund", 80).run_sync(run_id="run", journal=journal)
+    journal.fork("run", 1, "fork")
+    with pytest.raises(ApprovalRequiredError):
+        deployed(step, name, 70).run_sync(run_id="fork", journal=journal)
+    assert gateway.total == 80
 
 
 def test_prune_keeps_a_lineage_and_its_thread_until_all_of_it_has_ended(journal, journal_url):

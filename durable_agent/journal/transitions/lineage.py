@@ -54,7 +54,8 @@ def unshared(
     now = arguments_of(call.args)
 
     def may_be_renamed(tool: str) -> bool:
-        return tool not in tools and labels.tool_mark(tool) not in (run.tools or "")
+        """A workflow lists no tools, so it is known to have only those that it has called."""
+        return labels.tool_mark(tool) not in (run.tools or "") if call.step else tool not in tools
 
     def judge(row: UnsharedCall) -> tuple[tuple[int, int], Precedent] | None:
         earlier = tx.get(CALLS, row.ref)  # Erasing a fork removes only the calls whose intents were withdrawn.
