@@ -34,6 +34,7 @@ TABLE = "durable_agent_receipts"
 _SELF = "(this table)"
 HIDDEN = "hidden:"
 """Starts the key of an encrypted journal's receipt, and the database's id in the intent of its attempt."""
+_DONE_AND_UNREADABLE = "This was already done earlier, so it was not run again. Its result cannot be decrypted."
 _CREATION_LOCK = 0x6461_7263_7074
 
 key_prefix = ""
@@ -52,7 +53,7 @@ class Cipher(Protocol):
     @property
     def lasting(self) -> _Box: ...
 
-    def blind(self, text: str) -> str: ...
+    def blind_receipt(self, key: str) -> str: ...
 
 
 class Claim(NamedTuple):
@@ -178,7 +179,7 @@ def _insert(connection: "Connection", claim: Claim, state: str, replaces: str) -
     if not table or table.outcome != claim.database.removeprefix(HIDDEN):
         raise Undecidable("it began in another database, or its receipts table has been replaced")
     for done in (row for row in rows.values() if row.state == "done"):
-        return False, done.state, _decoded(_opened(claim.cipher, done.key, done.outcome))
+        return False, done.state, _opened(claim.cipher, done.key, done.outcome)
     is_kept = not has_won and (receipt.attempt, receipt.started_at) == (claim.attempt, claim.started_at)
     if claim.started_at <= table.started_at and not is_kept:
         raise Undecidable("the receipts of that time have been pruned or encrypted")
@@ -245,17 +246,19 @@ def hide(connection: "Connection", cipher: Cipher, keys: Sequence[str]) -> None:
 
 
 def _hidden(cipher: Cipher, key: str) -> str:
-    return HIDDEN + cipher.blind(f"receipt {key}")[:48]
+    return HIDDEN + cipher.blind_receipt(key)[:48]
 
 
-def _opened(cipher: Cipher | None, key: str, stored: str) -> str:
+def _opened(cipher: Cipher | None, key: str, stored: str) -> Outcome:
     """An outcome is plain JSON if it is from before the journal was converted, or has been erased."""
     if not cipher or stored.startswith("{"):
-        return stored
+        return _decoded(stored)
     try:
-        return cipher.lasting.open(stored, key)
+        text = cipher.lasting.open(stored, key)
     except Exception:
-        raise Undecidable("its receipt says that it is done, but the result there has been changed") from None
+        # Another journal wrote it, or it is damaged. Either way, the receipt proves that the effect happened.
+        return transcript.returned(None, _DONE_AND_UNREADABLE)
+    return _decoded(text)
 
 
 def _overwrite_deleted(connection: "Connection") -> None:

@@ -219,6 +219,15 @@ def test_plain_copy_of_the_journal_does_not_take_a_moved_receipt_for_a_rollback(
         assert bank.credited == ["after", "another journal's"]
 
 
+@pytest.mark.only_on("sqlite")
+def test_receipt_stops_a_repeat_in_a_new_journal_with_the_same_key(tmp_path):
+    with bank_at(f"sqlite:///{tmp_path}/bank.db") as bank:
+        with Journal(tmp_path / "lost.db", key=KEY) as lost, Journal(tmp_path / "new.db", key=KEY) as new:
+            assert credit(bank, lost, "ann").result
+            assert "Its result cannot be decrypted" in credit(bank, new, "ann").observation
+        assert bank.credited == ["ann"]
+
+
 def die_at_statement(url, old_key, number):
     """Counts the statements of the conversion itself, and those of the receipts."""
     left = iter(range(number))

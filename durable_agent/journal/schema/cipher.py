@@ -1,7 +1,8 @@
 """The cryptography of an encrypted journal. Only a process that has a key imports it.
 
-The user's key encrypts the content, and wraps the journal's *secret*, which is random and survives a change of key.
-The secret hides the hashes by which rows are found, so that nobody can check a guess against them.
+The user's key encrypts the content, and wraps the journal's *secret*, which is made with it and survives a change of key.
+The secret hides the hashes by which rows are found, so that nobody can check a guess against them. Its first half is
+random. Its second comes from the journal's first key, and serves only to name receipts.
 
 All encryption is AES-256-SIV (RFC 5297), an AEAD that needs no nonce, so no number of writes wears a key out. Equal
 texts look alike only if they are bound to the same place.
@@ -80,7 +81,7 @@ class Cipher:
 
     @classmethod
     def new(cls, key: Key) -> "Cipher":
-        return cls(key, os.urandom(32))
+        return cls(key, os.urandom(32) + _derive(key.material, b"receipts")[:32])
 
     @classmethod
     def unwrap(cls, key: Key, wrapped: str) -> "Cipher":
@@ -93,6 +94,10 @@ class Cipher:
     def blind(self, text: str) -> str:
         """An HMAC in hex, for an id that is derived from content."""
         return hmac.digest(self._blinding, text.encode(errors="surrogatepass"), "sha256").hex()
+
+    def blind_receipt(self, key: str) -> str:
+        """Equal in all journals that began with one key, so a receipt stops a repeat even if its journal is lost."""
+        return hmac.digest(self._secret[32:], key.encode(), "sha256").hex()
 
 
 def _wrapper(key: Key) -> Box:
