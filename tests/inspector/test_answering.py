@@ -78,6 +78,7 @@ def test_untouched_box_of_arguments_is_no_edit_whatever_they_hold(journal, inbox
     journal.resolve(question.id, "approve")  # It would be refused if the first approval had come with arguments.
 
 
+@pytest.mark.plain_journal
 def test_answer_to_a_question_that_has_changed_is_refused_until_it_was_shown_again(journal, journal_url, inbox):
     question, page = blocked(journal, [Gateway().refund_tool(after=[TransientError()])], REFUND), inbox()
     page.get_by_text("Add a result").click()

@@ -31,6 +31,7 @@ def outcomes(report):
 
 
 @sqlite
+@pytest.mark.plain_journal
 def test_only_the_questions_that_the_confirmation_showed_are_answered(
     journal, journal_url, inbox_with_or_without_script
 ):

@@ -216,6 +216,7 @@ def test_field_that_is_kept_out_of_the_repr_is_kept_out_of_the_result(journal, m
 
 
 @pytest.mark.parametrize("wrap", [lambda *all: ["Charts:", *all], lambda *all: Holder(loose=all)])
+@pytest.mark.plain_journal
 def test_attachments_are_journaled_as_content_parts(journal, journal_url, wrap):
     chart, url = Attachment(b"\x89PNG", "image/png", "chart.png"), "https://shop.example/a.png"
     outcome = outcome_of(journal, lambda: wrap(chart, ImageUrl(url)))
