@@ -1,6 +1,6 @@
 """The cryptography of an encrypted journal. Only a process that has a key imports it.
 
-The user's key encrypts the content, and wraps the journal's *secret*, which is made with it and survives a change of key.
+The user's key encrypts the content, and wraps the journal's *secret*, which survives a change of key.
 The secret hides the hashes by which rows are found, so that nobody can check a guess against them. Its first half is
 random. Its second comes from the journal's first key, and serves only to name receipts.
 
