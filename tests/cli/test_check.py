@@ -1,7 +1,9 @@
 """`check`, by agreement: it complains about a change of code exactly where the engine then stumbles over it."""
 
 import json
+import os
 import sqlite3
+import subprocess
 import sys
 import types
 from contextlib import closing, suppress
@@ -243,6 +245,44 @@ def test_workflow_that_makes_its_tool_or_takes_it_from_deps_is_replayed(journal,
     assert "1 key of pay: their workflow may take the tool from its deps" in without["not_judged"][0]
 
 
+def test_tools_of_a_pruned_workflow_are_found_through_its_helpers(journal, check):
+    class Unready:
+        @property
+        def __class__(self):
+            raise RuntimeError("Working outside of a request.")
+
+    class Payments:
+        def __init__(self):
+            self.tools, self.request = {"refund": refund(**BY_ORDER)}, Unready()
+
+        async def pay(self, flow):
+            return await flow.call("pay", self.tools["refund"], **ARGS), self.request
+
+    payments = Payments()
+
+    @workflow
+    async def support(flow):
+        await payments.pay(flow)
+
+    start(support, journal)
+    journal.prune(timedelta(0))
+    assert not named(check(support))
+    payments.tools["refund"] = refund(**BOTH)
+    assert named(check(support)) == ["tool:refund"]
+
+
+def test_keys_of_a_fork_count_in_its_originals_thread(journal, check):
+    start(agent(refund(**IN_THREAD)), journal, thread_id="chat")
+    journal.fork("first", 1, "fork")
+    other = agent(refund(**IN_THREAD), asks=call("refund", order_id="8", amount=1))
+    assert not named(check(other))
+    with pytest.raises(RunPausedError):
+        other.run_sync(run_id="fork", journal=journal)
+    assert goes_on(other, journal, "fork")
+    report = check(other)
+    assert (named(report), report["keys_checked"]) == ([], 2)
+
+
 # Unfinished runs
 
 APPROVAL = {"needs_approval": True}
@@ -294,6 +334,19 @@ def test_run_is_reported_exactly_when_its_resume_fails(journal, check, state, sh
         went_on = goes_on(new, journal, change, tenant=change)
         assert named(report) == ([] if went_on else [f"run:{change}"]), change
         assert went_on == expected, change
+
+
+def test_crashed_call_needs_its_tool_before_anybody_has_been_asked(journal_url, check):
+    source = f"""if True:
+        import os, world
+        world.run({journal_url!r}, [world.Gateway().refund_tool(after=[lambda: os._exit(9)])], world.REFUND)"""
+    support = os.path.dirname(released.__file__)
+    assert subprocess.run([sys.executable, "-c", f"import sys; sys.path.append({support!r})\n{source}"]).returncode == 9
+    assert not named(check(agent(Gateway().refund_tool(), name=None)))
+    [finding] = check(agent(name=None))["findings"]
+    assert finding["detail"].startswith("If a person answers 'retry', it would fail with CodeChangedError")
+    with Journal(journal_url) as journal:
+        assert journal.pending() == []
 
 
 def test_call_that_nobody_was_asked_about_may_lose_its_tool(journal, check):
