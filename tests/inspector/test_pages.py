@@ -58,7 +58,7 @@ def test_every_link_works_under_a_prefix_and_a_tenant_reaches_nothing_of_another
 
     everything = crawl(mounted(journal))
     assert {path.partition("?")[0].split("/")[3] for path in everything} == {
-        *("", "question", "several", "runs", "run", "entry", "thread", "calls", "tools", "cancel", "static")
+        *("", "question", "several", "runs", "run", "entry", "thread", "calls", "tools", "cancel", "fork", "static")
     }
     for page in everything.values():
         assert "frame-ancestors 'none'" in page.headers["content-security-policy"]
