@@ -79,6 +79,7 @@ def stored_keys(db: Db, tenant: Tenant) -> Iterator[StoredKey]:
             {"" if tenant is ... else f"AND r.{of_tenant(tenant)}"}
         ORDER BY w.key LIMIT {_PAGE}"""
     after = ""
+    db.follow_indexes()
     while page := db.rows(_KEYS, rest, after=after, **bind_tenant(tenant)):
         for effect, call, (_, agent, whose, thread_id, name, kind, had_deps) in page:
             yield StoredKey(effect, call, agent, whose, thread_id, Starter(name, kind), bool(had_deps))
