@@ -9,8 +9,7 @@ from durable_agent.checks import require
 from durable_agent.engine import observing
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.model.answers import InvalidAnswer
-from durable_agent.engine.ownership import described
-from durable_agent.errors import DurableAgentError, InvalidInputError, LimitExceededError, RunConflictError
+from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.api import hold
 from durable_agent.journal.arguments import check_run
 from durable_agent.journal.queries import recordings
@@ -36,7 +35,7 @@ def _load(keywords: ReplayKeywords) -> Recording:
         require(not others, "file", "given without run_id, journal and tenant, since it holds its run", others)
         return files.read(keywords["file"])
     require("journal" in keywords, "journal", "given with a run_id, or else a file from export", None)
-    run_id, tenant = keywords.get("run_id"), keywords.get("tenant", ...)
+    run_id, tenant = keywords.get("run_id", ""), keywords.get("tenant", ...)
     check_run(run_id, tenant)
     store, reader = hold(keywords["journal"]), object()
     try:
@@ -57,7 +56,7 @@ async def replay_of(recording: Recording, driver: Driver, deps: Any) -> Replay:
     findings, prompt = Findings(recording, record, deps), run.entries[0]
     assert prompt.kind == "prompt"
     rehearsal = Rehearsal(findings, driver, record.tracks[run.run_id], prompt, (), None)
-    secrets, output, error = transcript.workflow_arguments(prompt)[1], None, None
+    output = error = None
     token = observing.in_replay.set(True)
     try:
         output = await rehearsal.play()
@@ -66,14 +65,11 @@ async def replay_of(recording: Recording, driver: Driver, deps: Any) -> Replay:
     except DepsMissing as missing:
         raise InvalidInputError(str(missing)) from None
     except Exception as raised:
-        # A workflow that fails just as it did then has not changed. An agent that fails has shown nothing.
-        if findings.has_agent_failed or isinstance(raised, LimitExceededError) or described(raised) != run.error:
-            error = credentials.redact(f"{type(raised).__name__}: {raised}", *secrets)
-            if not isinstance(raised, DurableAgentError):
-                error = credentials.redact_traceback(error)
+        if not findings.repeats_failure(raised, run):
+            error = credentials.redact_traceback(f"{type(raised).__name__}: {raised}")
     finally:
         observing.in_replay.reset(token)
-    if secrets and output is not None:
+    if output is not None and (secrets := transcript.workflow_arguments(prompt)[1]):
         output = _typed(driver, credentials.remove(as_json(output, "The output"), secrets))
     found = differences.between(record, findings.new, findings.now_reads, has_finished=not error)
     return Replay(

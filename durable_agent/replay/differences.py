@@ -2,13 +2,15 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from durable_agent import credentials, forms, transcript
 from durable_agent.entries import CallEntry
+from durable_agent.journal.transitions.workflows import was_dropped
 from durable_agent.repeats import Json
-from durable_agent.replay.matching import AnyTool, Record, Recorded, Role, closest
+from durable_agent.replay.matching import MOST_COMPARED, AnyTool, Record, Recorded, Role, likeness
 from durable_agent.replay.results import Difference
 from durable_agent.text import to_json
 
@@ -28,16 +30,12 @@ def between(record: Record, new: list[NewEffect], dropped: list[Recorded], has_f
 
     A replay that has not finished may only have failed to get to an effect, so nothing counts as dropped.
     """
-    left: defaultdict[tuple[Role, str, str | None], dict[Recorded, None]] = defaultdict(dict)
     unmatched = dict.fromkeys([*dropped, *_unasked(record)])
-    for recorded in unmatched:
-        left[_place(recorded.role, recorded.call)][recorded] = None
-    found = []
-    for effect in new:
-        candidates = left[_place(effect.role, effect.call)]
-        if recorded := closest(effect.call, candidates):
-            del candidates[recorded], unmatched[recorded]
-            found.append(_altered(record, effect, recorded.call))
+    partners, found = _partners(new, unmatched), []
+    for n, effect in enumerate(new):
+        if n in partners:
+            del unmatched[partners[n]]
+            found.append(_altered(record, effect, partners[n].call))
         else:
             call = effect.call
             found.append(Difference("added", call.tool, _shown(call), None, [], _named(effect.path), _step(call)))
@@ -47,14 +45,34 @@ def between(record: Record, new: list[NewEffect], dropped: list[Recorded], has_f
     return found
 
 
+def _partners(new: list[NewEffect], unmatched: Iterable[Recorded]) -> dict[int, Recorded]:
+    """For the new effects, by their index, the recorded ones that they are taken to alter. The most alike go first."""
+    places: defaultdict[object, tuple[list[int], list[Recorded]]] = defaultdict(lambda: ([], []))
+    for n, effect in enumerate(new):
+        places[effect.role, effect.call.tool, _step(effect.call)][0].append(n)
+    for recorded in unmatched:
+        places[recorded.role, recorded.call.tool, _step(recorded.call)][1].append(recorded)
+    partners: dict[int, Recorded] = {}
+    taken = set()
+    for asked, left in places.values():
+        for at in range(0, len(asked), MOST_COMPARED):
+            pairs = product(asked[at : at + MOST_COMPARED], left[at : at + MOST_COMPARED])
+            for n, recorded in sorted(pairs, key=lambda pair: -likeness(new[pair[0]].call, pair[1])):
+                if n not in partners and recorded not in taken:
+                    partners[n] = recorded
+                    taken.add(recorded)
+    return partners
+
+
 def _unasked(record: Record) -> Iterator[Recorded]:
     for track in record.tracks.values():
         for recorded in track.calls:
             call = recorded.call
-            # A duplicate asks for nothing that its original has not, and a user has called off what a message ended.
-            is_repeat = call.original_run_id in record.runs
-            is_settled = recorded.is_taken or is_repeat or (call.is_overtaken and not call.attempts)
-            if not is_settled and recorded.was_effect(record.tools.get((track.role, call.tool))):
+            is_repeat = call.original_run_id in record.runs  # It asks for nothing that its original has not.
+            was_called_off = was_dropped(call) or (call.is_overtaken and not call.attempts)
+            if not (recorded.is_taken or is_repeat or was_called_off) and recorded.was_effect(
+                record.tools.get((track.role, call.tool))
+            ):
                 yield recorded
     yield from (undo for undo in record.undos.values() if not undo.is_taken)
 
@@ -78,10 +96,6 @@ def _altered(record: Record, effect: NewEffect, then: CallEntry) -> Difference:
 
 def _differs(name: str, old: Json, new: Json) -> bool:
     return name not in old or name not in new or forms.exact(old[name]) != forms.exact(new[name])
-
-
-def _place(role: Role, call: CallEntry) -> tuple[Role, str, str | None]:
-    return role, call.tool, _step(call)
 
 
 def _step(call: CallEntry) -> str | None:

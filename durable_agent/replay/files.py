@@ -82,7 +82,7 @@ def _recording(section: dict[str, Any]) -> Recording:
         has_end = any(entry.kind in ("model", "output") for entry in run.entries)
         if run.entries[0].kind != "prompt" or (run.status == "completed" and not has_end):
             raise ValueError("A run lacks its start or its end.")
-    facts = {name: section[name] for name in Recording._fields} | {"runs": [], "earlier": []}
+    facts: dict[str, Any] = {name: section[name] for name in Recording._fields} | {"runs": [], "earlier": []}
     recording: Recording = _checked(Recording, facts)
     transcript.workflow_arguments(runs[0].entries[0])
     return recording._replace(runs=runs, earlier=list(map(_entry, section["earlier"])))

@@ -12,6 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 from durable_agent import forms, repeats, transcript
 from durable_agent.engine.calls.planning import BLANK_KEY
 from durable_agent.engine.loop import OBJECTION
+from durable_agent.engine.workflow.driver import is_completion
 from durable_agent.entries import CallEntry, PromptEntry
 from durable_agent.journal.queries.recordings import RecordedRun, Recording
 from durable_agent.journal.transitions.workflows import was_dropped
@@ -30,7 +32,8 @@ AnyTool = Tool[..., Any]
 Role = tuple[str, ...]
 """The names of the sub-agents that lead to a run. The runs of one role can answer each other's calls."""
 
-_MOST_COMPARED = 50
+MOST_COMPARED = 50
+"""A call is compared with so many others for likeness, which keeps the time linear in the number of calls."""
 _stage_of = attrgetter("stage")
 
 
@@ -175,7 +178,7 @@ class Track:
             self._record.undos[call.undo_of] = recorded
         elif call.step:
             self.steps[call.step] = recorded
-        if not call.is_engines:
+        if not (call.is_engines or is_completion(call)):
             self.calls.append(recorded)
 
     def is_interrupted(self) -> bool:
@@ -190,8 +193,9 @@ class Track:
     def find(self, tool: AnyTool, call: CallEntry, form: str, by_name: bool = False) -> Recorded | None:
         """The recorded call that is equal to this one. `by_name` lets a step's name alone decide."""
         named = self.step_like(call)
-        is_named = named and not named.is_taken and (by_name or self._record.form_of(tool, named.call) == form)
-        if is_named or by_name:
+        # The original of a duplicate goes first, since the step may be that very one under a new name.
+        is_free = named and not (named.is_taken or named.call.duplicate_of)
+        if by_name or (named and is_free and self._record.form_of(tool, named.call) == form):
             return named and self.take(named)
         if self.is_interrupted() and (overtaken := self._overtaken(tool, form)):
             return overtaken
@@ -216,9 +220,10 @@ class Track:
             return self.take(named)
         while self._children and self._children[0].is_taken:
             self._children.popleft()
-        free = [each for each in islice(self._children, _MOST_COMPARED) if not each.is_taken]
+        free = [each for each in islice(self._children, MOST_COMPARED) if not each.is_taken]
         gone = [] if call.step else [each for each in free if each.call.tool not in tools]
-        found = closest(call, [each for each in free if each.call.tool == call.tool] or gone)
+        candidates = [each for each in free if each.call.tool == call.tool] or gone
+        found = max(candidates, key=partial(likeness, call), default=None)
         return found and self.take(found)
 
     def excuse(self, call: CallEntry) -> None:
@@ -261,15 +266,10 @@ def is_open(call: CallEntry) -> bool:
     return not call.category or was_dropped(call)
 
 
-def closest(call: CallEntry, candidates: Iterable[Recorded]) -> Recorded | None:
-    """The one whose arguments share the most words with the call's. Of equally close ones, the first."""
-    words = _words(call.args)
-
-    def likeness(recorded: Recorded) -> float:
-        others = _words(recorded.call.as_proposed)
-        return len(words & others) / (len(words | others) or 1)
-
-    return max(islice(candidates, _MOST_COMPARED), key=likeness, default=None)
+def likeness(call: CallEntry, recorded: Recorded) -> float:
+    """The share of words that their arguments have in common."""
+    words, others = _words(call.args), _words(recorded.call.as_proposed)
+    return len(words & others) / (len(words | others) or 1)
 
 
 def _words(args: str) -> set[str]:
@@ -277,7 +277,7 @@ def _words(args: str) -> set[str]:
 
 
 def _moves_on(call: CallEntry) -> bool:
-    return bool(call.effect or call.child or call.duplicate_of)
+    return bool(call.effect or call.child or call.duplicate_of) and not call.is_engines
 
 
 def _first_free(runs: Iterable[_Equal]) -> Recorded | None:

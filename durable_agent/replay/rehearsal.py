@@ -7,6 +7,7 @@ their session. A `Rehearsal` answers the calls. It is also their session, which 
 import asyncio
 import heapq
 import itertools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar, cast
@@ -17,7 +18,7 @@ from durable_agent.engine.budget import Budget
 from durable_agent.engine.calls.planning import annotated, defect_of, remember_secrets
 from durable_agent.engine.driver import Driver
 from durable_agent.engine.loop import Loop
-from durable_agent.engine.ownership import setting_for
+from durable_agent.engine.ownership import described, setting_for
 from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Setting
 from durable_agent.engine.workflow import waiting
@@ -25,8 +26,8 @@ from durable_agent.engine.workflow.driver import WorkflowDriver
 from durable_agent.engine.workflow.execution import Execution, let_others_run
 from durable_agent.engine.workflow.steps import Step, Steps
 from durable_agent.entries import CallEntry, Entry, Outcome, PromptEntry
-from durable_agent.errors import InvalidInputError, LimitExceededError
-from durable_agent.journal.queries.recordings import Recording
+from durable_agent.errors import InvalidInputError, LimitExceededError, StepFailedError
+from durable_agent.journal.queries.recordings import RecordedRun, Recording
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions import entries, messages, pauses, runs, undoing
 from durable_agent.journal.transitions.calls import Turn
@@ -81,6 +82,10 @@ class Findings:
     is_reordered: bool = False
     has_agent_failed: bool = False
 
+    def repeats_failure(self, error: BaseException, run: RecordedRun) -> bool:
+        """A workflow that fails just as it did then has not changed. An agent that fails has shown nothing."""
+        return not (self.has_agent_failed or isinstance(error, LimitExceededError)) and described(error) == run.error
+
 
 class _Done(NamedTuple):
     """A side effect of the replay that a failing block would undo."""
@@ -117,16 +122,12 @@ class Rehearsal(Session):
         driver, claim, known = self._driver, self._claim, self._findings.recording
         spec = RunSpec(self._run_id, None, None, known.thread_id, known.tenant, "{}", None)
         live = setting_for(self, spec, driver, claim, self.budget, self._findings.deps)
-        self._setting = setting = _Setting(*(getattr(live, each.name) for each in fields(live)))
+        self._setting = _Setting(*(getattr(live, each.name) for each in fields(live)))
         try:
             if isinstance(driver, Loop):
                 return await self._converse(driver)
             assert isinstance(driver, WorkflowDriver)
-            execution = _Execution(self, setting, transcript.workflow_arguments(claim.entries[0])[1])
-            try:
-                return (await driver.output_of(execution, claim.entries))[0]
-            finally:
-                await execution.close()
+            return await self._execute(driver)
         finally:
             self._findings.is_reordered |= self.track.is_reordered
 
@@ -136,6 +137,27 @@ class Rehearsal(Session):
         except Exception as error:
             self._findings.has_agent_failed |= not isinstance(error, RecordEnds)
             raise
+
+    async def _execute(self, workflow: WorkflowDriver) -> Any:
+        found = self._claim.entries
+        execution = _Execution(self, self._setting, transcript.workflow_arguments(found[0])[1])
+        try:
+            return (await workflow.output_of(execution, found))[0]
+        except Exception as error:
+            run = self.track.run
+            if run and run.status == "cancelled" and self._is_as_recorded(error, run):
+                raise RecordEnds from error
+            raise
+        finally:
+            await execution.close()
+
+    def _is_as_recorded(self, error: BaseException, run: RecordedRun) -> bool:
+        """Of the error of a workflow that was cancelled. That may have followed a failure, or have ended a step."""
+        if isinstance(error, BaseExceptionGroup):
+            return all(self._is_as_recorded(inner, run) for inner in error.exceptions)
+        if isinstance(error, StepFailedError):
+            return error.outcome.observation != _NO_RECORDING.content and self.track.is_interrupted()
+        return self._findings.repeats_failure(error, run)
 
     def placed(self, entry: E) -> E:
         return cast(E, entry._replace(run_id=self._run_id, seq=next(self._positions)))
@@ -206,7 +228,7 @@ class Rehearsal(Session):
         reply, setting = self._replied(turn), self._setting
         calls = [self.placed(annotated(setting, call)) for call in turn.calls]
         remember_secrets(calls)
-        ended = []
+        ended: list[CallEntry | None] = []
         for call in calls:
             if not self.budget.take_calls(1):
                 self.budget.check_calls()
@@ -303,7 +325,8 @@ class _Execution(Execution):
     def __init__(self, rehearsal: Rehearsal, setting: Setting, secrets: Sequence[str]) -> None:
         super().__init__(setting, Steps(setting.tenure.run_id, [], is_nested=False), secrets)
         self._rehearsal = rehearsal
-        self._has_failure = any(each.call.category not in (None, "ok") for each in rehearsal.track.calls)
+        self._ahead = deque(rehearsal.track.calls)
+        self._failures = {each.call.end_seq for each in self._ahead if each.call.category not in (None, "ok")}
         self._turns: list[tuple[int, int, asyncio.Event, asyncio.Event]] = []
         self._usher: asyncio.Task[None] | None = None
 
@@ -313,12 +336,14 @@ class _Execution(Execution):
         self._note_placed(step)
         if call.is_engines:
             failure = track.steps.get(call.step)
+            if not failure and track.is_interrupted():
+                return Stuck(call.seq)
             rehearsal.is_undoing_unfinished = bool(failure and failure.call.undo == "block")
             return _ended(call, transcript.returned(None))
         assert step.tool
         recorded, form = rehearsal.find(step.tool, call)
         track.is_reordered &= not self._has_branches
-        if not (self._has_failure and self._has_branches and recorded and recorded.call.end_seq):
+        if not (self._failures and self._has_branches and recorded and recorded.call.end_seq):
             return await rehearsal.answer(step.tool, call, recorded, form) or Stuck(call.seq)
         heapq.heappush(self._turns, (recorded.call.end_seq, call.seq, turn := asyncio.Event(), over := asyncio.Event()))
         if not self._usher or self._usher.done():
@@ -334,9 +359,21 @@ class _Execution(Execution):
         """A failure may cancel other branches, which must by then be as far as they were in the recorded run."""
         while self._turns:
             await let_others_run()
+            if self._turns[0][0] in self._failures:
+                await self.let_branches_run(self._has_caught_up)
+                self._has_caught_up(gives_up=True)
             _, _, turn, over = heapq.heappop(self._turns)
             turn.set()
             await over.wait()
+
+    def _has_caught_up(self, gives_up: bool = False) -> bool:
+        """Whether the function has asked for each step that had begun before the next one to end did so."""
+        ahead, position = self._ahead, self._turns[0][0]
+        while ahead and ahead[0].call.seq < position:
+            if not (ahead[0].is_taken or gives_up):
+                return False
+            ahead.popleft()
+        return True
 
 
 def _ended(call: CallEntry, outcome: Outcome) -> CallEntry:

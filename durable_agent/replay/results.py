@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any, Literal
 
 from durable_agent import repeats
@@ -49,10 +50,14 @@ def _alterations(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterato
         old, new = _inside(name, old[name]), _inside(name, new[name])
         for part in old | new:
             yield from _alterations(part, old, new)
-    elif isinstance(was, str) and isinstance(now, str) and (shared := len(commonprefix([was, now]))) > 2 * _CONTEXT:
+    elif isinstance(was, str) and isinstance(now, str) and (shared := _shared_start(was, now)) > 2 * _CONTEXT:
         yield from _alterations(name, *({name: "…" + text[shared - _CONTEXT :]} for text in (was, now)))
     elif words := repeats.differences(*({name: args[name]} if name in args else {} for args in (old, new))):
         yield words
+
+
+def _shared_start(first: str, second: str) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
 
 
 def _inside(name: str, value: dict[str, Any] | list[Any]) -> dict[str, Any]:

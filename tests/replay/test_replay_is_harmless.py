@@ -7,11 +7,15 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from processes import in_child
 from replaying import LOOK, MAIL, REFUND, Shop, record, replay, said
 from sqlalchemy import Connection, create_engine, event, make_url
 
 from durable_agent import Journal, JournalError, PermanentError, StepFailedError, tool, workflow
+from durable_agent.integrations.otel import instrument, uninstrument
 from durable_agent.testing import call
 
 _NOBODY = 65534
@@ -146,6 +150,20 @@ def test_a_postgresql_role_that_may_only_select_is_enough(postgres, postgres_url
 
         agent = shop.agent(LOOK, REFUND, "done", instructions=look_at_locks)
         assert (said(replay(agent, url.set(username=role, password="reader"))), held) == ([], [0])
+
+
+@pytest.mark.only_on("sqlite")
+def test_only_the_requests_to_the_model_are_traced_and_they_are_marked(journal):
+    record(agent := Shop(idempotency="args").agent(REFUND, REFUND, "done"), journal)
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrument(tracer_provider=provider)
+    try:
+        replay(agent, journal)
+    finally:
+        uninstrument()
+    spans = [(span.name.split()[0], span.attributes["durable_agent.trial"]) for span in exporter.get_finished_spans()]
+    assert spans == [("chat", True)] * 3
 
 
 def test_a_missing_journal_is_not_created(tmp_path):

@@ -49,13 +49,13 @@ def test_differences_say_what_was_added_dropped_and_altered(journal):
     shop = Shop()
     record(shop.agent(call("refund", order="A", amount=40, password="hunter2"), MAIL, "done"), journal)
     altered = call("refund", order="A", amount=400, currency="USD", password="hunter3")
-    result = replay(shop.agent(altered, call("refund", order="B", amount=1), "ok"), journal)
+    result = replay(shop.agent(call("refund", order="B", amount=1), altered, "ok"), journal)
     assert said(result) == [
-        "altered refund: amount was 40 and is 400; a secret in password differs",
         'added refund: {"order": "B", "amount": 1}',
+        "altered refund: amount was 40 and is 400; a secret in password differs",
         'dropped mail: {"to": "ann"}',
     ]
-    assert (result.differences[0].changed, "hunter" in repr(result)) == (["amount", "password"], False)
+    assert (result.differences[1].changed, "hunter" in repr(result)) == (["amount", "password"], False)
 
 
 @quick

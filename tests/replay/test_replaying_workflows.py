@@ -6,7 +6,8 @@ from datetime import timedelta
 import pytest
 from replaying import REFUND, Shop, record, replay, said
 
-from durable_agent import PermanentError, RunConflictError, StepFailedError, run_tool, tool, workflow
+from durable_agent import PermanentError, RunCancelledError, RunConflictError, StepFailedError, run_tool, tool, workflow
+from durable_agent.testing import call
 
 quick = pytest.mark.only_on("sqlite")
 
@@ -124,6 +125,7 @@ def test_a_failure_finds_the_other_branches_as_far_as_they_were(journal, is_fail
     @workflow
     async def job(flow):
         async def mail_all():
+            await asyncio.sleep(0.05 * is_failure_slow)
             for n in range(3):
                 await flow.call(f"mail-{n}", mail, n=n)
 
@@ -171,3 +173,55 @@ def test_a_child_workflow_and_an_edited_step(journal):
     journal.resolve(question.id, "approve", args={"order": "A", "amount": 5})
     record(outer, journal)
     assert (said(result := replay(outer, journal)), result.output) == ([], {"order": "A", "amount": 5})
+
+
+@quick
+def test_a_workflow_that_was_cancelled_and_undone_ends_where_it_was_stopped(journal):
+    shop = Shop(undo=take_back)
+
+    @workflow
+    async def book(flow):
+        async with flow.undo_on_failure("trip"):
+            await flow.call("charge", shop.refund, order="A", amount=1)
+            await flow.wait_for("confirmed")
+        await flow.call("mail", shop.mail, to="ann")
+
+    record(book, journal)
+    journal.cancel("run", undo=True)
+    with pytest.raises(RunCancelledError):
+        record(book, journal)
+    assert said(replay(book, journal)) == []
+
+
+@quick
+def test_a_child_workflow_that_a_message_stopped_undoes_its_block_and_stops_again(journal):
+    shop = Shop(undo=take_back)
+
+    @workflow
+    async def book(flow):
+        async with flow.undo_on_failure("trip"):
+            await flow.call("charge", shop.refund, order="A", amount=1)
+            await flow.wait_for("confirmed")
+
+    record(agent := shop.agent(call("book"), "Stopped.", tools=[book.as_tool()]), journal)
+    journal.send("run", "Stop.")
+    record(agent, journal)
+    assert (said(result := replay(agent, journal)), result.output) == ([], "Stopped.")
+
+
+@quick
+def test_a_run_that_went_through_a_deploy_is_the_same_under_its_last_code(journal):
+    shop = Shop(idempotency="args")
+
+    def version(name, also):
+        @workflow
+        async def job(flow):
+            await flow.call(name, shop.refund, order="A", amount=1)
+            if also:
+                await flow.call("mail", tool(shop.mail.function, needs_approval=True), to="ann")
+
+        return job
+
+    record(version("old", also=True), journal)
+    record(new := version("new", also=False), journal)
+    assert (said(result := replay(new, journal)), result.recorded_status) == ([], "completed")

@@ -58,7 +58,7 @@ def replay(agent, journal, run_id="run", **keywords):
 
 
 def said(result):
-    assert (result.error, result.verdict) == (None, "changed" if result.differences else "same")
+    assert (result.error, result.verdict) == (None, "changed" if result.differences else "same"), str(result)
     return list(map(str, result.differences))
 
 
