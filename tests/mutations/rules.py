@@ -37,7 +37,7 @@ CONVERSATION_RULES = {
         "engine.calls.planning:_unseen", "list(known.values())", '[c for c in known.values() if c.why != "abandoned"]'
     ),
     "later-run": Edit("journal.queries.history:later_in_thread", "in found]", "in ()]"),
-    "args-asks-in-thread": Edit("tools.identity:identify", 'in ("ask", "reuse-in-run")', '== "ask"'),
+    "args-asks-in-thread": Edit("tools.identity:window_of", 'in ("ask", "reuse-in-run")', '== "ask"'),
     "keyed-duplicate-not-usable": Edit("transcript:duplicate", '"ok" if did_as_asked else "not-run"', '"ok"'),
     "other-thread-withheld": Edit("journal.transitions.family:share_a_thread", "one == other or", "True or"),
     "question-binds": Edit(
