@@ -17,8 +17,8 @@ from durable_agent.journal.queries.recordings import RecordedRun, Recording
 from durable_agent.keywords import ReplayKeywords
 from durable_agent.replay import differences, files
 from durable_agent.replay.matching import Record
-from durable_agent.replay.rehearsal import DepsMissing, Findings, RecordEnds, Rehearsal
 from durable_agent.replay.results import Replay
+from durable_agent.replay.trial import DepsMissing, Findings, RecordEnds, Trial
 from durable_agent.tools.given import as_json
 
 
@@ -55,11 +55,11 @@ async def replay_of(recording: Recording, driver: Driver, deps: Any) -> Replay:
         credentials.remember_deps(deps)
     findings, prompt = Findings(recording, record, deps), run.entries[0]
     assert prompt.kind == "prompt"
-    rehearsal = Rehearsal(findings, driver, record.tracks[run.run_id], prompt, (), None)
+    trial = Trial(findings, driver, record.tracks[run.run_id], prompt, (), None)
     output = error = None
     token = observing.in_replay.set(True)
     try:
-        output = await rehearsal.play()
+        output = await trial.play()
     except RecordEnds:
         pass
     except DepsMissing as missing:
@@ -82,7 +82,7 @@ async def replay_of(recording: Recording, driver: Driver, deps: Any) -> Replay:
         output,
         _recorded_output(run, driver),
         run.status,
-        rehearsal.budget.usage(),
+        trial.budget.usage(),
         transcript.total_usage(entry for each in recording.runs for entry in each.entries),
     )
 

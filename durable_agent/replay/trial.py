@@ -1,7 +1,7 @@
 """One run of a replay: the engine's own driver, with the record in place of the tools and the journal.
 
 An agent's loop and a workflow's execution reach the world in two ways: they hand over calls, and they write through
-their session. A `Rehearsal` answers the calls. It is also their session, which has no store, so it can write nothing.
+their session. A `Trial` answers the calls. It is also their session, which has no store, so it can write nothing.
 """
 
 import asyncio
@@ -95,7 +95,7 @@ class _Done(NamedTuple):
     recorded: Recorded | None
 
 
-class Rehearsal(Session):
+class Trial(Session):
     def __init__(
         self, findings: Findings, driver: Driver, track: Track, prompt: PromptEntry, path: Role, above: Budget | None
     ) -> None:
@@ -307,7 +307,7 @@ class Rehearsal(Session):
             track = Track(record, (*self.track.role, tool.name), None)
             self.track.stage += 1
         prompt, path, call = prompt._replace(run_id=run_id), (*self._path, tool.name), call._replace(child=run_id)
-        child = Rehearsal(self._findings, tool.delegation.driver, track, prompt, path, self.budget)
+        child = Trial(self._findings, tool.delegation.driver, track, prompt, path, self.budget)
         try:
             outcome = transcript.returned(encode(await child.play()))
         except RecordEnds:
@@ -322,34 +322,34 @@ class Rehearsal(Session):
 class _Execution(Execution):
     """A workflow's function runs as if for the first time, and no step is carried out."""
 
-    def __init__(self, rehearsal: Rehearsal, setting: Setting, secrets: Sequence[str]) -> None:
+    def __init__(self, trial: Trial, setting: Setting, secrets: Sequence[str]) -> None:
         super().__init__(setting, Steps(setting.tenure.run_id, [], is_nested=False), secrets)
-        self._rehearsal = rehearsal
-        self._ahead = deque(rehearsal.track.calls)
+        self._trial = trial
+        self._ahead = deque(trial.track.calls)
         self._failures = {each.call.end_seq for each in self._ahead if each.call.category not in (None, "ok")}
         self._turns: list[tuple[int, int, asyncio.Event, asyncio.Event]] = []
         self._usher: asyncio.Task[None] | None = None
 
     async def _carry_out(self, setting: Setting, step: Step) -> CallEntry | Stuck:
-        rehearsal, track = self._rehearsal, self._rehearsal.track
-        step.call = call = rehearsal.placed(step.call)
+        trial, track = self._trial, self._trial.track
+        step.call = call = trial.placed(step.call)
         self._note_placed(step)
         if call.is_engines:
             failure = track.steps.get(call.step)
             if not failure and track.is_interrupted():
                 return Stuck(call.seq)
-            rehearsal.is_undoing_unfinished = bool(failure and failure.call.undo == "block")
+            trial.is_undoing_unfinished = bool(failure and failure.call.undo == "block")
             return _ended(call, transcript.returned(None))
         assert step.tool
-        recorded, form = rehearsal.find(step.tool, call)
+        recorded, form = trial.find(step.tool, call)
         track.is_reordered &= not self._has_branches
         if not (self._failures and self._has_branches and recorded and recorded.call.end_seq):
-            return await rehearsal.answer(step.tool, call, recorded, form) or Stuck(call.seq)
+            return await trial.answer(step.tool, call, recorded, form) or Stuck(call.seq)
         heapq.heappush(self._turns, (recorded.call.end_seq, call.seq, turn := asyncio.Event(), over := asyncio.Event()))
         if not self._usher or self._usher.done():
             self._usher = asyncio.create_task(self._end_in_order())
         try:
-            ended = await rehearsal.answer(step.tool, call, recorded, form)
+            ended = await trial.answer(step.tool, call, recorded, form)
             await turn.wait()
         finally:
             over.set()
