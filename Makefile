@@ -28,7 +28,7 @@ test: $(VENV)/.group-test
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The tests of behaviour, on encrypted journals. Some of them: make test-encrypted BEHAVIOUR=tests/journal
-BEHAVIOUR ?= $(addprefix tests/,engine journal cli worker integrations inspector testing tools)
+BEHAVIOUR ?= $(addprefix tests/,engine journal cli worker integrations inspector replay testing tools)
 test-encrypted: $(VENV)/.group-test
 	$(BIN)/pytest $(PARALLEL) --encrypted $(BEHAVIOUR) $(ARGS)
 

@@ -112,6 +112,7 @@ def test_role_needs_no_right_beyond_a_schema_of_its_own(postgres, sql):
         journal.erase("run")
 
 
+@pytest.mark.plain_journal
 def test_migrations_produce_the_declared_schema(postgres, sql):
     def layout(name):
         columns = """SELECT table_name, column_name, data_type, is_nullable, column_default
@@ -149,6 +150,7 @@ def test_backup_is_a_sqlite_journal_that_blocks_repeats_and_keeps_doubts(postgre
     assert len(gateway.ledger) == 2
 
 
+@pytest.mark.plain_journal
 def test_erased_content_is_in_no_row_and_its_effect_is_not_repeated(postgres_url, every_row):
     gateway = Gateway()
     tools = [gateway.refund_tool(**BY_ORDER)]

@@ -147,7 +147,7 @@ def resume_every_state(events, folder):
     return endings
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def events(tmp_path_factory):
     return trace(tmp_path_factory.mktemp("traced").resolve())
 
