@@ -179,7 +179,7 @@ def _hide_receipts(store: Store, database: Database | None) -> int:
 
 @contextmanager
 def _unfinished(backend: Backend) -> Iterator[None]:
-    expected = (JournalError, SQLAlchemyError, *backend.driver_errors)
+    expected: tuple[type[Exception], ...] = (JournalError, SQLAlchemyError, *backend.driver_errors)
     try:
         yield
     except expected as error:
