@@ -11,10 +11,18 @@ from durable_agent.entries import Entry
 from durable_agent.errors import RunConflictError
 from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
-from durable_agent.journal.schema.rows import ENTRIES, Run
+from durable_agent.journal.schema import codec
+from durable_agent.journal.schema.rows import ENTRIES, RUNS, Run
 from durable_agent.journal.storage.db import Db
 
 _RECORDED = "e.kind IN ('prompt', 'model', 'tool', 'output', 'completed')"
+_WITH_RUN = codec.joined(
+    ENTRIES,
+    RUNS.only(
+        *("run_id", "status", "kind", "agent", "tenant", "thread_id", "thread_key", "root_run_id", "metadata"),
+        *("updated_at", "error", "had_deps", "undoing", "removed", "forked_from", "lineage"),
+    ),
+)
 _EARLIER = "r.thread_key = :key AND r.kind = 'agent' AND r.id < (SELECT id FROM runs WHERE run_id = :run_id)"
 
 
@@ -41,22 +49,22 @@ class Recording(NamedTuple):
 
 
 def recording(db: Db, run_id: str, tenant: Tenant) -> Recording:
-    run = lookups.run_row(db, run_id, tenant)
+    run, entries = _run_with_entries(db, run_id, tenant)
     _check_is_kept(run_id, run)
     if run.kind == "tool":
         raise RunConflictError(f"Run {run_id!r} is a single call, with no model or workflow to replay.")
-    members, found = [run], _entries(db, ":run_id", run_id)
-    if any(entry.kind == "tool" and entry.child for entry in found[run_id]):
+    members, found = [run], {run_id: entries}
+    if any(entry.kind == "tool" and entry.child for entry in entries):
         members = db.rows(lookups.LISTED_RUNS, f"FROM runs r WHERE run_id IN ({TREE}) ORDER BY id", run_id=run_id)
         for member in members:
             _check_is_kept(run_id, member)
-        found = _entries(db, TREE, run_id)
+        found = _entries_of_tree(db, run_id)
     root = lookups.run_row(db, run.root) if run.root_run_id else run
     home = lookups.run_row(db, str(root.lineage)) if root.forked_from else root  # A fork reads its original's thread.
-    asked_at = next((entry.started_at for entry in found[run_id] if entry.kind == "model"), None)
+    asked_at = next((entry.started_at for entry in entries if entry.kind == "model"), None)
     return Recording(
         [_recorded(member, found[member.run_id]) for member in members],
-        "workflow" in json.loads(found[run_id][0].data or "{}"),
+        "workflow" in json.loads(entries[0].data or "{}"),
         _thread_then(db, run_id, home, asked_at or run.updated_at) if home.thread_key and run.kind == "agent" else [],
         home.thread_id,
         run.tenant,
@@ -71,8 +79,18 @@ def _check_is_kept(run_id: str, run: Run) -> None:
         raise RunConflictError(f"Run {run_id!r} cannot be replayed: {what} has been {run.removed}.")
 
 
-def _entries(db: Db, runs: str, run_id: str) -> dict[str, list[Entry]]:
-    rest = f"FROM entries e WHERE e.run_id IN ({runs}) AND {_RECORDED} ORDER BY e.run_id, e.seq"
+def _run_with_entries(db: Db, run_id: str, tenant: Tenant) -> tuple[Run, list[Entry]]:
+    """In one query, since trips to a server are most of the time that a short replay takes besides its model."""
+    rest = f"""FROM entries e LEFT JOIN runs r ON r.run_id = :run_id AND e.seq = 1
+        WHERE e.run_id = :run_id AND {_RECORDED} ORDER BY e.seq"""
+    found = db.rows(_WITH_RUN, rest, run_id=run_id)
+    if found and found[0][0].seq == 1 and tenant in (..., found[0][1].tenant):
+        return found[0][1], [entry for entry, _ in found]
+    return lookups.run_row(db, run_id, tenant), []  # It is missing, another tenant's or removed.
+
+
+def _entries_of_tree(db: Db, run_id: str) -> dict[str, list[Entry]]:
+    rest = f"FROM entries e WHERE e.run_id IN ({TREE}) AND {_RECORDED} ORDER BY e.run_id, e.seq"
     return {member: list(own) for member, own in groupby(db.rows(ENTRIES, rest, run_id=run_id), attrgetter("run_id"))}
 
 
