@@ -331,7 +331,7 @@ def test_memory_does_not_follow_the_journals_size_and_progress_is_told(journal, 
     assert told == sorted(told) and (told[0], told[-1]) == ((0, done.rows), (done.rows, done.rows)) and len(told) > 10
 
 
-@pytest.mark.parametrize("given", [None, new_key()])
+@pytest.mark.parametrize("given", [None, new_key()], ids=["missing", "wrong"])
 def test_wrong_or_missing_old_key_changes_nothing(journal_url, given):
     with Journal(journal_url, key=OLD_KEY) as journal:
         run(journal)
