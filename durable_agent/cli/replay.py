@@ -80,7 +80,7 @@ def replay(
     if are_files:
         _replay_all([_Job(path, partial(_of_file, agents, path, given)) for path in names], concurrency, as_json)
         return
-    with Journal(str(location), create=False) as journal:
+    with files.suggested(names, "add --file"), Journal(str(location), create=False) as journal:
         if not as_json:
             say_period("Started", filters)
         keywords = {"journal": journal, "tenant": tenant, "deps": given}
@@ -108,7 +108,8 @@ async def _of_file(agents: "list[Runnable[Any]]", path: str, deps: object) -> Re
 
 
 async def _of_id(agents: "list[Runnable[Any]]", run_id: str, keywords: dict[str, Any]) -> Replay:
-    run = await asyncio.to_thread(keywords["journal"].run, run_id, tenant=keywords["tenant"])
+    with files.suggested([run_id], "add --file"):
+        run = await asyncio.to_thread(keywords["journal"].run, run_id, tenant=keywords["tenant"])
     return await _chosen(agents, run.agent).replay(run_id=run_id, **keywords)
 
 

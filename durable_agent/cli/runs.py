@@ -1,8 +1,10 @@
 """Commands that read runs."""
 
+import errno
 import json
 import os
 import time
+from contextlib import suppress
 from typing import Any, get_args
 
 import click
@@ -29,6 +31,11 @@ from durable_agent.text import to_json
 from durable_agent.wording import ago, cost, moment, tokens
 
 _POLL_SECONDS = 0.3
+_REMEDIES: dict[int | None, str] = {
+    errno.EEXIST: "Name a new file, or remove that one.",
+    errno.ENOTDIR: "A part of that path is a file, so name another folder.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+}
 
 run_filters = filter_options(
     tool="Runs that called this tool.",
@@ -126,13 +133,24 @@ def export(journal: Journal, run_id: str, output: str | None, tenant: Tenant, as
     if output in (None, "-"):
         click.echo(text)
         return
+    path = _write_new(output, text)
+    say(as_json_text({"path": path}) if as_json else f"Wrote {path}.")
+
+
+def _write_new(output: str, text: str) -> str:
+    """Makes any folder that is missing, and returns the file's whole path."""
     path = os.path.abspath(os.path.expanduser(output))
+    if os.path.isdir(path) or not os.path.basename(output):
+        raise InvalidInputError(f"--output names the folder {path}. Name a new file in it.")
     try:
+        with suppress(FileExistsError):  # A file is in the folder's place, which `open` reports more clearly.
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             print(text, file=file)
     except OSError as error:
-        raise InvalidInputError(f"--output cannot write {path}: {error.strerror}. Name a new file.") from error
-    say(as_json_text({"path": path}) if as_json else f"Wrote {path}.")
+        remedy = _REMEDIES.get(error.errno, "Name a place where you can write.")
+        raise InvalidInputError(f"--output cannot write {path}: {error.strerror}. {remedy}") from error
+    return path
 
 
 def _record(journal: Journal, run: RunInfo) -> dict[str, object]:

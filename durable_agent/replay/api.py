@@ -26,7 +26,9 @@ async def replay(driver: Driver, keywords: ReplayKeywords) -> Replay:
     if unknown := keywords.keys() - ReplayKeywords.__annotations__.keys():
         known = ", ".join(ReplayKeywords.__annotations__)
         raise InvalidInputError(f"A replay has no keyword {min(unknown)!r}. Its keywords are: {known}.")
-    return await replay_of(await asyncio.to_thread(_load, keywords), driver, keywords.get("deps"))
+    with files.suggested([keywords.get("run_id", "")], "pass it as file, with no run_id or journal"):
+        recording = await asyncio.to_thread(_load, keywords)
+    return await replay_of(recording, driver, keywords.get("deps"))
 
 
 def _load(keywords: ReplayKeywords) -> Recording:

@@ -41,7 +41,8 @@ def between(record: Record, new: list[NewEffect], dropped: list[Recorded], has_f
             found.append(Difference("added", call.tool, _shown(call), None, [], _named(effect.path), _step(call)))
     for recorded in unmatched if has_finished else ():
         call = recorded.call
-        found.append(Difference("dropped", call.tool, None, _shown(call), [], _named(recorded.role), _step(call)))
+        where, edited = (_named(recorded.role), _step(call)), _edited(call, json.loads(call.secrets or "[]"))
+        found.append(Difference("dropped", call.tool, None, _shown(call), [], *where, edited))
     return found
 
 
@@ -80,7 +81,7 @@ def _unasked(record: Record) -> Iterator[Recorded]:
 def _altered(record: Record, effect: NewEffect, then: CallEntry) -> Difference:
     """What is secret in either call is hidden in both."""
     now, tool = effect.call, effect.tool
-    secrets = (now.secrets, then.secrets, tool.secrecy.declared(then.as_proposed))
+    secrets = (now.secrets, then.secrets, *map(tool.secrecy.declared, (then.as_proposed, then.args)))
     paths = [path for each in secrets for path in json.loads(each or "[]")]
     old_defaults = record.old_defaults(tool, then)
     meant = record.meaning(tool, now.args)
@@ -91,7 +92,17 @@ def _altered(record: Record, effect: NewEffect, then: CallEntry) -> Difference:
     sent = (shown_old, shown_new) if record.hides_secrets else (old, new)
     received = record.meaning(tool, to_json(old)).values, meant.values
     changed = [name for name in old | new if _differs(name, *sent) and _differs(name, *received)]
-    return Difference("altered", now.tool, shown_new, shown_old, changed, _named(effect.path), _step(now))
+    where = _named(effect.path), _step(now)
+    return Difference("altered", now.tool, shown_new, shown_old, changed, *where, _edited(then, paths, old_defaults))
+
+
+def _edited(call: CallEntry, secrets: list[Any], defaults: Json | None = None) -> dict[str, Any] | None:
+    if not call.proposed:
+        return None
+    args = transcript.arguments_of(call.args)
+    args |= {name: value for name, value in (defaults or {}).items() if name not in args}
+    shown: dict[str, Any] = credentials.hide(args, secrets)[0]
+    return shown
 
 
 def _differs(name: str, old: Json, new: Json) -> bool:

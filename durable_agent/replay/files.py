@@ -3,14 +3,15 @@
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from durable_agent import credentials, transcript
 from durable_agent.checks import require
 from durable_agent.entries import CallEntry, Entry, NoteEntry, PromptEntry, ReplyEntry
-from durable_agent.errors import InvalidInputError, RunConflictError
+from durable_agent.errors import InvalidInputError, JournalError, RunConflictError, RunNotFoundError
 from durable_agent.journal.api import Journal, store_of
 from durable_agent.journal.queries import details, recordings
 from durable_agent.journal.queries.recordings import RecordedRun, Recording
@@ -46,6 +47,11 @@ def read(path: str | os.PathLike[str]) -> Recording:
     require(isinstance(path, str | os.PathLike), "file", "the path of a file from `durable-agent export`", path)
     try:
         export = json.loads(Path(path).expanduser().read_bytes())  # Given bytes, it reads UTF-16 and a BOM too.
+    except FileNotFoundError as error:
+        raise InvalidInputError(
+            f"The file {path} cannot be read: {error.strerror}. Check the path, or if it is the id of a run, "
+            "leave out --file (in Python, pass run_id and journal)."
+        ) from None
     except OSError as error:
         raise InvalidInputError(f"The file {path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -66,6 +72,17 @@ def read(path: str | os.PathLike[str]) -> Recording:
         raise InvalidInputError(
             f"The recording in {path} has been damaged: a part is missing or wrong. {_AGAIN}"
         ) from None
+
+
+@contextmanager
+def suggested(names: Sequence[str], remedy: str) -> Iterator[None]:
+    """If a run or its journal is not found, and the run's name is that of a file, the error says how to replay that."""
+    try:
+        yield
+    except (RunNotFoundError, JournalError) as error:
+        if path := next((name for name in names if os.path.isfile(os.path.expanduser(name))), None):
+            error.args = (f"{error} {path} is a file. To replay a file from export, {remedy}.",)
+        raise
 
 
 def _recording(section: dict[str, Any]) -> Recording:

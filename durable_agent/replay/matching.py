@@ -149,6 +149,13 @@ class Track:
         if run:
             self._read(run)
         self._children = deque(recorded for recorded in self.calls if recorded.call.child)
+        self._open = [each for each in self.calls if is_open(each.call) and not (each.call.step or each.call.child)]
+        """The calls at which an agent's record ends."""
+        self._unasked = {each.call.tool: deque[Recorded]() for each in self._open}
+        """For their tools, the recorded calls that no altered call has stood in for."""
+        for recorded in self.calls:
+            if recorded.call.tool in self._unasked:
+                self._unasked[recorded.call.tool].append(recorded)
 
     def _read(self, run: RecordedRun) -> None:
         stage, overtaken = 0, list[CallEntry]()
@@ -184,7 +191,31 @@ class Track:
     def is_interrupted(self) -> bool:
         """Whether the replay has got as far as the recorded run had when it was next interrupted."""
         ahead = self.interruptions[0] if self.interruptions else None
-        return bool(ahead and (self._is_overtaken or (self.replies >= ahead.replies and self.stage >= ahead.stage)))
+        if not ahead or self._is_overtaken:
+            return bool(ahead)
+        is_as_far = self.replies >= ahead.replies and self.stage >= ahead.stage
+        return is_as_far and (bool(ahead.messages) or not self._awaits_effect())
+
+    def _awaits_effect(self) -> bool:
+        """A replay that stopped short of the record's last side effect would report it as dropped."""
+        tools = self._record.tools
+        return any(not each.is_taken and each.was_effect(tools.get((self.role, each.call.tool))) for each in self._open)
+
+    def ends_at(self, tool: AnyTool, call: CallEntry) -> bool:
+        """Whether this call, which has no equal in the record, stands in for one that has no outcome there."""
+        if call.step:
+            named = self.step_like(call)
+            return bool(named and is_open(named.call))
+        left = self._unasked.get(call.tool)
+        if not left or (not tool.options.side_effect and self._awaits_effect()):
+            return False
+        while left and left[0].is_taken:
+            left.popleft()
+        free = (each for each in islice(left, MOST_COMPARED) if not each.is_taken)
+        if not (closest := max(free, key=partial(likeness, call), default=None)):
+            return False
+        left.remove(closest)
+        return is_open(closest.call)
 
     def take_messages(self) -> list[PromptEntry]:
         self._is_overtaken = False

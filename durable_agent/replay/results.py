@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from durable_agent import repeats
 from durable_agent.records import Usage
-from durable_agent.text import named, plural, printable, shorten
+from durable_agent.text import named, plural, printable, shorten, to_json
 
 _CONTEXT = 30
 """The characters that are shown before the first change in a long text."""
@@ -31,6 +31,8 @@ class Difference:
     sub_agent: str | None
     """The sub-agents or child workflows that lead to the call, as in "billing/refunds"."""
     step: str | None
+    edited_args: dict[str, Any] | None = None
+    """What a person put in the place of `recorded_args`, without secrets. None if nobody edited the call."""
 
     def __str__(self) -> str:
         if self.args is not None and self.recorded_args is not None:
@@ -38,22 +40,38 @@ class Difference:
             what = "; ".join(words or f"a secret in {name} differs" for name, words in said.items())
         else:
             what = shorten(json.dumps(self.args or self.recorded_args or {}, ensure_ascii=False), 500)
+        if self.edited_args is not None:
+            what += f" (a person had edited the recorded call: {_edits(self.recorded_args or {}, self.edited_args)})"
         where = f" in {self.sub_agent}" if self.sub_agent else ""
         return printable(f"{self.kind} {named(self.tool, self.step)}{where}: {what}").replace("\n", "\\n")
 
 
+def _edits(proposed: dict[str, Any], edited: dict[str, Any]) -> str:
+    words = []
+    for name in proposed | edited:
+        for part, _, new in _changes(name, proposed, edited):
+            words.append(f"{part} to {shorten(to_json(new[part]), 200)}" if new else f"{part} left out")
+    return ", ".join(words) or "no argument that can be shown differs"
+
+
 def _alterations(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    return (repeats.differences(was, now) for _, was, now in _changes(name, old, new))
+
+
+def _changes(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, repeats.Json, repeats.Json]]:
     """Only the parts that differ, since a long value is shortened and its change could be in what is cut."""
     was, now = old.get(name), new.get(name)
     are_lists = isinstance(was, list) and isinstance(now, list) and len(was) == len(now)
     if are_lists or (isinstance(was, dict) and isinstance(now, dict)):
         old, new = _inside(name, old[name]), _inside(name, new[name])
         for part in old | new:
-            yield from _alterations(part, old, new)
+            yield from _changes(part, old, new)
     elif isinstance(was, str) and isinstance(now, str) and (shared := _shared_start(was, now)) > 2 * _CONTEXT:
-        yield from _alterations(name, *({name: "…" + text[shared - _CONTEXT :]} for text in (was, now)))
-    elif words := repeats.differences(*({name: args[name]} if name in args else {} for args in (old, new))):
-        yield words
+        yield from _changes(name, *({name: "…" + text[shared - _CONTEXT :]} for text in (was, now)))
+    else:
+        old, new = ({name: args[name]} if name in args else {} for args in (old, new))
+        if repeats.differences(old, new):
+            yield name, old, new
 
 
 def _shared_start(first: str, second: str) -> int:

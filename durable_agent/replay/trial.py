@@ -254,6 +254,10 @@ class Trial(Session):
 
     async def answer(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None, form: str) -> CallEntry | None:
         """The call with its outcome. None if the record ends at it."""
+        if not recorded and not tool.delegation and self.track.ends_at(tool, call):
+            if tool.options.side_effect:
+                self._effect(tool, call, None, form)  # It is still compared.
+            return None
         if not recorded and call.step and self.track.is_interrupted():
             return None
         if tool.delegation and (not recorded or recorded.call.child):

@@ -11,7 +11,16 @@ import pytest
 from click.testing import CliRunner
 from replaying import LOOK, MAIL, REFUND, Shop, record, said, told
 
-from durable_agent import Agent, InvalidInputError, ModelError, Reply, RunConflictError, Usage, workflow
+from durable_agent import (
+    Agent,
+    InvalidInputError,
+    ModelError,
+    Reply,
+    RunConflictError,
+    RunNotFoundError,
+    Usage,
+    workflow,
+)
 from durable_agent.cli import main
 from durable_agent.testing import ScriptedModel, call
 
@@ -179,3 +188,46 @@ def test_a_wrong_file_is_refused_with_the_reason(journal, cli, exported):
     journal.erase(run_id="run")
     with pytest.raises(RunConflictError, match="erased"):
         agent.replay_sync(file=exported())
+
+
+@quick
+def test_an_edit_is_reported_without_its_secret(journal, exported):
+    shop = Shop(needs_approval=True)
+    then = shop.agent(call("refund", order="A", amount=500), "done")
+    journal.resolve(record(then, journal)[0].id, "approve", args={"order": "A", "amount": 250, "password": "hunter2"})
+    record(then, journal)
+    for now in (shop.agent(call("refund", order="A", amount=250), "ok"), shop.agent("ok")):
+        for result in (now.replay_sync(run_id="run", journal=journal), now.replay_sync(file=exported())):
+            assert "a person had edited the recorded call: amount to 250" in str(result)
+            assert "hunter2" not in f"{result} {result!r}"
+
+
+@quick
+def test_export_makes_the_folder_and_says_why_it_cannot_write(journal, cli, tmp_path):
+    record(agent := Shop().agent(REFUND, "done"), journal)
+    path = tmp_path / "tests/runs/x.json"
+    assert cli("export", "run", "-o", path).exit_code == 0
+    wrong = {
+        path: "remove that one",
+        path / "y.json": "is a file",
+        path / "deeper/y.json": "is a file",
+        path.parent: "names the folder",
+        f"{tmp_path}/new/": "names the folder",
+    }
+    for output, reason in wrong.items():
+        result = cli("export", "run", "-o", output)
+        assert (result.exit_code, reason in result.output) == (2, True)
+    assert said(agent.replay_sync(file=path)) == []
+
+
+@quick
+def test_a_file_taken_for_a_run_or_a_run_for_a_file_gets_the_remedy(journal, cli, exported, tmp_path, monkeypatch):
+    record(agent := Shop().agent(REFUND, "done"), journal)
+    monkeypatch.chdir(tmp_path)
+    name = exported().name
+    for where in ([], ["--journal", "missing.db"]):
+        assert "add --file" in cli("replay", name, *where, app=agent).output
+    assert "--file" not in cli("replay", "typo", app=agent).output
+    assert "leave out --file" in cli("replay", "--file", "run", app=agent).output
+    with pytest.raises(RunNotFoundError, match="pass it as file"):
+        agent.replay_sync(run_id=name, journal=journal)

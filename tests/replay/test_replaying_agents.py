@@ -169,7 +169,11 @@ def test_a_persons_answer_is_replayed_for_the_call_as_it_was_proposed(journal, a
     journal.resolve(question.id, **answer)
     record(then, journal)
     assert (said(replay(now := shop.agent(REFUND, "ok"), journal)), told(now)) == ([], told(then))
-    assert said(replay(shop.agent("ok"), journal)) == ['dropped refund: {"order": "A", "amount": 40}']
+    edit = " (a person had edited the recorded call: amount to 5)" * ("args" in answer)
+    assert said(replay(shop.agent("ok"), journal)) == ['dropped refund: {"order": "A", "amount": 40}' + edit]
+    as_edited = replay(shop.agent(call("refund", order="A", amount=5), "ok"), journal)
+    assert said(as_edited) == ["altered refund: amount was 40 and is 5" + edit]
+    assert as_edited.differences[0].edited_args == answer.get("args")
 
 
 @quick
@@ -234,6 +238,52 @@ def test_a_replay_ends_where_an_unfinished_record_does(journal, is_cancelled):
         journal.cancel("run")
     result = replay(agent, journal)
     assert (said(result), result.output, "may end early" in str(result)) == ([], None, True)
+
+
+@quick
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_replay_ends_at_the_open_call_however_it_gets_there(journal, is_cancelled):
+    shop, more = Shop(needs_approval=True), call("refund", order="A", amount=80)
+    record(shop.agent(LOOK, REFUND, MAIL, "done"), journal)
+    if is_cancelled:
+        journal.cancel("run")
+    for reads in ([], [LOOK], [LOOK] * 3):
+        assert said(replay(shop.agent(*reads, REFUND, MAIL, "ok"), journal)) == []
+        result = replay(shop.agent(*reads, more, MAIL, "ok"), journal)
+        assert (said(result), result.output) == (["altered refund: amount was 40 and is 80"], None)
+    assert [each.kind for each in replay(shop.agent(MAIL, "ok"), journal).differences] == ["added", "dropped"]
+
+
+@quick
+def test_altering_an_earlier_call_of_the_open_calls_tool_does_not_end_the_replay(journal):
+    shop = Shop(needs_approval=True)
+
+    def paying(amount):
+        return shop.agent(*(call("refund", order=order, amount=amount) for order in "AB"), MAIL, "done")
+
+    journal.resolve(record(paying(1), journal)[0].id, "approve")
+    record(paying(1), journal)
+    assert said(replay(paying(2), journal)) == ["altered refund: amount was 1 and is 2"] * 2
+
+
+@quick
+def test_a_replay_ends_at_an_open_question_that_is_reworded(journal):
+    def asking(question):
+        return Shop().agent(call("ask_user", question=question), MAIL, "done", tools=[ask_user, Shop().mail])
+
+    record(asking("Why?"), journal)
+    result = replay(asking("What for?"), journal)
+    assert (said(result), result.output) == ([], None)
+
+
+@quick
+def test_a_replay_ends_at_the_altered_open_call_of_a_sub_agent(journal):
+    def billing(amount):
+        child = call("refund", order="A", amount=amount), MAIL, "paid"
+        return boss(Shop(needs_approval=True), call("billing", prompt="Go."), "done", child=child)
+
+    record(billing(40), journal)
+    assert said(replay(billing(80), journal)) == ["altered refund in billing: amount was 40 and is 80"]
 
 
 @quick

@@ -225,3 +225,22 @@ def test_a_run_that_went_through_a_deploy_is_the_same_under_its_last_code(journa
     record(version("old", also=True), journal)
     record(new := version("new", also=False), journal)
     assert (said(result := replay(new, journal)), result.recorded_status) == ([], "completed")
+
+
+@quick
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_replay_ends_at_an_open_step_that_is_altered(journal, is_cancelled):
+    shop = Shop(needs_approval=True)
+
+    def refunding(amount):
+        @workflow
+        async def job(flow):
+            await flow.call("pay", shop.refund, order="A", amount=amount)
+            await flow.call("tell", shop.mail, to="ann")
+
+        return job
+
+    record(refunding(1), journal)
+    if is_cancelled:
+        journal.cancel("run")
+    assert said(replay(refunding(2), journal)) == ["altered step 'pay': refund: amount was 1 and is 2"]
