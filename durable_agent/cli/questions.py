@@ -102,6 +102,8 @@ def _print_call(journal: Journal, question: Question, root: RunInfo, prompt: str
 
 def _later_in_thread(journal: Journal, root: RunInfo) -> list[RunInfo]:
     """What the user has written since, such as "Stop, wrong dates", queues behind the run that asks."""
+    while root.forked_from:  # A fork is in no thread, and its user writes in the original's.
+        root = journal.run(root.forked_from)
     if root.thread_id is None:
         return []
     newest = journal.runs(

@@ -117,9 +117,17 @@ class Card:
         return self._prompt(self.root) if self.root.kind == "agent" else ""
 
     @cached_property
+    def home(self) -> RunInfo:
+        """The run in whose thread the user writes. For a fork, which is in no thread, that is the original."""
+        run = self.root
+        while run.forked_from:
+            run = self._source.root(run.forked_from)
+        return run
+
+    @cached_property
     def later(self) -> list[Said]:
         """What the user has said since the prompt, oldest first. It may take back what the prompt asked for."""
-        if self.root.kind != "agent" and not self.root.thread_id:
+        if self.root.kind != "agent" and not self.home.thread_id:
             return []
         runs = self._later_runs[:_LATER_RUNS]
         said = [Said(run.run_id, run.created_at, self._prompt(run)) for run in runs]
@@ -150,7 +158,7 @@ class Card:
     @cached_property
     def _later_runs(self) -> list[RunInfo]:
         """Newest first, and one more than is shown."""
-        root = self.root
+        root = self.home
         if not root.thread_id:
             return []
         found = self._source.newest_runs(thread_id=root.thread_id, tenant=root.tenant)

@@ -86,6 +86,8 @@ class _Telemetry:
         labels = _run_labels(agent, is_workflow) | _model(model)
         details = {
             "durable_agent.resumed": setting.tenure.epoch > 1,
+            "durable_agent.forked_from.run_id": claim.forked_from,
+            "durable_agent.forked_from.seq": claim.forked_at or None,
             "durable_agent.replayed_steps": sum(
                 entry.kind == "model" or bool(entry.kind == "tool" and entry.step and entry.category)
                 for entry in claim.entries

@@ -43,15 +43,23 @@ class Ledger:
     attempts: dict = field(default_factory=dict)
     posted: list = field(default_factory=list)
     inherited: dict = field(default_factory=lambda: defaultdict(set))
+    earlier: dict = field(default_factory=lambda: defaultdict(list))
+    """For each fork, the turns before its original."""
     allowed: dict = field(default_factory=lambda: defaultdict(int))
     """For each run, when the latest question was asked that a person answered by letting a call run."""
+    turns: list = field(default_factory=lambda: ["run-0"])
+    """The runs of the thread. They trust each other, and an approval in one of them serves all."""
+
+    def party(self, run_id):
+        return "thread" if run_id in self.turns else run_id
 
     def post(self, made):
         def is_accepted(one, other):
-            return other in self.inherited[one[0]] or self.allowed[one[0]] >= self.attempts[other]
+            is_shown = other in self.inherited[one[0]] or other[0] in self.earlier[one[0]]
+            return is_shown or self.allowed[self.party(one[0])] >= self.attempts[other]
 
         for earlier in self.posted:
-            is_other_runs = earlier[0] != made[0]
+            is_other_runs = self.party(earlier[0]) != self.party(made[0])
             if earlier == made or (is_other_runs and not (is_accepted(made, earlier) or is_accepted(earlier, made))):
                 self.faults.append(f"doubled: {made} after {earlier}")
         self.posted.append(made)
@@ -115,8 +123,16 @@ class Forking(JournalMachine):
         steps = sum(entry.kind == "model" and entry.seq <= seq for entry in timeline)
         known = self.ledger.inherited[source] | {made for made in self.ledger.attempts if made[0] == source}
         self.ledger.inherited[name] = {made for made in known if made[1] < steps}
+        before = self.ledger.turns[: self.ledger.turns.index(source)] if source in self.ledger.turns else []
+        self.ledger.earlier[name] = before or self.ledger.earlier[source]
         self.runs.append(name)
         self.execute(name, plan, mishap)
+
+    @rule(**turns)
+    def write_again(self, plan, mishap):
+        self.runs.append(name := f"run-{len(self.runs)}")
+        self.ledger.turns.append(name)
+        self.execute(name, plan, mishap, prompt="Pay.", thread_id="chat")
 
     @rule(pick=picks, **turns)
     def resume(self, pick, plan, mishap):
@@ -135,7 +151,8 @@ class Forking(JournalMachine):
             ways = ["done", "abandon"] if has_happened else ["retry", "skip", "abandon"]
         self.journal.resolve(question.id, decision := ways[way % len(ways)])
         if decision == "approve":
-            self.ledger.allowed[root] = max(self.ledger.allowed[root], self.asked_at[question.id])
+            party = self.ledger.party(root)
+            self.ledger.allowed[party] = max(self.ledger.allowed[party], self.asked_at[question.id])
         self.execute(root, plan, mishap)
 
     @invariant()

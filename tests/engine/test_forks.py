@@ -13,6 +13,7 @@ from world import BY_ORDER, REFUND, Gate, Gateway, Listener, asked, blocked, cat
 from durable_agent import (
     Agent,
     ApprovalRequiredError,
+    DecisionError,
     InvalidInputError,
     PermanentError,
     Reply,
@@ -267,16 +268,110 @@ def test_fork_reads_the_thread_as_its_original_did_and_the_thread_never_reads_th
     assert "forked" not in later.heard("assistant")
 
 
-@pytest.mark.parametrize("is_fork_first", [False, True])
-def test_fork_and_a_later_run_of_the_thread_do_not_reword_each_other(journal, is_fork_first):
+def turn(run_id):
+    return {"run_id": run_id, "thread_id": "chat"}
+
+
+def run_or_fork(journal, name):
+    """The settings that start it. "fork" is of the thread's first run, and "second" of its second."""
+    if source := {"fork": "run", "second": "next"}.get(name):
+        journal.fork(source, 1, name)
+    return {"run_id": name, "prompt": None} if source else turn(name)
+
+
+@pytest.mark.parametrize("is_forked_early", [False, True])
+@pytest.mark.parametrize("names", ["fork later", "later fork", "fork second", "second fork", "later second"])
+def test_fork_and_the_rest_of_the_thread_ask_because_of_each_other(journal, names, is_forked_early):
+    gateway, (first, second) = Gateway(), names.split()
+    tools = [gateway.refund_tool()]
+    for name in ("run", "next"):
+        run(journal, tools, **turn(name))
+    if is_forked_early:
+        run_or_fork(journal, second)
+    run(journal, tools, LESS, **run_or_fork(journal, first))
+    question = asked(journal, tools, REFUND, **run_or_fork(journal, second))
+    assert (f"call 3 of run {first!r}" in question.detail, gateway.total) == (True, 70)
+    journal.resolve(question.id, "approve")
+    run(journal, tools, REFUND, **run_or_fork(journal, second))
+    assert gateway.total == 150
+
+
+def test_one_approval_serves_the_thread_and_a_fork_trusts_earlier_turns(journal):
     gateway = Gateway()
     tools = [gateway.refund_tool()]
-    run(journal, tools, thread_id="chat")
-    journal.fork("run", 1, "fork")
-    first, second = [{"run_id": "later", "thread_id": "chat"}, FORK][:: -1 if is_fork_first else 1]
-    run(journal, tools, call("refund", order_id="A", amount=80, note="It broke"), **first)
-    asked(journal, tools, call("refund", order_id="A", amount=80, note="It was broken"), **second)
-    assert gateway.total == 80
+    run(journal, tools, OTHER, **turn("before"))
+    run(journal, tools, **turn("run"))
+    run(journal, tools, LESS, **run_or_fork(journal, "fork"))
+    journal.resolve(asked(journal, tools, REFUND, **turn("later")).id, "approve")
+    run(journal, tools, REFUND, **turn("later"))
+    run(journal, tools, call("refund", order_id="C", amount=1), **turn("last"))
+    assert gateway.total == 156
+
+
+@pytest.mark.parametrize("is_delegated", [False, True])
+def test_later_run_that_was_running_before_the_fork_was_made_asks(journal, is_delegated):
+    gateway, gate = Gateway(), Gate()
+    refund = gateway.refund_tool()
+
+    @tool(side_effect=False)
+    def wait() -> None:
+        gate()
+
+    tools, script = [wait, refund], [call("wait"), REFUND]
+    if is_delegated:
+        clerk = Agent(name="clerk", model=ScriptedModel([*script, "done"]), tools=tools)
+        tools, script = [clerk.as_tool()], [call("clerk", prompt="Refund.")]
+    run(journal, **turn("run"))
+    with held_at(gate, journal, tools, *script, **turn("later")) as later:
+        run(journal, [refund], LESS, **run_or_fork(journal, "fork"))
+    assert "run 'fork'" in later.exception().pending[0].detail
+    assert gateway.total == 70
+
+
+@pytest.mark.parametrize("when", ["unread", "read later", "sent later", "shared"])
+def test_forks_read_each_message_of_the_original_once(journal, when):
+    gateway = Gateway()
+    tools, point = [look, gateway.refund_tool()], 1
+    asked(journal, [gateway.refund_tool(needs_approval=True)], REFUND)
+    if when != "sent later":
+        journal.send("run", "Stop.")
+    if when in ("read later", "shared"):
+        run(journal, tools, REFUND)
+    if when == "shared":
+        point = max(entry.seq for entry in journal.timeline("run") if entry.kind == "prompt")
+    journal.fork("run", point, "fork")
+    journal.fork("fork", 1, "second")
+    if when == "sent later":
+        journal.send("run", "Stop.")
+    for settings in (FORK, SECOND):
+        model = Listener(lambda request: "done" if request.step or "Stop." in str(request.messages) else REFUND)
+        run(journal, tools, model=model, **settings)
+        assert (str(model.requests[-1].messages).count("Stop."), gateway.total) == (1, 0)
+
+
+def test_answer_to_a_forks_question_is_refused_once_the_user_has_written_in_the_thread(journal):
+    tools = [Gateway().refund_tool(needs_approval=True)]
+    run(journal, **turn("run"))
+    question = asked(journal, tools, REFUND, **run_or_fork(journal, "fork"))
+    run(journal, prompt="Stop.", **turn("later"))
+    assert (question.later_messages, journal.pending()[0].later_messages) == (0, 1)
+    with pytest.raises(DecisionError, match="has written again"):
+        journal.resolve(question.id, "approve", version=question.version)
+
+
+def test_forks_question_says_who_denied_the_call_in_the_original(journal):
+    tools = [Gateway().refund_tool(needs_approval=True)]
+    journal.resolve(asked(journal, tools, REFUND).id, "deny", message="fraud", by="risk")
+    for name in ("fork", "second"):
+        journal.fork("run", 1, name)
+    assert "denied as call 3 of run 'run' by 'risk', saying 'fraud'" in asked(journal, tools, REFUND, **FORK).detail
+    assert "denied" not in asked(journal, tools, OTHER, **SECOND).detail
+
+
+def test_resuming_a_fork_in_a_thread_says_that_it_is_in_none(journal):
+    refunded_and_forked(journal)
+    with pytest.raises(RunConflictError, match=r"a fork is in no thread.*leave the thread_id out"):
+        run(journal, thread_id="chat", **FORK)
 
 
 def test_result_of_a_fork_is_not_shown_to_a_run_outside_its_originals_thread(journal):

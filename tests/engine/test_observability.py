@@ -209,6 +209,15 @@ def test_chat_span_names_a_model_given_as_a_string(journal, telemetry, monkeypat
     assert (span.kind, span.attributes["gen_ai.provider.name"]) == (trace.SpanKind.CLIENT, "openai")
 
 
+def test_span_of_a_fork_names_its_source(journal, telemetry):
+    paying(works).run_sync(run_id="r", prompt="Pay.", journal=journal)
+    journal.fork("r", 3, "fork")
+    paying(works).run_sync(run_id="fork", journal=journal)
+    spans = [span.attributes for span in telemetry.spans("invoke_agent cashier")]
+    sources = [[span.get(f"durable_agent.forked_from.{part}") for part in ("run_id", "seq")] for span in spans]
+    assert sources == [[None, None], ["r", 3]]
+
+
 def test_runs_of_a_worker_are_traced(journal, telemetry):
     async def main():
         async with Worker(journal, [paying(works)]) as worker:

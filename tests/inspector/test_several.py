@@ -4,7 +4,7 @@ import re
 
 import pytest
 from inspecting import OWN_PAGE, approval, mounted, reword, sqlite
-from world import REFUND, Gateway, blocked, run
+from world import REFUND, Gateway, asked, blocked, run
 
 from durable_agent import RunPausedError, TransientError, ask_user
 from durable_agent.inspector import User
@@ -121,6 +121,15 @@ def test_question_that_is_too_long_to_list_is_left_out(journal):
     short, long = refund_of(journal, "A"), approval(journal, call("refund", order_id="x" * 6000, amount=1))
     listed = mounted(journal).get("several?all=1").text
     assert f'name="q{short.id}"' in listed and f'name="q{long.id}"' not in listed and "too long" in listed
+
+
+def test_card_of_a_fork_shows_what_the_user_has_written_in_the_originals_thread(journal):
+    run(journal, thread_id="chat")
+    journal.fork("run", 1, "fork")
+    asked(journal, [Gateway().refund_tool(needs_approval=True)], REFUND, run_id="fork", prompt=None)
+    run(journal, run_id="later", thread_id="chat", prompt="STOP, do not refund")
+    with mounted(journal) as client:
+        assert "STOP, do not refund" in client.get("").text
 
 
 def test_answer_is_refused_if_the_user_has_written_since_the_question_was_shown(journal):

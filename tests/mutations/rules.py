@@ -63,7 +63,7 @@ STEERING_RULES = {
     "message-stops-calls": Edit("actions:decide", "if facts.has_message and", "if False and"),
     "message-stops-retries": Edit("actions:decide", _SETTLES, "facts.was_attempted"),
     "doubt-before-message": Edit("actions:decide", _SETTLES, "False"),
-    "message-reaches-children": Edit("journal.transitions.messages:send", "family.tree(tx, run)", "[run]"),
+    "message-reaches-children": Edit("journal.transitions.messages:_give", "family.tree(tx, run)", "[run]"),
     "new-child-is-stopped": Edit("journal.transitions.runs:create", ".unread if above", ".unread if False"),
     "child-tells-effects": Edit("engine.steering:outcome_of_cancelled", "if done else", "if False else"),
     "message-is-no-failure": Edit(
@@ -75,7 +75,7 @@ STEERING_RULES = {
         "journal.transitions.messages:_interrupt", "questions.close(tx, call.ref)", "pass"
     ),
     "every-message-is-read": Edit("journal.transitions.messages:read", "[-run.unread :]", "[-1:]"),
-    "message-id": Edit("journal.transitions.messages:send", "if message_id and", "if False and"),
+    "message-id": Edit("journal.transitions.messages:_has", "bool(message_id) and", "False and"),
     "edit-runs": Edit("journal.transitions.answers:_apply", "elif args:", "elif False:"),
     "edit-is-planned-again": Edit(
         "journal.transitions.calls:_advance", "plan.state.planned_for not in (None, call.args)", "False"

@@ -227,12 +227,14 @@ def later_in_thread(db: Db, root: Run) -> list[Unseen]:
     return [Unseen(run_id, seq, tool, "hidden") for run_id, seq, tool in found]
 
 
-def forked_off_thread(db: Db, root: Run) -> list[Unseen]:
-    """The side effects of the forks of the thread's other runs. The thread's history shows none of them."""
+def behind(db: Db, root: Run) -> set[str]:
+    """The earlier runs of the thread that this one's history shows, or that had ended before it began."""
     found = db.all(
-        """SELECT u.call_run_id, u.call_seq, u.tool FROM runs r JOIN unshared_calls u ON u.run_id = r.run_id
-        WHERE r.thread_key = :key AND r.lineage = r.run_id AND r.run_id <> :run_id ORDER BY 1, 2""",
+        f"""SELECT run_id FROM runs WHERE thread_key = :key AND root_run_id IS NULL AND id < {_POSITION}
+            AND (kind = 'agent' AND :reads = 1 OR status = 'completed' AND updated_at <= :began)""",
         key=root.thread_key,
         run_id=root.run_id,
+        reads=int(root.kind == "agent"),
+        began=root.created_at,
     )
-    return [Unseen(run_id, seq, tool, "hidden") for run_id, seq, tool in found]
+    return {run_id for (run_id,) in found}

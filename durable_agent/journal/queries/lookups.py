@@ -31,9 +31,10 @@ _LATER_MESSAGES = codec.values(
     f"""(SELECT CASE top.kind WHEN 'agent' THEN (
             {_MESSAGES} = top.run_id AND m.seq > CASE top.run_id WHEN q.run_id THEN q.seq ELSE 0 END) ELSE 0 END
         + (SELECT CAST(coalesce(sum(1 + ({_MESSAGES} = later.run_id)), 0) AS integer) FROM runs later
-            WHERE later.thread_key = top.thread_key AND later.root_run_id IS NULL AND later.id > top.id
+            WHERE later.thread_key = home.thread_key AND later.root_run_id IS NULL AND later.id > home.id
                 AND later.kind = 'agent')
-    FROM runs top WHERE top.run_id = coalesce(r.root_run_id, r.run_id))"""
+    FROM runs top JOIN runs home ON home.run_id = coalesce(top.lineage, top.run_id)
+    WHERE top.run_id = coalesce(r.root_run_id, r.run_id))"""
 )
 _ASKED = codec.joined(QUESTIONS, _ASKING_RUN, _ASKED_CALL, _LATER_MESSAGES)
 _LISTED = codec.joined(

@@ -334,6 +334,22 @@ THREAD_HISTORY = Lookup(
     locked="thread",
 )
 LINEAGE = Lookup(RUNS, "lineage", where="r.root_run_id IS NULL", test=lambda run: not run.root_run_id, locked="lineage")
+THREAD_ROOTS = Lookup(
+    RUNS,
+    "thread_key",
+    where="r.root_run_id IS NULL AND r.removed IS NULL",
+    test=lambda run: not (run.root_run_id or run.removed),
+    locked="thread",
+)
+THREAD_ORIGINALS = Lookup(
+    RUNS,
+    "thread_key",
+    # The test cannot see the forks. It may let through a run that has none, whose list of unshared calls is empty.
+    where="""r.lineage = r.run_id AND r.removed IS NULL
+        AND EXISTS (SELECT 1 FROM runs f WHERE f.lineage = r.run_id AND f.forked_from IS NOT NULL)""",
+    test=lambda run: run.lineage == run.run_id and not run.removed,
+    locked="thread",
+)
 UNSHARED_OF_RUN = Lookup(UNSHARED, "run_id")
 UNSHARED_IN_FORCE = Lookup(
     UNSHARED, "run_id", where=f"u.waived < {LIKENESS_APPROVED}", test=lambda row: row.waived < LIKENESS_APPROVED
@@ -367,6 +383,7 @@ QUESTION_BY_ID = Lookup(QUESTIONS, "id")
 QUESTIONS_OF_CALL = Lookup(QUESTIONS, *_PLACE)
 OPEN_QUESTIONS = Lookup(QUESTIONS, "run_id", where="q.decision IS NULL", test=lambda asked: not asked.decision)
 APPROVALS = Lookup(QUESTIONS, "run_id", where="q.decision = 'approve'", test=lambda asked: asked.decision == "approve")
+DENIALS = Lookup(QUESTIONS, "run_id", where="q.decision = 'deny'", test=lambda asked: asked.decision == "deny")
 WAITERS_OF_RUN = Lookup(WAITERS, "run_id")
 WAITERS_OF_QUESTION = Lookup(WAITERS, "question_id")
 WAITS_IN_TREE = Lookup(WAITS, "root_run_id", "name")

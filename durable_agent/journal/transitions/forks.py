@@ -7,6 +7,7 @@ from typing import Any
 from durable_agent.entries import CallEntry, Entry, PromptEntry
 from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.queries import lookups
+from durable_agent.journal.queries.history import behind
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.codec import Lookup
 from durable_agent.journal.schema.rows import (
@@ -17,14 +18,16 @@ from durable_agent.journal.schema.rows import (
     PROMPTS_OF_RUN,
     REPLIES_OF_RUN,
     RUNS,
+    THREAD_ROOTS,
     UNSHARED_OF_RUN,
     Run,
     UnsharedCall,
 )
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import entries, family, runs, undos
-from durable_agent.records import RunInfo
+from durable_agent.journal.transitions import entries, family, messages, runs, undos
+from durable_agent.journal.transitions.lineage import originals
+from durable_agent.records import CallRef, RunInfo
 
 _MOST_NAMED = 10
 _HISTORY: tuple[Lookup[Any], ...] = (PROMPTS_OF_RUN, REPLIES_OF_RUN, CALLS_OF_RUN, HISTORY_NOTES)
@@ -64,8 +67,9 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
     history: list[Entry] = sorted((entry for some in found for entry in some), key=attrgetter("seq"))
     calls = _calls_in_tree(tx, source)
     _check_point(source, history, calls, seq)
-    if not source.lineage:
-        tx.each(family.tree(tx, source), lambda member: tx.update(member, lineage=lineage))
+    unshown = {row.ref: row.tool for row in tx.find(UNSHARED_OF_RUN, source.run_id)}
+    unshown |= _join_thread(tx, source) if source.thread_key else {}
+    _mark(tx, source)
 
     shared = [_copy(entry) for entry in history if entry.seq <= seq]
     prompt = shared[0]
@@ -92,9 +96,30 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
     )
     for call in filter(None, tx.each(relied_on, lambda ref: tx.get(CALLS, ref))):
         undos.note_reuse(tx, call)
-    inherited = {row.ref: row.tool for row in tx.find(UNSHARED_OF_RUN, source.run_id)}
-    for ref, tool in (inherited | {call.ref: call.tool for call in _left_out(tx, source, calls, seq)}).items():
+    for ref, tool in (unshown | {call.ref: call.tool for call in _left_out(tx, source, calls, seq)}).items():
         tx.put(UnsharedCall(run_id, *ref, tool))
+    messages.pass_on(tx, source, seq, run_id)
+
+
+def _mark(tx: Transaction, root: Run) -> None:
+    """From now on, the calls of its tree are judged by `lineage.py`."""
+    tx.each(family.tree(tx, root), lambda member: tx.update(member, lineage=root.lineage or root.run_id))
+
+
+def _join_thread(tx: Transaction, source: Run) -> dict[CallRef, str]:
+    """Mark the thread's runs that can still act. Returns what they and their forks did that a fork won't see."""
+    others = [run for run in tx.find(THREAD_ROOTS, source.thread_key) if run.run_id != source.run_id]
+    unmarked = (run for run in others if not (run.is_over or run.lineage))
+    tx.each(unmarked, lambda run: _mark(tx, entries.run_of(tx, run.run_id)))
+    shown = tx.query(behind, source)
+    trees = tx.each((run for run in others if run.run_id not in shown), lambda run: _calls_in_tree(tx, run))
+    lists = tx.each(originals(tx, source), lambda original: tx.find(UNSHARED_OF_RUN, original))
+    made = {call.ref: call.tool for tree in trees for _, call in tree if _has_tried(call)}
+    return made | {row.ref: row.tool for some in lists for row in some}
+
+
+def _has_tried(call: CallEntry) -> bool:
+    return bool(call.effect and call.attempts and not call.is_engines)
 
 
 def _copy(entry: Entry) -> Entry:
@@ -125,9 +150,7 @@ def _left_out(tx: Transaction, source: Run, calls: Sequence[_Placed], seq: int) 
         line = (run := entries.run_of(tx, call.run_id), *family.above(tx, run))
         return at <= seq and all(member.status == "completed" for member in line[:-1])
 
-    yield from (
-        call for at, call in calls if call.effect and call.attempts and not (call.is_engines or is_shown(at, call))
-    )
+    yield from (call for at, call in calls if _has_tried(call) and not is_shown(at, call))
     if source.forked_from and seq < (source.forked_at or 0):
         # The source has only copies of the calls in between.
         above = entries.run_of(tx, source.forked_from)

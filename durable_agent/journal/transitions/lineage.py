@@ -5,20 +5,27 @@ a duplicate is found as it is within one run. But a model that is asked again ma
 each root of a lineage has a list of *unshared* calls: the side effects of the others that its own history does not
 show. A call of a tool that is on the list asks a person.
 
+The other runs of the original's thread do not see a fork either, nor does it see them. So their effects go on the
+fork's list, and they all go by the lists of the thread's originals, on which one approval serves the whole thread. Such
+a run is marked as a lineage of its own, so that the steps in a thread that was never forked need look nothing up.
+
 The commit that records an intent also adds the call to the other lists, which it locks. Of two runs that race, the
 second therefore always sees the first.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import compress
 
 from durable_agent import forms, repeats
 from durable_agent.entries import CallEntry
 from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.rows import (
     CALLS,
+    DENIALS,
     FIRST_REUSED,
     LIKENESS_APPROVED,
     LINEAGE,
+    THREAD_ORIGINALS,
     UNRELATED_APPROVED,
     UNSHARED,
     UNSHARED_IN_FORCE,
@@ -27,20 +34,39 @@ from durable_agent.journal.schema.rows import (
     UnsharedCall,
 )
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import effects, entries
+from durable_agent.journal.transitions import effects, entries, family
 from durable_agent.journal.transitions.precedents import NOT_HAPPENED, Precedent
 from durable_agent.records import CallRef
 from durable_agent.transcript import arguments_of
 
 
 def announce(tx: Transaction, run: Run, call: CallEntry) -> None:
-    """Tell the other runs of the lineage that this call is about to be attempted."""
+    """Tell the runs that will not see it that this call is about to be attempted."""
 
     def tell(other: Run) -> None:
         if not tx.get(UNSHARED, (other.run_id, *call.ref)):
             tx.put(UnsharedCall(other.run_id, *call.ref, call.tool))
 
-    tx.each((other for other in tx.find(LINEAGE, run.lineage) if other.run_id != run.root and not other.removed), tell)
+    found = tx.each({run.lineage, *originals(tx, run)}, lambda original: tx.find(LINEAGE, original))
+    others = (other for some in found for other in some if other.forked_from or other.run_id == run.lineage)
+    tx.each((other for other in others if other.run_id != run.root and not other.removed), tell)
+
+
+def originals(tx: Transaction, run: Run) -> list[str]:
+    """The runs that have been forked, in the thread in which this one's effects count. It locks that thread."""
+    key = family.home(tx, run).thread_key
+    return [original.run_id for original in tx.find(THREAD_ORIGINALS, key)] if key else []
+
+
+def _keepers(tx: Transaction, run: Run) -> list[str]:
+    """The runs whose lists this one goes by."""
+    return originals(tx, run) if run.thread_key else [run.root]
+
+
+def _row_for(tx: Transaction, call: CallEntry, earlier: CallRef) -> UnsharedCall | None:
+    run = entries.run_of(tx, call.run_id)
+    rows = tx.each(_keepers(tx, run) if run.lineage else (), lambda keeper: tx.get(UNSHARED, (keeper, *earlier)))
+    return next(filter(None, rows), None)
 
 
 def unshared(
@@ -66,7 +92,8 @@ def unshared(
         equal = sum(name in then and forms.loose(then[name]) == forms.loose(value) for name, value in now.items())
         return ((waiver, equal), Precedent(row.ref, "forked", waiver)) if row.waived < waiver else None
 
-    rows = tx.find(UNSHARED_IN_FORCE, run.root)
+    lists = tx.each(_keepers(tx, run), lambda keeper: tx.find(UNSHARED_IN_FORCE, keeper))
+    rows = [row for some in lists for row in some]
     rows = [row for row in rows if (row.tool == call.tool or may_be_renamed(row.tool)) and row.ref not in seen]
     judged = sorted(filter(None, tx.each(rows, judge)), key=lambda found: found[0], reverse=True)
     return [precedent for _, precedent in judged]
@@ -74,9 +101,8 @@ def unshared(
 
 def note_reuse(tx: Transaction, call: CallEntry, original: CallRef) -> None:
     """The run has now seen the `original`. The first such call of a tool stands for all, so one approval lifts them."""
-    run = entries.run_of(tx, call.run_id)
-    if run.lineage and (row := tx.get(UNSHARED, (run.root, *original))) and not row.reused:
-        if tx.find(FIRST_REUSED, (run.root, row.tool)):
+    if (row := _row_for(tx, call, original)) and not row.reused:
+        if tx.find(FIRST_REUSED, (row.run_id, row.tool)):
             tx.update(row, waived=LIKENESS_APPROVED)
         else:
             tx.update(row, reused=1)
@@ -84,8 +110,25 @@ def note_reuse(tx: Transaction, call: CallEntry, original: CallRef) -> None:
 
 def waive(tx: Transaction, call: CallEntry, earlier: CallRef, waiver: int) -> None:
     """A person has approved the call in view of the `earlier` one. The other runs of the lineage still ask about it."""
-    if row := tx.get(UNSHARED, (entries.run_of(tx, call.run_id).root, *earlier)):
+    if row := _row_for(tx, call, earlier):
         tx.update(row, waived=max(row.waived, waiver))
+
+
+def denials(tx: Transaction, call: CallEntry) -> Iterator[QuestionRow]:
+    """Where a person has denied this call, or a rewording of it, in the runs that its run was forked from."""
+
+    def is_alike(denial: QuestionRow) -> bool:
+        denied = entries.call_at(tx, denial.about)
+        return denied.tool == call.tool and repeats.is_reworded(arguments_of(denied.args), arguments_of(call.args))
+
+    run = entries.run_of(tx, call.run_id)
+    source = run.lineage and entries.run_of(tx, run.root).forked_from
+    while source:
+        run = entries.run_of(tx, source)
+        found = tx.each(family.tree(tx, run), lambda member: tx.find(DENIALS, member.run_id))
+        denied = [denial for some in found for denial in some]
+        yield from compress(denied, tx.each(denied, is_alike))
+        source = run.forked_from
 
 
 def _may_have_acted(tx: Transaction, call: CallEntry) -> bool:

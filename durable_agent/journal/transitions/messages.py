@@ -6,12 +6,13 @@ before that mark or sees it, and `actions.decide` starts no call of a marked run
 """
 
 import json
+from collections.abc import Iterator
 
 from durable_agent import actions, policy, transcript
-from durable_agent.entries import CallEntry, PromptEntry
+from durable_agent.entries import CallEntry, NoteEntry, PromptEntry
 from durable_agent.errors import CodeChangedError, RunConflictError
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.schema.rows import MESSAGES, OPEN_CALLS, Run
+from durable_agent.journal.schema.rows import LINEAGE, MESSAGES, OPEN_CALLS, PROMPTS_OF_RUN, Run
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import cancellations, effects, entries, family, questions, waits
 from durable_agent.journal.transitions.entries import Tenure
@@ -21,15 +22,62 @@ from durable_agent.text import storable
 def send(tx: Transaction, run_id: str, text: str, message_id: str | None, tenant: Tenant) -> bool:
     run = entries.run_of(tx, run_id, tenant)
     _check_takes_messages(run)
-    if message_id and any(json.loads(note.data)["id"] == message_id for note in tx.find(MESSAGES, run_id)):
+    if _has(tx, run, message_id):
         return True
     if run.is_over or run.undoing:
         return False
+    tx.each([run, *_forks_of(tx, run)], lambda each: _give(tx, each.run_id, text, message_id))
+    return True
+
+
+def pass_on(tx: Transaction, source: Run, seq: int, fork_id: str) -> None:
+    """Give a new fork the messages that its history, which is the source's up to `seq`, does not show."""
+    for note, _ in _not_read_by(tx, source, seq):
+        said = json.loads(note.data)
+        _give(tx, fork_id, said["text"], said["id"])
+
+
+def _not_read_by(tx: Transaction, run: Run, seq: int) -> Iterator[tuple[NoteEntry, int | None]]:
+    """Each with the position at which the run read it later on, if it has."""
+    if run.forked_from and seq < (point := run.forked_at or 0):
+        # The run has only copies of the prompts in between, without their notes.
+        above = _not_read_by(tx, entries.run_of(tx, run.forked_from), seq)
+        yield from ((note, at) for note, at in above if at and at <= point)
+    prompts = iter(tx.find(PROMPTS_OF_RUN, run.run_id))
+    for note in tx.find(MESSAGES, run.run_id):
+        text = _as_prompt(note).content
+        at = next((prompt.seq for prompt in prompts if prompt.seq > note.seq and prompt.content == text), None)
+        if not at or at > seq:
+            yield note, at
+
+
+def _as_prompt(note: NoteEntry) -> PromptEntry:
+    return PromptEntry(storable(json.loads(note.data)["text"]))
+
+
+def _forks_of(tx: Transaction, run: Run) -> list[Run]:
+    """With their own forks."""
+    members = tx.find(LINEAGE, run.lineage) if run.lineage else []
+    forks, level = [], [run]
+    while level:
+        sources = {source.run_id for source in level}
+        level = [member for member in members if member.forked_from in sources]
+        forks += level
+    return forks
+
+
+def _has(tx: Transaction, run: Run, message_id: str | None) -> bool:
+    return bool(message_id) and any(json.loads(note.data)["id"] == message_id for note in tx.find(MESSAGES, run.run_id))
+
+
+def _give(tx: Transaction, run_id: str, text: str, message_id: str | None) -> None:
+    run = entries.run_of(tx, run_id)
+    if run.is_over or run.undoing or _has(tx, run, message_id):
+        return
     entries.note(tx, run_id, "message", text=text, id=message_id)
     tx.each(family.tree(tx, run), lambda member: None if member.is_over else _interrupt(tx, member.run_id))
     if run.status == "failed":
         family.make_due(tx, run, tx.stamp)
-    return True
 
 
 def _check_takes_messages(run: Run) -> None:
@@ -101,4 +149,4 @@ def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
     tx.update(run, unread=0)
     unread = tx.find(MESSAGES, run.run_id)[-run.unread :]
     questions.stop_waiting(tx, run.run_id)  # A call that the message has ended may have shared another run's doubt.
-    return [entries.append(tx, run.run_id, PromptEntry(storable(json.loads(note.data)["text"]))) for note in unread]
+    return [entries.append(tx, run.run_id, _as_prompt(note)) for note in unread]

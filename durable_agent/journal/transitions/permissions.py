@@ -63,11 +63,18 @@ def detail(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
         said.append(grounds.concern)
     if grounds.needs_approval:
         said.append("it also needs approval, which approving this question gives" if said else "it needs approval")
+    said += map(_denied, list(lineage.denials(tx, call))[:_MOST_DESCRIBED])
     if change := repeats.changed(grounds.defaults_then, grounds.defaults):
         said.append(f"its defaults have changed: {change}")
     if shown := {name: value for name, value in grounds.defaults.items() if forms.loose(value)}:
         said.append(f"it runs with the defaults {_listed(shown, 2000)}")
     return ". ".join([said[0], *(part[0].upper() + part[1:] for part in said[1:])])
+
+
+def _denied(denial: QuestionRow) -> str:
+    who = repr(denial.decided_by) if denial.decided_by else "a person"
+    why = f", saying {shorten(denial.message, 300)!r}" if denial.message else ""
+    return f"it was denied as call {denial.seq} of run {denial.run_id!r} by {who}{why}"
 
 
 def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:

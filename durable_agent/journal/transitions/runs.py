@@ -10,7 +10,7 @@ from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.history import Spent
 from durable_agent.journal.schema import labels
 from durable_agent.journal.schema.codec import DamagedValueError
-from durable_agent.journal.schema.rows import PROMPTS, RUNS, THREAD_HISTORY, THREAD_HOLDERS, Run
+from durable_agent.journal.schema.rows import PROMPTS, RUNS, THREAD_HISTORY, THREAD_HOLDERS, THREAD_ORIGINALS, Run
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.transaction import Transaction
@@ -92,6 +92,7 @@ class Claim(NamedTuple):
     """The run is a step of a workflow."""
     lineage: str | None = None
     """If the run is a fork or has one, the original, whose "run" window they share."""
+    forked_from: str | None = None
     forked_at: int = 0
     """The entries up to this position are copies, for which the run has spent nothing."""
     damage: DamagedValueError | None = None
@@ -151,6 +152,7 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
         has_format_1=tx.has_format_1,
         is_step=bool(spec.parent and entries.call_at(tx, spec.parent.call).step),
         lineage=run.lineage,
+        forked_from=run.forked_from,
         forked_at=run.forked_at or 0,
     )
 
@@ -162,9 +164,8 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
             viewers = (root, home) if home.thread_key and root.forked_from else (root,)
             others = (call for viewer in viewers for call in history.unseen_by(db, viewer, has_model=spec.has_model))
             unseen += [call for call in others if call.why == "abandoned" or call.run_id not in spec.beside]
-        if home.thread_key and spec.has_model:
-            unseen += history.forked_off_thread(db, home)
-            unseen += history.later_in_thread(db, home) if spec.parent or not prompt else ()
+        if home.thread_key and spec.has_model and (spec.parent or not prompt):
+            unseen += history.later_in_thread(db, home)
         earlier = history.of_thread(db, home.thread_key, home.run_id) if home.thread_key and run.kind == "agent" else ()
         return claimed._replace(entries=found, earlier=earlier, below=below, unseen=unseen)
 
@@ -212,6 +213,11 @@ def _find(tx: Transaction, spec: RunSpec) -> Run | None:
     parent = spec.parent and spec.parent.tenure.run_id
     if spec.tenant == run.tenant and run.parent_run_id and not parent:
         raise RunConflictError(f"Run {spec.run_id!r} is a sub-agent's. Resume {run.root!r}, which runs it.")
+    if spec.tenant == run.tenant and run.forked_from and spec.thread_id is not None:
+        raise RunConflictError(
+            f"Run {spec.run_id!r} is a fork of {run.forked_from!r}, and a fork is in no thread. "
+            "To resume it, leave the thread_id out. Use a new id for new work."
+        )
     if (spec.tenant, spec.kind, parent) != (run.tenant, run.kind, run.parent_run_id) or any(
         given is not None and given != stored for given, stored in said
     ):
@@ -270,7 +276,9 @@ def create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | Non
     """Without an owner, it is queued."""
     thread_key, parent = lookups.thread_key(spec.tenant, spec.thread_id), spec.parent
     # The search locks the thread, so that its runs are numbered in the order in which they are committed.
-    has_history = thread_key and not parent and tx.find(THREAD_HISTORY, thread_key)
+    has_history, has_forks = tx.each(
+        (THREAD_HISTORY, THREAD_ORIGINALS), lambda lookup: thread_key and not parent and tx.find(lookup, thread_key)
+    )
     if has_history and prompt.data and "history" in json.loads(prompt.data):
         raise InvalidInputError(
             f"Thread {spec.thread_id!r} has a history already. Pass history only to a thread's first run."
@@ -299,7 +307,7 @@ def create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | Non
         due_at=None if owner else tx.stamp,
         due_at_once=1,
         unread=above.unread if above else 0,
-        lineage=above and above.lineage,
+        lineage=above.lineage if above else spec.run_id if has_forks else None,
     )
     if parent:
         tx.update(entries.call_at(tx, parent.call), child=run.run_id)
