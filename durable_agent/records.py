@@ -124,6 +124,8 @@ class Question:
     """The name of the call, if it is a step of a workflow."""
     later_messages: int = field(default=0, compare=False)
     """How often the user has written since the call: to its run, or in later runs of its thread."""
+    damage: str | None = None
+    """Set if a part of it cannot be decrypted. Its `args` are then left out, and it takes no answer but "abandon"."""
 
     @property
     def version(self) -> str:
@@ -171,6 +173,8 @@ class RunInfo:
     forked_from: str | None = None
     forked_at: int | None = None
     """If it is a fork, the position up to which it shares the history of the run that it was `forked_from`."""
+    damage: str | None = None
+    """Set in a list if its title, metadata or error cannot be decrypted."""
 
     @property
     def is_due(self) -> bool:

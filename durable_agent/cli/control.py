@@ -179,7 +179,8 @@ def resume(
 def cancel(journal: Journal, run_id: str, undo: bool, tenant: Tenant, as_json: bool) -> None:
     """End a run for good. A side effect in flight still finishes."""
     journal.cancel(run_id, undo=undo, tenant=tenant)
-    info, questions = journal.run(run_id), journal.pending(run_id)
+    root, questions = journal.root(run_id), journal.pending(run_id)  # Unlike `run`, these take a damaged run too.
+    info = root if root.run_id == run_id else journal.run(run_id)
     if as_json:
         print_json({"run": info, "pending": questions})
         return

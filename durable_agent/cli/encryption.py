@@ -84,10 +84,10 @@ def encrypt(
     if as_json:
         print_json(done)
     else:
-        tell(_words(done))
+        tell(_words(done, names_receipts=receipts is not None))
 
 
-def _words(done: Encryption) -> str:
+def _words(done: Encryption, names_receipts: bool) -> str:
     rows = plural(done.rows, "row")
     words = {
         "plain": f"Encrypted {rows}. Earlier backups are still plain.",
@@ -96,6 +96,12 @@ def _words(done: Encryption) -> str:
     }[done.before]
     if done.receipts:
         words += f" Encrypted {plural(done.receipts, 'receipt')}."
+    if done.before == "plain" and not names_receipts:
+        # A settled effect keeps no trace of its receipt, so the journal cannot tell whether there are any.
+        words += (
+            " If a tool with transaction= has left receipts in another database, they stay plain "
+            "until you run this again with --receipts URL."
+        )
     if done.guard_ids:
         words += (
             f" The ids of {plural(done.guard_ids, 'guarded call')} stay as they are, "

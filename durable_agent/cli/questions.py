@@ -72,6 +72,10 @@ def pending(
 
 def print_question(journal: Journal, question: Question) -> None:
     root = journal.root(question.run_id)
+    if damage := question.damage or root.damage:
+        tell(f"Question {question.id} about {question.tool} in run {question.run_id!r} is damaged", bold=True)
+        tell(damage, indent=2)
+        return
     _print_call(journal, question, root, root.title)
     print_answers(journal, question)
 

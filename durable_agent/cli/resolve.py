@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from durable_agent import InvalidInputError, Journal, Question, commands
+from durable_agent import InvalidInputError, Journal, JournalError, Question, commands
 from durable_agent.cli import batches
 from durable_agent.cli.advice import command, suggest, suggest_next
 from durable_agent.cli.answering import Answer
@@ -174,7 +174,18 @@ def _resolve_one(
     tenant: Tenant,
     as_json: bool,
 ) -> None:
-    evidence = journal.evidence(question_id, tenant=tenant)
+    try:
+        evidence = journal.evidence(question_id, tenant=tenant)
+    except JournalError:
+        if decision != "abandon":
+            raise
+        # A doubt whose evidence is damaged must still be closed before its run can be erased.
+        question = _checked(Answer(decision, **given)).give(journal, question_id, version, tenant)
+        if as_json:
+            print_json({"question": question, "decision": decision})
+        else:
+            say(f"Question {question.id} about {question.tool} is answered: {decision}.")
+        return
     question = evidence.question
     if decision:
         answer = _checked(Answer(decision, **given))

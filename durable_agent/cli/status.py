@@ -31,7 +31,9 @@ class Item:
 class Concern:
     """One kind of trouble: how much there is of it, its first few cases, and a command for all of them."""
 
-    kind: Literal["questions", "overdue", "lost", "orphaned", "crashed", "failed", "stranded", "answered", "calls"]
+    kind: Literal[
+        "damaged", "questions", "overdue", "lost", "orphaned", "crashed", "failed", "stranded", "answered", "calls"
+    ]
     count: int
     title: str
     first: list[Item]
@@ -57,12 +59,17 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
             click.get_current_context().exit(exit_code(error))
         _print_counts(counts)
         raise
+    damaged = [run for runs in stuck for run in runs if _is_damaged(run)]
+    stuck = [[run for run in runs if not _is_damaged(run)] for runs in stuck]
     crashed, failed, answered = ([run for run in runs if run.kind in RESUMABLE] for runs in stuck)
     calls = [run for runs in stuck for run in runs if run.kind == "tool"]
     given_up = [run for run in failed if not run.due_at]
     nameless = [run for run in answered if run.agent is None]
     parked = _parked(journal, tenant) if counts["paused"] else []
-    found = _concerns(journal, overview, crashed, given_up, nameless, calls, tenant)
+    found = [
+        _damage(journal, damaged, tenant),
+        *_concerns(journal, overview, crashed, given_up, nameless, calls, tenant),
+    ]
     concerns = [concern for concern in found if concern.count]
     healthy = {
         "effects_in_flight": sum(
@@ -84,6 +91,24 @@ def status(journal: Journal, tenant: Tenant, as_json: bool) -> None:
         _print_healthy(journal, healthy, parked, bool(concerns))
     if concerns:
         click.get_current_context().exit(NEEDS_A_PERSON)
+
+
+def _is_damaged(run: RunInfo) -> bool:
+    return bool(run.damage) or (run.error or "").startswith("DamagedValueError:")
+
+
+def _damage(journal: Journal, damaged: Sequence[RunInfo], tenant: Tenant) -> Concern:
+    """The error may be about another run's value, such as an earlier one of the thread, so no erasure is suggested."""
+    return Concern(
+        "damaged",
+        len(damaged),
+        f"{plural(len(damaged), 'run')} stopped by a damaged value: put it back and resume, or erase its run",
+        [
+            Item(run.run_id, str(run.error), with_app(journal, "resume", run_id=journal.root(run.run_id).run_id))
+            for run in damaged[:_SHOWN]
+        ],
+        command(journal, "runs", *tenant_words(tenant)),
+    )
 
 
 def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
@@ -121,8 +146,9 @@ def _concerns(
     failed = [run for run in failed if not (run.error or "").startswith("CodeChangedError:")]
 
     def item(run_id: str, summary: str, line: str | None = None) -> Item:
-        root = journal.root(run_id).run_id
-        return Item(root, summary, line or command(journal, "show", run_id=root))
+        root = journal.root(run_id)
+        summary = f"{root.title} {root.damage}" if root.damage else summary
+        return Item(root.run_id, summary, line or command(journal, "show", run_id=root.run_id))
 
     def resume(run_id: str) -> str:
         return with_app(journal, "resume", run_id=run_id)
@@ -147,7 +173,9 @@ def _concerns(
             [
                 item(
                     asked.run_id,
-                    f"{ASKS[asked.reason].format(tool=asked.tool)} "
+                    asked.detail
+                    if asked.damage
+                    else f"{ASKS[asked.reason].format(tool=asked.tool)} "
                     f"{shorten(call_text(asked.tool, asked.args, asked.step), _LONGEST_TEXT)}"
                     f", asked {ago(asked.asked_at)}",
                     command(journal, "resolve", asked.id),

@@ -26,6 +26,7 @@ from durable_agent.errors import (
     TransientError,
 )
 from durable_agent.events import RunFailed
+from durable_agent.journal.schema.damage import DamagedValueError
 from durable_agent.journal.storage.db import UnsettledCommit
 from durable_agent.journal.transitions import attempts, runs
 from durable_agent.journal.transitions.calls import Ruling
@@ -124,6 +125,8 @@ def setting_for(session: Session, spec: RunSpec, driver: Driver, claim: Claim, b
 
 
 def _is_passing(error: BaseException) -> bool:
+    if isinstance(error, DamagedValueError):
+        return False
     return isinstance(error, JournalError | TransientError) or (isinstance(error, ModelError) and error.transient)
 
 

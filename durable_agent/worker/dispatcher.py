@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +24,10 @@ from durable_agent.events import Event, TextDelta, TextDiscarded
 from durable_agent.journal.queries import schedule
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.queries.schedule import Due
-from durable_agent.journal.schema.codec import DamagedValueError
+from durable_agent.journal.schema.damage import DamagedValueError
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.transitions.runs import RunSpec
-from durable_agent.journal.transitions.schedule import adopt
+from durable_agent.journal.transitions.schedule import adopt, fail_damaged
 from durable_agent.logs import logger
 from durable_agent.runnable import Runnable, driver_of
 from durable_agent.tools.retry import Retry
@@ -203,6 +204,9 @@ class Dispatcher:
         standing = self._provisions.standing(self._read, run.run_id)
         try:
             ending = await caught(session.host(execute(session, spec, driver, standing)))
+            if isinstance(ending, DamagedValueError) and not session.claimed:
+                with suppress(JournalError):  # The run then stays due, and this is tried again.
+                    await session.write(fail_damaged, run.run_id, f"{type(ending).__name__}: {ending}")
         finally:
             was_suspect = self.active.pop(run.run_id).crashes
             occupant.leave()

@@ -29,7 +29,8 @@ _STOPS = ("paused", "failed", "cancelled", "interrupted", "crashed", "resumed")
 
 
 def root(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
-    return lookups.run(db, lookups.run_row(db, run_id, tenant).root, ...)
+    """Lists lead here from each of their items, so a damaged run is marked as it is there."""
+    return lookups.infos(db, [lookups.listed_row(db, lookups.listed_row(db, run_id, tenant).root)])[0]
 
 
 def tree(db: Db, run_id: str, tenant: Tenant) -> list[Branch]:

@@ -9,6 +9,7 @@ from durable_agent.journal.queries import filters, lookups
 from durable_agent.journal.queries.filters import Condition
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.queries.search import Search
+from durable_agent.journal.schema.damage import damage_in
 from durable_agent.journal.schema.rows import QuestionRow, Run
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Question, Reason
@@ -38,7 +39,7 @@ def pending(
 
 def _has(search: Search, question: QuestionRow, run: Run, call: CallEntry) -> bool:
     said = question.detail, call.tool, call.step, question.run_id, run.agent, run.thread_id
-    return search.is_in(*said) or search.finds_arguments(call)
+    return search.is_in(*said) or (not damage_in(call) and search.finds_arguments(call))
 
 
 def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:

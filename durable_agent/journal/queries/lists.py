@@ -18,7 +18,7 @@ from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Kind, RunInfo, Status
 
 _CANDIDATES = 40
-_SEARCHED = codec.joined(codec.values("r.id"), RUNS.only("agent", "search"))
+_SEARCHED = codec.lenient(codec.joined(codec.values("r.id"), RUNS.only("agent", "search")))
 _SEARCHED_AT_ONCE = 500
 
 
@@ -44,7 +44,7 @@ def runs(db: Db, wanted: Filter, tenant: Tenant, limit: int | None) -> list[RunI
     found = [
         run
         for where, params in parts
-        for run in db.rows(lookups.LISTED_RUNS, f"FROM runs r WHERE {where} {rest}", **params)
+        for run in db.rows(codec.lenient(lookups.LISTED_RUNS), f"FROM runs r WHERE {where} {rest}", **params)
     ]
     return lookups.infos(db, found, live)
 

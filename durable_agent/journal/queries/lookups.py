@@ -10,6 +10,7 @@ from durable_agent import clock, transcript
 from durable_agent.entries import CallEntry
 from durable_agent.errors import DecisionError, RunNotFoundError
 from durable_agent.journal.schema import codec
+from durable_agent.journal.schema.damage import MARK, damage_in, refuse_damaged
 from durable_agent.journal.schema.rows import CALLS, QUESTIONS, RELEASES, RUNS, QuestionRow, ReleaseRow, Run
 from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Question, Release, RunInfo, Wait
@@ -73,7 +74,13 @@ def no_such_question(question_id: int) -> DecisionError:
 
 
 def run_row(db: Db, run_id: str, tenant: Tenant = ...) -> Run:
-    found = db.rows(LISTED_RUNS, "FROM runs r WHERE run_id = :run_id", run_id=run_id)
+    refuse_damaged(found := listed_row(db, run_id, tenant))
+    return found
+
+
+def listed_row(db: Db, run_id: str, tenant: Tenant = ...) -> Run:
+    """`run_row` with stand-ins for any damaged values."""
+    found = db.rows(codec.lenient(LISTED_RUNS), "FROM runs r WHERE run_id = :run_id", run_id=run_id)
     if not found or tenant not in (..., found[0].tenant):
         raise no_such_run(run_id)
     return found[0]
@@ -87,7 +94,7 @@ def forks(db: Db, run_id: str, tenant: Tenant) -> list[RunInfo]:
     rest = """FROM runs r WHERE lineage = :lineage AND root_run_id IS NULL AND forked_from = :run_id
         AND removed IS NULL ORDER BY id"""
     lineage = run_row(db, run_id, tenant).lineage
-    return infos(db, db.rows(LISTED_RUNS, rest, lineage=lineage, run_id=run_id)) if lineage else []
+    return infos(db, db.rows(codec.lenient(LISTED_RUNS), rest, lineage=lineage, run_id=run_id)) if lineage else []
 
 
 def below(db: Db, run_id: str) -> list[str]:
@@ -104,7 +111,7 @@ def infos(db: Db, found: Sequence[Run], live: set[str] | None = None) -> list[Ru
         live = alive(db, {run.owner for run in found if run.status == "running"})
     # A sub-agent has its root's metadata.
     metadata = {run.run_id: run.metadata for run in found}
-    metadata |= {root: run_row(db, root).metadata for root in {run.root for run in found} - metadata.keys()}
+    metadata |= {root: listed_row(db, root).metadata for root in {run.root for run in found} - metadata.keys()}
     return [
         RunInfo(
             run.run_id,
@@ -114,17 +121,18 @@ def infos(db: Db, found: Sequence[Run], live: set[str] | None = None) -> list[Ru
             run.tenant,
             json.loads(metadata[run.root]),
             run.owner,
-            run.error,
+            (damage := damage_in(run, [metadata[run.root]])) or run.error,
             _time(run.created_at),
             _time(run.updated_at),
             run.removed,
             clock.parse(run.due_at),
-            run.title or "",
+            MARK if damage else run.title or "",
             run.kind,
             run.parent_run_id,
             bool(run.undoing),
             run.forked_from,
             run.forked_at,
+            damage,
         )
         for run in found
     ]
@@ -139,11 +147,11 @@ def open_questions(
 ) -> Iterator[tuple[QuestionRow, Run, CallEntry, tuple[int]]]:
     """A run's questions include its sub-agents', and those about other runs' calls that any of them waits on."""
     if run_id is not None:
-        run_row(db, run_id, tenant)
+        listed_row(db, run_id, tenant)
         where += f""" AND q.id IN (SELECT question_id FROM waiters WHERE run_id IN ({TREE})
             UNION SELECT id FROM questions WHERE run_id IN ({TREE}))"""
     rest = f"{_FROM_ASKED} WHERE q.decision IS NULL AND {where} ORDER BY q.id {at_most(limit)}"
-    return db.each_row(_LISTED, rest, run_id=run_id, **params)
+    return db.each_row(codec.lenient(_LISTED), rest, run_id=run_id, **params)
 
 
 def questions(db: Db, ids: Sequence[int]) -> list[Question]:
@@ -167,7 +175,8 @@ def later_messages(db: Db, question_id: int) -> tuple[int]:
 
 
 def question_of(row: QuestionRow, run: Run, call: CallEntry, later: tuple[int]) -> Question:
-    values, _ = transcript.shown(call.args, call.secrets)
+    damage = damage_in(row, call)
+    values = {} if damage else transcript.shown(call.args, call.secrets)[0]
     return Question(
         row.id,
         row.run_id,
@@ -179,10 +188,11 @@ def question_of(row: QuestionRow, run: Run, call: CallEntry, later: tuple[int]) 
         values,
         row.reason,
         row.idempotency_key,
-        row.detail,
+        f"{MARK} {damage}" if damage else row.detail,
         _time(row.asked_at),
         call.step,
         *later,
+        damage,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from durable_agent import clock, policy
 from durable_agent.journal.queries import lookups
+from durable_agent.journal.schema import codec
 from durable_agent.journal.schema.rows import EFFECTS
 from durable_agent.journal.storage.db import Db, among, in_parts
 
@@ -122,7 +123,7 @@ def orphans(db: Db, agents: Sequence[str]) -> Orphans | None:
 
 def _vanished(db: Db) -> list[str]:
     found = db.rows(
-        EFFECTS,
+        codec.lenient(EFFECTS),
         """FROM questions q JOIN work w ON w.key = q.work
         WHERE q.decision IS NULL AND q.reason = 'unknown-outcome' AND w.state IN ('executing', 'overdue')""",
     )

@@ -11,6 +11,7 @@ from durable_agent.journal.queries import filters, lookups
 from durable_agent.journal.queries.calls import IS_REJECTED
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema import codec
+from durable_agent.journal.schema.damage import damage_in
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Fate, InFlight, Overview, Stats, Status, ToolStats
@@ -46,7 +47,7 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     sql = f"""SELECT owner, due_at IS NOT NULL, count(*) FROM runs
         WHERE status = 'running' AND parent_run_id IS NULL AND {own} GROUP BY 1, 2"""
     running = db.all(sql, **params)
-    source = _WITHOUT_KEY if db.backend.vault.lacks_key else codec.joined(CALLS, EFFECTS)
+    source = _WITHOUT_KEY if db.backend.vault.lacks_key else codec.lenient(codec.joined(CALLS, EFFECTS))
     effects = db.rows(source, f"{_EFFECTS} AND {own} ORDER BY e.started_at, e.run_id, e.seq", **params)
     live = lookups.alive(db, {row[0] for row in running})
     # A process that has lost its session holds no run any more, but it may still finish its effect.
@@ -89,7 +90,8 @@ def _tool_stats(tool: str, calls: list[Any], failures: int) -> ToolStats:
 
 
 def _in_flight(call: CallEntry, row: EffectRow, fates: dict[str, Fate]) -> InFlight:
-    args, at = transcript.shown(call.args, call.secrets)[0], datetime.fromisoformat(str(call.started_at))
+    args = {} if damage_in(call) else transcript.shown(call.args, call.secrets)[0]
+    at = datetime.fromisoformat(str(call.started_at))
     assert row.state in ("executing", "overdue", "doubt")
     fate = fates[row.owner] if row.owner and row.state != "doubt" else None
     key, alive = row.effect.provider_key if row.key else "", fate in ("alive", "lost")

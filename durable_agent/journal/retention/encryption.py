@@ -16,6 +16,7 @@ from durable_agent.errors import InvalidInputError, JournalError
 from durable_agent.journal.retention import receipts
 from durable_agent.journal.schema import formats, sealing, tables
 from durable_agent.journal.schema.cipher import Cipher, Unopened
+from durable_agent.journal.schema.damage import StandIn
 from durable_agent.journal.schema.keys import VARIABLE, Key
 from durable_agent.journal.schema.sealing import LAYOUTS, Layout
 from durable_agent.journal.storage.db import Backend, Connection, Db
@@ -30,6 +31,8 @@ from durable_agent.tools.receipts import TABLE as RECEIPTS
 Progress = Callable[[int, int], object]
 OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
 _ROWS_PER_BATCH, _CHARS_PER_BATCH = 500, 2_000_000
+_LOST = "enc:lost"
+"""No key opens it. The damaged value itself may be a copy of one that the old key opens."""
 _GUARD_ID = re.compile(r"-[0-9a-f]{32}-\d+$")
 
 
@@ -138,11 +141,20 @@ def _convert_table(
     columns = list(dict.fromkeys([*written, *layout.key, *primary]))
     marks = [at for at, column in enumerate(written) if column in layout.marks]
     found_by = list(map(columns.index, primary))
-    unseal = sealing.opener(old, layout.name, columns) if old else lambda values: values
+    # Erasing a run does not remove a row that belongs to none, so damage there must not forbid a new key for good.
+    unseal = (
+        sealing.opener(old, layout.name, columns, is_lenient="run_id" not in layout.key)
+        if old
+        else lambda values: values
+    )
     seal = sealing.sealer(new, layout.name, columns)
 
     def converted(stored: Any) -> list[Any]:
-        values = seal(unseal(list(stored)))
+        values = unseal(list(stored))
+        damaged = [at for at, value in enumerate(values) if isinstance(value, StandIn)]
+        seal(values)
+        for at in damaged:
+            values[at] = _LOST
         for at in marks:
             values[at] = None if values[at] is None else new.mark(values[at])
         return [*values[: len(written)], *(stored[at] for at in found_by)]

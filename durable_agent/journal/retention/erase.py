@@ -12,10 +12,11 @@ from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
 from durable_agent.journal.retention import blanks, origins, prune, receipts
 from durable_agent.journal.retention.prune import Group, each_of
+from durable_agent.journal.schema.codec import lenient
 from durable_agent.journal.schema.rows import CALLS, EFFECTS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
-from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.storage.writer import journal_errors
 from durable_agent.journal.transitions import answers, cancellations, effects, entries, family, permissions
 from durable_agent.records import Removal
@@ -76,7 +77,7 @@ def _select(db: Db, target: Target) -> list[tuple[Group, int]]:
     run_id, thread_id, tenant = target
     where, params = lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
     if run_id is not None:
-        if root := lookups.run_row(db, run_id, tenant).root_run_id:
+        if root := lookups.listed_row(db, run_id, tenant).root_run_id:
             raise RunConflictError(
                 f"Run {run_id!r} is a sub-agent's, and its task and answer are in the runs above it too, so nothing "
                 f"was erased. Erase {root!r}, which takes its sub-agents with it."
@@ -133,6 +134,7 @@ def _in_doubt(run_id: str, seq: int, tool: str) -> DecisionError:
     )
 
 
+@overlooks_damage
 def _end_trees(tx: Transaction, roots: list[str]) -> tuple[list[str], int]:
     """Cancel the runs that are unfinished, so that none can go on. Returns all runs, and how many that was.
 
@@ -188,6 +190,7 @@ def _erase_copies(store: Store, run_ids: set[str]) -> Removal:
     return Removal(copies=len(copies))
 
 
+@overlooks_damage
 def _overwrite(tx: Transaction, copies: Sequence[_Copy]) -> None:
     def overwrite(copy: _Copy) -> None:
         table = TABLE_OF[type(copy.row)]
@@ -201,7 +204,7 @@ def _quoting_questions(db: Db, run_ids: set[str]) -> list[_Copy]:
     """A question about a repeat quotes the earlier call."""
     return [
         _Copy(question, {"detail": permissions.ERASED_DETAIL})
-        for question in db.rows(QUESTIONS, "FROM questions q WHERE reason = 'repeat' AND covers IS NOT NULL")
+        for question in db.rows(lenient(QUESTIONS), "FROM questions q WHERE reason = 'repeat' AND covers IS NOT NULL")
         if question.detail != permissions.ERASED_DETAIL and any(ref.run_id in run_ids for ref in question.earlier_calls)
     ]
 
@@ -231,15 +234,16 @@ def _sharers_of_doubts(db: Db, run_ids: set[str]) -> list[_Copy]:
         if said and call.category in ("not-run", "unknown"):
             copies.append(_told(call, observation))
         rest = "FROM entries e WHERE run_id = :run_id AND kind = 'attempt-failed'"
-        for note in db.rows(NOTES, rest, run_id=call.run_id):
+        for note in db.rows(lenient(NOTES), rest, run_id=call.run_id):
             failure = json.loads(note.data)
-            if failure["call"] == call.seq and failure["message"]:
+            if failure.get("call") == call.seq and failure["message"]:
                 copies.append(_Copy(note, {"data": to_json(failure | {"message": ""})}))
     return copies
 
 
 def _call(db: Db, run_id: str, seq: int) -> CallEntry:
-    return db.rows(CALLS, "FROM entries e WHERE run_id = :run_id AND seq = :seq", run_id=run_id, seq=seq)[0]
+    rest = "FROM entries e WHERE run_id = :run_id AND seq = :seq"
+    return db.rows(lenient(CALLS), rest, run_id=run_id, seq=seq)[0]
 
 
 def _told(call: CallEntry, observation: str) -> _Copy:

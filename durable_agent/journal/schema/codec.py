@@ -8,17 +8,12 @@ from itertools import compress
 from operator import attrgetter, itemgetter, ne
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, get_args
 
-from durable_agent.errors import JournalError
 from durable_agent.text import storable
 
 R = TypeVar("R", bound=tuple[Any, ...])
 R_co = TypeVar("R_co", covariant=True)
 Verb = Literal["delete", "update", "insert"]
 """In this order, a question is closed before the next one about its call is opened, as a unique index demands."""
-
-
-class DamagedValueError(JournalError):
-    """One value of an encrypted journal cannot be decrypted. Other rows can still be used."""
 
 
 class Source(Protocol[R_co]):
@@ -167,6 +162,15 @@ class Lookup(Generic[R]):
 class Selection(NamedTuple):
     selected: Sequence[str]
     decode: Callable[[Sequence[Any]], Any]
+
+
+class Lenient(Selection):
+    """See `lenient`."""
+
+
+def lenient(source: Source[R_co]) -> Source[R_co]:
+    """The same rows, with a stand-in for any damaged content, as `damage.py` explains. Apply it after `joined`."""
+    return Lenient(source.selected, source.decode)
 
 
 def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any], without: Sequence[str] = ()) -> Source[Any]:

@@ -10,7 +10,8 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from durable_agent.journal.schema.cipher import Cipher, Fault, Unopened
-from durable_agent.journal.schema.codec import DamagedValueError, Selection, Source, Table
+from durable_agent.journal.schema.codec import Lenient, Selection, Source, Table
+from durable_agent.journal.schema.damage import DamagedValueError, StandIn
 from durable_agent.journal.schema.rows import TABLE_OF
 
 T = TypeVar("T")
@@ -87,34 +88,44 @@ def sealer(cipher: Cipher, table: str, columns: Sequence[str]) -> Change:
     return change
 
 
-def opener(cipher: Cipher, table: str, columns: Sequence[str]) -> Change:
-    """The reverse of `sealer`."""
+def opener(cipher: Cipher, table: str, columns: Sequence[str], is_lenient: bool = False) -> Change:
+    """The reverse of `sealer`. No hash has a stand-in, since the rows that it leads to would be missed."""
     key_of, content, hashes = _positions(table, tuple(columns))
     unseal, reveal = cipher.content.open, cipher.reveal
 
     def change(values: list[Any]) -> list[Any]:
         row = _row_name(key := key_of(values))
-        try:
-            for at, column in hashes:  # noqa: B007 - the error names it
-                if values[at] is not None:
+        for at, column in hashes:
+            if values[at] is not None:
+                try:
                     values[at] = reveal(values[at])
-            for at, column in content:
-                if values[at] is not None:
+                except Unopened as error:
+                    raise DamagedValueError(f"{_problem(column, key, error)}.") from None
+        for at, column in content:
+            if values[at] is not None:
+                try:
                     values[at] = unseal(values[at], f"{column}\0{row}")
-        except Unopened as error:
-            raise DamagedValueError(
-                f"The journal's {column} in the row {key!r} {_FAULTS[error.fault]}. "
-                "Nothing is run from it. Put that value back from a backup."
-            ) from None
+                except Unopened as error:
+                    problem = f"{_problem(column, key, error)}, or erase its run."
+                    if not is_lenient:
+                        raise DamagedValueError(problem) from None
+                    values[at] = StandIn.of(column, problem)
         return values
 
     return change
 
 
+def _problem(column: str, key: Any, error: Unopened) -> str:
+    return (
+        f"The journal's {column} in the row {key!r} {_FAULTS[error.fault]}. "
+        "Nothing is run from it. Put that value back from a backup"
+    )
+
+
 def opened(cipher: Cipher, source: Source[T]) -> Source[T]:
     """The source for an encrypted journal. It also selects the keys of its rows, to which their content is bound."""
     selected, tables = _with_keys(tuple(source.selected))
-    changes = [opener(cipher, table, columns) for table, columns in tables]
+    changes = [opener(cipher, table, columns, isinstance(source, Lenient)) for table, columns in tables]
     decode, count = source.decode, len(source.selected)
 
     def read(stored: Sequence[Any]) -> T:

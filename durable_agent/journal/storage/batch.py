@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from durable_agent.errors import DurableAgentError
-from durable_agent.journal.schema.codec import DamagedValueError
+from durable_agent.journal.schema.damage import DamagedValueError
 from durable_agent.journal.schema.rows import RUNS, Run
 from durable_agent.journal.storage.db import Backend, Db, Link, Missing, Stale
 from durable_agent.journal.storage.transaction import Locked, Memory, Transaction

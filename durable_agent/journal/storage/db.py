@@ -33,6 +33,8 @@ class Loaded(NamedTuple):
     rows: Mapping[Lookup[Any], Sequence[Values]]
     refused: set[Lock]
     question_ids: Sequence[int]
+    has_damage: bool = False
+    """Some of the rows have a stand-in for a damaged value."""
 
 
 class UnsettledCommit(JournalError):

@@ -6,7 +6,8 @@ from typing import Any
 
 from durable_agent.journal.schema import sealing
 from durable_agent.journal.schema.cipher import Cipher
-from durable_agent.journal.schema.codec import Lookup, Shape
+from durable_agent.journal.schema.codec import Lookup, Shape, Table
+from durable_agent.journal.schema.damage import damage_in
 from durable_agent.journal.schema.rows import TABLE_OF
 from durable_agent.journal.storage.db import Assumed, Changes, Link, Loaded, Lock, Wanted
 
@@ -22,12 +23,12 @@ class SealedLink:
     def load(self, locks: Iterable[Lock], wanted: Wanted, question_ids: int) -> Loaded:
         plain = {self._lock(lock): lock for lock in locks}
         stored = {lookup: [self._value(lookup, value) for value in values] for lookup, values in wanted.items()}
-        found, refused, ids = self._link.load(plain, stored, question_ids)
+        found, refused, ids, _ = self._link.load(plain, stored, question_ids)
         rows = {
-            lookup: list(map(sealing.opener(self._cipher, lookup.table.name, lookup.table.columns), map(list, some)))
-            for lookup, some in found.items()
+            lookup: list(map(_opener(self._cipher, lookup.table), map(list, some))) for lookup, some in found.items()
         }
-        return Loaded(rows, {plain[lock] for lock in refused}, ids)
+        has_damage = any(damage_in(*some) for some in rows.values())
+        return Loaded(rows, {plain[lock] for lock in refused}, ids, has_damage)
 
     def save(self, locks: Iterable[Lock], assumed: Assumed, changes: Changes) -> None:
         stored = {
@@ -47,6 +48,11 @@ class SealedLink:
         if isinstance(value, tuple):
             return tuple(self._cipher.hide(part) if at in lookup.hashed else part for at, part in enumerate(value))
         return self._cipher.hide(value) if lookup.hashed else value
+
+
+def _opener(cipher: Cipher, table: Table[Any]) -> sealing.Change:
+    """A load serves many transitions, so it is the transaction that refuses a damaged row to the one that asks."""
+    return sealing.opener(cipher, table.name, table.columns, is_lenient=True)
 
 
 @lru_cache(maxsize=256)

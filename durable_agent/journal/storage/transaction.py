@@ -17,15 +17,18 @@ nothing assumed. So the usual step of a run needs no load at all, and yet is nev
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import wraps
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from durable_agent import clock
 from durable_agent.journal.schema.codec import Lookup, R, Shape, Table
+from durable_agent.journal.schema.damage import refuse_damaged
 from durable_agent.journal.schema.rows import TABLE_OF
 from durable_agent.journal.storage.db import Link, Lock, Missing
 from durable_agent.records import Fate
 
+P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
 _Key = tuple[Table[Any], Any]
@@ -68,7 +71,7 @@ class Transaction:
         self._shared: list[tuple[Any, ...]] = []
         self._question_ids: list[int] = []
         self._ids_used = self._ids_wanted = 0
-        self._is_short = False
+        self._is_short = self._has_damage = self._overlooks_damage = False
         self._set_time()
 
     # For transitions
@@ -79,6 +82,8 @@ class Transaction:
         if group := self._groups.get((table.head.name, name)) or self._assume(table.head, name, likely_none):
             row: R | None = group.rows.get((table, key))
             if row or not group.version or (table, key) in group.rows:
+                if self._has_damage and row and not self._overlooks_damage:
+                    refuse_damaged(row)
                 return row
         raise self._want(table.by_key, key)
 
@@ -104,7 +109,10 @@ class Transaction:
             key, group = table.key_of(row), self._groups.get((table.head.name, table.head_of(row)))
             rows[key] = group.rows.get((table, key), row) if group else row
         current = (rows[key] for key in sorted(rows))
-        return [row for row in current if row and lookup.value_of(row) == value and lookup.test(row)]
+        matching = [row for row in current if row and lookup.value_of(row) == value and lookup.test(row)]
+        if self._has_damage and not self._overlooks_damage:
+            refuse_damaged(*matching)
+        return matching
 
     def each(self, items: Iterable[T], function: Callable[[T], U]) -> list[U]:
         """Call the function for each item. Unlike in a plain loop, what all of them need is loaded at once."""
@@ -197,7 +205,8 @@ class Transaction:
         wanted, ids = {lookup: list(values) for lookup, values in self._wanted.items()}, self._ids_wanted
         self._wanted.clear()
         self._ids_wanted = 0
-        found, refused, new_ids = self._link.load(_locks_for(wanted), wanted, ids)
+        found, refused, new_ids, has_damage = self._link.load(_locks_for(wanted), wanted, ids)
+        self._has_damage |= has_damage
         self._refused |= refused
         self._question_ids += new_ids
         for lookup in sorted(wanted, key=lambda lookup: not lookup.finds_head):
@@ -236,12 +245,12 @@ class Transaction:
         self._link.save(_locks_for(self._assumed), self._assumed, ordered)
 
     def remember(self) -> None:
-        """After the commit: keep the open rows of what this process owns."""
+        """After the commit: keep the open rows of what this process owns. No later commit must meet a stand-in."""
         for group, key, _ in self._touched:
             if key[0].head is not key[0] and not ((row := group.rows.get(key)) and key[0].is_open(row)):
                 group.rows.pop(key, None)
         for lock, group in self._groups.items():
-            if (head := group.rows[group.head]) and head.owner == self.owner:
+            if (head := group.rows[group.head]) and head.owner == self.owner and not self._has_damage:
                 self._memory[lock] = group
             else:
                 self._memory.pop(lock, None)
@@ -298,6 +307,20 @@ class Transaction:
             for key, row in known.items():
                 group.rows.setdefault((table, key), row)
                 self._touched.append((group, (table, key), row))
+
+
+def overlooks_damage(transition: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Transaction, P], T]:
+    """The transition gets stand-ins for damaged values, so it must not let any effect start. Its caller does not."""
+
+    @wraps(transition)
+    def overlooking(tx: Transaction, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        before, tx._overlooks_damage = tx._overlooks_damage, True
+        try:
+            return transition(tx, *args, **kwargs)
+        finally:
+            tx._overlooks_damage = before
+
+    return overlooking
 
 
 class _ChangedRows:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_agent.errors import DurableAgentError, JournalError
-from durable_agent.journal.schema.codec import DamagedValueError
+from durable_agent.journal.schema.damage import DamagedValueError
 from durable_agent.journal.storage.batch import Batches, Job
 from durable_agent.journal.storage.db import WRITE_PATIENCE, Backend, UnsettledCommit
 from durable_agent.journal.storage.transaction import Locked

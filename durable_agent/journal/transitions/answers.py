@@ -8,7 +8,7 @@ from durable_agent.errors import DecisionError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import CALLS, WAITERS_OF_QUESTION, WAITS, QuestionRow, Waiter
-from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.transitions import edits, effects, entries, family, permissions, questions
 from durable_agent.records import DECISIONS, CallRef, Decision, Question
 
@@ -28,6 +28,12 @@ class Answer(NamedTuple):
 
 
 def resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -> Question:
+    # Abandoning says that nobody can tell, which needs no reading.
+    take = overlooks_damage(_resolve) if answer.decision == "abandon" else _resolve
+    return take(tx, question_id, answer, tenant)
+
+
+def _resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -> Question:
     question = questions.by_id(tx, question_id)
     if not question or tenant not in (..., entries.run_of(tx, question.run_id).tenant):
         raise lookups.no_such_question(question_id)

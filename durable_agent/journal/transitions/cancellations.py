@@ -5,10 +5,11 @@ from durable_agent.entries import CallEntry
 from durable_agent.errors import RunConflictError
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import OPEN_CALLS, OPEN_QUESTIONS, Run
-from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.transitions import effects, entries, family, questions
 
 
+@overlooks_damage
 def cancel(tx: Transaction, run_id: str, tenant: Tenant) -> None:
     """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
     run = entries.run_of(tx, run_id, tenant)
@@ -41,6 +42,7 @@ def stop_asking(tx: Transaction, run_id: str) -> None:
             tx.update(question, decision="closed", decided_at=tx.stamp)
 
 
+@overlooks_damage
 def ask_about_doubts(tx: Transaction, run_id: str) -> None:
     """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
 

@@ -9,11 +9,11 @@ from durable_agent.errors import InvalidInputError, RunConflictError
 from durable_agent.journal.queries import history, lookups
 from durable_agent.journal.queries.history import Spent
 from durable_agent.journal.schema import labels
-from durable_agent.journal.schema.codec import DamagedValueError
+from durable_agent.journal.schema.damage import DamagedValueError
 from durable_agent.journal.schema.rows import PROMPTS, RUNS, THREAD_HISTORY, THREAD_HOLDERS, THREAD_ORIGINALS, Run
 from durable_agent.journal.storage.batch import afterwards
 from durable_agent.journal.storage.db import Db
-from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.transitions import calls, cancellations, entries, family, messages, questions, schedule
 from durable_agent.journal.transitions.calls import Turn
 from durable_agent.journal.transitions.entries import E, Tenure
@@ -335,6 +335,7 @@ def append(tx: Transaction, tenure: Tenure, entry: E) -> E:
     return entries.append(tx, entries.fence(tx, tenure).run_id, entry)
 
 
+@overlooks_damage
 def release(
     tx: Transaction,
     tenure: Tenure,

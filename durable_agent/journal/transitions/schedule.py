@@ -6,7 +6,7 @@ from datetime import timedelta
 from durable_agent import clock
 from durable_agent.journal.queries.schedule import Orphans
 from durable_agent.journal.schema.rows import RUNS, Run
-from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.transitions import effects, entries, family
 from durable_agent.tools.retry import Retry
 
@@ -21,6 +21,7 @@ def retry_stranded(tx: Transaction, run_id: str) -> None:
         family.make_due(tx, run, tx.stamp)
 
 
+@overlooks_damage
 def adopt(tx: Transaction, found: Orphans) -> None:
     """A frozen process may hold some of them, and that must not keep every worker from the rest."""
 
@@ -67,6 +68,15 @@ def retry_later(tx: Transaction, run: Run, retry: Retry, retry_after: float = 0)
     if delay is not None:
         delay = max(delay, min(retry_after, _LONGEST_RETRY_AFTER))
         family.make_due(tx, run, clock.stamp(tx.now + timedelta(seconds=delay)))
+
+
+@overlooks_damage
+def fail_damaged(tx: Transaction, run_id: str, error: str) -> None:
+    """For a run that is too damaged to be claimed. No retry can mend it, so it waits for a person."""
+    run = entries.run_of(tx, run_id)
+    if (run.due_at or run.stranded) and not (run.is_over or tx.is_alive(run.owner)):
+        tx.update(run, status="failed", owner=None, error=error, due_at=None, stranded=0)
+        entries.note(tx, run_id, "failed", error=error)
 
 
 def fail_interrupted(tx: Transaction, run_id: str, error: str, retry: Retry) -> None:
