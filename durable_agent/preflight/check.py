@@ -18,6 +18,7 @@ from durable_agent.journal.storage.db import Db
 from durable_agent.journal.storage.rehearsal import Snapshot
 from durable_agent.journal.storage.writer import journal_errors
 from durable_agent.preflight import runs
+from durable_agent.preflight.branches import WatchedLoop
 from durable_agent.preflight.code import Code, called_by
 from durable_agent.preflight.keys import Keys
 from durable_agent.preflight.report import Accepted, Finding, Report
@@ -59,7 +60,8 @@ def check(
         if tenant is not ... and not deploys.has_runs(db, tenant):
             raise RunNotFoundError(f"Tenant {tenant!r} has no runs, so nothing was checked. Check the name.")
         code = Code(runnables, deploys.tools_called(db), accepted, exclusive)
-        asyncio.run(_judge(Stage(store, Snapshot(db), code, deps, accepted, report), tenant))
+        with asyncio.Runner(loop_factory=WatchedLoop) as runner:
+            runner.run(_judge(Stage(store, Snapshot(db), code, deps, accepted, report), tenant))
 
     store.scan(judge)
     report.accepted = sorted(accepted.used)

@@ -7,10 +7,10 @@ attempt and each request to a model. An open question gets the answer that lets 
 import asyncio
 import copy
 import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from durable_agent import actions, credentials, repeats
 from durable_agent.engine.budget import Budget
@@ -37,12 +37,16 @@ from durable_agent.errors import (
 from durable_agent.journal.schema.rows import Run
 from durable_agent.journal.transitions import answers, calls, questions, runs, workflows
 from durable_agent.journal.transitions.runs import Claim, Parent, RunSpec
+from durable_agent.preflight.branches import Branches
 from durable_agent.preflight.stage import REPLAY_PATIENCE, Stage
 from durable_agent.records import Decision
 from durable_agent.text import plural, shorten
 from durable_agent.tools import undo
 from durable_agent.tools.definition import Tool
 
+T = TypeVar("T")
+
+_MOST_NAMED = 5
 _LETS_IT_RUN: dict[str, Decision] = {"approval": "approve", "repeat": "approve", "unknown-outcome": "retry"}
 
 
@@ -52,6 +56,20 @@ class Obstacle(Exception):
 
 class Unknown(Exception):
     """Nobody can tell without executing the run."""
+
+
+@contextmanager
+def _noted_in(unknowns: list[Unknown]) -> Iterator[None]:
+    """What cannot be judged in one part of a run must not hide an obstacle in another."""
+    try:
+        yield
+    except Unknown as why:
+        unknowns.append(why)
+
+
+def _raise_any(unknowns: list[Unknown]) -> None:
+    if unknowns:
+        raise Unknown(". Also, ".join(list(dict.fromkeys(map(str, unknowns)))[:_MOST_NAMED]))
 
 
 async def rehearse(stage: Stage, run: Run, name: str | None, driver: Driver) -> None:
@@ -91,10 +109,13 @@ async def _resume(session: Session, spec: RunSpec, driver: Driver, deps: Any, ab
         elif isinstance(driver, WorkflowDriver):
             await _replay(setting, driver, claim)
         else:
+            unknowns: list[Unknown] = []
             for call in claim.entries:
                 if call.kind == "tool" and not call.category:
-                    await _advance(setting, call, driver.tools.get(call.tool))
+                    with _noted_in(unknowns):
+                        await _advance(setting, call, driver.tools.get(call.tool))
             budget.take_step()
+            _raise_any(unknowns)
     except Exception as error:
         if any(_is_for_want_of_deps(setting, cause) for cause in _causes(error)):
             raise Unknown("its workflow uses deps. Give them with --deps") from None
@@ -104,7 +125,7 @@ async def _resume(session: Session, spec: RunSpec, driver: Driver, deps: Any, ab
 async def _advance(setting: Setting, call: CallEntry, tool: Tool[..., Any] | None) -> None:
     session, tenure = setting.session, setting.tenure
     remember_secrets([call])
-    planned = (await plan(replace(setting, tools={call.tool: _without_hooks(tool)} if tool else {}), call)).plan
+    planned = await _plan(setting, call, tool)
     defect, what = planned.state.defect, f"call {call.seq} of run {call.run_id!r} ({call.tool})"
     planned.state.cannot_redo = defect is not None  # The engine learns this only as it is about to attempt the call.
     if call.child and not defect:
@@ -129,6 +150,12 @@ async def _advance(setting: Setting, call: CallEntry, tool: Tool[..., Any] | Non
             "Keep the defaults until the run has ended, or have it approved again after the deploy."
         )
     return None
+
+
+async def _plan(setting: Setting, call: CallEntry, tool: Tool[..., Any] | None) -> calls.Plan:
+    if tool:
+        setting = replace(setting, tools={**setting.tools, call.tool: _without_hooks(tool)})
+    return (await plan(setting, call)).plan
 
 
 async def _let_run(session: Session, call: CallEntry) -> Decision | None:
@@ -168,6 +195,28 @@ class _Replay(Execution):
         super().__init__(setting, steps, only_recalls=True)
         self.accepts_undone = False
         self.open_steps: list[Step] = []
+        self._branches = Branches()
+        self._waits_for_no_step = self._has_timer = False
+
+    async def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        async def watched() -> T:
+            self._branches.watch()
+            return await function()
+
+        return await super().run(watched)
+
+    async def let_branches_run(self, is_enough: Callable[[], bool]) -> None:
+        """The replay ends after the last call of this, so the branches are looked at here, while they are alive."""
+        await super().let_branches_run(is_enough)
+        if not (self._is_stopping or is_enough()):
+            self._waits_for_no_step, self._has_timer = self._branches.waits_for_no_step(), self._branches.has_timer()
+
+    def may_hide(self, calls: list[CallEntry]) -> bool:
+        """Whether the code that recorded these steps could have stopped short of them all in the same way."""
+        # A timeout can have taken the function past a step that is still open, but only to steps that came later.
+        first = min(call.seq for call in calls)
+        is_behind = any(self.steps.latest.get(str(step.call.step), first) < first for step in self.open_steps)
+        return self._waits_for_no_step or (self._has_timer and is_behind)
 
     def start(self, step: Step) -> "asyncio.Future[CallEntry]":
         if not step.call.category:
@@ -189,9 +238,11 @@ async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> Non
         # A refused step is how some workflows end, whichever code they run.
         if unreached or not all(isinstance(cause, StepFailedError | PermanentError) for cause in _causes(error)):
             raise error if isinstance(error, Exception) else RuntimeError(repr(error))
+    unknowns: list[Unknown] = []
     for step in replay.open_steps:
         if step.call.seq:
-            await _advance(setting, step.call, step.tool)
+            with _noted_in(unknowns):
+                await _advance(setting, step.call, step.tool)
         elif step.tool and (equal := steps.left_behind(step.tool, step.call)):
             raise Obstacle(
                 f"A person would be asked whether step {step.call.step!r} of run {setting.tenure.run_id!r} is the "
@@ -201,10 +252,67 @@ async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> Non
         inside = [call for call in steps.calls.values() if block in json.loads(call.blocks or "[]")]
         tools = {call.seq: made for call in inside if (made := steps.tool_of(call))}
         await _undo(setting, claim.entries, [call.seq for call in inside], tools)
-    if unreached and not ending:
-        raise Unknown("the replay of its workflow comes to a step that has yet to run, before some recorded steps")
     if unreached:
-        await _leave_behind(setting, steps, unreached)
+        with _noted_in(unknowns):
+            await (_leave_behind(setting, steps, unreached) if ending else _stop_short(replay, unreached))
+    with _noted_in(unknowns):
+        await _fail_open_blocks(replay, claim.entries)
+    _raise_any(unknowns)
+
+
+async def _stop_short(replay: _Replay, unreached: list[CallEntry]) -> None:
+    """The function waits for steps that have yet to end, and has not come to these recorded ones."""
+    setting, steps = replay.setting, replay.steps
+    # Nothing starts in a block that has failed, and its undoing sees to the steps in it.
+    failed = {call.step for call in steps.calls.values() if call.undo in ("block", "undone-block")}
+    positions = [call.seq for call in unreached if failed.isdisjoint(json.loads(call.blocks or "[]"))]
+    left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], positions, False)
+    at_stake = [steps.calls[seq] for seq in sorted({*left.effects, *left.started})]
+    tools, reused, new = {call.tool for call in at_stake}, {call.duplicate_of for call in steps.calls.values()}, []
+    for step in replay.open_steps:
+        if step.call.tool in tools and step.call.step not in steps.latest:
+            # A declared key finds the effect under any name.
+            planned = await _plan(setting, step.call, step.tool)
+            ruling = await setting.session.write(calls.add_call, setting.tenure, step.call, planned)
+            if original := ruling.call.duplicate_of:
+                reused.add(original)
+            else:
+                new.append(step.call)
+    at_stake = [call for call in at_stake if call.ref not in reused]
+    if not at_stake or _may_complete(steps):
+        return
+    said = (
+        f"replay of run {setting.tenure.run_id!r} stops without reaching "
+        f"{plural(len(at_stake), 'recorded step')} with a side effect: {_listed(at_stake)}. "
+    )
+    if new:
+        said += f"It comes to a new step of the same tool, which may do that effect again: {_listed(new)}. "
+    said += (
+        "Unless the workflow reaches what is recorded later on, a step under another name may repeat the effect, "
+        "and a person would be asked whether the run may complete"
+    )
+    if replay.may_hide(at_stake):
+        raise Unknown(f"the {said}. It waits for a lock, a timer or the like, so unchanged code may stop there too")
+    raise Obstacle(f"The {said}. Keep the recorded steps, by name and ahead of new ones, until the run has ended.")
+
+
+def _listed(steps: list[CallEntry]) -> str:
+    more = f" and {len(steps) - _MOST_NAMED:,} more" if steps[_MOST_NAMED:] else ""
+    return ", ".join(f"{call.step!r} ({call.tool})" for call in steps[:_MOST_NAMED]) + more
+
+
+def _may_complete(steps: Steps) -> bool:
+    return any(is_completion(call) and call.approved for call in steps.calls.values())
+
+
+async def _fail_open_blocks(replay: _Replay, entries: list[Entry]) -> None:
+    """A block that the function is still inside may yet fail. This comes last, since it stops the block's steps."""
+    steps = replay.steps
+    blocks = {block for step in replay.open_steps if step.block for block in step.block.outwards()}
+    for block in sorted((block for block in blocks if not block.outer), key=lambda block: block.name):
+        inside = [steps.calls[steps.latest[name]] for name in block.reached if name in steps.latest]
+        tools = {call.seq: made for call in inside if (made := steps.tool_of(call))}
+        await _undo(replay.setting, entries, [call.seq for call in inside], tools, block.name)
 
 
 async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntry]) -> None:
@@ -217,7 +325,7 @@ async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntr
         await _advance(setting, steps.calls[seq], None)
     reused = {call.duplicate_of for call in steps.calls.values()}
     forgotten = [steps.calls[seq] for seq in left.effects if steps.calls[seq].ref not in reused]
-    if forgotten and not any(is_completion(call) and call.approved for call in steps.calls.values()):
+    if forgotten and not _may_complete(steps):
         raise Obstacle(
             f"Its workflow would return without reaching {plural(len(forgotten), 'recorded step')} with a side effect, "
             f"such as {forgotten[0].step!r} of run {setting.tenure.run_id!r}, so a person would be asked whether "
@@ -241,12 +349,46 @@ class _Undoing(Undoing):
         return "undone"
 
 
+class _PossibleUndoing(_Undoing):
+    """That of a block which has not failed so far."""
+
+    block_name = ""
+
+    async def _stop(self) -> list[CallEntry]:
+        for doubt in await Undoing._stop(self):
+            if doubt.received:
+                await self._undo(doubt, await self._tool_of(doubt), None)
+        return []
+
+    async def _undo(self, target: CallEntry, tool: Tool[..., Any] | None, unknown: CallEntry | None) -> Any:
+        filled = undo.fill(tool, target)
+        is_renamed = tool and json.loads(target.received or "{}").get("function", tool.qualname) != tool.qualname
+        if filled.tool and not is_renamed:
+            return "undone"
+        why = filled.concerns[0].partition(", so it cannot be undone now")[0]
+        said = (
+            f"block {self.block_name!r} fails, call {target.seq} of run {target.run_id!r} ({target.tool}) would not be "
+            f"undone without a person: {why}"
+        )
+        if target.step and not tool:
+            raise Unknown(f"if its {said}")  # The replay of an unchanged child may stop short too.
+        raise Obstacle(f"If its {said}. Keep the tool and its undo as they were until the run has left the block.")
+
+
 async def _undo(
-    setting: Setting, entries: list[Entry], positions: Collection[int], tools: Mapping[int, Tool[..., Any]]
+    setting: Setting,
+    entries: list[Entry],
+    positions: Collection[int],
+    tools: Mapping[int, Tool[..., Any]],
+    open_block: str | None = None,
 ) -> None:
     execution = Execution(setting, Steps(setting.tenure.run_id, entries, is_nested=False), only_recalls=True)
+    undoing = _Undoing(execution, positions, tools)
+    if open_block:
+        undoing = _PossibleUndoing(execution, positions, tools)
+        undoing.block_name = open_block
     try:
-        await execution.run(_Undoing(execution, positions, tools).run)
+        await execution.run(undoing.run)
     finally:
         await execution.close()
 

@@ -1,10 +1,12 @@
 """`check`, by agreement: it complains about a change of code exactly where the engine then stumbles over it."""
 
+import asyncio
 import json
 import os
 import sqlite3
 import subprocess
 import sys
+import time
 import types
 from contextlib import closing, suppress
 from datetime import timedelta
@@ -13,6 +15,7 @@ from decimal import Decimal
 import pytest
 import released
 from click.testing import CliRunner
+from sqlalchemy import Connection, NullPool, create_engine, event, make_url
 from world import BY_ORDER, REFUND, Gate, Gateway, args_of, held_at
 
 from durable_agent import (
@@ -420,10 +423,103 @@ def test_workflow_is_reported_exactly_when_its_resume_fails(journal, check, chan
     journal.deliver("first", "go")
     report = check(new)
     assert goes_on(new, journal) == expected
-    if change == "an effect removed":  # The function goes on after the wait, and may yet reach the step.
-        assert "comes to a step that has yet to run" in report["not_judged"][0]
-    else:
-        assert named(report) == ([] if expected else ["run:first"])
+    # Nobody can see past a new step, so one ahead of a recorded effect is reported even where it does no harm.
+    assert named(report) == ([] if expected and change != "a step added" else ["run:first"])
+    assert report["not_judged"] == []
+
+
+def ordering(layout, name="charge", made=PAY[1], amount=80):
+    """A workflow that charges, unless that step has no `name`, and waits."""
+
+    async def charge(flow):
+        if name:
+            await flow.call(name, made, order_id="7", amount=amount)
+
+    async def order(flow):
+        if layout == "gather":
+            await asyncio.gather(flow.wait_for("go"), charge(flow))
+        elif layout == "group":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(flow.wait_for("go"))
+                group.create_task(charge(flow))
+        else:
+            async with asyncio.timeout(600):
+                await charge(flow)
+                await flow.wait_for("go")
+
+    async def outer(flow):
+        await flow.run("inner", workflow(order))
+
+    return workflow(outer if layout == "child" else order)
+
+
+@pytest.mark.parametrize("layout", ["sequence", "gather", "group", "child"])
+@pytest.mark.parametrize("name", ["charge2", None])
+def test_effect_that_the_replay_stops_short_of_is_reported(journal, check, layout, name):
+    with pytest.raises(RunWaitingError):
+        start(ordering(layout), journal)
+    unchanged = check(ordering(layout))
+    assert unchanged["findings"] == unchanged["not_judged"] == []
+    [finding] = check(new := ordering(layout, name, amount=81))["findings"]
+    assert finding["accept"] == "run:first"
+    assert "with a side effect: 'charge' (refund)" in finding["detail"]
+    assert ("again: 'charge2' (refund)" in finding["detail"]) == bool(name)
+    assert not goes_on(new, journal)
+    assert len(DONE) == (2 if name else 1)
+
+
+def test_renamed_step_whose_key_finds_the_effect_is_no_finding(journal, check):
+    with pytest.raises(RunWaitingError):
+        start(ordering("sequence", made=refund(**BY_ORDER)), journal)
+    report = check(new := ordering("sequence", "charge2", refund(**BY_ORDER)))
+    assert report["findings"] == report["not_judged"] == []
+    assert goes_on(new, journal)
+    assert len(DONE) == 1
+
+
+@pytest.mark.parametrize("obstacle", ["lock", "sleep", "thread", "timeout"])
+def test_unchanged_code_that_stops_short_of_an_effect_is_named_but_no_finding(journal, check, obstacle):
+    """The first execution is quick where its replay is slow, as happens with real services."""
+    charged = []
+
+    @workflow
+    async def order(flow):
+        lock, is_replay = asyncio.Lock(), bool(charged)
+
+        async def wait():
+            while not charged:
+                await asyncio.sleep(0.01)
+            async with lock:
+                await flow.wait_for("go")
+
+        async def charge():
+            if obstacle == "sleep":
+                await asyncio.sleep(30 * is_replay)
+            if obstacle == "thread":
+                await asyncio.get_running_loop().run_in_executor(None, time.sleep, 4 * is_replay)
+            async with lock if obstacle == "lock" else asyncio.Lock():
+                charged.append(await flow.call("charge", PAY[1], **ARGS))
+
+        if obstacle == "timeout":
+            with suppress(TimeoutError):
+                async with asyncio.timeout(30 if is_replay else 0.5):
+                    await flow.call("slow", tool(slow, side_effect=False))
+            await charge()
+            raise ConnectionError
+        await asyncio.gather(wait(), charge())
+
+    async def slow() -> None:
+        while not charged:
+            await asyncio.sleep(0.01)
+        raise ConnectionError
+
+    with pytest.raises((DurableAgentError, ConnectionError)):
+        start(order, journal)
+    report = check(order)
+    assert not named(report)
+    [line] = report["not_judged"]
+    assert "'charge' (refund)" in line
+    assert "may repeat the effect" in line
 
 
 def test_workflow_that_fails_as_it_did_before_or_by_a_refusal_is_no_finding(journal, check):
@@ -484,6 +580,96 @@ def test_block_needs_its_unfinished_undos_and_keeps_its_undone_steps(journal, ch
     assert not named(check(booking(None)))
     assert "no longer inside the undo_on_failure block" in check(booking(careful, False))["findings"][0]["detail"]
     assert not goes_on(booking(careful, False), journal)
+
+
+@pytest.mark.parametrize("place", ["step", "agent", "workflow", "left"])
+@pytest.mark.parametrize("change", ["nothing", "no undo", "another function"])
+def test_block_that_may_yet_fail_needs_its_undos(journal, check, place, change):
+    def trip(made):
+        @workflow
+        async def trip(flow):
+            with suppress(PermanentError):
+                async with flow.undo_on_failure("booking"):
+                    if place == "agent":
+                        await flow.run("charge", agent(made), prompt="Charge.")
+                    elif place == "workflow":
+                        await flow.run("charge", with_workflow(made))
+                    else:
+                        await flow.call("charge", made, **ARGS)
+                    if place != "left":
+                        await flow.wait_for("go")
+                        raise PermanentError("Full.")
+                await flow.wait_for("go")
+
+        return trip
+
+    with pytest.raises(RunWaitingError):
+        start(trip(refund(undo=take_back)), journal)
+    function = "pay_back" if change == "another function" else "refund"
+    report = check(
+        new := trip(refund(function=function, name="refund", undo=take_back if change != "no undo" else None))
+    )
+    went_on = goes_on(new, journal)
+    assert went_on == (change == "nothing" or place == "left")
+    assert ("undone" in DONE) == (went_on and place != "left")
+    assert (named(report), report["not_judged"]) == ([] if went_on else ["run:first"], [])
+    assert all("If its block 'booking' fails" in finding["detail"] for finding in report["findings"])
+
+
+def test_lost_tool_is_reported_with_the_tools_that_the_agent_has(journal, check):
+    with pytest.raises(RunPausedError):
+        start(agent(refund(**APPROVAL)), journal)
+    [finding] = check(agent(refund(name="pay_back"), refund(name="mail")))["findings"]
+    assert "The tools are: pay_back, mail." in finding["detail"]
+
+
+def test_transactional_tool_is_judged_without_connecting_to_its_database(journal, check, tmp_path):
+    engine, connections = create_engine(f"sqlite:///{tmp_path / 'shop.db'}", poolclass=NullPool), []
+    event.listen(engine, "connect", lambda *_: connections.append(1))
+
+    def credit(order_id: str, amount: int, db: Connection) -> None:
+        DONE.append(order_id)
+
+    def app(**options):
+        made = tool(credit, transaction=engine, **options)
+        return agent(made, asks=call("credit", order_id="8" if "needs_approval" in options else "7", amount=80))
+
+    start(app(**BY_ORDER), journal, "done")
+    with pytest.raises(RunPausedError):
+        start(app(**BY_ORDER, **APPROVAL), journal)
+    assert connections
+    connections.clear()
+    report = check(app(**BY_ORDER))
+    assert (named(report), report["runs_checked"], report["keys_checked"]) == ([], 1, 1)
+    assert named(check(app(**BOTH))) == ["tool:credit"]
+    assert not connections
+    assert goes_on(app(**BY_ORDER), journal)
+    assert DONE == ["7", "8"]
+
+
+def test_runs_of_a_guard_are_left_alone(journal, check):
+    import pydantic_ai
+    from pydantic_ai.models.test import TestModel
+
+    from durable_agent.integrations.pydantic_ai import GuardCapability
+
+    def wire(order_id: str) -> str:
+        DONE.append(order_id)
+        return "ok"
+
+    def guarded(work_id, **options):
+        guard = GuardCapability(journal=journal, work_id=work_id, options={"wire": options})
+        asyncio.run(pydantic_ai.Agent(TestModel(), tools=[wire], capabilities=[guard]).run("Pay."))
+
+    guarded("done", **BY_ORDER)
+    with pytest.raises(RunPausedError) as paused:
+        guarded("open", idempotency="call", **APPROVAL)
+    report = check(agent(tool(wire, **IN_THREAD)), "--exclusive")
+    assert (named(report), report["runs_checked"], report["keys_checked"]) == ([], 0, 0)
+    assert "the keys that run_tool or a guard has stored for wire" in report["not_judged"][0]
+    journal.resolve(paused.value.pending[0].id, "approve")
+    guarded("open", idempotency="call", **APPROVAL)
+    assert len(DONE) == 2
 
 
 # Whose runs they are
@@ -604,7 +790,6 @@ def test_it_changes_no_row_and_calls_no_hook_or_model(journal_url, check):
 @pytest.mark.only_on("postgres")
 def test_read_only_role_is_enough(journal, journal_url, check):
     import psycopg
-    from sqlalchemy import make_url
 
     start(agent(refund(**BY_ORDER)), journal)
     with pytest.raises(RunPausedError):
