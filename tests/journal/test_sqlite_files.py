@@ -147,6 +147,24 @@ def test_result_of_an_effect_is_kept_until_it_can_be_written(path, briefly):
     assert in_child(fail_writes_after_the_effect, path, briefly) == ("RF-1", 1)
 
 
+def test_result_of_an_effect_is_kept_while_the_journals_folder_cannot_be_looked_at(tmp_path):
+    volume, aside = tmp_path / "volume", tmp_path / "aside"
+    (volume / "data").mkdir(parents=True)
+
+    def restore():
+        volume.unlink()
+        aside.rename(volume)
+
+    def spoil():
+        volume.rename(aside)
+        volume.touch()  # Even for root, a path that leads through a file is an error.
+        threading.Timer(0.3, restore).start()
+
+    gateway = Gateway()
+    result = run(volume / "data/runs.db", [gateway.refund_tool(after=[spoil])], REFUND)
+    assert (result.calls[0].result, len(gateway.ledger)) == ("RF-1", 1)
+
+
 def meet_a_read_only_file(read_first):
     with tempfile.TemporaryDirectory() as folder:
         run(f"{folder}/imports.db", [Gateway().refund_tool()], REFUND)

@@ -107,7 +107,14 @@ class Writer:
 
     @property
     def owes(self) -> bool:
-        return bool(self._owed) and not self._backend.is_gone()
+        return bool(self._owed) and not self._is_gone()
+
+    def _is_gone(self) -> bool:
+        """A journal that cannot be looked at, as in a folder that has lost its permissions, may yet come back."""
+        try:
+            return self._backend.is_gone()
+        except self._backend.driver_errors:
+            return False
 
     def _serve(self) -> None:
         is_stopping = False
@@ -195,7 +202,7 @@ class Writer:
         if write.owed and isinstance(write.error, JournalError):
             self._owed.append(write)
             self.trouble = write.error
-            return waited < _OWED_PATIENCE and not self._backend.is_gone()
+            return waited < _OWED_PATIENCE and not self._is_gone()
         if not write.waiter and not isinstance(write.error, DurableAgentError):
             log.error("A journal write failed", exc_info=write.error)
         return False
