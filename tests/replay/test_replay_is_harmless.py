@@ -80,7 +80,7 @@ def test_no_tool_and_no_hook_is_called(journal, tmp_path, amount):
 
 @contextmanager
 def unable_to_write(path):
-    """Root may write anything, so it becomes nobody for the time."""
+    """Root may write anything, so it becomes nobody. That affects every thread, so call this in a child process."""
     user = os.geteuid()
     path.chmod(0o444)
     path.parent.chmod(0o555)
@@ -109,6 +109,10 @@ def recorded_at(path, run_id):
 
 
 def test_a_read_only_file_in_a_read_only_folder_is_enough(path):
+    in_child(replay_read_only, path)
+
+
+def replay_read_only(path):
     def contents():
         return {each: each.is_file() and each.read_bytes() for each in path.parent.rglob("*")}
 
@@ -120,6 +124,10 @@ def test_a_read_only_file_in_a_read_only_folder_is_enough(path):
 
 
 def test_a_reader_that_cannot_write_sees_what_another_process_has_written_since(path):
+    in_child(replay_before_and_after_a_write, path)
+
+
+def replay_before_and_after_a_write(path):
     agent = recorded_at(path, "run")
     with unable_to_write(path):
         journal = Journal(path, create=False)
