@@ -47,7 +47,7 @@ $(BIN)/uv pip install --quiet --python $(LOWEST)/$1 --resolution lowest-direct -
 $(LOWEST)/$1/bin/pytest $(PARALLEL) -k '$3' $4 $(ARGS)
 endef
 
-# Against the real model at OPENAI_BASE_URL. See docs/models.md.
+# Against the real model at OPENAI_BASE_URL. See docs/reference/models.md.
 test-live: $(VENV)/.group-test
 	$(BIN)/pytest tests/live/live_refund.py -v -s $(ARGS)
 

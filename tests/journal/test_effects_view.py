@@ -14,7 +14,7 @@ from durable_agent import Done, PermanentError, RunCancelledError, RunWaitingErr
 from durable_agent.testing import call
 
 ON_SQLITE, ON_POSTGRES = re.findall(
-    r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/runbook.md").read_text(), re.DOTALL
+    r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/how-to/on-call.md").read_text(), re.DOTALL
 )
 REFUND = call("refund", order_id="ORD-7788", amount=80)
 

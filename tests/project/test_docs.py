@@ -19,11 +19,11 @@ from durable_agent import SideEffectRetryBlockedError, records, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A block that needs a provider or a server says so in a comment above it, and is only compiled.
 PYTHON = re.compile(r"(<!-- not run.*?-->\n+)?```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
-SQL = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/journal.md").read_text(), re.DOTALL)
-API = (ROOT / "docs/api.md").read_text()
+SQL = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/reference/journal.md").read_text(), re.DOTALL)
+API = (ROOT / "docs/reference/api.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_query_finds_the_refund(query, blocked_journal):
 
 
 def test_listed_columns_exist(blocked_journal):
-    section = (ROOT / "docs/journal.md").read_text().partition("## From `sqlite3`")[2]
+    section = (ROOT / "docs/reference/journal.md").read_text().partition("## From `sqlite3`")[2]
     listed = re.findall(r"^\| `(\w+)` \| (`.*`) \|$", section, re.MULTILINE)
     assert {name for name, _ in listed} >= {"runs", "timeline", "pending", "in_flight"}
     for name, columns in listed:
