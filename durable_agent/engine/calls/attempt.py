@@ -46,15 +46,16 @@ class _Write(Protocol):
 
 
 async def attempt(setting: Setting, call: Call, ruling: Ruling, write: _Write) -> CallEntry | None:
-    """Returns the call if the attempt ended it. The intent, if it is a side effect, is on disk.
+    """Attempt a call once. Return the call if that ended it, or None if it needs another ruling.
 
-    `write` commits the transition that says how the attempt ended, or that it was never made.
+    For a side effect, the intent is already on disk. `write` commits the transition that says how the attempt ended, or
+    that it was never made. Where it is passed `owed=True`, the store keeps a write that fails and tries it again.
     """
     session, tool, state, effect = setting.session, call.tool, call.plan.state, ruling.effect
     assert ruling.subject
     values = call.values_of(ruling)
     if effect and values is not None and not effect.doubted and call.differs_from_intent(ruling):
-        call.unused = values  # The next intent will have their trace.
+        call.unused = values  # The next intent will record these values.
         await write(attempts.withdraw, setting.tenure, ruling, owed=True)
         return None
     if values is None or not tool or session.interrupted or (effect and effect.owner != session.store.backend.owner):
@@ -73,7 +74,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling, write: _Write) -
         raise
 
     if tool.delegation:
-        # Whatever stops the sub-agent stops this run too: told that it failed, the model would start another.
+        # Whatever stops the sub-agent stops this run too. If the model were told of a failure, it would start another.
         began = time.perf_counter()
         with session.interruptible():
             outcome = await tool.delegation.run(setting, ruling.call)
@@ -116,7 +117,7 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling, write: _Write) -
         state.failure, state.attempts_left, state.backoff = verdict, backoff is not None, backoff or 0
         state.failure_was_own, state.has_backed_off = _is_own(setting, ruling), False
         if effect and invocation.thread:
-            # The thread reports for itself. It has used up an attempt even if it does so before the run pauses.
+            # The thread records its own outcome. It has used up an attempt even if it does so before the run pauses.
             return None
     ending = Ending(verdict, _since(started), backoff)
     ended = await write(attempts.record, setting.tenure, ruling, ending, owed=effect is not None)
@@ -126,14 +127,14 @@ async def attempt(setting: Setting, call: Call, ruling: Ruling, write: _Write) -
 
 
 def _is_own(setting: Setting, ruling: Ruling) -> bool:
-    """False when the attempt carries the arguments of another, equal call."""
+    """Return False if the attempt carries the arguments of another call for the same effect."""
     return not ruling.effect or ruling.effect.call == (setting.tenure.run_id, ruling.call.seq)
 
 
 def outcome_of(value: Any, tool: str) -> Outcome:
-    """What a tool has returned, as the outcome of its call. It never fails.
+    """Turn a tool's return value into the outcome of its call. This never raises.
 
-    The result has a label in the place of each picture or file, and `data` has their content.
+    The result has a label in the place of each picture or file, and the outcome's `data` has their content.
     """
     if type(value) is Committed:
         return value.outcome
@@ -165,6 +166,7 @@ def _attach(attachment: Attachment | ImageUrl, parts: list[Any]) -> str | Missin
 
 
 async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
+    """Turn a read's return value into an outcome, which says so if the read found nothing."""
     outcome = outcome_of(value, tool.name)
     if not outcome.format:
         return outcome
@@ -180,7 +182,7 @@ async def _read(setting: Setting, tool: Tool[..., Any], value: Any) -> Outcome:
 
 
 def _stops_the_run(error: BaseException, interrupted: bool) -> BaseException | None:
-    """What must reach the caller and never the model, also from inside a tool's task group."""
+    """Return the error if it must reach the caller and never the model. Look inside exception groups too."""
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, (_stops_the_run(inner, interrupted) for inner in error.exceptions)), None)
     if isinstance(error, asyncio.CancelledError):
@@ -196,7 +198,7 @@ def _failure(
     if stop:
         return Failure("transient", type(stop).__name__, harmless=False)
     credentials.remember_deps(getattr(tool.function, "__self__", None))  # A method keeps its settings in its object.
-    # The message of an expected failure is in the journal. Any other has only the log to tell its cause.
+    # The journal has the message of an expected failure. For any other, only the log can tell the cause.
     level, cause = (
         (logging.INFO, None) if isinstance(error, PermanentError | TransientError) else (logging.WARNING, error)
     )
@@ -213,7 +215,10 @@ def _leave_to_finish(
     started: float,
     transaction: ToolTransaction | None,
 ) -> None:
-    """A thread cannot be stopped. It keeps the journal open, and so this process alive, until it has reported."""
+    """Mark the attempt overdue, and have its thread, which cannot be stopped, record the outcome when it ends.
+
+    Until then the journal is held open, so other processes see that this one is alive.
+    """
     store = setting.session.store.hold()
 
     def report(_: object) -> None:

@@ -1,4 +1,7 @@
-"""The calls of one reply: neighbouring reads together, everything else in order, and a pause where one is stuck."""
+"""Runs the calls of one model reply: neighbouring reads together, and everything else in order.
+
+A batch is a group of calls that run together. If a call is stuck, the run pauses before the next batch.
+"""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -15,21 +18,22 @@ from durable_agent.journal.transitions.calls import Ruling, Turn
 from durable_agent.journal.transitions.pauses import Stuck
 
 _Batch = Sequence[tuple[int, Call, Ruling | None]]
-"""Calls that run together, each with its place in the reply, and its first ruling if the reply's commit made one."""
+"""Calls that run together, each with its index in the reply, and its first ruling if the reply's commit made one."""
 
 
 class Batches:
-    """`entries` is the run's own list, in which each call is replaced as it ends."""
+    """Runs the calls of a run's replies. `entries` is the run's own list, in which each call is replaced as it ends."""
 
     def __init__(self, setting: Setting, entries: list[Entry]) -> None:
         self._setting, self._session, self._tenure = setting, setting.session, setting.tenure
         self._entries = entries
         self._calls: list[CallEntry] = []
-        """Those of the last reply, with which `entries` ends. No other call can be open."""
+        """The calls of the last reply, with which `entries` ends. No other call can be open."""
         self._counted: set[int] = set()
-        """Which of them the budget has counted."""
+        """The indexes of the calls that the budget has counted."""
 
     async def resume(self) -> None:
+        """Finish the calls of the last recorded reply."""
         last = takewhile(lambda entry: entry.kind == "tool", reversed(self._entries))
         self._calls = [entry for entry in last if entry.kind == "tool"][::-1]
         self._counted = {n for n, call in enumerate(self._calls) if call.is_begun}
@@ -37,7 +41,7 @@ class Batches:
         await self._finish()
 
     async def run(self, turn: Turn) -> None:
-        """Journal a reply, with the first ruling on the calls that start at once, and see all its calls through."""
+        """Journal a reply, together with the first rulings on the calls that start at once, and finish its calls."""
         setting = self._setting
         turn = turn._replace(calls=[annotated(setting, call) for call in turn.calls])
         remember_secrets(turn.calls)
@@ -50,14 +54,14 @@ class Batches:
         await self._finish(list(zip(range(count), planned, rulings, strict=False)))
 
     def _together(self, entries: Sequence[CallEntry], at: int) -> int:
-        """How many calls, from this one on, run as one batch."""
+        """Return how many calls, starting at index `at`, run as one batch."""
         end = at + 1
         while end < len(entries) and self._setting.is_read(entries[at]) and self._setting.is_read(entries[end]):
             end += 1
         return end - at
 
     async def _finish(self, batch: _Batch = ()) -> None:
-        """See the open calls through. `batch` is the first of them, if it has had its rulings already."""
+        """Run the open calls to their ends. `batch` is the first batch, if it already has its rulings."""
         at = 0
         while at < len(self._calls):
             if not batch and self._calls[at].category:
@@ -74,7 +78,7 @@ class Batches:
         return [(n, await plan(self._setting, self._calls[n]), None) for n in places]
 
     def _admit(self, at: int) -> list[int]:
-        """The next batch, as far as the limits allow."""
+        """Return the indexes of the next batch, cut short to what the limits allow."""
         budget, admitted = self._setting.budget, []
         for n in range(at, at + self._together(self._calls, at)):
             if n not in self._counted and not budget.take_calls(1):
@@ -103,7 +107,7 @@ class Batches:
         return blocked
 
     async def _pause(self, at: int, blocked: list[Stuck]) -> list[int]:
-        """Returns only if there was news before the pause could be committed, with the positions of those calls."""
+        """Ask for the approvals that the reply's later calls will need too, and then pause the run as `pause` does."""
         waiting = [entry for entry in self._calls[at:] if not entry.category]
         if len(waiting) > 1 and not any(call.nested or call.parked for call in blocked):
             plans = [(entry.seq, (await plan(self._setting, entry)).plan) for entry in waiting]
@@ -112,7 +116,10 @@ class Batches:
 
 
 async def pause(setting: Setting, blocked: list[Stuck]) -> list[int]:
-    """Pause the run, and raise its error. If news for some calls has come first, return their positions instead."""
+    """Pause the run and raise `RunPausedError`.
+
+    If some of the calls can go on after all, as when an answer has just come, return their positions instead.
+    """
     session = setting.session
     stop = await session.write(pauses.pause, setting.tenure, blocked)
     if not isinstance(stop, pauses.Stop):

@@ -24,7 +24,10 @@ log = logger(__name__)
 
 
 async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | None) -> CallEntry | Stuck:
-    """`ruling` is the call's first one, if it was decided in its reply's commit."""
+    """Carry out the journal's rulings on the call at position `seq`. Return the ended call, or why it is stuck.
+
+    `ruling` is the call's first ruling, if the commit that journaled the call has already made one.
+    """
     session, state = setting.session, call.plan.state
     wait = 0.002
     doubted: set[int] = set()
@@ -74,6 +77,7 @@ async def see_through(setting: Setting, call: Call, seq: int, ruling: Ruling | N
 
 
 async def _ask_provider(setting: Setting, call: Call, ruling: Ruling, after: float) -> None:
+    """Wait `after` seconds, ask the tool's `recover` hook whether the effect happened, and keep the answer."""
     tool, effect, subject = call.tool, ruling.effect, ruling.subject
     assert tool and tool.options.recover and effect and subject
     await setting.session.sleep(after)

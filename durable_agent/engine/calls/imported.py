@@ -1,4 +1,4 @@
-"""The calls that `history=` shows. They were made elsewhere, so the journal has no effects for them."""
+"""The calls that appear in `history=`. They were made elsewhere, so the journal has no effects for them."""
 
 import json
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from durable_agent.journal.transitions.runs import Claim
 from durable_agent.repeats import Earlier
 
-# A history that this engine wrote says so when a call had no effect.
+# In a history that this engine wrote, the result of a call that had no effect starts with one of these.
 _NO_EFFECT = ("[permanent]", "[transient]", "[malformed]", "[unknown-tool]", "[not-run]")
 
 
@@ -15,14 +15,15 @@ _NO_EFFECT = ("[permanent]", "[transient]", "[malformed]", "[unknown-tool]", "[n
 class ImportedCall:
     args: str
     is_own: bool
-    """The history was given to this run, not to an earlier one of its thread."""
+    """True if the history was given to this run, and not to an earlier run of its thread."""
     is_read: bool = False
+    """True once `args` has been parsed into `effect`."""
     effect: Earlier | None = None
-    """What its arguments mean to today's tool, once they have been read."""
+    """The effect that the arguments ask of the tool as it is deployed, or None if it does not take them."""
 
 
 def calls_of(claim: Claim) -> dict[str, list[ImportedCall]]:
-    """By the tool's name. Only a thread's first run can have a history."""
+    """Return the imported calls that may have had an effect, by tool name. Only a thread's first run has a history."""
     prompt = claim.earlier[0] if claim.earlier else claim.entries[0]
     if not prompt.data:
         return {}

@@ -37,26 +37,30 @@ BLANK_KEY = "must not be empty: it says which effect this is."
 
 @dataclass(slots=True)
 class Call:
+    """A call that is being carried out: its tool, its plan, and what this process remembers between its attempts."""
+
     tool: Tool[..., Any] | None
     plan: Plan
     failures: int = 0
-    """In this resume."""
+    """The number of failed attempts since the run was last resumed."""
     args: str = ""
     unused: dict[str, Any] | None = None
-    """The validated `args`, as long as no user code has seen them. `plan.defaults` is their trace."""
+    """The validated values of `args`, until user code has seen them. `plan.defaults` records their defaults."""
     used: dict[str, Any] = field(default_factory=dict)
+    """The values that were last handed to the tool or to `recover`."""
 
     def differs_from_intent(self, ruling: Ruling) -> bool:
-        """Whether the latest values have come out otherwise than the intent says, as a generated default does."""
+        """Return True if the latest values differ from what the intent recorded, as a generated default makes them."""
         assert ruling.effect
         trail = self.plan.trail if ruling.effect.call == ruling.call.ref else None
         is_untrue = trail and trail.received and trail.received != ruling.call.received
         return ruling.effect.defaults != self.plan.defaults or bool(is_untrue)
 
     def values_of(self, ruling: Ruling) -> dict[str, Any] | None:
-        """The values of the ruling's subject. None if they are no longer valid, or cannot be made as they were.
+        """Return the argument values of the ruling's subject, which may be an earlier call for the same effect.
 
-        They are validated afresh, so that no attempt or hook sees what another did to its arguments.
+        Return None if they are no longer valid, or cannot be made as they were. They are validated afresh each time, so
+        that no attempt or hook sees what another did to its arguments.
         """
         subject, effect = ruling.subject, ruling.effect
         if not self.tool or not subject or subject.unreadable:
@@ -86,11 +90,17 @@ class Call:
 
 
 class _Defect(Exception):
+    """A reason why a call cannot run as it was asked for, such as an unknown tool or invalid arguments."""
+
     def __init__(self, category: Category, message: str) -> None:
         self.failure = Failure(category, f"{message} Nothing was run.", harmless=True)
 
 
 async def plan(setting: Setting, entry: CallEntry) -> Call:
+    """Work out what the journal needs to know to rule on a call. This runs the tool's validators and hooks.
+
+    A call that cannot run raises nothing: its plan names the defect, and the ruling decides what follows from it.
+    """
     tool = setting.tools.get(entry.tool)
     if entry.child and not (tool and tool.delegation):
         raise CodeChangedError(
@@ -129,7 +139,7 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
     if tool.undo or (tool.name in undo_pairs.MATCHED_BY and not entry.undoes):
         planned = planned._replace(trail=_trail(setting, tool, arguments, values))
     if cipher := setting.session.store.backend.vault.cipher:
-        # The codec cannot turn a stored mark back, so the plan gets its own in that form, to be compared with them.
+        # Stored marks (hashes for finding duplicates) are keyed and cannot be decoded, so key the plan's marks too.
         planned = planned._replace(
             identity=named.with_marks(cipher.mark),
             proposal=planned.proposal and planned.proposal.with_marks(cipher.mark),
@@ -139,7 +149,7 @@ async def plan(setting: Setting, entry: CallEntry) -> Call:
 
 
 def defect_of(setting: Setting, entry: CallEntry) -> Failure | None:
-    """Why `plan` would refuse the call, as far as that can be told without calling any of the tool's hooks."""
+    """Return why `plan` would refuse the call, as far as that can be told without calling the tool's hooks."""
     if not (tool := setting.tools.get(entry.tool)):
         return _unknown_tool(setting, entry).failure
     try:
@@ -155,6 +165,7 @@ def _unknown_tool(setting: Setting, entry: CallEntry) -> _Defect:
 
 
 def _trail(setting: Setting, tool: Tool[..., Any], arguments: Arguments, values: dict[str, Any]) -> Trail:
+    """Return what is journaled to match an effect with its undo, even if the undo tool is called directly."""
     marks = undo_pairs.Marks(setting.tenant, setting.thread_id or setting.place.root_run_id, arguments.reading.data)
     sought = marks.sought_by(tool.name)
     if not tool.undo:
@@ -163,12 +174,12 @@ def _trail(setting: Setting, tool: Tool[..., Any], arguments: Arguments, values:
 
 
 def annotated(setting: Setting, call: CallEntry) -> CallEntry:
-    """A new call as it is to be journaled, with the facts about it that could not be found out later."""
+    """Return a new call as it is to be journaled, with the facts about it that could not be found out later."""
     return _with_secrets(setting, _with_unseen(setting, call))
 
 
 def _with_secrets(setting: Setting, call: CallEntry) -> CallEntry:
-    """Note which arguments are secret, for the readers of the journal, who have no tool to ask."""
+    """Note which arguments are secret, because whoever reads the journal has no tool to ask."""
     # A call under a name that no tool has may have been meant for any of them.
     meant = [setting.tools[call.tool]] if call.tool in setting.tools else setting.tools.values()
     secrecies = [tool.secrecy for tool in meant if tool.secrecy.has_secrets]
@@ -181,14 +192,14 @@ def _with_secrets(setting: Setting, call: CallEntry) -> CallEntry:
 
 
 def remember_secrets(calls: Iterable[CallEntry]) -> None:
-    """A tool or a hook that is about to get them may quote them in an exception, which is logged."""
+    """Register the calls' secret arguments for redaction, since a tool or a hook may quote them in an exception."""
     for call in calls:
         if call.secrets or credentials.may_hold_secret(call.args):
             credentials.remember_arguments(shown(call.args, call.secrets)[1])
 
 
 def _with_unseen(setting: Setting, call: CallEntry) -> CallEntry:
-    """Note what the model had not seen finish. By the time that the call is judged, those calls may have ended."""
+    """Note which earlier calls the model had not seen finish. They may have ended by the time this one is judged."""
     tool = setting.tools.get(call.tool)
     if not (setting.unseen and tool and tool.acts):
         return call
@@ -201,9 +212,10 @@ def _with_unseen(setting: Setting, call: CallEntry) -> CallEntry:
 
 
 def _unseen(setting: Setting, tool: Tool[..., Any], call: CallEntry) -> list[Unseen]:
+    """Return the earlier calls that the model had not seen finish, and that this call may therefore be repeating."""
     unseen = [earlier for earlier in call.unseen_calls if earlier.why != "renamed"]
     if tool.rules.is_keyed or tool.rules.on_repeat == "run":
-        # Its own calls are told apart by its options, which know nothing of calls under another name.
+        # The tool's options tell its own calls apart, but say nothing about calls under another tool name.
         return [earlier for earlier in unseen if earlier.tool != call.tool]
     # A call of the same reply may have been abandoned since.
     abandoned = [earlier for earlier in setting.unseen if earlier.why == "abandoned" and earlier.tool == call.tool]
@@ -215,7 +227,7 @@ def _unseen(setting: Setting, tool: Tool[..., Any], call: CallEntry) -> list[Uns
 
 
 async def _imported_original(setting: Setting, tool: Tool[..., Any], named: Identity) -> str | None:
-    """The arguments of a call that the imported history shows as finished, and that this one may repeat."""
+    """Return the arguments of a finished call in the imported history that this call may be repeating."""
     if tool.rules.on_repeat == "run":
         return None
     for earlier in setting.imported.get(tool.name, ()):
@@ -230,7 +242,7 @@ async def _imported_original(setting: Setting, tool: Tool[..., Any], named: Iden
 
 
 async def _identity_of(setting: Setting, tool: Tool[..., Any], args: str) -> Identity | None:
-    """None if the tool does not take these arguments."""
+    """Return the identity of the effect that these arguments ask for, or None if the tool does not take them."""
     with suppress(_Defect):
         return (await _identify(setting, tool, args, _validate(setting, tool, CallEntry(tool.name, args))))[1]
     return None
@@ -251,6 +263,7 @@ def _validate(setting: Setting, tool: Tool[..., Any], entry: CallEntry) -> dict[
 async def _identify(
     setting: Setting, tool: Tool[..., Any], args: str, values: dict[str, Any]
 ) -> tuple[Arguments, Identity | None]:
+    """Read a call's arguments, and work out which effect it asks for. A read has no identity."""
     key, parameters = tool.options.idempotency_key, tool.parameters
     try:
         arguments = identity.read(parameters, args, values)

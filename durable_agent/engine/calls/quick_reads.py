@@ -1,6 +1,6 @@
-"""A workflow's read starts before it is journaled, so that a quick one takes one commit instead of two.
+"""Starts a workflow's read before it is journaled, so that a quick read takes one commit instead of two.
 
-A read has no intent to record, and a crash loses nothing but its result. One that is still running after a moment is
+A read has no intent to record, and a crash loses nothing but its result. A read that is still running after a moment is
 journaled then, so that whoever looks at the run sees what it is doing. Either way it takes the same transitions.
 """
 
@@ -23,16 +23,16 @@ T = TypeVar("T")
 
 
 def may_start_first(setting: Setting, call: Call) -> bool:
-    """Whether the journal could rule nothing about this new call but to attempt it."""
+    """Return True if the journal's only possible ruling on this new call is to attempt it."""
     tool, plan = call.tool, call.plan
     if not tool or tool.options.side_effect or tool.delegation or plan.concern or steering.may_have_message(setting):
         return False
-    # A span names its call's position, which only the journal can give.
+    # A tracing span names its call's position, which only the journal can give.
     return not (plan.state.defect or plan.state.needs_approval or observing.observer)
 
 
 async def start_first(setting: Setting, call: Call, entry: CallEntry) -> tuple[CallEntry, RunPausedError | None]:
-    """Make the first attempt. Returns the call as it is now journaled, and the pause of a run that the tool started."""
+    """Make the first attempt. Return the journaled call, and the pause of a run that the tool started, if any."""
     entry = entry._replace(started_at=clock.stamp())
     begun = entry._replace(attempts=1)
     start = _LateStart(setting, entry, call.plan)
@@ -46,6 +46,8 @@ async def start_first(setting: Setting, call: Call, entry: CallEntry) -> tuple[C
 
 
 class _LateStart:
+    """Journals a read that has already started: when a timer fires or when the attempt ends, whichever is first."""
+
     def __init__(self, setting: Setting, entry: CallEntry, plan: Plan) -> None:
         self._session, self._tenure, self._entry = setting.session, setting.tenure, entry
         # The attempt changes the state in the call's own plan, and this one must stay as it was before the attempt.
@@ -65,7 +67,9 @@ class _LateStart:
         return self._ruling
 
     async def write(self, transition: Callable[..., T], tenure: Tenure, _: Ruling, *args: Any, owed: bool = False) -> T:
-        """`Session.write` for the end of the attempt, with the journal's ruling in place of the assumed one."""
+        """Record the end of the attempt as `Session.write` does, with the journal's ruling in place of the
+        assumed one.
+        """
         self.timer.cancel()
         if self._ruling:
             return await self._session.write(transition, tenure, await self._ruling, *args, owed=owed)

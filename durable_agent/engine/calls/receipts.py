@@ -1,4 +1,4 @@
-"""What the path of a call does for a tool with `transaction=`. `tools/receipts.py` explains why that is enough."""
+"""The extra steps in a call of a tool with `transaction=`. `tools/receipts.py` explains what a receipt is."""
 
 import asyncio
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _PATIENCE = timedelta(seconds=60)
 
 
 async def with_database(setting: Setting, tool: Tool[..., Any], plan: Plan) -> Plan:
-    """The plan, with the id of the database that is to have the receipt. The intent records it."""
+    """Return the plan with the id of the database that will hold the receipt. The intent records that id."""
     database = tool.database
     if not database:
         return plan
@@ -48,12 +48,14 @@ async def with_database(setting: Setting, tool: Tool[..., Any], plan: Plan) -> P
 def transaction_for(
     setting: Setting, tool: Tool[..., Any], ruling: Ruling, values: dict[str, Any], encode: Callable[[Any], Outcome]
 ) -> ToolTransaction:
+    """Return the transaction that runs the tool and writes the attempt's receipt."""
     assert tool.database and ruling.effect
     handles = tool.parameters.handles
 
     def body(handle: Any) -> Any:
         context = replace(setting.context(ruling.call.attempts, ruling), db=handle)
-        given = values | dict.fromkeys(handles, handle) if handles else values  # A guard's are no plain dict.
+        # Copy only if needed: a guarded tool's values are not a plain dict.
+        given = values | dict.fromkeys(handles, handle) if handles else values
         return to_the_end(tool.parameters.bind(observing.probe.tool(tool), given, lambda: context))
 
     wants_session = any("Session" in kind for kind in handles.values()) if handles else tool.database.makes_sessions
@@ -83,6 +85,7 @@ async def check_receipt(setting: Setting, tool: Tool[..., Any], state: actions.C
 
 
 async def _void(setting: Setting, tool: Tool[..., Any], claim: receipts.Claim) -> Outcome | None:
+    """Return the outcome in the attempt's receipt. If there is none, bar the attempt from ever committing."""
     assert tool.database
     if not claim.database:
         return None  # Such an attempt never runs the tool.

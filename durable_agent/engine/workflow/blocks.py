@@ -31,16 +31,16 @@ _innermost: ContextVar[tuple["Blocks", Block] | None] = ContextVar("block", defa
 
 @tool(side_effect=False, name="undo_on_failure")
 async def _failed(error: _Failure) -> str:
-    """Stands for the failure of a block."""
+    """Stand in for the failure of a block, so that the failure is journaled as a step."""
     return "The block has failed, and its effects are to be undone."
 
 
 class _Halted(BaseException):
-    """Ends the replay of a failed block's body. It is no `Exception`, so that the body does not catch it."""
+    """Ends the replay of a failed block's body. It is not an `Exception`, so that the body does not catch it."""
 
 
 class OnlyAsync:
-    """A block as the function gets it. Python's own error for a plain `with` would name no remedy."""
+    """Wraps a block to explain that it needs `async with`. Python's own error for a plain `with` names no remedy."""
 
     def __init__(self, name: str, block: AbstractAsyncContextManager[None]) -> None:
         self._name, self._block = name, block
@@ -58,7 +58,7 @@ class OnlyAsync:
         )
 
     def __exit__(self, *raised: object) -> None:
-        """Python looks for this before it calls `__enter__`."""
+        """Do nothing. Python checks that this method exists before it calls `__enter__`."""
 
 
 class Blocks:
@@ -69,10 +69,12 @@ class Blocks:
 
     @property
     def innermost(self) -> Block | None:
+        """The innermost block that the current task is in, or None."""
         found = _innermost.get()
         return found[1] if found and found[0] is self else None  # A child workflow is not in its parent's blocks.
 
     def note_reached(self, call: CallEntry, block: Block | None) -> None:
+        """Record a step in the blocks that contain it. Raise if it was undone by a block that it is not in any more."""
         if call.undo == "undone" and not (self._execution.accepts_undone or (block and block.failed())):
             raise CodeChangedError(
                 f"Step {call.step!r} of run {call.run_id!r} has been undone, but is no longer inside the "
@@ -83,11 +85,15 @@ class Blocks:
             each.reached.add(str(call.step))
 
     async def before(self, calls: list[CallEntry], block: Block | None) -> None:
-        """Called before steps in a block, or in an execution that only recalls, are started or replayed."""
+        """Get ready to start or replay these steps. Halt the body if its block has failed and they have no outcome.
+
+        This is needed only for steps in a block, and in an execution that only recalls.
+        """
         if (failed := block and block.failed()) and not all(call.category for call in calls):
             await self._catch_up(self._recorded_in(failed))
             raise asyncio.CancelledError if failed.is_left else _Halted
-        # A recorded failure comes at once, and could cancel branches that were further on when it first came.
+        # A replayed failure is raised at once, and could cancel other branches before they get as far as they did the
+        # first time. So let them catch up.
         if until := max((call.end_seq or 0 for call in calls if call.category not in (None, "ok")), default=0):
             outermost = [*block.outwards()][-1] if block and not self._execution.only_recalls else None
             near = self._recorded_in(outermost) if outermost else self._steps.unreached()
@@ -95,6 +101,7 @@ class Blocks:
 
     @asynccontextmanager
     async def undo_on_failure(self, name: str) -> AsyncIterator[None]:
+        """Run a block's body. If it fails, or failed in an earlier execution, undo its effects and raise the error."""
         record = self._steps.reach(name, _failed, {"error": {}}, keeps_args=True)
         block = Block(name, self.innermost, has_failed=bool(record.seq))
         self.note_reached(record, block.outer)
@@ -104,7 +111,7 @@ class Blocks:
         except BaseException as raised:
             error = raised
         block.is_left = True
-        with suppress(ValueError):  # The task is being collected, outside its own context.
+        with suppress(ValueError):  # The task is being garbage-collected, outside its own context.
             _innermost.reset(token)
         if error and not _ends(block, error):
             if block.has_failed and isinstance(error, asyncio.CancelledError) and self._undoes(block):
@@ -119,16 +126,18 @@ class Blocks:
             await self._execution.insist(self._undo(block, record))
         else:
             await self._catch_up(self._recorded_in(block))
-        # The error may cancel other branches, which must first show the tools of the undos that they have left to do.
+        # The error may cancel other branches. They must first reach their steps, whose tools their own unfinished undos
+        # need.
         await self._catch_up(self._unfinished)
         recorded = json.loads(record.args)["error"]
         raise error if error and _described(error) == recorded else self._rebuilt(recorded)
 
     def _undoes(self, block: Block) -> bool:
-        """Otherwise the block around it, or the cancelled run, undoes its effects with its own."""
+        """Return True if the block undoes its own effects. Otherwise an enclosing block or the cancelled run does."""
         return not (self._execution.only_recalls or (block.outer and block.outer.failed()))
 
     async def _undo(self, block: Block, record: CallEntry) -> None:
+        """Record the block's failure, wait for its steps to stop, and undo their effects."""
         execution, steps, setting = self._execution, self._steps, self._execution.setting
 
         async def write(transition: Callable[..., None], *args: Any) -> None:
@@ -152,7 +161,7 @@ class Blocks:
             steps.own(name)
 
     async def _catch_up(self, calls: list[CallEntry]) -> None:
-        """Let the function's other branches reach those of these steps whose tools an undoing may still need."""
+        """Let the function's other branches reach those of these steps whose tools may be needed for an undo."""
         wanted = [call for call in calls if (call.effect or call.child) and not call.is_engines]
         if not (is_enough := self._steps.have_been_reached(wanted))():
             await self._execution.aside(partial(self._execution.let_branches_run, is_enough), None)
@@ -175,6 +184,7 @@ class Blocks:
         return [call for record in records for call in self._recorded.get(str(record.step), ())]
 
     def _rebuilt(self, failure: _Failure) -> Exception:
+        """Make an exception again from the JSON that `_described` recorded."""
         message = failure["message"]
         if "errors" in failure:
             return ExceptionGroup(message, list(map(self._rebuilt, failure["errors"])))
@@ -187,7 +197,10 @@ class Blocks:
 
 
 def _ends(block: Block, error: BaseException) -> bool:
-    """Whether the block is undone after this error. Once it has failed, whatever its body makes of that is replaced."""
+    """Return True if this error leads to undoing the block.
+
+    Once a block has failed, nearly any error from its body counts, and is replaced by the recorded one.
+    """
     if isinstance(error, BaseExceptionGroup):
         return all(_ends(block, inner) for inner in error.exceptions)
     if block.has_failed:

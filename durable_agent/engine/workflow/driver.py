@@ -28,26 +28,26 @@ from durable_agent.tools.given import ResultType
 from durable_agent.tools.parameters import complaint
 
 Body = Callable[[Execution, dict[str, Any]], Coroutine[Any, Any, Any]]
-"""Calls the user's function with the values of its arguments."""
+"""A function that calls the user's workflow with its validated arguments."""
 
 _MOST_NAMED = 20
 
 
 @tool(side_effect=False, name="complete")
 async def _complete(unreached: list[str]) -> str:
-    """Stands for completing the run, so that a person can be asked about that as about any call."""
+    """Stand in for completing the run, so that a person can be asked to approve that like any call."""
     return "The run may complete."
 
 
 class WorkflowDriver(Driver):
-    """`signature` is a tool that has the function's parameters, and is never called."""
+    """Drives the runs of one workflow. `signature` is a tool with the function's parameters, and is never called."""
 
     def __init__(self, signature: Tool[..., Any], body: Body, output: ResultType, limits: Limits) -> None:
         super().__init__({}, limits)
         self.signature, self._body, self.output = signature, body, output
 
     def prompt_for(self, text: str) -> PromptEntry:
-        """The arguments stand where a prompt would, so that the run's id is refused for any others."""
+        """Return a run's first entry, which holds its JSON arguments, so that its id is refused for other arguments."""
         name, parameters = self.signature.name, self.signature.parameters
         meaning = identity.meaning(name, identity.read(parameters, text, parameters.validate(text)))
         secrets = self.signature.secrecy.declared(text)
@@ -69,7 +69,7 @@ class WorkflowDriver(Driver):
         return _result(run_id, output, setting.budget.usage(), [steps.calls[seq] for seq in sorted(steps.calls)])
 
     async def output_of(self, execution: Execution, entries: list[Entry]) -> tuple[Any, str]:
-        """Execute the function. Returns its output, as its type and as JSON."""
+        """Execute the function, and return its output both as its declared type and as JSON."""
         run_id = execution.setting.tenure.run_id
         values = self._values(run_id, entries)
         returned = await execution.run(lambda: self._body(execution, values))
@@ -84,7 +84,7 @@ class WorkflowDriver(Driver):
         return output, text
 
     async def recall(self, setting: Setting, entries: list[Entry]) -> Mapping[int, Tool[..., Any]]:
-        """A workflow does not list its tools, so its function is replayed until it has shown them."""
+        """Replay the function until it has reached the recorded steps, since a workflow does not list its tools."""
         steps = Steps(setting.tenure.run_id, entries, is_nested=False)
         execution = Execution(setting, steps, only_recalls=True)
         wanted = [call for call in steps.unreached() if (call.effect or call.child) and not call.is_engines]
@@ -92,7 +92,7 @@ class WorkflowDriver(Driver):
             if wanted:
                 await self.retrace(execution, entries, wanted)
         except Exception as error:
-            # The run may have been cancelled for this very error. The tools that it has shown so far still count.
+            # The run may have been cancelled because of this very error. The tools found so far still count.
             if not execution.has_failed_with(error):
                 raise
         if not all(map(steps.is_reached, wanted)):
@@ -102,7 +102,7 @@ class WorkflowDriver(Driver):
     async def retrace(self, execution: Execution, entries: list[Entry], wanted: list[CallEntry]) -> list[Any]:
         """Run the function in an execution that only recalls, until it has reached the `wanted` steps or cannot.
 
-        Returns a list that holds what the function returned or raised, or an empty one if it had further to go.
+        Return a list that holds what the function returned or raised, or an empty list if it did not finish.
         """
 
         async def body() -> Any:
@@ -157,7 +157,10 @@ def _result(run_id: str, output: Any, usage: Usage, calls: list[CallEntry]) -> R
 
 
 async def _settle(execution: Execution) -> None:
-    """The function has returned. Each open step gets its outcome, and no effect is left behind unasked."""
+    """Give each open step an outcome after the function has returned.
+
+    If the function did not reach a recorded step that has a side effect, ask a person before the run completes.
+    """
     steps, setting = execution.steps, execution.setting
 
     async def drop() -> workflows.Leftovers:
@@ -177,7 +180,7 @@ async def _settle(execution: Execution) -> None:
         for seq in left.started:
             execution.start(Step(None, steps.calls[seq]))
         await execution.settle()
-    # A step that has found its effect done by another has reached that effect, whatever its name was.
+    # A step that reused another step's result has reached that step's effect, whatever their names are.
     reused = {call.duplicate_of for call in steps.calls.values()}
     if forgotten := [steps.calls[seq] for seq in left.effects if steps.calls[seq].ref not in reused]:
         await _ask_to_complete(execution, [str(call.step) for call in forgotten])
@@ -187,6 +190,7 @@ async def _settle(execution: Execution) -> None:
 
 
 def is_completion(call: CallEntry) -> bool:
+    """Return True if the call is the engine's own step that asks whether the run may complete."""
     return call.tool == _complete.name and str(call.step).startswith(f"({_complete.name} ")
 
 

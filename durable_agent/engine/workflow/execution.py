@@ -1,9 +1,9 @@
 """One execution of a workflow's function, from the top until it returns, fails or can go no further.
 
 The function and each of its steps run in tasks of their own. The function only ever waits for a step's outcome, so
-whatever stops the run stops it from outside: a step that needs a person, or that has failed for a passing reason, never
-returns. Once the pause or the failure is certain, the function is cancelled, and no step that it asks for from then on
-is started. That is why no `except` or `finally` can swallow a pause.
+whatever stops the run stops it from outside: a step that needs a person, or that has failed transiently, never returns.
+Once the pause or the failure is certain, the function is cancelled, and no step that it asks for from then on is
+started. That is why no `except` or `finally` can swallow a pause.
 """
 
 import asyncio
@@ -34,36 +34,42 @@ from durable_agent.tools.definition import Tool
 T = TypeVar("T")
 
 _IDLE_TURNS = 50
-"""Turns of the event loop that it may take for an outcome to pass through nested tasks to the next step."""
+"""How many turns of the event loop an outcome may need to pass through nested tasks and lead to the next step."""
 _BRANCH_PATIENCE = 0.25
-"""Seconds for a branch of the function that waits for something other than a step to reach its next one."""
+"""The seconds that a branch gets to reach its next step, if it is waiting for something other than a step."""
 _RECALL_PATIENCE = 1.0
-"""The same for a branch that is to reach a recorded step, so that the step's tool becomes known."""
+"""The seconds that a branch gets to reach a recorded step whose tool an undo needs."""
 _LOOK_FOR_NEWS = 1.0
+"""The seconds between checks for an answer to a stuck step, while other steps are still running."""
 _UNWINDING_SECONDS = 1.0
+"""How long a cancelled function may take to clean up before it is cancelled again."""
 _STEPS_PER_TURN = 200
 
 _current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
+"""The execution whose function this code is part of. It is None inside a step."""
 _enclosing: ContextVar["tuple[Execution, str] | None"] = ContextVar("step", default=None)
-"""The execution, and the name of its step, in whose task this code runs."""
+"""The execution and the name of the step in whose task this code runs."""
 
 
 class Execution:
-    def __init__(self, setting: Setting, steps: Steps, secrets: Sequence[str] = (), only_recalls: bool = False) -> None:
-        """One that `only_recalls` starts nothing: the function gets no further than its recorded outcomes take it.
+    """Runs a workflow's function once, starts the steps that it asks for, and decides when the run pauses."""
 
-        `secrets` are those among the workflow's own arguments.
+    def __init__(self, setting: Setting, steps: Steps, secrets: Sequence[str] = (), only_recalls: bool = False) -> None:
+        """Prepare an execution. `secrets` are the secret values among the workflow's own arguments.
+
+        With `only_recalls`, no step is started, so the function gets only as far as its recorded outcomes take it. That
+        is how the engine finds out which tools the recorded steps used.
         """
         self.only_recalls = only_recalls
         self.accepts_undone = only_recalls
-        """A replay that only seeks the tools for an undoing goes past steps which that has undone already."""
+        """True if the function may go past steps that have been undone, as it must when it only recalls tools."""
         self.is_held = asyncio.Event()
-        """Set once some branch of the function can get no further in such an execution."""
+        """Set once a branch of the function can get no further. An execution that only recalls waits for this."""
         self.setting, self.steps, self._secrets = setting, steps, secrets
         self._session, self._loop = setting.session, asyncio.get_running_loop()
         self._above = _enclosing.get() if steps.is_nested else None
         self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
-        """The names of the steps that this workflow is inside."""
+        """The names of the steps that this workflow is nested in, outermost first."""
         self._settings: dict[Tool[..., Any] | None, Setting] = {}
         self._reading = asyncio.Lock()
         self._crew = Crew(setting.session.occupant)
@@ -71,21 +77,22 @@ class Execution:
         self._duties: list[asyncio.Task[None]] = []
         self._live: set[asyncio.Task[None]] = set()
         self.stuck: dict[int, Step] = {}
-        """By position, the steps that cannot go on until a person answers or a wait ends."""
+        """The steps that cannot go on until a person answers or a wait ends, by their position in the run."""
         self._maybe_renamed: list[Step] = []
+        """New steps that equal a recorded step which has not been reached. They start once all else is at rest."""
         self._unanswered: set[Step] = set()
-        """The steps that have come to a stop with no outcome for the function."""
+        """The steps that have stopped without an outcome to give to the function."""
         self._changed, self._may_start = asyncio.Event(), asyncio.Event()
         self._may_start.set()
         self._error: BaseException | None = None
         self._is_stopping = self._has_branches = self._is_overtaken = False
         self._asked = 0
-        """How many steps the function has asked for."""
+        """The number of steps that the function has asked for."""
 
-    # For the function
+    # Called by the workflow's function, through `Flow`
 
     async def admit(self, name: str) -> None:
-        """Check that the function may ask for a step now."""
+        """Raise unless the function may ask for a step here and now."""
         self._asked += 1
         if self._is_stopping or self._asked % _STEPS_PER_TURN == 0:
             await asyncio.sleep(0)  # A long replay, or a loop that swallows its cancellation, must let others run.
@@ -101,7 +108,7 @@ class Execution:
         self._has_branches = self._has_branches or asyncio.current_task() is not self._function
 
     def start(self, step: Step) -> "asyncio.Future[CallEntry]":
-        """Returns the future of the step's ended call. It is never settled if the run has to stop first."""
+        """Start a step and return a future of its ended call. The future gets no result if the run stops first."""
         if step.call.category:
             self._hand_over(step)
             return step.ended
@@ -109,7 +116,7 @@ class Execution:
         if self.only_recalls:
             self.is_held.set()
         elif step.tool and self.steps.left_behind(step.tool, step.call):
-            # Another branch may yet reach the equal step, and then this one is no rename.
+            # Another branch may yet reach the recorded step, which would show that this one is not a rename of it.
             self._maybe_renamed.append(step)
             self._changed.set()
         else:
@@ -117,29 +124,32 @@ class Execution:
         return step.ended
 
     def fail(self, error: Exception) -> Exception:
-        """Fail the run even if the function catches the error, since it could take that for the step's own failure."""
+        """Fail the run even if the function catches `error`, which it could mistake for the step's own failure."""
         self._error = self._error or error
         self._changed.set()
         return error
 
-    # For undoing, which happens inside the function
+    # Called while effects are undone, which happens inside the function
 
     async def run_own(self, step: Step) -> CallEntry:
-        """Make a step of the engine's own."""
+        """Run a step that the engine makes itself, such as an undo, and return its ended call."""
         await self.admit(str(step.call.step))
         self._enlist(step)
         self._spawn(step)
         return await step.ended
 
     def insist(self, duty: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
-        """See something through even if its branch is cancelled, or the function ends first. Only a stop ends it."""
+        """Run `duty` to its end, even if its branch is cancelled or the function ends first.
+
+        It is cancelled only when the run stops.
+        """
         self._duties.append(task := asyncio.create_task(duty))
         if self._is_stopping:
             task.cancel()
         return asyncio.shield(task)
 
     async def aside(self, work: Callable[[], Awaitable[T]], block: Block | None) -> T:
-        """Do something that is no step as if it were one: the run does not pause meanwhile, and an error fails it."""
+        """Run `work`, which is not a step, as if it were: the run does not pause meanwhile, and an error fails it."""
         done: asyncio.Future[T] = self._loop.create_future()
 
         async def attend() -> None:
@@ -160,11 +170,11 @@ class Execution:
         self._live.add(asyncio.create_task(attend()))
         result = await done
         if block and block.outer and block.outer.failed():
-            raise asyncio.CancelledError  # The block around it has failed meanwhile, and takes over its undos.
+            raise asyncio.CancelledError  # The enclosing block has failed meanwhile, and takes over this block's undos.
         return result
 
     async def abandon(self, steps: list[Step]) -> None:
-        """Let the steps of a failed block come to a stop, and forget them. Whoever still awaits one is cancelled."""
+        """Wait for the steps of a failed block to stop, and forget them. A task that still awaits one is cancelled."""
         if running := [step.task for step in steps if step.task and not step.task.done()]:
             await asyncio.wait(running)
         for step in steps:
@@ -172,7 +182,7 @@ class Execution:
             step.ended.cancel()
 
     async def let_branches_run(self, is_enough: Callable[[], bool]) -> None:
-        """Give the function's other branches time, until that `is_enough` or they ask for no further step."""
+        """Let the function's other branches run, until `is_enough()` is true or they stop asking for steps."""
         idle_since, turns, asked = self._loop.time(), 0, self._asked
         while not is_enough() and (turns < _IDLE_TURNS or self._loop.time() - idle_since < _RECALL_PATIENCE):
             await asyncio.sleep(0 if turns < _IDLE_TURNS else 0.01)
@@ -181,19 +191,20 @@ class Execution:
                 idle_since, turns, asked = self._loop.time(), 0, self._asked
 
     def _enlist(self, step: Step) -> None:
+        """Register a step with every `undo_on_failure` block that contains it."""
         if step.block:
             step.call = step.call if step.call.seq else step.call._replace(blocks=step.block.path())
             for block in step.block.outwards():
                 block.started.append(step)
 
-    # For the driver
+    # Called by the driver
 
     def has_failed_with(self, error: BaseException) -> bool:
-        """Whether the error came from the function's steps, and not from whatever stops a run from outside."""
+        """Return True if the error came from the function's steps, and not from a stop from outside."""
         return error is self._error
 
     async def run(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Returns what the function returns, once no step is running any more. Some may be `stuck`."""
+        """Run the function and return its result, once no step is running. Some steps may still be `stuck`."""
 
         async def inside() -> T:
             _current.set(self)
@@ -216,11 +227,11 @@ class Execution:
         return result
 
     async def settle(self) -> None:
-        """Go on until every step has ended. If one cannot, this pauses the run."""
+        """Wait until every step has ended. If one cannot end, pause the run."""
         await self._supervise(lambda: not (self._live or self.stuck))
 
     async def close(self) -> None:
-        """Start nothing more, end the function, and let the steps that are running reach a safe place."""
+        """Start nothing more, cancel the function, and wait for the running steps to reach a safe place to stop."""
         self._is_stopping = True
         self._may_start.set()
         for duty in self._duties:
@@ -239,11 +250,12 @@ class Execution:
                 await asyncio.wait(self._live)
             raise
         finally:
-            # A task that the function has started, and that its cancellation did not reach, would wait for ever.
+            # The function may have started tasks that its cancellation did not reach. They would wait for ever.
             if [step for step in (*self._unanswered, *self._maybe_renamed) if step.ended.cancel()]:
                 await asyncio.sleep(0)
 
     async def _supervise(self, is_done: Callable[[], bool]) -> None:
+        """Watch the steps until `is_done()`. Raise the first error, and pause the run if only stuck steps are left."""
         look_at = self._loop.time() + _LOOK_FOR_NEWS
         while not self._error and not is_done():
             self._changed.clear()
@@ -267,7 +279,7 @@ class Execution:
                 await self._changed.wait()
 
     async def _has_come_to_rest(self) -> bool:
-        """Whether the function asks for no further step, now that none is running."""
+        """Return True if the function asks for no further step, now that no step is running."""
         assert self._function
         if self._function.done():
             return True
@@ -283,7 +295,7 @@ class Execution:
             self._begin(step)
 
     async def _left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
-        """The recorded calls that a new step may be under another name, or at another depth of child workflows."""
+        """Return the recorded calls that a new step may be a renamed copy of, also in child and parent workflows."""
         if self.steps.unread_children and tool.acts:
             async with self._reading:
                 if children := dict(self.steps.unread_children):
@@ -318,6 +330,7 @@ class Execution:
             self._changed.set()
 
     async def _live_through(self, step: Step) -> None:
+        """Be the task of one step: wait until it may start, carry it out, and pass on its outcome or error."""
         _current.set(None)
         _enclosing.set((self, str(step.call.step)))
         try:
@@ -343,6 +356,7 @@ class Execution:
                 self._changed.set()
 
     async def _see_through(self, step: Step) -> CallEntry | Stuck:
+        """Count a new step against the limits and annotate it for the journal. Then carry out the step, new or not."""
         setting = self._setting_for(step)
         if not step.call.seq:
             if step.tool and (equal := await self._left_behind(step.tool, step.call)):
@@ -357,7 +371,7 @@ class Execution:
         return await self._carry_out(setting, step)
 
     async def _carry_out(self, setting: Setting, step: Step) -> CallEntry | Stuck:
-        """All that a step does to its tool and to the journal. A replay answers the step from its record instead."""
+        """Plan, journal and run a step. Subclasses that must not run tools or write override this method."""
         call, ruling = await plan(setting, step.call), None
         if step.concern:
             call.plan = call.plan._replace(concern=step.concern)
@@ -365,7 +379,7 @@ class Execution:
             call.plan = step.amend(call.plan)
         if not step.call.seq:
             nested = None
-            # The replay of a block that has failed must know every step that was begun in it.
+            # A step in a block is journaled first: if the block fails, its replay must know every step begun in it.
             if not (step.block or step.amend) and quick_reads.may_start_first(setting, call):
                 step.call, nested = await quick_reads.start_first(setting, call, step.call)
             else:
@@ -377,11 +391,13 @@ class Execution:
         return await see_through(setting, call, step.call.seq, ruling)
 
     def _note_placed(self, step: Step) -> None:
+        """Remember the position that the journal has given to a step's call."""
         self.steps.calls[step.call.seq] = step.call
         if step.amend or step.block:
             self.steps.latest[str(step.call.step)] = step.call.seq
 
     def _setting_for(self, step: Step) -> Setting:
+        """Return the run's setting with only the step's tool. A deliberate step's name becomes part of its effect."""
         tool = step.tool
         if tool not in self._settings:
             self._settings[tool] = replace(self.setting, tools={tool.name: tool} if tool else {})
@@ -404,9 +420,10 @@ class Execution:
         self._hand_over(step)
 
     def _hand_over(self, step: Step) -> None:
-        """A step that a message has ended stops the function as a pause does, and the run is then cancelled.
+        """Give a step's outcome to the function, unless a user's message is what ended the step.
 
-        A block would be left half done for good, so there the step fails instead, and the block undoes its effects.
+        In that case the function stops, as it does at a pause, and the run is then cancelled. That would leave a block
+        half done for good, so inside a block the step fails instead, and the block undoes its effects.
         """
         if step.call.is_overtaken and not step.block:
             self._is_overtaken = True
@@ -423,7 +440,7 @@ async def let_others_run() -> None:
 
 
 def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:
-    """A secret of the workflow stays one when it is handed to a step, whatever the tool's parameter is called."""
+    """Mark the workflow's secrets as secret in a step's arguments too, whatever the tool's parameters are called."""
 
     def places(value: Any, *path: str | int) -> Iterator[list[str | int]]:
         if isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""A workflow's steps by name: which are recorded, which this execution has reached, and which are equal."""
+"""A workflow's steps by name: which are recorded, which this execution has reached, and which equal each other."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -23,7 +23,7 @@ MAX_STEPS = 200_000
 _MOST_COMPARED = 200
 
 Gate = AbstractAsyncContextManager[Any]
-"""What a step passes before it does anything. A semaphore bounds how many run at once."""
+"""A context manager that a step enters before it does anything. `flow.map` uses a semaphore, to limit concurrency."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,23 +33,25 @@ class Block:
     name: str
     outer: "Block | None"
     has_failed: bool = False
-    """Now or in an earlier execution. Nothing starts in it any more, except for its undos."""
+    """True if the block has failed, now or in an earlier execution. Only its undos may then start in it."""
     is_left: bool = False
-    """The function has come to the end of its body."""
+    """True once the function has left the block's body."""
     reached: set[str] = field(default_factory=set)
-    """The names of its steps, with those of the blocks inside it."""
+    """The names of the steps reached in this block, including those in the blocks inside it."""
     started: list["Step"] = field(default_factory=list)
 
     def outwards(self) -> Iterator["Block"]:
+        """Yield this block and then each enclosing block."""
         yield self
         if self.outer:
             yield from self.outer.outwards()
 
     def failed(self) -> "Block | None":
-        """The outermost of this block and those around it that has failed."""
+        """Return the outermost failed block among this one and those that enclose it, or None."""
         return (self.outer and self.outer.failed()) or (self if self.has_failed else None)
 
     def path(self) -> str:
+        """Return the names of this block and the enclosing ones, as the JSON that is stored with each step."""
         return storable(to_json([block.name for block in self.outwards()]))
 
 
@@ -60,34 +62,41 @@ class Step:
     tool: Tool[..., Any] | None
     call: CallEntry
     is_deliberate: bool = False
-    """It is told apart from equal calls by its name, since the workflow makes it on purpose."""
+    """True if the workflow repeats an equal call on purpose, so that the step's name tells the two apart."""
     gate: Gate = field(default_factory=nullcontext)
     ended: asyncio.Future[CallEntry] = field(default_factory=asyncio.Future)
-    """It is cancelled if nobody wants the step any more."""
+    """The future that the function awaits. It is cancelled if the function stops waiting for the step."""
     stuck: Stuck | None = None
     concern: str | None = None
-    """Why a person must approve the step, whatever its tool says."""
+    """A reason why a person must approve the step, whatever its tool's options say."""
     block: Block | None = None
-    """The innermost one that it is in."""
+    """The innermost block that contains this step."""
     amend: Callable[[Plan], Plan] | None = None
-    """Changes the plan of a step that the engine makes itself, such as an undo. No limit counts such a step."""
+    """A function that changes the plan. Only the engine's own steps, such as undos, have one. No limit counts them."""
     task: asyncio.Task[None] | None = None
-    """Kept only in a block, whose undoing must wait for it."""
+    """The task that runs the step. It is kept only inside a block, which must wait for it before undoing anything."""
 
     @property
     def is_barred(self) -> bool:
+        """True if a block around the step has failed, unless the step is part of undoing that very block."""
         failed = self.block and self.block.failed()
         return failed is not None and not (self.amend and failed is self.block)
 
 
 class Steps:
+    """The steps of one run, as the journal has recorded them and as one execution reaches them."""
+
     def __init__(self, run_id: str, entries: list[Entry], is_nested: bool) -> None:
-        """A workflow `is_nested` if it is itself a step, and so is told apart from its siblings by that step's name."""
+        """Index a run's entries. `is_nested` says that the workflow is itself a step of another workflow.
+
+        The name of that step then tells this workflow's effects apart from those of its siblings.
+        """
         self._run_id, self.is_nested = run_id, is_nested
         self.calls = {entry.seq: entry for entry in entries if entry.kind == "tool"}
-        """Every call of the run as it now stands, by its position."""
-        # A step that has failed for a passing reason, or was dropped, has had no effect, and starts afresh.
+        """The current state of every call of the run, by its position."""
+        # A step that has failed transiently, or was dropped, has had no effect, and starts afresh.
         latest = {call.step: call for call in self.calls.values()}
+        """The position of the last call made under each step name."""
         self._recorded = {
             name: call
             for name, call in latest.items()
@@ -98,18 +107,22 @@ class Steps:
         """The position of each name's last call."""
         self._failures: dict[str, CallEntry] | None = None
         self._equal: dict[str, defaultdict[str, list[CallEntry]]] = {}
-        """For each tool with side effects, its steps by the loose form of their arguments."""
+        """For each tool with side effects, its steps, grouped by their normalised arguments (see `forms.loose`)."""
         self.unread_children = {name: call.child for name, call in self._recorded.items() if call.child}
-        """The unreached steps that are runs of their own, until `add_below` is given their calls."""
+        """The child run's id for each unreached step that has one, until `add_below` is given that run's calls."""
         self._behind: dict[str, defaultdict[str, deque[tuple[str, CallEntry]]]] = {}
-        """Like `_equal`, for the recorded calls, each with the name of the step that it is or is inside."""
+        """The recorded calls, grouped like `_equal`. Each comes with the name of the step that it is, or is inside."""
         self._unsorted: defaultdict[str, list[tuple[str, CallEntry]]] = defaultdict(list)
-        """By tool, the recorded calls that `_behind` does not have yet."""
+        """The recorded calls that have not been put into `_behind` yet, by tool."""
         for name, call in self._recorded.items():
             self._unsorted[call.tool].append((name, call))
 
     def reach(self, name: str, tool: Tool[..., Any], args: dict[str, Any], keeps_args: bool = False) -> CallEntry:
-        """The step's recorded call, or a new one. With `keeps_args`, recorded arguments stand whatever is given now."""
+        """Note that the function has asked for a step, and return its recorded call or a new one.
+
+        Raise `CodeChangedError` if the record has another tool or other arguments. With `keeps_args`, the recorded
+        arguments are used whatever is given now.
+        """
         if name in self._reached:
             raise InvalidInputError(
                 f"Run {self._run_id!r} uses the step name {name!r} twice, so the second was not run. "
@@ -141,12 +154,12 @@ class Steps:
         return name in self._reached or name in self._recorded
 
     def own(self, name: str) -> CallEntry | None:
-        """Reach a step that the engine makes itself, and may make more than once. Returns its last call."""
+        """Reach a step that the engine makes itself, possibly more than once, and return its last call, if any."""
         self._reached.setdefault(name, None)
         return self.calls[self.latest[name]] if name in self.latest else None
 
     def failure_of(self, name: str) -> CallEntry | None:
-        """The last call of this undo that was refused or could not be made."""
+        """Return the last call of the named undo step that was refused or could not be made."""
         if self._failures is None:
             self._failures = {str(call.step): call for call in self.calls.values() if _is_failed_undo(call)}
         if (last := self.own(name)) and _is_failed_undo(last):
@@ -157,7 +170,7 @@ class Steps:
         return call.step in self._reached
 
     def have_been_reached(self, calls: list[CallEntry]) -> Callable[[], bool]:
-        """A test that is cheap to repeat, however many the calls are."""
+        """Return a function that tests whether all these calls have been reached. It is cheap to call often."""
         ahead = list(calls)
 
         def test() -> bool:
@@ -168,11 +181,11 @@ class Steps:
         return test
 
     def tool_of(self, call: CallEntry) -> Tool[..., Any] | None:
-        """The tool with which this execution has reached a call's step."""
+        """Return the tool with which this execution has reached the call's step, if it has."""
         return self._reached.get(str(call.step))
 
     def _check_same(self, recorded: CallEntry, tool: Tool[..., Any], text: str, values: dict[str, Any]) -> None:
-        """The same values may be spelled in another way, as a set's are in each process."""
+        """Raise unless the arguments mean the same as the recorded ones. A set's order, for one, differs by process."""
         try:
             then = identity.read(tool.parameters, recorded.as_proposed, tool.parameters.validate(recorded.as_proposed))
             now = identity.read(tool.parameters, text, values)
@@ -191,7 +204,11 @@ class Steps:
         )
 
     def is_deliberate(self, tool: Tool[..., Any], call: CallEntry) -> bool:
-        """Note a step that is about to run. The first of equal calls is judged as any call is, and the rest by name."""
+        """Note a step that is about to run, and return True if its name is to tell it apart from equal calls.
+
+        The first of several equal steps is checked for duplicates as any call is. The rest are deliberate repeats, and
+        so are all the steps of a nested workflow.
+        """
         if not _is_told_apart_by_name(tool):
             return False
         equal = self._equal_to(tool, call)
@@ -206,7 +223,7 @@ class Steps:
                 self._unsorted[call.tool].append((name, call))
 
     def left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
-        """The equal calls that are recorded under, or inside, steps which this execution has not reached."""
+        """Return the recorded calls that equal a new call and belong to steps which this execution has not reached."""
         if call.seq or not (self._recorded and _is_told_apart_by_name(tool)):
             return []
         by_form = self._behind.setdefault(tool.name, defaultdict(deque))
@@ -219,7 +236,7 @@ class Steps:
         return list(islice((other for name, other in equal or () if name not in self._reached), _MOST_COMPARED))
 
     def unreached(self) -> list[CallEntry]:
-        """The recorded steps that this execution has not reached, as they now stand."""
+        """Return the current state of each recorded step that this execution has not reached."""
         return [self.calls[call.seq] for name, call in self._recorded.items() if name not in self._reached]
 
     def _equal_to(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
@@ -241,5 +258,5 @@ def _is_failed_undo(call: CallEntry) -> bool:
 
 
 def _is_told_apart_by_name(tool: Tool[..., Any]) -> bool:
-    """A tool that declares a key or `idempotency="args"` has said itself which calls are duplicates."""
+    """Return False for a read, and for a tool whose key or `idempotency="args"` says which calls are duplicates."""
     return tool.acts and tool.rules.on_repeat in ("ask", "run")
