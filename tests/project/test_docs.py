@@ -14,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from state_diagram import diagram
 
 from durable_agent import SideEffectRetryBlockedError, records, run_durable_sync
 from durable_agent.testing import ScriptedModel, call
@@ -76,6 +77,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_diagram_of_states_is_that_of_the_table():
+    assert f"```mermaid\n{diagram()}```" in (ROOT / "docs/concepts.md").read_text()
 
 
 def test_readme_lists_every_page():
