@@ -1,4 +1,4 @@
-"""What a run has spent, with its sub-agents. It must keep within its own limits and those of every run above it."""
+"""Counts what a run and its sub-agents spend, and keeps it within the run's own limits and those of its ancestors."""
 
 from decimal import Decimal
 
@@ -13,14 +13,16 @@ from durable_agent.records import Usage
 
 
 class Budget:
+    """What one run has spent. `above` is its parent's budget, which is charged for everything too."""
+
     def __init__(self, run_id: str, limits: Limits, claim: Claim, above: "Budget | None", model: Model | None) -> None:
         self._run_id, self._limits = run_id, limits
-        # Those above have already read from the journal what this run spent before.
+        # The ancestors' budgets have already read from the journal what this run spent before.
         self._above = above._line if above else ()
         replies = [entry for entry in claim.entries if entry.kind == "model"]
         self._steps = claim.below.steps + len(replies)
         self._calls = 0 if limits.max_tool_calls is None else _calls_made(claim)
-        """Only this budget's own limit is compared with it, so without one the earlier calls are not counted."""
+        """The calls made so far. Earlier executions' calls are counted only if this run has a limit on them."""
         self._usage, self._uncounted = claim.below.usage, replies
         self._estimated_tokens = claim.below.estimated_tokens + sum(reply.estimated_tokens for reply in replies)
         is_limited = any(budget._limits.max_tokens for budget in self._line)
@@ -30,17 +32,20 @@ class Budget:
 
     @property
     def _line(self) -> tuple["Budget", ...]:
-        """It is not stored: an object that refers to itself would live on until the next garbage collection."""
+        """This budget and its ancestors. A stored tuple would form a cycle, and live until a garbage collection."""
         return (self, *self._above)
 
     def usage(self) -> Usage:
-        """Summed on demand, since most runs have no limit on it."""
+        """Return the usage so far. It is summed on demand, since most runs have no limit on it."""
         self._usage += transcript.total_usage(self._uncounted)
         self._uncounted = []
         return self._usage
 
     def take_step(self) -> None:
-        """Before the model is asked, so that sub-agents that run together cannot each take the last step."""
+        """Count one model reply, or raise `LimitExceededError`.
+
+        This comes before the model is asked, so that sub-agents that run together cannot each take the last step.
+        """
         for budget in self._line:
             budget._check_step()
         for budget in self._line:
@@ -71,7 +76,7 @@ class Budget:
             budget._uncounted.append(reply)
 
     def counted(self, request: ModelRequest, reply: Reply) -> Reply:
-        """The reply, with an estimate if its model reports no usage. Only a run under `max_tokens` pays for that."""
+        """Return the reply, with estimated tokens if it reports no usage and a `max_tokens` limit needs them."""
         return with_estimate(request, reply) if self._estimates else reply
 
     def add_estimate(self, tokens: int) -> None:
@@ -87,6 +92,7 @@ class Budget:
         return wanted
 
     def check_calls(self) -> None:
+        """Raise `LimitExceededError` if no further call is allowed."""
         for budget in self._line:
             if not budget._allowed_calls(1):
                 raise budget._reached("max_tool_calls")
@@ -102,7 +108,7 @@ def _calls_made(claim: Claim) -> int:
 
 
 def _never_estimated(claim: Claim) -> int:
-    """The tokens of the replies that reported no usage while the run had no `max_tokens`."""
+    """Estimate the tokens of the replies that reported no usage while the run had no `max_tokens`."""
     history, chars = sum(map(_chars_of, claim.earlier)), 0
     for entry in claim.entries:
         history += _chars_of(entry)

@@ -28,12 +28,12 @@ from durable_agent.tools.results import encode
 
 P = ParamSpec("P")
 PromptFor = Callable[[str], PromptEntry | None]
-"""Makes the child's prompt from the JSON of the call's arguments. It gives None if they ask for nothing."""
+"""A function from a call's JSON arguments to the child's prompt. It returns None if they ask for nothing."""
 EMPTY_PROMPT = transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
 
 
 def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], Any]:
-    """For an agent."""
+    """Return a tool that hands its `prompt` to the agent with this driver."""
 
     def ask(prompt: str) -> None: ...
 
@@ -42,18 +42,18 @@ def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], A
         return prompt_entry(prompt, None) if prompt.strip() else None
 
     said = description or f"Hand a task to the {name} agent and get its answer. It sees only the prompt."
-    # Not a side effect itself: starting it again resumes it, and each of its own effects is guarded.
+    # The call is not a side effect itself: starting it again resumes the child, whose own effects are each guarded.
     made = tool(ask, name=name, description=said, side_effect=False, timeout=None)
     return delegating(made, driver, prompt_for)
 
 
 def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Tool[P, Any]:
-    """Have each call of the tool start a child that this driver runs."""
+    """Change the tool so that each of its calls starts a child run with this driver."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise InvalidInputError(f"{made.name!r} is a sub-agent, which only a run can call. Use the agent's own run().")
 
-    # Nobody knows which tools a workflow will call.
+    # A workflow does not list its tools, so assume that it has side effects.
     acts = not driver.model or any(inner.acts for inner in driver.tools.values())
     run = partial(_run_child, made.name, driver, prompt_for)
     made.function, made.delegation = (
@@ -66,6 +66,7 @@ def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Too
 async def _run_child(
     name: str, driver: Driver, prompt_for: PromptFor, parent: Setting, call: CallEntry, taken: int = 0
 ) -> Outcome:
+    """Start or resume a call's child run, and return its outcome. `taken` counts the ids that were already in use."""
     run_id, root = call.child or child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id
     if not (prompt := prompt_for(call.args)):
         return EMPTY_PROMPT
@@ -88,12 +89,12 @@ async def _run_child(
     except RunConflictError:
         if call.child or session.claimed:
             raise
-        # Anybody may have given that id to a run of their own, also another tenant.
+        # Anybody, even another tenant, may have given that id to a run of their own.
         return await _run_child(name, driver, prompt_for, parent, call, taken + 1)
     except RunCancelledError:
         return await parent.session.write(steering.outcome_of_cancelled, run_id)
     except Exception as error:
-        # The journal, a deploy or a person must see to these, since the child may hold a doubt that is not settled.
+        # These errors need the journal, a deploy or a person, since the child may hold an unsettled doubt.
         if isinstance(error, JournalError | RunPausedError | CodeChangedError) or not steering.may_have_message(parent):
             raise
         if not (outcome := await parent.session.write(steering.outcome_of_failed, run_id)):
@@ -103,6 +104,7 @@ async def _run_child(
 
 
 def child_id(parent: str, name: str, seq: int, taken: int = 0) -> str:
+    """Return the run id for the child of call `seq`. It is derived from the parent's, so a resume finds the same."""
     suffix = f"~{name}.{seq}" + (f".{taken}" if taken else "")
     run_id = parent + suffix
     if len(run_id.encode()) > MAX_ID_BYTES:

@@ -1,4 +1,4 @@
-"""A run with no model: one call, asked for by the program."""
+"""The driver of a run that has no model and makes one call, which the program asks for."""
 
 import json
 from typing import Any
@@ -49,5 +49,5 @@ class OneCall(Driver):
 
 
 def prompt_for(tool: str, arguments: str, meaning: str) -> PromptEntry:
-    """It stands where a prompt would, so that the run's id is refused for any other call."""
+    """Return the run's first entry. It holds the call, so that the run's id is refused for any other call."""
     return PromptEntry(f"Call {tool}", storable(to_json({"tool": tool, "args": arguments, "meaning": meaning})))

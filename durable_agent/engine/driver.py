@@ -1,7 +1,7 @@
-"""What drives a run: the code that decides which calls it makes, and when it is complete.
+"""The interface of a driver: the code that decides which calls a run makes, and when the run is complete.
 
-An agent's loop (`loop.py`) is one driver, and the run of one call (`direct.py`) is another. Claiming and releasing a
-run (`ownership.py`) and seeing a call through (`calls/`) are the same for every driver.
+There are three drivers: an agent's loop (`loop.py`), a single call (`direct.py`) and a workflow (`workflow/driver.py`).
+Claiming and releasing a run (`ownership.py`) and carrying out a call (`calls/`) are the same for all of them.
 """
 
 from abc import ABC, abstractmethod
@@ -21,29 +21,32 @@ from durable_agent.tools.definition import Tool
 
 
 class Driver(ABC):
-    """One driver serves many runs at once, so it keeps nothing about any of them."""
+    """The base class of drivers. One driver serves many runs at once, so it keeps no state about any of them."""
 
     def __init__(self, tools: Mapping[str, Tool[..., Any]], limits: Limits, model: Model | None = None) -> None:
         self.tools, self.limits = tools, limits
         self.model = model
         """The model that asks for the calls, or None if the program does."""
         self.thread_tool = next(filter(None, (tool.thread_tool for tool in tools.values())), None)
-        """A tool whose window is the thread, also one of a sub-agent. A run then needs a thread."""
+        """The name of a tool, here or in a sub-agent, whose idempotency window is the thread. A run then needs one."""
 
     @abstractmethod
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:
-        """Continue from the claim's entries, and end with `session.finish`. After an error, the caller lets go."""
+        """Continue the run from the claim's entries, and end it with `session.finish`.
+
+        If this raises, the caller releases the run.
+        """
 
     async def recall(self, setting: Setting, entries: list[Entry]) -> Mapping[int, Tool[..., Any]]:
-        """The tools that this code has for a run's recorded calls, by their positions. Nothing is started."""
+        """Return the tools that this code has for a run's recorded calls, by position. Nothing is started."""
         return {call.seq: self.tools[call.tool] for call in entries if call.kind == "tool" and call.tool in self.tools}
 
     def read_output(self, text: str) -> Any:
-        """The output that a run's recorded answer stands for. It raises `InvalidAnswer` if that does not fit."""
+        """Convert a run's recorded answer to its output type. Raise `InvalidAnswer` if it does not fit."""
         return text
 
     def recorded(self, run_id: str, claim: Claim) -> RunResult[Any]:
-        """The result of a completed run, which equals what `run` returned. Nothing is executed."""
+        """Return the result of a completed run, which equals what `run` returned. Nothing is executed."""
         entries, usage = claim.entries, claim.below.usage + transcript.total_usage(claim.entries)
         answer = entries[-1]
         assert answer.kind == "model"

@@ -1,4 +1,4 @@
-"""The ReAct loop: ask the model, see its calls through, and again until it answers."""
+"""An agent's loop (ReAct): ask the model, run the calls that it asks for, and repeat until it answers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -27,14 +27,14 @@ OBJECTION = "Your answer is not valid:"
 
 
 class Calls(Protocol):
-    """Sees the calls of each reply through, and adds the reply and the ended calls to the run's entries."""
+    """Runs the calls of each reply, and adds the reply and the ended calls to the run's entries."""
 
     async def resume(self) -> None: ...
     async def run(self, turn: Turn) -> None: ...
 
 
 class Loop(Driver):
-    """The driver of an agent: its settings, checked and ready to use."""
+    """The driver of an agent. It holds the agent's settings, checked and ready to use."""
 
     model: Model
 
@@ -55,7 +55,7 @@ class Loop(Driver):
     async def converse(
         self, setting: Setting, claim: Claim, batches: Calls, may_have_message: Callable[[Setting], bool]
     ) -> RunResult[Any]:
-        """`run`, with what a replay takes from its record instead."""
+        """Run the loop. A replay passes its own `batches` and `may_have_message`, which answer from the record."""
         session, budget, entries = setting.session, setting.budget, claim.entries
         asker = Asker(setting, claim, self.model, self._instructions, self._output.instructions, self.limits)
         await batches.resume()

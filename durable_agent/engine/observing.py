@@ -21,7 +21,7 @@ from durable_agent.tools.definition import Tool
 log = logger(__name__)
 
 End = Callable[[Any], None]
-"""Takes an operation's result or exception, in the task and context in which it began."""
+"""A function that takes an operation's result or exception. It is called in the task and context where that began."""
 
 
 class Observer(Protocol):
@@ -36,7 +36,7 @@ class Observer(Protocol):
 
 
 class Probe:
-    """Gives the engine the function to call for a tool or a model. The crash kit's own probe wraps each of them."""
+    """Gives the engine the function to call for a tool or a model. The crash tests' probe wraps those functions."""
 
     quick_read = 0.05
     """The seconds after which a workflow's read is journaled although it has not ended."""
@@ -51,11 +51,11 @@ class Probe:
 observer: Observer | None = None
 probe = Probe()
 in_replay = ContextVar("in_replay", default=False)
-"""Set in the tasks of `Runnable.replay`, where nothing really happens but the requests to a model."""
+"""True in the tasks of `Runnable.replay`, where nothing really happens except the requests to a model."""
 
 
 class Watch:
-    """Encloses an operation for the observer. The body sets `result`."""
+    """A context manager that reports an operation's start and end to the observer. The body sets `result`."""
 
     def __init__(self, setting: Setting, begin: Callable[[Observer], End]) -> None:
         self.result: Any = None
@@ -71,6 +71,8 @@ class Watch:
 
 
 class RunWatch(Watch):
+    """A `Watch` for one execution of a run, which also logs how that starts and ends."""
+
     def __init__(self, agent: str | None, model: Model | None, setting: Setting, claim: Claim) -> None:
         super().__init__(setting, lambda observer: observer.run(agent, model, setting, claim))
         log.info("Run %r %s", self._run_id, "is resumed" if setting.tenure.epoch > 1 else "starts")
@@ -89,12 +91,13 @@ class RunWatch(Watch):
 
 
 def replayed(spec: RunSpec) -> None:
+    """Report that a completed run has returned its recorded result."""
     log.debug("Run %r is replayed", spec.run_id)
     _tell(spec.run_id, lambda observer: observer.replayed(spec))
 
 
 def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
-    """`doubted` holds the attempts that this call has reported: one doubt can take many rulings to settle."""
+    """Report a ruling's doubt, once per attempt. `doubted` holds the attempts that this call has already reported."""
     effect = ruling.before or ruling.effect
     asks = isinstance(ruling.action, actions.AskAboutDoubt)
     if effect and (asks or effect.state == "doubt") and effect.attempt not in doubted:
@@ -104,6 +107,7 @@ def decided(setting: Setting, ruling: Ruling, doubted: set[int]) -> None:
 
 
 def ended(setting: Setting, call: CallEntry) -> None:
+    """Report a call that has ended, if it was a duplicate."""
     if original := call.duplicate_of:
         words = "A call of %r in run %r is not executed: it duplicates call %d of run %r"
         log.info(words, call.tool, setting.tenure.run_id, original.seq, original.run_id)
@@ -111,7 +115,7 @@ def ended(setting: Setting, call: CallEntry) -> None:
 
 
 def heard(setting: Setting, count: int) -> None:
-    """The run's model is about to read so many messages from its user."""
+    """Report that the run's model is about to read `count` messages from its user."""
     if count:
         log.info("Run %r takes up %s from its user", setting.tenure.run_id, plural(count, "message"))
         _tell(setting.tenure.run_id, lambda observer: observer.messages(count))

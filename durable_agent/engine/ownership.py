@@ -1,4 +1,4 @@
-"""Taking a run, executing it, and letting it go however that ends."""
+"""Claims a run in the journal, executes it, and releases it however that ends. Start at `execute`."""
 
 import asyncio
 import time
@@ -46,20 +46,23 @@ class Standing(NamedTuple):
     open_deps: Callable[[], AbstractAsyncContextManager[Any]]
     busy_timeout: float | None
     retry: Retry | None
-    """How a worker is to retry the run, should it fail for a passing reason. None if no worker continues it."""
+    """How a worker is to retry the run after a transient failure, or None if no worker continues it."""
     above: Budget | None = None
-    """The budget of the run whose sub-agent this is."""
+    """The parent's budget, if this run is a sub-agent or a child workflow."""
 
 
 async def execute(session: Session, spec: RunSpec, driver: Driver, standing: Standing) -> RunResult[Any]:
-    """Claim the run and have the driver continue it. A completed run gives its recorded result."""
+    """Claim the run and have the driver continue it. For a completed run, return the recorded result."""
     while not (result := await _execute(session, spec, driver, standing)):
         pass
     return result
 
 
 async def _execute(session: Session, spec: RunSpec, driver: Driver, standing: Standing) -> RunResult[Any] | None:
-    """None if the run was cancelled with `undo=True` meanwhile, so that its caller is to take it again to undo it."""
+    """Claim and execute the run once. Return None if it was cancelled with `undo=True` meanwhile.
+
+    The caller then claims it again, to undo it.
+    """
     claim = await _claim(session, spec, standing.busy_timeout)
     session.claimed = True
     if not claim.tenure:
@@ -80,7 +83,7 @@ async def _execute(session: Session, spec: RunSpec, driver: Driver, standing: St
             if deps is not None:
                 credentials.remember_deps(deps)
             if deps is not None and not claim.had_deps and not spec.parent:
-                # A write that waits for a lock is overtaken by later ones, and this must come before any effect.
+                # Wait for this write: later ones could overtake it at a lock, and it must precede any effect.
                 await session.write(runs.note_deps, spec.run_id)
             setting = setting_for(session, spec, driver, claim, budget, deps)
             with (
@@ -125,19 +128,21 @@ def setting_for(session: Session, spec: RunSpec, driver: Driver, claim: Claim, b
 
 
 def _is_passing(error: BaseException) -> bool:
+    """Return True if the error is transient, so that running again later may succeed."""
     if isinstance(error, DamagedValueError):
         return False
     return isinstance(error, JournalError | TransientError) or (isinstance(error, ModelError) and error.transient)
 
 
 def _is_stopped(session: Session, error: BaseException) -> bool:
-    """By a shutdown of the worker or of its event loop."""
+    """Return True if the run was stopped by a shutdown of the worker or of its event loop."""
     if session.interrupted or isinstance(error, GeneratorExit):
         return True
     return bool((task := asyncio.current_task()) and task.cancelling())
 
 
 async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) -> Claim:
+    """Claim the run, waiting up to `busy_timeout` seconds while another caller executes it or its thread."""
     began, wait = time.monotonic(), 0.002
     while isinstance(found := await session.write(runs.claim, spec), Busy):
         holder = f"run {found.run_id!r}" + (" of the same thread" if found.run_id != spec.run_id else "")
@@ -156,7 +161,7 @@ async def _claim(session: Session, spec: RunSpec, busy_timeout: float | None) ->
 
 
 def _rulings_in(result: Any) -> Iterator[Ruling]:
-    """The rulings in a transition's result. The caller never learnt of them, so it acted on none."""
+    """Yield the rulings in the result of a commit that may have failed. The caller has acted on none of them."""
     if isinstance(result, Ruling):
         yield result
     elif type(result) in (tuple, list):
@@ -165,12 +170,17 @@ def _rulings_in(result: Any) -> Iterator[Ruling]:
 
 
 def described(error: BaseException) -> str:
-    """A run's error as it is journaled. The messages of foreign exceptions may carry credentials."""
+    """Return a run's error as it is journaled. A foreign exception's message is left out: it may hold credentials."""
     said = f": {credentials.redact(str(error))}" if isinstance(error, DurableAgentError) else ""
     return type(error).__name__ + said
 
 
 async def _release(session: Session, tenure: Tenure, error: BaseException, left: bool, retry: Retry | None) -> bool:
+    """Record why the run stopped, and let go of it. Return True if it was cancelled and is still to be undone.
+
+    `left` means that the run was interrupted and has not failed. If this task cannot wait for the journal, the store
+    makes the write in the background.
+    """
     failed = None if left else described(error)
     asked = error.retry_after if isinstance(error, ModelError | TransientError) else None
     wait = asked if asked and is_number(asked) else 0

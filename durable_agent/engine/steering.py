@@ -1,4 +1,4 @@
-"""What a user's message does to the runs of a tree. `journal/transitions/messages.py` has the journal's side."""
+"""What a user's message does to a run and its child runs. `journal/transitions/messages.py` is the journal's side."""
 
 from durable_agent import transcript
 from durable_agent.engine import observing
@@ -16,13 +16,13 @@ _REPORT_CHARS = 8000
 
 
 def may_have_message(setting: Setting) -> bool:
-    """As far as the run's last commit has shown. Its next commit finds a message that has come since."""
+    """Return True unless the run's last commit showed no unread message. The next commit finds any newer one."""
     run = setting.session.store.remembered(setting.tenure.run_id)
     return not run or bool(run.unread)
 
 
 async def read_messages(setting: Setting) -> list[PromptEntry]:
-    """Returns those for the root's model. A run below it stops instead, with a `RunCancelledError`."""
+    """Return the unread messages for the root run's model. A child run raises `RunCancelledError` instead."""
     found = await setting.session.write(messages.read, setting.tenure)
     if found is None:
         raise entries.cancelled(setting.tenure.run_id)
@@ -31,14 +31,17 @@ async def read_messages(setting: Setting) -> list[PromptEntry]:
 
 
 def outcome_of_failed(tx: Transaction, child_id: str) -> Outcome | None:
-    """None unless a message is unread. Otherwise the child's failure would keep the model from ever reading it."""
+    """Stop a failed child if a message is unread, and return what its parent is told. Otherwise return None.
+
+    The child's failure would fail its parent too, whose model would then never read the message.
+    """
     child = tx.get(RUNS, child_id)
     is_stopped = child and child.unread and child.status == "failed" and messages.stop_child(tx, child)
     return outcome_of_cancelled(tx, child_id) if is_stopped else None
 
 
 def outcome_of_cancelled(tx: Transaction, child_id: str) -> Outcome:
-    """What the parent of a cancelled child is told. If a message has stopped the child, that is what it had done."""
+    """Return what the parent of a cancelled child is told. After a message, that lists the child's effects."""
     if not ((child := tx.get(RUNS, child_id)) and child.unread):
         said = "The sub-agent was cancelled before it finished. It may have done a part of its task."
         return transcript.reported("unknown", said)

@@ -1,7 +1,8 @@
-"""Undoing some calls of a run, with those of the runs below them: stop, settle, and then undo the newest first.
+"""Undoes calls of a run and of its child runs: stops them, settles their doubts, and undoes the newest first.
 
-Each undo is a step of the engine's own, so an `Execution` runs it and pauses for it, in an agent's run too. All that
-has been decided is in the journal, so after a crash the whole procedure simply runs again.
+Each undo is a step of the engine's own, so an `Execution` runs it and pauses for it, even in an agent's run. All that
+has been decided is in the journal, so after a crash the whole procedure simply runs again. An effect that is not undone
+is left *standing*.
 """
 
 import json
@@ -30,7 +31,7 @@ _MOST_NAMED = 20
 
 
 async def undo_run(setting: Setting, driver: Driver, claim: Claim) -> NoReturn:
-    """Undo a run that was cancelled with `undo=True`, and end it."""
+    """Undo a run that was cancelled with `undo=True`, end it, and raise `RunCancelledError`."""
     run_id = setting.tenure.run_id
     tools = await driver.recall(setting, claim.entries)
     _, secrets = transcript.workflow_arguments(claim.entries[0])
@@ -44,9 +45,10 @@ async def undo_run(setting: Setting, driver: Driver, claim: Claim) -> NoReturn:
 
 
 class Undoing:
-    """`positions` are those of the run's own calls that are to be undone, and `tools` is what this code has for them.
+    """The procedure that undoes a whole run, or one `block` of a workflow.
 
-    The undoing of a `block` is replayed at each resume of its workflow, while that of a whole run ends the run.
+    `positions` names the run's own calls to undo, and `tools` has the tools that this code has for them. A block's
+    undoing is replayed at each resume of its workflow, while that of a whole run ends the run.
     """
 
     def __init__(
@@ -62,12 +64,12 @@ class Undoing:
         self._entries: dict[str, list[Entry]] = {}
         self._calls: dict[CallRef, CallEntry] = {}
         self._parents: dict[str, CallEntry] = {}
-        """For each run below, the call that started it."""
+        """The call that started each child run, by the child's id."""
         self._unreached: set[str] = set()
-        """The runs below for which this code has shown no agent or workflow."""
+        """The child runs whose agent or workflow could not be found in this code."""
 
     async def run(self) -> str:
-        """Returns what was undone and what was left standing, in words."""
+        """Undo the calls, and return a summary of what was undone and what was left standing."""
         while doubts := await self._stop():
             for call in doubts:
                 await self._settle(call)
@@ -94,7 +96,7 @@ class Undoing:
         return await self._execution.aside(write, self._block)
 
     async def _stop(self) -> list[CallEntry]:
-        """Read the calls afresh. Returns those whose attempts have yet to be settled."""
+        """Stop the calls and read them afresh. Return those whose attempts have yet to be settled."""
         self._entries = await self._write(undoing.stop_calls, self._positions)
         self._calls = {call.ref: call for found in self._entries.values() for call in found if call.kind == "tool"}
         self._parents = {call.child: call for call in self._calls.values() if call.child}
@@ -105,6 +107,7 @@ class Undoing:
         return [call for call in self._calls.values() if not (call.category or call.undoes or call.undo)]
 
     async def _tool_of(self, call: CallEntry) -> Tool[..., Any] | None:
+        """Find the tool of a recorded call. For a call in a child run, ask the child's driver."""
         if call.run_id not in self._tools:
             parent, self._tools[call.run_id] = await self._tool_of(self._parents[call.run_id]), {}
             if parent and parent.delegation:
@@ -137,7 +140,7 @@ class Undoing:
         await self._execution.run_own(Step(tool, call, block=self._block, amend=unwanted))
 
     async def _undo(self, target: CallEntry, tool: Tool[..., Any] | None, unknown: CallEntry | None) -> Any:
-        """Returns what has become of the target."""
+        """Undo one call, trying again until the undo has a final outcome. Return the call's new `undo` state."""
         filled, name, identity = undo.fill(tool, target), self._name("undo", target), undos.identity_for(target)
         if cipher := self._setting.session.store.backend.vault.cipher:
             identity = identity.with_marks(cipher.mark)
@@ -150,7 +153,7 @@ class Undoing:
             if not call or call.category:
                 call = CallEntry(filled.name, filled.args, step=name, undoes=to_json(target.ref))
             said = list(concerns)
-            # An undo that a person approved while this code could not make it has not been tried.
+            # If a person approved the undo while this code could not make it, it has not really been tried.
             if (failed := steps.failure_of(name)) and (failed.attempts or not failed.questioned):
                 said.append(f"the last try, call {failed.seq}, ended with: {str(failed.content).rstrip('.')}")
 
@@ -176,7 +179,10 @@ class Undoing:
         return f"({verb} {call.seq})" if call.run_id == self._run_id else f"({verb} {call.seq} of {call.run_id})"
 
     def _newest_first(self) -> list[CallEntry]:
-        """The calls that have had an effect of their own. Within a run, a clock that was set back changes no order."""
+        """Return the calls that have had an effect of their own, newest first.
+
+        Within one run the journal's order decides, so a clock that was set back makes no difference.
+        """
         places: dict[CallRef, tuple[str, tuple[int, ...]]] = {}
         for run_id in self._entries:  # Parents come first.
             latest, above = places[self._parents[run_id].ref] if run_id in self._parents else ("", ())

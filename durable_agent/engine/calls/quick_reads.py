@@ -67,9 +67,7 @@ class _LateStart:
         return self._ruling
 
     async def write(self, transition: Callable[..., T], tenure: Tenure, _: Ruling, *args: Any, owed: bool = False) -> T:
-        """Record the end of the attempt as `Session.write` does, with the journal's ruling in place of the
-        assumed one.
-        """
+        """Commit the attempt's end like `Session.write`, with the journal's ruling in place of the assumed one."""
         self.timer.cancel()
         if self._ruling:
             return await self._session.write(transition, tenure, await self._ruling, *args, owed=owed)

@@ -1,4 +1,4 @@
-"""Telling a model's answer from the other things that it writes: its thinking, and calls that came out as text."""
+"""Tells a model's answer from the other things that it writes: its thinking, and calls that came out as text."""
 
 import json
 import re
@@ -30,11 +30,11 @@ _CALL_AS_CODE = re.compile(r"\[?([\w.-]+)\s*(?:\((?:\s*\)|\s*(?:\w+\s*=|[\"'{\d]
 
 
 class InvalidAnswer(Exception):
-    """Its message is for the model."""
+    """The model's answer cannot be accepted. The message is sent to the model, so that it can try again."""
 
 
 def without_thinking(text: str) -> str:
-    """Some servers leave a model's reasoning in its text. One that never ends takes the rest of the text with it."""
+    """Remove the reasoning that some servers leave in a model's text. Unclosed reasoning takes the rest with it."""
     kept: list[str] = []
     at = 0
     for match in _THINKING.finditer(text) if "<" in text or "[" in text else ():
@@ -47,7 +47,10 @@ def without_thinking(text: str) -> str:
 
 
 def check_is_answer(text: str, tools: Collection[str], fields: Container[str]) -> None:
-    """`fields` are the names in the output type, which may itself describe a call."""
+    """Raise `InvalidAnswer` if the text is empty, or is a tool call written as text.
+
+    `fields` are the field names of the output type, whose valid values may themselves look like a call.
+    """
     said = without_thinking(text)
     if not said or said == NO_REPLY:
         raise InvalidAnswer("it is empty")
@@ -58,7 +61,7 @@ def check_is_answer(text: str, tools: Collection[str], fields: Container[str]) -
 
 
 def _is_marked_call(text: str, tools: Collection[str]) -> bool:
-    """Models often announce a call first. A text that goes on after the call is only talking about it."""
+    """Return True if the text ends with a call in a chat template's markup. One that goes on only talks about it."""
     mark = _CALL_MARK.search(text)
     if not mark or not text.endswith((">", "}", "]", ")")):
         return False

@@ -1,4 +1,4 @@
-"""Asking the model for one reply, with a history that fits, and reading that reply into entries."""
+"""Asks the model for one reply, with a history that fits, and turns that reply into entries."""
 
 import random
 import string
@@ -40,7 +40,7 @@ Instructions = str | Callable[[ToolContext], str | Awaitable[str | None] | None]
 
 
 class Asker:
-    """`output_instructions` tell the model what form its answer must have."""
+    """Asks the model during one execution of a run. `output_instructions` say what form its answer must have."""
 
     def __init__(
         self,
@@ -102,7 +102,10 @@ class Asker:
         return self._origins.marked(Turn(entry, _call_entries(reply.calls, self._setting.tools)), reply, self._system)
 
     async def _reply(self, system: str) -> Reply:
-        """An omission is journaled only once the provider has accepted the request without what it leaves out."""
+        """Get a reply. If the provider rejects the request, try again without the attachments that may be the cause.
+
+        Such an omission is journaled only once the provider has accepted the request without them.
+        """
         try:
             return await self._complete(self._history.request(system))
         except ModelError as rejection:
@@ -154,10 +157,11 @@ class Asker:
         return storable(text)
 
     def _calibrate(self, history_chars: int, tokens: int) -> None:
+        """Update the estimate of characters per token from a request whose tokens the provider has counted."""
         self._chars_per_token = min(max((self._fixed_chars + history_chars) / tokens, 1), CHARS_PER_TOKEN)
 
     async def _stay_within(self, budget: int) -> None:
-        """Down to half at once, so that the provider's cache of the history's start is seldom lost."""
+        """Compact a nearly full history to half at once, so that the provider's prompt cache is seldom lost."""
         whole, pinned = budget * self._chars_per_token, self._history.pinned_chars
         # Even if the prompt fills the budget, the model must see its latest results to get anywhere.
         room = max(whole - self._fixed_chars - pinned, whole / 5)
@@ -165,6 +169,7 @@ class Asker:
             await self._append(entry)
 
     async def _halve(self) -> bool:
+        """Compact the history to half its size or less. Return False if it cannot get shorter."""
         chars = self._history.chars() - self._history.pinned_chars
         while chars > 0:
             chars //= 2

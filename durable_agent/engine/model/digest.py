@@ -1,6 +1,6 @@
-"""What stands in for the messages that a compaction leaves out.
+"""The summary that stands in for the messages that a compaction leaves out.
 
-No model writes it: a summary could lose or invent a side effect.
+It is built by code, because a model's summary could lose or invent a side effect.
 """
 
 from collections import Counter
@@ -33,7 +33,7 @@ class _Effect(NamedTuple):
 
 
 def of(entries: Sequence[Entry], kept: int, chars: int) -> str:
-    """A record of all but the last `kept` messages, in about `chars`. Side effects have first call on that."""
+    """Summarise all but the last `kept` messages in about `chars` characters. Side effects get their room first."""
     items = list(_items(entries))
     items = items[: len(items) - kept]
     done = _effect_lines([item for item in items if isinstance(item, _Effect)], chars * 3 // 4)
@@ -45,12 +45,12 @@ def of(entries: Sequence[Entry], kept: int, chars: int) -> str:
 
 
 def effects(calls: Sequence[CallEntry], chars: int) -> list[str]:
-    """A line for each of the calls that has a side effect, in about `chars`."""
+    """Return a line for each of the calls that has a side effect, in about `chars` characters altogether."""
     return _effect_lines(list(filter(None, map(_effect, calls))), chars)
 
 
 def _items(entries: Sequence[Entry]) -> Iterator[_Said | _Effect | None]:
-    """One for each message."""
+    """Yield exactly one item for each message: None if the summary does not need it."""
     for entry in entries:
         if entry.kind == "tool":
             yield _effect(entry)
@@ -61,7 +61,11 @@ def _items(entries: Sequence[Entry]) -> Iterator[_Said | _Effect | None]:
 
 
 def _effect(call: CallEntry) -> _Effect | None:
-    """A duplicate may be this thread's only sign of an effect, and a refusal must not be asked for again."""
+    """Return the call as an effect, or None for a plain read.
+
+    A duplicate counts, since it may be this thread's only sign of an effect. So does a call that was not run, which
+    must not be asked for again.
+    """
     if call.duplicate_of:
         return _Effect(call.tool, transcript.quoted(call.args, call.secrets), "done earlier", call.content or "")
     if call.effect or call.child or call.category in ("not-run", "unknown"):
@@ -84,7 +88,7 @@ def _imported(messages: list[dict[str, Any]]) -> Iterator[_Said | _Effect | None
 
 
 def _effect_lines(effects: list[_Effect], chars: int) -> list[str]:
-    """Every effect is accounted for: in full, in brief, or, when there are too many even for that, by count."""
+    """Account for every effect: in full, in brief, or, when there are too many even for that, by count."""
     for width in (400, 80):
         lines = [effect.line(width) for effect in effects]
         if sum(map(len, lines)) <= chars:

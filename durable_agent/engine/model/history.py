@@ -1,7 +1,7 @@
-"""The history that the model is sent, and its compaction.
+"""The history that the model is sent, and its compaction: shortening it to fit the context window.
 
-A compaction entry holds three numbers and no text. The shorter history is derived from them and the entries
-before it, so a resume sees the same one and there is no copy to erase.
+A compaction entry holds three numbers and no text. The shorter history is derived from them and the entries before it,
+so a resume sees the same one and there is no copy to erase. *Pinned* messages are never compacted.
 """
 
 import json
@@ -23,14 +23,20 @@ _LEAST_RESULT_CHARS = 200
 
 
 class _Cut(NamedTuple):
+    """The three numbers of a compaction entry."""
+
     keep: int
     """How many of the last messages stay."""
     result_chars: int
+    """The length to which each remaining tool result is cut."""
     digest_chars: int
+    """The length of the summary that replaces the other messages."""
 
 
 class History:
-    """`entries` is the run's own list, which the loop goes on adding to."""
+    """Builds messages from the `earlier` runs of the thread and from `entries`, a list that the loop keeps
+    adding to.
+    """
 
     def __init__(self, earlier: Sequence[Entry], entries: list[Entry], limits: Limits, tools: Container[str]) -> None:
         self._earlier, self._entries, self._limits, self._tools = earlier, entries, limits, tools
@@ -40,7 +46,7 @@ class History:
         self._told = self._sent = self._measured = self._chars = 0
 
     def request(self, instructions: str) -> list[Message]:
-        """The messages to send. Only those that are new since the last request cost any work."""
+        """Return the messages to send. Only those that are new since the last request cost any work."""
         messages = self._current()
         if not self._turns:
             self._turns, self._sent = Turns(instructions, self._tools), 0
@@ -49,12 +55,12 @@ class History:
         return self._turns.messages.copy()
 
     def remedies(self, error: ModelError) -> Iterator[tuple[NoteEntry, "History"]]:
-        """Omissions to try after the provider has rejected a request, each with the history that it would leave."""
+        """Yield omissions to try after the provider has rejected a request, each with the history that it leaves."""
         for omission in omissions.remedies([*self._earlier, *self._entries], error):
             yield omission, History(self._earlier, [*self._entries, omission], self._limits, self._tools)
 
     def _current(self) -> list[Message]:
-        """Every call must have ended."""
+        """Return the messages, brought up to date with the entries. Every call must have ended."""
         new = self._entries[self._told :]
         if not self._told or any(entry.kind in ("compaction", "omission") for entry in new):
             self._messages, self._measured, self._chars = self._view(self._everything()), 0, 0
@@ -84,7 +90,7 @@ class History:
         return self._pinned_chars
 
     def last_request(self) -> tuple[int, int] | None:
-        """The characters of history that the last recorded reply was asked with, and the tokens that it counted."""
+        """Return the size of the last recorded request: its characters of history, and its reported input tokens."""
         everything = self._everything()
         for at, entry in reversed(list(enumerate(everything))):
             if entry.kind == "model" and entry.input_tokens:
@@ -92,7 +98,7 @@ class History:
         return None
 
     def compaction(self, chars: int) -> NoteEntry | None:
-        """An entry that brings all that is not pinned down to about `chars`, or None if it cannot get much shorter."""
+        """Return an entry that cuts the unpinned history to about `chars`, or None if it cannot get much shorter."""
         everything = self._everything()
         messages = transcript.messages_of(everything, self._limits.abridge)
         loose = self.chars() - self.pinned_chars
@@ -116,7 +122,7 @@ class History:
             return observation if len(observation) <= limit else excerpt(observation, limit)
 
         def fitted(entry: Entry) -> Entry:
-            """An attachment cannot be cut, so one that is over a result's share is left out."""
+            """Leave out a result's attachments if they are over its share, since they cannot be cut."""
             is_over = entry.kind == "tool" and entry.data and _result_chars(entry) > cut.result_chars
             return transcript.without_attachments(entry) if is_over else entry
 
@@ -136,6 +142,7 @@ def _result_chars(call: Entry) -> int:
 
 
 def undoing(compactions: int) -> NoteEntry:
+    """Return an entry that takes back the last so many compactions."""
     return NoteEntry("compaction", to_json({"undoes": compactions}))
 
 
@@ -150,14 +157,14 @@ def _compaction_in_force(entries: list[Entry]) -> int | None:
 
 
 def _pinned(entries: list[Entry], messages: list[Message]) -> set[int]:
-    """What the run is for stays word for word, and so do the system messages of an imported history."""
+    """Return the indexes of the messages that stay word for word: the run's prompt, and imported system messages."""
     prompt = max(n for n, entry in enumerate(entries) if entry.seq == 1)
     rules = (n for n, message in enumerate(messages) if message["role"] in ("system", "developer"))
     return {len(transcript.messages_of(entries[: prompt + 1])) - 1, *rules}
 
 
 def _choose(sizes: list[int], messages: list[Message], chars: int) -> _Cut:
-    """A third for the digest, and the rest for as many of the last replies as fit, with their results."""
+    """Give a third of `chars` to the digest, and the rest to as many of the last replies and their results as fit."""
     room = chars * 2 // 3
     last_results = next(n for n, message in enumerate(reversed(messages)) if message["role"] != "tool")
     result_chars = max(room // 2 // max(last_results, 1), _LEAST_RESULT_CHARS)

@@ -1,7 +1,7 @@
-"""Leaving out of the history what a provider will not take, so that it does not fail every later request too.
+"""Leaves out of the history what a provider will not take, so that it does not fail every later request too.
 
-An omission entry only names what to leave out of the entries before it. The journal keeps everything, and a resume or
-a later run of the thread derives the same history. No message is removed, because compactions count messages.
+An omission entry only names what to leave out of the entries before it. The journal keeps everything, and a resume or a
+later run of the thread derives the same history. No message is removed, because compactions count messages.
 """
 
 import json
@@ -27,16 +27,16 @@ def _omission(what: str) -> NoteEntry:
 
 
 REFUSAL = _omission("refused messages")
-"""Later runs do not get the prompts and results that the refused request was the first to hold."""
+"""The omission that keeps from later runs the prompts and results that a refused request was the first to hold."""
 
 
 def is_rejection(error: ModelError) -> bool:
-    """Whether the provider may have found the request itself invalid."""
+    """Return True if the provider may have found the request itself invalid."""
     return not (error.transient or isinstance(error, ContextOverflowError | ModelRefusedError))
 
 
 def remedies(entries: Sequence[Entry], error: ModelError) -> Iterator[NoteEntry]:
-    """The omissions that might get a rejected request accepted, the smallest loss first.
+    """Yield the omissions that might get a rejected request accepted, the smallest loss first.
 
     A tool's attachment that no reply has followed is suspect in any invalid request. The others were accepted once.
     """
@@ -52,7 +52,7 @@ def remedies(entries: Sequence[Entry], error: ModelError) -> Iterator[NoteEntry]
 
 
 def applied(entries: Sequence[Entry]) -> list[Entry]:
-    """The entries as the model is to see them. The last run among them is the one that asks."""
+    """Return the entries with their omissions applied. The last run among them is the one that asks the model."""
     shown = list(entries)
     for at in [at for at, entry in enumerate(entries) if entry.kind == "omission"]:
         what = json.loads(entries[at].data or "")["omits"]
@@ -72,7 +72,7 @@ def applied(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _ended_unanswered(entries: Sequence[Entry], at: int) -> bool:
-    """Whether the next run starts before this one has another reply. A resume of the refused run itself sends all."""
+    """Return True if the next run starts before this one has another reply. Resuming this run omits nothing."""
     following = (entries[n] for n in range(at, len(entries)))
     return next((entry.seq == 1 for entry in following if entry.seq == 1 or entry.kind == "model"), False)
 

@@ -1,4 +1,4 @@
-"""Marking replies with what produced them: the model, the instructions and the tools' schemas."""
+"""Marks replies with what produced them: the model, the instructions and the tools' schemas."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ _DIGEST_BYTES = 12
 
 
 class Origins:
-    """For one execution, in which only the model can change. So the texts are hashed once, and few replies marked."""
+    """Marks the replies of one execution. Only the model can change in it, so the texts are hashed just once."""
 
     def __init__(self, model: Model, schemas: Sequence[dict[str, Any]], deps: object) -> None:
         self._model, self._schemas, self._deps = model, schemas, deps
@@ -25,6 +25,7 @@ class Origins:
         self._last: tuple[str | None, str | None] | None = None
 
     def marked(self, turn: Turn, reply: Reply, instructions: str) -> Turn:
+        """Return the turn with its origin, or unchanged if the previous reply had the same origin."""
         if (reply.model, reply.host) == self._last:
             return turn
         assert turn.reply
@@ -48,5 +49,5 @@ def _text(content: str) -> TextRow:
 
 
 def _digest(kind: str, content: str) -> str:
-    """Every run stores one, so it is written in few characters."""
+    """Return a short hash, since every run stores one."""
     return base64.urlsafe_b64encode(hashlib.sha256(f"{kind} {content}".encode()).digest()[:_DIGEST_BYTES]).decode()

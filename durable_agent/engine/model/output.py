@@ -23,6 +23,8 @@ _FIELD = re.compile(r'\{\s*"[^"\n]*"\s*:')
 
 
 class OutputType:
+    """An agent's `output_type`: the instructions that ask for it, and the parser for the answer."""
+
     def __init__(self, kind: Any) -> None:
         self._adapter: TypeAdapter[Any] | None = None
         self.instructions = ""
@@ -44,6 +46,7 @@ class OutputType:
         self.instructions = f"Your final answer must be only a JSON value, with no other text, of this schema: {schema}"
 
     def read(self, answer: str) -> Any:
+        """Return the answer as the output type, or raise `InvalidAnswer`."""
         if not self._adapter:
             return answer
         text = without_thinking(answer)
@@ -66,7 +69,7 @@ class OutputType:
 
 
 def _unfenced(text: str) -> str:
-    """Models like to fence their JSON, with words around it. If more JSON is among those, either may be a draft."""
+    """Return the JSON inside a code fence. Raise if the words around it hold more JSON: either may be a draft."""
     pieces = _FENCE.split(text)
     if len(pieces) != 3 or text[0] in '{["':
         return text
@@ -89,7 +92,7 @@ _known = functools.lru_cache(maxsize=256, typed=True)(OutputType)
 
 
 def output_type_of(kind: Any) -> OutputType:
-    """Building a schema costs more than a step, and `run_durable` brings its type anew with every run."""
+    """Return a cached `OutputType`. A schema costs more than a step, and `run_durable` would build one for each run."""
     try:
         hash(kind)
     except TypeError:

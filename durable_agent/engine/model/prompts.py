@@ -21,11 +21,16 @@ MAX_ATTACHED_BYTES = 50_000_000
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
-    """An image or a file in a prompt. Its bytes are journaled, so a resume does not need the file."""
+    """An image or a file, for a prompt or a tool's result. Its bytes are journaled, so a resume needs no file.
+
+    Raises `InvalidInputError` if `data` is empty or over 50 MB. A text file is sent to the model as text.
+    """
 
     data: bytes = field(repr=False)
     media_type: str
+    """The media type, such as "image/png" or "application/pdf"."""
     name: str | None = None
+    """The file name that the model is shown."""
 
     def __post_init__(self) -> None:
         require(isinstance(self.data, bytes), "Attachment.data", "bytes", self.data)
@@ -39,6 +44,10 @@ class Attachment:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
+        """Read a file as an attachment. Without a `media_type`, the file's name decides the type.
+
+        Raises `InvalidInputError` if the file cannot be read, is empty or too large, or its type cannot be told.
+        """
         path = Path(path).expanduser()
         media_type = media_type or _TYPES.get((path.suffix or path.name).lower()) or mimetypes.guess_type(path.name)[0]
         if not media_type:
@@ -55,7 +64,7 @@ class Attachment:
 
 @dataclass(frozen=True, slots=True)
 class ImageUrl:
-    """An image that the provider fetches. Only the address is journaled."""
+    """An image that the model provider fetches from an http(s) or data URL. Only the URL is journaled."""
 
     url: str
 
@@ -88,6 +97,7 @@ _TEXT_TYPE = re.compile(
 
 
 def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> PromptEntry | None:
+    """Check a prompt and its history, and return the run's first entry. Return None if there is no prompt."""
     if prompt is None:
         require(history is None, "history", "given with a prompt, or left out to resume", history)
         return None
@@ -111,7 +121,7 @@ def prompt_entry(prompt: Prompt | None, history: Sequence[Message] | None) -> Pr
 
 
 def _part(part: Part) -> dict[str, Any]:
-    """As Chat Completions has it."""
+    """Return a part of a prompt as a Chat Completions content part."""
     if isinstance(part, str):
         return {"type": "text", "text": storable(part)}
     if isinstance(part, ImageUrl):
@@ -145,7 +155,7 @@ def _check_attached(size: int) -> None:
 
 
 def _checked_history(history: Sequence[Any]) -> list[Message]:
-    """A provider would refuse a broken history on every resume, when it can no longer be changed."""
+    """Check a history before it is journaled. After that it cannot be changed, and would fail every resume."""
     require(isinstance(history, list | tuple), "history", "a list of Chat Completions messages", history)
     messages: list[Message] = []
     unanswered: list[Any] = []

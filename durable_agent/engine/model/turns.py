@@ -27,7 +27,7 @@ _ID = re.compile(r"(?!null$)[A-Za-z0-9_-]{1,40}")
 
 
 class Turns:
-    """At most one system message, and then the user and the assistant in turn, starting with the user.
+    """Builds a message list: at most one system message, and then user and assistant in turn, the user first.
 
     The assistant's turn is any number of calls with their results, and then one message without calls.
     """
@@ -40,7 +40,7 @@ class Turns:
         """How often each call id has been met."""
 
     def add(self, messages: Sequence[Message]) -> None:
-        """Each call must come with its result. A given message is never changed, and is sent itself if it can be."""
+        """Add messages, in which each call must come with its result. They are copied if they need any change."""
         for at, message in enumerate(messages):
             if message["role"] == "user":
                 self._add_user(message)
@@ -50,7 +50,7 @@ class Turns:
                 self._add_rules(text_of(message["content"]))
 
     def _add_rules(self, text: str) -> None:
-        """Only an imported history has these, so they are all known before a thread's first request."""
+        """Merge text into the system message. Only an imported history has any, so it precedes the first request."""
         if not text.strip():
             return
         if self.messages and self.messages[0]["role"] == "system":
@@ -88,7 +88,7 @@ class Turns:
                 reply["tool_calls"] = calls
 
     def _add_results(self, calls: list[dict[str, Any]], results: Sequence[Message]) -> list[dict[str, Any]]:
-        """Add the results in the order of their calls, by which Gemini pairs them. Returns the calls to send."""
+        """Add the results in the order of their calls, by which Gemini pairs them. Return the calls to send."""
         waiting, sent, attached = list(results), [], []
         for call in calls:
             at = 0
@@ -111,7 +111,7 @@ class Turns:
         return sent
 
     def _new_id(self, given: str) -> str:
-        """Models use an id again in a later reply, and Anthropic refuses a request that has one twice."""
+        """Return a valid, unused call id. Models reuse ids, and Anthropic refuses a request that has one twice."""
         call_id = given
         while call_id in self._ids or not _ID.fullmatch(call_id):
             times = self._ids[given] = self._ids.get(given, 0) + 1
@@ -120,7 +120,7 @@ class Turns:
         return call_id
 
     def _name(self, given: str) -> str:
-        """The result of a call to an invented tool still quotes the name as the model wrote it."""
+        """Return a tool name that providers accept. The call's result still quotes the name that the model wrote."""
         if given in self._tools or _NAME.fullmatch(given):
             return given
         name = re.sub(r"[^A-Za-z0-9_-]", "_", given)[:63]

@@ -1,4 +1,4 @@
-"""What the current task is inside of, so that a nested run fails instead of waiting for itself."""
+"""Tracks the runs and effects that the current task is inside, so that a nested run never waits for itself."""
 
 from contextvars import ContextVar
 
@@ -9,7 +9,7 @@ _held: ContextVar[tuple[list[object], ...]] = ContextVar("held", default=())
 
 
 class holding:
-    """`name` is a run's id or an effect's key."""
+    """A context manager that marks the current task as inside `name`, which is a run's id or an effect's key."""
 
     __slots__ = ("_mark", "_token")
 
@@ -26,6 +26,7 @@ class holding:
 
 
 def refuse_to_wait(store: Store, name: object, what: str) -> None:
+    """Raise `RunBusyError` if the current task is inside `name`. `what` describes that for the message."""
     if [store, name] in _held.get():
         raise RunBusyError(
             f"A run inside a tool would wait for ever for {what}, which it is itself part of. "

@@ -1,4 +1,4 @@
-"""Calling users' functions, sync or async, under a deadline."""
+"""Calls a user's function, sync or async, under a deadline."""
 
 import asyncio
 import inspect
@@ -27,15 +27,17 @@ class Exited(Exception):
 
 
 class Invocation:
-    """One call of a function. If it ends while `thread` is set, that thread was left to itself."""
+    """One call of a function, made on the event loop if `on_loop` and otherwise in a thread."""
 
     def __init__(self, function: Callable[[], Any], on_loop: bool, timeout: timedelta | None) -> None:
         self._function = function
         self._on_loop = on_loop
         self._timeout = timeout.total_seconds() if timeout else math.inf
         self.thread: Future[Any] | None = None
+        """The future of the function's thread. If it is still set after `run`, nobody waits for that thread."""
 
     async def run(self) -> Any:
+        """Call the function and return its result. Raise `ToolTimeout` at the deadline."""
         deadline = asyncio.get_running_loop().time() + self._timeout
         try:
             value = self._function() if self._on_loop else await self._run_in_thread(deadline)
@@ -55,7 +57,7 @@ class Invocation:
         raise self._overdue()
 
     async def _run_in_thread(self, deadline: float) -> Any:
-        # Not asyncio.wrap_future, which cannot carry a StopIteration and would never wake.
+        # asyncio.wrap_future would not do: it cannot carry a StopIteration, and would never wake.
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(_: object) -> None:
@@ -87,14 +89,14 @@ def _is_pending(value: Any) -> bool:
 
 
 def _is_from_a_signal(error: SystemExit) -> bool:
-    """A server ends itself from a signal handler, which interrupts whatever async tool is running."""
+    """Return True if a signal handler raised the exit, as a server's does in whatever async tool is running."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def to_the_end(function: Callable[[], Any]) -> Any:
-    """Call a tool. One that returns a generator or a future has yet to do its work, and may yet fail at it."""
+    """Call a tool, and also finish a generator or a future that it returns, whose work may yet fail."""
     return _drained(function())
 
 
@@ -111,7 +113,7 @@ def _drained(value: Any) -> Any:
 
 
 class _Awaited:
-    """Not a coroutine, which could not close the one inside it if it was never started."""
+    """Awaits a tool's awaitable. Unlike a coroutine, it can close that awaitable even if it was never started."""
 
     __slots__ = ("_awaitable",)
 
@@ -133,4 +135,5 @@ async def _items(source: AsyncIterator[Any]) -> list[Any]:
 
 
 async def call_hook(hook: Callable[..., Any], timeout: timedelta | None, *args: Any) -> Any:
+    """Call a user's sync or async function under a deadline, and return its result."""
     return await Invocation(partial(hook, *args), is_async(hook), timeout).run()

@@ -1,4 +1,4 @@
-"""Handing events to `on_event`. The run only queues them, so no consumer can slow it down or break it."""
+"""Hands events to `on_event`. The run only queues them, so no consumer can slow it down or break it."""
 
 import asyncio
 import inspect
@@ -19,12 +19,14 @@ _PATIENCE = 5.0
 
 
 class Listener:
+    """The queue of one run's events, and the task that delivers them in order."""
+
     def __init__(self, run_id: str, callback: Callable[[Event], Any]) -> None:
         self.run_id = run_id
         self.after: int | None = None
-        """The last journaled event that was queued. None until the run is known to be the caller's."""
+        """The `seq` of the last journaled event that was queued. None until the run is known to be the caller's."""
         self.output: Any = None
-        """The answer as its type. Reading it again here would let a validator fail a completed run."""
+        """The run's typed output. Parsing it again here would let a validator fail a completed run."""
         self._callback = callback
         self._queue: deque[Event] = deque()
         self._pump: asyncio.Task[None] | None = None
@@ -32,7 +34,7 @@ class Listener:
         self._partial = False
 
     def journaled(self, events: Sequence[Event]) -> None:
-        """The events are in order. Concurrent steps may each bring the same ones."""
+        """Queue those of these ordered events that are new. Concurrent steps may each bring the same ones."""
         for event in events[bisect_right(events, self.after or 0, key=lambda event: event.seq or 0) :]:
             self.after = event.seq
             self.put(replace(event, output=self.output) if isinstance(event, RunCompleted) else event)
@@ -43,6 +45,7 @@ class Listener:
             self.put(TextDelta(run_id=self.run_id, text=delta))
 
     def discard(self) -> None:
+        """Tell the consumer to drop the text that has been streamed since the last reply, if there is any."""
         if self._partial:
             self.put(TextDiscarded(run_id=self.run_id))
 
@@ -56,7 +59,7 @@ class Listener:
             self._pump = asyncio.create_task(self._deliver())
 
     async def drain(self) -> None:
-        """The run is over and on disk. Wait for the consumer, unless it is stuck."""
+        """Wait for the consumer to take the remaining events, unless it hangs. The run is already over and on disk."""
         delivered = None
         while self._pump and not self._pump.done():
             if delivered == self._delivered:
@@ -83,7 +86,7 @@ class Listener:
                 log.warning("on_event failed in run %r", self.run_id, exc_info=True)
 
     def _call_while_sync(self) -> Any:
-        """One trip to a thread serves all the events that are waiting."""
+        """Deliver events until the callback returns an awaitable, so that one trip to a thread serves them all."""
         while self._queue:
             self._delivered += 1
             if inspect.isawaitable(result := self._callback(self._queue.popleft())):

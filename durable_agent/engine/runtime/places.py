@@ -1,10 +1,10 @@
-"""A worker's places, of which a run holds one while it works and none while it only waits.
+"""A worker's concurrency limit, as a number of places. A run holds one while it works, and none while it only waits.
 
 A run may have several tasks: neighbouring reads go on side by side, and so do the sub-agents among them. It gives up
 its place when the last of them starts to wait, and asks for another when the first of them is ready to go on.
 
-A run never waits here between recording an intent and making the attempt, or inside a tool. The time in the queue
-would count against the attempt's deadline, and could put an effect in doubt.
+A run never waits here between recording an intent and making the attempt, or inside a tool. The time in the queue would
+count against the attempt's deadline, and could put an effect in doubt.
 """
 
 import asyncio
@@ -65,10 +65,10 @@ class Occupant:
         self._places, self._party = places, party
         self._ticket: Ticket | None = ticket
         self._working = 1
-        """The run's tasks that work, or that would if it had a place."""
+        """The number of the run's tasks that are working, or would be if it had a place."""
         self._loop = asyncio.get_running_loop()
         self._has_left = False
-        """A task that a model has left behind must not take a place for a run that has ended."""
+        """True once the run has ended. A task that a model has left behind must not take a place for it then."""
 
     async def wait(self, sleep: Callable[[], Awaitable[None]]) -> None:
         """Sleep without needing the place, and return once the run has one again."""
@@ -94,7 +94,7 @@ class Occupant:
 
     @contextmanager
     def polling(self) -> Iterator[float]:
-        """Yields the shortest sleep before the next poll, so that many waiting runs cost no more than a few."""
+        """Yield the shortest sleep before the next poll, so that many waiting runs cost no more than a few."""
         self._places.polling += 1
         try:
             yield (self._places.polling - 1) / _POLLS_PER_SECOND
@@ -117,7 +117,7 @@ class Occupant:
 
 
 class Crew:
-    """Tasks that work side by side for one that waits for them. Each does its work inside `async with`.
+    """A group of tasks that work side by side while their parent task waits. Each works inside `async with`.
 
     The first to start takes over the waiting task's share of the place, and the last to end hands it back.
     """

@@ -1,7 +1,7 @@
-"""One caller's hold on a run: its way to the journal, and where it may be interrupted.
+"""Hosts one caller's execution of a run: its writes to the journal, and the places where it may be interrupted.
 
-A run executes in a task of its own, which the caller's cancellation never reaches. The caller interrupts it
-instead, and that takes effect only inside `interruptible()`. So nothing is cut off unless it says it may be.
+A run executes in a task of its own, which the caller's cancellation never reaches. The caller interrupts it instead,
+and that takes effect only inside `interruptible()`. So no code is cut off unless it says that it may be.
 """
 
 import asyncio
@@ -61,10 +61,11 @@ class Interruptible:
 
 
 class _Droppable(asyncio.Task[Any]):
-    """A program that ends with a run still going has its loop cancel every task, even in mid-effect.
+    """A task that turns the cancellation at the end of the program into an interruption.
 
-    It has broken out of a stream, or its framework has not waited for one of several parallel calls.
-    That is the only cancellation that comes while the loop stands still. It becomes an interruption.
+    A program can end while a run is still going, after it breaks out of a stream or when its framework has not waited
+    for one of several parallel calls. The loop then cancels every task, even in mid-effect. That cancellation can be
+    recognised because it is the only one that comes while the loop is not running.
     """
 
     interrupt: Callable[[], None]
@@ -77,6 +78,12 @@ class _Droppable(asyncio.Task[Any]):
 
 
 class Session:
+    """One caller's execution of one run.
+
+    With `streams`, the model's text goes to the listener as it comes. `may_be_dropped` says that the program may end
+    without waiting for the run.
+    """
+
     def __init__(
         self, store: Store, listener: Listener | None = None, streams: bool = False, may_be_dropped: bool = False
     ) -> None:
@@ -88,11 +95,11 @@ class Session:
         self._may_be_dropped = streams or may_be_dropped
         self._children: set[Session] = set()
         self.occupant: Occupant | None = None
-        """Set by a worker, whose runs hold a place only while they work."""
+        """The run's share of a worker's concurrency (see `places.py`), or None outside a worker."""
 
     @contextmanager
     def child(self) -> Iterator["Session"]:
-        """For a sub-agent, which is cut off when this run is, and not otherwise."""
+        """Yield a session for a sub-agent, which is cut off when this run is, and not otherwise."""
         child = Session(self.store.hold(), may_be_dropped=self._may_be_dropped)
         child.occupant = self.occupant
         self._children.add(child)
@@ -103,7 +110,7 @@ class Session:
             child.store.release()
 
     async def host(self, body: Coroutine[Any, Any, T]) -> T:
-        """Run `body`. If the caller is cancelled, let it reach a safe place first."""
+        """Run `body` in its own task. If the caller is cancelled, let `body` reach a safe place to stop first."""
         task: asyncio.Task[T | BaseException]
         if self._may_be_dropped:
             task = self._task = _Droppable(self._see_out(body))
@@ -126,7 +133,10 @@ class Session:
         return result
 
     async def _see_out(self, body: Coroutine[Any, Any, T]) -> T | BaseException:
-        """A caller that has no `Journal` to close expects the file to be whole when the call returns."""
+        """Run `body` and deliver its last events. If no other run uses the journal, put that to rest.
+
+        A caller that has no `Journal` to close expects the file to be whole when the call returns.
+        """
         result = await caught(body)
         if self.listener:
             with suppress(asyncio.CancelledError), self.interruptible():
@@ -137,6 +147,7 @@ class Session:
         return result
 
     def interrupt(self) -> None:
+        """Ask the run to stop. Interruptible blocks are cancelled, and a side effect in flight may finish."""
         self.interrupted = True
         for block in self._blocks:
             block.cut_off()
@@ -150,6 +161,7 @@ class Session:
             self._task.cancel()
 
     def interruptible(self) -> Interruptible:
+        """Return a context manager inside which an interruption cancels the task. Raise if one has already come."""
         if self.interrupted:
             raise asyncio.CancelledError
         return Interruptible(self._blocks)
@@ -165,12 +177,12 @@ class Session:
 
     @contextmanager
     def backing_off(self) -> Iterator[None]:
-        """A backoff inside the block needs no place. One inside a tool does, since the tool's deadline is running."""
+        """Let a backoff inside the block give up the worker's place. A tool's own cannot: its deadline is running."""
         token = retry.waiter.set(self.occupant.wait if self.occupant else None)
         try:
             yield
         finally:
-            with suppress(ValueError):  # The task is being collected, outside its own context.
+            with suppress(ValueError):  # The task is being garbage-collected, outside its own context.
                 retry.waiter.reset(token)
 
     async def gather(self, bodies: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
@@ -185,7 +197,10 @@ class Session:
         return await asyncio.gather(*map(member, bodies))
 
     async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
-        """Done when the transition is on disk. An `owed` one outlives a failure: see `Write`."""
+        """Run `transition(tx, *args)` in a journal transaction, and return its result once that is on disk.
+
+        If the commit fails, an `owed` write is kept and tried again later: see `Write`.
+        """
         if not self.listener or self.listener.after is None:
             return await self._commit(transition, args, owed)
         with_news = followed_by(transition, feed.since, self.listener.run_id, self.listener.after)
@@ -194,7 +209,7 @@ class Session:
         return result
 
     async def finish(self, output: Any, transition: Callable[..., T], *args: Any) -> T:
-        """Commit the transition that ends the run with this output and lets go of it."""
+        """Commit the transition that ends the run with this output and releases it."""
         self.answered(output)
         result = await self.write(transition, *args)
         self.released = True
@@ -227,8 +242,8 @@ def _past_events(tx: Transaction, run_id: str) -> list[Event]:
 
 
 async def outlast(task: asyncio.Task[Any]) -> None:
-    """Wait for a task whose result nobody wants any more, however often the caller is cancelled."""
-    # The shield keeps off anyio's cancellation, and the loop a repeated native one.
+    """Wait for a task whose result is not wanted, however often the caller is cancelled."""
+    # The shield keeps off anyio's cancellation, and the `while` loop keeps off repeated asyncio ones.
     with anyio.CancelScope(shield=True):
         while not task.done():
             with suppress(asyncio.CancelledError):
@@ -238,7 +253,10 @@ async def outlast(task: asyncio.Task[Any]) -> None:
 
 
 async def caught(body: Coroutine[Any, Any, T]) -> T | BaseException:
-    """A task that ends in SystemExit or KeyboardInterrupt would stop the loop before anything is recorded."""
+    """Await `body`, and return its exception instead of raising it.
+
+    A task that ended in SystemExit or KeyboardInterrupt would stop the loop before anything is recorded.
+    """
     try:
         return await body
     except GeneratorExit:

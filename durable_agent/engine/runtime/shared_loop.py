@@ -22,11 +22,11 @@ _EXIT_SECONDS = 5.0
 
 _loops: dict[int, "SharedLoop"] = {}
 _inherited: list["SharedLoop"] = []
-"""The loops of the process that this one was forked from. Collecting them would run their tasks' cleanup here too."""
+"""The loops of the process that this one was forked from. Freeing them would run their tasks' cleanup here too."""
 
 
 class SharedLoop(asyncio.SelectorEventLoop):
-    """Loop 0 serves everybody. The next one is used only by calls that cannot wait for the one before."""
+    """An event loop with its own thread. Loop 0 serves every caller, and loop n + 1 those that cannot wait for n."""
 
     # Under a test's frozen clock, no backoff or deadline would ever end.
     time = staticmethod(time.monotonic)
@@ -36,7 +36,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
         super().__init__(getattr(selectors, "PollSelector", selectors.SelectSelector)())
         self.number = number
         self.callers: set[object] = set()
-        """Holds something for each thread that is waiting for this loop."""
+        """One object for each thread that is waiting for this loop."""
         self._calls: set[asyncio.Task[None]] = set()  # A loop refers to its tasks only weakly.
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._state = threading.Condition()

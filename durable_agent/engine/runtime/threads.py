@@ -1,7 +1,7 @@
-"""Threads for sync tools, hooks and blocking callers.
+"""Threads for sync tools and hooks, and the way for blocking code to run a coroutine.
 
-A hung tool keeps its thread for ever. So these are daemons, which cannot hold up the exit as an executor's
-would, and there is no limit to them, so that hung ones starve nobody.
+A hung tool keeps its thread for ever. So these threads are daemons, which cannot hold up the exit as an executor's
+would, and their number is not limited, so that hung ones starve nobody.
 """
 
 import asyncio
@@ -29,11 +29,11 @@ os.register_at_fork(after_in_child=_idle.clear)
 _TURN_SECONDS = 0.05
 _LOOP_PATIENCE = 5.0
 _loop_number = contextvars.ContextVar("loop_number", default=0)
-"""The shared loop of the enclosing run, which also serves a run that one of its sync tools starts."""
+"""The number of the enclosing run's shared loop, which also serves a run that one of its sync tools starts."""
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
-    """Start the function with the caller's context variables."""
+    """Start the function in a thread, with the caller's context variables."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     context = contextvars.copy_context()
@@ -50,7 +50,7 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
             report = future.set_result
         except BaseException as error:
             value, report = error, future.set_exception
-        # Idle before reporting, so that the caller's next function finds this thread.
+        # Mark the thread idle before reporting, so that the caller's next function finds it.
         _idle[inbox] = True
         report(value)
 
@@ -115,7 +115,7 @@ def _wait(outcome: Future[T], seconds: float = math.inf) -> bool:
 
 
 def _refuse_greenlets() -> None:
-    """asyncio allows a thread one running loop, and every greenlet of that thread would take ours for its own."""
+    """Raise if threads are greenlets. They would all share the one running loop that asyncio allows a thread."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     if (gevent and gevent.is_module_patched("threading")) or (eventlet and eventlet.is_monkey_patched("thread")):
         raise DurableAgentError(
