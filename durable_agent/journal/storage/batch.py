@@ -1,4 +1,4 @@
-"""One commit for many transitions: load the rows that they need, decide, and save."""
+"""Committing many transitions at once: load the rows that they need, run them, and save their changes."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -15,25 +15,31 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _MOST_WARY = 16
+"""The most commits that go without guessing after a wrong guess. See `Batches._wary`."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Afterwards:
     read: Callable[[Db], Any]
+    """The query whose result the transition's caller gets."""
     also: tuple[Any, ...] = ()
-    """A second query and its arguments."""
+    """A second query and its arguments, if `followed_by` has added one."""
 
 
 def afterwards(read: Callable[[Db], T]) -> T:
-    """For a transition to return. Its caller then gets the result of this query instead.
+    """Return a marker that a transition can return, so that its caller gets the result of the query `read`.
 
-    The query runs once the whole batch is saved, while the locks are still held. It too may run more than once.
+    The query runs once the whole batch is saved, while the locks are still held. Like a transition, it may run more
+    than once.
     """
     return cast(T, _Afterwards(read))
 
 
 def followed_by(transition: Callable[..., T], query: Callable[..., U], *given: Hashable) -> Callable[..., tuple[T, U]]:
-    """The same transition, which also gives the result of a query. Equal queries of one commit share a result."""
+    """Wrap a transition so that it returns a pair: its own result, and that of `query(db, *given)` after the save.
+
+    Transitions of one commit that ask for the same query with the same arguments share one execution of it.
+    """
 
     @functools.wraps(transition)
     def both(tx: Transaction, *args: Any) -> tuple[T, U]:
@@ -46,7 +52,7 @@ def followed_by(transition: Callable[..., T], query: Callable[..., U], *given: H
 
 @dataclass(slots=True)
 class Job:
-    """A transition with its arguments, and what came of it. It may run many times before it is committed."""
+    """A transition with its arguments, and its result or error. It may run many times before it is committed."""
 
     transition: Callable[..., Any]
     args: tuple[Any, ...]
@@ -55,26 +61,33 @@ class Job:
 
 
 class Batches:
-    """Commits one batch after another, and carries what it knows from each to the next."""
+    """Commits one batch after another, and keeps the rows that this process owns in memory between them."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._memory: Memory = {}
         self._wary = 1
-        """For this many commits, no search is assumed to find nothing. A new process often starts with a resume."""
+        """The number of coming commits that must not guess that a search finds nothing.
+
+        It starts at 1 because a new process often begins with a resume, whose rows do exist.
+        """
 
     def remembered(self, run_id: str) -> Run | None:
+        """Return the run's row if it is in memory from an earlier commit."""
         group = self._memory.get((RUNS.name, run_id))
         run: Run | None = group.rows[group.head] if group else None
         return run
 
     def commit(self, jobs: Sequence[Job]) -> None:
-        """A job that is left with `Locked` has changed nothing, and is to be tried again."""
+        """Run the jobs in one transaction, and leave a result or an error in each.
+
+        A job whose error is `Locked` has changed nothing, and the caller should try it again.
+        """
         for _ in range(2):
             try:
                 return self._commit(jobs)
             except Stale:
-                # A wrong guess costs the whole batch its work, so the larger it was, the longer until the next.
+                # A wrong guess wastes the work of the whole batch, so a larger batch waits longer for the next guess.
                 self._wary = min(len(jobs), _MOST_WARY)
         for job in jobs:
             job.error = Locked()
@@ -96,13 +109,13 @@ class Batches:
                     link.answer_queries()
                 link.commit()
         except BaseException:
-            self._memory.clear()  # It holds the changes that were not committed.
+            self._memory.clear()  # The memory holds changes that were not committed.
             raise
         tx.remember()
 
 
 def opened(link: Link) -> Link:
-    """The link as a transaction needs it, with plain rows even if the journal is encrypted."""
+    """Return a link that gives and takes plain rows, by wrapping this one if the journal is encrypted."""
     if not (cipher := link.backend.vault.cipher):
         return link
     from durable_agent.journal.storage.sealed import SealedLink
@@ -111,7 +124,7 @@ def opened(link: Link) -> Link:
 
 
 def decide_alone(tx: Transaction, link: Link, job: Job) -> Any:
-    """The result of one job, with nothing saved. The link must answer each query as it is asked."""
+    """Run one job and return its result, without saving anything. The link must answer each query at once."""
     while not _decide(tx, job):
         tx.load()
     if isinstance(job.result, _Afterwards):
@@ -122,6 +135,7 @@ def decide_alone(tx: Transaction, link: Link, job: Job) -> Any:
 
 
 def _decide(tx: Transaction, job: Job) -> bool:
+    """Run the job's transition. Return False if it needs rows that are not loaded yet."""
     try:
         job.result, job.error = tx.run(job.transition, job.args), None
     except Missing:
@@ -132,6 +146,7 @@ def _decide(tx: Transaction, job: Job) -> bool:
 
 
 def _read(link: Link, job: Job, shared: dict[Hashable, Any]) -> bool:
+    """Run the queries that the job left for after the save. Return False if their answers have not come yet."""
     try:
         result, also = job.result.read(link.db), job.result.also
         if also and also not in shared:

@@ -1,4 +1,4 @@
-"""What users pass as `journal=`, as one name and as the database behind it."""
+"""Turning what users pass as `journal=` into one canonical name, and that name into a `Backend`."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _BAD_URL = (
 
 
 def locate(location: Location) -> Name:
-    """The one name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
+    """Return the canonical name of a journal. A symlink, a relative path and a URL must lead to the same locks."""
     if not isinstance(location, os.PathLike) and (not isinstance(location, str) or "://" in location):
         url = parse_url(location)
         if url.get_backend_name() == "postgresql":
@@ -37,9 +37,9 @@ def locate(location: Location) -> Name:
         require(not url.query, "journal", "a URL without options, like sqlite:///runs.db", list(url.query))
         location = url.database or ""
     path = os.fspath(location)
-    # Few paths have either sign, and the others spare each new process the compiling of the pattern.
+    # Few paths contain "=" or ":", so this test spares most processes the cost of compiling the pattern.
     if ("=" in path or ":" in path) and re.search(r"(^|\s)(password|dbname)\s*=|^postgres(ql)?(\+\w+)?:", path):
-        # Taken for a file's name, it would make a new journal that knows of no effect.
+        # A connection string that was taken for a file name would create a new journal, which knows of no effect.
         raise InvalidInputError(_BAD_URL)
     on_disk = path.strip() and path != ":memory:" and "\0" not in path
     require(on_disk, "journal", "a file, such as runs.db, since it has to outlive the process", path)
@@ -47,6 +47,7 @@ def locate(location: Location) -> Name:
 
 
 def backend_at(name: Name, key: Key | None) -> Backend:
+    """Return the backend for a name that `locate` gave. Nothing is connected yet."""
     if isinstance(name, str):
         return SQLite(name, key)
     try:
@@ -61,7 +62,7 @@ def backend_at(name: Name, key: Key | None) -> Backend:
 
 
 def parse_url(location: "str | URL") -> "URL":
-    """The errors quote nothing, since any part of a broken URL may be a piece of its password."""
+    """Parse a database URL. The errors quote nothing, since any part of a broken URL may be part of its password."""
     from sqlalchemy import URL
     from sqlalchemy.exc import ArgumentError
 

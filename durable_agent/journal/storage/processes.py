@@ -1,6 +1,7 @@
-"""Whether a process has died, which only a process on the same machine can know for certain.
+"""Naming this process, and telling whether another process has died.
 
-A server sees no difference between a client that died and one whose connection dropped.
+Only a process on the same machine can know that for certain. A database server sees no difference between a client that
+died and one whose connection dropped.
 """
 
 import hashlib
@@ -13,12 +14,12 @@ from durable_agent.records import Fate
 
 
 def new_owner_name() -> str:
-    """The random part tells this process from an earlier one that had its pid."""
+    """Return a new name of the form `host:pid/random`. The random part tells apart processes that had the same pid."""
     return f"{socket.gethostname()}:{os.getpid()}/{secrets.token_hex(6)}"
 
 
 def birthmark() -> str:
-    """Names this process's machine and its start, so that no other process with its pid is taken for it."""
+    """Return a text that identifies this process's machine and start time, to guard against a reused pid."""
     try:
         return f"{_machine()}.{_status(os.getpid())[1]}"
     except OSError:
@@ -26,6 +27,7 @@ def birthmark() -> str:
 
 
 def fate_of(pid: int, mark: str) -> Fate:
+    """Return the fate of the process with this pid and `birthmark`. It is "lost" if this machine cannot tell."""
     machine, _, started = mark.partition(".")
     try:
         if machine != _machine():
@@ -45,12 +47,12 @@ def fate_of(pid: int, mark: str) -> Fate:
 
 
 def _machine() -> str:
-    """A pid means the same only within one boot and one container."""
+    """Return an id for this boot of this container, outside of which a pid means another process."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return hashlib.sha256(f"{socket.gethostname()}{boot}{os.readlink('/proc/self/ns/pid')}".encode()).hexdigest()[:12]
 
 
 def _status(pid: int) -> tuple[str, str]:
-    """The state and the start time. The name before them may hold any bytes."""
+    """Return a process's state and start time. They follow its name in /proc, and the name may hold any bytes."""
     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     return fields[0], fields[19]

@@ -1,4 +1,4 @@
-"""Transitions that are decided on a snapshot and never saved, to learn what the engine would do."""
+"""Running transitions on a snapshot without saving them, to learn what the engine would do."""
 
 from collections.abc import Callable, Iterable
 from itertools import count, islice
@@ -37,23 +37,24 @@ class Snapshot:
         raise AssertionError("A rehearsal is never saved.")
 
     def answer_queries(self) -> None:
-        """Each was answered as it was asked."""
+        """Do nothing, since each query was answered when it was asked."""
 
     def commit(self) -> None:
         raise AssertionError("A rehearsal is never committed.")
 
 
 class Rehearsal(Transaction):
-    """Each transition sees the changes of those before it, but a query sees only the snapshot."""
+    """A transaction that is never saved. Each transition sees the changes of earlier ones, but a query does not."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(opened(snapshot), {}, guesses=False)
         self.owner = "rehearsal"
 
     def is_alive(self, owner: str | None) -> bool:
-        """It can take any run, as it could once the run's owner had let go."""
+        """Treat every other owner as dead, so that the rehearsal can take any run as if its owner had let go."""
         return owner == self.owner
 
     def play(self, transition: Callable[..., T], *args: Any) -> T:
+        """Run a transition and return its result. Its changes stay in memory for the next one."""
         result: T = decide_alone(self, self._link, Job(transition, args))
         return result

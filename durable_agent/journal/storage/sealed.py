@@ -1,4 +1,4 @@
-"""The link to an encrypted journal. A transaction above it sees plain rows, and the database below it none."""
+"""The link to an encrypted journal. The transaction sees only plain rows, and the database only encrypted ones."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,6 +15,8 @@ _NAMED_BY_HASH = {table.name for table in TABLE_OF.values() if table.key[0] in t
 
 
 class SealedLink:
+    """A `Link` that wraps another, encrypting what goes to it and decrypting what comes back."""
+
     def __init__(self, link: Link, cipher: Cipher) -> None:
         self.backend, self.db, self.has_format_1 = link.backend, link.db, link.has_format_1
         self.answer_queries, self.commit = link.answer_queries, link.commit
@@ -51,7 +53,10 @@ class SealedLink:
 
 
 def _opener(cipher: Cipher, table: Table[Any]) -> sealing.Change:
-    """A load serves many transitions, so it is the transaction that refuses a damaged row to the one that asks."""
+    """Return a function that decrypts a row and puts in stand-ins for damaged values.
+
+    A load serves many transitions, so it must not fail. The transaction raises for the one that asks for the row.
+    """
     return sealing.opener(cipher, table.name, table.columns, is_lenient=True)
 
 

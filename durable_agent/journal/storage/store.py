@@ -1,6 +1,7 @@
-"""One open journal for each location in a process, however it was named and however often.
+"""The open journal, through which all of a process's reads and writes go.
 
-Each key gets its own, so that a caller with a wrong key or none never uses what another has unlocked.
+A process has one `Store` for each location, however that was spelt and however often it was opened. Each encryption key
+gets its own store, so that a caller with a wrong key or none never uses what another has unlocked.
 """
 
 import atexit
@@ -26,29 +27,37 @@ T = TypeVar("T")
 
 _stores: dict[tuple[Name, Key | None], "Store"] = {}
 _everything: weakref.WeakSet["Store"] = weakref.WeakSet()
-"""Also those that have left `_stores` and are still held, or still closing."""
+"""Every store, including those that have left `_stores` but are still held or still closing."""
 _paused: list["Store"] = []
 _lock = threading.RLock()
 
 
 class Store:
-    """Held by each `Journal`, run and overdue attempt. Unheld, only its thread lingers for the next run."""
+    """An open journal: its backend, and the thread that writes to it.
+
+    Each `Journal`, run and overdue attempt *holds* the store while it needs it. Once nobody does, the writer thread
+    lingers for a moment in case another run comes.
+    """
 
     def __init__(self, name: Name, key: Key | None) -> None:
         self._place = name, key
         self.backend = backend = backend_at(name, key)
         self.pid = os.getpid()
         self.flag = f"--journal {shlex.quote(backend.location)}"
+        """The option that names this journal in the commands that messages suggest."""
         self._holders = 0
         self._leaving: set[object] = set()
         self._writer = Writer(backend, self._retire)
         self.submit: Callable[[Write], None] = self._writer.submit
         self.remembered = self._writer.remembered
-        """The row of a run that this process owns, if it is in memory. It may be old or not committed: only a hint."""
+        """A function that returns the row of a run that this process owns, if the row is in memory.
+
+        The row may be out of date or not committed, so it is only a hint.
+        """
 
     @classmethod
     def open(cls, name: Name, key: Key | None) -> "Store":
-        """Returns a held store. It touches no file until it is used."""
+        """Return the store for this journal and key, which the caller must `release`. This creates no file."""
         place = name, key
         with _lock:
             stale = _stores.get(place)
@@ -65,25 +74,31 @@ class Store:
             return _stores[place].hold()
 
     def hold(self) -> Self:
+        """Keep the store open until a matching `release`."""
         with _lock:
             self._holders += 1
         return self
 
     def leave(self, holder: object) -> bool:
-        """The holder has finished and will soon release. True if all have, so that it is time to `rest`."""
+        """Note that a holder has finished and will soon release.
+
+        Return True if all have, so that it is time to `rest`.
+        """
         with _lock:
             self._leaving.add(holder)
             return len(self._leaving) >= self._holders
 
     def left(self, holder: object) -> None:
+        """Forget a holder that has called `leave`."""
         self._leaving.discard(holder)
 
     def rest(self) -> None:
-        """Blocks. A failure loses nothing, since every commit is on disk already."""
+        """Call `Backend.rest`, which blocks. A failure is ignored, since every commit is on disk already."""
         with suppress(*self.backend.driver_errors):
             self.backend.rest()
 
     def release(self, *, close: bool = False) -> None:
+        """Give up one hold. With `close`, close the store now if it has no other holder and no write left to retry."""
         with _lock:
             self._holders -= 1
             retired = close and not self._writer.owes and self._retire()
@@ -91,39 +106,41 @@ class Store:
             self._writer.stop()
 
     def write(self, transition: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **_: P.kwargs) -> T:
-        """Blocks until the transition is on disk."""
+        """Run a transition and return its result, blocking until it is on disk."""
         waiter: Future[T] = Future()
         self.submit(Write(transition, args, waiter=waiter))
         return waiter.result()
 
     def read(self, query: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a query on a snapshot of the journal and return its result."""
         with journal_errors(self.backend), self.backend.reading() as db:
             return query(db, *args, **kwargs)
 
     def scan(self, query: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """`read` for a query that may take long."""
+        """Run a query like `read`, but on a connection of its own, because it may take long."""
         with journal_errors(self.backend), self.backend.scanning() as db:
             return query(db, *args, **kwargs)
 
     def maintain(self, change: Callable[[Connection], T]) -> T:
-        """One transaction of SQL. See `Backend.maintaining`."""
+        """Run `change` in one transaction of plain SQL. See `Backend.maintaining`."""
         with journal_errors(self.backend), self.backend.maintaining() as transaction, transaction() as db:
             return change(db)
 
     def prepare(self) -> None:
-        """Create or migrate the journal now, which otherwise the first write does. Blocks."""
+        """Create or migrate the journal now instead of at the first write. This blocks."""
         self.write(lambda tx: None)
 
     def owe(self, transition: Callable[..., Any], *args: Any) -> None:
-        """Record something that has happened, without waiting."""
+        """Queue a transition that records something that has already happened, without waiting. See `Write.owed`."""
         self.submit(Write(transition, args, owed=True))
 
     def check_up_to_date(self) -> None:
-        """Raises while something that has happened cannot be recorded."""
+        """Raise `JournalError` while a write that records something that has happened keeps failing."""
         if trouble := self._writer.trouble:
             raise JournalError(str(trouble)) from trouble
 
     def _retire(self) -> bool:
+        """Take the store out of `_stores` and return True, unless somebody holds it."""
         with _lock:
             if self._holders:
                 return False
@@ -133,7 +150,7 @@ class Store:
 
 
 def _before_fork() -> None:
-    # First without the lock, since a module may open a journal while it is imported.
+    # The first wait is outside the lock, since a module may open a journal while it is being imported.
     imports.wait_for_other_threads()
     _lock.acquire()
     _paused[:] = _everything

@@ -1,17 +1,18 @@
-"""The rows of one commit, in memory: what a transition reads and changes instead of the database.
+"""The rows of one commit, in memory, which a transition reads and changes instead of the database.
 
 A *transition* is a function that takes a `Transaction` and does no I/O. When it asks for a row that is not loaded yet,
-the transaction notes that and raises `Missing`. The changes that the transition has made so far are taken back, all
-that the batch has asked for is loaded at once, and the transition runs again. So the number of trips to the database
+the transaction notes that and raises `Missing`. The transition's changes so far are rolled back, everything that the
+batch has asked for is loaded at once, and the transition runs again. So the number of round trips to the database
 depends on how deep a decision goes, and not on how many transitions share the commit.
 
-Rows are locked as they are loaded, and stay so until the commit. Two things may be *assumed* instead of loaded:
+Rows belong to a *head* row, which is a run or an effect. The head has the lock and the version number for all of them.
+Rows are locked as they are loaded, and stay locked until the commit. Two things may be *assumed* instead of loaded:
 
 - that the runs and effects which this process owns are as its last commit left them, and
-- that a search finds nothing, where the transition says that this is likely.
+- that a search finds nothing, where the transition passes `likely_none`. This is called a *guess*.
 
-Saving locks these too and checks them first. If one is wrong, nothing is written, and the batch is decided again with
-nothing assumed. So the usual step of a run needs no load at all, and yet is never decided on old rows.
+Saving locks the assumed rows too, and checks them first. If an assumption is wrong, nothing is written, and the batch
+runs again with nothing assumed. So the usual step of a run needs no load at all, yet is never decided on old rows.
 """
 
 from collections import defaultdict
@@ -45,17 +46,19 @@ class Group:
 
     head: _Key
     version: int
-    """It is 0 if the database has no such head."""
+    """The head's version in the database, or 0 if the database has no such head."""
     rows: dict[_Key, Any] = field(default_factory=dict)
 
 
 _Change = tuple[Group, _Key, Any]
-"""Where a row is, and what it was before."""
+"""A change to a row: its group, its key, and the row as it was before."""
 Memory = dict[Lock, Group]
-"""What this process owns, from one commit to the next."""
+"""The groups that this process owns, which are kept from one commit to the next."""
 
 
 class Transaction:
+    """The journal as the transitions of one commit see it. `now` is the time of the latest load."""
+
     def __init__(self, link: Link, memory: Memory, guesses: bool) -> None:
         self._link, self._memory, self._guesses = link, memory, guesses
         self.owner, self.location, self.has_format_1 = link.backend.owner, link.backend.location, link.has_format_1
@@ -66,18 +69,24 @@ class Transaction:
         self._assumed: defaultdict[Lookup[Any], dict[Any, int]] = defaultdict(dict)
         self._wanted: defaultdict[Lookup[Any], dict[Any, None]] = defaultdict(dict)
         self._refused: set[Lock] = set()
+        """The locks that another process holds."""
         self._log: list[_Change] = []
+        """Every change in order, so that those of a failed transition can be rolled back."""
         self._changed: dict[Lookup[Any], _ChangedRows] = {}
         self._shared: list[tuple[Any, ...]] = []
         self._question_ids: list[int] = []
         self._ids_used = self._ids_wanted = 0
+        # `_is_short` means that the running transition has gone on past something that is not loaded yet.
         self._is_short = self._has_damage = self._overlooks_damage = False
         self._set_time()
 
-    # For transitions
+    # The methods that transitions call.
 
     def get(self, table: Table[R], key: Any, likely_none: bool = False) -> R | None:
-        """The row with this key, locked."""
+        """Return the row with this key, or None, and lock it.
+
+        With `likely_none`, the transaction may guess that the row does not exist, and check that when it saves.
+        """
         name = key if table.head is table else key[0]
         if group := self._groups.get((table.head.name, name)) or self._assume(table.head, name, likely_none):
             row: R | None = group.rows.get((table, key))
@@ -88,7 +97,7 @@ class Transaction:
         raise self._want(table.by_key, key)
 
     def find(self, lookup: Lookup[R], value: Any, likely_none: bool = False) -> list[R]:
-        """The rows that have this value, in the order of their keys. `Lookup` says whether they are locked."""
+        """Return the rows that have this value, in the order of their keys. `Lookup` says whether they are locked."""
         table, found = lookup.table, self._found.get((lookup, value))
         if lookup.finds_head:
             return [row] if (row := self.get(table, value, likely_none)) else []
@@ -115,7 +124,7 @@ class Transaction:
         return matching
 
     def each(self, items: Iterable[T], function: Callable[[T], U]) -> list[U]:
-        """Call the function for each item. Unlike in a plain loop, what all of them need is loaded at once."""
+        """Call the function for each item and return the results. Unlike a loop, this loads for all items at once."""
         results, is_whole = [], True
         for item in items:
             try:
@@ -127,7 +136,10 @@ class Transaction:
         return results
 
     def each_free(self, items: Iterable[T], function: Callable[[T], object]) -> None:
-        """`each` for a duty that comes round again. An item that needs another process's lock is left for then."""
+        """Call the function like `each`, but skip an item that needs another process's lock.
+
+        This is for periodic work, which will come to the item again.
+        """
 
         def unless_locked(item: T) -> None:
             changes = len(self._log)
@@ -139,7 +151,7 @@ class Transaction:
         self.each(items, unless_locked)
 
     def put(self, row: R, /, **changes: Any) -> R:
-        """Add a row, or replace one that has been loaded. The caller has looked for its key, or has taken a new one."""
+        """Add a row, or replace one that has been loaded. The caller must have looked its key up, or made a new key."""
         table = TABLE_OF[type(row)]
         row = table.changed(row, changes) if changes else row
         group, key, _ = self._about_to_change(table, row)
@@ -147,7 +159,7 @@ class Transaction:
         return row
 
     def update(self, row: R, /, **changes: Any) -> R:
-        """Change some fields of a row that `get` or `find` has given. Any changes made to it since then are kept."""
+        """Change some fields of a row from `get` or `find`, and return it. Changes made to it since then are kept."""
         table = TABLE_OF[type(row)]
         group, key, old = self._about_to_change(table, row)
         changed: R = table.changed(old, changes)
@@ -159,11 +171,18 @@ class Transaction:
         group.rows[key] = None
 
     def share(self, rows: Iterable[tuple[Any, ...]]) -> None:
-        """Add those of the rows that the database lacks. A row's key is the hash of the rest, so nothing is loaded."""
+        """Insert those of the rows that the database lacks.
+
+        This is for tables with `is_shared`. A row's key there is the hash of its other fields, so nothing is loaded.
+        """
         self._shared += rows
 
     def new_question_id(self) -> int:
-        """Until the ids are loaded it gives a stand-in, so that one trip fetches all that the transition needs."""
+        """Return an id for a new question.
+
+        Until the ids are loaded this returns a placeholder, and the transition will run again. That way one round trip
+        fetches all the ids that it needs.
+        """
         self._ids_used += 1
         if self._ids_used <= len(self._question_ids):
             return self._question_ids[self._ids_used - 1]
@@ -172,7 +191,7 @@ class Transaction:
         return -self._ids_used
 
     def query(self, read: Callable[..., T], *args: Any) -> T:
-        """For what no lookup can say. It takes no lock, and does not see the changes of this commit."""
+        """Run a query that no `Lookup` can express. It takes no lock, and does not see the changes of this commit."""
         return read(self._link.db, *args)
 
     def is_alive(self, owner: str | None) -> bool:
@@ -181,10 +200,10 @@ class Transaction:
     def fate(self, owner: str) -> Fate:
         return "alive" if owner == self.owner else self._link.backend.fate(self._link.db, owner)
 
-    # For the batch
+    # The methods that `batch.py` calls.
 
     def run(self, transition: Callable[..., T], args: tuple[Any, ...]) -> T:
-        """All of a transition, or nothing of it if this raises."""
+        """Run a transition and return its result. If it raises, all of its changes are rolled back."""
         changes, ids_used, self._is_short = len(self._log), self._ids_used, False
         shared = len(self._shared)
         try:
@@ -197,11 +216,11 @@ class Transaction:
             self._ids_used = ids_used
             del self._shared[shared:]
             if self._is_short and not isinstance(error, Locked):
-                raise Missing from None  # It went on without some of its rows, so its error means nothing.
+                raise Missing from None  # The transition lacked some of its rows, so its error means nothing.
             raise
 
     def load(self) -> None:
-        """Lock and fetch all that was missing."""
+        """Lock and fetch everything that transitions have found missing."""
         wanted, ids = {lookup: list(values) for lookup, values in self._wanted.items()}, self._ids_wanted
         self._wanted.clear()
         self._ids_wanted = 0
@@ -220,6 +239,7 @@ class Transaction:
         self._set_time()
 
     def save(self) -> None:
+        """Send the net change of each row to the database, with the assumptions that must hold for it to be written."""
         first_changes: dict[_Key, _Change] = {}
         for change in self._log:
             first_changes.setdefault(change[1], change)
@@ -232,8 +252,8 @@ class Transaction:
                 changes[shape].append(new or old)
                 has_new_head[group] = has_new_head.get(group) or key == group.head
         for group, is_written in has_new_head.items():
-            # Writing a head raises its version, which tells its owner that what it remembers is old. Nobody else
-            # remembers it, so the owner need not write it for that alone.
+            # Writing a head increments its version, which tells its owner that the rows in its memory are out of date.
+            # Only the owner keeps them in memory, so the owner need not write the head just for that.
             head = group.rows[group.head]
             if not is_written and head.owner != self.owner:
                 shape, is_written = group.head[0].shape(head, head), True
@@ -245,7 +265,10 @@ class Transaction:
         self._link.save(_locks_for(self._assumed), self._assumed, ordered)
 
     def remember(self) -> None:
-        """After the commit: keep the open rows of what this process owns. No later commit must meet a stand-in."""
+        """Keep what this process owns in memory after the commit: the heads, and the rows that are still open.
+
+        Nothing is kept if any row was damaged, since a later commit would not know that it holds a stand-in.
+        """
         for group, key, _ in self._touched:
             if key[0].head is not key[0] and not ((row := group.rows.get(key)) and key[0].is_open(row)):
                 group.rows.pop(key, None)
@@ -267,7 +290,10 @@ class Transaction:
         self.stamp = clock.stamp(self.now)
 
     def _assume(self, table: Table[Any], name: str, likely_none: bool = False) -> Group | None:
-        """A group that is not loaded, if it is remembered or likely to be absent. Otherwise it is asked for."""
+        """Return a group that is in memory or guessed to be absent.
+
+        Otherwise ask for it to be loaded and return None.
+        """
         lock = table.name, name
         if not (group := self._memory.get(lock)) and likely_none and self._guesses:
             group = Group((table, name), 0, {(table, name): None})
@@ -286,12 +312,14 @@ class Transaction:
         return change
 
     def _want(self, lookup: Lookup[Any], value: Any) -> Missing:
+        """Note that these rows must be loaded, and return the exception for the caller to raise."""
         if self._refused and _lock_for(lookup, value) in self._refused:
             raise Locked
         self._wanted[lookup][value] = None
         return Missing()
 
     def _take(self, lookup: Lookup[Any], value: Any, lock: Lock | None, rows: list[tuple[Any, int]]) -> None:
+        """Store the rows that were loaded for one value of a lookup."""
         table = lookup.table
         if lookup.finds_head:
             assert lock
@@ -310,7 +338,10 @@ class Transaction:
 
 
 def overlooks_damage(transition: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Transaction, P], T]:
-    """The transition gets stand-ins for damaged values, so it must not let any effect start. Its caller does not."""
+    """Decorate a transition so that it gets stand-ins for damaged values instead of an error.
+
+    Such a transition must not let any effect start. A transition that calls it still gets the error for its own reads.
+    """
 
     @wraps(transition)
     def overlooking(tx: Transaction, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -324,18 +355,18 @@ def overlooks_damage(transition: Callable[Concatenate[Transaction, P], T]) -> Ca
 
 
 class _ChangedRows:
-    """Lets a lookup find the rows that this very commit has changed. It catches up only when it is asked."""
+    """An index by which a lookup finds the rows that this commit has changed. It reads the log only when asked."""
 
     def __init__(self, lookup: Lookup[Any]) -> None:
         self._lookup, self._read = lookup, 0
         self._by_value: defaultdict[Any, list[tuple[Group, _Key]]] = defaultdict(list)
 
     def with_value(self, value: Any, log: list[_Change]) -> dict[Any, Any]:
-        """By key, the rows that have had the value at some time."""
+        """Return the changed rows that have had this value at some time, by their keys."""
         table, value_of = self._lookup.table, self._lookup.value_of
         for group, key, old in log[self._read :]:
             if key[0] is table:
-                for row in filter(None, (old, group.rows[key])):  # The old row returns if the change is taken back.
+                for row in filter(None, (old, group.rows[key])):  # A rollback may bring the old row back.
                     self._by_value[value_of(row)].append((group, key))
         self._read = len(log)
         found = self._by_value.get(value)

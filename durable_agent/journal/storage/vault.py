@@ -1,4 +1,4 @@
-"""Whether a journal is encrypted, and whether this process has its key."""
+"""Tracking whether a journal is encrypted, and whether this process has its key."""
 
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,18 +13,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 SECRET = "SELECT max(secret) FROM encryption"
-"""It gives NULL for a plain journal. Every transaction asks, since another process may have changed the key."""
+"""The query for the journal's wrapped secret, which gives NULL for a plain journal.
+
+Every transaction runs it, since another process may have changed the key.
+"""
 
 
 class Vault:
-    """Without the key, an encrypted journal can be counted and copied. Its content, and any change, is refused."""
+    """The state of one journal's encryption, as this process last saw it.
+
+    Without the key, an encrypted journal can be counted and copied. Reading its content or changing it is refused.
+    """
 
     def __init__(self, location: str, key: Key | None) -> None:
         self._location, self._key = location, key
         self.secret: str | None = None
-        """What `SECRET` last gave."""
+        """The latest result of the query `SECRET`."""
         self.cipher: Cipher | None = None
-        """None for a plain journal, and without the key."""
+        """The journal's cipher, or None if the journal is plain or this process has no key."""
         if key:
             try:
                 import durable_agent.journal.schema.cipher  # noqa: F401
@@ -34,7 +40,10 @@ class Vault:
                 ) from error
 
     def setup(self) -> str:
-        """SQL for the transaction that creates a journal, so that no other process finds it plain meanwhile."""
+        """Return the SQL that makes a new journal encrypted, or "" without a key.
+
+        It runs in the transaction that creates the journal, so that no other process finds the journal plain.
+        """
         if not self._key:
             return ""
         from durable_agent.journal.schema.cipher import Cipher
@@ -42,12 +51,13 @@ class Vault:
         return f"INSERT INTO encryption (secret) VALUES ('{Cipher.new(self._key).wrapped}');"
 
     def admit(self, secret: str | None) -> None:
-        """Take what `SECRET` gave. Raises if this process has a key that is not the journal's."""
+        """Take note of the result of `SECRET`. Raise `JournalError` if this process has a key that does not fit it."""
         if self._key and not (self.cipher and secret == self.secret):
             self.cipher = self._unwrap(self._key, secret)
         self.secret = secret
 
     def admit_writer(self, secret: str | None) -> None:
+        """Call `admit`, and also raise if the journal is encrypted and this process has no key."""
         self.admit(secret)
         if secret is not None and not self._key:
             raise self._missing_key()
@@ -61,7 +71,7 @@ class Vault:
         return self.is_encrypted and not self._key
 
     def readable(self, source: Source[T]) -> Source[T]:
-        """The source as this journal stores it."""
+        """Return a source that decrypts its rows if need be. Raise if it selects content and the key is missing."""
         if self.cipher:
             from durable_agent.journal.schema import sealing
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def revision_of(db: Db, tables: set[str], location: str) -> str | None:
-    """The format of the journal that has these tables, or None where there is nothing yet."""
+    """Return the format of the journal that has these tables, or None if there are no tables yet."""
     if not tables:
         return None
     row = formats.VERSION_TABLE in tables and db.one(f"SELECT version_num FROM {formats.VERSION_TABLE}")
@@ -27,11 +27,12 @@ def revision_of(db: Db, tables: set[str], location: str) -> str | None:
 
 
 def has_format_1(db: Db) -> bool:
-    """Whether any effect was recorded by format 1. No writer makes that true, so it is asked once on connecting."""
+    """Return whether any effect was recorded in format 1. No writer adds one, so it is enough to ask on connecting."""
     return bool(db.one("SELECT 1 FROM work WHERE traits IS NULL LIMIT 1"))
 
 
 def require_current(revision: str | None, location: str) -> None:
+    """Raise `JournalError` unless the journal exists and has the latest format."""
     if revision is None:
         raise JournalError(f"{location} is empty: no run has used it as a journal. Check the path.")
     if revision != formats.REVISIONS[-1]:
@@ -41,7 +42,10 @@ def require_current(revision: str | None, location: str) -> None:
 def bring_up_to_date(
     connection: "Connection", revision: str | None, location: str, users: Sequence[str | None]
 ) -> None:
-    """`users` has the owner name of each other live process, or None where that is not known."""
+    """Create the journal's tables, or migrate them unless another process is using them.
+
+    `users` has the owner name of each other live process, or None where the name is not known.
+    """
     if revision is None:
         from durable_agent.journal.schema import tables
 

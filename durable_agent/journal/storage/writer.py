@@ -1,4 +1,4 @@
-"""The thread that commits whatever is queued in one transaction, so that many runs share one sync."""
+"""The thread that commits all queued transitions in one transaction, so that many runs share one sync to disk."""
 
 import asyncio
 import queue
@@ -22,34 +22,41 @@ from durable_agent.logs import logger
 log = logger(__name__)
 
 on_boundary: Callable[[str], None] | None = None
-"""Is told before and after each transition is committed. The crash kit kills its process there."""
+"""A hook that is called before and after each transition is committed. Crash tests kill their process in it."""
 
 _IDLE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _OWED_PATIENCE = 5.0
+"""The seconds for which an owed write may keep failing before its waiter is told."""
 _LARGEST_BATCH = 200
-"""It bounds the locks that a commit holds, and the tasks that one turn of an event loop wakes."""
+"""The most writes in a commit. It bounds the locks held, and the tasks that one turn of an event loop wakes."""
 
 
 class Commit(asyncio.Future[Any]):
-    """What a task awaits for a queued write. The write happens whatever becomes of that task."""
+    """The future that a task awaits for a queued write. The write happens whatever becomes of that task."""
 
     def cancel(self, msg: Any = None) -> bool:
-        """The task must learn the result, so its cancellation arrives only with that."""
+        """Refuse to be cancelled. The task must learn the result, so its cancellation waits until that has come."""
         return False
 
 
 @dataclass(slots=True)
 class Write(Job):
+    """A queued transition, with the future that gets its result."""
+
     waiter: Commit | Future[Any] | None = None
     owed: bool = False
-    """It records what has already happened, so it is tried again for as long as the journal is open."""
+    """True if the write records something that has already happened, such as a tool's result.
+
+    The process *owes* that to the journal, so a failed write is retried for as long as the journal is open.
+    """
     failing_since: float | None = None
     retry_at: float = 0.0
 
 
 @contextmanager
 def journal_errors(backend: Backend) -> Iterator[None]:
+    """Turn the errors of the backend's driver into `JournalError`."""
     try:
         yield
     except backend.driver_errors as error:
@@ -66,22 +73,27 @@ def _unusable(backend: Backend, error: Exception) -> JournalError:
 
 
 class Writer:
-    """`on_idle` is called when nothing has been queued for a while. The thread ends if it returns True."""
+    """The queue of a journal's writes, and the thread that commits them.
+
+    `on_idle` is called when nothing has been queued for a while. The thread ends if it returns True.
+    """
 
     def __init__(self, backend: Backend, on_idle: Callable[[], bool]) -> None:
         self._backend, self._batches, self._on_idle = backend, Batches(backend), on_idle
         self.remembered = self._batches.remembered
         self._queue: deque[Write] = deque()
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        """True asks for a commit, False for a last one."""
+        """The signals that wake the thread. True asks for a commit, and False for a last one before it stops."""
         self._ringing: asyncio.AbstractEventLoop | None = None
+        """The event loop that has already been asked to ring the bell."""
         self._alone = False
-        """The last commit had one write, so there is probably nobody to wait for."""
+        """True if the last commit had one write, so that a new write probably has no others to wait for."""
         self._owed: list[Write] = []
+        """The owed writes that have failed and will be tried again."""
         self._locked: list[Write] = []
-        """These wait for a lock of another process, while the rest go on."""
+        """The writes that wait for another process's lock while the rest go on."""
         self.trouble: BaseException | None = None
-        """Why the owed writes could not be made, while there are any."""
+        """The error that keeps the owed writes from being committed, or None if there are none."""
         self._thread = threading.Thread(target=self._serve, name="durable-agent writer", daemon=True)
         self._thread.start()
 
@@ -90,7 +102,7 @@ class Writer:
         if (self._alone and len(self._queue) == 1) or not isinstance(write.waiter, Commit):
             self._bell.put(True)
         elif (loop := write.waiter.get_loop()) is not self._ringing:
-            # Ring once the loop's other ready tasks have queued theirs. Woken sooner, this thread would commit a
+            # Ring once the loop's other ready tasks have queued their writes. Woken sooner, the writer would commit a
             # smaller batch, and fight the loop for the GIL at every statement.
             self._ringing = loop
             loop.call_soon(self._ring)
@@ -107,10 +119,11 @@ class Writer:
 
     @property
     def owes(self) -> bool:
+        """True while an owed write is waiting for another try, unless the journal is gone."""
         return bool(self._owed) and not self._is_gone()
 
     def _is_gone(self) -> bool:
-        """A journal that cannot be looked at, as in a folder that has lost its permissions, may yet come back."""
+        """Return whether the journal is known to be gone. One that is only unreadable for now may yet come back."""
         try:
             return self._backend.is_gone()
         except self._backend.driver_errors:
@@ -169,6 +182,7 @@ class Writer:
                 write.error = failure
 
     def _answer(self, writes: Sequence[Write]) -> None:
+        """Give each write's result or error to its waiter, unless the write will be tried again first."""
         news: dict[asyncio.AbstractEventLoop, list[tuple[Commit, Any, BaseException | None]]] = {}
         for write in writes:
             if write.error and self._keeps_waiting(write):
@@ -185,13 +199,16 @@ class Writer:
                 loop.call_soon_threadsafe(_settle, settled)
 
     def _keeps_waiting(self, write: Write) -> bool:
-        """Of a write that has failed. An owed one is kept for another try even once its waiter is told."""
+        """Queue a failed write for another try if it should get one. Return True if its waiter is to go on waiting.
+
+        An owed write is tried again even after its waiter has been given the error.
+        """
         now = time.monotonic()
         write.failing_since = write.failing_since or now
         waited = now - write.failing_since
         if isinstance(write.error, Locked):
             if waited < WRITE_PATIENCE:
-                # At random, so that two processes which each hold a part of what the other needs do not meet again.
+                # The delay is random, so that two processes that each hold a lock the other needs do not collide again.
                 write.retry_at = now + min(0.002 + waited / 4, _RETRY_SECONDS) * random.random()
                 self._locked.append(write)
                 return True
@@ -217,6 +234,7 @@ def _settle(news: Sequence[tuple[Commit | Future[Any], Any, BaseException | None
 
 
 def _cross(side: str, writes: Sequence[Write]) -> None:
+    """Tell `on_boundary` that these writes are "before" or "after" their commit."""
     if on_boundary:
         # Each transition is named, since which of them share a commit differs from run to run.
         for write in writes:

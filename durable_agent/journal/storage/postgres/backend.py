@@ -1,7 +1,7 @@
-"""A journal in its own schema of a PostgreSQL database.
+"""The `Backend` for a journal in its own schema of a PostgreSQL database.
 
-One session both writes and holds the advisory lock that shows this process as alive, so every commit proves that
-the lock was held. `link.py` has what that session says to the server.
+One session both writes and holds the advisory lock that shows this process as alive, so every commit proves that the
+lock was held. `link.py` has the statements that this session sends.
 """
 
 import os
@@ -28,20 +28,23 @@ from durable_agent.journal.storage.postgres.sessions import Session, lock_key
 from durable_agent.journal.storage.vault import SECRET, Vault
 from durable_agent.records import Fate
 
-# The writer finds every row through an index, whatever the statistics say about a table that is growing fast.
+# These make the writer find every row through an index, whatever the statistics say about a fast-growing table.
 _WRITER_SETTINGS = """SET durable_agent.sound = 'true'; SET plan_cache_mode = force_generic_plan; SET jit = off;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off"""
 _CONFLICTS = ("40001", "40P01", "55P03")
-"""A serialisation failure, a deadlock and a lock's timeout, after each of which the transaction is made again."""
+"""The SQLSTATEs of a serialisation failure, a deadlock and a lock timeout. After these the transaction is retried."""
 _SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-# By default the planner reads every entry to spare itself a thousand look-ups, at 25 times the cost.
+# By default the planner would read every entry to avoid a thousand index look-ups, at 25 times the cost.
 _INDEXED_READS = "SET random_page_cost = 1.1; SET jit = off"
 _READ_BACK_PATIENCE = 10.0
+"""The seconds to keep trying to find out whether a commit went through, after its connection was lost."""
 _inherited: list[Session] = []
-"""Kept for ever in a forked child: closing one would end its parent's session."""
+"""The sessions that a forked child has inherited. It keeps them for ever, since closing one ends it for the parent."""
 
 
 class Postgres(Backend):
+    """A journal in PostgreSQL, with one session for writing and one for reading."""
+
     driver_errors = (psycopg.Error, DBAPIError, sqlite3.Error, OSError)
 
     def __init__(self, url: URL, location: str, key: Key | None) -> None:
@@ -68,9 +71,9 @@ class Postgres(Backend):
 
     def is_alive(self, db: Db, owner: str) -> bool:
         if owner == self._owner and isinstance(db, Queries):
-            return True  # The session that holds the lock would be granted it again.
+            return True  # The writer session holds the lock itself, so a try would succeed and make it look dead.
         (free,) = db.one("SELECT pg_try_advisory_xact_lock_shared(:key)", key=lock_key(owner.rpartition("/")[2]))
-        # The server takes a moment to notice a death.
+        # The server takes a moment to notice a death, so a process on this machine is checked directly too.
         return not free and _local_fate(owner) != "dead"
 
     def fate(self, db: Db, owner: str) -> Fate:
@@ -104,7 +107,7 @@ class Postgres(Backend):
 
     @contextmanager
     def maintaining(self) -> Iterator[Callable[[], AbstractContextManager[Connection]]]:
-        """On a session of its own, so that this process's runs do not wait for it."""
+        """Open a separate session for maintenance, so that this process's runs do not wait for it."""
 
         @contextmanager
         def transaction() -> Iterator[Connection]:
@@ -233,7 +236,11 @@ class Postgres(Backend):
             self._drop_writer()
 
     def _has_committed(self, owner: str, number: int) -> bool:
-        """The acknowledgement was lost. If the commit is still on its way, it will find its session's row closed."""
+        """Find out whether the commit with this number went through, after its acknowledgement was lost.
+
+        The old session's row in `writers` is closed first, so a commit that is still on its way will write nothing.
+        `UnsettledCommit` is raised if the server cannot be reached.
+        """
         give_up_at = time.monotonic() + _READ_BACK_PATIENCE
         while True:
             try:
@@ -255,7 +262,7 @@ class Postgres(Backend):
         return sessions.opening(self, self._schema)
 
     def _open_writer(self) -> Session:
-        """Under a new name: what the last session held may have been taken over since."""
+        """Open a writer session under a new owner name, since what the last one held may have been taken over."""
         self._owner = owner = f"{processes.new_owner_name()}.{processes.birthmark()}"
         with self._opening() as db:
             self._end_abandoned_session(db)
@@ -266,7 +273,7 @@ class Postgres(Backend):
             self._held_lock = lock_key(owner.rpartition("/")[2])
             db.run("SELECT pg_advisory_lock(:key)", key=self._held_lock)
             db.run("INSERT INTO writers (owner, since) VALUES (:owner, now())", owner=owner)
-            # Each commit renews `since`, so a row that is still needed for a read-back is never this old.
+            # Each commit renews `since`, so a row that `_has_committed` still needs is never this old.
             old = "CAST(since AS timestamptz) < now() - interval '1 day'"
             for (other,) in db.all(f"SELECT owner FROM writers WHERE {old}"):
                 if not self.is_alive(db, other):
@@ -276,7 +283,10 @@ class Postgres(Backend):
         return db
 
     def _end_abandoned_session(self, db: Session) -> None:
-        """A stalled proxy keeps open a session that this process gave up, whose lock would hold runs for ever."""
+        """End this process's previous writer session, if the server still has it.
+
+        A stalled proxy can keep that session open, and its lock would then hold this process's old runs for ever.
+        """
         if self._held_lock is None:
             return
         # A role that the URL switches to may lack the right. The runs are then held until the proxy lets go.
@@ -292,7 +302,7 @@ class Postgres(Backend):
         with self.engine.connect().execution_options(isolation_level="READ COMMITTED") as connection:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({db.journal_key})")
             revision = self._revision(db)
-            # Creating needs a right on the database that a role with a ready schema may lack.
+            # CREATE SCHEMA needs a right on the database, which a role whose schema was made for it may lack.
             if not db.one("SELECT 1 FROM pg_namespace WHERE nspname = :name", name=self._schema):
                 connection.exec_driver_sql(f'CREATE SCHEMA "{self._schema}"')
             connection.exec_driver_sql(f'SET LOCAL search_path = "{self._schema}"')
@@ -315,7 +325,7 @@ class Postgres(Backend):
 
 
 def _take_snapshot(db: Session) -> str | None:
-    """Returns what `SECRET` gives in it."""
+    """Begin a read-only snapshot, and return the result of `SECRET` in it."""
     cursor = db.script(f"{_SNAPSHOT}; {SECRET}")
     cursor.nextset()
     secret: str | None = cursor.fetchone()[0]
@@ -323,10 +333,11 @@ def _take_snapshot(db: Session) -> str | None:
 
 
 def _limit_idling(db: Session) -> None:
-    """A process that freezes in the middle of a transaction would otherwise keep its locks for good."""
+    """Make the server end a session that freezes inside a transaction, which would otherwise keep its locks."""
     db.script(f"SET idle_in_transaction_session_timeout = '{WRITE_PATIENCE / 2:.0f}s'")
 
 
 def _local_fate(owner: str) -> Fate:
+    """Return the fate of an owner, whose name has the form `host:pid/random.birthmark`, as this machine sees it."""
     where, _, token = owner.rpartition("/")
     return processes.fate_of(int(where.rpartition(":")[2]), token.partition(".")[2])

@@ -1,10 +1,11 @@
 """Loading and saving rows in PostgreSQL, with one round trip for each load and one for the commit.
 
-Each statement takes all of its rows as one JSON array. Locks are only ever tried, never waited for, so a process that
-freezes with some of them stops only the transitions that need those.
+Each statement takes all of its rows as one JSON array. Locks on runs and effects are only tried, never waited for, so a
+process that freezes with some of them stops only the transitions that need those.
 
 A save is sent together with its COMMIT, before the client can know whether its assumptions hold. So the server checks
-them, and keeps the verdict in a setting that lasts for the transaction. Every write does nothing unless that is true.
+them, and keeps the verdict in `durable_agent.sound`, a setting that lasts for the transaction. Every write does nothing
+unless that setting is true.
 """
 
 from collections.abc import Iterable, Sequence
@@ -45,7 +46,10 @@ T = TypeVar("T")
 
 
 class Queries(Db):
-    """Collects the queries of a whole batch, so that they share their round trips."""
+    """A `Db` that collects the queries of a whole batch, so that they share round trips.
+
+    A new query is sent and raises `Missing`. Asked again after the pipeline's next `wait`, it returns its rows.
+    """
 
     def __init__(self, backend: Backend, pipeline: Pipeline) -> None:
         self.backend, self._pipeline = backend, pipeline
@@ -62,13 +66,13 @@ class Queries(Db):
 
     def rows_of_all(self, queries: Sequence[tuple[Source[T], str]], /, **params: Any) -> list[T]:
         for source, rest in queries:
-            with suppress(Missing):  # The first that is missing must not keep the others from being sent.
+            with suppress(Missing):  # A missing answer must not keep the other queries from being sent.
                 self.all(select(self.backend.vault.readable(source), rest), **params)
         return super().rows_of_all(queries, **params)
 
 
 class PostgresLink:
-    """`number` is this transaction's among those of the session."""
+    """The `Link` for one PostgreSQL transaction. `number` counts the transactions of the backend."""
 
     def __init__(self, session: Session, pipeline: Pipeline, number: int, has_format_1: bool) -> None:
         self.backend, self.db, self.has_format_1 = session.backend, Queries(session.backend, pipeline), has_format_1
@@ -120,6 +124,10 @@ class PostgresLink:
         self.answer_queries()
 
     def _lock(self, locks: Iterable[Lock], must_get_all: bool = False) -> tuple[list[Lock], Answer | None]:
+        """Send the statement that tries these locks. Return them in order, and the answer that lists those refused.
+
+        With `must_get_all`, a refusal makes the transaction unsound instead, so that it writes nothing.
+        """
         tried = list(set(locks))
         self._locks.update(tried)
         if len(self._locks) > MOST_LOCKS:
@@ -151,7 +159,11 @@ def _select(lookup: Lookup[Any]) -> str:
 
 @cache
 def _check(writes: bool, *assumed: Lookup[Any]) -> str:
-    """A commit that writes also leaves its number, unless its process has given up on this session."""
+    """Return the statement that checks a save's assumptions and sets `durable_agent.sound`.
+
+    For a commit that writes, it also stores the commit's number in `writers`. The check fails if the process has given
+    up on this session.
+    """
     conditions = [_IS_SOUND, f"pg_backend_pid() = ${len(assumed) + 1}"]
     conditions.append(f"(SELECT * FROM secret) IS NOT DISTINCT FROM ${len(assumed) + 2}")
     for at, lookup in enumerate(assumed, 1):
@@ -178,8 +190,8 @@ def _write(shape: Shape) -> str:
     if shape.verb == "insert":
         insert = f"INSERT INTO {table.name} ({columns}) SELECT {columns} FROM {_given(table.name)} WHERE {_IS_SOUND}"
         if table.is_shared:
-            # Any number of writers can hold this lock, which keeps upkeep from deleting the row before the commit.
-            # A row that upkeep has locked first may be about to go, so it is stored again.
+            # Any number of writers can hold this lock, which keeps maintenance from deleting the row before the commit.
+            # A row that maintenance has locked first may be about to go, so it is inserted again.
             [key] = table.key
             insert += f""" AND NOT EXISTS (
                 SELECT FROM {table.name} old WHERE old.{key} = given.{key} FOR KEY SHARE SKIP LOCKED)"""

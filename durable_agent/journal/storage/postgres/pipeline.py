@@ -1,8 +1,8 @@
-"""Statements that go to PostgreSQL without waiting for the answers to earlier ones.
+"""Sending statements to PostgreSQL without waiting for the answers to earlier ones.
 
 This is libpq's pipeline mode. The server counts a session as idle only after a Sync message, so a writer that froze
-halfway through sending would keep its locks for ever. Here all that lies between two Syncs is either small enough to
-leave in one piece, or is a single statement. psycopg's own `pipeline()` gives no such control.
+halfway through sending would keep its locks for ever. Here, whatever lies between two Syncs is either small enough to
+be sent in one piece, or is a single statement. psycopg's own `pipeline()` gives no such control.
 """
 
 import select
@@ -21,14 +21,15 @@ from durable_agent.journal.storage.postgres.stalls import WatchedConnection
 
 _MOST_PREPARED = 500
 _ONE_PIECE = 16_000
+"""The most bytes that several statements may take up between two Syncs."""
 
 
 class Refused(psycopg.DatabaseError):
-    """The server has answered every statement, and one has failed. After any other error, nothing is known."""
+    """A statement failed, and the server has answered all of them. After any other error, their fate is unknown."""
 
 
 class Answer:
-    """To one statement. It comes with the pipeline's next `wait`."""
+    """The result of one statement, which arrives during the pipeline's next `wait`."""
 
     def __init__(self, transformer: psycopg.abc.Transformer) -> None:
         self.result: PGresult | None = None
@@ -48,7 +49,7 @@ class Answer:
 
 
 class Pipeline:
-    """It takes the connection over."""
+    """A connection in pipeline mode. Nothing else may run statements on the connection afterwards."""
 
     def __init__(self, connection: WatchedConnection) -> None:
         self._connection = connection
@@ -56,12 +57,12 @@ class Pipeline:
         self._prepared: dict[str, bytes] = {}
         self._preparing: dict[Answer, str] = {}
         self._unanswered: deque[Answer | None] = deque()
-        """None stands for a Sync."""
+        """The answers that are still to come, in order. None stands for a Sync."""
         self._count = self._unsent = 0
         self._wire.enter_pipeline_mode()
 
     def send(self, sql: str, values: Values) -> Answer:
-        """The server works out the type of each value from its place in the statement."""
+        """Queue a statement and return its future answer. The server infers each value's type from the statement."""
         texts = [None if value is None else str(value).encode() for value in values]
         size = len(sql) + sum(len(text or b"") for text in texts)
         if self._unsent and self._unsent + size > _ONE_PIECE:
@@ -77,7 +78,7 @@ class Pipeline:
         return answer
 
     def wait(self) -> None:
-        """For all answers. Raises the first failure, after which the later statements have done nothing."""
+        """Wait for all answers. Raise the first failure, after which the later statements have done nothing."""
         failed = None
         try:
             if self._unsent:
@@ -91,7 +92,7 @@ class Pipeline:
                 elif self._wire.status == ConnStatus.BAD:
                     raise psycopg.OperationalError("the connection is lost")
         finally:
-            if failed:  # Also when the connection is lost, since the server may have said why.
+            if failed:  # This is raised even if the connection is lost, since the server may have said why.
                 # The rest of the server's message may quote the values.
                 message = (failed.error_field(DiagnosticField.MESSAGE_PRIMARY) or failed.error_message).decode()
                 error = (psycopg.OperationalError if self._unanswered else Refused)(message.strip())
@@ -106,13 +107,13 @@ class Pipeline:
             self.wait()
 
     def check_connection(self) -> None:
-        """Raises if the server has closed it. Finding that out from a commit would leave the commit's fate unknown."""
+        """Raise if the server has closed the connection. Learning that from a commit would leave its fate unknown."""
         while self._connection.poll(select.POLLIN, 0):
             self._wire.consume_input()
 
     def _take(self, result: PGresult) -> None:
         if not self._unanswered[0] and result.status != ExecStatus.PIPELINE_SYNC:
-            return  # The server's last words, as it ends the session.
+            return  # This answers no statement: it is the server's message as it ends the session.
         if answer := self._unanswered.popleft():
             answer.result = result
             if (sql := self._preparing.pop(answer, None)) and result.status != ExecStatus.COMMAND_OK:

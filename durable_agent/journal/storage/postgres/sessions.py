@@ -19,8 +19,11 @@ from durable_agent.text import to_json
 
 _OLDEST_SERVER = 14
 _VANISHED_AFTER_MS = 30_000
-"""Each side takes the other's machine for gone after this long. Keepalives do that for an idle connection, and
-`tcp_user_timeout` for one with unacknowledged data, which TCP would otherwise resend for a quarter of an hour."""
+"""The time after which client and server each take the other's machine for gone.
+
+Keepalives do that for an idle connection. `tcp_user_timeout` does it for one with unacknowledged data, which TCP would
+otherwise resend for a quarter of an hour.
+"""
 _CLIENT_DEFAULTS = {
     "application_name": "durable-agent",
     "connect_timeout": "10",
@@ -38,9 +41,15 @@ _SETTINGS = f"""
 
 TRY_LOCKS = """SELECT at - 1 FROM json_array_elements_text($2) WITH ORDINALITY AS given (name, at)
     WHERE NOT (pg_try_advisory_xact_lock_shared($1) AND pg_try_advisory_xact_lock(hashtextextended(name, $1)))"""
-"""Given the journal's key and `lock_names`, it lists the positions of those that another transaction holds."""
+"""The statement that tries locks and lists the positions of those that another transaction holds.
+
+Its parameters are the journal's lock key and the result of `lock_names`.
+"""
 MOST_LOCKS = 2000
-"""The server keeps all locks in one table of a fixed size. A transaction that needs more than this takes `LOCK_ALL`."""
+"""The most locks that a transaction takes one by one, since the server's lock table has a fixed size.
+
+A transaction that needs more locks the whole journal with `LOCK_ALL`.
+"""
 LOCK_ALL = "SELECT set_config('lock_timeout', '500ms', true), pg_advisory_xact_lock($1)"
 
 
@@ -49,18 +58,18 @@ def lock_names(locks: Sequence[Lock]) -> str:
 
 
 def lock_key(hex_digits: str) -> int:
-    """Far above the small numbers that applications tend to lock."""
+    """Return an advisory lock's key for these digits, far above the small numbers that applications tend to lock."""
     return 0x0DA << 48 | int(hex_digits[:12], 16)
 
 
 def _journal_key(schema: str) -> int:
-    """Every writer holds this lock shared, and a migration holds it alone."""
+    """Return the key of the lock on the whole journal. Writers share it, and a migration holds it exclusively."""
     return lock_key(hashlib.sha256(schema.encode()).hexdigest())
 
 
 @functools.lru_cache(maxsize=16)
 def engine_for(url: URL) -> Engine:
-    """It holds no connection. It is kept because a new one spends several round trips on learning about the server."""
+    """Return an engine without a pool. It is cached because a new one spends round trips on inspecting the server."""
     required = {"client_encoding": "utf8"}
     if urls.has_several_hosts(url):
         # A standby takes no writes, and it does not see the locks that show who is alive.
@@ -84,6 +93,8 @@ def engine_for(url: URL) -> Engine:
 
 
 class Session(Connection):
+    """One connection to the server. Open it with `opening`."""
+
     _numbered, _placeholder = True, "%s"
     LOCK_FREE_ROWS = "FOR UPDATE SKIP LOCKED"
 
@@ -100,7 +111,8 @@ class Session(Connection):
             refused = set()
         else:
             refused = {tried[at] for (at,) in self._execute(TRY_LOCKS, [key, lock_names(tried)])}
-        self.backend.vault.admit_writer(*self.one(SECRET))  # From here on, nobody can change the key.
+        # While this transaction has its locks, nobody can change the key.
+        self.backend.vault.admit_writer(*self.one(SECRET))
         return refused
 
     def lock_all(self) -> None:
@@ -110,7 +122,7 @@ class Session(Connection):
         yield from self.cursor.stream(sql)
 
     def script(self, sql: str) -> Any:
-        """Several statements in one round trip. Returns the cursor, at the first one's result."""
+        """Run several statements in one round trip. Return the cursor, positioned at the first one's result."""
         return self.cursor.execute(sql, prepare=False)
 
     def follow_indexes(self) -> None:
@@ -125,7 +137,7 @@ class Session(Connection):
 
 @contextmanager
 def opening(backend: Backend, schema: str) -> Iterator[Session]:
-    """A new session, which outlives the block unless that fails."""
+    """Open, check and configure a session. It stays open after the block, unless the block raises."""
     db = Session(backend, schema)
     try:
         info = db.connection.info
@@ -150,6 +162,7 @@ def opening(backend: Backend, schema: str) -> Iterator[Session]:
 
 
 def shared_sessions(backend: Backend) -> JournalError:
+    """Return the error for a connection pooler that shares sessions between clients."""
     return JournalError(
         f"{backend.location} shares sessions between clients, as PgBouncer's transaction mode does, so nobody could "
         "tell who is alive. Connect directly, or through a pool in session mode."
@@ -157,7 +170,7 @@ def shared_sessions(backend: Backend) -> JournalError:
 
 
 def _is_shared(db: Session, schema: str) -> bool:
-    """Such a pool gives a second client the first one's session, or the first one another."""
+    """Return whether a pooler shares sessions: it gives a second client this one's session, or this one another."""
     with closing(Session(db.backend, schema)) as other:
         other.script("BEGIN")
         first = db.connection.server_pid

@@ -19,15 +19,20 @@ from durable_agent.journal.storage.db import WRITE_PATIENCE
 T = TypeVar("T")
 
 SILENCE = 10.0
-"""Seconds without a byte from the server, after which it is asked what it is doing."""
+"""The seconds without a byte from the server after which a second connection asks what it is doing."""
 _LATE_ANSWER_MS = 1000
 
 
 class WatchedConnection(psycopg.Connection[Any]):
+    """A psycopg connection that closes itself and raises when it has stalled."""
+
     server_pid = 0
-    """As the server reports it. A pooler makes up the one in `info.backend_pid`."""
+    """The pid of the session as the server reports it. A pooler makes up the one in `info.backend_pid`."""
     _options: dict[str, Any] | None = None
-    """How to open the second connection. None where every statement is quick, so that silence means a stall."""
+    """The options for opening the second connection, or None while any silence means a stall.
+
+    It is None during `open`, and on the second connection itself, where every statement is quick.
+    """
 
     @classmethod
     def open(cls, options: dict[str, Any]) -> Self:
@@ -45,11 +50,11 @@ class WatchedConnection(psycopg.Connection[Any]):
         return int(pid)
 
     def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
-        """psycopg waits for the server only here, so this also covers the statements of SQLAlchemy and Alembic."""
+        """Watch for stalls while psycopg waits. It waits only here, so SQLAlchemy and Alembic are covered too."""
         return super().wait(self._watched(gen), *args, **kwargs)
 
     def _watched(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
-        """Each of psycopg's steps says what it needs of the socket, and is handed on once the socket is ready."""
+        """Wrap psycopg's generator, so that each wait for the socket that it asks for is first made here."""
         try:
             wanted = next(steps)
             while True:
@@ -61,7 +66,7 @@ class WatchedConnection(psycopg.Connection[Any]):
             return result
 
     def wait_for_socket(self, events: int) -> None:
-        """Block until one of these `select.poll` events. If the connection stalls, close it and raise."""
+        """Block until one of these `select.poll` events occurs. If the connection stalls, close it and raise."""
         heard_at = time.monotonic()
         while not self.poll(events, SILENCE * 1000):
             self._close_if_stalled(heard_at)

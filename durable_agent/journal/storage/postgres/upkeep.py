@@ -1,4 +1,4 @@
-"""Leaving as little of the old rows as PostgreSQL allows, once a journal has been encrypted."""
+"""Removing as much of the old, readable rows from disk as PostgreSQL allows, once a journal has been encrypted."""
 
 import time
 
@@ -15,7 +15,7 @@ _OLDER_READERS = """SELECT pid FROM pg_stat_activity, encryption
 
 
 def rebuild(db: Session) -> None:
-    """A plain VACUUM only marks the old rows' space as free. This writes each table and its indexes to new files."""
+    """Write each table and its indexes to new files. A plain VACUUM would only mark the old rows' space as free."""
     names = list(tables.metadata.tables)
     # VACUUM and ANALYZE pass over another role's table with no more than a warning.
     (is_owner,) = db.one("SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = to_regclass('entries')")
@@ -33,7 +33,10 @@ def rebuild(db: Session) -> None:
 
 
 def _renew_statistics(db: Session, table: Table) -> None:
-    """They quote common values. ANALYZE leaves an empty table's as they are, so that gets a row for a moment."""
+    """Replace the planner's statistics for a table, since they quote its common values.
+
+    ANALYZE leaves the statistics of an empty table as they are, so such a table gets a row for a moment.
+    """
     with db.connection.transaction():
         is_empty = not db.one(f"SELECT 1 FROM {table.name} LIMIT 1")
         if is_empty:

@@ -9,7 +9,7 @@ from durable_agent.checks import require
 
 _HOSTS = re.compile(r"(?P<before>postgres[\w+]*://(?:[^:/]*(?::[^@]*)?@)?)(?P<hosts>[^/?@]*)(?P<after>[/?].*)?")
 _RENAMED = {"database": "dbname", "timeout": "connect_timeout"}
-"""Options of asyncpg and pg8000 that libpq has under another name."""
+"""The options of asyncpg and pg8000 that libpq has under another name."""
 _IGNORED = {
     "async_fallback",
     "command_timeout",
@@ -19,12 +19,12 @@ _IGNORED = {
     "statement_cache_size",
     "tcp_keepalive",
 }
-"""Options that only tune those drivers. Any other unknown option is left for libpq to refuse: it may be about TLS."""
+"""The options that only tune those drivers. Any other unknown one may be about TLS, so libpq gets to refuse it."""
 _SSL_SWITCH = {"true": "require", "false": "disable"}
 
 
 def parse(text: str) -> URL:
-    """Like `make_url`, but it also reads libpq's `host1:5432,host2:5433` and `%2Fsocket%2Ffolder`.
+    """Parse a URL like `make_url`, but also read libpq's `host1:5432,host2:5433` and `%2Fsocket%2Ffolder`.
 
     SQLAlchemy takes those only as the options `host` and `port`, so they are moved there.
     """
@@ -40,7 +40,7 @@ def parse(text: str) -> URL:
 
 
 def for_psycopg(url: URL) -> URL:
-    """The same server, database and protection, whichever driver the URL was written for."""
+    """Return a psycopg URL with the same server, database and TLS settings, whichever driver it was written for."""
     translated: dict[str, str] = {}
     kept = {}
     for name, values in url.normalized_query.items():
@@ -64,7 +64,7 @@ def has_several_hosts(url: URL) -> bool:
 
 
 def _in_libpq_terms(name: str, value: str) -> dict[str, str] | None:
-    """The options that replace another driver's option, or None if it needs no translation."""
+    """Return the libpq options that replace another driver's option, or None if it needs no translation."""
     if name in _IGNORED:
         return {}
     if name in _RENAMED:

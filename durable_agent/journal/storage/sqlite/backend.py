@@ -1,4 +1,4 @@
-"""A journal in a SQLite file."""
+"""The `Backend` for a journal in a SQLite file."""
 
 import os
 import sqlite3
@@ -19,15 +19,18 @@ from durable_agent.journal.storage.sqlite.link import SQLiteLink
 from durable_agent.journal.storage.sqlite.locks import Locks
 from durable_agent.journal.storage.vault import SECRET, Vault
 
-# Writing over a used log syncs faster than extending it, and a short one is read sooner after a crash.
+# The WAL is kept short. Overwriting a used one syncs faster than extending it, and a short one is read sooner after a
+# crash.
 _SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA wal_autocheckpoint = 200"
-# A resume reads each page once, and a page of fresh memory costs more than reading it again. Changed pages may
-# outgrow the cache, so that a large commit does not write them twice.
-# The log grows for as long as a reader holds an old snapshot, and without a limit it would keep that size.
+# The cache is small, because a resume reads each page once, and a page of fresh memory costs more than reading it
+# again. Changed pages may outgrow the cache, so that a large commit does not write them twice.
+# The WAL grows for as long as a reader holds an old snapshot, and without a limit it would keep that size.
 _WRITER_SETTINGS = "PRAGMA cache_size = 100; PRAGMA cache_spill = 2000; PRAGMA journal_size_limit = 4194304"
 
 
 class SQLite(Backend):
+    """A journal in a SQLite file in WAL mode, with one connection for writing and one for reading."""
+
     driver_errors = (sqlite3.Error, OSError)
 
     def __init__(self, path: str, key: Key | None) -> None:
@@ -46,7 +49,7 @@ class SQLite(Backend):
         self._scanner_turn = threading.Lock()
         self._has_format_1 = False
         self._as_read: files.Version = None
-        """The file as it was when the reader was opened, if that reader sees no changes."""
+        """The file's time and size when the reader was opened, if it was opened as immutable and so sees no changes."""
 
     @property
     def owner(self) -> str:
@@ -57,7 +60,7 @@ class SQLite(Backend):
 
     @contextmanager
     def writing(self) -> Iterator[SQLiteLink]:
-        """The link takes the write lock when it needs it, so that others need not wait while a batch is decided."""
+        """Give a link that takes the write lock only when it needs it, so that others can write until then."""
         with self._writer_turn:
             self._check_place()
             db = self._writer or self._connect_writer()
@@ -82,6 +85,7 @@ class SQLite(Backend):
 
     @contextmanager
     def _alone(self) -> Iterator[Connection]:
+        """Lend the writer connection outside any transaction, while no other process writes."""
         with self.writing() as link:
             self._locks.acquire()
             yield link.db
@@ -92,7 +96,7 @@ class SQLite(Backend):
     @contextmanager
     def scanning(self) -> Iterator[Connection]:
         with self._scanner_turn:
-            with self.reading():  # It checks the file and its format.
+            with self.reading():  # Opening a read checks the file and its format.
                 db = Connection(self)
             with closing(db), files.unchanged(self.location, self._as_read):
                 db.cursor.executescript("PRAGMA query_only = ON; BEGIN")
@@ -212,7 +216,10 @@ class SQLite(Backend):
         return db
 
     def _reopen_writer(self) -> Connection | None:
-        """The short way back after a rest, unless something else has been copied over the file."""
+        """Reconnect after `rest` without the full checks.
+
+        Return None if the file is not a current journal in WAL mode.
+        """
         if self._file is not None:
             db = Connection(self)
             try:
@@ -276,7 +283,10 @@ class SQLite(Backend):
         return self._reader
 
     def _revision(self) -> str | None:
-        """A current journal's connection stays open for reading. Closing the last one would copy the whole log."""
+        """Return the journal's format. If it is the latest, keep the connection open as the reader.
+
+        Closing the last connection would copy the whole WAL into the file.
+        """
         files.check_kind(self.location)
         with self._reader_turn:
             if not self._reader:
@@ -302,7 +312,7 @@ class SQLite(Backend):
         return versions.revision_of(db, tables, self.location)
 
     def _check_place(self) -> None:
-        """SQLite would go on writing to a deleted file, where no resume could find the record."""
+        """Raise if the journal is gone. SQLite would go on writing to a deleted file, where no resume could look."""
         if self.is_gone():
             raise JournalError(
                 f"The journal {self.location}, or its -wal, -shm or -locks, was deleted or replaced while in use. "
@@ -318,7 +328,7 @@ class SQLite(Backend):
 
 
 def _switch_to_wal(cursor: sqlite3.Cursor) -> None:
-    """SQLite ignores its busy timeout for this one statement."""
+    """Turn WAL mode on, retrying while the file is busy. SQLite ignores its busy timeout for this one statement."""
     give_up_at = time.monotonic() + WRITE_PATIENCE
     while True:
         try:

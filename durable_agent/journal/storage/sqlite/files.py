@@ -1,4 +1,4 @@
-"""What the file system must say about a SQLite journal before SQLite is given it."""
+"""Checks on a SQLite journal's files that SQLite does not make itself."""
 
 import os
 import stat
@@ -10,7 +10,9 @@ from contextlib import contextmanager, suppress
 from durable_agent.errors import JournalError
 
 Identity = tuple[int, int] | None
+"""A file's device and inode, or None if there is no such file."""
 Version = tuple[int, int] | None
+"""A file's modification time and size. See `read_only_version`."""
 
 _SECOND_NS = 10**9
 _TICK_NS = 20 * 10**6
@@ -30,9 +32,10 @@ def identify(path: str) -> Identity:
 
 
 class OpenFiles:
-    """The journal, with the -wal and -shm files that a connection has open.
+    """The identities of the journal and of the -wal and -shm files that a connection has open.
 
-    They are looked at only when their folder has changed: on Linux, a stat of the log slows the next write to it.
+    The files are checked only when their folder has changed, because on Linux a stat of the WAL slows the next write to
+    it.
     """
 
     def __init__(self, path: str, journal: Identity) -> None:
@@ -41,6 +44,7 @@ class OpenFiles:
         self._seen: tuple[int, int] | None = None
 
     def are_gone(self) -> bool:
+        """Return whether any of the files has been deleted or replaced."""
         version = _version_of(self._folder)
         if version and version == self._seen:
             return False
@@ -51,7 +55,10 @@ class OpenFiles:
 
 
 def _version_of(folder: str) -> tuple[int, int] | None:
-    """It changes with any name in the folder. None if a change right now might get the same stamp as the last."""
+    """Return a value that changes whenever a name in the folder does.
+
+    Return None if a change right now might get the same timestamp as the last one.
+    """
     now = time.time_ns()
     try:
         found = os.stat(folder)
@@ -65,12 +72,13 @@ def create(path: str) -> None:
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise JournalError(f"The folder {folder} does not exist. Create it, or choose another journal path.")
-    # Exclusively, since closing any descriptor of an open database would drop SQLite's locks on it.
+    # O_EXCL never opens an existing file. Closing any descriptor of an open database would drop SQLite's locks on it.
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
 def check_kind(path: str) -> None:
+    """Raise `JournalError` unless the path is a regular file that is on the same mount as its folder."""
     found = os.stat(path)
     if stat.S_ISDIR(found.st_mode):
         raise JournalError(f"{path} is a folder. Name a file in it, such as runs.db.")
@@ -86,9 +94,9 @@ def check_kind(path: str) -> None:
 
 
 def _mount_of(path: str) -> str | None:
-    """The id of the mount that a path is on, or None where the system does not tell, as only Linux does.
+    """Return the id of the mount that a path is on, or None if the system does not tell. Only Linux does.
 
-    Device numbers cannot say this: a bind mount may have its folder's, and a plain file on overlayfs may not.
+    Device numbers would not do: a bind mount may have its folder's, and a plain file on overlayfs may have another.
     """
     if sys.platform != "linux":
         return None
@@ -104,10 +112,10 @@ def _mount_of(path: str) -> str | None:
 
 
 def read_only_version(path: str) -> Version:
-    """The time and size of a journal that nobody has open, and beside which this user cannot write. Otherwise None.
+    """Return the time and size of a journal that nobody has open and that this user can only read, or else None.
 
-    Even a reader needs a -wal and a -shm file. Where it cannot make them, it must tell SQLite that the file will not
-    change, and then see for itself that this was true.
+    Even a reader needs a -wal and a -shm file. Where it cannot create them, it must tell SQLite that the file is
+    immutable, and afterwards check for itself that the file did not change.
     """
     can_write = any(os.access(each, os.W_OK, effective_ids=True) for each in (path, os.path.dirname(path)))
     if can_write or os.path.exists(companions(path)[0]):
@@ -118,12 +126,14 @@ def read_only_version(path: str) -> Version:
 
 @contextmanager
 def unchanged(path: str, version: Version) -> Iterator[None]:
+    """Raise after the block if the journal had a `read_only_version` and has changed since."""
     yield
     if version and version != read_only_version(path):
         raise JournalError(f"Another user began to write to {path} while it was being read. Call again.")
 
 
 def check_writable(path: str) -> None:
+    """Raise `JournalError` if this user cannot safely write to the journal. Repair read-only -wal and -shm files."""
     if not os.path.isfile(path):
         return
     found = os.stat(path)

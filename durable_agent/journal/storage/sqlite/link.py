@@ -20,10 +20,14 @@ from durable_agent.journal.storage.db import (
 from durable_agent.journal.storage.vault import SECRET
 
 _LONG_WAIT = 0.25
+"""The seconds of waiting for the write lock after which a batch is decided again, with a fresh time."""
 
 
 class SQLiteLink:
-    """`acquire` waits until this process may write, and returns the seconds that this took."""
+    """The `Link` for one SQLite transaction.
+
+    `acquire` waits until this process may write, and returns the seconds that it waited.
+    """
 
     def __init__(self, db: Connection, has_format_1: bool, acquire: Callable[[], float]) -> None:
         self.backend, self.db, self.has_format_1 = db.backend, db, has_format_1
@@ -56,12 +60,13 @@ class SQLiteLink:
             self.db.cursor.executemany(_write(shape), rows)
 
     def answer_queries(self) -> None:
-        """Each was answered as it was asked."""
+        """Do nothing, since each query was answered when it was asked."""
 
     def commit(self) -> None:
         self._execute("COMMIT")
 
     def _begin(self) -> float:
+        """Take the write lock and begin the transaction, unless that is done. Return the seconds spent waiting."""
         if self._has_begun:
             return 0.0
         waited = self._acquire()

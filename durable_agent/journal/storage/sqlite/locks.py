@@ -1,6 +1,8 @@
-"""The files beside a SQLite journal that say who is alive and who is writing.
+"""The lock files beside a SQLite journal, which show who is alive and who is writing.
 
-The kernel drops a lock when its process dies, however it dies, and keeps it while the process is frozen.
+The folder `<journal>-locks` has a file named `write`, which the current writer locks, and a file for each process,
+which that process keeps locked. The kernel drops a lock when its process dies, however it dies, and keeps it while the
+process is frozen.
 """
 
 import fcntl
@@ -14,6 +16,8 @@ from durable_agent.journal.storage.processes import new_owner_name
 
 
 class Locks:
+    """This process's use of one journal's lock files."""
+
     def __init__(self, journal_path: str) -> None:
         self.owner = new_owner_name()
         self._journal_path = journal_path
@@ -23,10 +27,10 @@ class Locks:
         self._own_fd: int | None = None
 
     def acquire(self) -> float:
-        """Become the one process that may write or checkpoint, and show as alive. Returns the seconds waited.
+        """Become the one process that may write or checkpoint, and show as alive. Return the seconds spent waiting.
 
-        SQLite's own lock is not enough: before 3.51.3, a write that races another connection's checkpoint
-        can corrupt the file.
+        SQLite's own lock is not enough: before 3.51.3, a write that races another connection's checkpoint can corrupt
+        the file.
         """
         if self._write_fd is None:
             with suppress(FileExistsError):
@@ -44,7 +48,7 @@ class Locks:
                     f"Another process has been writing to {self._journal_path} for {WRITE_PATIENCE:.0f} s; it may be "
                     "frozen. Let it continue or end it, then try again."
                 )
-            # A small part of the wait so far, so that the lock seldom stands idle between two holders.
+            # Sleep for a small part of the wait so far, so that the lock seldom stands idle between two holders.
             time.sleep(min(max(waited / 16, 0.0002), 0.005))
         if self._own_fd is None:
             try:
@@ -55,7 +59,7 @@ class Locks:
         return waited
 
     def try_acquire(self) -> bool:
-        """`acquire` without the wait, for a process that has written before."""
+        """Take the write lock if it is free, and return whether it was. It fails unless `acquire` was called before."""
         return self._write_fd is not None and _try_lock(self._write_fd, fcntl.LOCK_EX)
 
     def release(self) -> None:
@@ -66,16 +70,19 @@ class Locks:
         return owner == self.owner or _is_held(self._path_of(owner))
 
     def living(self) -> list[str]:
-        """The lock files of the other live processes."""
+        """Return the paths of the lock files of the other live processes."""
         paths = (os.path.join(self._folder, name) for name in os.listdir(self._folder) if name != "write")
         return [path for path in paths if path != self._own_path and _is_held(path)]
 
     def are_gone(self) -> bool:
-        """Without its file, this process looks dead to the others."""
+        """Return whether this process's lock file has been deleted, which makes it look dead to the others."""
         return self._own_fd is not None and not os.access(self._own_path, os.F_OK, effective_ids=True)
 
     def close(self, *, inherited: bool = False) -> None:
-        """A forked child shares its parent's locks, and must not keep them alive."""
+        """Close the lock files and delete this process's own.
+
+        A forked child passes `inherited`. It must not keep its parent's locks alive, nor delete its parent's file.
+        """
         if self._own_fd is not None and not inherited:
             with suppress(OSError):
                 os.unlink(self._own_path)
@@ -85,7 +92,8 @@ class Locks:
         self._write_fd = self._own_fd = None
 
     def _announce(self) -> None:
-        # Under the write lock no file is between its creation and its lock, so unheld ones are leftovers.
+        """Create and lock this process's file, and delete those of dead processes."""
+        # Files are created and locked under the write lock, which is held here, so an unlocked one is a leftover.
         keep = {"write", *map(os.path.basename, self.living())}
         for name in set(os.listdir(self._folder)) - keep:
             with suppress(OSError):
