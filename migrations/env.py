@@ -1,4 +1,4 @@
-"""Runs inside the transaction that `journal.storage.versions.migrate` has opened."""
+"""Alembic's entry point, which `journal.storage.versions.migrate` runs inside an open transaction."""
 
 from alembic import context
 

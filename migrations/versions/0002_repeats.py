@@ -1,4 +1,8 @@
-"""Format 2: what calls are compared by, what an approval covers, typed entries and attempts. No stored key changes."""
+"""The migration to format 2. It changes no stored key.
+
+Format 2 adds what calls are compared by, what an approval covers, typed columns for entries, and a row for each
+attempt.
+"""
 
 import json
 from collections.abc import Iterator
@@ -133,7 +137,7 @@ def upgrade() -> None:
 
 
 def _drop_rowid(connection: sa.Connection, table: str) -> None:
-    """SQLite then needs no index beside the table for its key. The only way there is to make the table anew."""
+    """Make a SQLite table WITHOUT ROWID, so that its key needs no separate index. That takes creating it anew."""
     if connection.dialect.name == "sqlite":
         sql = "SELECT sql FROM sqlite_master WHERE tbl_name = ? AND sql IS NOT NULL ORDER BY type <> 'table'"
         create, *indexes = connection.exec_driver_sql(sql, (table,)).scalars()
@@ -149,7 +153,7 @@ def _drop_rowid(connection: sa.Connection, table: str) -> None:
 
 
 def _entries(connection: sa.Connection, columns: str, where: str) -> Iterator[list[Any]]:
-    """In batches of rows that start with `run_id` and `seq`."""
+    """Yield the matching entries in batches. Each row starts with `run_id` and `seq`."""
     select = sa.text(f"""
         SELECT run_id, seq, {columns} FROM entries WHERE (run_id, seq) > (:run_id, :seq) AND {where}
         ORDER BY run_id, seq LIMIT :limit
@@ -161,7 +165,7 @@ def _entries(connection: sa.Connection, columns: str, where: str) -> Iterator[li
 
 
 def _type_entries(connection: sa.Connection) -> None:
-    """Format 1 kept all that is particular to a reply or a call in one JSON object."""
+    """Move fields into columns of their own from the JSON object in which format 1 kept them for a reply or a call."""
     update = sa.text("""
         UPDATE entries SET data = :data, estimated_tokens = :estimated_tokens, unreadable = :unreadable, child = :child,
             original_run_id = :original_run_id, original_seq = :original_seq, waiting = :waiting, erased = :erased
@@ -188,7 +192,7 @@ def _typed(text: str) -> dict[str, Any] | None:
 
 
 def _list_attempts(connection: sa.Connection) -> None:
-    """Format 1 has a call's first start, its last duration, and a note for each failure. The rest is not known."""
+    """Fill `attempts` from all that format 1 has: a call's first start, its last duration and a note per failure."""
     op.execute("""
         INSERT INTO attempts (run_id, seq, number, started_at, ending, duration_ms)
         SELECT run_id, seq, attempts, started_at, CASE WHEN duration_ms IS NOT NULL OR waiting = 1 THEN 'returned' END,
@@ -200,7 +204,7 @@ def _list_attempts(connection: sa.Connection) -> None:
         VALUES (:run_id, :call, :attempt, :started_at, :ending, :duration_ms) ON CONFLICT (run_id, seq, number)
         DO UPDATE SET started_at = excluded.started_at, ending = excluded.ending, duration_ms = excluded.duration_ms
     """)
-    # The next attempt is taken to have come as it was planned.
+    # The attempt after a failure is assumed to have started when its backoff ended.
     follow = sa.text("""
         UPDATE attempts SET started_at = :next_at, after_backoff = :backed_off
         WHERE run_id = :run_id AND seq = :call AND number = :attempt + 1
@@ -222,7 +226,10 @@ def _failure(run_id: str, at: datetime, note: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mark_effects(connection: sa.Connection) -> None:
-    """An effect whose arguments are erased gets no mark. Its key alone stops its repeats."""
+    """Compute the marks by which duplicates find each effect.
+
+    An effect whose arguments are erased gets no mark. Only its key stops its duplicates.
+    """
     select = sa.text("""
         SELECT w.key, w.scope, r.tenant, r.thread_id, coalesce(r.root_run_id, r.run_id), e.tool, e.args, e.erased
         FROM work w
@@ -241,13 +248,16 @@ def _mark_effects(connection: sa.Connection) -> None:
 def _marks(key: str, window: str, tenant: str | None, thread: str | None, root: str, tool: str, args: str) -> Any:
     form = forms.loose(arguments_of(args))
     within = {"run": root, "thread": thread, "cross-run": None}[window]
-    # With idempotency="args", a call is now also compared with the earlier runs of its thread.
+    # With idempotency="args", format 2 also compares a call with the earlier runs of its thread.
     in_thread = forms.mark(forms.scope(tenant, "thread", thread, tool), form) if thread and window == "run" else None
     return {"key": key, "mark": forms.mark(forms.scope(tenant, window, within, tool), form), "in_thread": in_thread}
 
 
 def _name_repeated_calls(connection: sa.Connection) -> None:
-    """Format 1 knew only the last call that did an effect, which is the repeated one unless it came later."""
+    """Record in each question about a duplicate which earlier call it means.
+
+    Format 1 knew only the last call that did an effect. That is the call meant, unless it came after the question.
+    """
     found = connection.exec_driver_sql("""
         SELECT q.id, w.done_run_id, w.done_seq FROM questions q JOIN work w ON w.key = q.work
         JOIN entries e ON e.run_id = w.done_run_id AND e.seq = w.done_seq
@@ -262,7 +272,7 @@ def _name_repeated_calls(connection: sa.Connection) -> None:
 
 
 def _replace_view(name: str, select: str) -> None:
-    """Replacing a view keeps its grants and the views that users have built on it. SQLite cannot, and has no need."""
+    """Replace a view in a way that keeps its grants and users' views on it. SQLite cannot, and does not need to."""
     is_sqlite = op.get_bind().dialect.name == "sqlite"
     if is_sqlite:
         op.execute(f"DROP VIEW {name}")
@@ -270,7 +280,7 @@ def _replace_view(name: str, select: str) -> None:
 
 
 def _if_plain(value: str) -> str:
-    """A view of an encrypted journal has NULL for content, so that nobody takes ciphertext for a result or a key."""
+    """Return SQL for the value that gives NULL in an encrypted journal, so that no view shows ciphertext."""
     return f"CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN {value} END"
 
 
@@ -330,7 +340,10 @@ def _replace_views() -> None:
 
 
 def _list_effects() -> None:
-    """Format 1 did not record when an effect was confirmed, so that is estimated from its call's duration."""
+    """Create the `effects` view and fill the columns that it reads.
+
+    Format 1 did not record when an effect was confirmed, so that is estimated from its call's duration.
+    """
     op.execute("""
         UPDATE entries SET confirmed_ms = coalesce(duration_ms, 0)
         WHERE kind = 'tool' AND work IS NOT NULL AND attempts > 0 AND original_run_id IS NULL AND (

@@ -1,1 +1,1 @@
-"""One module for each format of the journal."""
+"""The migrations, one module for each format of the journal."""

@@ -1,4 +1,4 @@
-"""A copy of the journal as of one moment. It is a SQLite journal, whatever the original is."""
+"""Copying the journal as of one moment. The copy is a SQLite journal, whichever database the original is in."""
 
 import os
 import sqlite3
@@ -13,6 +13,7 @@ from durable_agent.journal.storage.db import Backend
 
 
 def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
+    """Write a backup to the new file `path`, with only one tenant's runs unless `tenant` is `...`."""
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise InvalidInputError(f"The folder {folder} does not exist. Create it, or choose another backup path.")
@@ -31,7 +32,7 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
             with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
                 backend.copy_into(copy)
                 copy.executescript("PRAGMA journal_mode = DELETE")
-                # Whatever these runs do from now on, the copy will not know of it.
+                # The copy will not know what these runs do from now on, so they are marked as restored.
                 copy.execute("UPDATE runs SET restored = restored + 1 WHERE status IN ('running', 'paused', 'failed')")
                 if tenant is not ...:
                     _keep_only(copy, tenant)
@@ -43,6 +44,7 @@ def back_up(backend: Backend, path: str, tenant: Tenant) -> None:
 
 
 def _keep_only(copy: sqlite3.Connection, tenant: Tenant) -> None:
+    """Delete from the copy everything that does not belong to this tenant."""
     own = f"SELECT run_id FROM runs WHERE {lookups.of_tenant(tenant)}"
     for table in (
         "entries",

@@ -1,4 +1,4 @@
-"""The empty objects that pruning and erasing leave in the place of content."""
+"""Encrypting the empty JSON objects that pruning and erasing leave in place of content."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from durable_agent.journal.storage.db import Connection, in_parts
 
 
 def seal(db: Connection, table: Table[Any], column: str, where: str, params: dict[str, Any]) -> None:
-    """Encrypt the '{}' that these rows have been given. An encrypted journal accepts no plain value, however empty."""
+    """Encrypt the '{}' in this column of these rows. An encrypted journal accepts no plain value, however empty."""
     if not (cipher := db.backend.vault.cipher):
         return
     from durable_agent.journal.schema import sealing

@@ -1,7 +1,8 @@
 """Encrypting a plain journal, or changing the key of an encrypted one.
 
 All rows change in one transaction, so a kill leaves the journal wholly as it was or wholly under the new key. The steps
-after it can be repeated. Every other transaction checks the journal's key, which fences off a process with the old one.
+after that transaction can be repeated. Every other transaction checks the journal's key, which shuts out a process that
+has the old one.
 """
 
 import os
@@ -29,14 +30,20 @@ from durable_agent.tools.databases import Database
 from durable_agent.tools.receipts import TABLE as RECEIPTS
 
 Progress = Callable[[int, int], object]
+"""A callback that gets the number of rows converted so far, and the total."""
 OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
 _ROWS_PER_BATCH, _CHARS_PER_BATCH = 500, 2_000_000
 _LOST = "enc:lost"
-"""No key opens it. The damaged value itself may be a copy of one that the old key opens."""
+"""What replaces a damaged value. No key opens it, whereas the damaged value may be a copy that the old key opens."""
 _GUARD_ID = re.compile(r"-[0-9a-f]{32}-\d+$")
 
 
 def encrypt(name: Name, given: object, given_old: object, database: Database | None, progress: Progress) -> Encryption:
+    """Put the journal under the key `given`, hide its receipts, and wipe the old bytes from disk.
+
+    `given_old` is the present key of a journal that is encrypted already. Either key may instead come from the
+    environment. Calling again finishes a conversion that was cut short.
+    """
     key, old_key = _key(given, "The key", VARIABLE), _key(given_old, "The old key", OLD_VARIABLE)
     if not key:
         raise InvalidInputError(f"No key was given. Make one with new_key(), keep it, and set key= or {VARIABLE}.")
@@ -66,12 +73,13 @@ def _key(given: object, what: str, variable: str) -> Key | None:
 
 @contextmanager
 def _opened(name: Name, key: Key | None) -> Iterator[Backend]:
-    """Under an owner's name of its own, so that this process's runs count as anybody else's."""
+    """Open a backend with its own owner name, so that runs of this process count as busy like anybody else's."""
     with closing(backend_at(name, key)) as backend, journal_errors(backend):
         yield backend
 
 
 def _state(name: Name, key: Key, old_key: Key | None) -> Literal["plain", "old key", "same key"]:
+    """Return whether the journal is plain, or which key opens it. Raise if neither does."""
     with _opened(name, None) as backend:
         if backend.revision() in formats.REVISIONS[:-1]:
             with backend.writing():
@@ -100,6 +108,7 @@ def _opens(key: Key, secret: str) -> bool:
 
 
 def _convert(backend: Backend, key: Key, progress: Progress) -> int:
+    """Rewrite every row under the new key in one transaction, and return the number of rows."""
     layouts = [layout for layout in LAYOUTS.values() if layout.content | layout.hashes | layout.marks]
     with backend.maintaining() as transaction, transaction() as db:
         db.lock_all()
@@ -109,7 +118,7 @@ def _convert(backend: Backend, key: Key, progress: Progress) -> int:
         new = old.under(key) if old else Cipher.new(key)
         done, total = 0, sum(db.one(f"SELECT count(*) FROM {layout.name}")[0] for layout in layouts)
         progress(done, total)
-        # The rows come from a snapshot, in which none that has been converted can turn up again under its new key.
+        # The rows come from a snapshot, so that a converted row cannot turn up again under its changed primary key.
         with backend.scanning() as snapshot:
             for layout in layouts:
                 for count in _convert_table(snapshot, db, layout, old, new):
@@ -120,7 +129,7 @@ def _convert(backend: Backend, key: Key, progress: Progress) -> int:
 
 
 def _refuse_if_executing(db: Db) -> None:
-    """Such a process could not record the outcome of its attempt."""
+    """Raise if a live process is executing a run. It could not record its attempt's outcome afterwards."""
     owners = db.all(
         """SELECT owner FROM runs WHERE owner IS NOT NULL
         UNION SELECT owner FROM work WHERE owner IS NOT NULL AND state IN ('executing', 'overdue')"""
@@ -135,13 +144,14 @@ def _refuse_if_executing(db: Db) -> None:
 def _convert_table(
     snapshot: Connection, db: Connection, layout: Layout, old: Cipher | None, new: Cipher
 ) -> Iterator[int]:
-    """Yields the size of each batch that it has written. Hashes and marks outlast a change of key."""
+    """Convert one table, and yield the size of each batch. A change of key leaves hashes and marks as they are."""
     written = sorted(layout.content if old else layout.content | layout.hashes | layout.marks)
     primary = tables.metadata.tables[layout.name].primary_key.columns.keys()
     columns = list(dict.fromkeys([*written, *layout.key, *primary]))
     marks = [at for at, column in enumerate(written) if column in layout.marks]
     found_by = list(map(columns.index, primary))
-    # Erasing a run does not remove a row that belongs to none, so damage there must not forbid a new key for good.
+    # Damage in a row that belongs to no run is tolerated. Erasing a run cannot remove such a row, so it would otherwise
+    # prevent a change of key for good.
     unseal = (
         sealing.opener(old, layout.name, columns, is_lenient="run_id" not in layout.key)
         if old
@@ -179,18 +189,22 @@ def _batches(rows: Iterable[list[Any]]) -> Iterator[list[list[Any]]]:
 
 
 def _count_guard_ids(db: Connection) -> int:
-    """They stay, since questions, receipts and whoever is to deliver a result know a run by its id."""
+    """Count the runs of guarded tools whose ids contain a plain hash of their call.
+
+    These ids stay as they are, since questions, receipts and whoever is to deliver a result know a run by its id.
+    """
     return sum(bool(_GUARD_ID.search(run_id)) for (run_id,) in db.stream("SELECT run_id FROM runs WHERE kind = 'tool'"))
 
 
 def _hide_receipts(store: Store, database: Database | None) -> int:
-    """Those in the journal's own database need no naming."""
+    """Hide the receipts in `database`, and any in the journal's own database. Return how many there were."""
     beside = store.backend.engine_for(RECEIPTS)
     return sum(receipts.encrypt(store, each) for each in (database, beside and Database(beside)) if each)
 
 
 @contextmanager
 def _unfinished(backend: Backend) -> Iterator[None]:
+    """Turn a failure after the conversion into an error that says that the journal is encrypted but not wiped."""
     expected: tuple[type[Exception], ...] = (JournalError, SQLAlchemyError, *backend.driver_errors)
     try:
         yield

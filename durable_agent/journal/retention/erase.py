@@ -1,4 +1,8 @@
-"""Removing what a run, a thread or a tenant said, from the tables and from the disk."""
+"""Removing the content of a run, a thread or a tenant, from the tables and from the disk.
+
+Erasing cancels the runs that are unfinished, reduces all of them to tombstones as pruning does, and blanks the calls
+that must stay for their keys. It also takes the runs' forks, and the places where other runs quote them.
+"""
 
 import json
 import time
@@ -29,7 +33,7 @@ _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, 
 
 
 class Target(NamedTuple):
-    """A run, else a thread, else all of a tenant."""
+    """What to erase: the run if `run_id` is set, or else the thread if `thread_id` is, or else the whole tenant."""
 
     run_id: str | None
     thread_id: str | None
@@ -44,12 +48,13 @@ class _Copy(NamedTuple):
 
 
 def erase(store: Store, target: Target, dry_run: bool, database: Database | None) -> Removal:
-    """Every step can be repeated, so calling again finishes an erasure that was cut short."""
+    """Erase the target and return what was removed. Calling again finishes an erasure that was cut short."""
     sized = store.scan(_select, target)
     run_ids = {run_id for tree, _ in sized for run_id in tree}
     if dry_run:
         return store.scan(_measure, sorted(run_ids)) + Removal(copies=len(store.scan(_find_copies, run_ids)))
-    # First while the calls still lead to their duplicates, and again for copies that were made meanwhile.
+    # Quotations are erased twice: now, while the calls still lead to their duplicates, and again below for those that
+    # were made meanwhile.
     removal = _erase_copies(store, run_ids)
     with journal_errors(store.backend), store.backend.maintaining() as transaction:
         for batch in prune.batches(sized):
@@ -67,13 +72,13 @@ def erase(store: Store, target: Target, dry_run: bool, database: Database | None
         receipts.erase(database, run_ids)
     with journal_errors(store.backend):
         store.backend.wipe()
-    # A run may have been forked between being selected and being erased. Now it no longer can be.
+    # A run may have been forked between being selected and being erased. An erased run cannot be forked.
     late = [fork for fork in store.scan(_forks_of, sorted(run_ids)) if fork not in run_ids]
     return sum((erase(store, Target(fork, None, ...), False, database) for fork in late), removal)
 
 
 def _select(db: Db, target: Target) -> list[tuple[Group, int]]:
-    """Each group is a root, and then the runs of its sub-agents."""
+    """Return the trees to erase, each with its number of entries. A tree lists its root, then its sub-agents' runs."""
     run_id, thread_id, tenant = target
     where, params = lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
     if run_id is not None:
@@ -90,7 +95,8 @@ def _select(db: Db, target: Target) -> list[tuple[Group, int]]:
         what = f"Tenant {tenant!r}" if thread_id is None else f"Thread {thread_id!r}"
         hint = ", and give the thread's tenant" if tenant is ... else ""
         raise RunNotFoundError(f"{what} has no runs, so nothing was erased. Check the id{hint}.")
-    # A fork is a copy. The youngest go first, so that none outlives the effects that it shares, even after a kill.
+    # A fork is a copy, so it is erased too. The youngest go first, so that even after a kill no fork outlives the
+    # effects that it shares.
     forks, level = list[str](), [run_id for run_id, root, _ in found if not root]
     while level := _forks_of(db, level):
         forks += level
@@ -110,6 +116,7 @@ def _forks_of(db: Db, run_ids: list[str]) -> list[str]:
 
 
 def _check(db: Db, run_ids: list[str]) -> None:
+    """Raise if one of these runs is executing or has an unsettled effect."""
     if busy := prune.active(db, run_ids):
         raise _busy(min(busy))
     sql = """SELECT e.run_id, e.seq, e.tool FROM entries e
@@ -136,9 +143,9 @@ def _in_doubt(run_id: str, seq: int, tool: str) -> DecisionError:
 
 @overlooks_damage
 def _end_trees(tx: Transaction, roots: list[str]) -> tuple[list[str], int]:
-    """Cancel the runs that are unfinished, so that none can go on. Returns all runs, and how many that was.
+    """Cancel the unfinished runs of these trees. Return the ids of all their runs, and how many were cancelled.
 
-    A run may have been resumed, and have started another sub-agent, since it was selected.
+    The trees are read again, since a run may have been resumed and have started a sub-agent since it was selected.
     """
     members = [run for tree in tx.each(roots, lambda root: family.tree(tx, entries.run_of(tx, root))) for run in tree]
     unfinished = [run.run_id for run in members if not run.is_over]
@@ -149,7 +156,7 @@ def _end_trees(tx: Transaction, roots: list[str]) -> tuple[list[str], int]:
         for call in tx.find(OPEN_CALLS, run_id):
             if call.effect and (effect := effects.load(tx, call.effect)).unsettled and effect.call == call.ref:
                 raise _in_doubt(run_id, call.seq, call.tool)
-        tx.update(entries.run_of(tx, run_id), undoing=0)  # Without their arguments, no effects can be undone.
+        tx.update(entries.run_of(tx, run_id), undoing=0)  # No effect can be undone once its arguments are erased.
         cancellations.cancel(tx, run_id, ...)
 
     tx.each(reversed(unfinished), end)
@@ -165,10 +172,10 @@ def _measure(db: Db, run_ids: list[str]) -> Removal:
 
 
 def _erase_batch(db: Connection, run_ids: list[str]) -> Removal | None:
-    """None if another process is changing one of the runs just now."""
+    """Erase these runs. Return None without a change if another process is changing one of them just now."""
     if db.lock(("runs", run_id) for run_id in run_ids):
         return None
-    # Another run of the thread may be comparing a call with one of these effects, which go with their calls.
+    # These effects are deleted with their calls, and another run of the thread may be comparing a call with one.
     sql = """SELECT w.key FROM runs r JOIN entries e ON e.run_id = r.run_id JOIN work w ON w.key = e.work
         WHERE r.run_id IN {runs} AND r.thread_key IS NOT NULL AND w.scope = 'run'"""
     if db.lock((EFFECTS.name, key) for (key,) in each_of(db, sql, run_ids)):
@@ -201,7 +208,7 @@ def _overwrite(tx: Transaction, copies: Sequence[_Copy]) -> None:
 
 
 def _quoting_questions(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """A question about a repeat quotes the earlier call."""
+    """Find the questions about a duplicate whose text quotes a call of these runs."""
     return [
         _Copy(question, {"detail": permissions.ERASED_DETAIL})
         for question in db.rows(lenient(QUESTIONS), "FROM questions q WHERE reason = 'repeat' AND covers IS NOT NULL")
@@ -210,11 +217,12 @@ def _quoting_questions(db: Db, run_ids: set[str]) -> list[_Copy]:
 
 
 def _find_copies(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """It scans the journal, which is why it is a read and no part of a write."""
+    """Find the rows of other runs that quote these runs. This scans the journal, so it is kept out of any write."""
     return [*_duplicates(db, run_ids), *_sharers_of_doubts(db, run_ids)]
 
 
 def _duplicates(db: Db, run_ids: set[str]) -> list[_Copy]:
+    """Find the calls of other runs that reused a result of these runs."""
     found = db.all("SELECT run_id, seq, original_run_id FROM entries WHERE original_run_id IS NOT NULL AND erased = 0")
     return [
         _told(call, transcript.DONE_AND_ERASED)
@@ -225,7 +233,10 @@ def _duplicates(db: Db, run_ids: set[str]) -> list[_Copy]:
 
 
 def _sharers_of_doubts(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """A call that shared a doubt hears the operator's answer, and the failures of resending the other's arguments."""
+    """Find what other runs were told because they shared a doubt with a call of these runs.
+
+    That is the operator's answer, and the errors from resending the erased call's arguments.
+    """
     keys = {key for (key,) in each_of(db, "SELECT work FROM entries WHERE run_id IN {runs}", sorted(run_ids))}
     sharing = db.all("SELECT e.run_id, e.seq, e.work FROM entries e JOIN work w ON w.key = e.work AND w.scope <> 'run'")
     copies = []

@@ -1,7 +1,7 @@
-"""Dropping the instructions and schemas that no run uses any more.
+"""Deleting the stored instructions and schemas that no run uses any more.
 
-A reply's commit stores its origin again if that is missing, and no process remembers one as stored. So all that must
-be ruled out is deleting a row between that commit's look at it and the commit's end. On SQLite only one transaction
+The commit of a reply stores its origin again if that is missing, and no process remembers an origin as stored. So the
+only danger is deleting a row after such a commit has seen it and before the commit ends. On SQLite only one transaction
 writes at a time, and on PostgreSQL the commit holds a lock on the row.
 """
 
@@ -18,10 +18,10 @@ _IS_UNUSED = """NOT EXISTS (SELECT 1 FROM entries e WHERE e.origin = origins.dig
 
 
 def drop_unused(store: Store, transaction: Callable[[], AbstractContextManager[Connection]]) -> None:
-    """It looks at every row, and so also finds those that an earlier removal left when it was cut short.
+    """Delete every unused row of `origins`, including those that an interrupted removal left behind.
 
-    The texts become unused only once their origins have gone. A row that was locked comes up again, unless the commit
-    that held it has begun to use it.
+    This takes several rounds, because a text becomes unused only once its origins have gone. A row that was locked
+    comes up again in the next round, unless the commit that held it has begun to use it.
     """
     while unused := store.scan(_unused):
         for part in in_parts(unused):
@@ -37,6 +37,6 @@ def _unused(db: Db) -> list[int]:
 def _drop(db: Connection, ids: Sequence[int]) -> None:
     listed, params = among("id", ids)
     locked = db.all(f"SELECT id FROM origins WHERE id IN {listed} {db.LOCK_FREE_ROWS}", **params)
-    # This is a statement of its own, so that it sees every commit that held one of the locks before.
+    # The DELETE is a separate statement, so that it sees every commit that held one of the locks before.
     listed, params = among("id", (number for (number,) in locked))
     db.run(f"DELETE FROM origins WHERE id IN {listed} AND {_IS_UNUSED}", **params)

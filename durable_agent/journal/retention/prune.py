@@ -1,6 +1,7 @@
-"""Removing finished runs, down to what the promise still needs of them.
+"""Removing finished runs, except for what is still needed to keep an effect from happening twice.
 
-Each batch takes a few statements, whatever its size, and locks only its own runs and threads.
+A pruned run keeps a tombstone in `runs`, and the calls that `_IS_NEEDED` describes. Each batch takes a few statements,
+whatever its size, and locks only its own runs and threads.
 """
 
 import time
@@ -28,16 +29,17 @@ _IS_NEEDED = f"""(EXISTS (SELECT 1 FROM work w WHERE w.key = entries.work AND (
     OR EXISTS (SELECT 1 FROM questions q
         WHERE q.run_id = entries.run_id AND q.seq = entries.seq AND q.decision IS NULL
             AND q.reason = 'unknown-outcome'))"""
-"""A call that holds the arguments of a doubt, or that has had an effect whose key outlives its run."""
+"""The condition for a call that must stay: it holds a doubt's arguments, or its effect's key outlives its run."""
 
 Group = list[str]
-"""Runs that go together or not at all.
+"""The ids of runs that are removed together or not at all.
 
 A conversation must not lose a part, a sub-agent holds its root's keys, and a fork needs its original's.
 """
 
 
 def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool, database: Database | None) -> Removal:
+    """Prune the runs that finished by `cutoff`, and their receipts in `database`. Return what was removed."""
     removal, ahead = Removal(), batches(store.scan(_candidates, cutoff, tenant))
     if dry_run:
         return sum((store.read(_measure_due, batch, cutoff) for batch in ahead), removal)
@@ -58,6 +60,7 @@ def prune(store: Store, cutoff: str, tenant: Tenant, dry_run: bool, database: Da
 
 
 def batches(sized: Sequence[tuple[Group, int]]) -> Iterator[list[Group]]:
+    """Pack groups, each given with its number of entries, into batches that are small enough for one transaction."""
     batch, total = [], 0
     for group, size in sized:
         batch.append(group)
@@ -70,13 +73,16 @@ def batches(sized: Sequence[tuple[Group, int]]) -> Iterator[list[Group]]:
 
 
 def each_of(db: Db, sql: str, run_ids: Sequence[str], **params: object) -> list[Any]:
-    """The rows of a query in which `{runs}` stands for a list of these runs."""
+    """Return the rows of a query in which `{runs}` stands for a list of these runs. A long list is asked in parts."""
     parts = (among("run", part) for part in in_parts(run_ids))
     return [row for listed, ids in parts for row in db.all(sql.replace("{runs}", listed), **ids, **params)]
 
 
 def active(db: Db, run_ids: Sequence[str]) -> set[str]:
-    """A cancelled run may still be held, and an attempt may outlive its caller."""
+    """Return those of the runs that a live process still holds, or is making an attempt for.
+
+    A cancelled run may still be held, and an attempt may outlive its caller.
+    """
     sql = """SELECT run_id, owner FROM runs WHERE run_id IN {runs} AND owner IS NOT NULL UNION
         SELECT e.run_id, w.owner FROM entries e JOIN work w ON w.key = e.work
         WHERE e.run_id IN {runs} AND e.category IS NULL AND w.state IN ('executing', 'overdue')"""
@@ -86,7 +92,7 @@ def active(db: Db, run_ids: Sequence[str]) -> set[str]:
 
 
 def measure(db: Db, run_ids: Sequence[str]) -> Removal:
-    """What reducing these runs to tombstones would do."""
+    """Count what reducing these runs to tombstones would remove and keep."""
     sql = f"""SELECT (SELECT count(*) FROM entries e WHERE run_id IN {{runs}} AND {IS_HISTORY}),
         (SELECT count(*) FROM entries WHERE run_id IN {{runs}} AND kind = 'tool' AND {_IS_NEEDED})"""
     counts = (Removal(entries=int(entries), calls_kept=int(kept)) for entries, kept in each_of(db, sql, run_ids))
@@ -94,13 +100,14 @@ def measure(db: Db, run_ids: Sequence[str]) -> Removal:
 
 
 def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["pruned", "erased"]) -> None:
+    """Delete the rows of these runs, except for their tombstones, their open questions and the calls still needed."""
     outlived = _outlived(db, run_ids)
     ended = [run_id for run_id in run_ids if run_id not in outlived]
     edited = each_of(db, "SELECT run_id, seq FROM entries WHERE run_id IN {runs} AND proposed IS NOT NULL", ended)
     proposals = [db.stored(precedents.proposal_key(CallRef(*call))) for call in edited]
     for listed, keys in (among("key", part) for part in in_parts(proposals)):
         db.run(f"DELETE FROM work WHERE scope = 'run' AND key IN {listed}", **keys)
-    # The tombstone refuses the run's id, so nothing can ask for an effect of its own window again.
+    # The tombstone refuses the run's id, so no call can ask again for an effect whose window is that run.
     sql = f"""DELETE FROM work AS w WHERE key IN (SELECT work FROM entries WHERE run_id IN {{runs}})
         AND scope = 'run' AND NOT {_UNSETTLED}"""
     _for_each(db, sql, ended)
@@ -113,7 +120,8 @@ def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["p
                 f"DELETE FROM {table} WHERE run_id IN {runs}"
                 for table in ("attempts", "waiters", "waits", "deliveries", "unshared_calls")
             ),
-            # Another run that has waited on one of these forgets that itself, under its own lock, when it goes on.
+            # Another run's row in `waiters` may point to one of these questions. That run removes the row itself, under
+            # its own lock, when it goes on.
             f"DELETE FROM questions WHERE run_id IN {runs} AND decision IS NOT NULL",
             f"""UPDATE runs SET removed = CASE removed WHEN 'erased' THEN removed ELSE :how END, removed_seq = last_seq,
                 metadata = '{{}}', error = NULL, owner = NULL, tools = NULL, title = NULL, search = NULL,
@@ -124,7 +132,7 @@ def reduce_to_tombstones(db: Connection, run_ids: Sequence[str], how: Literal["p
 
 
 def _outlived(db: Db, run_ids: Sequence[str]) -> set[str]:
-    """An erased fork keeps its effects if the rest of its lineage stays, since those runs could repeat them."""
+    """Return the runs whose lineage's original stays. They keep their effects, which the other runs could repeat."""
     sql = """SELECT r.run_id, r.lineage FROM runs r JOIN runs original ON original.run_id = r.lineage
         WHERE r.run_id IN {runs} AND original.removed IS NULL"""
     going = set(run_ids)
@@ -137,7 +145,10 @@ def _for_each(db: Connection, sql: str, run_ids: Sequence[str]) -> None:
 
 
 def _candidates(db: Db, cutoff: str, tenant: Tenant) -> list[tuple[Group, int]]:
-    """A tombstone comes up again once its doubt is answered or its key released, since both take a `seq`."""
+    """Return the groups of runs that are old enough to prune, each with its number of entries.
+
+    A tombstone comes up again once its doubt is answered or its key is released, since both take a `seq`.
+    """
     found = db.all(
         f"""SELECT run_id, CASE WHEN removed IS NULL
                 THEN coalesce(thread_key, (SELECT thread_key FROM runs o WHERE o.run_id = runs.lineage)) END,
@@ -181,7 +192,7 @@ def _measure_due(db: Db, batch: list[Group], cutoff: str) -> Removal:
 
 
 def _still_due(db: Db, batch: list[Group], cutoff: str) -> tuple[list[str], list[str]]:
-    """The runs of the groups that can go, and those of them that are no tombstones yet."""
+    """Return the runs of the groups that can be pruned now, and those of them that are not tombstones yet."""
     run_ids = [run_id for group in batch for run_id in group]
     sql = f"SELECT run_id, removed FROM runs WHERE run_id IN {{runs}} AND {_DUE}"
     due = dict(each_of(db, sql, run_ids, cutoff=cutoff))

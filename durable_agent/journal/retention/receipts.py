@@ -16,6 +16,7 @@ from durable_agent.tools.databases import Database
 
 
 def database_of(source: Any) -> Database | None:
+    """Return the `Database` for what a user passed as `receipts=`, or None for None."""
     if source is None:
         return None
     is_valid = databases.is_source(source) and not Database(source).is_async
@@ -24,7 +25,10 @@ def database_of(source: Any) -> Database | None:
 
 
 def prune(store: Store, database: Database, cutoff: str, tenant: Tenant) -> None:
-    """It stops short of the oldest attempt that is unsettled, which would otherwise have to go to a person."""
+    """Delete the receipts from before `cutoff`, but none from after the start of the oldest unsettled attempt.
+
+    Without the receipts of its time, that attempt's doubt could be settled only by a person.
+    """
     if not database.transact(receipts.exists):
         return
     unsettled = store.scan(_unsettled, database.transact(receipts.database_id))
@@ -42,10 +46,11 @@ def erase(database: Database, run_ids: Iterable[str]) -> None:
 
 
 def encrypt(store: Store, database: Database) -> int:
-    """Hide the receipts that the journal's runs left before it was converted. Returns how many there were."""
+    """Hide the receipts that the journal's runs left before it was encrypted. Return how many there were."""
     if not database.transact(receipts.exists):
         return 0
-    # Once other receipts of its time have moved, an attempt that has none could only go to a person.
+    # Unsettled attempts are decided first. Once other receipts of its time have moved, an attempt without a receipt
+    # could be settled only by a person.
     for claim in store.scan(_unsettled, database.transact(receipts.database_id)):
         if not claim.database.startswith(receipts.HIDDEN):
             with suppress(receipts.Undecidable):
@@ -67,6 +72,7 @@ def _with_tenants(db: Db, run_ids: list[str]) -> set[tuple[str, str | None]]:
 
 
 def _unsettled(db: Db, database_id: str) -> list[receipts.Claim]:
+    """Return a claim for each unsettled attempt whose receipt belongs in this database."""
     found = db.rows(
         codec.joined(EFFECTS, codec.values("r.tenant")),
         """FROM work w JOIN runs r ON r.run_id = w.run_id

@@ -1,11 +1,11 @@
-"""The cryptography of an encrypted journal. Only a process that has a key imports it.
+"""The cryptography of an encrypted journal. Only a process that has a key imports this module.
 
-The user's key encrypts the content, and wraps the journal's *secret*, which survives a change of key.
+The user's key encrypts the content. It also *wraps* (encrypts) the journal's *secret*, which survives a change of key.
 The secret hides the hashes by which rows are found, so that nobody can check a guess against them. Its first half is
-random. Its second comes from the journal's first key, and serves only to name receipts.
+random. Its second half comes from the journal's first key, and serves only to name receipts.
 
-All encryption is AES-256-SIV (RFC 5297), an AEAD that needs no nonce, so no number of writes wears a key out. Equal
-texts look alike only if they are bound to the same place.
+All encryption is AES-256-SIV (RFC 5297), an AEAD that needs no nonce, so no number of writes wears a key out. Each text
+is bound to a *place*, such as its column and row. Equal texts have equal ciphertexts only in the same place.
 """
 
 import binascii
@@ -21,23 +21,25 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from durable_agent.journal.schema.keys import Key
 
 Fault = Literal["changed", "foreign", "plain"]
+"""Why a value cannot be decrypted: it was altered, it belongs to another place or key, or it was never encrypted."""
 _PREFIX = b"enc:"
 _BODY_AT = len(_PREFIX) + 8
 _REMEMBERED = 1024
-"""A step names its effect and its marks several times, and concurrent runs take turns."""
+"""The size of the caches of hidden hashes. A step uses its hashes several times, and concurrent runs take turns."""
 
 
 class Unopened(Exception):
-    """A "foreign" value is intact, but was sealed for another place or under another key."""
+    """A value cannot be decrypted, for the reason in `fault`."""
 
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
 
 class Box:
-    """Seals text under one key, as a prefix, a checksum and the ciphertext in base64.
+    """Encrypts (*seals*) and decrypts (*opens*) text under one key.
 
-    The checksum adds no security. It tells a value that was damaged from one that was moved, for the error's sake.
+    A sealed value is a prefix, a checksum and the ciphertext in base64. The checksum adds no security. It lets an error
+    say whether a value was damaged or moved.
     """
 
     def __init__(self, key: bytes) -> None:
@@ -45,7 +47,7 @@ class Box:
         self._encrypt, self._decrypt = aead.encrypt, aead.decrypt
 
     def seal(self, text: str, place: str) -> str:
-        # Before OpenSSL 3.5, this cipher refuses an empty text.
+        # The dot is there because before OpenSSL 3.5, this cipher refuses an empty text.
         body = binascii.b2a_base64(self._encrypt(b"." + text.encode(), [place.encode()]), newline=False)
         return (b"%b%08x%b" % (_PREFIX, zlib.crc32(body), body)).decode()
 
@@ -63,7 +65,7 @@ class Box:
 
 
 class Cipher:
-    """One journal's keys."""
+    """The keys of one journal, which are derived from the user's key and the journal's secret."""
 
     def __init__(self, key: Key, secret: bytes) -> None:
         self._secret = secret
@@ -71,32 +73,42 @@ class Cipher:
         """The secret as the journal stores it."""
         self.content = Box(_derive(key.material, b"content " + secret))
         self.lasting = Box(_derive(secret, b"lasting"))
-        """For what a change of key does not rewrite."""
+        """The box for values that a change of key does not rewrite."""
         self._blinding = _derive(secret, b"blinding")
         self.hide = functools.lru_cache(_REMEMBERED)(functools.partial(self.lasting.seal, place="hash"))
-        """A hash as it is stored. It is the same in every column, so look-ups and joins work."""
+        """A function that gives the stored form of a hash. That is the same in every column, so joins work."""
         self.reveal = functools.lru_cache(_REMEMBERED)(functools.partial(self.lasting.open, place="hash"))
+        """The inverse of `hide`."""
         self.mark = functools.lru_cache(_REMEMBERED)(functools.partial(_mark, _derive(secret, b"marks")))
-        """A mark as it is stored. It has no room for a tag, so it cannot be turned back."""
+        """A function that gives the stored form of a mark, a 64-bit hash. Unlike `hide`, it cannot be reversed.
+
+        An integer column has no room for the authentication tag that encryption would add.
+        """
 
     @classmethod
     def new(cls, key: Key) -> "Cipher":
+        """Return the cipher for a journal that is about to be encrypted, with a new secret."""
         return cls(key, os.urandom(32) + _derive(key.material, b"receipts")[:32])
 
     @classmethod
     def unwrap(cls, key: Key, wrapped: str) -> "Cipher":
+        """Return the cipher of a journal from its stored secret. Raise `Unopened` if the key does not fit."""
         return cls(key, bytes.fromhex(_wrapper(key).open(wrapped, "secret")))
 
     def under(self, key: Key) -> "Cipher":
-        """The same journal's cipher after a change of key."""
+        """Return this journal's cipher for a new key. The secret stays the same."""
         return Cipher(key, self._secret)
 
     def blind(self, text: str) -> str:
-        """An HMAC in hex, for an id that is derived from content."""
+        """Return an HMAC of the text in hex, for use in an id that is derived from content."""
         return hmac.digest(self._blinding, text.encode(errors="surrogatepass"), "sha256").hex()
 
     def blind_receipt(self, key: str) -> str:
-        """Equal in all journals that began with one key, so a receipt stops a repeat even if its journal is lost."""
+        """Return the hidden form of a receipt's key.
+
+        It is equal in all journals that began with the same user's key, so a receipt stops a duplicate even if its
+        journal is lost.
+        """
         return hmac.digest(self._secret[32:], key.encode(), "sha256").hex()
 
 
@@ -105,7 +117,7 @@ def _wrapper(key: Key) -> Box:
 
 
 def _derive(key: bytes, purpose: bytes) -> bytes:
-    """Both kinds of key are random, so this needs only HKDF's second step, which is one HMAC."""
+    """Derive a key for one purpose. The inputs are random, so this needs only HKDF's second step, a single HMAC."""
     return hmac.digest(key, purpose + b"\1", "sha512")
 
 

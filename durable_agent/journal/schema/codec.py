@@ -1,6 +1,8 @@
-"""Between a row in Python and its columns. All that users and models wrote passes through here, in both directions.
+"""Mapping between rows in Python and their columns in SQL.
 
-In an encrypted journal, `sealing.py` stands between these columns and the database.
+A `Table` describes one type of row, a `Lookup` is a way to find such rows, a `Shape` is a way to write them, and a
+`Source` is what a query selects. All *content*, which is whatever users, models and tools wrote, passes through here in
+both directions. In an encrypted journal, `sealing.py` stands between these columns and the database.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +15,14 @@ from durable_agent.text import storable
 R = TypeVar("R", bound=tuple[Any, ...])
 R_co = TypeVar("R_co", covariant=True)
 Verb = Literal["delete", "update", "insert"]
-"""In this order, a question is closed before the next one about its call is opened, as a unique index demands."""
+"""The kinds of write, in the order in which a commit makes them.
+
+A unique index demands that a question is closed before the next one about its call is inserted.
+"""
 
 
 class Source(Protocol[R_co]):
-    """What a query can select, to get typed rows."""
+    """The columns that a query selects, with a function that turns their values into a typed row."""
 
     @property
     def selected(self) -> Sequence[str]: ...
@@ -26,7 +31,7 @@ class Source(Protocol[R_co]):
 
 
 class Table(Generic[R]):
-    """How one type of row is stored. Queries refer to the table by its `alias`.
+    """The description of how one type of row is stored. Queries refer to the table by its `alias`.
 
     Each row belongs to the *head* row that the first field of its `key` names: a run, or an effect. A head's lock and
     its version cover all the rows that belong to it.
@@ -49,16 +54,19 @@ class Table(Generic[R]):
         keeps_order: bool = False,
         is_shared: bool = False,
     ) -> None:
-        """
+        """Describe the rows of type `row` in the SQL table `name`.
+
         Args:
+            key: The fields that identify a row.
+            head: The table of the rows' heads, unless they are heads themselves.
             content: The fields that may hold what a user, a model or a tool wrote.
             hashes: The fields that hold a hash of content as text, by which rows are found or joined.
             marks: The fields that hold such a hash as a number.
-            columns: The columns that are not named like their fields.
-            where: Which rows of the table are of this type, if it holds several.
-            is_open: Whether a run that is being executed is likely to change the row again.
-            keeps_order: The database numbers these rows, so they are inserted in the order in which they were made.
-            is_shared: The rows have no head and never change. See `Transaction.share`.
+            columns: The column of each field that is not named like its column.
+            where: The SQL condition for rows of this type, if the table holds several types.
+            is_open: A test of whether an executing run is likely to change the row again, so that it stays in memory.
+            keeps_order: True if the database numbers these rows, so that they must be inserted in order of creation.
+            is_shared: True if the rows have no head and never change. See `Transaction.share`.
         """
         kind: Any = row
         self.name, self.alias, self.row, self.key, self.is_open = name, alias, row, key, is_open
@@ -82,43 +90,47 @@ class Table(Generic[R]):
         return tuple.__new__(self.row, values)
 
     def changed(self, row: R, changes: Mapping[str, Any]) -> R:
-        """`row._replace`, at a cost that follows the number of changes and not the number of fields."""
+        """Return a changed copy of a row. Unlike `_replace`, this does no work in Python for the other fields."""
         values = list(row)
         for field, value in changes.items():
             values[self._positions[field]] = value
         return tuple.__new__(self.row, values)
 
     def only(self, *fields: str, **known: Any) -> Source[R]:
-        """The same rows with None in all other fields, for a query that reads many and needs little of each.
+        """Return a source that reads only these fields and leaves the others None, for a query over many rows.
 
-        A field that is the same in every row can be given as `known`, and is then not read either.
+        A field that is the same in every row can be given in `known`, and is then filled in without being read.
         """
         selected = [f"{self.alias}.{self.column(field)}" for field in fields]
         return Selection(selected, self.reader(selected, **known))
 
     def reader(self, selected: Sequence[str], **known: Any) -> Callable[[Sequence[Any]], R]:
-        """Makes a row from the values of these columns. Any other field is `known`, or else None."""
+        """Return a function that makes a row from the values of these columns. Other fields are `known`, or None."""
         names, rest = [*selected, *(f"{self.alias}.{self.column(field)}" for field in known)], (*known.values(), None)
         pick = itemgetter(*(names.index(name) if name in names else -1 for name in self.selected))
         row, make = self.row, tuple.__new__
         return lambda values: make(row, pick(tuple(values) + rest))
 
     def without(self, *fields: str) -> Source[R]:
+        """Return a source that reads all fields but these, which it leaves None."""
         return self.only(*(field for field in self.fields if field not in fields))
 
     def shape(self, old: R | None, new: R | None) -> "Shape":
-        """Only the columns that differ are written, so the indexes on the others are left alone."""
+        """Return the `Shape` that turns the row `old` into `new`, where None means no row.
+
+        Only the columns that differ are written, so the indexes on the others are left alone.
+        """
         verb: Verb = "delete" if new is None else "insert" if old is None else "update"
         differs = bytes(map(ne, old or self._blank, new or ()))
         if verb == "insert" and self._keeps_order:
-            differs = b"\1" * len(differs)  # One statement then takes all the rows.
+            differs = b"\1" * len(differs)  # With one shape for all the rows, one statement inserts them in order.
         if not (shape := self._shapes.get((verb, differs))):
             shape = self._shapes[verb, differs] = Shape(self, verb, list(compress(self.fields, differs)))
         return shape
 
 
 class Shape:
-    """One statement's way of changing rows. An update's or a delete's values end with those of the row's key."""
+    """A kind of write: an insert, update or delete of certain columns. Rows of one shape share a statement."""
 
     def __init__(self, table: Table[Any], verb: Verb, fields: list[str]) -> None:
         self.table, self.verb, self.rank = table, verb, get_args(Verb).index(verb)
@@ -129,6 +141,7 @@ class Shape:
         self._content = [at for at, field in enumerate(fields) if field in table.content]
 
     def encode(self, row: tuple[Any, ...]) -> list[Any]:
+        """Return the row's values for the statement: those of the `written` columns, then the `matched` ones."""
         values = list(self._pick(row))
         for at in self._content:
             values[at] = values[at] and storable(values[at])
@@ -136,10 +149,11 @@ class Shape:
 
 
 class Lookup(Generic[R]):
-    """A way of finding rows by the value of some fields. `where` and `test` say the same, in SQL and in Python.
+    """A way of finding rows by the value of some fields. `where` and `test` are one filter, in SQL and in Python.
 
-    A lookup that starts with the table's head is covered by that head's lock. Any other gives rows that another process
-    may be changing. If it is `locked`, its value has a lock of its own, so that no such row can appear meanwhile.
+    A lookup whose first field names the rows' head is covered by that head's lock. Any other gives rows that another
+    process may be changing. If `locked` names a kind of lock, the value that is looked up gets such a lock, so that no
+    matching row can appear before the commit.
     """
 
     def __init__(
@@ -160,21 +174,23 @@ class Lookup(Generic[R]):
 
 
 class Selection(NamedTuple):
+    """A `Source` that is made from its two parts."""
+
     selected: Sequence[str]
     decode: Callable[[Sequence[Any]], Any]
 
 
 class Lenient(Selection):
-    """See `lenient`."""
+    """A selection that gives stand-ins for damaged content. See `lenient`."""
 
 
 def lenient(source: Source[R_co]) -> Source[R_co]:
-    """The same rows, with a stand-in for any damaged content, as `damage.py` explains. Apply it after `joined`."""
+    """Return a source that gives a stand-in for damaged content (see `damage.py`). Apply it after `joined`."""
     return Lenient(source.selected, source.decode)
 
 
 def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any], without: Sequence[str] = ()) -> Source[Any]:
-    """For a table that holds several types of row, which its `kind` column tells apart."""
+    """Return a source for a table that holds several types of row, which its `kind` column tells apart."""
     tables = (*kinds.values(), otherwise)
     names = (name for table in tables for name in table.without(*without).selected)
     selected = list(dict.fromkeys([f"{otherwise.alias}.kind", *names]))
@@ -183,12 +199,12 @@ def one_of(kinds: Mapping[str, Table[Any]], otherwise: Table[Any], without: Sequ
 
 
 def values(*expressions: str) -> Source[tuple[Any, ...]]:
-    """Whatever else a query works out beside its rows. None of it may be content."""
+    """Return a source of plain tuples, for values that a query computes beside its rows. None may be content."""
     return Selection(expressions, tuple)
 
 
 def joined(*sources: Source[Any]) -> Source[Any]:
-    """A tuple with one row of each source."""
+    """Return a source whose rows are tuples with one row from each of these sources."""
     parts, selected = [], list[str]()
     for source in sources:
         parts.append((source.decode, slice(len(selected), len(selected) + len(source.selected))))

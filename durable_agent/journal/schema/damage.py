@@ -1,7 +1,7 @@
-"""What becomes of a value of an encrypted journal that cannot be decrypted.
+"""Handling a value of an encrypted journal that cannot be decrypted.
 
-Whoever reads its row gets an error, so nothing is decided on it. Lists, and the ways of ending a run, must not depend
-on any one value. They ask to overlook damage, with `codec.lenient` or `overlooks_damage`, and get a stand-in.
+Normally whoever reads its row gets an error, so nothing is decided on it. But listing runs and ending a run must work
+whatever is damaged. Such code uses `codec.lenient` or `overlooks_damage`, and gets a *stand-in* for the value.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ class DamagedValueError(JournalError):
 
 
 class StandIn(str):
-    """It can be parsed and shown like the value that it replaces, and says nothing."""
+    """An empty replacement for a damaged value, which can be parsed and shown like it. `problem` says what is wrong."""
 
     __slots__ = ("problem",)
     problem: str
@@ -30,7 +30,7 @@ class StandIn(str):
 
 
 def damage_in(*rows: Iterable[object]) -> str | None:
-    """What is wrong with the first damaged value of these rows."""
+    """Return what is wrong with the first damaged value in these rows, or None if they have none."""
     return next((value.problem for row in rows for value in row if type(value) is StandIn), None)
 
 

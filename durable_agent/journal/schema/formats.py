@@ -1,13 +1,14 @@
-"""What reading needs of the schema. It stands apart so that reading a file does not import SQLAlchemy."""
+"""The parts of the schema that reading needs. They are kept apart so that reading does not import SQLAlchemy."""
 
 import re
 from functools import cache
 from pathlib import Path
 
 REVISIONS = ("0001", "0002")
-"""Every migration, oldest first, so that opening a current journal does not have to import Alembic."""
+"""All formats, oldest first. They are listed here so that opening a current journal need not import Alembic."""
 VERSION_TABLE = "journal_version"
 NEW_JOURNAL = Path(__file__).with_name("new_journal.sql")
+"""The script that creates a SQLite journal. `tables.py` generates it."""
 
 ENTRY_STATUS = """CASE
                 WHEN e.kind <> 'tool' OR e.category IS NOT NULL THEN 'done'
@@ -19,14 +20,18 @@ ENTRY_STATUS = """CASE
                      FROM questions q WHERE q.run_id = e.run_id AND q.seq = e.seq AND q.decision IS NULL),
                     CASE e.attempts WHEN 0 THEN 'not-started' ELSE 'started' END)
             END"""
+"""The SQL expression for the status of the entry `e`, as the `timeline` view shows it."""
 
 IS_UNUSUAL = "category <> 'ok' OR original_run_id IS NOT NULL OR kind = 'attempt-failed'"
-"""The few entries that tell of a failure or a duplicate. A query that repeats these words can use their index."""
+"""The condition for the few entries that record a failure or a duplicate.
+
+A query must repeat it word for word to use the partial index `unusual_entries`.
+"""
 
 
 @cache
 def sqlite_names() -> frozenset[str]:
-    """Those of the journal's tables, views and indexes."""
+    """Return the names of the journal's tables, views and indexes."""
     return frozenset(
         re.findall(r"^CREATE (?:TABLE|VIEW|(?:UNIQUE )?INDEX) (\w+)", NEW_JOURNAL.read_text(), re.MULTILINE)
     )

@@ -1,4 +1,4 @@
-"""The key of an encrypted journal, as people give it."""
+"""Making the key of an encrypted journal, and parsing it as users give it."""
 
 import json
 import os
@@ -12,32 +12,44 @@ from durable_agent.errors import InvalidInputError, JournalError
 VARIABLE = "DURABLE_AGENT_KEY"
 _PREFIX = "dak_"
 _AROUND = "\"'`\u2018\u2019\u201c\u201d\ufeff"
-"""Quotes and a byte order mark, which come along when a key is pasted or saved."""
+"""The characters that are stripped from a key: quotes and a byte order mark, which come with pasting or saving."""
 
 
 class MalformedKeyError(InvalidInputError, JournalError):
-    """As a `JournalError` it never reaches a model, and Celery keeps the message until the key is mended."""
+    """The text that was given is not a key.
+
+    It is a `JournalError` so that it never reaches a model, and so that Celery keeps the message until the key is
+    fixed.
+    """
 
 
 def new_key() -> str:
-    """A random key for `Journal(key=)` or DURABLE_AGENT_KEY. Without it, a journal's content is lost for good."""
+    """Return a new random key for an encrypted journal, to pass as `Journal(key=...)` or in DURABLE_AGENT_KEY.
+
+    Keep the key safe. Without it, the journal's content is lost for good.
+    """
     return _PREFIX + secrets.token_hex(32)
 
 
 @dataclass(frozen=True)
 class Key:
+    """A parsed key, which never shows its bytes."""
+
     material: bytes = field(repr=False)
 
     @classmethod
     def given(cls, key: object) -> "Key | None":
-        """The key that was passed, or else the environment's."""
+        """Return the key that was passed, or else the one in the environment, or else None."""
         if key is not None:
             return cls.parse(key)
         return cls.parse(os.environ[VARIABLE], VARIABLE) if VARIABLE in os.environ else None
 
     @classmethod
     def parse(cls, key: object, origin: str = "key") -> "Key":
-        """The errors quote nothing, since a malformed key may be most of the right one."""
+        """Parse a key or raise `MalformedKeyError`, whose message names the key's `origin`.
+
+        The errors quote nothing, since a malformed key may be most of the right one.
+        """
         if hasattr(key, "get_secret_value"):
             key = key.get_secret_value()
         if isinstance(key, bytes):

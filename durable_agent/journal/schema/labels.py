@@ -1,4 +1,4 @@
-"""What a run's row says about its content, so that listing and searching never read its entries."""
+"""The title, search text and tool list that a run's row keeps, so that listing and searching never read entries."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from durable_agent.text import shorten, storable, to_json
 
 _TITLE_CHARS = 200
 _TOOL_CHARS = 100
-"""Longer than any tool's name. A model may invent a name of any length."""
+"""The most characters kept of a tool's name. No real name is this long, but a model may invent one that is."""
 
 
 def title_of(prompt: PromptEntry) -> str:
@@ -17,16 +17,21 @@ def title_of(prompt: PromptEntry) -> str:
 
 
 def searched(run_id: str, thread_id: str | None, metadata: str, title: str) -> str:
+    """Return the value of a run's `search` column."""
     # Folded text has no line feed, so no match spans two of these.
     return "\n".join(map(fold, (run_id, thread_id or "", metadata, title)))
 
 
 def fold(text: str) -> str:
-    """Done here, because SQLite knows the case of ASCII letters only, and PostgreSQL goes by its locale."""
+    """Return the text on one line and without case, for searching.
+
+    This is done in Python because SQLite knows the case of ASCII letters only, and PostgreSQL goes by its locale.
+    """
     return storable(_one_line(text).casefold())
 
 
 def with_tools(known: str | None, calls: Iterable[CallEntry]) -> str:
+    """Return the value `known` of a run's `tools` column, with the tools of these calls added."""
     known = known or ""
     for call in calls:
         if (mark := tool_mark(call.tool)) not in known:
@@ -36,11 +41,12 @@ def with_tools(known: str | None, calls: Iterable[CallEntry]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def tool_mark(name: str) -> str:
-    """JSON has no line feed, so one mark is never part of another."""
+    """Return a tool's item in the `tools` column: a line feed and its name as JSON, so no item contains another."""
     return "\n" + to_json(name[:_TOOL_CHARS])
 
 
 def tools_in(marks: str | None) -> list[str]:
+    """Return the names in a run's `tools` column."""
     return [json.loads(mark) for mark in (marks or "").split("\n")[1:]]
 
 

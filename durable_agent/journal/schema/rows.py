@@ -1,4 +1,4 @@
-"""The journal's rows as Python values, and the ways of finding them. `tables.py` says what each column means."""
+"""The journal's rows as Python values, and the lookups that find them. `tables.py` says what each column means."""
 
 import json
 from datetime import datetime
@@ -11,10 +11,15 @@ from durable_agent.records import CallRef, Kind, Reason
 from durable_agent.repeats import Identity
 
 UNRELATED_APPROVED, LIKENESS_APPROVED = 1, 2
-"""What a call's `waived` says: a person has let a different call run beside it, or a similar one."""
+"""The values of a call's `waived`, which records that a person has let a later call run in spite of this one.
+
+The later call was a different one (1), or one that looks like a rewording of this one (2), which covers both.
+"""
 
 
 class Run(NamedTuple):
+    """A row of `runs`."""
+
     run_id: str
     status: Literal["running", "paused", "failed", "completed", "cancelled"]
     kind: Kind
@@ -53,10 +58,11 @@ class Run(NamedTuple):
 
     @property
     def root(self) -> str:
+        """The id of the top run of this run's tree, which is its own id unless it is a sub-agent's."""
         return self.root_run_id or self.run_id
 
     def has_news(self, now: str) -> bool:
-        """Of a run that has paused: whether it has been woken, resumed or cancelled since."""
+        """Return whether this run, which had paused, has since been woken, resumed or cancelled."""
         return self.status != "paused" or bool(self.due_at and (self.due_at_once or self.due_at <= now))
 
     @property
@@ -65,6 +71,8 @@ class Run(NamedTuple):
 
 
 class AttemptRow(NamedTuple):
+    """A row of `attempts`."""
+
     run_id: str
     seq: int
     number: int
@@ -75,6 +83,8 @@ class AttemptRow(NamedTuple):
 
 
 class EffectRow(NamedTuple):
+    """A row of `work`: a `policy.Effect`, and what later calls are compared with to find duplicates."""
+
     key: str
     state: policy.State
     generation: int = 0
@@ -99,7 +109,7 @@ class EffectRow(NamedTuple):
 
     @classmethod
     def of(cls, effect: policy.Effect, old: "EffectRow | None", identity: Identity | None) -> "EffectRow":
-        """What later calls are compared with comes from `identity` if there is one, and otherwise stays as it was."""
+        """Return the row for an effect. The fields for finding duplicates come from `identity`, or else from `old`."""
         mark: int | None
         traits: str | None
         if identity:
@@ -160,6 +170,8 @@ def _stamp(moment: datetime | None) -> str | None:
 
 
 class QuestionRow(NamedTuple):
+    """A row of `questions`."""
+
     id: int
     run_id: str
     seq: int
@@ -183,21 +195,26 @@ class QuestionRow(NamedTuple):
 
     @property
     def covered(self) -> dict[str, Any]:
+        """What an approval of this question settles. See `transitions/permissions.py`."""
         return dict(json.loads(self.covers or "{}"))
 
     @property
     def earlier_calls(self) -> list[CallRef]:
-        """Those that the call may be repeating."""
+        """The earlier calls that the call in question may be repeating."""
         return [CallRef(run_id, seq) for run_id, seq, _ in self.covered.get("calls", ())]
 
 
 class Waiter(NamedTuple):
+    """A row of `waiters`: a call that waits for the answer to a question."""
+
     run_id: str
     seq: int
     question_id: int
 
 
 class WaitRow(NamedTuple):
+    """A row of `waits`: a call that has paused its run to wait for a time, a result or a person's answer."""
+
     run_id: str
     seq: int
     root_run_id: str
@@ -206,19 +223,23 @@ class WaitRow(NamedTuple):
     since: str
     result: str | None
     format: Literal["text", "json", "asked"] | None
-    """A call that waits for a person's answer has "asked"."""
+    """The format of `result`, or "asked" if the call waits for a person's answer."""
 
 
 class Delivery(NamedTuple):
+    """A row of `deliveries`: a result from outside for the wait with this name."""
+
     run_id: str
     name: str
     delivered_at: str
     result: str | None
     format: Literal["text", "json", "passed-on"] | None
-    """A result that has moved to a sub-agent is "passed-on". Its row stays, so that a repeat is refused."""
+    """The format of `result`, or "passed-on" if it has moved to a sub-agent. The row stays to refuse a second one."""
 
 
 class UnsharedCall(NamedTuple):
+    """A row of `unshared_calls`: a side effect of a related fork, which the history of `run_id` does not show."""
+
     run_id: str
     call_run_id: str
     call_seq: int
@@ -232,6 +253,8 @@ class UnsharedCall(NamedTuple):
 
 
 class ReleaseRow(NamedTuple):
+    """A row of `releases`: the record that an operator released an effect's key."""
+
     run_id: str
     seq: int
     tenant: str | None
@@ -243,11 +266,15 @@ class ReleaseRow(NamedTuple):
 
 
 class TextRow(NamedTuple):
+    """A row of `origins` that holds a text: an agent's instructions or its tools' schemas."""
+
     digest: str
     content: str
 
 
 class OriginRow(NamedTuple):
+    """A row of `origins` that says what produced a reply: a model, its host, and the digests of two texts."""
+
     digest: str
     model: str
     host: str | None
@@ -312,10 +339,10 @@ TABLE_OF = {table.row: table for table in _TABLES}
 SEALED_NAMES = {
     f"{table.alias}.{table.column(field)}" for table in _TABLES for field in (*table.content, *table.hashes)
 }
-"""The columns of an encrypted journal that only its key opens, as a query selects them."""
+"""The columns that are encrypted in an encrypted journal, by the names under which a query selects them."""
 ENTRIES: Source[Entry] = one_of({"prompt": PROMPTS, "model": REPLIES, "tool": CALLS}, NOTES)
 IS_HISTORY = "e.kind IN ('prompt', 'model', 'tool', 'compaction', 'omission', 'output')"
-"""The entries from which a model's history, or a run's result, is made."""
+"""The condition for the entries from which a model's history, or a run's result, is made."""
 
 CHILDREN = Lookup(RUNS, "parent_run_id")
 THREAD_HOLDERS = Lookup(
@@ -344,7 +371,8 @@ THREAD_ROOTS = Lookup(
 THREAD_ORIGINALS = Lookup(
     RUNS,
     "thread_key",
-    # The test cannot see the forks. It may let through a run that has none, whose list of unshared calls is empty.
+    # `test` cannot see the forks, so it may let through a run that has none. That is harmless, since such a run's list
+    # of unshared calls is empty.
     where="""r.lineage = r.run_id AND r.removed IS NULL
         AND EXISTS (SELECT 1 FROM runs f WHERE f.lineage = r.run_id AND f.forked_from IS NOT NULL)""",
     test=lambda run: run.lineage == run.run_id and not run.removed,

@@ -1,7 +1,8 @@
-"""The codec's last stage in an encrypted journal: between the values of some columns and what is stored for them.
+"""Encrypting (*sealing*) and decrypting (*opening*) the values of a row, between the codec and the database.
 
-Content is bound to its table, its column and its row's key as that is stored. Hashes are hidden so that equal ones stay
-equal. Marks pass unchanged, since a call gets them in their stored form when it is planned.
+Content is bound to its table, its column and its row's stored key, so it cannot be moved elsewhere. Hashes are hidden
+in a way that keeps equal ones equal. Marks pass unchanged, since a call gets them in their stored form when it is
+planned.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from durable_agent.journal.schema.rows import TABLE_OF
 
 T = TypeVar("T")
 Change = Callable[[list[Any]], list[Any]]
-"""It changes the values of one row in place, and returns them."""
+"""A function that changes the values of one row in place, and returns them."""
 
 _FAULTS: dict[Fault, str] = {
     "changed": "has been changed since it was encrypted",
@@ -26,7 +27,7 @@ _FAULTS: dict[Fault, str] = {
 
 
 class Layout(NamedTuple):
-    """The columns of one table in SQL, whichever types of row it holds."""
+    """The columns of one SQL table that matter for encryption, over all the types of row that it holds."""
 
     name: str
     key: tuple[str, ...]
@@ -66,12 +67,12 @@ def _positions(table: str, columns: tuple[str, ...]) -> _Positions:
 
 
 def _row_name(key: Any) -> str:
-    """No id has a NUL, so no two rows share a name."""
+    """Join the parts of a row's key with NUL. No id contains one, so no two rows get the same name."""
     return "\0".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
 def sealer(cipher: Cipher, table: str, columns: Sequence[str]) -> Change:
-    """The columns include the table's key."""
+    """Return a function that encrypts the values of these columns, which must include the table's key."""
     key_of, content, hashes = _positions(table, tuple(columns))
     seal, hide = cipher.content.seal, cipher.hide
 
@@ -89,7 +90,11 @@ def sealer(cipher: Cipher, table: str, columns: Sequence[str]) -> Change:
 
 
 def opener(cipher: Cipher, table: str, columns: Sequence[str], is_lenient: bool = False) -> Change:
-    """The reverse of `sealer`. No hash has a stand-in, since the rows that it leads to would be missed."""
+    """Return a function that decrypts the values of these columns, and raises `DamagedValueError` if it cannot.
+
+    With `is_lenient`, damaged content gets a stand-in instead. A damaged hash still raises, since the rows that it
+    leads to would be missed.
+    """
     key_of, content, hashes = _positions(table, tuple(columns))
     unseal, reveal = cipher.content.open, cipher.reveal
 
@@ -123,7 +128,7 @@ def _problem(column: str, key: Any, error: Unopened) -> str:
 
 
 def opened(cipher: Cipher, source: Source[T]) -> Source[T]:
-    """The source for an encrypted journal. It also selects the keys of its rows, to which their content is bound."""
+    """Return a source that decrypts its rows. It also selects their keys, to which their content is bound."""
     selected, tables = _with_keys(tuple(source.selected))
     changes = [opener(cipher, table, columns, isinstance(source, Lenient)) for table, columns in tables]
     decode, count = source.decode, len(source.selected)
@@ -139,7 +144,10 @@ def opened(cipher: Cipher, source: Source[T]) -> Source[T]:
 
 @lru_cache(maxsize=256)
 def _with_keys(given: tuple[str, ...]) -> tuple[list[str], list[tuple[str, tuple[str, ...]]]]:
-    """What to select, and for each table that needs opening, its columns at their positions among those."""
+    """Return the columns to select, and the tables whose values need decrypting.
+
+    Each table comes with a name for every selected position: that of its own column there, or else "".
+    """
     aliases = [
         alias
         for alias, layout in _BY_ALIAS.items()

@@ -1,4 +1,11 @@
-"""The journal's tables and views. A change here needs a migration; a test compares the two."""
+"""The journal's tables and views in SQL.
+
+A change here needs a migration, and a test compares the two. `new_journal.sql` is generated from this module, by
+`python -m durable_agent.journal.schema.tables`.
+
+A run's *tree* is the run with the runs of its sub-agents, and its *root* is the run at the top. A call is *open* until
+it has a `category`, which is its outcome.
+"""
 
 from typing import Any
 
@@ -31,7 +38,7 @@ def _count(name: str) -> Column[int]:
 
 
 def _version() -> Column[int]:
-    """Raised by each commit that changes the row, or a row that belongs to it. See `storage/transaction.py`."""
+    """Return the column that counts changes to a row and to those that belong to it. See `storage/transaction.py`."""
     return Column("version", BigInteger, nullable=False, server_default=text("1"))
 
 
@@ -39,6 +46,7 @@ def _index(name: str, *columns: str, where: str, **options: Any) -> Index:
     return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where), **options)
 
 
+# One row for each run.
 runs = Table(
     "runs",
     metadata,
@@ -54,35 +62,36 @@ runs = Table(
     _text("created_at", required=True),
     _text("updated_at", required=True),
     _text("thread_key"),  # The tenant and the thread in one value, which an index and `=` can handle.
-    Column("kind", Text, nullable=False, server_default="agent"),  # Only an agent's is in its thread's history.
+    Column("kind", Text, nullable=False, server_default="agent"),  # Only an agent's run is in its thread's history.
     _text("parent_run_id"),
     _text("root_run_id"),
-    _count("epoch"),
+    _count("epoch"),  # How often a process has taken the run. An execution with an older number has lost it.
     _count("last_seq"),
-    _count("had_deps"),  # Some caller gave it deps, which its tools presumably need.
-    _text("due_at"),  # From when a worker should continue it.
+    _count("had_deps"),  # 1 if some caller gave the run deps, which its tools presumably need.
+    _text("due_at"),  # The time from which a worker should continue the run.
     _count("crashes"),  # Consecutive crashes. Reset when the run's tree records a new reply or outcome.
-    _count("failures"),  # The same for failures that may pass.
-    _text("removed"),  # 'pruned' or 'erased': the row is a tombstone.
-    _count("removed_seq"),
-    # Copies that spare the lists a visit to `entries`; `labels` makes the last three.
-    _count("reply_seq"),  # Of the last reply, or 0 in a workflow. Every open call comes after it.
+    _count("failures"),  # Consecutive failures that may be temporary. Reset like `crashes`.
+    _text("removed"),  # 'pruned' or 'erased' if the row is a tombstone, which keeps the id from being used again.
+    _count("removed_seq"),  # The `last_seq` when the run was last pruned or erased.
+    # The next four are copies that spare lists a visit to `entries`. `labels.py` makes the last three of them.
+    _count("reply_seq"),  # The `seq` of the last reply, or 0 in a workflow. Every open call comes after it.
     _text("tools"),
     _text("title"),
     _text("search"),
-    _count("due_at_once"),  # `due_at` is not a timer, so a clock that is set back must not delay the run.
-    _count("has_unknown"),  # A call of this run, or of a run below it, has ended as "unknown".
-    _count("restored"),  # In how many backups the run was unfinished. See `permissions.has_caught_up`.
-    _count("stranded"),  # Some version of the agent could not continue the run.
-    _count("asleep"),  # Whether its parent may pass it over until it is due. See `transitions/family.py`.
-    _count("undoing"),  # It is cancelled, and executes only to undo its effects. See `transitions/undoing.py`.
-    _count("unread"),  # The messages that its root's model has not read. See `transitions/messages.py`.
-    _text("forked_from"),  # With the next, the entry up to which a fork shares another run's history.
+    _count("due_at_once"),  # 1 if `due_at` is not a timer, so that a clock that is set back must not delay the run.
+    _count("has_unknown"),  # 1 if a call of this run, or of a run below it, has ended as "unknown".
+    _count("restored"),  # The number of backups in which the run was unfinished. See `permissions.has_caught_up`.
+    _count("stranded"),  # 1 if some version of the agent could not continue the run.
+    _count("asleep"),  # Whether the run's parent may skip it until it is due. See `transitions/family.py`.
+    _count("undoing"),  # 1 if it is cancelled, and executes only to undo its effects. See `transitions/undoing.py`.
+    _count("unread"),  # The number of messages that its root's model has not read. See `transitions/messages.py`.
+    _text("forked_from"),  # The run whose history a fork shares, up to the entry `forked_at`.
     Column("forked_at", Integer),
-    _text("lineage"),  # The first original, in its tree and in those of all its forks. See `transitions/lineage.py`.
+    _text("lineage"),  # The first original run, in its tree and those of all its forks. See `transitions/lineage.py`.
     _version(),
     Index("runs_by_run_id", "run_id", unique=True),
-    Index("runs_by_status", "status", "id", "tenant", "removed"),  # Enough to count runs without reading them.
+    # This is enough to count runs without reading their rows.
+    Index("runs_by_status", "status", "id", "tenant", "removed"),
     _index("runs_by_due_at", "due_at", "id", where="due_at IS NOT NULL"),
     _index("runs_by_parent", "parent_run_id", where="parent_run_id IS NOT NULL"),
     _index("runs_by_thread", "thread_key", "id", where="thread_key IS NOT NULL"),
@@ -130,8 +139,8 @@ entries = Table(
     _text("format"),
     _count("result_at"),
     _count("attempts"),
-    _text("work"),  # The key of the call's effect.
-    Column("generation", Integer),  # Of the effect, when the call last attempted it.
+    _text("work"),  # The key of the call's effect, in the table `work`.
+    Column("generation", Integer),  # The effect's generation when the call last attempted it.
     _text("approved"),
     _count("input_tokens"),
     _count("output_tokens"),
@@ -146,33 +155,35 @@ entries = Table(
     _text("data"),
     _text("content"),
     _text("defaults"),  # The constant defaults that the call was last shown or attempted with.
-    _count("waived"),  # Which later calls no longer ask because of this one. See `precedents`.
+    _count("waived"),  # Which later calls do not ask a question because of this one. See `rows.LIKENESS_APPROVED`.
     _text("secrets"),  # The paths of the arguments that the call's tool declares secret.
-    _count("estimated_tokens"),  # What the provider of a reply did not count.
-    _text("unreadable"),  # Why what the model sent could not be kept as the call's arguments.
+    _count("estimated_tokens"),  # An estimate of the tokens that the model provider did not count for a reply.
+    _text("unreadable"),  # The reason why what the model sent could not be kept as the call's arguments.
     _text("unseen"),  # The earlier calls that the model had not seen finish when it asked for this open one.
     _text("child"),  # The run of the sub-agent that the call has started.
-    _text("original_run_id"),  # With the next, the call that this one is a duplicate of.
+    _text("original_run_id"),  # This and `original_seq` name the call that this one is a duplicate of.
     Column("original_seq", Integer),
-    _count("waiting"),  # The call's tool has finished, and has parked the run.
-    _count("erased"),  # The call is kept for its key, without its arguments and its result.
-    _count("questioned"),  # A question has been asked about the call.
+    _count("waiting"),  # 1 if the call's tool has finished and has paused the run. See `waits`.
+    _count("erased"),  # 1 if the call is kept only for its key, without its arguments and its result.
+    _count("questioned"),  # 1 if a question has been asked about the call.
     _text("step"),  # The name of a workflow's step.
     _text("blocks"),  # The names of the `undo_on_failure` blocks around the step.
     _text("received"),  # If the tool has an undo, the values that it got and that the undo needs. See `tools/undo.py`.
-    Column("undo_mark", BigInteger),  # By this hash a direct call of the tool's undo finds the call.
-    Column("undo_near", BigInteger),  # By this one a reworded direct call in the same thread or run finds it.
+    Column("undo_mark", BigInteger),  # The hash by which a direct call of the tool's undo finds this call.
+    Column("undo_near", BigInteger),  # The hash by which a reworded direct call in the same thread or run finds it.
     _text("undo_facts"),  # Other calls that bear on undoing this one. See `transitions/undos.py`.
-    # What an undoing has made of the effect: 'undone', 'standing' (it has no undo), 'kept' (by a person) or 'unknown'.
-    # A 'stand-in' has no effect of its own, and only settles a doubt of a cancelled run below.
-    # A 'block' records the failure of an `undo_on_failure` block, and becomes an 'undone-block' after its last undo.
+    # What undoing has done with the effect: 'undone', 'standing' (it has no undo), 'kept' (by a person) or 'unknown'.
+    # Three more values mark special calls. A 'stand-in' has no effect of its own, and only settles a doubt of a
+    # cancelled run below. A 'block' records the failure of an `undo_on_failure` block, and becomes an 'undone-block'
+    # after the block's last undo.
     _text("undo"),
     _text("undoes"),  # The call whose effect this one undoes.
     _text("proposed"),  # The arguments that were asked for, if a person has replaced them with `args`.
-    _text("approved_by"),  # Who last approved the call. Pruning removes the question, which says so too.
-    # How long after `started_at` the call's own effect was known to have happened. A time would take more room.
+    _text("approved_by"),  # Who last approved the call. The question says so too, but pruning removes that.
+    # How long after `started_at` the call's own effect was known to have happened. A timestamp would take more room.
     Column("confirmed_ms", BigInteger),
-    # What produced this reply and those after it. Only the first reply of an execution has one, and each change.
+    # The digest in `origins` of what produced this reply and those after it. It is set only on the first reply of an
+    # execution, and on each reply where it changes.
     _text("origin"),
     _index("replies_by_origin", "origin", where="origin IS NOT NULL"),
     _index("unusual_entries", "run_id", where=formats.IS_UNUSUAL),
@@ -182,8 +193,8 @@ entries = Table(
 )
 
 # What produced the replies. A row is either a text, or an origin, which names a model and two texts. All runs share
-# these rows, and find them by the hash of what they say. Two processes may store the same one at the same moment,
-# which a unique index would make one of them wait for, so a digest can occur twice.
+# these rows, and find them by their digest, a hash of what they say. A digest can occur twice: two processes may store
+# the same row at the same moment, and a unique index would make one of them wait.
 origins = Table(
     "origins",
     metadata,
@@ -191,7 +202,7 @@ origins = Table(
     _text("digest", required=True),
     _text("model"),
     _text("host"),
-    _text("instructions"),  # With the next, the digest of a text.
+    _text("instructions"),  # This and `schemas` each hold the digest of a text.
     _text("schemas"),
     _text("content"),
     Index("origins_by_digest", "digest"),
@@ -207,14 +218,16 @@ attempts = Table(
     Column("seq", Integer, primary_key=True, autoincrement=False),
     Column("number", Integer, primary_key=True, autoincrement=False),
     _text("started_at", required=True),
-    _count("after_backoff"),  # It was made once the backoff after the attempt before it had passed.
+    _count("after_backoff"),  # 1 if the attempt was made after the backoff that followed the previous one.
     _text("ending"),  # 'returned', 'failed' or 'in-doubt'. NULL while it runs, and if its process died.
     Column("duration_ms", BigInteger),
     sqlite_with_rowid=False,
 )
 
-# One row for each effect in the outside world: `policy.Effect`. The table keeps the name that it has in format 1.
-# A row whose key starts with 'edit' is no effect. By it, later calls find what was proposed for an edited call.
+# One row for each effect in the outside world. `policy.Effect` says what the columns mean. The table keeps the name
+# that it has in format 1.
+# A row whose key starts with 'edit' is not an effect. It lets later calls find the arguments that were proposed for a
+# call before a person edited them.
 work = Table(
     "work",
     metadata,
@@ -235,11 +248,11 @@ work = Table(
     _text("owner"),
     _text("why"),
     _text("defaults"),
-    # What later calls are compared with. See `repeats`.
+    # The next three are what later calls are compared with, to find duplicates. See `repeats.py`.
     Column("mark", BigInteger),
     Column("values_mark", BigInteger),  # NULL where it equals `mark`.
     _text("traits"),
-    _text("receipt"),  # For an unsettled attempt with `transaction=`: its database's id, a space, and when it began.
+    _text("receipt"),  # For an unsettled attempt with `transaction=`: its database's id, a space, and its start time.
     _version(),
     Index("work_by_mark", "mark"),
     _index("work_by_values_mark", "values_mark", where="values_mark IS NOT NULL"),
@@ -247,6 +260,7 @@ work = Table(
     sqlite_with_rowid=False,
 )
 
+# One row for each question. It is open while `decision` is NULL.
 questions = Table(
     "questions",
     metadata,
@@ -265,17 +279,17 @@ questions = Table(
     _text("decided_at"),
     _count("announced"),
     _text("announcer"),
-    _text("covers"),  # What an approval settles. See `permissions`.
+    _text("covers"),  # What an approval settles. See `transitions/permissions.py`.
     _index("questions_to_announce", "id", where="decision IS NULL AND announced = 0"),
     _index("open_doubts", "work", where="decision IS NULL AND reason = 'unknown-outcome'"),
     Index("questions_by_call", "run_id", "seq"),
     _index("one_open_question_per_call", "run_id", "seq", where="decision IS NULL", unique=True),
-    # An old link or command must never answer a new question.
+    # Ids are never reused, because an old link or command must not answer a new question.
     sqlite_autoincrement=True,
 )
 
-# Which calls wait on a question: the one that it is about, and the equal calls that share its doubt. The call
-# of a sub-agent has no row for its child's questions, which would be written anew at every resume.
+# The calls that wait on each question: the one that it is about, and the duplicates that share its doubt. The call of a
+# sub-agent has no rows for its child's questions, since they would be written anew at every resume.
 waiters = Table(
     "waiters",
     metadata,
@@ -286,7 +300,7 @@ waiters = Table(
     sqlite_with_rowid=False,
 )
 
-# Calls that have parked their run, and the results from outside, which may come first.
+# The calls that have paused their run to wait for a time, a result from outside or a person's answer.
 waits = Table(
     "waits",
     metadata,
@@ -302,6 +316,7 @@ waits = Table(
     sqlite_with_rowid=False,
 )
 
+# The results that were delivered from outside. One may come before the call that waits for it.
 deliveries = Table(
     "deliveries",
     metadata,
@@ -312,7 +327,8 @@ deliveries = Table(
     _text("result"),
 )
 
-# For each root run of a lineage, the side effects that the others have attempted and that its own history lacks.
+# For each root run of a lineage (a run and its forks), the side effects that the others have attempted and that its own
+# history lacks. See `transitions/lineage.py`.
 unshared_calls = Table(
     "unshared_calls",
     metadata,
@@ -320,8 +336,8 @@ unshared_calls = Table(
     Column("call_run_id", Text, primary_key=True),
     Column("call_seq", Integer, primary_key=True, autoincrement=False),
     _text("tool", required=True),
-    _count("waived"),  # Like that of a call, but only for this run.
-    _count("reused"),  # It is the first call of its tool whose effect this run has since got as a duplicate.
+    _count("waived"),  # This is like a call's `waived`, but holds only for this run.
+    _count("reused"),  # 1 for the first call of its tool whose effect this run has since reused as a duplicate.
     sqlite_with_rowid=False,
 )
 
@@ -341,8 +357,9 @@ releases = Table(
     Index("releases_by_run", "run_id"),
 )
 
-# For PostgreSQL: each writing session, and its last commit, which settles one whose acknowledgement was lost.
-# `commits` is -1 once the session's process has given up on it, and it can then commit nothing more.
+# On PostgreSQL, one row for each writing session. `commits` is the number of its last commit, which settles a commit
+# whose acknowledgement was lost. It is -1 once the process has given up on the session, which can then commit nothing
+# more.
 writers = Table(
     "writers",
     metadata,
@@ -357,7 +374,7 @@ encryption = Table("encryption", metadata, Column("secret", Text, primary_key=Tr
 
 
 def _if_plain(value: str) -> str:
-    """A view of an encrypted journal has NULL for content, so that nobody takes ciphertext for a result or a key."""
+    """Return SQL for the value that gives NULL in an encrypted journal, so that no view shows ciphertext."""
     return f"CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN {value} END"
 
 
@@ -421,7 +438,7 @@ _CONFIRMED_AT = {
 
 
 def create(connection: Connection) -> None:
-    """Make a new journal as the migrations would leave it, in a fraction of their time."""
+    """Create a new journal as the migrations would leave it, in a fraction of their time."""
     metadata.create_all(connection, checkfirst=False)
     for name, query in VIEWS.items():
         select = query.format(confirmed_at=_CONFIRMED_AT[connection.dialect.name])
@@ -434,6 +451,7 @@ def create(connection: Connection) -> None:
 
 
 def sqlite_script() -> str:
+    """Return the text of `new_journal.sql`."""
     with create_engine("sqlite://", poolclass=NullPool).connect() as connection:
         create(connection)
         made = connection.exec_driver_sql(
