@@ -1,4 +1,4 @@
-"""Any model of Pydantic AI as a `Model`. That library is imported only when the model is first asked."""
+"""The adapter that makes any model of Pydantic AI a `Model`. It imports that library only when first asked."""
 
 import sys
 from typing import TYPE_CHECKING, Any, Protocol
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from durable_agent.models.pydantic_ai.link import Link
 
 _EXTRAS = ("anthropic", "bedrock", "cohere", "google", "groq", "huggingface", "mistral", "xai")
-"""Those of pydantic-ai-slim that bring a provider's own SDK. The other providers use OpenAI's."""
+"""The extras of pydantic-ai-slim that install a provider's own SDK. The other providers use OpenAI's."""
 
 
 class ForeignModel(Protocol):
@@ -34,10 +34,15 @@ def is_pydantic_ai(model: object) -> bool:
 
 
 class PydanticAIModel(ProviderModel["Link"]):
-    """A model object of Pydantic AI, or a name such as "anthropic:claude-sonnet-5-5".
+    """A model of Pydantic AI, with this package's retries and errors.
 
-    `model=` takes either as it is. Wrap it in this to set `stream` or `retry`, or to use such a name while
-    `OPENAI_BASE_URL` is set.
+    `model=` accepts such a model or name directly. Wrap it in this class to set `stream` or `retry`, or to use such a
+    name while `OPENAI_BASE_URL` is set.
+
+    Args:
+        model: A model object of Pydantic AI, or a name such as "anthropic:claude-sonnet-5-5".
+        stream: True to stream replies, so that `on_event` gets text as it comes.
+        retry: How often to try a request that fails in a way that may be temporary, and how long to wait.
     """
 
     def __init__(self, model: ForeignModel | str, *, stream: bool = False, retry: Retry = DEFAULT_RETRY) -> None:

@@ -1,4 +1,7 @@
-"""Asking a provider until it answers: the one layer of retries, and the error that is told when they run out."""
+"""The retry loop that all built-in models share, and the error that it raises when it gives up.
+
+This is the only layer of retries. Those of the SDKs are turned off.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -24,13 +27,15 @@ Client = TypeVar("Client")
 
 
 class Route(NamedTuple, Generic[Client]):
+    """The client with which a provider is reached, and its address."""
+
     client: Client
     address: str
-    """Without credentials or query, so that it is fit for errors and the journal."""
+    """The host and path, without credentials or query, so that errors and the journal can show it."""
 
 
 class ProviderModel(ABC, Generic[Client]):
-    """A model at a provider. A subclass makes single attempts, and raises a `Fault` for one that fails."""
+    """The base of the built-in models. A subclass makes single attempts, and raises a `Fault` for one that fails."""
 
     system = "openai"
     """The kind of provider, as traces name it."""
@@ -48,6 +53,13 @@ class ProviderModel(ABC, Generic[Client]):
         return f"{type(self).__name__}({self.name!r})"
 
     async def complete(self, request: ModelRequest) -> Reply:
+        """Ask the provider for a whole reply, and retry temporary failures as `retry` allows.
+
+        Raises:
+            ContextOverflowError: The history is too long for the model.
+            ModelRefusedError: The model, or the provider's content filter, refused to answer.
+            ModelError: The request failed for any other reason. Its `transient` says whether a later try may work.
+        """
         route = await self._route()
         if self.stream:
             request = replace(request, stream=True)
@@ -60,7 +72,7 @@ class ProviderModel(ABC, Generic[Client]):
                 if request.sink:
                     request.sink.discard()
                 story = self._story(fault, route.address)
-                # A changed request is no retry. There are only so many changes to make.
+                # A changed request does not count as a retry. The loop still ends, since few changes are possible.
                 if (fault.is_about_reasoning and self._rejected.add(sent)) or self._adapt(fault):
                     log.info("%s Asking again with that changed.", story)
                     continue
@@ -70,14 +82,14 @@ class ProviderModel(ABC, Generic[Client]):
                 delay = self.retry.delay(failures, wait) if fault.transient else None
                 gave_up = f" Gave up after {failures} attempts." if failures > 1 else ""
                 error = fault.kind(story + gave_up, fault.transient, wait)
-            # Outside the handler, so that the SDK's exception, which is not redacted, is in no traceback.
+            # The error is raised outside the handler, so that no traceback has the SDK's unredacted exception.
             if delay is None:
                 raise error
             log.info("%s Trying again in %.1f s.", story, delay)
             await retrying.back_off(delay)
 
     async def _heard(self, route: Route[Client], request: ModelRequest) -> Reply:
-        """One attempt, whose text the listener gets if it is streamed."""
+        """Make one attempt, and pass the reply's text to the request's sink if it is streamed."""
         said = False
 
         def say(text: str) -> None:
@@ -92,41 +104,52 @@ class ProviderModel(ABC, Generic[Client]):
         return reply
 
     def _signed(self, reply: Reply, route: Route[Client]) -> Reply:
-        """A provider may name the version behind an alias, or the model that its router has chosen."""
+        """Return the reply with the name and host of the model that answered.
+
+        A provider may name the version behind an alias, or the model that its router has chosen.
+        """
         told = reply.model if reply.model and isinstance(reply.model, str) else self.name
         name = told if told.startswith(self.name) else f"{self.name} ({told})"
-        # Some gateways have a token in their path.
+        # Only the host is kept, since some gateways have a token in their path.
         return replace(reply, model=name, host=route.address.partition("/")[0])
 
     def _story(self, fault: Fault, address: str) -> str:
+        """Describe a fault for an error or the log, without any credentials."""
         detail = shorten(credentials.redact(fault.detail, *fault.secrets), 1000).rstrip(". ")
         story = f"Model {self.name!r} at {address} {fault.what}" + (f": {detail}." if detail else ".")
         return printable(f"{story} {fault.remedy}".rstrip())
 
     @abstractmethod
     async def _route(self) -> Route[Client]:
-        """The way to the provider from the running event loop."""
+        """Return the route to the provider for the running event loop."""
 
     @abstractmethod
     async def _attempt(self, route: Route[Client], request: ModelRequest, say: Say) -> Reply:
-        """A whole reply; or raise a `Fault`."""
+        """Make one request, and return a whole reply or raise a `Fault`. Streamed text is passed to `say`."""
 
     def _adapt(self, fault: Fault) -> bool:
-        """Change later requests if the fault says how, and tell whether it did. Each change is made only once."""
+        """Change later requests if the fault says how, and return whether it did. Each change is made only once."""
         return False
 
 
 def address_of(url: object) -> str:
+    """Return a URL's host and path, without its scheme, credentials or query."""
     parts = urlsplit(str(url))
     return parts.netloc.rpartition("@")[2] + parts.path.rstrip("/")
 
 
 def maker_of(name: str) -> str:
-    """The end of an origin. Reasoning means nothing to another maker's model behind the same router."""
+    """Return the suffix of an origin for a name like "google/gemini", or "" if the name has no maker.
+
+    Reasoning means nothing to another maker's model behind the same router.
+    """
     return f"#{name.partition('/')[0]}" if "/" in name else ""
 
 
 def credentials_in(request: Any) -> list[str]:
-    """`request` is the HTTP library's, or None. Only it has a token that was fetched for the occasion."""
+    """Return the credentials in a request of the HTTP library, which may be None.
+
+    A token that was fetched for this one request is known nowhere else.
+    """
     sent = [*request.headers.multi_items(), *request.url.params.multi_items()] if request else []
     return credentials.in_request(sent)

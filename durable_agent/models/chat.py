@@ -1,4 +1,4 @@
-"""The Chat Completions API, as OpenAI and the servers that imitate it speak it."""
+"""The model for the Chat Completions API, as OpenAI and compatible servers implement it."""
 
 import re
 from typing import Any
@@ -10,9 +10,9 @@ from durable_agent.models.remote import RemoteModel, call_of, short_id
 from durable_agent.models.streams import Assembly, Say
 from durable_agent.records import Message
 
-# Fields of a message or a call that its provider wants to see again.
+# These are the fields of a message or a call that its provider wants to get back unchanged.
 _OPAQUE = ("reasoning_content", "reasoning", "reasoning_details", "extra_content", "thought_signature")
-# Ids that another provider made may break these two's rules.
+# Mistral and OpenAI have rules for call ids, which ids from another provider may break.
 _MISTRAL = re.compile(r"[a-z][sx]tral\b", re.IGNORECASE)
 _OPENAI = re.compile(r"[^/]*\.(openai|azure)\.com/")
 _LONGEST_OPENAI_ID = 40
@@ -25,11 +25,17 @@ _NO_SIGNATURE = {"extra_content": {"google": {"thought_signature": "skip_thought
 
 
 class OpenAIChat(RemoteModel):
-    """A model behind Chat Completions: OpenAI, Azure, or any compatible server.
+    """A model behind the Chat Completions API: OpenAI, Azure, or any compatible server.
 
-    Give `base_url` and `api_key` (by default `OPENAI_BASE_URL` and `OPENAI_API_KEY`), or a `client`.
-    `timeout`, `extra_headers`, `extra_query` and `extra_body` mean what they do in the SDK. Any other
-    keyword, such as `temperature`, is sent with each request.
+    Args:
+        name: The model's name at the server, such as "gpt-5".
+        base_url: The server's address. The default is `OPENAI_BASE_URL`, or else OpenAI's.
+        api_key: The key. The default is `OPENAI_API_KEY`, which is sent only to OpenAI or to `OPENAI_BASE_URL`.
+        client: An `AsyncOpenAI` or `AsyncAzureOpenAI`, instead of those two. Its own retries are turned off.
+        stream: True to stream replies, so that `on_event` gets text as it comes.
+        retry: How often to try a request that fails in a way that may be temporary, and how long to wait.
+        **settings: `timeout`, `extra_headers`, `extra_query` and `extra_body` mean what they do in the OpenAI SDK. Any
+            other keyword, such as `temperature`, is sent with each request.
     """
 
     _path = "/chat/completions"
@@ -40,7 +46,7 @@ class OpenAIChat(RemoteModel):
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
         messages = [_outgoing(message, origin) for message in request.messages]
         for field, providers in _DEMANDS.items():
-            # The name is only a guess, which an objection to the field turns round.
+            # The name only suggests whether the field is needed. A complaint about the field reverses the guess.
             if bool(providers.search(f"{origin} {self.name}")) != (field in self._objected):
                 messages = [_with_placeholder(message, field) for message in messages]
         if _MISTRAL.search(self.name):
@@ -96,6 +102,7 @@ def _parts(content: Any, kind: str) -> str:
 
 
 def _native(message: dict[str, Any], calls: list[dict[str, Any]], origin: str) -> dict[str, Any] | None:
+    """Return the fields of a message and of its calls that must go back to the provider, or None if there are none."""
     fields, of_calls = _opaque(message), [_opaque(call) for call in calls]
     content = message.get("content")
     if isinstance(content, list) and any(part.get("type") == "thinking" for part in content):
@@ -117,6 +124,7 @@ def _with_ids(message: Message, longest: int | None) -> Message:
 
 
 def _with_placeholder(message: Message, field: str) -> Message:
+    """Return the message with a placeholder for a field that the provider demands, if the message lacks it."""
     if field == "reasoning_content":
         return {field: ""} | message if message["role"] == "assistant" else message
     calls = message.get("tool_calls")
@@ -126,6 +134,7 @@ def _with_placeholder(message: Message, field: str) -> Message:
 
 
 def _outgoing(message: Message, origin: str) -> Message:
+    """Return a message as it is sent, with its native fields if they came from this origin."""
     if message["role"] != "assistant":
         return message
     outgoing = dict(message)
@@ -135,7 +144,7 @@ def _outgoing(message: Message, origin: str) -> Message:
     if native and native.get("origin") == origin:
         outgoing |= native["message"]
         if any(native["calls"]):
-            # By position, because ids can be missing or repeated.
+            # Calls are matched by position, because ids can be missing or repeated.
             pairs = zip(message["tool_calls"], native["calls"], strict=True)
             outgoing["tool_calls"] = [call | fields for call, fields in pairs]
     return outgoing

@@ -1,4 +1,4 @@
-"""Putting Chat Completions chunks together."""
+"""Assembling the chunks of a Chat Completions stream into one answer."""
 
 import json
 from collections import defaultdict
@@ -16,6 +16,8 @@ _FINISHED_WELL = (None, "stop", "tool_calls")
 
 @dataclass(slots=True)
 class _Call:
+    """A tool call whose pieces are still arriving."""
+
     index: Any
     id: Any = None
     name: str = ""
@@ -34,6 +36,8 @@ class _Call:
 
 
 class ChatAssembly:
+    """The `Assembly` for Chat Completions."""
+
     def __init__(self, say: Say) -> None:
         self._say = say
         self._answer: dict[str, Any] = {}
@@ -60,7 +64,7 @@ class ChatAssembly:
         for name, value in (choice.get("delta") or {}).items():
             if value is not None:
                 self._add_field(name, value)
-        return False  # Usage follows the finish reason.
+        return False  # No chunk is known to be the last, since usage follows the finish reason.
 
     def answer(self, done: bool) -> dict[str, Any] | None:
         if not done and not self._reason:
@@ -104,6 +108,7 @@ class ChatAssembly:
             self._whole[name] = value
 
     def _add_to_call(self, piece: dict[str, Any]) -> None:
+        """Add a piece to the call that it continues, or begin a new call with it."""
         function = piece.get("function") or {}
         index, call_id, name = piece.get("index"), piece.get("id"), function.get("name") or ""
         fragment = function.get("arguments")
@@ -140,7 +145,7 @@ class ChatAssembly:
 
 
 def _joined(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Blocks of reasoning come a few words at a time, and a signature holds only for the whole block."""
+    """Join the pieces of reasoning into whole blocks, since a signature holds only for a whole block."""
     blocks = []
     for (kind, _), run in groupby(pieces, lambda piece: (piece.get("type"), piece.get("index"))):
         key = {"reasoning.text": "text", "reasoning.summary": "summary", "text": "text"}.get(str(kind))

@@ -17,7 +17,10 @@ _NO_KEY = "no-api-key"  # The SDK insists on a key even where the server wants n
 
 
 class Endpoint:
-    """The errors here quote no value, because any of them may hold a credential."""
+    """The address and key of a server, or a user's own client.
+
+    The errors here quote no value, because any of them may hold a credential.
+    """
 
     def __init__(self, base_url: str | None, api_key: str | None, client: "AsyncOpenAI | None") -> None:
         if client is not None:
@@ -34,6 +37,7 @@ class Endpoint:
         self._given = client
 
     async def client(self) -> "AsyncOpenAI":
+        """Return the SDK client for the running event loop."""
         return await client_of(self, self._build)
 
     def _build(self, pool: Pool) -> "AsyncOpenAI":
@@ -56,8 +60,9 @@ class Endpoint:
                 base_url=url, api_key=key, default_headers=headers, max_retries=0, http_client=pool.http()
             )
         credentials.remember(self._given.api_key)
-        # The SDK makes this class only when it was given no http_client, so there are no settings to lose.
-        # It has no public way to ask. Should these names go, requests still work, each on a new connection.
+        # The SDK uses this class only if it was given no http_client, so replacing it loses none of the user's
+        # settings. There is no public way to ask. If these private names go, requests still work, each on a new
+        # connection.
         if type(getattr(self._given, "_client", None)).__name__ == "AsyncHttpxClientWrapper":
             return self._given.with_options(max_retries=0, http_client=pool.http())
         return self._given.with_options(max_retries=0, default_headers=NO_KEEP_ALIVE)
@@ -65,11 +70,12 @@ class Endpoint:
 
 def is_openai(url: str) -> bool:
     parts = urlsplit(url)
-    return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")  # Or a region, such as eu.
+    # The address may name a region, such as eu.
+    return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
 
 
 def withheld_headers(url: str, key: str) -> dict[str, Any]:
-    """Headers that cancel those which the SDK takes from the environment, and would send to any server."""
+    """Return headers that cancel those which the SDK takes from the environment and would send to any server."""
     from openai import Omit
 
     if _is_trusted(url):
@@ -80,7 +86,10 @@ def withheld_headers(url: str, key: str) -> dict[str, Any]:
 
 
 def _is_trusted(url: str) -> bool:
-    """Whether the OPENAI_ variables are meant for this address. One gateway may have a path for each provider."""
+    """Return whether the OPENAI_ variables are meant for this address.
+
+    The path must match too, since one gateway may have a path for each provider.
+    """
     return is_openai(url) or _root(url).lower() == _root(os.getenv("OPENAI_BASE_URL", "")).lower()
 
 

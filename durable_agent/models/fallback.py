@@ -1,4 +1,4 @@
-"""What may be given as a model: one, or several of which the first that answers is used."""
+"""Turning what is given as `model=` into a `Model`, and falling back from one model to the next."""
 
 import sys
 import time
@@ -18,9 +18,15 @@ AnyModel: TypeAlias = Model | ForeignModel | str
 
 
 class FallbackModel:
-    """Moves on to the next model when one has failed, its own retries included.
+    """A model that asks several models in order, and returns the reply of the first that answers.
 
-    One that was down goes last for `cooldown` seconds, so that not every step waits out its retries.
+    Each model uses up its own retries before the next is asked.
+
+    Args:
+        first: The preferred model, as anything that `model=` accepts.
+        *others: The models to fall back on, in order.
+        cooldown: The seconds for which a model goes last after a temporary failure, so that not every step waits out
+            its retries.
     """
 
     def __init__(self, first: AnyModel, *others: AnyModel, cooldown: float = 30.0) -> None:
@@ -33,6 +39,13 @@ class FallbackModel:
         return f"FallbackModel({', '.join(map(repr, self.models))})"
 
     async def complete(self, request: ModelRequest) -> Reply:
+        """Return the reply of the first model that answers.
+
+        Raises:
+            ContextOverflowError: The history is too long for a model. The next one is not asked.
+            ModelRefusedError: A model refused to answer. The next one is not asked.
+            ModelError: Every model failed. The message gives each one's reason.
+        """
         stories, waits, now = [], [], time.monotonic()
         for n in sorted(range(len(self.models)), key=lambda n: self._down_until[n] > now):
             try:
@@ -40,7 +53,7 @@ class FallbackModel:
                 is_nameless = isinstance(reply, Reply) and not reply.model
                 return replace(reply, model=name_of(self.models[n])) if is_nameless else reply
             except (ContextOverflowError, ModelRefusedError):
-                raise  # The model is up. The engine compacts for the first, and the second is its answer.
+                raise  # The model is up. The engine compacts a history that overflows, and a refusal is an answer.
             except (ModelError, TransientError, PermanentError) as error:
                 stories.append(str(error))
                 log.warning("%r failed: %s", self.models[n], error)
@@ -50,11 +63,12 @@ class FallbackModel:
             if request.sink:
                 request.sink.discard()
         told = "Every model failed." + "".join(f"\n  {story}" for story in stories)
-        # One model that is back is enough.
+        # The shortest wait is reported, since one model that is back is enough.
         raise ModelError(told, bool(waits), min(waits, default=0) or None)
 
 
 def model_of(given: Any, field: str) -> Model:
+    """Return the `Model` for anything that `model=` accepts. `field` names the argument in the error."""
     if is_pydantic_ai(given):
         # Pydantic AI's own fallback would ask its next model after a provider has stopped the run.
         theirs = sys.modules.get("pydantic_ai.models.fallback")

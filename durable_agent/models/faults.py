@@ -1,4 +1,4 @@
-"""Why an attempt gave no usable reply, and whether another could."""
+"""Classifying why a request to a model gave no usable reply, and whether another attempt could."""
 
 import re
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ from durable_agent.checks import is_number
 from durable_agent.errors import ContextOverflowError, ModelError, ModelRefusedError
 from durable_agent.tools.failures import classify
 
-# These arrive as 429 or inside a stream, but waiting does not pay a bill.
+# These codes arrive as 429 or inside a stream, but are not retried, since waiting does not pay a bill.
 _LASTING = re.compile(
     r"insufficient_quota|billing_.*|credit_balance_exhausted|.*(spend|usage|budget)_(limit_)?(exceeded|reached)"
     r"|data_residency_mismatch"
 )
-# These arrive as 400, but the fault is in what the model wrote, and it may do better.
+# These codes arrive as 400, but are retried: the fault is in what the model wrote, and it may do better.
 _MODEL_SLIPS = {"tool_use_failed", "output_parse_failed"}
 _REJECTIONS = {
     "invalid_request_error",
@@ -25,9 +25,10 @@ _REJECTIONS = {
     "invalid_prompt",
     "not_found_error",
 }
-# Raised while a body is read, where the SDK does not turn them into its connection error.
+# These are raised while a body is read, where the SDK does not turn them into its connection error.
 _GARBLED = {"DecodingError", "SSLError"}
-# Such as content_policy_violation, misalignment_policy_violation and bio_policy. No other model may be asked instead.
+# These match content_policy_violation, misalignment_policy_violation, bio_policy and the like. They count as refusals,
+# so that no other model is asked instead.
 _FILTERS = re.compile(r"content_filter|.*_policy(_violation)?")
 _IMAGE_CODES = re.compile(r"(.*_)?image(_.*)?")
 _REASONING_WORDS = re.compile(
@@ -36,10 +37,10 @@ _REASONING_WORDS = re.compile(
     r"|(corrupted|invalid) thought.signature|thought.signature is not valid",  # Gemini
     re.IGNORECASE,
 )
-# OpenAI's 429 for one request that is over the limit for a whole minute, and so never passes.
+# OpenAI sends this 429 when one request alone exceeds the limit for a minute, so waiting never helps.
 _TOO_LARGE = re.compile("request too large", re.IGNORECASE)
 _OVERFLOWS = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
-# Most servers have no code for it.
+# Most servers have no code for a history that is too long, so their messages are matched.
 _OVERFLOW_WORDS = re.compile(
     "|".join(
         (
@@ -61,7 +62,11 @@ _REMEDIES = {
 
 
 class Fault(Exception):
-    """A failed attempt. `detail` is the provider's text, which may quote a credential."""
+    """A failed attempt, which the retry loop either retries or turns into an error of the class `kind`.
+
+    `what` completes the sentence "Model X at Y ...". `detail` is the provider's text, which may quote a credential.
+    `transient` is True if another attempt may succeed.
+    """
 
     def __init__(
         self,
@@ -79,15 +84,15 @@ class Fault(Exception):
         self.what, self.detail, self.remedy = what, detail, remedy
         self.transient, self.retry_after, self.kind = transient, retry_after, kind
         self.objection = objection
-        """All that the provider said, if it found the request invalid."""
+        """Everything that the provider said, if it found the request invalid."""
         self.is_about_reasoning = is_about_reasoning
         self.secrets: list[str | None] = []
-        """The credentials that were sent."""
+        """The credentials that were sent, which must be redacted from `detail`."""
         self.heeded: set[str] = set()
-        """The fields that the provider had complained about before the request was written."""
+        """The fields that the provider had already complained about when the request was built."""
 
     def objects_to(self, field: str) -> bool:
-        """Whether the provider found the request invalid and named this field of it."""
+        """Return whether the provider found the request invalid and named this field of it."""
         return bool(re.search(rf"(['\"`]|: ){field}\b", self.objection))
 
 
@@ -109,7 +114,7 @@ def overflowed(detail: str) -> Fault:
 
 
 def unusable_image(detail: str) -> Fault:
-    """The engine knows an error about an attachment by its words, and then asks without the attachment."""
+    """Return the fault for a bad image. The engine recognises its wording, and asks again without the attachment."""
     return Fault("cannot load an image", detail, transient=False)
 
 
@@ -119,7 +124,7 @@ def unreadable(detail: str) -> Fault:
 
 @contextmanager
 def shape_of(sent: Any) -> Iterator[None]:
-    """Around code that takes a provider's JSON to be what its API describes."""
+    """Turn the errors of a block that trusts the shape of a provider's JSON into a fault that quotes `sent`."""
     try:
         yield
     except (AttributeError, LookupError, TypeError) as error:
@@ -127,7 +132,10 @@ def shape_of(sent: Any) -> Iterator[None]:
 
 
 def reported(error: Any) -> Fault:
-    """An error inside an HTTP 200. The request was accepted, so it passes unless it says otherwise."""
+    """Return the fault for an error inside an HTTP 200.
+
+    The request was accepted, so the error counts as temporary unless it says otherwise.
+    """
     status = next((int(label) for label in _labels(error) if label.isdecimal() and len(label) == 3), None)
     transient = status in (408, 429) or status >= 500 if status else not _labels(error) & _REJECTIONS
     fault = Fault("reported an error", _words(error), transient=_may_pass(error, transient))
@@ -135,7 +143,7 @@ def reported(error: Any) -> Fault:
 
 
 def raised(error: Exception) -> Fault:
-    """An exception of the SDK or of the network under it."""
+    """Return the fault for an exception of the SDK, or of the network under it."""
     failure = classify(error, {})
     body = getattr(error, "body", None)
     if isinstance(body, list) and body:  # Gemini wraps its error in a list.
@@ -154,7 +162,7 @@ def raised(error: Exception) -> Fault:
 
 
 def check_finish(reason: object) -> None:
-    """Raise if this reason for the end of a reply, in any provider's words, says that the reply is not whole."""
+    """Raise a `Fault` if this finish reason, in any provider's words, says that the reply is not whole."""
     if reason in ("content_filter", "refusal", "sensitive"):
         raise filtered()
     if reason in ("model_length", "model_context_window_exceeded"):
@@ -166,7 +174,7 @@ def check_finish(reason: object) -> None:
 
 
 def _precise_wait(error: Exception) -> float | None:
-    """OpenAI and Azure give the wait in milliseconds, beside Retry-After or instead of it."""
+    """Return the seconds to wait from `retry-after-ms`, which OpenAI and Azure send with or without Retry-After."""
     headers: Any = getattr(getattr(error, "response", error), "headers", None)
     try:
         seconds = float(headers["retry-after-ms"]) / 1000
@@ -176,14 +184,15 @@ def _precise_wait(error: Exception) -> float | None:
 
 
 def _of_its_own_kind(error: Any, status: int | None) -> Fault | None:
+    """Return the fault for a refusal, an overflow, unreadable reasoning or a bad image, or None for any other error."""
     labels, words = _labels(error), _words(error)
     if any(map(_FILTERS.fullmatch, labels)):
         return refused(words)
-    if labels & _MODEL_SLIPS:  # A slip quotes whatever the model wrote.
+    if labels & _MODEL_SLIPS:  # Such an error quotes whatever the model wrote, so its words prove nothing.
         return None
     if status == 413 or labels & _OVERFLOWS or _TOO_LARGE.search(words):
         return overflowed(words)
-    if status == 429:  # A rate limit is also put in tokens.
+    if status == 429:  # A rate limit's message speaks of tokens too, and could be taken for an overflow.
         return None
     if _OVERFLOW_WORDS.search(words):
         return overflowed(words)
@@ -195,6 +204,7 @@ def _of_its_own_kind(error: Any, status: int | None) -> Fault | None:
 
 
 def _may_pass(error: Any, by_status: bool) -> bool:
+    """Return whether an error is temporary. `by_status` is the verdict of its status, which its code can overrule."""
     labels = _labels(error)
     return bool(labels & _MODEL_SLIPS) or (by_status and not any(map(_LASTING.fullmatch, labels)))
 

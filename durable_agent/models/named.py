@@ -1,4 +1,4 @@
-"""What a plain string means as a model."""
+"""Choosing the model for a plain string such as "gpt-5"."""
 
 import os
 
@@ -9,10 +9,10 @@ from durable_agent.models.responses import OpenAIResponses
 
 
 class NamedModel:
-    """The model of a name.
+    """The model that a plain name stands for.
 
-    With `OPENAI_BASE_URL` set, every name is asked there through Chat Completions, since "mistral:7b" is one of
-    Ollama's. Otherwise "provider:name" goes through Pydantic AI, and any other name to OpenAI's Responses.
+    With `OPENAI_BASE_URL` set, every name goes to that server through Chat Completions, since even "mistral:7b" may be
+    an Ollama name. Otherwise "provider:name" goes through Pydantic AI, and any other name to OpenAI's Responses API.
     """
 
     def __init__(self, name: str) -> None:
@@ -31,5 +31,5 @@ class NamedModel:
         return await self.chosen().complete(request)
 
     def chosen(self) -> Model:
-        # As late as the address is read: agents are often defined before a .env file is loaded.
+        # The variable is read at each request, since agents are often defined before a .env file is loaded.
         return self._chat if os.getenv("OPENAI_BASE_URL") else self._hosted

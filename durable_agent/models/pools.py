@@ -18,11 +18,11 @@ import anyio.to_thread
 T = TypeVar("T")
 
 NO_KEEP_ALIVE = {"Connection": "close"}
-"""For a user's own transport. It may outlive this loop, so no connection of this loop may stay in it."""
+"""The header for a user's own transport, which may outlive this loop and so must keep no connection of it."""
 
 
 async def client_of(owner: object, build: Callable[["Pool"], T]) -> T:
-    """The owner's client on the running loop, which is built on first use."""
+    """Return the owner's client for the running loop. On first use, `build` makes it in a thread."""
     pool = await _pool_of_this_loop()
     if owner not in pool.clients:
         async with pool.lock:
@@ -35,7 +35,10 @@ async def client_of(owner: object, build: Callable[["Pool"], T]) -> T:
 
 @functools.lru_cache(maxsize=1)
 def _trust(*environment: str | None) -> Any:
-    """The HTTP library's default TLS context. Loading certificates would cost each blocking call more than its run."""
+    """Return the HTTP library's default TLS context. The arguments serve only as the cache's key.
+
+    Each blocking call has a new loop, and loading the certificates again would cost more than its run.
+    """
     from openai import DefaultAsyncHttpxClient
 
     # The SDK's versions are built on different libraries, which trust different stores.
@@ -44,10 +47,13 @@ def _trust(*environment: str | None) -> Any:
 
 
 class Pool:
+    """One event loop's HTTP connections, and the SDK clients that use them."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.clients: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
         self.lock = anyio.Lock()
-        self.thread = anyio.CapacityLimiter(1)  # Its own, so a host with no spare thread still gets replies.
+        # The pool has its own limiter, so that an application with no spare thread still gets replies.
+        self.thread = anyio.CapacityLimiter(1)
         self.lifetime = self._until_shutdown(loop)
         self._http: Any = None
 
@@ -64,7 +70,7 @@ class Pool:
         return self._http
 
     async def _until_shutdown(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
-        """Closing its suspended generators is the only notice a loop gives that it is ending."""
+        """Close the pool when the loop ends. The only notice that a loop gives is closing its suspended generators."""
         try:
             yield
         finally:
@@ -80,7 +86,7 @@ async def _pool_of_this_loop() -> Pool:
     loop = asyncio.get_running_loop()
     if loop not in _pools:
         for other in _pools.copy():
-            if other.is_closed():  # Closed by hand, without that notice.
+            if other.is_closed():  # The loop was closed without shutting down its generators.
                 _pools.pop(other, None)
         _pools[loop] = Pool(loop)
         await anext(_pools[loop].lifetime)

@@ -1,6 +1,7 @@
-"""Reasoning that a provider once sent and can no longer read, as after a change to another organisation's key.
+"""Leaving out reasoning that a provider once sent and cannot read any more.
 
-It stays in the journal, and would otherwise fail every later request of its thread.
+That happens after a change to another organisation's key, for example. The reasoning stays in the journal, and would
+otherwise fail every later request of its thread.
 """
 
 from dataclasses import replace
@@ -12,19 +13,20 @@ _MOST_KEPT = 100_000
 
 
 class RejectedReasoning:
-    """One model's memory of it. Reasoning that comes later is sent as usual."""
+    """One model's record of the reasoning that its provider has rejected. Later reasoning is sent as usual."""
 
     def __init__(self) -> None:
         self._hashes: set[int] = set()
 
     def left_out_of(self, request: ModelRequest) -> ModelRequest:
+        """Return the request without the reasoning that has been rejected."""
         if not self._hashes:
             return request
-        # A plain dict has no `native`.
+        # Copying a message into a plain dict drops its `native` attribute.
         return replace(request, messages=[dict(m) if _hash_of(m) in self._hashes else m for m in request.messages])
 
     def add(self, request: ModelRequest) -> bool:
-        """Reject all the reasoning of this request, since no provider says which. Tell whether it had any."""
+        """Reject all reasoning in this request, since no provider says which is bad. Return whether there was any."""
         hashes = {found for message in request.messages if (found := _hash_of(message)) is not None}
         if len(self._hashes) > _MOST_KEPT:
             self._hashes = set()

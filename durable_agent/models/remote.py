@@ -1,4 +1,4 @@
-"""What every model behind the OpenAI SDK shares: its settings and the request."""
+"""The base of the models on the OpenAI SDK, which checks their settings and sends their requests."""
 
 import hashlib
 from abc import abstractmethod
@@ -36,7 +36,7 @@ _NOT_SETTINGS = {
 
 
 class RemoteModel(ProviderModel["AsyncOpenAI"]):
-    """A subclass speaks one API: it names the path, writes the body and reads the reply."""
+    """A model on the OpenAI SDK. A subclass implements one API: its path, its request body and its reply."""
 
     _path: ClassVar[str]
 
@@ -56,7 +56,7 @@ class RemoteModel(ProviderModel["AsyncOpenAI"]):
         self._options, fields = _split(settings)
         self._settings = self._named(fields)
         self._objected: set[str] = set()
-        """The fields that we add or leave out by a guess, and about which the provider has complained."""
+        """The fields that are added or left out by a guess, and about which the provider has complained."""
 
     async def _route(self) -> Route["AsyncOpenAI"]:
         client = await self._endpoint.client()
@@ -66,15 +66,17 @@ class RemoteModel(ProviderModel["AsyncOpenAI"]):
         from openai import APIError, AsyncStream
 
         client, heeded = route.client, self._objected
-        origin = route.address + self._path + maker_of(self.name)  # Reasoning means nothing to the other API either.
+        # The origin includes the path, since reasoning from one API means nothing to the other.
+        origin = route.address + self._path + maker_of(self.name)
         body = {name: value for name, value in self._wishes(request.stream).items() if name not in self._objected}
         body |= {"model": self.name, **_applying(self._settings, request), **self._body(request, origin)}
         if request.stream:
             body["stream"] = True
         sent = None
         try:
-            # create() would walk the whole history to transform it, and build models of the reply.
-            # Only as a stream does the SDK hand over the response itself, and with it the request that was sent.
+            # This uses post() because create() would walk the whole history to transform it, and build models of the
+            # reply. It always asks for a stream object, since only then does the SDK hand over the response itself, and
+            # with it the request that was sent.
             async with await client.post(
                 self._path, cast_to=object, body=body, options=self._options, stream=True, stream_cls=AsyncStream[Any]
             ) as stream:
@@ -97,33 +99,35 @@ class RemoteModel(ProviderModel["AsyncOpenAI"]):
         return replace(reply, usage=usage, model=answer.get("model"))
 
     def _adapt(self, fault: faults.Fault) -> bool:
-        # Concurrent requests get the same complaint, and each must go again. So the test is what this one knew.
+        # Concurrent requests get the same complaint, and each must be sent again. So a complaint counts as new if this
+        # request was built without knowing of it.
         new = self._objections(fault) - fault.heeded
         self._objected = self._objected | new
         return bool(new)
 
     def _objections(self, fault: faults.Fault) -> set[str]:
+        """Return the guessed fields that this fault complains about."""
         return {name for name in self._wishes(True) if name not in self._settings and fault.objects_to(name)}
 
     def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The user's settings as this API has them."""
+        """Return the user's settings under the names that this API has for them."""
         return settings
 
     @abstractmethod
     def _wishes(self, streamed: bool) -> dict[str, Any]:
-        """Fields that a request can do without. One that the provider rejects is not sent again."""
+        """Return the optional fields to add to a request. One that the provider rejects is not sent again."""
 
     @abstractmethod
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
-        """The history and the tools. Only natives tagged with `origin` go in it."""
+        """Return the request's history and tools in this API's form, with only the natives of this `origin`."""
 
     @abstractmethod
     def _assembly(self, say: streams.Say) -> streams.Assembly:
-        """Something that makes an answer of one stream, and tells `say` its text on the way."""
+        """Return an `Assembly` for one stream, which passes the text to `say` as it comes."""
 
     @abstractmethod
     def _read(self, answer: dict[str, Any], origin: str) -> Reply:
-        """A whole reply, its native tagged with `origin`; or raise a `Fault`."""
+        """Return the reply in a provider's answer, with its native tagged with `origin`, or raise a `Fault`."""
 
 
 def call_of(function: dict[str, Any], call_id: Any) -> ToolCall:
@@ -134,12 +138,16 @@ def call_of(function: dict[str, Any], call_id: Any) -> ToolCall:
 
 
 def short_id(call_id: str, longest: int | None) -> str:
-    """The id, or a constant stand-in if it is too long. With no `longest`, only nine letters and digits will do."""
+    """Return the id if it has at most `longest` characters, or else a short hash of it.
+
+    With `longest` None, Mistral's rule applies: the id must be exactly nine letters and digits.
+    """
     fits = len(call_id) <= longest if longest else len(call_id) == 9 and call_id.isascii() and call_id.isalnum()
     return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _applying(settings: dict[str, Any], request: ModelRequest) -> dict[str, Any]:
+    """Return those of the user's settings that apply to this request."""
     idle = (*(() if request.tools else _ONLY_WITH_TOOLS), *(() if request.stream else ("stream_options",)))
     applying = {name: value for name, value in settings.items() if name not in idle}
     if request.step and "tool_choice" in applying:
@@ -148,7 +156,7 @@ def _applying(settings: dict[str, Any], request: ModelRequest) -> dict[str, Any]
 
 
 def _unforced(choice: Any) -> Any:
-    """A model that must call a tool on every turn can never answer, so only a run's first reply is forced."""
+    """Return a `tool_choice` that forces no call. A model that must call a tool on every turn can never answer."""
     match choice:
         case {"type": "allowed_tools", "allowed_tools": dict(allowed)}:
             return choice | {"allowed_tools": allowed | {"mode": "auto"}}

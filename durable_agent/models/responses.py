@@ -1,4 +1,4 @@
-"""The Responses API, used without state on the provider: the journal is the only history."""
+"""The model for the Responses API. Nothing is stored at the provider, so the journal is the only history."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +18,8 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", 
 class OpenAIResponses(RemoteModel):
     """A model behind the Responses API: OpenAI, Azure, or any compatible server.
 
-    It takes what `OpenAIChat` takes. `max_tokens`, `max_completion_tokens` and `reasoning_effort` are sent
-    under the names that this API has for them.
+    It takes the same arguments as `OpenAIChat`. The settings `max_tokens`, `max_completion_tokens` and
+    `reasoning_effort` are sent under the names that this API has for them. `store` is False by default.
     """
 
     _path = "/responses"
@@ -60,18 +60,20 @@ class OpenAIResponses(RemoteModel):
         calls = [call_of(item, item.get("call_id")) for item in output if item.get("type") == "function_call"]
         if not calls and not messages:
             raise faults.unreadable("it has neither text nor calls")
-        # What a model says while it works is no part of its answer.
+        # Commentary, which a model writes while it works, is not part of its answer.
         final = [] if calls else [message for message in messages if message.get("phase") != "commentary"]
         text = "".join(_text(message["content"]) for message in final or messages)
         return Reply((text or None) if calls else text, calls, native=_native(output, len(messages), origin))
 
     def _used_every_token(self, answer: dict[str, Any]) -> bool:
-        """llama.cpp calls a reply completed even when it cut it off."""
+        """Return whether the reply reached the token limit. llama.cpp calls a reply completed even if it cut it off."""
         limit, used = self._settings.get("max_output_tokens"), (answer.get("usage") or {}).get("output_tokens")
         return is_count(limit) and used == limit
 
 
 class _Events:
+    """The `Assembly` for the Responses API."""
+
     def __init__(self, say: Say) -> None:
         self._say = say
         self._items: list[dict[str, Any]] = []
@@ -115,7 +117,7 @@ def _text(content: Any, kind: str = "text") -> str:
 
 
 def _native(output: list[dict[str, Any]], messages: int, origin: str) -> dict[str, Any] | None:
-    """The reply's items in their order, without the text and arguments that the journal has anyway."""
+    """Return the reply's items in order, without the text and arguments that the journal has anyway."""
     # A reasoning item that is only an id points into the provider's store, where nothing was put.
     reasoning = [item for item in output if item.get("type") == "reasoning"]
     kept = [item for item in reasoning if item.get("encrypted_content") or item.get("content")]
@@ -135,6 +137,7 @@ def _native(output: list[dict[str, Any]], messages: int, origin: str) -> dict[st
 
 
 def _items(message: Message, origin: str) -> Iterator[dict[str, Any]]:
+    """Yield the input items that stand for one Chat Completions message."""
     role, content = message["role"], message.get("content")
     if role == "tool":
         call_id = short_id(message["tool_call_id"], _LONGEST_ID)
@@ -153,6 +156,7 @@ def _items(message: Message, origin: str) -> Iterator[dict[str, Any]]:
 
 
 def _as_received(items: list[dict[str, Any]], text: str, calls: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    """Yield the items that `_native` kept, with their text and calls put back."""
     for item in items:
         if item["type"] == "reasoning":
             yield item

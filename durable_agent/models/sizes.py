@@ -1,4 +1,4 @@
-"""How large messages are, where no provider has counted their tokens."""
+"""Estimating the tokens of messages that no provider has counted."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ _OVERHEAD_CHARS = 16
 
 
 def with_estimate(request: ModelRequest, reply: Reply) -> Reply:
-    """Estimate the input, the output or both, where they are not counted. Some servers put zeros for no count."""
+    """Return the reply with an estimate of any input or output that was not counted. A zero counts as no count."""
     counted, chars = reply.usage or Usage(), 0
     if reply.estimated_tokens or (counted.input_tokens and counted.output_tokens):
         return reply
@@ -24,6 +24,7 @@ def with_estimate(request: ModelRequest, reply: Reply) -> Reply:
 
 
 def chars_of(message: Message) -> int:
+    """Return the rough size of a message in characters. An attachment counts as a fixed size."""
     content = message.get("content") or ""
     if not isinstance(content, str):
         size = sum(len(part["text"]) if "text" in part else _ATTACHMENT_CHARS for part in content)

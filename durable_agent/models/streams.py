@@ -1,4 +1,4 @@
-"""Reading an event stream into the answer that an unstreamed request would have had."""
+"""Reading a stream of server-sent events into the answer that an unstreamed request would have got."""
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -10,24 +10,28 @@ import anyio
 from durable_agent.models import faults
 
 Say = Callable[[str], None]
+"""A function that takes each piece of a reply's text as it arrives."""
 
 # A connection is reused only when read to its end, but a server may hold it open after its last event.
 _DRAIN_SECONDS = 0.25
 
 
 class Assembly(Protocol):
-    """Puts one API's events together."""
+    """A collector that puts the events of one API's stream together into an answer."""
 
     def add(self, event: dict[str, Any]) -> bool:
-        """Take an event, and tell whether it was the last."""
+        """Take an event, and return whether it was the last."""
 
     def answer(self, done: bool) -> dict[str, Any] | None:
-        """The whole answer, or None if the stream broke off. `done` is whether it had a last event."""
+        """Return the whole answer, or None if the stream broke off. `done` is True if it had a last event."""
 
 
 async def read(response: Any, assembly: Assembly) -> Any:
-    """`response` is the HTTP library's. The SDK's own iterator hides [DONE], and builds a model of each event."""
-    if "json" in response.headers.get("content-type", ""):  # An error, or a server that does not stream.
+    """Read a response of the HTTP library to its end, and return the assembled answer.
+
+    The SDK's own iterator is not used, since it hides [DONE] and builds a model of each event.
+    """
+    if "json" in response.headers.get("content-type", ""):  # This is an error, or a server that does not stream.
         return decode(await response.aread())
     done = False
     async with aclosing(response.aiter_bytes()) as chunks, aclosing(_events(chunks)) as events:
@@ -59,7 +63,7 @@ def _take(name: str | None, data: str, assembly: Assembly) -> bool:
 
 
 async def _events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[tuple[str | None, str], None]:
-    """The name and the data of each server-sent event.
+    """Yield the name and the data of each server-sent event.
 
     The libraries for this refuse a stream with the wrong content type, and drop a last event that has no blank line.
     """
@@ -79,7 +83,7 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[tuple[str | No
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncGenerator[str, None]:
-    """Only CR, LF and CRLF end a line. The HTTP library's own lines also end at U+2028, which a reply may contain."""
+    """Yield lines that end at CR, LF or CRLF. The HTTP library also splits at U+2028, which a reply may contain."""
     line, is_after_cr = bytearray(), False
     async for chunk in chunks:
         for part in chunk.removeprefix(b"\n" if is_after_cr else b"").splitlines(keepends=True):

@@ -1,4 +1,4 @@
-"""What a reply used, in either API's words, and what that cost."""
+"""Reading the tokens that a reply used from either of OpenAI's APIs, and working out their cost."""
 
 from dataclasses import replace
 from decimal import Decimal
@@ -13,7 +13,10 @@ from durable_agent.records import Usage
 
 
 async def usage_of(answer: dict[str, Any], url: str, name: str) -> Usage | None:
-    """`url` is where the answer came from, and `name` the model that was asked for."""
+    """Return the tokens and cost of an answer, or None if it reports no usage.
+
+    `url` is where the answer came from, and `name` is the model that was asked for.
+    """
     told = answer.get("usage")
     if not isinstance(told, dict):
         return None
@@ -26,10 +29,10 @@ async def usage_of(answer: dict[str, Any], url: str, name: str) -> Usage | None:
         told, "prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens"
     )
     usage = Usage(sent, received, min(cached, sent), _reported_cost(told))
-    # A price belongs to an address, not to a name that any server can borrow. No hosted address is plain http.
+    # A price is looked up by address, since any server can borrow a model's name. No listed address is plain http.
     if usage.cost is not None or not sent or not url.startswith("https://"):
         return usage
-    # Loading the price list would stall the loop. The limiter is our own, since the host's may be used up.
+    # Loading the price list would stall the loop. The limiter is a new one, since the application's may be used up.
     limiter = anyio.CapacityLimiter(1)
     cost = await anyio.to_thread.run_sync(_listed_cost, usage, details, answer, url, name, limiter=limiter)
     return replace(usage, cost=cost)
@@ -56,7 +59,7 @@ def _listed_cost(usage: Usage, details: dict[str, Any], answer: dict[str, Any], 
     try:
         return genai_prices.calc_price(
             genai_prices.Usage(**{unit: count for unit, count in counts.items() if count}),
-            str(answer.get("model") or name),  # On Azure the name asked for is only a deployment's.
+            str(answer.get("model") or name),  # On Azure, the name that was asked for is only that of a deployment.
             provider_api_url=url,
             genai_request_timestamp=clock.now(),
             price_context={"service_tier": tier} if isinstance(tier, str) else None,

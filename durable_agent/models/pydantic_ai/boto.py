@@ -1,6 +1,7 @@
-"""Bedrock's client, whose retries no setting of Pydantic AI turns off.
+"""Hooks that turn off the retries of Bedrock's client, which no setting of Pydantic AI does.
 
-The client may be the user's, so these hooks act only on the requests that are made inside `single_attempt`.
+They also note the credentials that are sent. The client may be the user's, so the hooks act only on requests that are
+made inside `single_attempt`.
 """
 
 from collections.abc import Iterator
@@ -18,13 +19,14 @@ def is_client(client: object) -> bool:
 
 
 def watch(client: Any) -> None:
+    """Install the hooks on a client. Doing so again changes nothing."""
     for event, hook in (("needs-retry", _decline_retry), ("before-send", _note_credentials)):
         client.meta.events.register_first(f"{event}.bedrock-runtime", hook, unique_id=f"durable-agent-{event}")
 
 
 @contextmanager
 def single_attempt() -> Iterator[list[str]]:
-    """Gives a list that will hold the credentials that were sent."""
+    """Turn off retries inside the block, and give a list that collects the credentials that are sent."""
     signed: list[str] = []
     token = _signed.set(signed)
     try:

@@ -1,4 +1,4 @@
-"""What Pydantic AI raises or returns in place of a whole reply, as faults."""
+"""Turning Pydantic AI's exceptions and unfinished responses into faults."""
 
 import traceback
 from collections.abc import Iterator
@@ -14,13 +14,15 @@ from durable_agent.models.faults import Fault
 
 
 def check_whole(response: ModelResponse) -> None:
+    """Raise a `Fault` unless the response is a whole reply."""
     details = response.provider_details or {}
     if details.get("refusal"):
         raise faults.refused(str(details["refusal"]))
     if details.get("error"):
         raise faults.reported(details["error"])
     reason = details.get("finish_reason")
-    faults.check_finish(reason)  # The provider's own word tells a full context window from the limit on a reply.
+    # The provider's own finish reason tells a full context window from the limit on a reply.
+    faults.check_finish(reason)
     if response.finish_reason == "error":
         raise faults.reported(f"its reply ended with {reason or 'an error'}")
     faults.check_finish(response.finish_reason)
@@ -50,7 +52,7 @@ def fault_of(error: Exception) -> Fault:
 
 
 def credentials_behind(error: Exception) -> list[str]:
-    """Those of the HTTP request, which the SDK's exception holds."""
+    """Return the credentials of the HTTP request that an SDK's exception holds."""
     found: list[str] = []
     for cause in _causes(error):
         for holder in (cause, getattr(cause, "response", None)):
@@ -60,6 +62,7 @@ def credentials_behind(error: Exception) -> list[str]:
 
 
 def is_closed(error: Exception) -> bool:
+    """Return whether the request failed because its HTTP client had been closed."""
     return any(type(cause) is RuntimeError and "client has been closed" in str(cause) for cause in _causes(error))
 
 
@@ -86,6 +89,6 @@ def _of_provider(error: exceptions.ModelAPIError) -> Fault:
 
 
 def _is_about_image_url(error: Exception) -> bool:
-    """Some providers need an image's bytes or its type. Pydantic AI has no exception for failing to get them."""
+    """Return whether an image's bytes or type could not be fetched. Pydantic AI has no exception class for that."""
     functions = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     return "download_item" in functions or (isinstance(error, ValueError) and "image URL" in str(error))

@@ -1,4 +1,4 @@
-"""The journal's history as Pydantic AI's messages, and a response of its as a reply.
+"""Converting the journal's history to Pydantic AI's messages, and its responses to replies.
 
 A request is always built from the journaled form, never from a response that is still in memory. A resume therefore
 sends the same prefix, and the provider's prompt cache keeps working.
@@ -23,14 +23,14 @@ _KEPT_OF_RESPONSE = ("model_name", "provider_name", "canonical_system", "provide
 def reply_of(response: theirs.ModelResponse, origin: str) -> Reply:
     calls = [ToolCall(call.tool_name, call.args, call.tool_call_id) for call in response.tool_calls]
     texts = [part for part in response.parts if isinstance(part, theirs.TextPart)]
-    # What a model says while it works is no part of its answer.
+    # Commentary, which a model writes while it works, is not part of its answer.
     final = [] if calls else [part for part in texts if (part.provider_details or {}).get("phase") != "commentary"]
     text = "".join(part.content for part in final or texts)
     return Reply((text or None) if calls else text, calls, native=_native(response, origin))
 
 
 def _native(response: theirs.ModelResponse, origin: str) -> dict[str, Any] | None:
-    """The response's parts in their order, without the text and arguments that the journal has anyway."""
+    """Return the response's parts in order, without the text and arguments that the journal has anyway."""
     if all(map(_is_plain, response.parts)):
         return None
     [dumped] = theirs.ModelMessagesTypeAdapter.dump_python([response], mode="json")
@@ -49,7 +49,7 @@ def _is_plain(part: theirs.ModelResponsePart) -> bool:
 
 
 def messages_of(messages: list[Message], origin: str, model: Model) -> list[theirs.ModelMessage]:
-    """Only natives tagged with `origin` go in them."""
+    """Return the history as Pydantic AI's messages, with only the natives of this `origin`."""
     result: list[theirs.ModelMessage] = []
     parts: list[theirs.ModelRequestPart] = []
     names: dict[str, str] = {}
@@ -87,7 +87,10 @@ def _response(message: Message, origin: str, model: Model) -> theirs.ModelRespon
 
 
 def _as_received(parts: list[dict[str, Any]], text: str, calls: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The engine may have changed the text or the calls since. What it has now is sent in any case."""
+    """Yield the parts that `_native` kept, with their text and calls put back.
+
+    The engine may have changed the text or the calls since. All that it has now is sent, whether it fits or not.
+    """
     lengths = [part["chars"] for part in parts if part["part_kind"] == "text"]
     if sum(lengths) != len(text):
         lengths = [*[0] * (len(lengths) - 1), len(text)] if lengths else []

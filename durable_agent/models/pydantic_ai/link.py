@@ -1,4 +1,4 @@
-"""One request to a model of Pydantic AI, through `pydantic_ai.direct`."""
+"""Making one request to a model of Pydantic AI, through `pydantic_ai.direct`."""
 
 import inspect
 import re
@@ -32,7 +32,7 @@ from durable_agent.records import Usage
 
 
 class Link:
-    """A model that is ready for use on one event loop."""
+    """A model of Pydantic AI, set up for use on one event loop."""
 
     def __init__(self, given: Model | str, pool: Pool) -> None:
         self._model = inner = _named(given, pool) if isinstance(given, str) else given
@@ -67,6 +67,7 @@ class Link:
         self._secrets += credentials.in_request(headers.items())
 
     async def ask(self, request: ModelRequest, say: Say) -> Reply:
+        """Make one attempt, and return a whole reply or raise a `Fault`."""
         with boto.single_attempt() as signed:
             try:
                 response = await self._respond_once_open(request, say)
@@ -88,7 +89,8 @@ class Link:
         except Exception as error:
             if not failures.is_closed(error):
                 raise
-        # The end of a user's `async with model` closes its client. Entering makes a new one, and nothing was sent yet.
+        # The end of a user's `async with model` closes its client. Entering the model again makes a new client, and
+        # asking again is safe because nothing was sent.
         async with self._model:
             return await self._respond(request, say)
 
@@ -130,7 +132,7 @@ class Link:
     def _settings_of(self, request: ModelRequest) -> dict[str, Any]:
         choice = self._own_settings.get("tool_choice")
         is_forced = choice == "required" or (isinstance(choice, list) and choice)
-        # A model that must call a tool on every turn can never answer.
+        # A call is forced only in a run's first reply, since a model that must always call a tool can never answer.
         return self._settings | ({"tool_choice": "auto"} if is_forced and (request.step or not request.tools) else {})
 
     async def _cost(self, response: ModelResponse) -> Decimal | None:
@@ -142,7 +144,7 @@ class Link:
                 return None
             response = replace(response, provider_name=None)
         try:
-            # Loading the price list would stall the loop. The limiter is our own, since the host's may be used up.
+            # Loading the price list would stall the loop. The limiter is new, since the application's may be used up.
             return (await anyio.to_thread.run_sync(response.cost, limiter=anyio.CapacityLimiter(1))).total_price
         except (LookupError, ValueError):
             return None
