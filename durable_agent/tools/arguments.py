@@ -1,4 +1,4 @@
-"""Arguments as providers send them, read as the JSON object that was meant."""
+"""Reads the arguments of a call, in whatever form a model provider sends them, as the text of a JSON object."""
 
 import json
 from typing import Any, NoReturn
@@ -10,6 +10,7 @@ _TOO_DEEP = f"The arguments are nested more than {MAX_DEPTH} levels deep. Send a
 
 
 def refuse_constant(constant: str) -> NoReturn:
+    """Reject `NaN` and `Infinity`, which Python's JSON decoder accepts by default."""
     raise ValueError(f"{constant} is not JSON")
 
 
@@ -17,10 +18,10 @@ _decode = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
 def read_arguments(sent: Any) -> tuple[str, str | None]:
-    """The text of a JSON object, and what was wrong if that is not what the model sent.
+    """Return the arguments as the text of a JSON object and None, or "{}" and a message that says what is wrong.
 
-    Broken JSON is never repaired, since a guess could move the wrong amount. It is not kept as the arguments
-    either: providers refuse a history that holds it.
+    Broken JSON is never repaired, since a guess could move the wrong amount. It is not kept as the arguments either,
+    because model providers refuse a history that holds it.
     """
     try:
         text = sent if isinstance(sent, str) else to_json(sent)
@@ -28,7 +29,7 @@ def read_arguments(sent: Any) -> tuple[str, str | None]:
             return "{}", f"The arguments have {len(text):,} characters, and the limit is {MAX_JSON_CHARS:,}. Send less."
         may_be_deep = len(text) > 2 * MAX_DEPTH
         value = sent if isinstance(sent, dict) and not may_be_deep else _decode(text.strip() or "null")
-        if isinstance(value, str):  # Some providers encode twice.
+        if isinstance(value, str):  # Some model providers encode the JSON twice.
             text = value
             value = _decode(text.strip() or "null")
     except RecursionError:

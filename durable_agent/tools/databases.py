@@ -1,6 +1,6 @@
-"""The database that `transaction=` names: what may be given, and how to get a real transaction from it.
+"""Checks the database that a tool names with `transaction=`, and opens real transactions on it.
 
-SQLAlchemy's classes are recognised by name, so that a program without such a tool never imports it.
+SQLAlchemy's classes are recognised by name, so that a program without such a tool never imports SQLAlchemy.
 """
 
 import os
@@ -21,16 +21,17 @@ T = TypeVar("T")
 _SOURCES = {f"sqlalchemy.{name}" for name in ("Engine", "AsyncEngine", "sessionmaker", "async_sessionmaker")}
 _HANDLES = ("Session", "AsyncSession", "Connection", "AsyncConnection")
 _ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-"""By engine and not by tool, since a guard makes a new tool for each call."""
+"""The id of each database. It is kept by engine and not by tool, since a guard makes a new tool for each call."""
 SOURCE_RULE = "a SQLAlchemy Engine, AsyncEngine, sessionmaker or async_sessionmaker"
 
 
 def is_source(value: object) -> bool:
+    """Return True if the value is of a class that `transaction=` accepts."""
     return not lineage(value).isdisjoint(_SOURCES)
 
 
 def handle_of(annotation: Any) -> str | None:
-    """Which of SQLAlchemy's sessions and connections a parameter asks for, if any."""
+    """Return the name of the SQLAlchemy session or connection class in an annotation, or None if it has none."""
     if isinstance(annotation, type):
         ours = {base.__name__ for base in annotation.__mro__ if str(base.__module__).startswith("sqlalchemy.")}
         return next((name for name in _HANDLES if name in ours), None)
@@ -38,6 +39,8 @@ def handle_of(annotation: Any) -> str | None:
 
 
 class Database:
+    """The engine or sessionmaker that was given as `transaction=`, whether it is sync or async."""
+
     def __init__(self, source: Any) -> None:
         self._source, self._pid = source, os.getpid()
         names = lineage(source)
@@ -49,7 +52,7 @@ class Database:
 
     @property
     def id(self) -> str:
-        """That of its receipts table, as last seen. Empty until the database has been reached."""
+        """The id in the database's receipts table, as last seen. It is empty until the database has been reached."""
         return _ids.get(self._source, "")
 
     @id.setter
@@ -57,6 +60,7 @@ class Database:
         _ids[self._source] = seen
 
     def engine(self) -> Any:
+        """Return the engine, or raise `InvalidInputError` if it cannot give each call a transaction of its own."""
         engine = self._source.kw.get("bind") if self.makes_sessions else self._source
         if problem := self._problem(engine):
             raise InvalidInputError(f"transaction= {problem}")
@@ -76,7 +80,7 @@ class Database:
         return None
 
     def session(self, connection: Any) -> Any:
-        """A session whose transaction is the one that the connection is in."""
+        """Return a session that takes over the transaction that the connection is in."""
         from sqlalchemy.orm import Session
 
         make: Any = self._source if self.makes_sessions else Session
@@ -86,7 +90,10 @@ class Database:
         return make(bind=connection, join_transaction_mode="control_fully", expire_on_commit=False)
 
     def transact(self, work: Callable[["Connection"], T]) -> Any:
-        """Do some work of our own, and commit it. With an async engine, the result is to be awaited."""
+        """Run the engine's own `work` in a transaction, commit it, and return its result.
+
+        If the database is async, the caller must await what this returns.
+        """
 
         def commit(connection: "Connection") -> T:
             with transaction(connection, is_ours=True):
@@ -106,7 +113,10 @@ class Database:
 
 @contextmanager
 def transaction(connection: "Connection", is_ours: bool = False) -> Iterator[None]:
-    """Begin a transaction, also where the driver would not, and at the end roll back what is not committed."""
+    """Begin a transaction, even where the driver would not, and on exit roll back whatever is not committed.
+
+    `is_ours` is True if the transaction holds only this package's statements, and none of a tool's.
+    """
     driver: Any = connection.connection.dbapi_connection
     is_sqlite, autocommits = connection.dialect.name == "sqlite", getattr(driver, "autocommit", None) is True
     with ExitStack() as stack:
@@ -118,7 +128,8 @@ def transaction(connection: "Connection", is_ours: bool = False) -> Iterator[Non
             if is_ours:  # Each statement must see what others have committed, whatever the engine's level is.
                 connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         elif not typing.cast(Any, connection.connection.driver_connection).in_transaction:
-            # pysqlite begins only at the first write, or never. IMMEDIATE waits for the lock, as an upgrade would not.
+            # pysqlite begins only at the first write, or never. IMMEDIATE waits for the write lock, whereas upgrading a
+            # read transaction would fail at once.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         yield
 
@@ -139,7 +150,13 @@ def _restore(connection: "Connection", driver: Any, autocommits: bool) -> None:
 
 
 def database_of(source: Any, tool: str, is_async: bool, handles: Mapping[str, str] | None) -> Database | None:
-    """Check that a tool fits its `transaction=`. `handles` is None for a tool that finds its own in `ctx.db`."""
+    """Return the `Database` for a tool's `transaction=`, or None.
+
+    Raise `InvalidInputError` if the tool does not fit it.
+
+    `handles` maps the tool's session and connection parameters to their class names. It is None for a tool that gets
+    its session from `ctx.db`.
+    """
     database, problem = None if source is None else Database(source), None
     if not database:
         if handles:

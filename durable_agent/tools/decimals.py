@@ -1,4 +1,8 @@
-"""Long amounts. pydantic reads a JSON number through a float, which would round it on its way to a Decimal."""
+"""Keeps every digit of a long amount.
+
+pydantic reads a JSON number through a float, which would round it on its way to a `Decimal`. It reads a string exactly,
+so such a number is put in quotes and validated again.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,12 +14,12 @@ _STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*+"|(-?\d[\d.eE+-]*)')
 
 
 def may_be_rounded(arguments: str) -> bool:
-    """A float keeps 15 digits."""
+    """Return True if the JSON may hold a number with more than the 15 digits that a float keeps."""
     return _LONG_NUMBER.search(arguments) is not None
 
 
 def quote_rounded(arguments: str, values: Any) -> str:
-    """The same JSON, in which numbers that reached `values` as rounded Decimals are strings."""
+    """Return the JSON with quotes around each number that arrived in the validated `values` as a rounded `Decimal`."""
     arrived = set(_decimals(values))
 
     def quote(token: re.Match[str]) -> str:

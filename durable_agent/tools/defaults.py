@@ -1,8 +1,8 @@
-"""A trace of the defaults that an attempt was given.
+"""Detects that a tool's defaults differ from those that an earlier attempt was given.
 
-The journal holds only what the model sent. If a default comes out differently later, as a fresh UUID or after a
-deploy, `recover` would ask about something that was never sent, and find it not done. The values themselves are not
-stored, since a default may be a credential.
+The journal holds only what the model sent. A default may come out differently later, because it is a fresh UUID or was
+changed by a deploy. `recover` would then ask about something that was never sent, and find it not done. So each attempt
+records a *trace*, which is a digest of each default. The values are not stored, since one may be a credential.
 """
 
 import hashlib
@@ -21,7 +21,10 @@ Values = dict[str, Any]
 
 
 def trace(values: Values, sent: Mapping[str, Any]) -> str | None:
-    """A hash of each argument that is a default or a validator's filling, or may have one inside it."""
+    """Return a digest of each value that a default or a validator may have filled in, wholly or in part.
+
+    The digests are returned as a JSON object, or None if there are none.
+    """
     # Under a strict schema a model cannot leave a field out, so it sends a blank.
     names = [
         name
@@ -32,7 +35,11 @@ def trace(values: Values, sent: Mapping[str, Any]) -> str | None:
 
 
 def as_traced(values: Values, last: Values, earlier: str) -> Values | None:
-    """Where a value has come out differently, the `last` one stands in, unless that has been changed too."""
+    """Return `values` as the attempt with the trace `earlier` had them, or None if they cannot be restored.
+
+    A value that has come out differently is replaced by the one in `last`, the values that this process used last,
+    provided that that one still matches the trace.
+    """
     for name, traced in json.loads(earlier).items():
         if name in values and digest(values[name]) != traced:
             if name not in last or digest(last[name]) != traced:
@@ -42,14 +49,18 @@ def as_traced(values: Values, last: Values, earlier: str) -> Values | None:
 
 
 def digest(value: Any) -> str:
+    """Return a hash of the value that is the same in every process."""
     try:
         return hashlib.blake2s(_form(value).encode(errors="surrogatepass"), digest_size=8).hexdigest()
     except Exception:
-        return secrets.token_hex(8)  # What cannot be read agrees with nothing.
+        return secrets.token_hex(8)  # A value that cannot be read must match no other digest.
 
 
 def _form(value: Any, above: frozenset[int] = frozenset()) -> str:
-    """All of a value, in the same text in every process. Open doubts hold its digest, so it cannot change."""
+    """Return the whole value as text that is the same in every process.
+
+    Journals hold digests of this text for effects in doubt, so its format cannot change.
+    """
     if type(value) in SCALARS or (parts := _parts(value)) is None:
         return _text(value)
     if id(value) in above:
@@ -69,5 +80,5 @@ def _parts(value: Any) -> list[tuple[Any, Any]] | None:
 
 def _text(value: Any) -> str:
     plain = value.get_secret_value() if hasattr(value, "get_secret_value") else value
-    # An object has another address in each process.
+    # An object's address differs between processes, so it is left out.
     return repr(plain) if type(plain) in SCALARS or isinstance(plain, str) else re.sub(r" at 0x\w+", "", repr(plain))

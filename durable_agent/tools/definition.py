@@ -1,4 +1,4 @@
-"""The `tool` decorator and its options."""
+"""The `tool` decorator, its options, and the `Tool` that it makes."""
 
 import copy
 import functools
@@ -55,9 +55,12 @@ Key = str | tuple[str, ...] | Callable[[Args], Any]
 _PROVIDERS_REMEMBER = timedelta(hours=23)
 _YEAR = timedelta(days=365)
 EFFECTS_ONLY = ("idempotency", "idempotency_key", "idempotency_window", "retry_safe", "recover", "undo", "transaction")
+"""The options that make sense only for a tool with a side effect."""
 
 
 class ToolKeywords(TypedDict, total=False):
+    """The options of `tool`, as a type for keywords and for dicts of options. The docstring of `tool` explains each."""
+
     side_effect: bool
     idempotency: Literal["args", "call"] | None
     idempotency_key: Key | None
@@ -78,6 +81,8 @@ class ToolKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """A tool's options, checked and with their defaults filled in. The docstring of `tool` explains each."""
+
     side_effect: bool = True
     idempotency: Literal["args", "call"] | None = None
     idempotency_key: Key | None = None
@@ -91,6 +96,7 @@ class Options:
     needs_approval: bool | Hook = False
     retry: Retry = Retry()  # noqa: RUF009 - it is frozen
     timeout: float | timedelta | EllipsisType | None = ...
+    """The limit for an attempt. `...` stands for the default, which depends on `side_effect`."""
     is_empty: Callable[[Any], Any] | None = None
     name: str | None = None
     description: str | None = None
@@ -144,6 +150,7 @@ class Options:
             raise InvalidInputError(problem)
 
     def rules(self) -> Rules:
+        """Return the options in the form that `policy` works with."""
         timeout = (600 if self.side_effect else 60) if self.timeout is ... else self.timeout
         on_repeat: Literal["reuse", "reuse-in-run", "ask", "run"] = "run" if self.idempotency == "call" else "ask"
         if self.idempotency == "args" or self.idempotency_key is not None:
@@ -160,27 +167,37 @@ class Options:
 
 
 class Delegation(NamedTuple):
-    """How a tool that stands for a sub-agent or a workflow is run."""
+    """The extra parts of a tool that stands for a sub-agent or a workflow, which is called its child."""
 
     run: Callable[..., Awaitable[Outcome]]
+    """The function that executes the child's run and returns the call's outcome."""
     acts: bool
-    """It, or a sub-agent of its own, has a tool with a side effect."""
+    """True if the child is a workflow, or if it or one of its own sub-agents has a tool with a side effect."""
     thread_tool: str | None
+    """The name of a tool of the child that needs a `thread_id`, if there is one."""
     takes_prompt: bool
-    """It is an agent's, and not a workflow's."""
+    """True if the child is an agent, and False if it is a workflow."""
     driver: Any
     """The child's `Driver`."""
     prompt_for: Callable[[str], PromptEntry | None]
-    """Makes the child's prompt from the JSON of the call's arguments."""
+    """The function that makes the child's prompt from the JSON of the call's arguments."""
 
 
 class Tool(Generic[P, R]):
-    """A function with its options and schema. Calling it calls the function, with no guard."""
+    """A function together with its options and the schema that a model sees.
+
+    Make one with `tool` or `Tool.from_schema`.
+
+    Calling a `Tool` directly just calls the function: nothing is journaled and nothing prevents a repeat. To call it
+    with the guarantee, give it to an agent, make it a step of a workflow, or use `run_tool`.
+    """
 
     delegation: Delegation | None = None
+    """How to run the sub-agent or workflow that this tool stands for. It is None for an ordinary tool."""
     undo: "Tool[..., Any] | None" = None
+    """The tool that takes this tool's effect back, if there is one."""
     recipe: tuple[Any, ...]
-    """The call that makes it again in another process."""
+    """The callable and the arguments with which pickle makes this tool again in another process."""
 
     def __init__(self, function: Callable[P, R], options: Options, schema: Mapping[str, Any] | None = None) -> None:
         require(callable(function) and not isinstance(function, type), "A tool", "a function or a method", function)
@@ -200,15 +217,21 @@ class Tool(Generic[P, R]):
 
         functools.update_wrapper(self, function, updated=())
         self.function = function
+        """The undecorated function. Pass it to `tool` to make another tool with other options."""
         self.recipe = Tool, (function, options, schema)
         self.name: str = str(name)
+        """The name by which models call the tool and the journal records its calls."""
         self.qualname: str = qualname_of(function)
-        """Tells apart two functions that are given one name, such as `Hotels.cancel` and `Flights.cancel`."""
+        """The function's qualified name.
+
+        It tells apart two functions with one tool name, such as `Hotels.cancel` and `Flights.cancel`.
+        """
         self.options = options
         self.rules = options.rules()
         self.is_async = is_async(function)
         key = options.idempotency_key
         self.key_names = () if key is None or callable(key) else (key,) if isinstance(key, str) else tuple(key)
+        """The parameters that `idempotency_key` names. It is empty if there is no key or a function makes it."""
         self.parameters: Parameters
         if schema is None:
             self.parameters = parameters_of(function, self.name)
@@ -221,6 +244,7 @@ class Tool(Generic[P, R]):
         self.description = self.parameters.description if options.description is None else options.description
         self.secrecy = secrecy_of(function, self.parameters.schema, self.parameters.defaults)
         self.schema = {"name": self.name, "description": self.description, "parameters": self.secrecy.schema}
+        """The name, description and parameters that are sent to the model."""
         for part in self.key_names:
             rule = f"among the parameters of {self.name} ({', '.join(self.parameters.names) or 'it has none'})"
             require(part in self.parameters.names, "idempotency_key", rule, part)
@@ -231,12 +255,14 @@ class Tool(Generic[P, R]):
 
     @property
     def thread_tool(self) -> str | None:
+        """The name of a tool with the "thread" window, which needs a `thread_id`: this one, its child's, or None."""
         if self.delegation:
             return self.delegation.thread_tool
         return self.name if self.options.idempotency_window == "thread" else None
 
     @property
     def acts(self) -> bool:
+        """True if a call may have a side effect, either itself or through the sub-agent or workflow that it runs."""
         return self.delegation.acts if self.delegation else self.options.side_effect
 
     @staticmethod
@@ -246,7 +272,17 @@ class Tool(Generic[P, R]):
         /,
         **options: Unpack[ToolKeywords],
     ) -> "Tool[[dict[str, Any], ToolContext], T]":
-        """A tool whose arguments a JSON schema describes. `function(args, ctx)` gets them as the model sent them."""
+        """Make a tool whose arguments are described by a JSON schema instead of a signature.
+
+        Args:
+            function: `fn(args, ctx)`, sync or async. `args` is a dict of the arguments as the model sent them, without
+                the schema's defaults.
+            schema: The JSON schema of an object. Every call is validated against it.
+            options: Any of the options of `tool`.
+
+        Raises:
+            InvalidInputError: The function, the schema or an option is not valid.
+        """
         require(takes(function, 2) and not isinstance(function, Tool), "function", "a plain fn(args, ctx)", function)
         require(isinstance(schema, Mapping), "schema", "a JSON schema as a dict", schema)
         return Tool(function, options_of(options), schema)
@@ -259,7 +295,7 @@ class Tool(Generic[P, R]):
     @overload
     def __get__(self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type) -> "Tool[Q, R]": ...
     def __get__(self, instance: object, owner: type) -> Any:
-        """A decorated method binds like any other."""
+        """Bind a decorated method to its instance, as Python does with any other method."""
         if instance is None or not inspect.isfunction(self.function):
             return self
         bound = copy.copy(self)
@@ -275,7 +311,7 @@ class Tool(Generic[P, R]):
         return copied
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function has lost its name to the tool, so the tool is pickled by that name."""
+        """Pickle a decorated function by its name, which refers to the tool, and any other tool by its recipe."""
         name: str = getattr(self, "__qualname__", "")
         found: object = functools.reduce(
             lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(self.__module__)
@@ -295,7 +331,61 @@ def tool(function: Callable[P, R], /, **options: Unpack[ToolKeywords]) -> Tool[P
 @overload
 def tool(**options: Unpack[ToolKeywords]) -> _Decorator: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
-    """Make a function a tool. Unless it says `side_effect=False`, it is taken to change the world."""
+    """Make a function or a method, sync or async, into a tool.
+
+    Use it as `@tool`, `@tool(...)` or `tool(function, ...)`.
+
+    The model's schema comes from the signature and the docstring. A parameter annotated `ToolContext` is hidden from
+    the model. Put `@tool` above any other decorator.
+
+    By default the tool is assumed to have a side effect, so an attempt that crashes, times out or raises leaves the
+    effect in doubt, and a person is asked whether it happened. Raise `PermanentError` (the provider refused) or
+    `NotAppliedError` (the request never reached it) to say that nothing happened. `retry_safe`, `recover` and
+    `transaction` each let the engine settle a doubt by itself.
+
+        @tool(idempotency_key="order_id", idempotency_window="cross-run", retry_safe=True)
+        def refund(order_id: str, cents: int, ctx: ToolContext[Bank]) -> str:
+            return ctx.deps.refund(order_id, cents, key=ctx.idempotency_key)
+
+    Hooks may be sync or async, and their `args` is a mapping of the validated arguments. `settle` and `timeout` take
+    seconds or a `timedelta`.
+
+    Args:
+        side_effect: False for a read, which may run any number of times. The default is True.
+        idempotency: What to do with a call whose arguments equal an earlier call's. "args" reuses the earlier result,
+            and "call" runs every call as a new effect. By default a person is asked about a repeat in the same run or
+            thread.
+        idempotency_key: What identifies the effect, in place of all the arguments: a parameter name, a tuple of names,
+            or `fn(args)`. A call with the key of an earlier one is not run. It needs `idempotency_window`.
+        idempotency_window: How far back to look for an earlier call: "run", "thread" or "cross-run", always within one
+            tenant. Without it, `idempotency="args"` reuses within the run and asks within the thread.
+        retry_safe: Says that the provider ignores a second request with the same `ctx.idempotency_key`, so that a call
+            in doubt may be sent again. True holds for 23 hours from the first attempt. Give a `timedelta` for a
+            provider that remembers keys for another length of time.
+        recover: `fn(args, ctx)`, which asks the provider about an effect in doubt and returns `Done(result)` or
+            `NotDone()`. Any other value, or an exception, leaves the doubt open.
+        settle: How long after an attempt `NotDone` starts to count, since a request may arrive late. The default is 30
+            seconds.
+        transaction: A SQLAlchemy engine or sessionmaker. The tool takes a `Session` or `Connection` parameter, and its
+            writes through that happen exactly once. It cannot be combined with `retry_safe` or `recover`.
+        undo: A tool or a function that takes the effect back. Its parameters are filled by name with this tool's
+            arguments, and one named `result` gets what this tool returned.
+        errors: What a library's exceptions mean, such as `{CardDeclined: PermanentError}`. Each value is
+            `PermanentError`, `NotAppliedError` or `TransientError`. The nearest base class wins.
+        needs_approval: True, or `fn(args, ctx)` that returns True, to pause the run until a person approves the call.
+            If the function raises, a person is asked.
+        retry: A `Retry` that says how often to try after a transient failure. The default is three attempts. An effect
+            in doubt is not tried again merely because of this option.
+        timeout: The limit for each attempt and each hook, or None for no limit. The default is 60 seconds for a read
+            and 600 for a side effect.
+        is_empty: For a read, `fn(result)` that returns True if nothing was found. By default None, "", [] and {} are
+            empty.
+        name: The name that the model sees, in place of the function's. It has 1 to 64 letters, digits, _ or -.
+        description: The description that the model sees, in place of the docstring.
+
+    Raises:
+        InvalidInputError: An option is wrong, two options conflict, or a parameter has a type that JSON cannot express.
+    """
     checked = options_of(options)
 
     def decorate(function: Any) -> Any:
@@ -308,6 +398,7 @@ def tool(function: Any = None, /, **options: Any) -> Any:
 
 
 def options_of(options: Mapping[str, Any]) -> Options:
+    """Check the keywords of `tool`, and return them as `Options`."""
     if not options:
         return _DEFAULTS
     if unknown := options.keys() - ToolKeywords.__annotations__.keys():
@@ -317,6 +408,7 @@ def options_of(options: Mapping[str, Any]) -> Options:
 
 
 def _tool_inside(function: object) -> Tool[..., Any] | None:
+    """Return the tool that is hidden under the function's wrappers and partials, if there is one."""
     while True:
         function = inspect.unwrap(function, stop=lambda layer: isinstance(layer, Tool))  # type: ignore[arg-type]
         if not isinstance(function, functools.partial):
@@ -341,7 +433,10 @@ def _span(value: object) -> timedelta | None:
 
 
 def takes(hook: Any, count: int) -> bool:
-    """A hook of the wrong shape would otherwise be found only after a crash, when it is needed."""
+    """Return True if `hook` can be called with `count` positional arguments.
+
+    Without this check, a hook with the wrong signature would be found only after a crash, when it is needed.
+    """
     try:
         signature_of(hook).bind(*[None] * count)
     except TypeError:
@@ -362,4 +457,4 @@ def _is_meanings(errors: object) -> bool:
 
 
 _DEFAULTS = Options()
-"""Checked once, since plain functions become tools anew with every run."""
+"""The default options. They are checked only once, since plain functions become tools anew with every run."""

@@ -1,4 +1,4 @@
-"""What an exception says about an attempt."""
+"""Classifies the exception of a failed attempt: may a retry succeed, and is it certain that nothing happened?"""
 
 import errno
 import re
@@ -13,8 +13,10 @@ from durable_agent.policy import Failure
 from durable_agent.tools.foreign import lineage
 
 Meanings = Mapping[type[BaseException], type[PermanentError | TransientError]]
+"""The type of a tool's `errors` option."""
 
-# By name, because requests, httpx, aiohttp, botocore and the SDKs share no base class and may not be installed.
+# Exceptions are recognised by name, because requests, httpx, aiohttp, botocore and the SDKs share no base class and may
+# not be installed.
 _NETWORK_WORDS = ("Connect", "Disconnected", "Timeout", "NetworkError", "RemoteProtocolError", "URLError", "gaierror")
 _BROKEN_TRANSFERS = {
     "aiohttp.ClientPayloadError",
@@ -31,19 +33,25 @@ _BROKEN_TRANSFERS = {
 }
 _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _AWS_BUSY = re.compile("Throttl|^(RequestLimitExceeded|ProvisionedThroughputExceeded|TooManyRequests|RequestTimeout)")
-"""Many AWS services send these codes with HTTP 400."""
+"""The AWS error codes that mean "try again later". Many services send them with HTTP 400."""
 _GRPC_PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED")
 _SQL_PASSING = ("08", "40001", "40P01", "53300", "55P03", "57")
-"""SQLSTATEs: a lost connection, a conflict, a deadlock, too many clients, a held lock, and a timeout or shutdown."""
+"""The prefixes of transient SQLSTATEs.
+
+They mean a lost connection, a conflict, a deadlock, too many clients, a held lock, and a timeout or shutdown.
+"""
 _MYSQL_PASSING = (1040, 1205, 1213, 2002, 2003, 2006, 2013)
-"""The same for MySQL, whose drivers give a number as the first argument."""
+"""MySQL's numbers for the same errors. Its drivers give the number as the exception's first argument."""
 _LOGIN_REFUSED = re.compile("authentication failed|no password supplied|does not exist|pg_hba.conf")
 
 
 def classify(error: BaseException, meanings: Meanings) -> Failure:
-    """Read an exception. `meanings` is a tool's `errors` option; the nearest base class wins."""
+    """Return the `Failure` that an exception stands for.
+
+    `meanings` is the tool's `errors` option, in which the exception's nearest base class wins.
+    """
     status = _http_status(error)
-    # The messages of other exceptions carry URLs and credentials.
+    # Only our own exceptions are quoted, because the messages of others carry URLs and credentials.
     message = type(error).__name__ + (f" (HTTP {status})" if status else "")
     if isinstance(error, PermanentError | TransientError):
         with suppress(Exception):
@@ -56,7 +64,8 @@ def classify(error: BaseException, meanings: Meanings) -> Failure:
             harmless = issubclass(meaning, PermanentError | NotAppliedError)
             break
     else:
-        if isinstance(error, BaseExceptionGroup):  # From a task group, some of whose other tasks may have finished.
+        # A group is never harmless, since other tasks of its task group may have finished.
+        if isinstance(error, BaseExceptionGroup):
             transient = all(classify(inner, meanings).category == "transient" for inner in error.exceptions)
         else:
             transient = False
@@ -64,12 +73,13 @@ def classify(error: BaseException, meanings: Meanings) -> Failure:
                 transient = _may_pass(error, status)
         harmless = False
     retry_after = None
-    with suppress(Exception):  # Whatever a foreign exception holds, the attempt must be recorded.
+    with suppress(Exception):  # Whatever a library's exception holds, the attempt must be recorded.
         retry_after = _retry_after(error)
     return Failure("transient" if transient else "permanent", message, harmless, retry_after)
 
 
 def _may_pass(error: BaseException, status: int | None) -> bool:
+    """Return True if a library's exception looks transient, so that a later attempt may succeed."""
     names = lineage(error)
     if status:
         return status in (408, 429) or status >= 500 or bool(_AWS_BUSY.search(_aws(error, "Error").get("Code") or ""))
@@ -97,7 +107,7 @@ def _is_mysql_passing(error: BaseException) -> bool:
 
 
 def _aws(error: BaseException, section: str) -> Mapping[str, Any]:
-    """botocore keeps its response as a dict."""
+    """Return a section of the response dict of a botocore exception, or an empty dict."""
     with suppress(Exception):
         return dict(_attribute(error, "response")[section])
     return {}
@@ -127,7 +137,10 @@ def _retry_after(error: BaseException) -> float | None:
 
 
 def _attribute(source: object, name: str) -> Any:
-    """A foreign exception's property may itself raise, and the attempt must still be recorded."""
+    """Return an attribute, or None.
+
+    A property of a library's exception may itself raise, and the attempt must still be recorded.
+    """
     try:
         return getattr(source, name)
     except Exception:

@@ -1,6 +1,6 @@
-"""The data in objects of other libraries: tables, arrays, database records and HTTP responses.
+"""Reads the data out of objects of other libraries: tables, arrays, database records and HTTP responses.
 
-Classes are recognised by name, since none of these libraries may be installed. Only their public attributes are read.
+Classes are recognised by name, since these libraries may not be installed. Only their public attributes are read.
 """
 
 import functools
@@ -15,24 +15,24 @@ from durable_agent.credentials import is_secret_column
 from durable_agent.text import from_json
 
 HIDDEN = "**********"
-"""What pydantic writes for a secret."""
+"""The text that replaces a secret. It is the one that pydantic writes."""
 
 
 class Fields(NamedTuple):
-    """Names with their values. Unlike a dict it can hold a name twice, as the row of a join does."""
+    """Pairs of a name and a value. Unlike a dict it can hold a name twice, as the row of a join does."""
 
     pairs: Iterable[tuple[Any, Any]]
 
 
 class Missing(NamedTuple):
-    """Stands for data that cannot be had. Both parts are for the model and the log."""
+    """A placeholder for data that cannot be recorded. The model reads `what`, and the log also gets `remedy`."""
 
     what: str
     remedy: str
 
 
 def lineage(value: Any) -> frozenset[str]:
-    """The value's class and its bases, each as its top package and its name: "pandas.DataFrame"."""
+    """Return the names of the value's class and its bases, each with its top package, as in "pandas.DataFrame"."""
     return lineage_of(cast(Any, type(value)))
 
 
@@ -42,20 +42,23 @@ def lineage_of(kind: type) -> frozenset[str]:
 
 
 def is_query(value: Any) -> bool:
-    """Whether iterating over it fetches rows."""
+    """Return True if iterating over the value fetches rows from a database."""
     is_cursor = hasattr(type(value), "__next__") and hasattr(value, "fetchall")
     return is_cursor or not lineage(value).isdisjoint(("django.QuerySet", "django.RawQuerySet", "sqlalchemy.Query"))
 
 
 def fetched(value: Any) -> Any:
-    """Do the I/O that reading the value needs. A failure is no failure of the tool, and shows when it is read."""
+    """Do the I/O that reading the value needs, such as downloading a response's body, and return the value to record.
+
+    An error here is not a failure of the tool, so it is suppressed. The gap shows when the value is read.
+    """
     names = lineage(value)
     with suppress(Exception):
         if "http.HTTPResponse" in names:
             with value:
                 return _response(value.status, value.read)
         if "requests.Response" in names or "urllib3.BaseHTTPResponse" in names:
-            read(value)  # They keep the body once it has been read.
+            read(value)  # These responses keep the body once it has been read.
         elif not names.isdisjoint(_HTTPX):
             value.read()
         elif state := orm_state(value):
@@ -67,7 +70,7 @@ def fetched(value: Any) -> Any:
 
 
 def read(value: Any) -> Any:
-    """The value in simpler terms, or the value itself if it is of no kind that is known here."""
+    """Return the value in simpler types, or the value itself if its class is not known here."""
     names = lineage(value)
     for name, reader in _READERS.items():
         if name in names:
@@ -80,7 +83,7 @@ def read(value: Any) -> Any:
 
 
 def exported(value: Any) -> Any:
-    """What the object's own method for the purpose gives, or the value itself if it has none."""
+    """Return what the object's `to_dict`, `tolist` or similar method gives, or the object itself if it has none."""
     for method in ("to_pylist", "to_dicts", "tolist", "to_list", "to_dict", "as_dict", "_asdict"):
         if callable(getattr(type(value), method, None)):
             data = getattr(value, method)()
@@ -89,7 +92,7 @@ def exported(value: Any) -> Any:
 
 
 def orm_state(value: Any) -> Any:
-    """SQLAlchemy's record of a mapped object, or None for any other value."""
+    """Return SQLAlchemy's `InstanceState` of a mapped object, or None for any other value."""
     if "sqlalchemy.orm" not in sys.modules or isinstance(value, type):
         return None
     state = sys.modules["sqlalchemy"].inspect(value, raiseerr=False)
@@ -97,7 +100,10 @@ def orm_state(value: Any) -> Any:
 
 
 def orm_fields(state: Any, with_relationships: bool) -> list[tuple[str, Any]]:
-    """The columns, and the relationships that are loaded. Following the others could fetch a whole database."""
+    """Return a mapped object's columns and, if asked, its loaded relationships.
+
+    Following the other relationships could fetch a whole database.
+    """
     mapper, loaded = state.mapper, dict(state.dict)
     for column, part in zip(mapper.primary_key, state.identity or (), strict=False):
         loaded.setdefault(mapper.get_property_by_column(column).key, part)
@@ -115,14 +121,17 @@ def orm_fields(state: Any, with_relationships: bool) -> list[tuple[str, Any]]:
 
 
 def without_secrets(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """Whoever returns a whole record has not picked its fields, and may not have thought of its password."""
+    """Mask the columns that look like credentials.
+
+    Whoever returns a whole record has not picked its fields, and may not have thought of its password.
+    """
     return [(name, HIDDEN if is_secret_column(str(name), part) else part) for name, part in pairs]
 
 
 def _django_model(record: Any) -> Fields:
     deferred = record.get_deferred_fields()
     names = [field.attname for field in record._meta.concrete_fields if field.attname not in deferred]
-    # What a query has annotated is an attribute like the columns.
+    # The annotations of a query are plain attributes, like the columns.
     names += [name for name in vars(record) if not name.startswith("_") and name not in names]
     return Fields(without_secrets((name, getattr(record, name)) for name in names))
 
@@ -140,7 +149,7 @@ def _series(series: Any) -> Any:
 
 
 def _is_numbered(index: Any) -> bool:
-    """Whether the index says no more than the order of the rows does."""
+    """Return True if a pandas index only numbers the rows from 0."""
     return bool(index.names == [None] and index.tolist() == list(range(len(index))))
 
 
@@ -148,12 +157,12 @@ def _numpy(array: Any) -> Any:
     if array.dtype.names:
         rows = [Fields((name, row[name]) for name in array.dtype.names) for row in array.reshape(-1)]
         return rows if array.ndim else rows[0]
-    # As a list, a time in nanoseconds would be a bare number.
+    # Times become text, because `tolist` would turn one in nanoseconds into a bare number.
     return (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
 
 
 def _response(status: int, read_body: Callable[[], Any]) -> dict[str, Any]:
-    """The URL and the headers are left out, since they carry credentials."""
+    """Return a response's status and body. The URL and the headers are left out, since they carry credentials."""
     body: Any = _UNREAD
     with suppress(Exception):
         body = read_body() or ""
@@ -164,7 +173,7 @@ def _response(status: int, read_body: Callable[[], Any]) -> dict[str, Any]:
 
 
 def _text_response(response: Any) -> dict[str, Any]:
-    """Text is decoded by the charset that the server named. Anything else may be binary."""
+    """Read a response, decoding it by the charset that the server named. A body without one may be binary."""
     is_text = "charset" in response.headers.get("content-type", "").lower()
     return _response(response.status_code, lambda: response.text if is_text else response.content)
 
@@ -181,7 +190,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "numpy.ndarray": _numpy,
     "numpy.generic": _numpy,
     "sqlalchemy.Row": lambda row: Fields(zip(row._fields, row, strict=True)),
-    "sqlalchemy.URL": str,  # It is a tuple, of which the password is an item.
+    "sqlalchemy.URL": str,  # A URL is a tuple that includes the password, which `str` masks.
     "django.Model": _django_model,
     "requests.Response": _text_response,
     **dict.fromkeys(_HTTPX, _text_response),

@@ -1,4 +1,7 @@
-"""Values that a program gives and takes: its arguments as JSON, and a recorded result as the declared type."""
+"""Converts the values that a program, and not a model, exchanges with a tool, as in `run_tool` or a workflow's step.
+
+Arguments go from Python values to JSON, and a recorded result goes from JSON back to its declared type.
+"""
 
 import functools
 import json
@@ -26,6 +29,7 @@ from durable_agent.transcript import shown
 
 
 def as_json(value: Any, what: str) -> str:
+    """Return the value as JSON text. If it has no JSON form, raise an `InvalidInputError` that calls it `what`."""
     try:
         return _json(value).decode()
     except ValueError as error:
@@ -33,7 +37,7 @@ def as_json(value: Any, what: str) -> str:
 
 
 def as_sent(args: Mapping[str, Any]) -> str:
-    """The JSON of arguments whose tool is not at hand."""
+    """Return arguments as JSON text without validating them, for a caller that does not have the tool."""
     require(isinstance(args, Mapping), "args", "a dict of all the call's arguments", args)
     text, problem = read_arguments(as_json(dict(args), "args"))
     if problem:
@@ -43,7 +47,10 @@ def as_sent(args: Mapping[str, Any]) -> str:
 
 
 def arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Their JSON, from which every attempt gets its values, and those values."""
+    """Return the arguments as JSON text, and the values that the tool's validation makes of that text.
+
+    Every attempt gets its values from the text. Raise `InvalidInputError` if they do not fit the tool.
+    """
     require(isinstance(args, Mapping), "args", "a dict of the tool's arguments", args)
     text, problem = read_arguments(as_json(dict(args), "args"))
     text = plain_spelling(tool.parameters, text)
@@ -58,7 +65,7 @@ def arguments(tool: Tool[..., Any], args: Mapping[str, Any]) -> tuple[str, dict[
 
 
 class ResultType:
-    """Reads a recorded result into a type, so that the first execution and every replay get the same value."""
+    """A type that recorded results are read into, so that the first execution and every replay get the same value."""
 
     def __init__(self, kind: Any, name: str) -> None:
         try:
@@ -70,23 +77,29 @@ class ResultType:
             ) from None
         self._is_text = kind is str
         self.unrecorded = next(_unrecorded(kind, "its value", set()), None)
-        """A part of the type that no result has in the journal, if there is one."""
+        """The name of a part of the type that is never journaled, such as a secret or a hidden field, or None."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str) -> "ResultType":
-        """A tool that may return a wait ends with whatever is delivered, so its type says nothing."""
+        """Return the result type that a function declares.
+
+        If the function may return a wait, the type is `Any`, since the call then ends with whatever is delivered.
+        """
         kind = return_annotation(function, name)
         options = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
         return cls(Any if any(wait in options for wait in WAITS) else kind, name)
 
     def read(self, result: Result | None) -> Any:
-        """None if there is no result, as when a person confirmed an effect without giving one."""
+        """Return the result as a value of this type.
+
+        Return None if there is no result, as when a person confirmed an effect without giving one.
+        """
         if result is None:
             return None
         if self._is_text and result.format == "text":
             return result.text
         text = result.text if result.format == "json" else json.dumps(result.text)
-        # A result has its fields' own names, and one that a person gives may have their aliases.
+        # A recorded result uses the names of its fields, but one that a person gives may use their aliases.
         validate = functools.partial(self._adapter.validate_json, by_name=True, by_alias=True)
         value = validate(text)
         if decimals.may_be_rounded(text):
@@ -125,12 +138,16 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _check_survives(path: str, given: Any, got: Any, typed: bool) -> None:
-    """A loose value is converted to the parameter's type, but one inside a model must come back as it was."""
+    """Raise `InvalidInputError` if an argument is a secret, or is changed by its trip through JSON.
+
+    `given` is what the caller passed, and `got` is what the tool would get. A plain value may be converted to the
+    parameter's type. A value inside a model or dataclass, where `typed` is True, must come back as it was.
+    """
     if type(given) in SCALARS and not typed:
         return
     if hasattr(given, "get_secret_value"):
         raise InvalidInputError(f"{path} is a secret, and arguments are journaled as plain text. Pass it as deps.")
-    if isinstance(given, Set):  # Its items have no places to compare, but may be secrets.
+    if isinstance(given, Set):  # A set's items have no positions to compare by, but may be secrets.
         given, got = list(given), None
     if (parts := parts_of(given)) is not None:
         typed = typed or (not isinstance(given, Mapping | list | tuple) and isinstance(got, type(given)))

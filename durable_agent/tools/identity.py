@@ -1,4 +1,8 @@
-"""From a call's arguments to its `Identity`, by which it is compared with earlier calls."""
+"""Computes a call's `Identity` from its arguments. `repeats.py` compares identities to find duplicates.
+
+`forms.py` defines the terms. A *form* is a canonical text of some values, a *scope* names the calls that are compared
+with each other, a *key* names an effect, and a *mark* is a hash under which the journal finds similar effects.
+"""
 
 from collections.abc import Mapping, Set
 from functools import lru_cache, partial
@@ -17,7 +21,7 @@ _NARROWER: dict[Window | None, tuple[Window, ...]] = {"cross-run": ("run", "thre
 
 
 class Arguments(NamedTuple):
-    """One call's arguments: as JSON, as the tool would receive them, and as plain data."""
+    """One call's arguments in three shapes: as they were sent, as the tool would receive them, and as plain data."""
 
     sent: dict[str, Any]
     received: Any
@@ -25,16 +29,16 @@ class Arguments(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a call is made."""
+    """The tenant, thread and run in which a call is made. They decide which calls it is compared with."""
 
     tenant: str | None
     thread_id: str | None
     root_run_id: str
-    """Whose "run" window the run shares."""
+    """The id of the run whose "run" window this run shares."""
     has_format_1: bool
-    """The journal holds effects that format 1 recorded."""
+    """True if the journal holds effects that were recorded in its first format. See `released_keys.py`."""
     step: str | None = None
-    """The names that lead to a workflow's step, if it is to be compared only with steps that have the same ones."""
+    """The path of names to a workflow's step, if the call is to be compared only with steps that have the same path."""
 
     def scope(self, window: Window, tool: str) -> str:
         within = self.root_run_id if window == "run" else self.thread_id if window == "thread" else None
@@ -44,7 +48,7 @@ class Place(NamedTuple):
 
 
 def read(parameters: Parameters, text: str, values: dict[str, Any]) -> Arguments:
-    """`values` are what `parameters` has validated `text` to."""
+    """Return a call's `Arguments`, given their JSON `text` and the `values` that `parameters` has validated it to."""
     sent = arguments_of(text)
     again = received = parameters.received(values)
     if not reading.is_plain(received, sent, parameters.defaults):
@@ -53,14 +57,14 @@ def read(parameters: Parameters, text: str, values: dict[str, Any]) -> Arguments
 
 
 def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_key: Any = ABSENT) -> Identity:
-    """`returned_key` is what the tool's key function has made of the arguments, if it has one."""
+    """Return the identity of a call. `returned_key` is the result of the tool's key function, if it has one."""
     sent, received, whole = arguments
     window = window_of(tool, place.thread_id)
     scope = place.scope(window, tool.name)
     loose = forms.loose(sent)
     mark = forms.mark(scope, loose)
     whole_marks = [mark]
-    # A deploy may have widened the window, as one that gives the tool a cross-run key does.
+    # A deploy may have widened the window, say by adding a cross-run key, so the narrower ones are searched too.
     for narrower in _NARROWER.get(tool.options.idempotency_window, ()):
         whole_marks.append(forms.mark(place.scope(narrower, tool.name), loose))
     key_digest, values_form = None, forms.exact(whole.data)
@@ -73,7 +77,7 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
         name = forms.exact(sent)
         marks = [mark] if name == values_form and not whole.at_default else repeats.values_marks(scope, whole)
         released = partial(released_keys.of_arguments, received, sent, tool.parameters.defaults)
-    # Format 1 gave "args" the run as its window, also in a thread.
+    # In format 1, the window of `idempotency="args"` was the run, even in a thread.
     scopes = [scope, place.scope("run", tool.name)] if tool.rules.on_repeat == "reuse-in-run" else [scope]
     key = forms.key(scope, name)
     return Identity(
@@ -90,25 +94,26 @@ def identify(tool: Tool[..., Any], place: Place, arguments: Arguments, returned_
 
 
 def window_of(tool: Tool[..., Any], thread_id: str | None) -> Window:
+    """Return the window in which the tool's calls are compared: its own, or else the default for its options."""
     asks = tool.rules.on_repeat in ("ask", "reuse-in-run")
     return tool.options.idempotency_window or ("thread" if asks and thread_id else "run")
 
 
 def function_of(tool: Tool[..., Any]) -> str:
-    """The tool's function, as `Traits` names it."""
+    """Return the digest by which `Traits.function` names the tool's function."""
     return _function(tool.qualname)
 
 
 def traits_of(
     tool: Tool[..., Any], whole: Reading, values_form: str, key_digest: str | None = None, sent: str | None = None
 ) -> Traits:
-    """`values_form` is the exact form of the reading's data."""
+    """Return what the journal keeps of a call's values. `values_form` must be `forms.exact(whole.data)`."""
     function, values = _function(tool.qualname), forms.digest(values_form)
     return Traits(function, list(whole.data), values, list(whole.unset), key_digest, sent)
 
 
 def meaning(tool: str, arguments: Arguments) -> str:
-    """A digest that is equal for two spellings of a call, whatever was generated for each."""
+    """Return a digest that is equal for two spellings of one call, whatever values were generated for each."""
     sent, _, whole = arguments
     steady = {name: sent.get(name) if name in whole.generated else part for name, part in whole.data.items()}
     aliased = {name: part for name, part in sent.items() if name not in whole.data}
@@ -116,7 +121,7 @@ def meaning(tool: str, arguments: Arguments) -> str:
 
 
 def is_blank(key: Any) -> bool:
-    """A key with a blank part would be shared by unrelated calls."""
+    """Return True if a key, or any part of it, is None or empty. Unrelated calls would share such a key."""
     if isinstance(key, Mapping):
         key = list(key.values())
     if isinstance(key, list | tuple | Set):
@@ -130,7 +135,10 @@ def _function(qualname: str) -> str:
 
 
 def _key_parts(tool: Tool[..., Any], arguments: Arguments, returned: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """Each part as a value, as JSON and as plain data. One name, a tuple of it, and a function of it are one key."""
+    """Return the parts of a call's key three times: as values, as they were sent, and as plain data.
+
+    A parameter's name, a tuple of that name, and a function that returns that parameter all give the same key.
+    """
     if returned is not ABSENT:
         values = list(returned) if isinstance(returned, tuple) else [returned]
         data = list(map(reading.plain, values))
@@ -143,5 +151,5 @@ def _key_parts(tool: Tool[..., Any], arguments: Arguments, returned: Any) -> tup
 
 
 def _key_mark(scope: str, parts: list[Any]) -> int:
-    """The order of a key's parts counts: a transfer from A to B is not one from B to A."""
+    """Return the mark of a key. The order of its parts counts: a transfer from A to B is not one from B to A."""
     return forms.mark(scope, "key" + forms.loose({str(n): part for n, part in enumerate(parts)}))

@@ -1,4 +1,4 @@
-"""A JSON schema as the validator of a tool's arguments, for tools that have no signature."""
+"""Validates a tool's arguments against a JSON schema, for tools that have no signature."""
 
 import copy
 import functools
@@ -31,19 +31,24 @@ _COMBINERS = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if"}
 
 
 class _Values(dict[str, Any]):
-    """Hooks see defaults filled in. The function gets `sent`, since a schema's default need not be a valid value."""
+    """Validated arguments with their defaults filled in, as hooks see them.
+
+    The tool's function gets `sent` instead, since a schema's default need not be a valid value.
+    """
 
     sent: dict[str, Any]
 
 
 class SchemaParameters:
+    """The implementation of `Parameters` for a tool that is described by a JSON schema."""
+
     takes_context = True
     has_validators = False
 
     def __init__(self, schema: Mapping[str, Any], name: str, key_names: tuple[str, ...]) -> None:
         self.handles: dict[str, str] = {}
         try:
-            # Providers refuse a schema that lacks either keyword.
+            # Model providers refuse a schema that lacks either keyword.
             whole: Schema = {"type": "object", "properties": {}} | json.loads(to_json(dict(schema)))
             dialect = _dialect_of(whole)
             specification = specification_with(dialect.META_SCHEMA["$schema"])
@@ -99,7 +104,7 @@ class SchemaParameters:
         return functools.partial(function, values.sent, context())
 
     def _parts(self, schema: Any, value: Any) -> Iterator[Schema]:
-        """The schema, and those that it applies to this value through references and unions."""
+        """Yield the schema, and each schema that it applies to this value through references and unions."""
         if not isinstance(schema, dict):
             return
         yield schema
@@ -111,7 +116,10 @@ class SchemaParameters:
             yield from self._parts(member, value)
 
     def _with_defaults(self, value: Any, schemas: list[Any]) -> Any:
-        """The value as the schema says that the tool will read it. A null that was sent differs from one left out."""
+        """Return the value with the schemas' defaults filled in at every depth, as the tool is expected to read it.
+
+        A null that was sent stays different from a field that was left out.
+        """
         if not isinstance(value, dict | list):
             return value
         parts = [part for schema in schemas for part in self._parts(schema, value)]
@@ -127,7 +135,10 @@ class SchemaParameters:
 
 
 def _defaults(parts: list[Schema], tags: bool = True) -> dict[str, Any]:
-    """A tag is a property with one possible value. It says which member of a union this is."""
+    """Return the defaults of the schemas' properties, without those of tags if `tags` is False.
+
+    A tag is a property with one possible value, which says which member of a union an object is.
+    """
     return {
         name: field["default"]
         for part in parts
@@ -138,12 +149,15 @@ def _defaults(parts: list[Schema], tags: bool = True) -> dict[str, Any]:
 
 
 def _dialect_of(schema: Schema) -> Any:
-    """Many schemas that name no draft are of draft 7, where a tuple and an `$id` are written differently."""
+    """Return the validator class for the schema's draft, or raise `SchemaError` if the schema is not valid.
+
+    Many schemas that name no draft are of draft 7, where a tuple and an `$id` are written differently.
+    """
     dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
     try:
         dialect.check_schema(schema, format_checker=None)
     except SchemaError:
-        # That draft would ignore these keywords, and so let through what the schema forbids.
+        # Draft 7 would ignore these keywords, and so let through what the schema forbids.
         if "$schema" in schema or re.search('"(prefixItems|unevaluated|dependent[RS]|[a-z]+Contains)', to_json(schema)):
             raise
         dialect = Draft7Validator
@@ -158,13 +172,13 @@ def _exact_float(text: str) -> float:
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Violation]:
-    """The library divides floats, by which 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` exactly. jsonschema divides floats, and so finds that 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield Violation(f"{value} is not a multiple of {step}")
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Violation]:
-    """Patterns are ECMAScript's. One that Python cannot read is left for the tool to enforce."""
+    """Check `pattern`, which is in ECMAScript's syntax. One that Python cannot read is left for the tool to enforce."""
     with suppress(re.error):
         if isinstance(value, str) and not re.search(pattern, value):
             yield Violation(f"{value!r} does not match {pattern!r}")

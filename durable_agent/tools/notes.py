@@ -1,4 +1,4 @@
-"""Descriptions that are written into annotations, as in `Annotated[int, "In cents"]`, which pydantic ignores."""
+"""Copies descriptions that pydantic ignores, such as the one in `Annotated[int, "In cents"]`, into a schema."""
 
 import typing
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from durable_agent.tools.secrecy import MarkingSecrets
 
 
 class SchemaWithNotes(MarkingSecrets):
-    """Adds them to the descriptions of the parameters, and of the fields of any record among them."""
+    """A schema generator that adds those notes to the descriptions of parameters and of their nested fields."""
 
     def typed_dict_schema(self, schema: core_schema.TypedDictSchema) -> JsonSchemaValue:
         return _with_notes(super().typed_dict_schema(schema), schema.get("cls"), schema["fields"])
@@ -26,7 +26,7 @@ class SchemaWithNotes(MarkingSecrets):
 
 
 def _fields_in(schema: Any) -> dict[str, Any]:
-    """A record's own validators wrap the schema that has its fields."""
+    """Return the fields of a model's or dataclass's core schema, looking through the validators that wrap them."""
     while "schema" in schema:
         schema = schema["schema"]
     fields = schema.get("fields", {})
@@ -46,7 +46,7 @@ def _with_notes(made: JsonSchemaValue, record: Any, fields: dict[str, Any]) -> J
 
 
 def _notes(annotation: Any, aliases: tuple[Any, ...]) -> Iterator[str]:
-    """Also those further in, as in `list[Annotated[int, "In cents"]] | None`."""
+    """Yield the notes in an annotation at any depth, as in `list[Annotated[int, "In cents"]] | None`."""
     inner = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated:
         inner = inner[:1]

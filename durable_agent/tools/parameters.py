@@ -1,4 +1,4 @@
-"""A function's signature and docstring as a schema for the model and a validator for its arguments."""
+"""Turns a function's signature and docstring into a schema for the model and a validator for its arguments."""
 
 import functools
 import inspect
@@ -36,30 +36,30 @@ class Parameters(Protocol):
     description: str
     names: tuple[str, ...]
     schema: dict[str, Any]
-    """In the form that providers take."""
+    """The JSON schema of the arguments, in the form that model providers accept."""
     defaults: dict[str, Any]
-    """Of the parameters whose default is a constant."""
+    """The default of each parameter whose default is a constant."""
     takes_context: bool
-    """The user's function gets a `ToolContext`."""
+    """True if the user's function gets a `ToolContext`."""
     handles: dict[str, str]
     """The parameters that take a database session or connection, each with the name of its class."""
     has_validators: bool
-    """`validate` converts values, and so may accept more than the schema does."""
+    """True if `validate` converts values, and so may accept more than the schema does."""
 
     def validate(self, arguments: str) -> dict[str, Any]:
-        """Fresh values from JSON text, or a `ValidationError`."""
+        """Return fresh values for the JSON text, or raise `ValidationError`."""
 
     def received(self, values: dict[str, Any]) -> Any:
-        """What the function gets, as a mapping or a record, when `validate` has returned these values."""
+        """Return what the function gets, as a mapping or a record, when `validate` has returned these values."""
 
     def type_of(self, name: str) -> Any:
-        """The annotation of a parameter."""
+        """Return the annotation of a parameter."""
 
     def completed(self, values: dict[str, Any]) -> dict[str, Any]:
-        """As `validate`, for values that are validated already. The parameters that they lack get their defaults."""
+        """Return values that are validated already, with defaults added for the parameters that they lack."""
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any], context: MakeContext) -> Callable[[], Any]:
-        """The call of the function with what `validate` returned."""
+        """Return a callable that calls the function with the values that `validate` returned."""
 
 
 _known: weakref.WeakKeyDictionary[Any, dict[bool, Parameters]] = weakref.WeakKeyDictionary()
@@ -81,7 +81,10 @@ class _Field(NamedTuple):
 
 
 class _Signature:
-    """Holds no reference to the function, so that the cache of these lets functions go."""
+    """The implementation of `Parameters` for a Python function.
+
+    It holds no reference to the function, so that the weak cache `_known` lets the function go.
+    """
 
     has_validators = True
 
@@ -134,7 +137,10 @@ class _Signature:
 
 
 def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
-    """Building a schema costs more than a step, and plain functions in `tools` arrive anew with every run."""
+    """Return the parameters of a function, from a cache where possible.
+
+    Building a schema costs more than a step of a run, and plain functions become tools anew with every run.
+    """
     bound = inspect.ismethod(function)
     underlying = getattr(function, "__func__", function)
     if not inspect.isfunction(underlying):
@@ -146,13 +152,13 @@ def parameters_of(function: Callable[..., Any], name: str) -> Parameters:
 
 
 def complaint(error: ValidationError) -> str:
-    """What is wrong with some JSON, in words for the model."""
+    """Return a short description of a validation error, in words for the model."""
     problems = error.errors(include_url=False, include_input=False)[:10]
     return shorten("; ".join(f"{'.'.join(map(str, p['loc'])) or 'value'}: {p['msg']}" for p in problems), 2000)
 
 
 def return_annotation(function: Callable[..., Any], name: str) -> Any:
-    """What awaiting the function gives, or `Any` if it does not say."""
+    """Return the type of the function's result once it has been awaited, or `Any` if it declares none."""
     function = _as_called(function)
     target = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
     returned = _Parameter("result", _Parameter.KEYWORD_ONLY, annotation=signature_of(function).return_annotation)
@@ -160,7 +166,7 @@ def return_annotation(function: Callable[..., Any], name: str) -> Any:
     origin = typing.get_origin(annotation)
     if isinstance(origin, type) and issubclass(origin, Awaitable):
         return typing.get_args(annotation)[-1]
-    if isinstance(origin, type) and issubclass(origin, Iterator | AsyncIterator):  # Its items are read into a list.
+    if isinstance(origin, type) and issubclass(origin, Iterator | AsyncIterator):  # An iterator is recorded as a list.
         return types.GenericAlias(list, typing.get_args(annotation)[0])
     return annotation
 
@@ -173,13 +179,16 @@ def is_unbound_method(function: Callable[..., Any]) -> bool:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Unlike `inspect.signature`, it leaves out the parameters that a wrapper fills in."""
+    """Return the function's signature. Unlike `inspect.signature`, leave out the parameters that a wrapper fills in."""
     function = _as_called(function)
     return inspect.signature(function, follow_wrapped=not _fills_in(function))
 
 
 def _as_called(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The layer whose parameters a caller must give. `update_wrapper` makes a layer claim those of the one inside."""
+    """Return the layer of a wrapped function whose parameters a caller must give.
+
+    `inspect` alone can get this wrong, because `update_wrapper` makes a layer claim the parameters of the one inside.
+    """
     layer = inspect.unwrap(
         function, stop=lambda at: isinstance(at, functools.partial) or hasattr(at, "__signature__") or _fills_in(at)
     )
@@ -193,7 +202,7 @@ def _as_called(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _fills_in(wrapper: Callable[..., Any]) -> bool:
-    """Whether it names its own parameters, and lacks one of those of the function that it wraps."""
+    """Return True if a wrapper names its own parameters, and lacks one of those of the function that it wraps."""
     if not (inspect.isfunction(wrapper) and hasattr(wrapper, "__wrapped__")):
         return False
     own = inspect.signature(wrapper, follow_wrapped=False).parameters
@@ -202,7 +211,7 @@ def _fills_in(wrapper: Callable[..., Any]) -> bool:
 
 
 def _open_parameters(function: Callable[..., Any], name: str) -> list[_Parameter]:
-    """The parameters that are not filled in already."""
+    """Return the parameters that neither a partial, a wrapper nor `self` fills in."""
     # What a partial fixes, such as an API key, is not the model's to see or to change.
     fixed = function.keywords if isinstance(function, functools.partial) else {}
     parameters = [p for p in signature_of(function).parameters.values() if p.name not in fixed]
@@ -237,7 +246,10 @@ def _is_context(annotation: Any) -> bool:
 
 
 def _compiled(fields: tuple[_Field, ...], name: str) -> _Compiled:
-    """A closure or a partial is a new function for every run, but its fields are the same."""
+    """Return the validator, the schema and the constant defaults for these fields.
+
+    They are cached by the fields, which stay the same although a closure or a partial is a new function in every run.
+    """
     try:
         hash(fields)
         is_plain = all(field.default is _Parameter.empty or type(field.default) in _PLAIN for field in fields)
@@ -248,7 +260,11 @@ def _compiled(fields: tuple[_Field, ...], name: str) -> _Compiled:
 
 @functools.lru_cache(maxsize=1024)
 def _remembered(fields: tuple[_Field, ...], name: str, spelling: str) -> _Compiled:
-    """`spelling` tells apart what is equal but validates differently: 1 and True, or a union in another order."""
+    """Compile the fields.
+
+    `spelling` is only a part of the cache key. It tells apart fields that compare equal but validate differently, such
+    as the defaults 1 and True, or a union in another order.
+    """
     return _compile({field.name: field.for_pydantic() for field in fields}, name)
 
 
@@ -290,6 +306,7 @@ def _constant_default(annotation: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """Return the description in a docstring, and the description of each parameter that it lists."""
     if "\n" not in text:
         return text, {}
     import docstring_parser

@@ -1,6 +1,7 @@
-"""Any value as data that JSON can hold. What cannot be had is replaced by a statement, and never left out silently.
+"""Converts any value to data that JSON can hold.
 
-The exception is what its author has marked as not to be shown: a field with `repr=False`, and a secret.
+A part that cannot be converted is replaced by a note that says so. Only what its author has marked as not to be shown
+is withheld without a note: a field with `repr=False`, and a secret.
 """
 
 import dataclasses
@@ -23,26 +24,28 @@ from durable_agent.tools import foreign, unusable
 from durable_agent.tools.foreign import HIDDEN, Fields, Missing
 
 FINISHED = frozenset((str, int, float, bool, type(None)))
+"""The types that need no conversion."""
 StandIn = Callable[[object], str | Missing | None]
-"""Sees each object in a value, and may give a text to take its place."""
+"""A function that sees each object in a value, and returns a text to record in its place, or None to leave it."""
 
 _MAX_DEPTH = 200
-"""pydantic writes no more than 255 levels."""
+"""The deepest nesting that is converted. pydantic writes no more than 255 levels."""
 _SCALARS = (str, int, float, Decimal, date, time, timedelta, UUID)
 _CYCLE = Missing("a value that contains itself", "Return it without the cycle.")
 
 
 class Converter:
-    """For one value. Afterwards `missing` has what could not be had of it."""
+    """The converter for one value. After `data` has run, `missing` lists the parts that could not be converted."""
 
     def __init__(self, stand_in: StandIn) -> None:
         self.missing: dict[Missing, None] = {}
         self._stand_in = stand_in
         self._above: set[int] = set()
         self._seen: dict[int, Any] = {}
-        """The values are kept, so that no other gets the id of one."""
+        """The values met so far, by id. Holding each one keeps another object from getting its id."""
 
     def data(self, value: Any) -> Any:
+        """Return the value as plain data. An exception from reading a part of it becomes a note."""
         if type(value) in FINISHED:
             return value
         key = id(value)
@@ -126,7 +129,10 @@ class Converter:
         return str(data) if data is None or isinstance(data, str) else to_json(data).decode()
 
     def _excluded(self, value: Any) -> Any:
-        """The hidden fields at any depth, as pydantic's `exclude`. It raises where that cannot do the job."""
+        """Return the hidden fields at any depth, in the form of pydantic's `exclude` argument.
+
+        Raise `ValueError` if that argument cannot express what has to be left out.
+        """
         if type(value) in FINISHED:
             return None
         hidden = hidden_fields(value)
@@ -148,6 +154,7 @@ class Converter:
 
 
 def unreadable(value: Any, error: Exception) -> Missing:
+    """Return the placeholder for a value that raised `error` when it was read."""
     return Missing(
         f"an object of type {type(value).__name__}, whose reading raised {type(error).__name__}", unusable.REMEDY
     )
@@ -158,7 +165,7 @@ def hidden_fields(record: Any) -> set[str]:
 
 
 def shown_fields(record: Any) -> dict[str, Any] | None:
-    """Of a dataclass, a pydantic model or an attrs class. None for any other value."""
+    """Return the visible fields of a dataclass, a pydantic model or an attrs object, or None for any other value."""
     if (declared := declared_fields(type(record))) is None:
         return None
     # With attrs, a field's `repr` may be a function that masks its value.
@@ -171,9 +178,9 @@ def shown_fields(record: Any) -> dict[str, Any] | None:
 
 
 def declared_fields(kind: Any) -> dict[str, Any] | None:
-    """Each field's name, and whether it is shown."""
+    """Return whether each field of a dataclass, pydantic model or attrs class is shown, or None for any other class."""
     if "pydantic.BaseModel" in foreign.lineage_of(kind):
-        if not hasattr(kind, "model_fields"):  # A model of pydantic.v1.
+        if not hasattr(kind, "model_fields"):  # This is a model of pydantic.v1.
             infos = {name: field.field_info for name, field in kind.__fields__.items()}
         else:
             infos = kind.model_fields | kind.model_computed_fields
@@ -193,16 +200,19 @@ def declared_fields(kind: Any) -> dict[str, Any] | None:
 def _bytes_as_text(data: bytes) -> str | Missing:
     with suppress(UnicodeDecodeError):
         return data.decode()
-    if len(data) <= 256:  # Such as a hash or an id.
+    if len(data) <= 256:  # Short binary data is probably a hash or an id.
         return repr(data)
     return Missing(f"{len(data):,} bytes of binary data", "Return an Attachment, or text.")
 
 
 def _as_text(value: Any) -> str | Missing:
-    """An object's attributes may be credentials, so they stay unread. Its text counts only if that is its value."""
+    """Return an unknown object's text if that text is its value, and otherwise a placeholder.
+
+    The object's attributes are not read, because they may be credentials.
+    """
     kind: Any = type(value)
     text, shown = str(value), repr(value)
-    if "*****" in shown:  # A secret of another library, whose `str` gives it away.
+    if "*****" in shown:  # This is another library's secret, whose `str` would give it away.
         return shown
     # By convention, a repr in angle brackets describes an object without giving its value.
     is_description = (text if kind.__repr__ is object.__repr__ else shown).startswith("<")

@@ -1,4 +1,8 @@
-"""Validated arguments as plain data, with what was filled in. It looks at values, never at a type's schema."""
+"""Turns validated arguments into a `Reading`: plain data that can be compared, and a record of what was filled in.
+
+It looks only at values, never at a type's schema. To tell a constant default from a generated one, such as a fresh
+UUID, it compares two validations of the same JSON.
+"""
 
 import dataclasses
 import re
@@ -18,6 +22,7 @@ from durable_agent.credentials import is_secret, may_be_ordinary
 from durable_agent.repeats import Reading
 
 ABSENT: Any = PydanticUndefined
+"""The marker for a value that was not given, as opposed to None."""
 SCALARS = frozenset((str, int, float, Decimal, bool, type(None)))
 
 
@@ -28,7 +33,7 @@ class Sparse(dict[str, Any]):
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """The fields or items of a value, or None if it has none."""
+    """Return the fields or items of a value, by name or position, or None if it is not a container."""
     if type(value) is dict:
         return value
     if isinstance(value, BaseModel):
@@ -41,12 +46,18 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def is_root_model(value: Any) -> bool:
-    """Importing `RootModel` for an `isinstance` would build a model, and slow down the start of every process."""
+    """Return True for a pydantic `RootModel`.
+
+    Importing that class for an `isinstance` would build a model, and slow down the start of every process.
+    """
     return isinstance(value, BaseModel) and value.__pydantic_root_model__
 
 
 def is_plain(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
-    """Whether each value is a scalar that was sent or is a constant default. If not, `read` needs two validations."""
+    """Return True if each value is a scalar that was sent or is a constant default.
+
+    Otherwise `read` needs a second validation.
+    """
     return type(values) is dict and all(
         type(value) in SCALARS and (sent.get(name) not in (None, "") or value == sent.get(name, defaults.get(name)))
         for name, value in values.items()
@@ -54,9 +65,12 @@ def is_plain(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) 
 
 
 def read(values: Any, again: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> Reading:
-    """`values` and `again` are two validations of `sent`. `defaults` are the constant defaults of the parameters."""
+    """Return the `Reading` of a call's arguments.
+
+    `values` and `again` are two validations of `sent`. `defaults` are the constant defaults of the parameters.
+    """
     parts, others, reader = parts_of(values) or {}, parts_of(again) or {}, _Reader()
-    # What is not named after a parameter belongs to one under an alias.
+    # An argument that has no parameter's name was sent under a parameter's alias.
     aliased = {name: part for name, part in sent.items() if name not in parts}
     data: dict[str, Any] = {}
     at_default, can_tell = [], type(values) is not dict and isinstance(values, BaseModel | Sparse)
@@ -86,7 +100,7 @@ def read(values: Any, again: Any, sent: Mapping[str, Any], defaults: Mapping[str
 
 
 def plain(value: Any) -> Any:
-    """A value that was not validated from JSON. A `ValueError` if some part of it cannot be read."""
+    """Return a value that did not come from JSON as plain data. Raise `ValueError` if a part of it cannot be read."""
     reader = _Reader()
     data = reader.value(value, None, ABSENT, (), None)
     if reader.is_opaque:
@@ -97,18 +111,20 @@ def plain(value: Any) -> Any:
 def _is_default(data: Any, default: Any) -> bool:
     try:
         return forms.exact(data) == forms.exact(plain(default))
-    except Exception:  # A sentinel object, which no JSON can spell out.
+    except Exception:  # The default is a sentinel object, which no JSON can express.
         return False
 
 
 class _Reader:
+    """A walk over validated values, which collects the fields of a `Reading` on its way."""
+
     def __init__(self) -> None:
         self.unset: set[str] = set()
         self.unread: set[str] = set()
         self.constants: dict[str, Any] = {}
         self.generated: dict[str, None] = {}
         self.is_opaque = False
-        """The parameter has a part whose content cannot be seen, so the JSON that was sent has to stand for it."""
+        """True if the current parameter has a part that cannot be read, so that its JSON has to stand for it."""
 
     def parameter(self, name: str, value: Any, again: Any, sent: Any, aliased: Any, fixed: bool | None) -> Any:
         self.is_opaque = False
@@ -119,7 +135,11 @@ class _Reader:
         return {"value": data, "sent": aliased if sent is ABSENT else sent} if self.is_opaque else data
 
     def value(self, value: Any, again: Any, sent: Any, path: tuple[str, ...], fixed: bool | None) -> Any:
-        """`fixed` is None for a value that was sent, True for a constant default and False for a generated one."""
+        """Return one value as plain data.
+
+        `again` is the same value from the second validation, and `sent` is its JSON. `fixed` is None for a value that
+        was sent, True for a constant default and False for a generated one.
+        """
         if fixed is None and type(value) in SCALARS:
             return value
         if is_root_model(value):
@@ -167,7 +187,7 @@ class _Reader:
         if isinstance(value, BaseModel) and value.__pydantic_private__:
             data["\0private"] = self.value(value.__pydantic_private__, None, ABSENT, path, None)
         if dataclasses.is_dataclass(value) and len(value.__dataclass_fields__) > len(parts):
-            self.is_opaque = True  # It may take an InitVar, which it does not keep.
+            self.is_opaque = True  # The dataclass may take an InitVar, which it does not keep.
         return data
 
     def _leaf(self, value: Any) -> Any:
@@ -184,12 +204,12 @@ class _Reader:
             return value.decode("latin-1")
         if isinstance(value, datetime) and value.utcoffset() is not None:
             return value.astimezone(UTC).isoformat()
-        if isinstance(value, Iterator):  # Reading it would leave it empty for the tool.
+        if isinstance(value, Iterator):  # Reading an iterator would leave it empty for the tool.
             return self._opaque("iterator")
         try:
             return to_jsonable_python(value)
         except ValueError:
-            # An object has another address in each process.
+            # An object's address differs between processes, so it is left out.
             return self._opaque(re.sub(r" at 0x\w+", "", repr(value)))
 
     def _opaque(self, description: str) -> str:
@@ -197,6 +217,7 @@ class _Reader:
         return description
 
     def _filled(self, path: tuple[str, ...], value: Any, data: Any, is_constant: bool) -> None:
+        """Record a value that was filled in and not sent, either as generated or as a constant default."""
         if not is_constant:
             self.generated[path[0]] = None
             return
@@ -206,7 +227,7 @@ class _Reader:
         if secret_names := [part for part in path if is_secret(part, value)]:
             if not all(may_be_ordinary(part, value) for part in secret_names):
                 return
-            # It is not shown, but it may say what the call acts on, so a change of it must be noticed.
+            # The value is not shown, but it may say what the call acts on, so a change of it must be noticed.
             shown = f"[redacted {forms.digest(forms.exact(data))[:6]}]"
         while self.constants.setdefault(name, shown) != shown:  # The members of a union may share a field's name.
             name += "'"

@@ -5,7 +5,7 @@ A missing receipt proves nothing, because its attempt may yet commit. So whoever
 receipt. The database makes that wait for an attempt that holds the key, and a void that is committed shuts out an
 attempt that has not got so far. Attempts with a higher number may replace it.
 
-    begun   The tool is running. Others see this only if the tool has committed through the driver, behind our back.
+    begun   The tool is running. Others see this only if the tool has committed through the driver by itself.
     done    The transaction has committed, with this outcome.
     void    No attempt up to this number has committed, and none of them can.
 
@@ -15,7 +15,8 @@ lack of a receipt says nothing.
 
 An encrypted journal puts an HMAC in the place of the key, and encrypts the outcome, with secrets that outlast a change
 of its key. An attempt from before the journal was converted may yet commit under the plain key, so each intent says
-which key its attempt uses. `hide` moves such receipts, which to a plain copy of the journal is the same as pruning.
+which key its attempt uses. `hide` moves such receipts to their hidden keys. To an unencrypted copy of the journal,
+they then look as if they had been pruned.
 """
 
 import json
@@ -33,12 +34,15 @@ if TYPE_CHECKING:
 TABLE = "durable_agent_receipts"
 _SELF = "(this table)"
 HIDDEN = "hidden:"
-"""Starts the key of an encrypted journal's receipt, and the database's id in the intent of its attempt."""
+"""The prefix of a receipt's key in an encrypted journal, and of the database's id in the intent of its attempt."""
 _DONE_AND_UNREADABLE = "This was already done earlier, so it was not run again. Its result cannot be decrypted."
 _CREATION_LOCK = 0x6461_7263_7074
 
 key_prefix = ""
-"""The crash kit plays one run many times, each in a new journal, and sets this to keep their receipts apart."""
+"""A prefix for every receipt's key.
+
+`crash_everywhere` plays one run many times, each in a new journal, and sets this to keep their receipts apart.
+"""
 
 
 class _Box(Protocol):
@@ -48,7 +52,7 @@ class _Box(Protocol):
 
 
 class Cipher(Protocol):
-    """What a receipt needs of an encrypted journal's cipher."""
+    """The part of an encrypted journal's cipher that receipts need."""
 
     @property
     def lasting(self) -> _Box: ...
@@ -76,19 +80,25 @@ class Claim(NamedTuple):
 
     @property
     def hidden_key(self) -> str:
+        """The receipt's key as an encrypted journal stores it. Without a cipher it is the plain key."""
         return _hidden(self.cipher, self.key) if self.cipher else self.key
 
     @property
     def stored_key(self) -> str:
+        """The key, hidden or plain, under which this attempt writes its receipt."""
         return self.hidden_key if self.database.startswith(HIDDEN) else self.key
 
 
 class Undecidable(Exception):
-    """This table cannot speak for the attempt. The message says why, in words for a person."""
+    """The receipts table cannot say whether the attempt committed. The message says why, in words for a person."""
 
 
 def receipts_table(metadata: "MetaData") -> "Table":
-    """Declare the table that `transaction=` needs, so that your own migrations create it and do not drop it."""
+    """Declare the table that `transaction=` needs on your SQLAlchemy `MetaData`, and return it.
+
+    Call this beside your models, so that your own migrations create the table and do not drop it. Otherwise the table
+    is created when it is first needed.
+    """
     from sqlalchemy import Column, Integer, Table, Text
 
     return Table(
@@ -112,13 +122,16 @@ def exists(connection: "Connection") -> bool:
 
 
 def database_id(connection: "Connection") -> str:
-    """Make the table and its id, where they are missing. A role that may not create tables can use one that exists."""
+    """Return the database's id, first creating the receipts table and the id if they are missing.
+
+    A role that may not create tables can use a table that exists.
+    """
     from sqlalchemy import MetaData
     from sqlalchemy.schema import CreateTable
 
     if not exists(connection):
         if connection.dialect.name == "postgresql":
-            # There, IF NOT EXISTS fails when two transactions create the table at once.
+            # In PostgreSQL, IF NOT EXISTS fails when two transactions create the table at once.
             _run(connection, f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
         create = CreateTable(receipts_table(MetaData()), if_not_exists=True)
         connection.exec_driver_sql(str(create.compile(dialect=connection.dialect)))
@@ -129,8 +142,11 @@ def database_id(connection: "Connection") -> str:
 
 
 def begin(connection: "Connection", claim: Claim) -> Outcome | None:
-    """Take the key for an attempt. Returns the outcome instead if the effect has one already."""
-    # A committed 'begun' has gone to a person, so a later attempt is one that they have ordered.
+    """Insert the attempt's receipt and return None, or return the outcome if the effect has one already.
+
+    Raise `Undecidable` if the attempt must not go ahead, as when it has been voided.
+    """
+    # A committed 'begun' receipt leads to a question, so a later attempt is one that a person has ordered.
     has_won, _, outcome = _insert(connection, claim, "begun", replaces="'void', 'begun'")
     if not (has_won or outcome):
         raise Undecidable("it was given up before its transaction began")
@@ -138,7 +154,10 @@ def begin(connection: "Connection", claim: Claim) -> Outcome | None:
 
 
 def finish(connection: "Connection", claim: Claim, outcome: Outcome) -> bool:
-    """Add the outcome. False if the receipt is gone, because the transaction that inserted it was rolled back."""
+    """Add the outcome to the receipt.
+
+    Return False if the receipt is gone, because the transaction that inserted it was rolled back.
+    """
     sql = f"""UPDATE {TABLE} SET state = 'done', outcome = :outcome
         WHERE key = :key AND state = 'begun' AND attempt = :attempt"""
     key, text = claim.stored_key, _encoded(outcome)
@@ -147,13 +166,17 @@ def finish(connection: "Connection", claim: Claim, outcome: Outcome) -> bool:
 
 
 def has_leaked(connection: "Connection", claim: Claim) -> bool:
-    """After a rollback: whether the attempt's receipt was committed all the same."""
+    """Return True if the attempt's receipt outlived a rollback, which means that the tool committed by itself."""
     sql = f"SELECT 1 FROM {TABLE} WHERE key = :key AND state = 'begun' AND attempt = :attempt"
     return bool(_run(connection, sql, key=claim.stored_key, attempt=claim.attempt).all())
 
 
 def void(connection: "Connection", claim: Claim) -> Outcome | None:
-    """The attempt's outcome if it has committed. Otherwise it never will, once this transaction has."""
+    """Return the attempt's outcome if it has committed. Otherwise void the attempt and return None.
+
+    Once the caller commits the void receipt, the attempt can never commit. Raise `Undecidable` if the table cannot
+    tell.
+    """
     moved = f"SELECT 1 FROM {TABLE} WHERE key = :key"
     if claim.stored_key != claim.hidden_key and _run(connection, moved, key=claim.hidden_key).all():
         claim = claim._replace(database=HIDDEN + claim.database)
@@ -164,7 +187,10 @@ def void(connection: "Connection", claim: Claim) -> Outcome | None:
 
 
 def _insert(connection: "Connection", claim: Claim, state: str, replaces: str) -> tuple[bool, str, Outcome | None]:
-    """Whether the insert won, and then the receipt's state and outcome."""
+    """Insert a receipt, or replace that of an earlier attempt if its state is among `replaces`.
+
+    Return whether the write happened, and the state and outcome that the receipt then has.
+    """
     # `started_at` never goes back, whatever the clocks do, so that pruning a receipt covers every attempt before it.
     sql = f"""INSERT INTO {TABLE} AS r (key, state, attempt, started_at, run_id, tenant)
         VALUES (:key, '{state}', :attempt, :started_at, :run_id, :tenant)
@@ -187,9 +213,10 @@ def _insert(connection: "Connection", claim: Claim, state: str, replaces: str) -
 
 
 def close_period(connection: "Connection", before: str, tenant: dict[str, str | None]) -> str:
-    """Note that the receipts before this time are to be pruned, and return the time of the newest.
+    """Record that the receipts from before `before` are to be pruned, and return the time of the newest of them.
 
-    `tenant` is empty for all tenants. This is committed first, so that whoever misses a receipt can see why.
+    `tenant` is `{"tenant": name}`, or empty for all tenants. The caller commits this before it deletes anything, so
+    that whoever misses a receipt can see why.
     """
     sql = f"SELECT max(started_at) FROM {TABLE} WHERE {_prunable(tenant)} AND started_at < :before"
     newest = str(_run(connection, sql, before=before, **tenant).scalar() or "")
@@ -203,14 +230,17 @@ def _note_missing(connection: "Connection", newest: str) -> None:
 
 
 def delete_some(connection: "Connection", newest: str, tenant: dict[str, str | None]) -> int:
-    """A batch at a time, since in SQLite the application cannot write meanwhile."""
+    """Delete one batch of the receipts up to `newest`, and return their number.
+
+    Batches are small because in SQLite the application cannot write meanwhile.
+    """
     due = f"{_prunable(tenant)} AND started_at <= :newest"
     sql = f"DELETE FROM {TABLE} WHERE {due} AND key IN (SELECT key FROM {TABLE} WHERE {due} LIMIT 5000)"
     return int(_run(connection, sql, newest=newest, **tenant).rowcount)
 
 
 def erase(connection: "Connection", run_ids: Sequence[str]) -> None:
-    """Take the results out of these runs' receipts, which go on saying that their effects happened."""
+    """Remove the results from these runs' receipts. The receipts still say that their effects happened."""
     from sqlalchemy import bindparam
 
     _overwrite_deleted(connection)
@@ -220,7 +250,7 @@ def erase(connection: "Connection", run_ids: Sequence[str]) -> None:
 
 
 def plain_after(connection: "Connection", key: str) -> list[Any]:
-    """The `key`, `run_id` and `tenant` of the next receipts that are not hidden."""
+    """Return the `key`, `run_id` and `tenant` of the next batch of receipts after `key` that are not hidden."""
     sql = f"""SELECT key, run_id, tenant FROM {TABLE}
         WHERE key > :key AND key NOT LIKE '{HIDDEN}%' AND state <> 'table' ORDER BY key LIMIT 500"""
     return list(_run(connection, sql, key=key))
@@ -250,7 +280,10 @@ def _hidden(cipher: Cipher, key: str) -> str:
 
 
 def _opened(cipher: Cipher | None, key: str, stored: str) -> Outcome:
-    """An outcome is plain JSON if it is from before the journal was converted, or has been erased."""
+    """Return a stored outcome, decrypting it if necessary.
+
+    It is plain JSON if it is from before the journal was encrypted, or has been erased.
+    """
     if not cipher or stored.startswith("{"):
         return _decoded(stored)
     try:

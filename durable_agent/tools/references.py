@@ -1,6 +1,6 @@
-"""A JSON schema whose references all point straight to its own definitions.
+"""Rewrites a JSON schema so that every `$ref` points straight to one of the schema's own definitions.
 
-What a reference means depends on each `$id` above it. That is worked out once, here, so that other code, and a
+What a reference means depends on each `$id` above it. That is worked out once, here, so that other code, and a model
 provider, can follow a reference without knowing where it stands.
 """
 
@@ -18,7 +18,7 @@ _SIMPLE_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
 
 def with_simple_references(schema: Schema, specification: Specification[Any]) -> Schema:
-    """Raises `Unresolvable` if the schema refers to something outside itself."""
+    """Return a copy with direct references. Raise `Unresolvable` if the schema refers to something outside itself."""
     root = copy.deepcopy(schema)
     parts, references = _parts_and_references(root, specification)
     places = {id(root): "#"} | {
@@ -42,14 +42,14 @@ def with_simple_references(schema: Schema, specification: Specification[Any]) ->
 
 
 def resolver_of(resource: Resource[Any]) -> Any:
-    """An empty registry retrieves nothing, whereas the library's default one fetches any URL."""
+    """Return a resolver that never uses the network. The library's default registry would fetch any URL."""
     return Registry().resolver_with_root(resource)
 
 
 def _parts_and_references(
     root: Schema, specification: Specification[Any]
 ) -> tuple[list[Schema], list[tuple[Schema, Any]]]:
-    """Every subschema, the root first, and each that has a reference together with its target."""
+    """Return every subschema, the root first, and a pair of each subschema that has a `$ref` and its target."""
     parts: dict[int, Schema] = {}
     references = []
     resource = specification.create_resource(root)
@@ -64,7 +64,7 @@ def _parts_and_references(
         if "$ref" in part:
             target = resolver.lookup(part["$ref"])
             references.append((part, target.contents))
-            # It may stand under a keyword that JSON Schema does not know, such as OpenAPI's "components".
+            # The target may stand under a keyword that JSON Schema does not know, such as OpenAPI's "components".
             waiting.append((specification.create_resource(target.contents), target.resolver))
         # The library finds subschemas in an order that differs between processes, and the result must not.
         inner = sorted(resource.subresources(), key=lambda each: json.dumps(each.contents))

@@ -1,8 +1,8 @@
-"""The names that format 1 gave to effects, which must go on stopping their repeats.
+"""Computes the keys that the journal's first format gave to effects, so that those effects still stop their duplicates.
 
-That format hashed the validated values, less those that were left out or equal to their default. Some of its rules
-depended on a type's schema, which a value does not show, so a call gets a candidate name for each way that they may
-have gone. Should none fit, the call is still found by the mark of its JSON, and a person is asked.
+Format 1 hashed the validated values, less those that were left out or equal to their default. Some of its rules
+depended on a type's schema, which a value does not show, so a call gets one candidate for each way that those rules may
+have applied. If no candidate fits, the effect is still found by the mark of its JSON, and a person is asked.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from durable_agent.tools.reading import ABSENT, SCALARS, Sparse, is_root_model, 
 
 
 def of_arguments(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """Return the texts that format 1 may have hashed for a call of a tool without an `idempotency_key`."""
     parts = parts_of(values) or {}
     is_aliased = not sent.keys() <= parts.keys()
     given = {name: value for name, value in parts.items() if name in sent or is_aliased}
@@ -28,6 +29,8 @@ def of_arguments(values: Any, sent: Mapping[str, Any], defaults: Mapping[str, An
 
 
 def of_key(parts: list[Any], sent: list[Any]) -> list[str]:
+    """Return the texts that format 1 may have hashed for a key, given its parts as values and as they were sent."""
+
     def form(guess: _Guess, values: list[Any] = parts) -> str:
         each = list(map(guess.form, values, sent))
         is_one_list = len(parts) == 1 and isinstance(parts[0], list | tuple)
@@ -38,16 +41,18 @@ def of_key(parts: list[Any], sent: list[Any]) -> list[str]:
 
 
 def meanings(tool: str, values: Any, sent: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
-    """By these, format 1 knew that a `run_tool` call was the one that its run id had been given before."""
+    """Return the digests by which format 1 may have recognised a `run_tool` call when its run id was used again."""
     said = (f"{tool} {form}".encode(errors="surrogatepass") for form in of_arguments(values, sent, defaults))
     return [hashlib.sha256(text).hexdigest() for text in said]
 
 
 class _Guess(NamedTuple):
+    """One way in which format 1's rules may have applied to a value."""
+
     is_named: bool
-    """The outermost class's name counted, as it did in a union with no tag."""
+    """True if the outermost class's name counted, as it did in a union with no tag."""
     validates_defaults: bool
-    """Defaults were validated, so that "usd" may have stood for "USD"."""
+    """True if defaults were validated, so that a default of "usd" may have stood for "USD"."""
 
     def form(self, value: Any, sent: Any) -> str:
         if type(value) in SCALARS:
@@ -105,7 +110,10 @@ def _candidates(form: Callable[[_Guess], str], is_simple: bool) -> list[str]:
 
 
 def _stated(record: Any, parts: Mapping[str, Any], sent: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields that counted, and the defaults at which they did not. A union's tag always counted."""
+    """Return the fields of a record that format 1 counted, and the defaults at which it left them out.
+
+    A union's tag always counted.
+    """
     given, defaults = {}, {}
     declared: Any = getattr(type(record), "__pydantic_fields__", None) or getattr(record, "__dataclass_fields__", {})
     for name, part in parts.items():

@@ -1,4 +1,7 @@
-"""A tool's return value as text. Encoding never fails: by now the effect has happened and must be recorded."""
+"""Encodes a tool's return value as text for the journal.
+
+Encoding never fails, because by then the effect has happened and must be recorded.
+"""
 
 import dataclasses
 import json
@@ -20,9 +23,10 @@ log = logger(__name__)
 
 
 def loaded(value: Any) -> Any:
-    """The value with its lazy parts read, which must happen in the tool's own thread and within its deadline.
+    """Return the value with its lazy parts read, such as generators, cursors and the bodies of responses.
 
-    It raises what they raise: a generator or a `map` is the rest of the tool's work.
+    This must run in the tool's own thread and within its deadline. It raises whatever an iterator raises, since a
+    generator or a `map` is the rest of the tool's work.
     """
     return value if type(value) in FINISHED else _loaded(value, MAX_DEPTH, {})
 
@@ -30,7 +34,7 @@ def loaded(value: Any) -> Any:
 def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
     if not depth or id(value) in seen:
         return value
-    seen[id(value)] = value  # Kept, so that no other value gets its id.
+    seen[id(value)] = value  # Holding the value keeps another object from getting its id.
     if (parts := _parts(value)) is None:
         return _read(value, depth, seen)
     read = {name: _loaded(part, depth - 1, seen) for name, part in parts.items() if type(part) not in FINISHED}
@@ -43,7 +47,10 @@ def _loaded(value: Any, depth: int, seen: dict[int, Any]) -> Any:
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
-    """Not `fields.parts_of`, which would make the commands that only read a journal import pydantic."""
+    """Return the items of a dict, list, tuple or dataclass, or None for any other value.
+
+    `reading.parts_of` is not used, because it would make the commands that only read a journal import pydantic.
+    """
     if isinstance(value, dict):
         return dict.copy(value)
     if isinstance(value, list | tuple):
@@ -65,9 +72,10 @@ def _read(value: Any, depth: int, seen: dict[int, Any]) -> Any:
 
 
 def encode(value: Any, source: str = "A caller", stand_in: StandIn = lambda _: None) -> Result:
-    """A database refuses a value past some size, and a refused record would leave a finished effect in doubt.
+    """Return the value as a `Result`: a string as it is, and anything else as JSON where possible.
 
-    `source` tells the log who gave the value.
+    A very long result is cut to an excerpt, because a database refuses a value past some size, and a refused record
+    would leave a finished effect in doubt. `source` names who gave the value, for warnings in the log.
     """
     result = (
         Result(storable(str.__str__(value)), "text") if isinstance(value, str) else _encode(value, source, stand_in)
@@ -79,7 +87,7 @@ def encode(value: Any, source: str = "A caller", stand_in: StandIn = lambda _: N
 
 
 def excerpt(text: str, limit: int) -> str:
-    """The start and the end of a longer text, with a mark between them."""
+    """Return the start and the end of a text that is longer than `limit`, with a note of what is left out."""
     tail = limit // 5
     mark = f"\n[excerpt: {len(text) - limit} of {len(text)} characters are left out here]\n"
     return text[: limit - tail] + mark + text[len(text) - tail :]
@@ -101,11 +109,15 @@ def _encode(value: Any, source: str, stand_in: StandIn) -> Result:
 
 
 def is_nothing(result: Result) -> bool:
+    """Return True if the result is None, "", [] or {}, which is the default for a tool's `is_empty`."""
     return result.text in (("null", "[]", "{}") if result.format == "json" else ("",))
 
 
 def _reads_back(text: str) -> bool:
-    """Python writes integers that it refuses to read, and such a result would fail every replay of its run."""
+    """Return True if Python can parse the JSON.
+
+    Python refuses to read very long integers, and such a result would fail every replay of its run.
+    """
     try:
         json.loads(text)
     except (ValueError, RecursionError):

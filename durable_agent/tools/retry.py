@@ -1,4 +1,4 @@
-"""Backoff, for tools and models alike."""
+"""The retry settings and the backoff that tools and models share."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -14,18 +14,30 @@ _LONGEST_RETRY_AFTER = 300.0
 
 Waiter = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
 waiter: ContextVar[Waiter | None] = ContextVar("waiter", default=None)
-"""Is handed each backoff to sit out. A worker's run sets one, to give up its place meanwhile."""
+"""An optional function that is given each backoff's sleep to await.
+
+A worker sets one, so that a run gives up its slot while it sleeps.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """How often to try, and how many seconds to wait between tries. Each resume has a fresh budget."""
+    """How often to try after a transient failure, and how long to wait between attempts.
+
+    The defaults make three attempts, with waits of up to 0.5 and 1 second. Each resume of a run starts the count again.
+    A value out of range raises `InvalidInputError`.
+    """
 
     attempts: int = 3
+    """The number of attempts, including the first. 1 means no retries."""
     initial: float = 0.5
+    """The seconds to wait after the first failure."""
     factor: float = 2.0
+    """The number by which the wait is multiplied after each further failure."""
     max_delay: float = 30.0
+    """The longest wait in seconds, unless the provider asks for a longer one."""
     jitter: bool = True
+    """True to shorten each wait at random by up to half, so that many callers do not retry together."""
 
     def __post_init__(self) -> None:
         require(is_count(self.attempts), "Retry.attempts", "a whole number, 1 (no retries) or more", self.attempts)
@@ -35,7 +47,11 @@ class Retry:
         require(isinstance(self.jitter, bool), "Retry.jitter", "True or False", self.jitter)
 
     def delay(self, failures: int, retry_after: float | None = None) -> float | None:
-        """The wait after this many failed attempts, or None when there is to be no other attempt."""
+        """Return the seconds to wait after `failures` failed attempts, or None if there is to be no other attempt.
+
+        `retry_after` is the wait that the provider asked for, and the result is never shorter. If it exceeds both five
+        minutes and `max_delay`, the result is None.
+        """
         # Coming back sooner than asked is futile, and sleeping for an hour would look like a hang.
         if failures >= self.attempts or (retry_after or 0) > max(self.max_delay, _LONGEST_RETRY_AFTER):
             return None
@@ -49,6 +65,6 @@ class Retry:
 
 
 async def back_off(seconds: float) -> None:
-    """Every wait between attempts goes through here."""
+    """Sleep between two attempts. Every such wait goes through here, so that tests can skip them."""
     sleep, wait = partial(anyio.sleep, seconds), waiter.get()
     await (wait(sleep) if wait else sleep())

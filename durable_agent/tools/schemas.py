@@ -1,6 +1,6 @@
-"""A tool's JSON schema in a form that providers take. One schema that they refuse would fail every request.
+"""Rewrites a tool's JSON schema into a form that model providers accept. One refused schema would fail every request.
 
-The form may allow more than the schema does, but never less. Calls are still validated against the schema itself.
+The rewritten schema may allow more than the original, but never less. Calls are still validated against the original.
 """
 
 import copy
@@ -29,7 +29,10 @@ _NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs",
 
 
 def for_providers(schema: Schema) -> Schema:
-    """Each reference in the schema must be "#", or point straight to one of its definitions."""
+    """Return a copy of the schema that model providers accept.
+
+    Each `$ref` in it must be "#", or point straight to one of its definitions, as `references.py` arranges.
+    """
     schema = copy.deepcopy(schema)
     for part in list(_subschemas(schema)):
         if "array" in listed(part.get("type")) or "prefixItems" in part:
@@ -38,7 +41,7 @@ def for_providers(schema: Schema) -> Schema:
 
 
 def target_of(schema: Schema, root: Schema) -> Any:
-    """What the schema refers to, or None."""
+    """Return the part of `root` that the schema's `$ref` points to, or None if it has no `$ref`."""
     if not isinstance(reference := schema.get("$ref"), str):
         return None
     target: Any = root
@@ -48,7 +51,7 @@ def target_of(schema: Schema, root: Schema) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
-    """Several keywords take one value or a list of them."""
+    """Return the value as a list. Several keywords of JSON Schema take either one value or a list."""
     return value if isinstance(value, list) else [value]
 
 
@@ -61,8 +64,8 @@ def _subschemas(schema: Any) -> Iterator[Schema]:
 
 
 def _give_items(array: Schema) -> None:
-    """OpenAI wants every array to have one schema under `items`, which a tuple's has not."""
-    if isinstance(array.get("items"), list):  # A tuple, as the drafts before 2020 have it.
+    """Give an array one schema under `items`. OpenAI requires that, and the schema of a tuple lacks it."""
+    if isinstance(array.get("items"), list):  # The drafts before 2020 write a tuple in this way.
         array["prefixItems"], array["items"] = array["items"], array.pop("additionalItems", True)
     if isinstance(rest := array.get("items"), dict):
         return
@@ -80,7 +83,10 @@ def _any_of(schemas: list[Any]) -> Schema:
 
 
 def _flattened(root: Schema) -> Schema:
-    """OpenAI and Anthropic want a plain object at the top, so the choices that it offers are put into words."""
+    """Return the schema as one plain object, whose description lists the choices that its unions offered.
+
+    OpenAI and Anthropic accept nothing else at the top.
+    """
     choices: list[str] = []
     properties, required = _fields(root, root, choices, ())
     flat = {keyword: value for keyword, value in root.items() if keyword not in _NOT_AT_THE_TOP}
@@ -91,7 +97,10 @@ def _flattened(root: Schema) -> Schema:
 
 
 def _fields(schema: Any, root: Schema, choices: list[str], above: tuple[int, ...]) -> tuple[Schema, list[str]]:
-    """Each property that the object may have, and those that it must have."""
+    """Return the properties that the object may have, and the names that it must have.
+
+    A sentence that describes each union is appended to `choices`.
+    """
     if not isinstance(schema, dict) or id(schema) in above:
         return {}, []
 

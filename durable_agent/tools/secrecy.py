@@ -1,4 +1,4 @@
-"""What a tool's schema says about secrets: which defaults the model must not see, and which arguments nobody may."""
+"""Finds the secrets in a tool's schema: defaults to hide from the model, and arguments to hide from everyone."""
 
 import functools
 import re
@@ -22,7 +22,10 @@ _MOST_CACHED = 1024
 
 
 class MarkingSecrets(GenerateJsonSchema):
-    """Pydantic marks a `SecretStr` in a schema, but not a `Secret[int]`, which only its serializer gives away."""
+    """A schema generator that marks every `Secret[...]` as a password.
+
+    pydantic marks a `SecretStr`, but not a `Secret[int]`, which can be recognised only by its serializer.
+    """
 
     def json_or_python_schema(self, schema: core_schema.JsonOrPythonSchema) -> Schema:
         made = super().json_or_python_schema(schema)
@@ -41,17 +44,22 @@ def _serializer(schema: Any) -> object:
 
 
 class Secrecy:
+    """The secrets of one tool's schema. Making one also registers the secret defaults for redaction."""
+
     def __init__(self, schema: Schema, defaults: dict[str, Any]) -> None:
         self._original = schema
         self.has_secrets = False
-        """Some argument is declared or named as a secret."""
+        """True if some argument is declared as a secret, or is named like one."""
         for secret in credentials.held_by(defaults):
             credentials.remember(secret)
         self.schema: Schema = self._public(self._original, "")
-        """For the model: it has no secret default."""
+        """The schema without its secret defaults, which is the one that the model gets."""
 
     def declared(self, arguments: str) -> str | None:
-        """Where these arguments have a declared secret, or get one as a default. It is a call's `Entry.secrets`."""
+        """Return the paths at which these arguments have a declared secret or get one as a default.
+
+        The paths are returned as JSON, or None if there are none. The journal keeps them as the call's `secrets`.
+        """
         paths = self.has_secrets and list(self._paths([self._original], arguments_of(arguments), ()))
         return storable(to_json(paths)) if paths else None
 
@@ -78,7 +86,10 @@ class Secrecy:
         return public
 
     def _is_secret_default(self, schema: Schema, name: str) -> bool:
-        """The secrets in it are remembered, since an error may quote them."""
+        """Return True if the schema's default holds a secret.
+
+        Each such secret is registered for redaction, since an error may quote it.
+        """
         default = schema["default"]
         declared = list(self._paths([schema], default, ()))
         found = False
@@ -98,10 +109,11 @@ class Secrecy:
         return found
 
     def _is_choice(self, schema: Schema) -> bool:
-        """The schema lists the possible values anyway, as in `auth: Literal["oauth2", "none"]`."""
+        """Return True if the schema lists the possible values anyway, as in `auth: Literal["oauth2", "none"]`."""
         return any("enum" in part or "const" in part for part in self._parts([schema]))
 
     def _paths(self, schemas: list[Any], value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str | int, ...]]:
+        """Yield the path of each part of the value that one of the schemas declares as a secret."""
         parts = self._parts(schemas, value)
         if any(map(credentials.is_declared_secret, parts)):
             yield path
@@ -134,6 +146,7 @@ class Secrecy:
                 yield from self._paths(fields.get(name, others), item, (*path, name))
 
     def _leads_to_secret(self, parts: list[Schema]) -> bool:
+        """Return True if the schemas describe no string, but an object or a list with a secret somewhere inside."""
         if any(part.get("type") == "string" for part in parts):
             return False
         seen: set[int] = set()
@@ -147,7 +160,7 @@ class Secrecy:
         return False
 
     def _parts(self, schemas: list[Any], value: Any = None) -> list[Schema]:
-        """The schemas, and those that they apply to the value through references and unions."""
+        """Return the schemas, and each schema that they apply to the value through references and unions."""
         found: dict[int, Schema] = {}
         ahead = list(schemas)
         while ahead:
@@ -174,11 +187,14 @@ _cached: dict[int, Secrecy] = {}
 
 
 def secrecy_of(function: object, schema: Schema, defaults: dict[str, Any]) -> Secrecy:
-    """Plain functions become tools anew with every run, but keep their schema, so that is read only once."""
+    """Return the `Secrecy` of a schema, and register the secrets among a partial's keywords for redaction.
+
+    The result is cached, because plain functions become tools anew with every run but keep their schema.
+    """
     if isinstance(function, functools.partial):
         for secret in credentials.held_by(function.keywords):
             credentials.remember(secret)
-    # An entry holds its schema, so no other object can get that id.
+    # A cache entry holds its schema, so no other object can get that id.
     if not (found := _cached.get(id(schema))):
         if len(_cached) >= _MOST_CACHED:
             _cached.clear()
@@ -195,7 +211,7 @@ def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str
 
 
 def _named(schema: Schema, keyword: str) -> Schema:
-    """Nobody has checked the schema of another framework's tool."""
+    """Return the dict under a keyword, or an empty one. The schema of another framework's tool may be malformed."""
     return found if isinstance(found := schema.get(keyword), dict) else {}
 
 
@@ -206,7 +222,10 @@ def _item(schema: Schema, index: int) -> Any:
 
 
 def _has_other_tag(schema: Schema, value: Any) -> bool:
-    """Two members of a union may share a field's name, which is a secret in one and an amount in the other."""
+    """Return True if the value's tag shows that it is another member of a union than this schema.
+
+    Two members may share a field's name, which is a secret in one and an amount in the other.
+    """
     fields = _named(schema, "properties") if isinstance(value, dict) else {}
     return any(
         isinstance(field, dict) and "const" in field and value.get(name, field["const"]) != field["const"]

@@ -1,7 +1,8 @@
-"""Arguments that a model has spelled in a way of its own, rewritten to the plain spelling.
+"""Rewrites arguments that are invalid but whose meaning is clear, such as the text "[1, 2]" where a list is wanted.
 
-A call is rewritten once, before it is journaled. Its key, its approval and every comparison with another call therefore
-see only the plain spelling. A call that is valid as it stands is never rewritten, so its key stays what it was.
+The rewritten JSON is called the *plain spelling*. A call is rewritten once, before it is journaled. Its key, its
+approval and every comparison with another call therefore see only the plain spelling. A call that is valid as it stands
+is never rewritten, so its key stays what it was.
 """
 
 import json
@@ -20,13 +21,14 @@ _MAY_BE_RESPELLED = re.compile(r'null|"(\s|\\[nrt])*([\[{]|(true|false|-?\d[\d.e
 
 
 class _Number(str):
-    """The digits of a JSON number, which a float might round."""
+    """A JSON number that is kept as its digits, because a float might round it."""
 
 
 def plain_spelling(parameters: Parameters, text: str) -> str:
-    """The arguments with JSON text decoded where no text can be meant, and without nulls that mean "left out".
+    """Return the arguments in their plain spelling.
 
-    Only parts that are not valid are touched. The result may still be invalid, for a fault of another kind.
+    A string that holds JSON is decoded where no string is allowed, and a null that means "left out" is removed. Only
+    parts that are not valid are touched. The result may still be invalid, for a fault of another kind.
     """
     if not _MAY_BE_RESPELLED.search(text):
         return text
@@ -44,7 +46,7 @@ def plain_spelling(parameters: Parameters, text: str) -> str:
 
 
 def _faulty(parameters: Parameters, text: str) -> set[Any]:
-    """The names on the way to each part that is not valid. None stands for a fault of the whole."""
+    """Return the names on the path to each part that is not valid. None stands for a fault of the whole object."""
     try:
         parameters.validate(text)
     except ValidationError as error:
@@ -53,7 +55,7 @@ def _faulty(parameters: Parameters, text: str) -> set[Any]:
 
 
 class _Speller:
-    """Each method takes a value and the schemas of which it must fit one."""
+    """One pass of rewriting. Its methods take a value and a list of schemas, one of which the value must fit."""
 
     def __init__(self, parameters: Parameters, faulty: set[Any]) -> None:
         self._root, self._has_validators, self._faulty = parameters.schema, parameters.has_validators, faulty
@@ -94,7 +96,7 @@ class _Speller:
         return self._admit(schemas, kind)
 
     def _parts(self, schemas: list[Any], kind: str) -> list[Schema]:
-        """All that may apply to a value of this kind, through references and unions."""
+        """Return every schema that may apply to a value of this JSON type, through references and unions."""
         parts = [schema for schema in schemas if isinstance(schema, dict) and self._admit([schema], kind)]
         for part in list(parts):
             members = (member for keyword in ("allOf", "anyOf", "oneOf") for member in part.get(keyword, ()))
@@ -102,7 +104,7 @@ class _Speller:
         return parts
 
     def _admit(self, schemas: list[Any], kind: str) -> bool:
-        """Whether one of the schemas allows some value of this kind."""
+        """Return True if one of the schemas allows some value of this JSON type."""
         return any(self._admits(schema, kind) for schema in schemas)
 
     def _admits(self, schema: Any, kind: str) -> bool:

@@ -1,4 +1,7 @@
-"""One attempt of a tool with `transaction=`: take the receipt, run the tool, add its outcome, and commit."""
+"""Runs one attempt of a tool with `transaction=`: insert the receipt, run the tool, add its outcome, and commit.
+
+`receipts.py` explains what a receipt proves.
+"""
 
 import inspect
 import re
@@ -29,14 +32,17 @@ _MISUSE = (
 
 
 class Committed:
-    """An outcome that is in its receipt, and so is encoded already."""
+    """An outcome that is stored in its receipt, and so is encoded already."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
 class ToolTransaction:
-    """`body` calls the tool with a session or a connection, and `encode` turns what it returns into an outcome."""
+    """The database transaction of one attempt. It refuses the tool's own commits, and any work after its own rollback.
+
+    `body` calls the tool with a session or a connection, and `encode` turns what it returns into an outcome.
+    """
 
     def __init__(
         self,
@@ -55,10 +61,14 @@ class ToolTransaction:
         self._is_open = self._tool_has_it = self._has_ended = self._may_have_committed = False
 
     def judged(self, failure: Failure) -> Failure:
-        """Whatever the exception was, an attempt that is over and has sent no commit has changed nothing."""
+        """Return the failure with `harmless` set by what became of the transaction.
+
+        Whatever the exception was, an attempt that is over and has sent no commit has changed nothing.
+        """
         return failure._replace(harmless=not (self._is_open or self._may_have_committed))
 
     def run(self) -> Committed:
+        """Make the attempt in this thread and return its outcome, or that of an earlier attempt that committed."""
         try:
             if earlier := self._begin(None):
                 return earlier
@@ -71,6 +81,7 @@ class ToolTransaction:
             self._close()
 
     async def run_async(self) -> Committed:
+        """Do the same as `run` for an async tool."""
         # Only a guard gets here with a sync engine: its framework is async, and runs the tool itself in a thread.
         connection = await self._database.engine().connect() if self._database.is_async else None
 
@@ -150,7 +161,10 @@ class ToolTransaction:
         return Committed(outcome)
 
     def _load_expired(self) -> None:
-        """`loaded` leaves out the objects of an async session, which in other tools it could not query for."""
+        """Reload the expired columns of an async session's objects.
+
+        `loaded` skips such objects, because outside this transaction it could not query for them.
+        """
         for record in list(self._session):
             state = foreign.orm_state(record)
             columns = state.mapper.column_attrs
@@ -168,7 +182,10 @@ class ToolTransaction:
             self._is_open = False
 
     def _look_for_leak(self) -> None:
-        """A commit through the driver cannot be prevented. If this cannot rule one out, the receipt is asked later."""
+        """Roll back, and check whether the tool committed through the driver, which cannot be prevented.
+
+        If such a commit cannot be ruled out, the attempt is in doubt and the receipt is consulted later.
+        """
         self._may_have_committed = True
         with suppress(Exception):
             connection = self._connection

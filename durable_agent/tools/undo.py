@@ -1,9 +1,9 @@
-"""Filling an undo's parameters with the values that its effect really received.
+"""Fills an undo's parameters with the values that the original effect really received.
 
 A call's JSON is not enough for that: a default may have been generated, and a deploy may have changed a default or a
 validator. So with each intent the journal keeps a digest of every value that the undo needs, and the value itself
-unless it is secret. A value is used unasked only if it has that digest. It then reaches the undo as it is, since
-validating it again could convert it twice.
+unless it is secret. A value that does not match its digest is used only if a person approves. A value reaches the undo
+as it is, since validating it again could convert it twice.
 """
 
 import copy
@@ -24,18 +24,22 @@ from durable_agent.tools.undo_pairs import RESULT
 
 
 class Filled(NamedTuple):
-    """An undo, ready to be called."""
+    """An undo with its values filled in, ready to be called."""
 
     name: str
     tool: Tool[..., Any] | None
-    """It ignores the arguments of its call, and takes the effect's values. None if this code cannot make the undo."""
+    """A copy of the undo tool that ignores its call's arguments and uses the effect's values.
+
+    It is None if the current code cannot make the undo.
+    """
     args: str
-    """Those values for people to read, without secrets."""
+    """The JSON of those values without secrets, for people to read."""
     concerns: list[str]
+    """The reasons to ask a person before the undo runs. It is empty if there are none."""
 
 
 def received(tool: Tool[..., Any], values: dict[str, Any]) -> str:
-    """What the journal keeps for the undo of a call that gets these values."""
+    """Return the JSON that the journal keeps for the undo of a call that gets these values."""
     assert tool.undo
     needed = {name: values[name] for name in undo_pairs.shared(tool, tool.undo) if name in values}
     digests = {name: defaults.digest(value) for name, value in needed.items()}
@@ -45,7 +49,7 @@ def received(tool: Tool[..., Any], values: dict[str, Any]) -> str:
 
 
 def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
-    """The undo of a call. `tool` is what today's code has for that call."""
+    """Return the undo of a recorded call. `tool` is the current code's tool for that call, or None if it has none."""
     kept = json.loads(call.received or "{}")
     if not (tool and tool.undo):
         lost = f"no tool in this code is certainly the {call.tool} that was called"
@@ -80,7 +84,7 @@ def fill(tool: Tool[..., Any] | None, call: CallEntry) -> Filled:
 
 
 def _impossible(call: CallEntry, name: str, why: str) -> Filled:
-    """Its arguments are what a person needs to undo the call by hand."""
+    """Return an undo that cannot be run. Its arguments are what a person needs to undo the call by hand."""
     kept, (sent, secrets) = json.loads(call.received or "{}"), transcript.shown(call.args, call.secrets)
     values = kept.get("values") or sent
     if call.result and kept.get("takes_result", True):
@@ -92,6 +96,7 @@ def _impossible(call: CallEntry, name: str, why: str) -> Filled:
 
 
 def _values(tool: Tool[..., Any], call: CallEntry, kept: dict[str, Any], concerns: list[str]) -> dict[str, Any]:
+    """Return the effect's values for the undo's parameters, and add to `concerns` each one that is not certain."""
     assert tool.undo
     try:
         today = tool.parameters.validate(call.args)
@@ -133,7 +138,7 @@ def _result_type(tool: Tool[..., Any], undo: Tool[..., Any]) -> ResultType:
 
 
 def _json(value: Any) -> Any:
-    if not isinstance(value, Iterator):  # Reading one would leave it empty for the tool.
+    if not isinstance(value, Iterator):  # Reading an iterator would leave it empty for the tool.
         with suppress(Exception):
             return transcript.arguments_of(given.as_json(value, "A value"))
     return f"[a {type(value).__name__}]"
@@ -159,7 +164,7 @@ class _Given:
 
 
 def _fresh(value: Any) -> Any:
-    """No attempt or hook may see what another did to its arguments."""
+    """Return a copy of the value if it can be copied, so that no attempt or hook sees another's changes to it."""
     try:
         return copy.deepcopy(value)
     except Exception:

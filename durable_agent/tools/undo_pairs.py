@@ -1,4 +1,9 @@
-"""Which tool undoes which: the check at definition, and how a direct call of an undo tool finds its effects."""
+"""Checks that a tool and its undo fit together, and matches a direct call of an undo tool to earlier effects.
+
+A model may call `refund` itself although `refund` is also the undo of `charge`. The engine has to notice that, or it
+could later refund the same charge again. So an effect and a direct call each compute hashes of their shared values,
+called *marks*, and an equal mark means that the call may be about that effect.
+"""
 
 import json
 import re
@@ -13,14 +18,16 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.tools.parameters import Parameters
 
 RESULT = "result"
+"""The name of the undo's parameter that gets the original tool's result."""
 _MOST_TEXTS = 4
-"""So many parameters may be left out of a mark as free text. A direct call tries each choice of them."""
+"""The most parameters that a mark may leave out as free text. A direct call tries each choice of them."""
 _ID = re.compile(r"(^|_)id$|[a-z]I[dD]$")
 
 MATCHED_BY: dict[str, frozenset[tuple[str, ...]]] = {}
-"""By the name of each undo tool, the groups of parameters that say which effect a call of it is about.
+"""For the name of each undo tool, the groups of parameters that say which effect a call of it is about.
 
-It goes by names, since a model's undo tool may be another object, in another agent. A wrong match only asks a person.
+Tools are matched by name, since the one that a model calls may be another object, in another agent. A wrong match does
+no more than ask a person.
 """
 
 
@@ -34,6 +41,7 @@ class _Tool(Protocol):
 
 
 def declare(tool: _Tool, undo: _Tool) -> None:
+    """Register `undo` as the undo of `tool`, or raise `InvalidInputError` if it cannot be that."""
     problem = None
     if not undo.options.side_effect:
         problem = "it is a read or a sub-agent. Name a tool that has a side effect"
@@ -50,12 +58,15 @@ def declare(tool: _Tool, undo: _Tool) -> None:
 
 
 def shared(tool: _Tool, undo: _Tool) -> tuple[str, ...]:
-    """The parameters of the undo that are filled with the tool's own values."""
+    """Return the parameters of the undo that are filled with the tool's own values."""
     return tuple(name for name in undo.parameters.names if name in tool.parameters.names)
 
 
 def matched_by(tool: _Tool, undo: _Tool) -> tuple[str, ...]:
-    """Amounts are left out where possible, because a refund of a part also leaves the charge in question."""
+    """Return the shared parameters that identify an effect.
+
+    Amounts are left out where possible, because a partial refund also puts the charge in question.
+    """
     names, schemas = shared(tool, undo), tool.parameters.schema.get("properties", {})
     if _shares_key(tool, undo):
         return tool.key_names
@@ -70,10 +81,10 @@ def _shares_key(tool: _Tool, undo: _Tool) -> bool:
 
 
 class Marks(NamedTuple):
-    """The hashes by which a direct call of an undo tool finds effects, for one call with the values `data`.
+    """The marks of one call, whose values are `data`. `near` names the call's thread, or its run if it has none.
 
-    A model seldom writes free text the same twice, so an effect's first mark leaves it out if another value can
-    identify the effect. Its second mark holds no values, and so is only for calls in the thread or run `near`.
+    A model seldom writes free text the same way twice, so an effect's first mark leaves such text out if another value
+    can identify the effect. Its second mark holds no values, and so matches only calls with the same `near`.
     """
 
     tenant: str | None
@@ -81,6 +92,7 @@ class Marks(NamedTuple):
     data: Mapping[str, Any]
 
     def left_by(self, tool: _Tool, undo: _Tool) -> tuple[int, int | None]:
+        """Return the two marks to store with an effect of `tool`. The second is None if it needs only one."""
         names, schemas = matched_by(tool, undo), tool.parameters.schema.get("properties", {})
         if _shares_key(tool, undo) or not names:
             return self._mark(undo.name, names), None
@@ -97,6 +109,10 @@ class Marks(NamedTuple):
         return self._mark(undo.name, plain if is_identified else names), near
 
     def sought_by(self, undo: str) -> tuple[list[int], list[tuple[int, tuple[str, ...]]]]:
+        """Return the marks to look up for a direct call of the tool named `undo`.
+
+        The first list has marks of values. The second has marks without values, each with the parameters to compare.
+        """
         marks, near = set(), []
         for names in sorted(MATCHED_BY.get(undo, ())):
             counts = range(max(len(names) - _MOST_TEXTS, 1), len(names))
@@ -107,11 +123,14 @@ class Marks(NamedTuple):
         return sorted(marks), near
 
     def _texts(self, names: tuple[str, ...]) -> list[str]:
-        """A blank value counts too, since the other call may have a text in its place."""
+        """Return the names whose values are free text.
+
+        A blank value counts too, since the other call may have text in its place.
+        """
         return [name for name in names if _has_prose(self.data.get(name)) or not forms.loose(self.data.get(name))]
 
     def _mark(self, undo: str, names: tuple[str, ...]) -> int:
-        """With no `names` to match, every call in the same thread or run is a match."""
+        """Return the mark of these parameters. With no `names`, it matches every call in the same thread or run."""
         scope = forms.scope(self.tenant, "undo", None if names else self.near, undo)
         return forms.mark(scope, forms.exact({name: forms.loose(self.data.get(name)) for name in names}))
 
@@ -126,6 +145,7 @@ def _has_prose(value: Any) -> bool:
 
 
 def _unfilled(tool: _Tool, undo: _Tool) -> list[str]:
+    """Return the required parameters of the undo that neither the tool's arguments nor its result would fill."""
     filled = {*tool.parameters.names, RESULT}
     try:
         undo.parameters.completed(dict.fromkeys(filled.intersection(undo.parameters.names)))

@@ -1,6 +1,6 @@
-"""The tools with an undo that this process has defined, for the steps that a workflow's replay does not reach.
+"""A registry of this process's tools that have an undo. It serves the steps that a workflow's replay does not reach.
 
-An undo made with the wrong tool could pay the wrong customer, so a tool is found only if it cannot be another.
+An undo made with the wrong tool could pay the wrong customer, so a tool is found only if no other could be meant.
 """
 
 import inspect
@@ -20,12 +20,16 @@ _lock = threading.Lock()
 
 
 def note(tool: "Tool[..., Any]") -> None:
+    """Add a tool that has an undo to the registry."""
     with _lock:
         _defined.setdefault((tool.name, tool.qualname), weakref.WeakSet()).add(tool)
 
 
 def find(name: str, kept: Mapping[str, Any]) -> "Tool[..., Any] | None":
-    """The tool that made a call under this name. `kept` is what the journal keeps for that call's undo."""
+    """Return the tool that made a call under this name, or None if that is not certain.
+
+    `kept` is what the journal keeps for that call's undo, from `undo.received`.
+    """
     with _lock:
         found = list(_defined.get((name, kept.get("function", "")), ()))
     if len(found) != 1:
@@ -47,7 +51,10 @@ def find(name: str, kept: Mapping[str, Any]) -> "Tool[..., Any] | None":
 
 
 def _holds_nothing(function: Any) -> bool:
-    """A closure, a method, a partial or the default of a local function may hold one customer's account."""
+    """Return True if the function carries no state of its own.
+
+    A closure, a method, a partial or the default of a local function may hold one customer's account.
+    """
     if not inspect.isfunction(function) or function.__closure__ or is_unbound_method(function):
         return False
     return "<" not in function.__qualname__ or not (function.__defaults__ or function.__kwdefaults__)

@@ -1,6 +1,7 @@
-"""What a tool returns to park its run. Returned, not raised: the tool has finished, and nothing can catch it.
+"""The values that a tool returns to make its run wait: for a time, for a delivered result, or for a person's answer.
 
-Making one never fails. By then the effect has happened, and an exception might be taken to say that it has not.
+They are returned and not raised, because the tool has finished, and so that nothing can catch them. Their constructors
+never fail. By then the effect has happened, and an exception might be taken to say that it has not.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -22,9 +23,14 @@ log = logger(__name__)
 _CENTURY = timedelta(days=36500)
 
 
-# Not dataclasses, which would pass for plain data when they are left inside another result.
+# These are not dataclasses, which would pass for plain data when they are left inside another result.
 class WaitUntil(SimpleNamespace):
-    """Park the run until a time, or for a span or so many seconds from now. The model then gets `result`."""
+    """A tool's return value that makes the run wait until a given time.
+
+    Args:
+        time: A datetime with a time zone, or a `timedelta` or a number of seconds from now.
+        result: The call's result, which the model gets when the wait is over.
+    """
 
     def __init__(self, time: datetime | timedelta | float, result: Any = None) -> None:
         self.time, self.result = time, result
@@ -34,7 +40,15 @@ class WaitUntil(SimpleNamespace):
 
 
 class WaitFor(SimpleNamespace):
-    """Park the run until `Journal.deliver(ctx.run_id, name, result)`. Within a run, a name stands for one result."""
+    """A tool's return value that makes the run wait for `Journal.deliver(ctx.run_id, name, result)`.
+
+    The delivered value becomes the call's result.
+
+    Args:
+        name: The name to deliver the result under. Within a run, a name stands for one result.
+        deadline: When to stop waiting and tell the model that no result came: a datetime with a time zone, or a
+            `timedelta` or a number of seconds from now. By default the run waits without end.
+    """
 
     def __init__(self, name: str, deadline: datetime | timedelta | float | None = None) -> None:
         self.name, self.deadline = name, deadline
@@ -44,7 +58,14 @@ class WaitFor(SimpleNamespace):
 
 
 class Ask(SimpleNamespace):
-    """Park the run until a person answers, with `Journal.resolve(id, "answer", result=...)`. The model gets that."""
+    """A tool's return value that pauses the run until a person answers a question.
+
+    The person answers with `Journal.resolve(id, "answer", result=...)`, and that becomes the call's result.
+
+    Args:
+        question: The text that the person is shown.
+        deadline: When to stop waiting, as for `WaitFor`. By default the run waits without end.
+    """
 
     def __init__(self, question: str, deadline: datetime | timedelta | float | None = None) -> None:
         self.question, self.deadline = question, deadline
@@ -57,7 +78,10 @@ WAITS = (WaitUntil, WaitFor, Ask)
 
 
 def outcome_of(value: Any, source: str, stand_in: StandIn) -> Outcome:
-    """Of whatever a tool has returned. It never fails. The other arguments are those of `encode`."""
+    """Return the outcome to record for whatever a tool has returned, be it a result or a wait.
+
+    This never fails. `source` and `stand_in` are passed to `results.encode`.
+    """
     try:
         if isinstance(value, WaitUntil):
             result = None if value.result is None else _plain_result(value.result, source, lambda _: None)
@@ -93,13 +117,14 @@ def _plain_result(value: Any, source: str, stand_in: StandIn) -> Result:
 
 
 def _moment(field: str, when: datetime | timedelta | float) -> str:
+    """Return a time or a span from now as a UTC timestamp, at most a century away. `field` names it in an error."""
     now = clock.now()
     if isinstance(when, timedelta):
         span = when
     elif isinstance(when, datetime) and when.utcoffset() is not None:
         span = when - now
     else:
-        # Seconds past the epoch, taken as a span, would be a wait of decades.
+        # A Unix timestamp is refused, because as a span it would be a wait of decades.
         is_span = isinstance(when, int | float) and is_number(when, at_least=-1e9) and when < 1e9
         require(is_span, field, "a timedelta, seconds from now, or a datetime with a time zone", when)
         span = timedelta(seconds=cast(float, when))
