@@ -1,4 +1,8 @@
-"""An agent or a workflow as a Celery task. The journal says if a run goes on; a message only makes a worker look."""
+"""Runs an agent or a workflow as a Celery task.
+
+The journal alone decides whether a run continues. A message only makes a worker look at the run, so it does no harm if
+one is delivered twice. `celery_sweeper.py` sends messages for the runs that become due later.
+"""
 
 import inspect
 import traceback
@@ -55,16 +59,19 @@ else:
 
 
 class Outcome(TypedDict):
-    """Where one delivery left the run. It is plain JSON, so any result backend can store it."""
+    """The task's result: the state in which one message left the run.
+
+    It is plain JSON, so any result backend can store it.
+    """
 
     run_id: str
     status: Status
     output: Any
-    """None unless the run is completed."""
+    """The run's output as JSON data. It is None unless the run is completed."""
 
 
 class AgentTask(_Task):
-    """What `agent_task` makes."""
+    """The Celery task that `agent_task` returns. Use `start` to begin a run."""
 
     acks_late = True
     reject_on_worker_lost = True
@@ -86,7 +93,15 @@ class AgentTask(_Task):
         tenant: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> "AsyncResult[Outcome]":
-        """Journal a run, then send its id. The same call again starts nothing new, but retries a failed run."""
+        """Record a run in the journal, then send a message with its id, and return Celery's `AsyncResult`.
+
+        The keywords mean the same as for the agent's or workflow's `run`. The same call again starts nothing new, but
+        retries a failed run.
+
+        Raises:
+            InvalidInputError: A keyword is not valid for this agent or workflow.
+            RunConflictError: The id belongs to a run with another prompt, thread, tenant or agent.
+        """
         spec = self._spec(
             run_id, prompt=prompt, history=history, args=args, thread_id=thread_id, tenant=tenant, metadata=metadata
         )
@@ -127,7 +142,7 @@ class AgentTask(_Task):
         )
 
     def _attempt(self, store: Store, spec: RunSpec) -> Exception | None:
-        """Execute the run as far as it goes. Returns the error that failed it, if one did."""
+        """Execute the run as far as it goes, and return the error that failed it, if one did."""
         try:
             # Celery raises its soft time limit from a signal handler, at any line of this thread.
             block_on(self._execute(store, spec))
@@ -158,12 +173,20 @@ def agent_task(
     retry: Retry = RUN_RETRY,
     **options: Any,
 ) -> AgentTask:
-    """Register a task for the runs of an agent or a workflow. The app's workers also continue those that become due.
+    """Register a Celery task that executes the runs of an agent or a workflow, and return it.
+
+    The app's workers also continue the runs that become due later, as after an answer, a wait or a crash.
 
     Args:
-        deps: `fn(run)` gives the `deps` for each run or resume, as for a `Worker`.
-        retry: For runs that failed for a passing reason. Progress renews the attempts.
+        agent: An `Agent` with a name, or a workflow.
+        journal: A `Journal`, or the path or URL of one, that every worker can reach.
+        deps: `fn(run)`, which returns the `deps` for each run or resume, as for a `Worker`.
+        retry: How to retry a run that failed for a transient reason. The count restarts when the run makes progress.
         options: Celery's options for a task, such as `name` or `time_limit`.
+
+    Raises:
+        InvalidInputError: An argument is not valid, an option such as `acks_late` is one that this function sets
+            itself, or the app has an agent's task of that name already.
     """
     require(isinstance(app, Celery), "app", "a Celery app", app)
     require(isinstance(agent, Runnable) and agent.name, "agent", "an Agent with a name, or a workflow", agent)
@@ -202,7 +225,7 @@ def agent_task(
 
 
 def _registering_module() -> str:
-    """The module whose import has led to `agent_task`, which need not be that of the function that called it."""
+    """Return the name of the module whose import led to `agent_task`. The direct caller may be in another module."""
     callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_globals is not globals()]
     importing = (frame.f_globals.get("__name__") for frame in callers if frame.f_code.co_name == "<module>")
     caller = callers[0].f_globals.get("__name__", __name__)

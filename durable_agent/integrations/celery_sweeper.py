@@ -1,4 +1,4 @@
-"""A thread in each Celery worker's main process, which sends a message for each run that the journal says is due."""
+"""The sweeper: a thread in each Celery worker's main process, which sends a message for each run that is due."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from durable_agent.worker.turns import Turns
 log = logger(__name__)
 
 _WINDOW = 200
-"""How many due runs are watched at once. Tenants take turns to fill the window, so none floods the queue."""
+"""The most due runs that are watched at once. Tenants take turns to fill the window, so none floods the queue."""
 _QUEUE_PATIENCE = 10.0
 _MAX_RESEND_SECONDS = 60.0
 
@@ -33,9 +33,11 @@ os.register_at_fork(before=_sweeping.acquire, after_in_parent=_sweeping.release,
 
 @dataclass(slots=True)
 class _Waiting:
+    """A run that the sweeper is watching until a worker takes it."""
+
     tenant: str | None
     since: float
-    """When the run was first seen to be due, or last sent."""
+    """The monotonic time at which the run was first seen to be due, or was last sent."""
     sent: int = 0
 
     def needs_message(self, now: float, queue_is_empty: bool) -> bool:
@@ -121,7 +123,10 @@ class _Sweeper(bootsteps.StartStopStep):
                 self._waiting[run.run_id] = _Waiting(run.tenant, now)
 
     def _offer_stranded(self, store: Store) -> None:
-        """The broker chooses the worker, so a run that one version cannot continue is offered again and again."""
+        """Make the runs that a worker's code could not continue due again, with growing pauses.
+
+        The broker chooses the worker, so it may take several tries to reach one with the right version.
+        """
         found, now = store.read(schedule.stranded, [self.agent]), time.monotonic()
         self._stranded = {run.run_id: self._stranded.get(run.run_id) or _Waiting(run.tenant, now) for run in found}
         for run_id, waiting in self._stranded.items():
@@ -131,7 +136,7 @@ class _Sweeper(bootsteps.StartStopStep):
 
 
 def sweep_for(app: Any, task_name: str, agent: str, journal: Journal | Location) -> None:
-    """Have every worker of the app look after this agent's runs."""
+    """Make every worker of the app run a sweeper for this agent's runs."""
     name = f"durable_agent.sweeper.{task_name}"
     if any(getattr(step, "name", None) == name for step in app.steps["worker"]):
         # Celery would keep the first task, and its agent would get the second's runs.

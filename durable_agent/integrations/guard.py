@@ -1,4 +1,12 @@
-"""What the guards for other frameworks share: each of their tool calls becomes a `run_tool` run."""
+"""The core of the guards, which put the tool calls of another agent framework under the guarantee.
+
+The framework keeps its own loop. Its adapter describes each tool call as a `ForeignCall` and passes it to `Guard.run`,
+which executes it as a run of a single tool, as `run_tool` does. The runs of one `work_id` form a thread.
+
+    guard_arguments    Validates the arguments with the framework's own validator.
+    guard_history      Records which calls and results the framework's model has seen.
+    guard_replay       Chooses between replaying a recorded run and starting a new one.
+"""
 
 import asyncio
 import weakref
@@ -40,13 +48,19 @@ __all__ = ["guarded_call"]
 
 T = TypeVar("T")
 _current: ContextVar[ToolContext] = ContextVar("guarded_call")
-# Longer than any `Retry` waits, so the engine makes no further attempt.
+# This wait is longer than any `Retry` accepts, so the engine makes no further attempt.
 _NOT_SOON = 1e18
 _prepared: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 def guarded_call() -> ToolContext:
-    """Inside a guarded tool: its attempt, with the `idempotency_key` to pass to the provider."""
+    """Return the `ToolContext` of the guarded tool call that is executing.
+
+    Call it inside a tool to get the `idempotency_key` to pass to the provider, or `db` under `transaction=`.
+
+    Raises:
+        InvalidInputError: The caller is not inside a guarded tool that has a side effect.
+    """
     try:
         return _current.get()
     except LookupError:
@@ -54,47 +68,63 @@ def guarded_call() -> ToolContext:
 
 
 class GuardKeywords(TypedDict, total=False):
+    """The keywords that every guard takes."""
+
     journal: Required[Journal | Location]
+    """The journal, or its path or URL."""
     work_id: str | Callable[[Any], str]
-    """Names the piece of work, and must be the same after a crash. A function gets the framework's context."""
+    """The id of one request, such as a ticket, which must be the same after a crash.
+
+    A function gets the framework's context and returns the id.
+    """
     tenant: str | Callable[[Any], str | None] | None
+    """The tenant, or a function that gets the framework's context and returns it."""
     options: Mapping[str, ToolKeywords]
     """The options of `tool()`, by the tool's name."""
 
 
 @dataclass(slots=True)
 class ForeignCall:
-    """One call, as an adapter describes it."""
+    """One tool call of another framework, as its adapter describes it."""
 
     tool: str
     function: Callable[..., Any] | None
     """The user's own function, if the tool has one."""
     parameters: ForeignParameters
     args: Any
-    """As the model sent them."""
+    """The arguments as the model sent them."""
     id: str
     execution: Execution
     history: History
     context: Any
+    """The framework's context. Functions given as `work_id` and `tenant` get it, and hooks see it as `ctx.deps`."""
     invoke: Callable[[Json | None], Any]
-    """Runs the tool, sync or async. It is given arguments only if a recorded call has other JSON than this one."""
+    """The function, sync or async, that runs the tool.
+
+    It gets None to use this call's arguments, or the arguments to use if a recorded call has other JSON.
+    """
     record: Callable[[Any], Any] = lambda value: value
-    """What the journal keeps of the tool's value. It raises if that value stands for a failure."""
+    """The function that turns the tool's value into what the journal keeps. It raises if the value means a failure."""
     signals: tuple[type[Exception], ...] = ()
-    """What a tool raises to steer its framework."""
+    """The exceptions that a tool raises to steer its framework, such as a request for a retry."""
     defaults: ToolKeywords = field(default_factory=ToolKeywords)
+    """The options of `tool()` that the adapter sets unless the user does."""
     changed: Callable[[str], Collection[str]] = lambda arguments: ()
-    """The values that `invoke` passes which are not what the arguments validated to."""
+    """The function that, given the JSON, names the arguments that a hook has changed since they were validated."""
 
 
 class Reply(NamedTuple):
+    """The guard's answer to a call, for the adapter to hand to its framework."""
+
     value: Any
-    """The tool's own value if it is `fresh`, the recorded one if not, and words for the model if it `failed`."""
+    """The tool's own value if `fresh`, a message for the model if `failed`, and otherwise what the journal recorded."""
     fresh: bool = False
     failed: bool = False
 
 
 class Guard:
+    """The part of a guard that is the same for every framework."""
+
     def __init__(self, keywords: GuardKeywords) -> None:
         if unknown := keywords.keys() - GuardKeywords.__annotations__.keys():
             known = ", ".join(GuardKeywords.__annotations__)
@@ -108,14 +138,20 @@ class Guard:
         self._options = {name: _options(name, given) for name, given in options.items()}
 
     def covers(self, tool: str) -> bool:
+        """Return True if the tool is guarded, as every tool is unless its options say `side_effect=False`."""
         return self._options.get(tool, {}).get("side_effect", True)
 
     def check_names(self, tools: Collection[str], *, reads: bool = True) -> None:
-        """A misspelt name would silently drop an approval or a key."""
+        """Raise `InvalidInputError` if `options` names a tool that is not among `tools`.
+
+        A misspelt name would silently drop an approval or a key. With `reads=False`, the names of reads are not
+        checked.
+        """
         if unknown := {name for name in self._options if reads or self.covers(name)} - set(tools):
             raise InvalidInputError(f"options names {min(unknown)!r}, but the tools are: {', '.join(sorted(tools))}.")
 
     async def run(self, call: ForeignCall) -> Reply:
+        """Execute or replay one call, and return the reply. Raise `RunPausedError` if it has to wait."""
         work_id, tenant = (part(call.context) if callable(part) else part for part in (self._work_id, self._tenant))
         check_id("work_id", work_id)
         if tenant is not None:
@@ -137,7 +173,7 @@ class Guard:
         options = cast(ToolKeywords, {**call.defaults, **self._options.get(call.tool, {})})
         options["errors"] = {**call.defaults.get("errors", {}), **options.get("errors", {})}
         if options.get("recover") and not call.parameters.is_repeatable(text):
-            options["recover"] = None  # It would ask about a value that the tool never had, and find it not done.
+            options["recover"] = None  # The hook would ask about a value that the tool never had, and find it not done.
         attempts = _Attempts(call, arguments, options)
         mark = call.history.mark(call.id, call.tool, call.args)
         where = tenant, cast(str, work_id)
@@ -172,7 +208,7 @@ class Guard:
         return reply
 
     async def end_turn(self, execution: Execution) -> None:
-        """The agent has answered its user, so whoever asks for these calls again is making a new request."""
+        """Record that the agent has answered its user, so that an equal call from now on counts as a new request."""
         if run_ids := [run_id for progress in list(execution.works.values()) for run_id in list(progress.taken)]:
             await self._in_journal(lambda store: store.write(guards.note, run_ids, {"is_over": True}))
 
@@ -203,7 +239,10 @@ def _note(store: Store, request: Request, choice: Choice) -> None:
 
 
 def _overrides(tool: Tool[..., Any], request: Request, choice: Choice) -> ToolKeywords:
-    """What the engine cannot know, since it sees each call as a run of its own."""
+    """Return the options to change for this one call.
+
+    They make up for what the engine cannot know, since it sees each call as a run of its own.
+    """
     if tool.rules.on_repeat == "reuse-in-run" and request.repeats_in_execution:
         return {"idempotency_window": "thread"}
     if tool.rules.on_repeat == "run" and choice.may_be_recorded:
@@ -212,6 +251,7 @@ def _overrides(tool: Tool[..., Any], request: Request, choice: Choice) -> ToolKe
 
 
 def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
+    """Check the options of one guarded tool, and return them as the engine is to get them."""
     where = f"options[{tool!r}]"
     require(isinstance(given, Mapping), where, "a dict of the options of tool()", given)
     if given.get("side_effect") is False:
@@ -229,7 +269,7 @@ def _options(tool: str, given: ToolKeywords) -> ToolKeywords:
 
 
 class _Attempts:
-    """The framework's call as a tool, and what its attempts gave that the journal cannot hold."""
+    """A framework's call wrapped as a `Tool`. It also keeps the live value or signal that the journal cannot hold."""
 
     def __init__(self, call: ForeignCall, arguments: Arguments, options: ToolKeywords) -> None:
         self._call, self._form = call, forms.exact(arguments.sent)
@@ -237,7 +277,7 @@ class _Attempts:
         self._signal: Exception | None = None
         names = {"properties": dict.fromkeys(call.parameters.names, True)}
         attempt = self._attempt_async if is_async(call.invoke) else self._attempt
-        # A dot joins a namespace to a name, and our names have none.
+        # A framework joins a namespace to a name with a dot, which the name of a `Tool` cannot have.
         self.tool = Tool.from_schema(attempt, names, **options | {"name": call.tool.replace(".", "--")})
         self.tool.parameters = call.parameters
         self.tool.secrecy = secrecy_of(None, call.parameters.schema, call.parameters.defaults)
@@ -260,8 +300,8 @@ class _Attempts:
         try:
             yield
         except self._call.signals as signal:
-            # A tool can raise one after its effect, so it is a doubt unless `errors` says that nothing happened.
-            # A transaction is rolled back, which says the same.
+            # A tool can raise a signal after its effect, so that is a doubt unless `errors` says otherwise.
+            # A tool with a transaction is rolled back, so there too nothing has happened.
             if not (self.tool.database or classify(signal, self.tool.options.errors).harmless):
                 raise
             self._signal = signal
@@ -277,22 +317,25 @@ class _Attempts:
 
     def reply(self, outcome: ToolOutcome) -> Reply:
         if outcome.duplicate_of and (self.tool.rules.is_keyed or outcome.result is None):
-            # These words say which arguments ran, or withhold what is another customer's, even after a resend.
+            # The observation says which arguments ran, or withholds another customer's, even after a resend.
             return Reply(outcome.observation)
         if not outcome.usable:
             if self._signal:
                 raise self._signal
             return Reply(outcome.observation, failed=True)
         if outcome.proposed_args is not None:
-            return Reply(outcome.observation)  # It tells the model which arguments ran.
+            return Reply(outcome.observation)  # A person has edited the call, and this says which arguments ran.
         if self.tool.database and outcome.duplicate_of:
-            self.returned = None  # It may come from an attempt that was rolled back.
+            self.returned = None  # The value may come from an attempt that was rolled back.
         return self.returned or Reply(outcome.observation if outcome.result is None else outcome.result)
 
 
 @contextmanager
 def escaping_as(base: type[Exception]) -> Iterator[None]:
-    """Make our errors instances of the class that a framework neither wraps nor shows to the model."""
+    """Re-raise this package's errors so that they are also instances of `base`.
+
+    `base` is the exception class that a framework lets through without wrapping it or showing it to the model.
+    """
     try:
         yield
     except DurableAgentError as error:
@@ -307,7 +350,10 @@ def escaping_as(base: type[Exception]) -> Iterator[None]:
 
 def _joined(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
     def as_ours(error: Exception) -> tuple[Any, ...]:
-        """Pickle finds a class by its name, and the framework's additions hold live objects."""
+        """Pickle the error as our own class.
+
+        Pickle finds a class by its name, and the framework's additions hold live objects.
+        """
         return ours, error.args, {name: getattr(error, name) for name in vars(ours())}
 
     return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": as_ours})

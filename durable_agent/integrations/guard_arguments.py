@@ -1,4 +1,4 @@
-"""The arguments of another framework's tool, read by that framework's own validator."""
+"""Reads the arguments of another framework's tool with that framework's own validator."""
 
 import copy
 import dataclasses
@@ -20,9 +20,12 @@ from durable_agent.transcript import arguments_of
 
 Json = dict[str, Any]
 Validator = Callable[[str], Any]
-"""From JSON text to the tool's values, as a mapping, a model or a dataclass. A `ValueError` if they do not fit."""
+"""A function from JSON text to the tool's values, as a mapping, a model or a dataclass.
+
+It raises `ValueError` if the arguments do not fit.
+"""
 _WHOLE = ""
-"""The name under which a record is compared as a whole. No JSON has a part that could stand for it."""
+"""The name under which a record is compared as a whole. No part of the JSON corresponds to it."""
 
 
 class _Values(dict[str, Any]):
@@ -31,7 +34,11 @@ class _Values(dict[str, Any]):
 
 
 class ForeignParameters:
-    """A schema alone cannot tell that "80.00" and 80 are one Decimal, and so one effect."""
+    """The implementation of `Parameters` for another framework's tool.
+
+    It uses the framework's validator, because a schema alone cannot tell that "80.00" and 80 are one `Decimal`, and so
+    one effect.
+    """
 
     description = ""
     takes_context = False
@@ -40,7 +47,10 @@ class ForeignParameters:
     def __init__(
         self, schema: Mapping[str, Any], validator: Validator, injected: Collection[str] = (), *, whole: bool = False
     ) -> None:
-        """With `whole`, the tool gets the very object that the validator makes, and not its fields as keywords."""
+        """Wrap a validator. `injected` names the parameters that the framework fills in and the model does not send.
+
+        With `whole`, the tool gets the very object that the validator makes, and not its fields as keywords.
+        """
         self.schema = dict(schema)
         self._validator, self._injected, self._whole = validator, injected, whole
         fields = schema.get("properties", {})
@@ -50,13 +60,13 @@ class ForeignParameters:
 
     @classmethod
     def of_schema(cls, schema: Mapping[str, Any], tool: str) -> "ForeignParameters":
-        """For a tool that has only a JSON schema, and gets its arguments as they were sent."""
+        """Return the parameters of a tool that has only a JSON schema, and gets its arguments as they were sent."""
         checked = SchemaParameters(schema, tool, ())
         return cls(schema, lambda text: checked.received(checked.validate(text)), whole=True)
 
     @classmethod
     def unchecked(cls, schema: Mapping[str, Any]) -> "ForeignParameters":
-        """For such a tool if its framework leaves the checking to the tool, or to its server."""
+        """Return parameters that accept any arguments, for a tool that checks its own or leaves that to its server."""
 
         def read(text: str) -> Sparse:
             values = Sparse({name: part for name, part in parameters.defaults.items() if part is not None})
@@ -78,7 +88,7 @@ class ForeignParameters:
         values = _Values({**dict.fromkeys(self.names), **self.defaults, **declared, **checked})
         values.text, values.received = arguments, checked
         if self._whole:
-            # Only a value inside the arguments is read with what it keeps beside its fields.
+            # Private attributes are compared only for a nested value, so such a record is nested under `_WHOLE`.
             values.received = {**checked, _WHOLE: made} if _has_more_than_fields(made) else made
         return values
 
@@ -87,7 +97,10 @@ class ForeignParameters:
         return values.received
 
     def is_repeatable(self, arguments: str) -> bool:
-        """If not, the framework's validation gives the tool other values than ours gives the hooks."""
+        """Return True if validating these arguments twice gives the same values.
+
+        If it does not, the framework's validation gives the tool other values than the guard's gives the hooks.
+        """
         first, second = (defaults.trace(self.validate(arguments), arguments_of(arguments)) for _ in range(2))
         return first == second
 
@@ -103,7 +116,7 @@ class ForeignParameters:
 
 
 def meanings_of(tool: Tool[..., Any], text: str, arguments: Arguments) -> list[str]:
-    """Digests that leave generated values out. Two calls that share one are two spellings of one call."""
+    """Return digests of a call that leave generated values out. Two calls that share one are the same call."""
     meanings = [] if _WHOLE in arguments.reading.data else [identity.meaning(tool.name, arguments)]
     if arguments.reading.generated:
         # `meaning` takes a parameter's JSON for it if any part is generated, and so tells 80 from "80.00" there.
@@ -123,7 +136,10 @@ def _in_common(one: Any, other: Any) -> Any:
 
 
 def _values_in(sent: Any) -> Iterator[str]:
-    """Without their names, which may be aliases. A number may be written as text, and a blank may be left out."""
+    """Yield a form of each value that was sent, without its name, which may be an alias.
+
+    A number has the same form whether or not it is written as text, and a blank value is skipped.
+    """
     if isinstance(sent, dict | list):
         for part in sent.values() if isinstance(sent, dict) else sent:
             yield from _values_in(part)
@@ -132,7 +148,7 @@ def _values_in(sent: Any) -> Iterator[str]:
 
 
 def _has_more_than_fields(record: Any) -> bool:
-    """A model may have private attributes, and a dataclass may take an `InitVar`."""
+    """Return True for a model with private attributes, or a dataclass that may take an `InitVar`."""
     if dataclasses.is_dataclass(record):
         return len(record.__dataclass_fields__) > len(dataclasses.fields(record))
     return isinstance(record, BaseModel) and bool(record.__pydantic_private__)

@@ -1,20 +1,20 @@
-"""Which run answers a framework's call: a recorded one that is replayed or continued, or a new one.
+"""Chooses the run that answers a framework's call: a recorded one that is replayed or continued, or a new one.
 
 An *execution* is one `run` or `invoke` of the framework. After a crash or a pause, a new execution asks for the same
 calls again, under new ids. So each recorded call that the history does not show is replayed once, in order. Any
 other call gets a new run, which the engine judges like every call. The engine is then told which recorded calls the
 model has not seen finish, since the new call may be one of those in other words.
 
-A run's notes say how it was asked for:
+The guard keeps *notes* in each run's metadata, which say how the run was asked for:
 
-    traits, meanings  Its values and its function, to recognise it however it is spelled.
+    traits, meanings  Digests of its values and its function, to recognise it however it is spelled.
     reply             The reply that first asked for it. The calls of one reply have no order among themselves.
     marks             The framework's calls that it has answered, to find it in a history.
-    execution, turn   Who asked for it last.
+    execution, turn   The execution and the user's request that asked for it last.
     is_over           Whether the user's request has had its answer. It is missing if the guard cannot know.
     progress          See `History.progress`.
 
-A run that format 1 recorded, or that was pruned, has no notes, and is known by its arguments.
+A run that the journal's first format recorded, or that was pruned, has no notes, and is known by its arguments.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ from durable_agent.transcript import arguments_of
 
 
 class _Place(NamedTuple):
-    """Where a call stands in the order of the recorded ones."""
+    """A call's position among the recorded calls, and the reply that asked for it."""
 
     position: float
     reply: str | None
@@ -55,6 +55,7 @@ class _Place(NamedTuple):
         return cls(call.position, call.notes.get("reply"))
 
     def allows(self, call: Recorded) -> bool:
+        """Return True if the call may be replayed after this place: it came later, or in the same reply."""
         return call.position > self.position or (self.reply is not None and self.reply == call.notes.get("reply"))
 
 
@@ -62,44 +63,56 @@ _START, _END = _Place(0, None), _Place(math.inf, None)
 
 
 class Choice(NamedTuple):
+    """The run that is to answer a call."""
+
     run_id: str
     args: str
     """The JSON with which the run was recorded, or is to be."""
     exists: bool
+    """True if the journal has the run already."""
     place: _Place = _END
     unseen: tuple[Unseen, ...] = ()
+    """The recorded calls that the model has not seen finish, and that this call may be repeating."""
     may_be_recorded: bool = False
-    """It equals a recorded call that cannot be replayed, and of which the model may never have heard."""
+    """True if the call equals a recorded one that cannot be replayed, and that the model may never have heard of."""
     is_reworded: bool = False
-    """The run has other words than the call."""
+    """True if the run is that of an approved call whose free text differs from this call's."""
 
 
 class _First(NamedTuple):
+    """The first call of an execution with some arguments: its reply, and a future that is set when it ends."""
+
     reply: Hashable
     over: Future[None]
 
 
 @dataclass
 class Progress:
-    """How far an execution has got in one `work_id`. Its parallel calls may be in several threads."""
+    """The state of one execution within one `work_id`.
+
+    It has a lock, since parallel calls may be in several threads.
+    """
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     taken: set[str] = field(default_factory=set)
-    """The runs that its calls have been given."""
+    """The ids of the runs that the execution's calls have been given."""
     active: set[str] = field(default_factory=set)
-    """Those of them that are executing now."""
+    """The ids of the taken runs that are executing now."""
     ended: dict[tuple[Hashable, str], Choice] = field(default_factory=dict)
-    """What each call that has ended was given, by its reply and its mark."""
+    """The choice of each call that has ended, by its reply and its mark."""
     runs_of: dict[Hashable, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """The ids of the runs of each reply."""
     asked_in: dict[Hashable, set[tuple[str, str]]] = field(default_factory=lambda: defaultdict(set))
     """The tool and the JSON of each call of a reply."""
     reached: dict[Hashable, _Place] = field(default_factory=dict)
     """The furthest place among the finished calls of each reply."""
     first_with: dict[str, _First] = field(default_factory=dict)
-    """The first call that had each meaning, for tools that reuse a result within an execution."""
+    """The first call with each digest of `meanings_of`, for tools that reuse a result within an execution."""
 
 
 class Execution:
+    """One `run` or `invoke` of the framework, with its progress for each tenant and `work_id`."""
+
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex[:16]
         self.works: dict[tuple[str | None, str], Progress] = {}
@@ -119,7 +132,10 @@ class Request:
         text: str,
         arguments: Arguments,
     ) -> None:
-        """`where` is the tenant and the `work_id`, and `name` is the framework's name for the tool."""
+        """Register the call with its execution.
+
+        `where` is the tenant and the `work_id`, and `name` is the framework's name for the tool.
+        """
         self._execution, self._where, self._history, self.mark = execution, where, history, mark
         self._name, self._tool, self._text, self._arguments = name, tool, text, arguments
         self._progress = progress = execution.works.setdefault(where, Progress())
@@ -130,7 +146,7 @@ class Request:
         # Two processes that make the same new call at once arrive at the same id, and so share its run.
         self._hash = forms.key(scope, self._traits.function + self._form)
         self._prefixes: tuple[str, ...] = ()
-        """How the ids of this call's runs start. A new run gets the last."""
+        """The possible prefixes of the ids of this call's runs. A new run gets the last."""
         self._choice: Choice | None = None
         self._over: Future[None] = Future()
         self._over.set_running_or_notify_cancel()  # A waiter that is cancelled must not cancel it.
@@ -140,22 +156,24 @@ class Request:
             self._first = next((first for first in firsts if first.over is not self._over), None)
             progress.asked_in[history.reply].add((tool.name, self._form))
             self.beside: Container[str] = progress.runs_of[history.reply]
-            """It goes on growing while the other calls of the reply choose their runs."""
+            """The ids of the runs of this reply. The set grows while the reply's other calls choose theirs."""
 
     @property
     def repeats_in_execution(self) -> bool:
+        """True if the tool reuses results within an execution, and this one has made an equal call before."""
         return self._first is not None
 
     async def wait_for_turn(self) -> None:
+        """Wait until an equal call that came earlier in the same reply has ended, if this one is to reuse it."""
         # The Agents SDK does not show the other calls of a reply. It starts them together, so let them get this far.
         await asyncio.sleep(0)
         if self._first and self._first.reply == self._history.reply:
-            # Were this call to overtake its equal, that one would find the effect done, and ask.
+            # If this call overtook the earlier one, that one would find the effect done and ask a person.
             await asyncio.wrap_future(self._first.over)
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What is noted each time that a run is asked for."""
+        """The notes that are updated each time that a run is asked for."""
         turn = self._history.turn
         notes: dict[str, Any] = {"execution": self._execution.id, "progress": self._history.progress}
         if turn:
@@ -164,10 +182,12 @@ class Request:
 
     @property
     def first_notes(self) -> dict[str, Any]:
+        """The notes that a new run starts with."""
         reply = forms.digest(f"{self._execution.id} {self._history.reply}")
         return self.notes | {"traits": self._traits, "meanings": self._meanings, "reply": reply, "marks": [self.mark]}
 
     def choose(self, db: Db) -> Choice:
+        """Choose the run that answers this call, and reserve it so that no parallel call takes it."""
         progress, reply = self._progress, self._history.reply
         with progress.lock:
             # Middleware that retries a call, or a node, asks for the very same call once more.
@@ -180,6 +200,7 @@ class Request:
         return choice
 
     def end(self, outcome: ToolOutcome | None) -> None:
+        """Record that the call is over. `outcome` is None if it raised."""
         progress, reply = self._progress, self._history.reply
         with progress.lock:
             self._over.set_result(None)
@@ -187,11 +208,15 @@ class Request:
                 return
             progress.active.discard(choice.run_id)
             progress.ended[reply, self.mark] = choice._replace(exists=True)
-            # After a new effect, what was recorded before it may no longer be true: a light is off again.
+            # After a new effect, an older result may be out of date, as "the light is on" is after turning it off.
             if outcome and (choice.place != _END or (outcome.usable and not outcome.duplicate_of)):
                 progress.reached[reply] = max(progress.reached.get(reply, _START), choice.place, key=_position)
 
     def _choose(self, db: Db) -> Choice:
+        """Return the first equal recorded run that may be continued or replayed.
+
+        Failing that, return an approved run that differs only in its wording, or else a new run.
+        """
         progress, cipher = self._progress, db.backend.vault.cipher
         # A guess at the arguments could be checked against the plain hash. So in an encrypted journal, it names only
         # the runs from before the journal was converted.
@@ -230,7 +255,11 @@ class Request:
         return Choice(run_id, self._text, exists, _END, tuple(self._unseen(db, others)), is_unsure or follows_removed)
 
     def _new_id(self, db: Db, calls: list[Recorded]) -> tuple[str, bool, bool]:
-        """The id, whether its run exists without a call yet, and whether the last equal call was pruned or erased."""
+        """Return an id for a new run, and two flags.
+
+        The first is True if that run exists but has no call yet. The second is True if the last equal call was pruned
+        or erased.
+        """
         recorded = {call.run_id for call in calls if not call.removed}
         follows_removed = False
         for prefix in self._prefixes:
@@ -246,7 +275,10 @@ class Request:
         return run_id, is_removed is not None, follows_removed
 
     def _is_same(self, db: Db, call: Recorded) -> bool:
-        """Whether it is this call. With the same JSON it is, even if a default has since come out differently."""
+        """Return True if the recorded call is the same call as this one.
+
+        Equal JSON is enough, even if a default has since come out differently.
+        """
         if call.run_id.startswith(self._prefixes):
             return True
         notes, (sent, received, reading) = call.notes, self._arguments
@@ -271,7 +303,7 @@ class Request:
         return not is_asked_for and repeats.is_reworded(arguments_of(call.args), self._arguments.sent)
 
     def _is_shown(self, call: Recorded) -> bool:
-        """Whether the model has seen how the call ended."""
+        """Return True if the model has seen how the recorded call ended."""
         history = self._history
         if not call.is_delivered:
             return False
@@ -286,7 +318,10 @@ class Request:
         return is_comparable and history.shows_result_of(self._name, form_of(call.args))
 
     def _is_in_order(self, call: Recorded, calls: list[Recorded]) -> bool:
-        """A replay tells the model that the call has just happened, which is untrue once a later one has."""
+        """Return True if no later call has been replayed or shown to the model.
+
+        A replay tells the model that the call has just happened, which is untrue once a later one has.
+        """
         history = self._history
         if call.notes.get("progress") in history.earlier_progress:
             return False
@@ -300,7 +335,11 @@ class Request:
         )
 
     def _is_same_request(self, call: Recorded, cut_short: Container[str | None]) -> bool:
-        """A conversation has many requests. A user who orders a coffee again wants another, and not the receipt."""
+        """Return True if the recorded call belongs to the user's current request.
+
+        A conversation has many requests, and a user who orders a coffee again wants another coffee, not the old
+        receipt. `cut_short` holds the executions that left a run unfinished.
+        """
         turn, notes = self._history.turn, call.notes
         if not turn:
             return True
@@ -314,6 +353,7 @@ class Request:
         return words == turn.words and (notes["execution"] in cut_short or not notes.get("is_over", True))
 
     def _unseen(self, db: Db, others: list[Recorded]) -> Iterator[Unseen]:
+        """Yield the recorded calls that the model has not seen finish, and that this call may be repeating."""
         if self._tool.rules.is_keyed or self._tool.rules.on_repeat == "run":
             return
         for call in others:
@@ -327,12 +367,18 @@ class Request:
 
     @cached_property
     def _parallel(self) -> set[str]:
-        """The reply's other calls. A recorded call that one of them asks for is not what this one repeats."""
+        """The forms of the reply's other calls of this tool.
+
+        If one of them asks for a recorded call, this call is not a repeat of that one.
+        """
         asked = {form for tool, form in self._progress.asked_in[self._history.reply] if tool == self._tool.name}
         return (asked | self._history.parallel(self._name)) - {self._form}
 
     def _resembles(self, then: dict[str, Any]) -> bool:
-        """A quick test that every reworded call passes. The engine has the last word, as it knows the defaults."""
+        """Return True if this call may be a rewording of one with the arguments `then`.
+
+        This is only a quick filter. The engine decides, since it knows the defaults.
+        """
         now = self._arguments.sent
         return all(
             part == now[name] or repeats.is_reworded(part, now[name]) for name, part in then.items() if name in now

@@ -1,4 +1,4 @@
-"""The guarantee for the tools of a LangChain agent or a LangGraph `ToolNode`."""
+"""The guard for the tools of a LangChain agent or a LangGraph `ToolNode`. `guard.py` explains how guards work."""
 
 import functools
 import json
@@ -32,20 +32,36 @@ __all__ = ["GuardMiddleware", "ToolErrorMessage", "guarded_call"]
 
 Answer = ToolMessage | Command[Any]
 _KIND = "langchain"
-"""Marks a recorded answer that is more than a message's content."""
+"""The key that marks a recorded answer as more than a message's content. Its value says what to rebuild."""
 
 
 class ToolErrorMessage(Exception):
-    """The tool ran, and LangChain turned its failure into an error message. Name it in `errors` if that is harmless."""
+    """A tool ran, and LangChain turned its failure into an error message.
+
+    This leaves the effect in doubt. If such a failure means that nothing happened, say so in the tool's options, with
+    `"errors": {ToolErrorMessage: PermanentError}`.
+    """
 
 
 class _Invoke(Execution):
     has_known_end = False
-    """The guard is an agent's middleware and sees the model's replies, which the wrapper of a `ToolNode` does not."""
+    """True if the guard is an agent's middleware and sees the model's replies. The wrapper of a `ToolNode` does not."""
 
 
 class GuardMiddleware(AgentMiddleware[Any, Any]):
-    """Put it last in `middleware`. Functions given as `work_id` and `tenant` get the `ToolRuntime`."""
+    """LangChain middleware that journals an agent's tool calls, so that a side effect runs at most once.
+
+    Put it last in `middleware`. For a LangGraph `ToolNode`, pass its `wrap_tool_call` and `awrap_tool_call` instead.
+    When a call needs a person, the agent's `invoke` raises `RunPausedError`. Answer the question and invoke it again.
+
+    Args:
+        journal: A `Journal`, or the path or URL of one.
+        work_id: The id of one request, which must be the same after a crash, or a function of the `ToolRuntime` that
+            returns it. By default the guard uses the config's `thread_id`, and tells requests apart by the user's
+            messages.
+        tenant: The tenant, or a function of the `ToolRuntime` that returns it.
+        options: The options of `tool()`, by tool name. Every tool is guarded unless it has `{"side_effect": False}`.
+    """
 
     def __init__(self, **keywords: Unpack[GuardKeywords]) -> None:
         self._has_turns = "work_id" not in keywords
@@ -53,6 +69,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         self._guard = Guard(keywords)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], ModelResponse[Any]]) -> Any:
+        """Call the model, and record the end of the user's request if the reply is the final answer."""
         response = handler(request)
         if self._ends_turn(response):
             block_on(self._guard.end_turn(_execution()))
@@ -61,12 +78,15 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[Any], Awaitable[ModelResponse[Any]]]
     ) -> Any:
+        """Do the same as `wrap_model_call` for an async agent."""
         response = await handler(request)
         if self._ends_turn(response):
             await self._guard.end_turn(_execution())
         return response
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]) -> Answer:
+        """Execute or replay a tool call through the journal. A read goes straight to `handler`."""
+
         def invoke(other: Json | None) -> Any:
             waits: list[object] = []
             answer = handler(_prepared(request, other, waits))
@@ -80,6 +100,8 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Answer]]
     ) -> Answer:
+        """Do the same as `wrap_tool_call` for an async agent."""
+
         async def invoke(other: Json | None) -> Any:
             waits: list[object] = []
             answer = await handler(_prepared(request, other, waits))
@@ -136,7 +158,11 @@ def _execution() -> _Invoke:
 
 @functools.lru_cache(maxsize=4096)
 def _execution_of(control: RunControl | None) -> _Invoke:
-    """Each `invoke` has one control, which its subgraphs share. It takes no weak reference, hence a cache."""
+    """Return the execution that a `RunControl` belongs to.
+
+    Each `invoke` has one control, which its subgraphs share. A control cannot be weakly referenced, so a bounded cache
+    holds the executions.
+    """
     return _Invoke()
 
 
@@ -146,7 +172,10 @@ def _messages(state: Any) -> list[BaseMessage]:
 
 
 def _history(messages: list[BaseMessage], runtime: Any) -> History:
-    """The calls of one reply run in one step of the graph, and so from one checkpoint."""
+    """Return the history of the messages.
+
+    The checkpoint's id names the current reply, because the calls of one reply run in one step of the graph.
+    """
     history = History(runtime.execution_info and runtime.execution_info.checkpoint_id)
     for message in messages:
         if isinstance(message, AIMessage):
@@ -181,7 +210,10 @@ def _cannot_tell(remedy: str) -> InvalidInputError:
 
 
 def _prepared(request: ToolCallRequest, args: Json | None, waits: list[object]) -> ToolCallRequest:
-    """LangChain turns a returned wait into text, so a copy of the tool first puts it into `waits`."""
+    """Return the request with `args`, if given, and with a copy of the tool that appends a returned wait to `waits`.
+
+    LangChain would otherwise turn the wait into text before the guard sees it.
+    """
     assert request.tool
     found = {kind: getattr(request.tool, kind, None) for kind in ("func", "coroutine")}
     watched = {kind: _watched(function, kind == "coroutine", waits) for kind, function in found.items() if function}
@@ -209,12 +241,12 @@ def _takes_one_input(tool: BaseTool) -> bool:
 
 
 def _as_one_input(args: Json) -> Json:
-    """Models are shown `__arg1` or `tool_input`."""
+    """Give the argument of a single-input tool one name. Models are shown either `__arg1` or `tool_input`."""
     return {"tool_input": next(iter(args.values()))} if len(args) == 1 else args
 
 
 def _parameters(tool: BaseTool) -> ForeignParameters:
-    """Without the injected arguments, which the model does not send."""
+    """Return the tool's parameters without the injected ones, which the model does not send."""
     if _takes_one_input(tool):
         return ForeignParameters({"properties": tool.args}, _single_input)
     visible: Any = tool.tool_call_schema
@@ -256,6 +288,7 @@ def _single_input(text: str) -> Json:
 
 
 def _record(answer: Any, call_id: str | None) -> Any:
+    """Return a tool's answer as data for the journal, or raise if it stands for a failure."""
     if isinstance(answer, ToolMessage) and str(answer.content).startswith(("WaitFor(", "WaitUntil(", "Ask(")):
         # This kind of error leaves the call in doubt, and its words reach the person who is asked.
         raise TransientError(
@@ -285,7 +318,7 @@ def _plain(value: Any, call_id: str | None) -> Any:
 
 
 def _restore(value: Any, call_id: str | None) -> Any:
-    """The recorded answer, addressed to the call that asks now."""
+    """Rebuild a recorded answer, addressed to the call that asks for it now."""
     if isinstance(value, list):
         return [_restore(item, call_id) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The tools of an MCP server, with the same guarantee as any other."""
+"""A client that offers the tools of an MCP server as tools of this engine, with the same guarantee as any other."""
 
 import asyncio
 import hashlib
@@ -36,18 +36,42 @@ from durable_agent.tools.definition import EFFECTS_ONLY, Tool, ToolKeywords
 __all__ = ["IDEMPOTENCY_KEY", "MCPClient", "MCPToolError"]
 
 IDEMPOTENCY_KEY = "durable-agent/idempotency-key"
-"""Where a server finds `ctx.idempotency_key` in a request's `_meta`."""
+"""The name under which a server finds `ctx.idempotency_key` in a request's `_meta`."""
 
 _MAX_ERROR_CHARS = 4_000
 _SHORTEST_IN_RESULT = 12
 
 
 class MCPToolError(TransientError):
-    """The server says that the call failed. It says so for any exception, also one that followed the effect."""
+    """An MCP server reported that a call failed.
+
+    A server reports every exception in this way, even one that followed the effect, so a side effect is left in doubt.
+    If a tool fails only before it acts, say so in its options, with `"errors": {MCPToolError: PermanentError}`.
+    """
 
 
 class MCPClient:
-    """One server, given as a URL or as a command. It connects when needed, and serves any thread or event loop."""
+    """A client for one MCP server. `tools()` returns the server's tools, to give to an agent.
+
+    The client connects when it is needed, and may be used from any thread or event loop. Close it with `close`, `with`
+    or `async with`. Every tool is assumed to have a side effect unless `options` or a trusted hint says otherwise.
+
+    Args:
+        server: An http(s) URL, or a command as a list, such as `["python", "server.py"]`.
+        options: The options of `tool()` for each tool, by the server's name for it.
+        only: The server's names of the tools to take. By default all are taken.
+        prefix: A text to put before each tool's name, to tell two servers' tools apart.
+        trust_hints: True to read the server's `readOnlyHint` as `side_effect=False`, and its `idempotentHint` as
+            `retry_safe=True`. `options` win over hints.
+        env: Environment variables for a command, which inherits only basic ones such as `PATH` and `HOME`.
+        cwd: The working directory for a command.
+        headers: HTTP headers for a URL.
+        auth: The authentication for a URL.
+        connect_timeout: The seconds that the server has to start and answer.
+
+    Raises:
+        InvalidInputError: An argument is not valid, or does not apply to this kind of server.
+    """
 
     def __init__(
         self,
@@ -101,21 +125,35 @@ class MCPClient:
         secrets = [secret for name, value in settings for secret in credentials.held_by(value, name)]
         for secret in secrets:
             credentials.remember(secret)
-        # An error loses every value that may be private. A result loses only what can be nothing but a credential.
+        # Errors are cleared of every value that may be private, and results only of what must be a credential.
         self._private += secrets
         self._credentials = [secret for secret in secrets if len(secret) >= _SHORTEST_IN_RESULT]
         self._connection = Connection(transport, repr(label), connect_timeout, is_process=not isinstance(server, str))
 
     def tools(self) -> list[Tool[..., Any]]:
-        """Ask the server for its tools. This blocks, so it can be called at the top of a module."""
+        """Ask the server for its tools and return them. This blocks, so it can be called at the top of a module.
+
+        Raises:
+            NotAppliedError: The server could not be reached, or did not list its tools.
+            InvalidInputError: `options` or `only` names a tool that the server lacks, a tool's schema or options are
+                not valid, or two tools would have the same name.
+        """
         return submit(self._tools()).result()
 
     async def tools_async(self) -> list[Tool[..., Any]]:
-        """`tools` for async code."""
+        """Do the same as `tools` without blocking the event loop."""
         return await asyncio.wrap_future(submit(self._tools()))
 
     async def call(self, name: str, args: Mapping[str, Any] | None = None) -> Any:
-        """Call a tool by the server's name for it, with no guard and no journal. It is for hooks such as `recover`."""
+        """Call a tool by the server's name for it, and return its result. Nothing is journaled or deduplicated.
+
+        This is meant for hooks such as `recover`.
+
+        Raises:
+            NotAppliedError: The server could not be reached, so the call was not sent.
+            MCPToolError: The server reported that the call failed.
+            TransientError: The connection was lost, or the answer was not usable.
+        """
         return await self._call(name, dict(args or {}), "")
 
     def close(self) -> None:
@@ -140,7 +178,8 @@ class MCPClient:
     async def _tools(self) -> list[Tool[..., Any]]:
         label = self._connection.label
         try:
-            with anyio.fail_after(2 * self._connection.timeout):  # Once to connect and once to list.
+            # The time is allowed once to connect and once to list.
+            with anyio.fail_after(2 * self._connection.timeout):
                 offered = {listed.name: listed for listed in await self._connection.use(list_tools, math.inf)}
         except NotAppliedError as error:
             raise NotAppliedError(f"{error} Check its command or URL, its credentials and connect_timeout.") from None
@@ -185,12 +224,12 @@ class MCPClient:
         if options.get("side_effect") is False and isinstance(errors := options.get("errors", {}), Mapping):
             options["errors"] = {MCPToolError: PermanentError, **errors}
         made = Tool.from_schema(call, listed.input_schema, **options)
-        made.parameters.takes_context = False  # It needs no deps, so a resume may leave them out.
+        made.parameters.takes_context = False  # The tool needs no deps, so a resume may leave them out.
         return made
 
     async def _call(self, name: str, args: dict[str, Any], key: str) -> Any:
         async def request(session: ClientSession) -> Any:
-            # Not Client.call_tool, which sends the call again after some answers.
+            # Client.call_tool is avoided, because it sends the call again after some answers.
             meta = cast(types.RequestParamsMeta, {IDEMPOTENCY_KEY: key}) if key else None
             return await session.call_tool(name, args, meta=meta, allow_input_required=True)
 
@@ -209,11 +248,15 @@ class MCPClient:
         return credentials.remove(value_of(result), self._credentials)
 
     def _quoted(self, error: str) -> str:
-        """It is redacted first, since a credential that was cut in two could no longer be found."""
+        """Redact and shorten an error. It is redacted first, since a credential cut in two could not be found."""
         return shorten(credentials.redact(error, *self._private), _MAX_ERROR_CHARS)
 
     def _meaning(self, error: MCPError) -> TransientError:
-        """None of these proves that nothing happened: even a refused connection may be a stream's, being resumed."""
+        """Return the exception to raise for an error of the SDK.
+
+        None of them proves that nothing happened. Even a refused connection may come from resuming the stream of a call
+        that was sent.
+        """
         if isinstance(error, ConnectionClosedError):
             return TransientError(f"The connection to the MCP server {self._connection.label} was lost.")
         if error.code == types.INVALID_REQUEST:  # The SDK's message can hold a URL.
@@ -236,7 +279,7 @@ async def _http(url: str, headers: Mapping[str, str] | None, auth: httpx2.Auth |
 
 
 def _flags(args: list[str]) -> list[tuple[str, str]]:
-    """A command's arguments with their names, from `--api-key=value` or `--api-key value`."""
+    """Return a command's arguments as pairs of a name and a value, from `--api-key=value` or `--api-key value`."""
     named = []
     for before, arg in pairwise(["", *args]):
         name, equals, value = arg.partition("=")
@@ -245,7 +288,10 @@ def _flags(args: list[str]) -> list[tuple[str, str]]:
 
 
 def _acceptable(name: str) -> str:
-    """A name that providers take. Keys are made from it, so it depends on no other tool and can never change."""
+    """Return a form of the name that model providers accept.
+
+    Idempotency keys are made from it, so it must not depend on any other tool, and this formula cannot change.
+    """
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     if len(plain) <= 64 and name.isascii():
         return plain

@@ -25,13 +25,13 @@ T = TypeVar("T")
 Transport = Callable[[], AbstractAsyncContextManager[Any]]
 
 _EXIT_SECONDS = 10
-# By process id: a fork inherits no thread, and must neither use nor close its parent's pipes.
+# Loops are kept by process id, because a fork inherits no thread, and must not use or close its parent's pipes.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _links: set["_Link"] = set()
 
 
 def submit(body: Coroutine[Any, Any, T]) -> Future[T]:
-    """Run it on the loop of the connections."""
+    """Run a coroutine on the event loop that this process's connections share, starting the loop if necessary."""
     if os.getpid() not in _loops:
         loop = asyncio.new_event_loop()
         if _loops.setdefault(os.getpid(), loop) is loop:
@@ -43,14 +43,17 @@ def submit(body: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 class Connection:
-    """Its coroutines run through `submit`."""
+    """A lasting connection to one server, which replaces its `_Link` as needed. Run its coroutines through `submit`."""
 
     def __init__(self, transport: Transport, label: str, timeout: float, *, is_process: bool) -> None:
         self.transport, self.label, self.timeout, self.is_process = transport, label, timeout, is_process
         self._link: _Link | None = None
 
     async def use(self, request: Callable[[ClientSession], Awaitable[T]], patience: float) -> T:
-        """Make the request once. `NotAppliedError` means that no server answered in time, so it was not made."""
+        """Make the request at most once, waiting up to `patience` seconds for a live session.
+
+        Raise `NotAppliedError` if no server answered in time, in which case the request was not made.
+        """
         last_moment = anyio.current_time() + patience
         while True:
             deadline = min(last_moment, anyio.current_time() + self.timeout)
@@ -74,9 +77,11 @@ class Connection:
                 link.stop_if_unused()
 
     async def _is_alive(self, link: "_Link", deadline: float, last_moment: float) -> bool:
-        """Silence over a network may mean a dead connection. A process that has died closes its pipe instead.
+        """Return True if the link's server answers, and False if the link should be replaced.
 
-        So a silent process is busy. Ending it could cut an effect in half, and a second would not share its state.
+        Silence over a network may mean a dead connection. A process that has died closes its pipe instead, so a silent
+        process is only busy, and this raises `NotAppliedError`. Ending the process could cut an effect in half, and a
+        second one would not share its state.
         """
         now = anyio.current_time()
         with anyio.move_on_after(last_moment - now if self.is_process else (deadline - now) / 2):
@@ -91,7 +96,7 @@ class Connection:
 
 
 class _Link:
-    """One session, and for stdio one process."""
+    """One MCP session, and for a command also its process. A retired link takes no new requests."""
 
     def __init__(self, owner: Connection) -> None:
         self.owner, self.pid = owner, os.getpid()
@@ -105,7 +110,11 @@ class _Link:
         self.task.add_done_callback(lambda _: _links.discard(self))
 
     async def answers(self) -> bool:
-        """A request to a server that died while idle would look just like one that it died of, and be a doubt."""
+        """Return True if the server answers a harmless request.
+
+        Without this check, a call to a server that died while idle would look like a call that killed it, and be a
+        doubt.
+        """
         assert self.session
         try:
             await self.session.list_tools()  # Newer versions of the protocol have no ping.
@@ -115,7 +124,7 @@ class _Link:
         return True
 
     def stop_if_unused(self) -> None:
-        """Closing under a call in flight would turn it into a doubt."""
+        """Close a retired link once it has no users. Closing it during a call would leave that call in doubt."""
         if self.retired and not self.users:
             self._stop.set()
 
@@ -138,6 +147,7 @@ class _Link:
 
 
 async def list_tools(session: ClientSession) -> list[Tool]:
+    """Return the server's tools from all pages of its list."""
     tools: dict[str, Tool] = {}
     cursor, seen = None, set[str | None]()
     while cursor not in seen:
@@ -149,6 +159,7 @@ async def list_tools(session: ClientSession) -> list[Tool]:
 
 
 async def _close(owner: Connection | None) -> None:
+    """Close the links of one connection, or of all if `owner` is None, once their calls have ended."""
     links = [link for link in _links if link.pid == os.getpid() and owner in (None, link.owner)]
     for link in links:
         link.retired = True
@@ -158,7 +169,10 @@ async def _close(owner: Connection | None) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """Types and codes only: a model may read this, and messages carry URLs."""
+    """Return the name of the error's type.
+
+    Its message is left out, since it may carry a URL and a model may read this.
+    """
     if isinstance(error, BaseExceptionGroup):
         return _cause(error.exceptions[0])
     if isinstance(error, MCPError):

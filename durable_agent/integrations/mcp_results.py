@@ -1,4 +1,4 @@
-"""An MCP tool's result as a value for the journal and the model."""
+"""Converts an MCP tool's result to a value for the journal and the model."""
 
 import json
 from contextlib import suppress
@@ -12,7 +12,7 @@ def text_of(result: types.CallToolResult) -> str:
 
 
 def value_of(result: types.CallToolResult) -> Any:
-    """The structured content, or else the text. Both, if the text says something else."""
+    """Return the result's structured content, or its text if it has none, or both if they say different things."""
     value = result.structured_content
     if value is None:
         return text_of(result)
@@ -25,13 +25,14 @@ def value_of(result: types.CallToolResult) -> Any:
 
 
 def _spell(texts: list[str], values: list[Any]) -> bool:
+    """Return True if each text only repeats the corresponding value, as it is or as JSON."""
     with suppress(ValueError, RecursionError):
         return all(text == value or json.loads(text) == value for text, value in zip(texts, values, strict=True))
     return False
 
 
 def _text(block: types.ContentBlock) -> str:
-    """A tool message holds only text, and base64 would fill the context with noise."""
+    """Return a block as text. Binary content gets only a label, since base64 would fill the context with noise."""
     match block:
         case types.TextContent():
             return block.text

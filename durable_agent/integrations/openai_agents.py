@@ -1,4 +1,4 @@
-"""The guarantee for the function tools of the OpenAI Agents SDK."""
+"""The guard for the function tools of the OpenAI Agents SDK. `guard.py` explains how guards work."""
 
 import copy
 import inspect
@@ -33,7 +33,22 @@ _executions: dict[int, Execution] = {}
 
 
 def guard_tools(tools: Sequence[Tool], **keywords: Unpack[GuardKeywords]) -> list[Tool]:
-    """Guarded copies, for `Agent(tools=...)`. Functions given as `work_id` and `tenant` get the SDK's `ToolContext`."""
+    """Return copies of the tools, for `Agent(tools=...)`, that journal their calls and run a side effect at most once.
+
+    When a call needs a person, the SDK's run raises `RunPausedError`. Answer the question and run the agent again under
+    the same `work_id`.
+
+    Args:
+        journal: A `Journal`, or the path or URL of one.
+        work_id: The id of one request, which must be the same after a crash, or a function of the SDK's `ToolContext`
+            that returns it.
+        tenant: The tenant, or a function of the SDK's `ToolContext` that returns it.
+        options: The options of `tool()`, by tool name. Every tool is guarded unless it has `{"side_effect": False}`.
+
+    Raises:
+        InvalidInputError: A keyword is not valid, `options` names an unknown tool, or a tool to be guarded is not a
+            `FunctionTool`.
+    """
     guard = Guard(keywords)
     names = [getattr(tool, "qualified_name", None) or getattr(tool, "name", repr(tool)) for tool in tools]
     guard.check_names(names)
@@ -44,7 +59,11 @@ def guard_tools(tools: Sequence[Tool], **keywords: Unpack[GuardKeywords]) -> lis
 
 
 def _read(tool: Tool) -> Tool:
-    """A read may hold guarded calls, as an agent does. The SDK would show their pause to the model as a failure."""
+    """Return a read tool that lets a pause or a journal error through.
+
+    A read may make guarded calls, as an agent used as a tool does, and the SDK would show their pause to the model as a
+    failure.
+    """
     if not isinstance(tool, FunctionTool):
         return tool
 
@@ -80,7 +99,8 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
             return (await guard.run(call)).value
 
     async def needs_approval(context: Any, args: Json, call_id: str) -> bool:
-        # The SDK asks a person unless its policy sees what the tool would get, but only for an invoker of its own.
+        # The SDK asks for approval whenever validation would change the arguments that its policy sees. It does so only
+        # for its own invoker, which the guard replaces, so the check is repeated here.
         if model and not _arrives_unchanged(model, args):
             return True
         needs = cast(Any, inner.needs_approval)(context, args, call_id)
@@ -96,7 +116,10 @@ def _guarded(guard: Guard, tool: Tool, name: str) -> FunctionTool:
 
 
 def _execution(context: ToolContext[Any]) -> Execution:
-    """The SDK gives a run no id. But each has one `Usage`, which it shares with the agents that are its tools."""
+    """Return the execution that a call belongs to.
+
+    The SDK gives a run no id, but each run has one `Usage` object, which it shares with the agents that are its tools.
+    """
     key = id(context.usage)
     if key not in _executions:
         weakref.finalize(context.usage, _executions.pop, key, None)
@@ -121,7 +144,7 @@ def _history(context: ToolContext[Any], execution: Execution) -> History:
 
 
 def _model_of(tool: FunctionTool) -> type[BaseModel] | None:
-    """What the SDK validates the arguments with. A tool that was not made from a function has only a schema."""
+    """Return the model with which the SDK validates the arguments, or None if the tool was not made from a function."""
     function = getattr(tool, "__wrapped__", None)
     if function is None:
         return None
@@ -136,7 +159,7 @@ def _parameters(tool: FunctionTool, model: type[BaseModel] | None) -> ForeignPar
 
 
 def _arrives_unchanged(model: type[BaseModel], args: Json) -> bool:
-    """Whether the tool would get exactly these values. None of the user's validators is run to find out."""
+    """Return True if the tool would certainly get exactly these values. None of the user's validators is run."""
     for field in model.model_fields.values():
         if field.default_factory not in (None, list, dict) or not _is_plain(field.rebuild_annotation()):
             return False
@@ -147,7 +170,7 @@ def _arrives_unchanged(model: type[BaseModel], args: Json) -> bool:
 
 
 def _is_plain(annotation: Any) -> bool:
-    """Whether a type is made of JSON's own types, with no validator and no pattern."""
+    """Return True if a type is made of JSON's own types, with no validator and no pattern."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         rules = [rule for note in parts[1:] for rule in getattr(note, "metadata", [note])]

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans and metrics, by the GenAI semantic conventions."""
+"""Reports runs as OpenTelemetry spans and metrics, following the GenAI semantic conventions."""
 
 import time
 from collections.abc import Callable
@@ -44,12 +44,14 @@ def instrument(
     meter_provider: metrics.MeterProvider | None = None,
     content: bool = False,
 ) -> None:
-    """Report every run of this process, by default to the global providers. Another call replaces this one.
+    """Start reporting spans and metrics for every run in this process. A second call replaces the first.
 
     Args:
-        content: Also record prompts, replies, and tools' arguments and results.
+        tracer_provider: The provider for spans. The default is OpenTelemetry's global one.
+        meter_provider: The provider for metrics. The default is OpenTelemetry's global one.
+        content: True to also record prompts, replies, and the arguments and results of tools.
     """
-    # A "false" from the environment is true, and would export every customer's words.
+    # The string "false" from an environment variable is truthy, and would export every customer's words.
     require(isinstance(content, bool), "content", "True or False", content)
     scope = "durable_agent", version("durable-agent")
     observing.observer = _Telemetry(
@@ -58,11 +60,13 @@ def instrument(
 
 
 def uninstrument() -> None:
-    """Report nothing new. Open spans still end."""
+    """Stop reporting. Spans that are open still end."""
     observing.observer = None
 
 
 class _Telemetry:
+    """The implementation of the engine's `Observer` that `instrument` installs."""
+
     def __init__(self, tracer: trace.Tracer, meter: metrics.Meter, content: bool) -> None:
         self._tracer, self._content = tracer, content
         self._duration = meter.create_histogram(
@@ -178,7 +182,7 @@ class _Telemetry:
         self._runs.add(1, _given(names | {"durable_agent.outcome": outcome}))
 
     def _mark_replay(self, operation: str, name: str | None, details: _Attributes) -> None:
-        """Nothing was executed, so nothing is timed and no token is counted again."""
+        """Emit an empty span for a result from the journal. Nothing ran, so no duration or token is counted."""
         attributes = _given({_OPERATION: operation, **details, "durable_agent.replayed": True})
         self._tracer.start_span(_title(operation, name), attributes=attributes).end()
 
@@ -190,14 +194,18 @@ class _Telemetry:
         describe: Callable[[Any], _Attributes] = lambda result: {},
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> End:
-        """`labels` go on the metric too, so they have few values. `details` go on the span alone."""
+        """Start a span, and return the function that ends it with a result or an exception.
+
+        `labels` go on the duration metric too, so they must have few distinct values. `details` go on the span alone.
+        `describe` returns the attributes to add for a successful result.
+        """
         attributes = _given({**labels, **details, "durable_agent.replayed": False})
         span = self._tracer.start_span(_title(labels[_OPERATION], name), kind=kind, attributes=attributes)
         began, token = time.perf_counter(), context.attach(trace.set_span_in_context(span))
 
         def end(result: Any) -> None:
             try:
-                # Only the type: an exception's message and traceback quote arguments, URLs and credentials.
+                # Only the type is recorded, since a message or traceback quotes arguments, URLs and credentials.
                 fault = {"error.type": type(result).__name__} if _outcome(result) == "failed" else {}
                 self._duration.record(time.perf_counter() - began, _given(labels | fault))
                 if fault:
@@ -258,7 +266,10 @@ def _given(attributes: _Attributes) -> _Attributes:
 
 
 class _Content:
-    """What one span records of a conversation. A secret argument is left out of it, wherever else it is said too."""
+    """The formatter of the messages and arguments that one span records.
+
+    A secret argument is removed from them, also wherever else its value appears.
+    """
 
     def __init__(self, setting: Setting) -> None:
         self._tools = setting.tools
@@ -271,7 +282,8 @@ class _Content:
         content = message.get("content")
         if message["role"] == "tool":
             parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": content}]
-        elif isinstance(content, list):  # Of an image or a file, only the kind: the bytes would swamp a trace.
+        # An image or a file is recorded only by its kind, since its bytes would swamp a trace.
+        elif isinstance(content, list):
             parts = [found for part in content for found in _text(part.get("text")) or [{"type": part["type"]}]]
         else:
             parts = _text(content)

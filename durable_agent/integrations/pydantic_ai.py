@@ -1,4 +1,4 @@
-"""The guarantee for the tools of a Pydantic AI agent."""
+"""The guard for the tools of a Pydantic AI agent. `guard.py` explains how guards work."""
 
 import copy
 import json
@@ -33,7 +33,18 @@ _enclosing: ContextVar[Execution | None] = ContextVar("enclosing", default=None)
 
 
 class GuardCapability(AbstractCapability[Any]):
-    """For `Agent(capabilities=[...])`. Functions given as `work_id` and `tenant` get the `RunContext`."""
+    """A capability for `Agent(capabilities=[...])` that journals tool calls, so that a side effect runs at most once.
+
+    When a call needs a person, the agent's run raises `RunPausedError`. Answer the question and run the agent again
+    under the same `work_id`. The methods are hooks that Pydantic AI calls.
+
+    Args:
+        journal: A `Journal`, or the path or URL of one.
+        work_id: The id of one request, which must be the same after a crash, or a function of the `RunContext` that
+            returns it.
+        tenant: The tenant, or a function of the `RunContext` that returns it.
+        options: The options of `tool()`, by tool name. Every tool is guarded unless it has `{"side_effect": False}`.
+    """
 
     def __init__(self, **keywords: Unpack[GuardKeywords]) -> None:
         self._guard = Guard(keywords)
@@ -41,18 +52,25 @@ class GuardCapability(AbstractCapability[Any]):
 
     @classmethod
     def get_serialization_name(cls) -> None:
-        return None
+        """Return None, which tells Pydantic AI that this capability cannot be built from an agent spec."""
+        return None  # noqa: RET501 - the None is the answer
 
     async def for_run(self, ctx: RunContext[Any]) -> "GuardCapability":
-        """An agent that a tool runs is a part of the same execution, so delegating twice is not taken for a crash."""
+        """Return a copy of the capability for one run of the agent.
+
+        An agent that a tool runs joins the enclosing execution, so that delegating twice is not taken for a restart
+        after a crash.
+        """
         own = copy.copy(self)
         own._execution = _enclosing.get() or Execution()
         return own
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        """Return the toolset wrapped so that its calls go through the guard."""
         return _GuardedToolset(toolset, self._guard, self._execution)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], *, call: ToolCallPart, **rest: Any) -> Any:
+        """Make the model's own call and the current execution known to the guard while the tool runs."""
         # Only this hook sees what the model sent. But it encloses the error hooks, which can turn a failure into
         # a result, so the guard itself wraps the toolset.
         asked, enclosing = _asked.set(call), _enclosing.set(self._execution)
@@ -63,7 +81,10 @@ class GuardCapability(AbstractCapability[Any]):
             _enclosing.reset(enclosing)
 
     async def before_output_process(self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any) -> Any:
-        """An output function returns live objects and runs on partial output too, so it cannot be replayed."""
+        """Raise `InvalidInputError` before an output function runs, unless `options` declare it a read.
+
+        Such a function returns live objects and runs on partial output too, so it cannot be replayed.
+        """
         name = output_context.function_name or "output"
         if output_context.has_function and self._guard.covers(name):
             raise InvalidInputError(
@@ -76,7 +97,10 @@ class GuardCapability(AbstractCapability[Any]):
 
 @dataclass
 class _Witness:
-    """A tool's validator, which notes what it makes: a generated value cannot be made again to compare with."""
+    """A wrapper for a tool's validator that keeps a digest of each value that it makes.
+
+    The guard uses them to notice a hook's changes. Validating again would not do, since a generated value differs.
+    """
 
     validator: Any
     made: set[tuple[str, str, str]] = field(default_factory=set)
@@ -92,6 +116,7 @@ class _Witness:
         return values
 
     def changed(self, ready: Json, fresh: Json, sent: Any) -> set[str]:
+        """Return the names in `ready`, the tool's arguments, that differ from what the validator made of `sent`."""
         meaning = form_of(sent)
         self._noted(meaning, fresh)  # An object that a validator looks up may since have been changed by another call.
         return (fresh.keys() ^ ready.keys()) | {n for n in ready if (meaning, n, digest(ready[n])) not in self.made}
@@ -107,7 +132,7 @@ class _GuardedToolset(WrapperToolset[Any]):
         leaves: list[AbstractToolset[Any]] = []
         self.apply(leaves.append)
         fixed = [leaf for leaf in leaves if isinstance(leaf, FunctionToolset)]
-        if len(fixed) == len(leaves):  # Any other kind may have more tools later.
+        if len(fixed) == len(leaves):  # Any other kind of toolset may have more tools later.
             # A read may be an output function, which is not among the tools.
             self.guard.check_names({*tools, *(name for leaf in fixed for name in leaf.tools)}, reads=False)
         return {name: _witnessed(tool) if self.guard.covers(name) else tool for name, tool in tools.items()}
@@ -127,7 +152,7 @@ class _GuardedToolset(WrapperToolset[Any]):
             try:
                 return await self.wrapped.call_tool(name, args, ctx, tool)
             except ModelRetry as retry:
-                if isinstance(retry.__context__, TimeoutError):  # How the framework reports its own deadline.
+                if isinstance(retry.__context__, TimeoutError):  # This is how the framework reports its own deadline.
                     raise ToolTimeout("The attempt timed out.") from retry
                 raise
 
@@ -165,18 +190,22 @@ def _history(ctx: RunContext[Any]) -> History:
 
 
 def _witnessed(tool: ToolsetTool[Any]) -> ToolsetTool[Any]:
-    """A validator that accepts anything generates nothing, and the framework knows an MCP tool by it."""
+    """Return the tool with its validator wrapped in a `_Witness`.
+
+    A validator that accepts anything is left alone: it generates nothing, and the framework recognises an MCP tool by
+    it.
+    """
     validator = tool.args_validator
     return tool if _accepts_anything(validator) else replace(tool, args_validator=_Witness(validator))
 
 
 def _accepts_anything(validator: Any) -> bool:
-    """The framework may have wrapped pydantic's validator."""
+    """Return True if the validator checks nothing. The framework may have wrapped pydantic's validator in its own."""
     return getattr(getattr(validator, "validator", validator), "title", None) == "any"
 
 
 def _function_of(tool: Any) -> tuple[Callable[..., Any] | None, str | None]:
-    """The user's function, and the name of its only parameter if the model sees that one's fields as the arguments."""
+    """Return the user's function, and the name of its only parameter if the model sees that one's fields instead."""
     while hasattr(tool, "source_tool"):  # Each combination of toolsets adds a layer.
         tool = tool.source_tool
     described = getattr(getattr(tool, "call_func", None), "__self__", None)
@@ -184,7 +213,10 @@ def _function_of(tool: Any) -> tuple[Callable[..., Any] | None, str | None]:
 
 
 def _unwrapped(args: Any, schema: Json, validate: Validator) -> Any:
-    """The fields of a tool's only parameter are also accepted inside an object with that parameter's name."""
+    """Return the arguments without an outer object that is named after the tool's only parameter.
+
+    The framework accepts that parameter's fields both with and without such an object.
+    """
     sent = json.loads(read_arguments(args)[0])
     if len(sent) == 1 and sent.keys().isdisjoint(schema.get("properties", ())):
         [inner] = sent.values()

@@ -1,4 +1,7 @@
-"""Kill the process of an agent or a workflow at every boundary of a run, resume it, and check the outside world."""
+"""The crash test: kill a run's process at every boundary, resume the run, and check the outside world.
+
+A *boundary* is the moment before or after a commit to the journal, a model call or the body of a tool.
+"""
 
 import importlib
 import inspect
@@ -45,15 +48,30 @@ def crash_everywhere(
     raise_on_failure: bool = True,
     **keywords: Any,
 ) -> CrashReport:
-    """Run an agent or a workflow once to find its boundaries, then once for each, with a SIGKILL there and a resume.
+    """Test that an agent or a workflow survives a crash at any point, and return a report of every point.
 
-    `reset()` restores the outside world before each run. `check(point)` judges it afterwards, and fails by
-    raising or by returning False. `answer` decides questions: it is one decision for all that can take it, or a
-    function of the question that returns a decision, the keywords of `Journal.resolve`, or None to leave it open.
-    `deliver` gives the results that tools wait for: by name, or as a function of the wait that returns one or None.
-    `raises` is an error that the run is meant to end with, as a workflow does once it has undone a failed block.
-    With `undo`, each run that completes is then cancelled with `undo=True`, and is also killed while it is undone.
-    `timeout` is the seconds that one point may take. Other keywords, such as `prompt`, `args` or `deps`, go to `run`.
+    The run is played once with no crash, to find the points: before and after each commit, model call and tool. It is
+    then played once for each point, in a new journal, with a SIGKILL there and a resume. Tools run in forked processes,
+    so the outside world that they change must be a file, a database or a server, and not memory.
+
+    Args:
+        reset: `fn()`, which restores the outside world before each play.
+        check: `fn(point)`, which judges the outside world after each play. It fails by raising or returning False.
+        answer: How to answer questions. It is one decision, such as "approve", for every question that allows it, or
+            `fn(question)` that returns a decision, the keywords of `Journal.resolve`, or None to leave it open.
+        deliver: The results that tools wait for: a dict by the wait's name, or `fn(wait)` that returns one or None.
+        raises: The error that the run is meant to end with, as a workflow does once it has undone a failed block.
+        undo: True to cancel each completed run with `undo=True`, and to kill it at every point of the undoing too.
+        timeout: The seconds that one point may take.
+        skip_waits: True to skip backoff, and to move the engine's clock past `settle` and waits instead of sleeping.
+        progress: True to print a line for each point to stderr.
+        raise_on_failure: False to return the report even if points have failed.
+        keywords: The keywords for the agent's or workflow's `run`, such as `prompt`, `args` or `deps`, but no
+            `journal`.
+
+    Raises:
+        CrashTestError: A point failed, or the play with no crash shows that the test would prove nothing.
+        InvalidInputError: An argument is not valid.
     """
     require(
         isinstance(agent, Runnable), "agent", "an Agent, such as Agent(model=model, tools=tools), or a workflow", agent
@@ -76,7 +94,7 @@ def crash_everywhere(
         if progress:
             print(line, file=sys.stderr, flush=True)
 
-    # What is loaded on first use is loaded once here, or else in every child.
+    # Modules that load on first use are loaded here, so that each child process need not load them again.
     block_on(_load_anyio())
     model = driver_of(agent).model
     if not isinstance(model, ScriptedModel) and (model or "openai" in sys.modules):
@@ -101,6 +119,8 @@ def crash_everywhere(
 
 @dataclass(frozen=True)
 class _Trial:
+    """The settings of one `crash_everywhere` call, and the steps that it takes for each point."""
+
     agent: Runnable[Any]
     keywords: dict[str, Any]
     reset: Callable[[], object]
@@ -115,11 +135,14 @@ class _Trial:
 
     @property
     def blank(self) -> Path:
-        """Copying an empty journal is quicker than migrating a new one for each point."""
+        """The path of an empty journal. Copying it is quicker than migrating a new one for each point."""
         return self.folder / "blank.db"
 
     def rehearse(self) -> list[str]:
-        """The boundaries of a run with no crash. Refuses a test that would prove nothing."""
+        """Play the run with no crash and return its boundaries.
+
+        Raise `CrashTestError` if it fails, or if the test would prove nothing.
+        """
         __tracebackhide__ = True
         point, victim = self.play(None)
         if point.problem:
@@ -153,7 +176,7 @@ class _Trial:
         return victim.crossed
 
     def play(self, target: str | None) -> tuple[CrashPoint, Victim]:
-        """One run from a clean start to its end, through the crash and whatever can be answered or waited out."""
+        """Play the run from a clean start, with a kill at the boundary `target`, until it ends or can go no further."""
         _call(self.reset)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             path = shutil.copy(self.blank, Path(folder, "runs.db"))
@@ -165,6 +188,7 @@ class _Trial:
         return replace(point, answered=answered, reached=reached), victim
 
     def judge(self, point: CrashPoint) -> CrashPoint:
+        """Run the user's check, and return the point, marked as failed if the check fails."""
         if point.problem:
             return point
         try:
@@ -178,6 +202,8 @@ class _Trial:
         return replace(point, status="check failed", problem=problem) if problem else point
 
     def _see_through(self, victim: Victim, path: Path, answered: list[Question], name: str) -> CrashPoint:
+        """Resume the run again and again, answering questions and ending waits, until it ends or stays blocked."""
+
         def run(journal: Journal | Path) -> RunResult[Any]:
             return block_on(run_with(self.agent, journal=journal, **self.keywords))
 
@@ -195,7 +221,7 @@ class _Trial:
                     journal.cancel(self.keywords["run_id"], undo=True)
                     continue
                 if end == "completed":
-                    # Replayed here, since an output of a local class could not be sent from the child.
+                    # The run is replayed here, since an output of a local class could not be sent from the child.
                     return CrashPoint(name, "completed", result=run(journal=journal))
                 pending = journal.pending(self.keywords["run_id"])
                 decided = [question for question in pending if self._decide(journal, question)]
@@ -247,7 +273,10 @@ async def _load_anyio() -> None:
 
 
 def _call(function: Callable[..., object], *args: object) -> Any:
-    """An async check that nobody awaited would always pass."""
+    """Call one of the user's functions, and await its result if it is async.
+
+    An async check that nobody awaited would always pass.
+    """
 
     async def wait(value: Awaitable[object]) -> object:
         return await value

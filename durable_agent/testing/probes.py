@@ -1,6 +1,6 @@
-"""Changes to the engine for a process that is about to be thrown away. Nothing here is ever undone.
+"""Patches the engine inside a child process of the crash test. The process is thrown away, so no patch is ever undone.
 
-They see every run in the process: also a sub-agent's, and one that a tool starts.
+The patches affect every run in the process, including a sub-agent's and one that a tool starts.
 """
 
 import inspect
@@ -19,7 +19,10 @@ from durable_agent.tools import receipts
 Cross = Callable[[str], None]
 
 _LONGEST_POLL = 0.1
-"""A sleep up to this long waits for another task or process, which moving the clock would not hurry."""
+"""The longest sleep, in seconds, that is not skipped.
+
+So short a sleep waits for another task or process, which moving the clock would not hurry.
+"""
 
 
 def watch_boundaries(cross: Cross, on_effect: Callable[[str], None]) -> None:
@@ -32,12 +35,19 @@ def watch_boundaries(cross: Cross, on_effect: Callable[[str], None]) -> None:
 
 
 def keep_receipts_apart(point: str) -> None:
-    """Every point plays the same run, and must not take the receipts of the points before it for its own."""
+    """Give this point's receipts their own keys.
+
+    Every point plays the same run against the user's database, and must not take the receipts of earlier points for its
+    own.
+    """
     receipts.key_prefix = f"{point}/"
 
 
 def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:
-    """Move the engine's clock, which starts `ahead` seconds fast, instead of waiting for a provider to settle."""
+    """Make long sleeps move the engine's clock instead of waiting, as for a provider to settle.
+
+    The clock starts `ahead` seconds fast, and `on_skip` gets the seconds of each skipped sleep.
+    """
     now, sleep = clock.now, Session.sleep
 
     async def skipping(self: Session, seconds: float) -> None:
@@ -53,7 +63,7 @@ def skip_long_sleeps(ahead: float, on_skip: Callable[[float], None]) -> None:
 
 class _Boundaries(observing.Probe):
     quick_read = 86_400.0
-    """Every play of a run must cross the same boundaries, however long its reads take."""
+    """A limit that no read reaches, so that each play crosses the same boundaries however slow its reads are."""
 
     def __init__(self, cross: Cross, on_effect: Callable[[str], None]) -> None:
         self._cross, self._on_effect = cross, on_effect

@@ -1,4 +1,4 @@
-"""What `crash_everywhere` found."""
+"""The results of `crash_everywhere`."""
 
 import textwrap
 from collections import Counter
@@ -15,21 +15,31 @@ Status = Literal["completed", "raised", "undone", "blocked", "check failed", "er
 
 @dataclass(frozen=True, slots=True)
 class CrashPoint:
-    """Where the process was killed, such as "after tool refund", and how the run ended after that."""
+    """One point at which the process was killed, and how the run ended after it was resumed."""
 
     name: str
+    """The place of the kill, such as "after tool refund"."""
     status: Status
+    """How the run ended. "check failed", "error" and "timed out" fail the test.
+
+    "raised" means the error given as `raises`, and "blocked" means that the run waits for a person or a result.
+    """
     result: RunResult[Any] | None = field(default=None, repr=False)
+    """The run's result, if it completed."""
     pending: Sequence[Question] = field(default=(), repr=False)
+    """The open questions that a blocked run is left with."""
     answered: Sequence[Question] = field(default=(), repr=False)
+    """The questions that `answer` decided on the way."""
     waits: Sequence[Wait] = field(default=(), repr=False)
-    """Those that a blocked run is left with."""
+    """The waits that a blocked run is left with."""
     reached: bool = True
     """False if the run took another path this time, and so was not killed."""
     problem: str | None = field(default=None, repr=False)
+    """The description of what went wrong, or None if the point passed."""
 
     @property
     def completed(self) -> bool:
+        """True if the run completed and has a `result`. A check should then require the run's effects."""
         return self.result is not None
 
     def __str__(self) -> str:
@@ -42,16 +52,19 @@ class CrashPoint:
 
 @dataclass(frozen=True, slots=True)
 class CrashReport:
-    """Every point, in the order of the run. Printed, it is a table."""
+    """The result of `crash_everywhere`. Printing it gives a table of the points."""
 
     points: Sequence[CrashPoint]
+    """Every point, in the order of the run."""
 
     @property
     def failures(self) -> list[CrashPoint]:
+        """The points that failed the test."""
         return [point for point in self.points if point.problem]
 
     @property
     def summary(self) -> str:
+        """One line that counts the points by their status."""
         counts = Counter(point.status if point.reached or point.problem else "not reached" for point in self.points)
         return f"{len(self.points)} crash points: " + ", ".join(f"{n} {status}" for status, n in counts.items())
 

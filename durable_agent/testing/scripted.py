@@ -13,20 +13,25 @@ Line = str | ToolCall | Sequence[ToolCall] | Reply | BaseException | type[BaseEx
 
 
 def call(name: str, /, **args: Any) -> ToolCall:
-    """A tool call for a script."""
+    """Return a tool call for the script of a `ScriptedModel`, as in `call("refund", order_id="A1", amount=80)`."""
     return ToolCall(name, to_json(args).decode())
 
 
 class ScriptedModel:
-    """Replies from a list indexed by step, or from a function of the request.
+    """A model for tests, which takes its replies from a script.
 
-    An entry is the answer as a string, a call, a list of calls, a whole `Reply`, or an exception to raise.
-    The model keeps no state, so a new one in a new process carries on where the journal ends.
-    Under `Agent.stream` its text comes word by word.
+        ScriptedModel([call("refund", order_id="A1"), "Refunded."])
+
+    The script is a list with one entry for each step of the run, or a function, sync or async, that gets the
+    `ModelRequest` and returns an entry. An entry is the answer as a string, a call, a list of calls, a whole `Reply`,
+    or an exception to raise.
+
+    The model keeps no state, so a new one in a new process carries on where the journal ends. Under `Agent.stream` its
+    text comes word by word.
     """
 
     _spends_tokens = False
-    """So the engine estimates none, and a test's limits count only the `usage` in its script."""
+    """Tells the engine to estimate no tokens, so that a test's limits count only the `usage` in its script."""
 
     def __init__(self, script: Sequence[Line] | Callable[[ModelRequest], Line | Awaitable[Line]]) -> None:
         if not (callable(script) or isinstance(script, list | tuple)):
@@ -34,6 +39,7 @@ class ScriptedModel:
         self._script = script
 
     async def complete(self, request: ModelRequest) -> Reply:
+        """Return the script's reply to the request. Raise `ModelError` if the list has no entry for this step."""
         reply = await self._reply(request)
         if request.stream and request.sink:
             for word in re.findall(r"\S+\s*|\s+", reply.text or ""):

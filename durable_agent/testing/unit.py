@@ -1,4 +1,4 @@
-"""Aids for tests that crash nothing."""
+"""Helpers for ordinary unit tests of tools and hooks."""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,10 @@ def tool_context(
     idempotency_key: str | None = None,
     deps: Any = None,
 ) -> ToolContext[Any]:
-    """A context for calling a tool or a hook directly. Each has a new idempotency key unless it is given one."""
+    """Return a `ToolContext` for calling a tool or a hook directly. The arguments become its fields.
+
+    Each context has a new random `idempotency_key` unless it is given one.
+    """
     return ToolContext(
         run_id=run_id,
         thread_id=thread_id,
@@ -36,7 +39,10 @@ def tool_context(
 
 @contextmanager
 def skip_backoff() -> Iterator[list[float]]:
-    """Retry tools and models at once, in the whole process. Yields the seconds of each wait that it skips."""
+    """Make tools and models retry without waiting, in the whole process, for the length of a `with` block.
+
+    The block's value is a list, which collects the seconds of each wait that is skipped.
+    """
     skipped: list[float] = []
 
     async def back_off(seconds: float) -> None:

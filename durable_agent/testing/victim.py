@@ -1,4 +1,7 @@
-"""The processes of one crash point: each is a fork, so closures and local tools need no pickling."""
+"""Runs and kills the child processes of one crash point.
+
+Each is a fork, so closures and local tools need no pickling.
+"""
 
 import gc
 import json
@@ -26,15 +29,19 @@ End = Literal["completed", "raised", "paused", "killed", "error", "timed out"]
 
 
 class Victim:
-    """Calls a run in one process after another, and kills the one that reaches the boundary named `target`."""
+    """The series of processes that execute one run. The one that reaches the boundary named `target` is killed.
+
+    Each child reports what it does through the file `log`, which the parent reads once the child has ended.
+    """
 
     def __init__(
         self, target: str | None, log: Path, timeout: float, skip_waits: bool, raises: type[Exception] | None
     ) -> None:
         self._raises = raises
         self.crossed: list[str] = []
+        """The names of the boundaries that the processes have crossed, in order."""
         self.effects: list[str] = []
-        """The side effects whose bodies returned."""
+        """The names of the tools with a side effect whose bodies returned."""
         self.problem: str | None = None
         self._target, self._log, self._timeout, self._skip_waits = target, log, timeout, skip_waits
         self._deadline = time.monotonic() + timeout
@@ -43,11 +50,13 @@ class Victim:
         self._id = uuid.uuid4().hex
 
     def call(self, run: Callable[[], object]) -> End:
+        """Call `run` in a new child process, and return how that process ended."""
         self._log.write_bytes(b"")
         _flush()
         hangup, held = os.pipe()
         with warnings.catch_warnings():
-            # The journal makes its own threads safe to fork. If another's lock is inherited, the deadline tells.
+            # The journal makes its own threads safe to fork. If the child inherits another thread's lock and hangs, the
+            # deadline reports it.
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
             pid = os.fork()
         if not pid:
@@ -75,7 +84,10 @@ class Victim:
         return "error"
 
     def pass_time(self, until: datetime) -> bool:
-        """Make it `until` for the next process. False if that would take longer than the point has left."""
+        """Let time pass up to `until` for the next process, by moving its clock or by sleeping.
+
+        Return False if the sleep would take longer than the point has left.
+        """
         seconds = max((until - clock.now()).total_seconds() - self._skipped, 0)
         if self._skip_waits:
             self._skipped += seconds
@@ -86,12 +98,19 @@ class Victim:
         return True
 
     def _count(self, boundary: str) -> str:
-        """By name and not by position, so that concurrent reads may finish in any order."""
+        """Return a unique name for this crossing of a boundary, such as "after tool refund #2".
+
+        Crossings are counted by name and not by position, so that concurrent reads may finish in any order.
+        """
         self._counts[boundary] += 1
         return boundary if self._counts[boundary] == 1 else f"{boundary} #{self._counts[boundary]}"
 
     def _wait(self, pid: int, hangup: int) -> int | None:
-        """The pipe closes as the process ends, unless a tool has forked another that holds it."""
+        """Return the child's exit code, or kill it and return None at the deadline.
+
+        The pipe `hangup` closes as the child ends, unless a tool has forked a process that holds it, so this also
+        polls.
+        """
         code, poll = None, select.poll()
         poll.register(hangup)
         try:
@@ -105,16 +124,19 @@ class Victim:
             if code is None:
                 os.kill(pid, signal.SIGKILL)
                 with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)  # Whatever a hung tool was waiting for.
+                    os.killpg(pid, signal.SIGKILL)  # This ends whatever a hung tool was waiting for.
                 os.waitpid(pid, 0)
         return code
 
     def _live(self, run: Callable[[], object]) -> NoReturn:
-        """Never returns: the child must not go on with its parent's tests, or run its clean-up."""
+        """Execute the run in the child, and exit.
+
+        The child must not go on with its parent's tests, or run its clean-up.
+        """
         try:
             gc.freeze()  # A collection would touch, and so copy, every page of the parent's heap.
             os.setsid()
-            # In case the parent is killed first.
+            # The alarm ends this process if the parent is killed first.
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(int(self._timeout) + 5)
             log, turn = os.open(self._log, os.O_WRONLY | os.O_APPEND), threading.Lock()
@@ -150,7 +172,7 @@ class Victim:
 
 
 def describe(error: BaseException) -> str:
-    """The error, under the innermost line that is not this package's or the event loop's."""
+    """Return the error as text, under the innermost line of its traceback outside this package and Python's library."""
     ours = (str(Path(__file__).parent.parent) + os.sep, os.path.dirname(threading.__file__) + os.sep)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     place = [f"{frame.filename}:{frame.lineno}: {frame.line}\n" for frame in frames[-1:]]
