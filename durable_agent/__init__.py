@@ -1,4 +1,31 @@
-"""AI agents that survive kill -9 and never repeat a side effect."""
+"""AI agents that survive kill -9 and never repeat a side effect.
+
+To use the package, start with `tool`, `Agent` and `Journal`. For fixed steps in place of a model's choices, see
+`workflow`, and for a single call, `run_tool`. Import them all from here.
+
+To read the source, start with `policy.py`, which defines the project's words and holds the rules behind the guarantee.
+Then follow one run:
+
+    agent.py              `Agent.run` checks its keywords, and `launch.py` opens the journal.
+    engine/ownership.py   Claims the run, so that only one caller executes it.
+    engine/loop.py        Asks the model, and passes on the calls that it asks for.
+    engine/calls/call.py  Takes one call to its outcome, asking the journal what to do next.
+    actions.py            Makes that decision, inside a transaction of `journal/transitions/`.
+
+The packages are:
+
+    engine/        Executes runs.
+    journal/       Stores runs in SQLite or PostgreSQL. `migrations/` holds the changes to its tables.
+    tools/         Turns functions into tools.
+    models/        Talks to model providers.
+    worker/        Executes and resumes runs in the background.
+    replay/        Tries new code on a recorded run.
+    preflight/     Checks a deploy against the unfinished runs.
+    cli/           The `durable-agent` command.
+    inspector/     The web pages that show a journal.
+    integrations/  Connects to other frameworks.
+    testing/       Helps users test their own agents.
+"""
 
 import importlib
 import logging
@@ -156,7 +183,7 @@ _ON_FIRST_USE = {
     "worker.api": ("RunHandle", "Worker"),
 }
 
-if not TYPE_CHECKING:  # A type checker would take any misspelt name for an answer of this function.
+if not TYPE_CHECKING:  # With this function in sight, a type checker would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
         for module, names in _ON_FIRST_USE.items():

@@ -1,3 +1,5 @@
+"""`python -m durable_agent`, which is the same as the `durable-agent` command."""
+
 from durable_agent.cli import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The ways to start or resume a run."""
+"""`Agent`, and `run_durable`, which makes an agent and runs it in one call."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,15 +28,24 @@ _DEFAULT_LIMITS = Limits()
 
 @dataclass(frozen=True, kw_only=True)
 class Agent(Runnable[Output]):
-    """A model with its tools. A run is bound only to the name: the rest may change between resumes."""
+    """A model with its tools and instructions. It keeps no state, so one agent can serve many runs at once.
+
+    A run is bound only to the agent's name: everything else may change between resumes. Raises `InvalidInputError` if a
+    setting is wrong.
+    """
 
     name: str | None = None
+    """The name that is journaled with each run. A worker finds the agent by it, and a sub-agent needs one."""
     model: AnyModel
+    """The model to ask: a name such as "gpt-5", a `Model` such as `OpenAIChat`, or a model of Pydantic AI."""
     tools: Sequence[Callable[..., Any]] = ()
+    """The functions that the model may call. Wrap one with `tool` to give it options."""
     instructions: Instructions = None
-    """Text, or a function of the run's `ToolContext` that is called once for each resume."""
+    """The system prompt: text, or a function of the run's `ToolContext` that is called once for each resume."""
     output_type: TypeForm[Output] = _TEXT
+    """The type of the answer, which is text by default. For any other, the model is asked for JSON that fits."""
     limits: Limits = _DEFAULT_LIMITS
+    """How far each run may go. The default is 50 model replies."""
     _driver: Driver = field(init=False, repr=False, compare=False)
     _keywords = RunKeywords
     _settings = ("model", "tools", "instructions", "output_type", "limits")
@@ -57,22 +66,34 @@ class Agent(Runnable[Output]):
         object.__setattr__(self, "_driver", driver)
 
     async def run(self, **keywords: Unpack[RunKeywords]) -> RunResult[Output]:
-        """Start a run, resume it, or return its recorded result. Anything but a completed run raises."""
+        """Start the run named `run_id`, resume it, or return its recorded result if it has completed.
+
+        `run_id` and `journal` are required, and a new run needs a `prompt`. `RunKeywords` describes every keyword.
+
+        Anything but a completed run raises: `RunPausedError` if the run waits for a person or for an event,
+        `ModelError` if the model fails, and `LimitExceededError` at a limit. After any of these, call again with the
+        same `run_id` to continue.
+        """
         return await self._run(keywords)
 
     def run_sync(self, **keywords: Unpack[RunKeywords]) -> RunResult[Output]:
-        """`run` for blocking code."""
+        """Do what `run` does, from blocking code."""
         return block_on(self._run(keywords))
 
     def stream(self, **keywords: Unpack[RunKeywords]) -> AsyncGenerator[Event, None]:
-        """`run` as its events, with the model's text as it comes. What `run` would raise follows the last event.
+        """Do what `run` does, and yield the run's events, including the model's text as it comes.
 
-        Closing the stream early is like cancelling `run`: an effect in flight finishes, and the run can be resumed.
+        Whatever `run` would raise is raised after the last event. Closing the stream early is like cancelling `run`: an
+        effect in flight finishes, and the run can be resumed.
         """
         return self._stream(keywords)
 
     def as_tool(self, description: str | None = None) -> Tool[[str], Any]:
-        """This agent as a tool of another, under its name, with one parameter: `prompt`."""
+        """Return this agent as a tool for another agent. The tool has this agent's name and one parameter, `prompt`.
+
+        Each call is a child run. `description` tells the other agent's model what the tool is for. Raises
+        `InvalidInputError` if this agent has no name.
+        """
         require(self.name, "The name of a sub-agent", "given, as in Agent(name=...)", self.name)
         made = delegation.tool_of(str(self.name), description, self._driver)
         made.recipe = self.as_tool, (description,)
@@ -98,7 +119,10 @@ async def run_durable(
     limits: Limits = _DEFAULT_LIMITS,
     **keywords: Unpack[RunKeywords],
 ) -> RunResult[Output]:
-    """Start a run, resume it, or return its recorded result. Anything but a completed run raises."""
+    """Make an unnamed `Agent` and run it: start the run named `run_id`, resume it, or return its recorded result.
+
+    See `Agent` for the settings, and `Agent.run` for the other keywords and for what is raised.
+    """
     agent = Agent(model=model, tools=tools, instructions=instructions, output_type=output_type, limits=limits)
     return await agent.run(**keywords)
 
@@ -112,6 +136,6 @@ def run_durable_sync(
     limits: Limits = _DEFAULT_LIMITS,
     **keywords: Unpack[RunKeywords],
 ) -> RunResult[Output]:
-    """`run_durable` for blocking code."""
+    """Do what `run_durable` does, from blocking code."""
     agent = Agent(model=model, tools=tools, instructions=instructions, output_type=output_type, limits=limits)
     return agent.run_sync(**keywords)

@@ -7,17 +7,18 @@ from durable_agent.errors import InvalidInputError
 from durable_agent.text import storable
 
 MAX_ID_BYTES = 1_000
-"""A tenant and a thread id share one index entry, which PostgreSQL limits to about 2,700 bytes."""
+"""The longest id. A tenant and a thread id share one index entry, which PostgreSQL limits to about 2,700 bytes."""
 MAX_TEXT_CHARS = 10_000_000
-"""A prompt, instructions, a reply or a result."""
+"""The longest prompt, instructions, reply or result."""
 MAX_JSON_CHARS = 1_000_000
-"""A call's arguments, metadata, or an operator's words."""
+"""The longest arguments of a call, metadata, or message from an operator."""
 MAX_DEPTH = 100
 MAX_CALLS_PER_REPLY = 1_000
 _SHORT_ID = f"at most {MAX_ID_BYTES:,} bytes of UTF-8 (use a hash of a longer one)"
 
 
 def require(holds: object, field: str, rule: str, value: object) -> None:
+    """Raise `InvalidInputError("<field> must be <rule>; got <value>.")` unless `holds` is true."""
     if not holds:
         raise InvalidInputError(f"{field} must be {rule}; got {reprlib.repr(value)}.")
 
@@ -45,7 +46,7 @@ def check_size(field: str, text: str | None, limit: int) -> None:
 
 
 def is_too_deep(value: object) -> bool:
-    """Whether parsed JSON nests beyond the limit. It goes level by level, so no depth can overflow the stack."""
+    """Return True if parsed JSON nests beyond the limit. It goes level by level, so it cannot overflow the stack."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]

@@ -9,7 +9,7 @@ def now() -> datetime:
 
 
 def stamp(moment: datetime | None = None) -> str:
-    """ISO 8601 in UTC, of fixed width, so that stamps sort as text."""
+    """Return a UTC time, by default the present, in ISO 8601. The width is fixed, so that stamps sort as text."""
     return _remembered(moment) if moment else _format(now())
 
 
@@ -18,12 +18,12 @@ def parse(text: str | None) -> datetime | None:
 
 
 def _format(moment: datetime) -> str:
-    """`isoformat` would take a twenty-fifth of a step's time."""
+    """Format a time by hand, because `isoformat` would take a twenty-fifth of a step's time."""
     return f"{_second(moment.toordinal(), moment.hour, moment.minute, moment.second)}.{moment.microsecond // 1000:03}Z"
 
 
 _remembered = functools.lru_cache(maxsize=16)(_format)
-"""The transitions of one commit share their time, and mostly their deadlines."""
+"""`_format` with a cache, since the transitions of one commit share their time, and mostly their deadlines."""
 
 
 @functools.lru_cache(maxsize=16)

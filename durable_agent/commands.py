@@ -1,6 +1,6 @@
 """Commands for a person to paste, as errors, the command line and the inspector print them.
 
-Each gets a line to itself, without a comment, which an interactive zsh would take for arguments.
+Each command gets a line to itself, without a comment, which an interactive zsh would take for arguments.
 """
 
 import os
@@ -14,9 +14,9 @@ Step = tuple[str, str]
 
 APP_VARIABLE = "DURABLE_AGENT_APP"
 ANY_APP = "MODULE:AGENT"
-"""Stands for `--app` where it is not known: the journal has an agent's name, but not where its code is."""
+"""The placeholder for an unknown `--app`. The journal has an agent's name, but not where its code is."""
 ANY_ANSWER = "ANSWER"
-"""Stands for what a person will answer."""
+"""The placeholder for what a person will answer."""
 EDITABLE: tuple[Reason, ...] = ("approval", "repeat")
 """The questions that can be approved with other arguments."""
 
@@ -24,6 +24,7 @@ CALL_AGAIN = "Call it again from your program, with the same run id and argument
 
 
 def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:
+    """Return a quoted command line. `words` are the subcommand and its options, and `ids` may start with a dash."""
     name, *options = (_quote(str(word)) for word in words)
     options.append(journal_flag)
     quoted = list(map(_quote, ids))
@@ -36,6 +37,8 @@ def app_words(app: str | None = None) -> list[str]:
 
 
 def answers(question: Question, journal_flag: str) -> list[Step]:
+    """Return a command for each decision that the question can take."""
+
     def line(decision: Decision) -> str:
         answer = ["--result", ANY_ANSWER] if decision == "answer" else []
         return command(journal_flag, "resolve", question.id, decision, *answer)
@@ -48,6 +51,7 @@ def answers(question: Question, journal_flag: str) -> list[Step]:
 
 
 def deliveries(wait: Wait, journal_flag: str) -> list[Step]:
+    """Return the command that delivers the result that a call waits for. A wait for a time has none."""
     if wait.name is None:
         return []
     purpose = "To deliver it by hand (add --result to say what it is):"

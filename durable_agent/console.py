@@ -1,4 +1,4 @@
-"""A run's events as a trace for a person to read."""
+"""`ConsolePrinter`, which prints a run's events for a person to read."""
 
 import sys
 import threading
@@ -12,7 +12,10 @@ _LONGEST_VALUE = 500
 
 
 class ConsolePrinter:
-    """An `on_event` callback that prints thoughts, actions and observations, by default to stdout."""
+    """An `on_event` callback that prints the model's thoughts, its calls and their results as they happen.
+
+    Pass `on_event=ConsolePrinter()`. It writes to `file`, or by default to stdout. Several runs may share one printer.
+    """
 
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file
@@ -22,7 +25,7 @@ class ConsolePrinter:
         self._streamed: set[str] = set()
         """The runs whose latest reply was printed as it came."""
         self._open_line: str | None = None
-        """The run whose streamed text the cursor follows."""
+        """The run whose streamed text is on the unfinished last line, if any."""
 
     def __call__(self, event: events.Event) -> None:
         with self._lock:
@@ -91,5 +94,5 @@ def _action(tool: str, args: object) -> tuple[str, str]:
 
 
 def _indented(text: str) -> str:
-    """Only labels reach the margin, so a model's words cannot pass for an observation."""
+    """Indent every further line. Only labels reach the margin, so a model's words cannot pass for an observation."""
     return printable(text).replace("\n", "\n" + " " * _MARGIN)

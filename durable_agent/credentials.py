@@ -35,11 +35,11 @@ _LIKELY_NAME = re.compile(
     r"|(^|_)(api|access|private|signing|auth|license|encryption)_?key"
 )
 _AMBIGUOUS_NAME = re.compile(r"(^|_)(token|auth)$|^key$")
-"""These also name a currency, a column or a method, as in sell_token="USDC"."""
+"""Names that may also stand for a currency, a column or a method, as in sell_token="USDC"."""
 _POSSIBLE_NAME = re.compile(r"(^|_)(key|token|auth|pass|pat|sig|signature)$")
 _SECRET_COLUMN = re.compile(r"(passw(or)?d|secret|key|token)_(hash|digest)$|(^|_)(token|credentials?|dsn|pwd)$")
 _PUBLIC_VALUE = re.compile(r".{0,5}|0x[0-9a-fA-F]{40}")
-"""A currency's symbol, or the address of its contract."""
+"""Values that are no secret even under such a name: a currency's symbol, or the address of its contract."""
 _SECRET_HEADER = re.compile("auth|key|token|secret|password", re.IGNORECASE)
 _PUBLIC_HEADER = re.compile(
     "(accept|content-|x-stainless-).*|(api|anthropic)-(version|beta)|connection|host|user-agent"
@@ -69,13 +69,13 @@ _SECRET_TEXT = re.compile(
 _HINT = re.compile("pass|secret|cv[vc]|key|token|://|bearer |basic ")
 
 _SHORTEST = 8
-"""A shorter text may be an ordinary word, such as the "ollama" that stands in for a local server's key."""
+"""The least length of a secret. A shorter text may be a word, such as the "ollama" that a local server takes as key."""
 _SHORTEST_ARGUMENT = 4
 _MOST_FIELDS = 100
 
 
 class _Known:
-    """The spellings of the latest secrets of one kind. A service may meet a new token in every request."""
+    """The spellings of the latest secrets of one kind. It is bounded, as a service may meet a new token per request."""
 
     def __init__(self) -> None:
         self.spellings: dict[str, None] = {}
@@ -98,7 +98,7 @@ _configured, _of_deps, _of_arguments = _Known(), _Known(), _Known()
 
 
 def is_secret(name: str, value: Any) -> bool:
-    """Of the default of a parameter or a field with this name."""
+    """Return True if this default value of a parameter or a field with this name is probably a secret."""
     if hasattr(value, "get_secret_value"):
         return True
     if value is None or isinstance(value, bool) or not (text := str(value)):
@@ -113,13 +113,13 @@ def is_secret(name: str, value: Any) -> bool:
 
 
 def may_be_ordinary(name: str, value: Any) -> bool:
-    """Whether a default is secret by nothing but a name such as `key`, which may as well be that of a file."""
+    """Return True if a default looks secret only by a name such as `key`, which could as well name a file."""
     words = _words(name)
     return not (_CERTAIN_NAME.search(words) or _LIKELY_NAME.search(words) or is_secret("", value))
 
 
 def is_secret_column(name: str, value: Any) -> bool:
-    """Of a record that a tool returns. Most columns that end in "key" only name a row or a file."""
+    """Return True if this column of a record that a tool returns is a secret. Most "..._key" columns only name rows."""
     if not isinstance(value, str | bytes):
         return False
     is_named = is_secret_name(name) or (_SECRET_COLUMN.search(_words(name)) and not _PUBLIC_VALUE.fullmatch(str(value)))
@@ -127,12 +127,12 @@ def is_secret_column(name: str, value: Any) -> bool:
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether a text that a model sends under this name is certainly a secret."""
+    """Return True if text that a model sends under this name is certainly a secret."""
     return bool(_CERTAIN_NAME.search(_words(name)))
 
 
 def is_declared_secret(schema: dict[str, Any]) -> bool:
-    """Whether a JSON schema describes a secret, as that of a `SecretStr` does."""
+    """Return True if a JSON schema describes a secret, as that of a `SecretStr` does."""
     # An API may also mark an amount or a whole record as write-only, because its replies lack it.
     return schema.get("format") == "password" or (schema.get("writeOnly") is True and schema.get("type") == "string")
 
@@ -140,7 +140,8 @@ def is_declared_secret(schema: dict[str, Any]) -> bool:
 def remember(secret: str) -> None:
     """Have `redact` remove this credential from now on, in the whole process.
 
-    One that could be an ordinary word is ignored. Pass that to `redact` itself, for the texts that may quote it.
+    A credential that could be an ordinary word is ignored. Pass that to `redact` itself, for the texts that may quote
+    it.
     """
     _configured.add(filter(_is_distinct, [secret.strip()]))
 
@@ -156,7 +157,7 @@ def remember_arguments(secrets: Iterable[str]) -> None:
 
 
 def held_by(holder: object, name: str = "", depth: int = 3) -> Iterator[str]:
-    """The credentials in a setting, or in the fields of settings. No property is read, since it might do anything."""
+    """Yield the credentials in a setting, or in an object's fields. No property is read, since it might do anything."""
     with suppress(Exception):
         if hasattr(type(holder), "get_secret_value"):
             plain = holder.get_secret_value()  # type: ignore[attr-defined]
@@ -171,14 +172,14 @@ def held_by(holder: object, name: str = "", depth: int = 3) -> Iterator[str]:
 
 
 def in_environment() -> set[str]:
-    """The credentials among this process's environment variables."""
+    """Return the credentials among this process's environment variables."""
     return {
         secret for name, value in os.environ.copy().items() for secret in held_by(value, name) if _is_distinct(secret)
     }
 
 
 def in_request(sent: Iterable[tuple[str, str]]) -> list[str]:
-    """The credentials among the headers and query parameters of an HTTP request, as pairs of name and value."""
+    """Return the credentials among an HTTP request's headers and query parameters, given as names and values."""
     return [
         value.split(maxsplit=1)[-1] if "authorization" in name.lower() and value.strip() else value
         for name, value in sent
@@ -188,40 +189,40 @@ def in_request(sent: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def redact(text: str, *also: str | None) -> str:
-    """An error's text without known credentials, those in `also`, and whatever has the shape of one."""
+    """Return an error's text without known credentials, those in `also`, and whatever has the shape of one."""
     given = [secret.strip() for secret in also if secret and secret.strip()]
     return without_lookalikes(_without(text, [*_of_program(), *_of_deps.spellings.copy(), *_all_spellings(given)]))
 
 
 def without_known(text: str, deps: object) -> str:
-    """A text without the credentials of the program and of these deps. Nothing is guessed, so it suits instructions."""
+    """Remove the credentials of the program and of these deps. Nothing is guessed, so this suits instructions."""
     return text and _without(text, [*_of_program(), *_all_spellings(filter(_is_distinct, held_by(deps)))])
 
 
 def without_lookalikes(text: str) -> str:
-    """A text without whatever has the shape of a credential."""
+    """Remove whatever has the shape of a credential."""
     for pattern in (_URL_PASSWORD, _SCHEME, _ISSUED, *_ASSIGNMENTS):
         text = pattern.sub(_blanked, text)
     return _URL_QUERY.sub(lambda found: _blanked(found) if _is_secret_query(found) else found[0], text)
 
 
 def redact_traceback(text: str) -> str:
-    """As `redact`, and also without secret arguments and the values of any URL's query, whatever their names."""
+    """Remove what `redact` does, and also secret arguments and every value in a URL's query."""
     return _URL_QUERY.sub(_blanked, _without(redact(text), _of_arguments.spellings.copy()))
 
 
 def remove(value: Any, secrets: Sequence[str]) -> Any:
-    """A JSON value without these very secrets in its texts. Nothing is guessed, so it suits a result."""
+    """Remove exactly these secrets from the strings of a JSON value. Nothing is guessed, so this suits a result."""
     return _removed(value, _all_spellings(secrets)) if secrets else value
 
 
 def may_hold_secret(arguments: str) -> bool:
-    """A quick look at a call's JSON. If it says no, `hide` finds nothing but what was declared."""
+    """Check a call's JSON quickly. If this returns False, `hide` finds nothing but what was declared secret."""
     return bool(_HINT.search(arguments.lower()))
 
 
 def hide(arguments: dict[str, Any], declared: Iterable[Path]) -> tuple[dict[str, Any], list[str]]:
-    """A call's arguments as they may be shown, and the secrets that were taken out of them."""
+    """Return a call's arguments as they may be shown, and the secrets that were taken out of them."""
     paths, taken = set(map(tuple, declared)), list[str]()
 
     def take(found: re.Match[str]) -> str:
@@ -262,12 +263,12 @@ def _of_program() -> list[str]:
 
 
 def _is_distinct(secret: str) -> bool:
-    """A development database's password is often a word such as "postgres", which other texts need."""
+    """Return False for a secret that could be a word, such as the password "postgres", which other texts need."""
     return len(secret) >= _SHORTEST and not re.fullmatch("[a-z]{,9}", secret)
 
 
 def _in_setting(name: str, value: str) -> Iterator[str]:
-    """A setting's value, if its name says that it is a credential, and it is not the place where one is kept."""
+    """Yield a setting's value if its name says that it is a credential, and not the place where one is kept."""
     words = _words(name)
     if _CERTAIN_NAME.search(words):
         yield value
@@ -334,7 +335,7 @@ def _all_spellings(secrets: Iterable[str]) -> list[str]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, in a URL, in JSON, and in Python's `repr`."""
+    """Return the secret as it is, and as it is written in a URL, in JSON and by Python's `repr`."""
     if secret.isascii() and secret.isalnum():
         return {secret}
     in_json, raw = json.dumps(secret)[1:-1], secret.encode(errors="replace")

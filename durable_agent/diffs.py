@@ -1,4 +1,4 @@
-"""Where two texts of prose differ, in passages that are short enough to read even if the text is one long line."""
+"""Finds where two texts of prose differ, in passages that are short enough to read even if the text is one line."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ _SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?;] )|(?<=。)")
 _WORD = re.compile(r"\w+|\W")
 _CONTEXT_CHARS = 60
 _MOST_SENTENCES = 5000
-"""Matching can take time in the square of this. Longer texts give one passage, from their first change to the last."""
+"""The most sentences to match, which can take quadratic time. Longer texts give one passage with all their changes."""
 
 
 class Passage(NamedTuple):

@@ -1,4 +1,4 @@
-"""`run_tool`: the guarantee for one call, with no model."""
+"""`run_tool`: the at-most-once guarantee for a single call, with no model."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Unpack
@@ -14,10 +14,14 @@ from durable_agent.tools.definition import Tool
 
 
 async def run_tool(tool: Callable[..., Any], args: Mapping[str, Any], **keywords: Unpack[CallKeywords]) -> ToolOutcome:
-    """Make one guarded call, or return its recorded outcome. It shares keys and questions with every other run.
+    """Call `tool` with `args` as the run named `run_id`, or return that run's recorded outcome.
 
-    A failure that is certain is an outcome, so look at `usable`. After a `transient` one, calling again tries again.
-    A doubt raises `SideEffectRetryBlockedError`.
+    `run_id` and `journal` are required. The call shares idempotency keys and questions with every other run in the
+    journal.
+
+    A failure that is certain is returned as an outcome, so look at `usable`. After a `transient` one, calling again
+    tries again. A doubt raises `SideEffectRetryBlockedError`, a call that needs approval raises
+    `ApprovalRequiredError`, and a `run_id` that was used for another call raises `RunConflictError`.
     """
     (made,) = tools_by_name([tool]).values()
     text, values = given.arguments(made, args)
@@ -34,7 +38,11 @@ async def launch_call(
     unseen: Sequence[Unseen] = (),
     beside: Container[str] = (),
 ) -> ToolOutcome:
-    """A guard says which earlier calls its model has not seen finish, and which runs it asked for in the same reply."""
+    """Run one call whose arguments have been checked. `text` is their JSON.
+
+    A guard, which wraps a tool of another framework, also passes the earlier calls that its model has not seen finish
+    (`unseen`) and the runs that the model asked for in the same reply (`beside`).
+    """
     driver = direct.OneCall(tool)
     spec = call_spec(keywords, direct.prompt_for(tool.name, text, identity.meaning(tool.name, arguments)), driver)
     released = released_keys.meanings(tool.name, arguments.received, arguments.sent, tool.parameters.defaults)
@@ -45,5 +53,5 @@ async def launch_call(
 
 
 def run_tool_sync(tool: Callable[..., Any], args: Mapping[str, Any], **keywords: Unpack[CallKeywords]) -> ToolOutcome:
-    """`run_tool` for blocking code."""
+    """Do what `run_tool` does, from blocking code."""
     return block_on(run_tool(tool, args, **keywords))

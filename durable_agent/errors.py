@@ -8,23 +8,27 @@ from durable_agent.text import printable, shorten
 
 
 class DurableAgentError(Exception):
-    """The base of every error here."""
+    """The base class of every exception that this package defines."""
 
 
 class InvalidInputError(DurableAgentError, ValueError, TypeError):
-    """An option or argument is wrong. Nothing was written."""
+    """An option or an argument is wrong. The message says which, and what it must be."""
 
 
 class CodeChangedError(InvalidInputError):
-    """This version of the agent cannot continue the run. The run stays resumable by one that can."""
+    """This version of the agent or workflow cannot continue the run. A version that can may still resume it."""
 
 
 class PermanentError(DurableAgentError):
-    """Raise it in a tool: the request was refused and nothing happened. The model reads the message."""
+    """Raise this in a tool to say that the request was refused and nothing happened. The model reads the message."""
 
 
 class TransientError(DurableAgentError):
-    """Raise it in a tool: another attempt may work. A side effect that raises it is in doubt."""
+    """Raise this in a tool to say that another attempt may work. A side effect that raises it is in doubt.
+
+    `retry_after` is the number of seconds that the provider asked to wait. If it is certain that nothing happened,
+    raise `NotAppliedError` instead.
+    """
 
     def __init__(self, message: str = "", retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -32,21 +36,21 @@ class TransientError(DurableAgentError):
 
 
 class NotAppliedError(TransientError):
-    """Raise it in a tool: the request never reached the provider, so another attempt is safe."""
+    """Raise this in a tool to say that the request never reached the provider, so that another attempt is safe."""
 
 
 class ToolTimeout(TransientError):
-    """An attempt passed its deadline."""
+    """An attempt ran past its tool's `timeout`."""
 
 
 class ModelError(DurableAgentError):
-    """The model gave no usable reply. Calling again continues the run, and may help if it is `transient`."""
+    """The model gave no usable reply. Calling again continues the run, and may help if the error is `transient`."""
 
     def __init__(self, message: str = "", transient: bool = False, retry_after: float | None = None) -> None:
         super().__init__(credentials.redact(str(message)))  # Providers and proxies quote the requests that they refuse.
         self.transient = transient
         self.retry_after = retry_after
-        """The seconds that the provider asked to be left alone for."""
+        """The seconds that the model provider asked to wait before the next request, or None."""
 
 
 class ContextOverflowError(ModelError):
@@ -54,14 +58,14 @@ class ContextOverflowError(ModelError):
 
 
 class ModelRefusedError(ModelError):
-    """The model or its provider's content filter declined. Nothing asks again by itself."""
+    """The model or its provider's content filter declined to reply. The request is not retried automatically."""
 
 
 class StepFailedError(DurableAgentError):
     """A workflow's step was refused, denied, skipped or abandoned, or its wait has passed its deadline."""
 
     outcome: ToolOutcome
-    """How the step ended. The engine always gives it."""
+    """How the step ended. It is always set when the engine raises the error."""
 
     def __init__(self, message: str = "", outcome: ToolOutcome | None = None) -> None:
         super().__init__(message)
@@ -78,19 +82,19 @@ class JournalError(DurableAgentError):
 
 
 class RunNotFoundError(DurableAgentError, LookupError):
-    """No run has this id."""
+    """The journal has no run with this id."""
 
 
 class RunConflictError(DurableAgentError):
-    """The run id already names other work."""
+    """The run id is already used for other work, such as another prompt, agent or call. Use a new id."""
 
 
 class RunBusyError(DurableAgentError):
-    """Another caller is executing the run, or another run of its thread."""
+    """Another caller is executing the run, or another run of its thread. Call again later."""
 
 
 class RunCancelledError(DurableAgentError):
-    """The run was cancelled for good."""
+    """The run was cancelled, and cannot be resumed."""
 
 
 class DecisionError(DurableAgentError):
@@ -98,7 +102,10 @@ class DecisionError(DurableAgentError):
 
 
 class RunPausedError(DurableAgentError):
-    """The run waits for a person to answer the questions in `pending`."""
+    """The run waits for a person to answer the questions in `pending`.
+
+    The message gives the commands that answer them. Afterwards, call again or let a worker continue the run.
+    """
 
     def __init__(self, message: str = "", pending: Sequence[Question] = ()) -> None:
         super().__init__(message)
@@ -110,11 +117,11 @@ class SideEffectRetryBlockedError(RunPausedError):
 
 
 class ApprovalRequiredError(RunPausedError):
-    """A call needs a person's approval before it runs."""
+    """A call needs a person's approval before it runs. The question is in `pending`."""
 
 
 class RunWaitingError(RunPausedError):
-    """A tool has parked the run, and nobody has a question to answer. `waits` says what for."""
+    """The run waits for a time or for a result to be delivered, and not for a person. `waits` says for what."""
 
     def __init__(self, message: str = "", waits: Sequence[Wait] = ()) -> None:
         super().__init__(message)
@@ -122,7 +129,7 @@ class RunWaitingError(RunPausedError):
 
 
 def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wait] = ()) -> RunPausedError:
-    """The error for a run that waits on these questions, with the commands that answer them."""
+    """Return the error for a run that waits on these questions. Its message has the commands that answer them."""
     if waits and not pending:
         stories = [
             _with_steps(
@@ -140,7 +147,7 @@ def paused_by(pending: Sequence[Question], journal_flag: str, waits: Sequence[Wa
 
 
 def explain(question: Question, journal_flag: str) -> str:
-    """What happened, what was left alone, and what to type."""
+    """Describe a question: what happened, what was left alone, and what to type."""
     args = shorten(", ".join(f"{name}={value!r}" for name, value in question.args.items()), 300)
     call = f"{question.tool}({args}) in {f'step {question.step!r} of ' if question.step else ''}run {question.run_id!r}"
     if question.reason == "unknown-outcome":

@@ -1,4 +1,4 @@
-"""`Flow`: what a workflow's function makes its steps with."""
+"""`Flow`: the object with which a workflow's function makes its steps."""
 
 import asyncio
 import functools
@@ -72,9 +72,11 @@ def _must_be_awaited(method: F) -> F:
 
 
 class Flow(Generic[Deps]):
-    """The first argument of a workflow. Each step has a name of its own, by which a resume finds its record.
+    """The first argument of a workflow, with which it makes its steps.
 
-    A step that is refused, denied, skipped or abandoned raises `StepFailedError`, and does so on every replay too.
+    Each step takes a `name` that is unique within the run, by which a resume finds the step's record. A step that is
+    refused, denied, skipped or abandoned raises `StepFailedError`, and does so again on every resume. A step that has
+    to wait, for a person or anything else, pauses the whole run, which the function cannot catch.
     """
 
     def __init__(self, execution: Execution) -> None:
@@ -85,18 +87,22 @@ class Flow(Generic[Deps]):
 
     @property
     def run_id(self) -> str:
+        """The id of this run."""
         return self._setting.tenure.run_id
 
     @property
     def tenant(self) -> str | None:
+        """The tenant that the run belongs to, or None."""
         return self._setting.tenant
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The JSON metadata that the run was started with."""
         return self._setting.metadata
 
     @property
     def deps(self) -> Deps:
+        """The caller's `deps`. Raises `InvalidInputError` if the run had deps and was resumed without them."""
         self._setting.require_deps("its workflow")
         deps: Deps = self._setting.deps
         return deps
@@ -119,7 +125,11 @@ class Flow(Generic[Deps]):
     async def call(self, name: str, tool: "_FilledLater[R]", /, *args: Any, **kwargs: Any) -> R: ...
     @_must_be_awaited
     async def call(self, name: str, tool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a tool, with all of its options. Its result is recorded as JSON and read back into its return type."""
+        """Call a tool as the step `name`, and return its result. All the tool's options apply.
+
+        The result is recorded as JSON and read back into the tool's return type. Raises `StepFailedError` if the call
+        fails for good, and `CodeChangedError` if the step was recorded with another tool or other arguments.
+        """
         await self._admit(name)
         made, result_type = self._tool_of(name, tool)
         names = made.parameters.names[: len(args)]
@@ -131,7 +141,7 @@ class Flow(Generic[Deps]):
     async def run(
         self, name: str, agent: Runnable[R], /, *, prompt: str | None = None, args: Mapping[str, Any] | None = None
     ) -> R:
-        """Run an agent with a `prompt`, or another workflow with `args`, as a child of this run. Returns its output.
+        """Run an agent with a `prompt`, or another workflow with `args`, as a child of this run. Return its output.
 
         An agent keeps the prompt that was recorded for it, so a prompt may be reworded between resumes.
         """
@@ -156,10 +166,11 @@ class Flow(Generic[Deps]):
         *,
         concurrency: int = 10,
     ) -> dict[K, ToolOutcome]:
-        """Make a step "name/key" of each item: the arguments of a tool or a workflow, or the prompt of an agent.
+        """Call `target` once for each item, as the step "name/key", and return each step's outcome under its key.
 
-        A step that fails raises nothing here, so look at each outcome's `usable`. At most `concurrency` run at once,
-        which is also the most that one crash can leave in doubt.
+        An item's value is the arguments for a tool or a workflow, or the prompt for an agent. A step that fails raises
+        nothing here, so look at each outcome's `usable`. At most `concurrency` steps run at once, which is also the
+        most that one crash can leave in doubt.
         """
         await self._admit(name)
         require(is_count(concurrency), f"The concurrency of step {name!r}", "1 or more", concurrency)
@@ -180,21 +191,29 @@ class Flow(Generic[Deps]):
 
     @_must_be_awaited
     async def sleep(self, name: str, /, until: When) -> None:
-        """Park the run for a span or so many seconds, or until a time. It holds no process meanwhile."""
+        """Wait for a `timedelta` or a number of seconds, or until a `datetime` that has a time zone.
+
+        The run pauses and holds no process meanwhile: its caller gets `RunWaitingError`, and a worker or a later call
+        continues it. The time that was first recorded stands, whatever a resume passes.
+        """
         await self._admit(name)
         await self._step(name, waiting.sleep, {"until": _when(name, until)}, self._tool_of(name, waiting.sleep)[1])
 
     @_must_be_awaited
     async def wait_for(self, name: str, /, *, deadline: When | None = None) -> Any:
-        """Park the run until `Journal.deliver(run_id, name, result)`, and return that result as JSON values."""
+        """Pause the run until `Journal.deliver(run_id, name, result)`, and return that result as JSON values.
+
+        `deadline` takes the same forms as the time of `sleep`. If it passes first, this raises `StepFailedError`.
+        """
         await self._admit(name)
         args = {"name": name, "deadline": None if deadline is None else _when(name, deadline)}
         return await self._step(name, waiting.wait_for, args, self._tool_of(name, waiting.wait_for)[1])
 
     def undo_on_failure(self, name: str) -> AbstractAsyncContextManager[None]:
-        """Undo the block's effects, newest first, if a `StepFailedError` or a `PermanentError` leaves it.
+        """Return an `async with` block whose effects are undone if a `StepFailedError` or a `PermanentError` leaves it.
 
-        The error then goes on. A replay finishes the undos, starts nothing else in the block, and raises it again.
+        The effects are undone newest first, each by its tool's `undo`, and the error is then raised. A resume finishes
+        the undos, starts nothing else in the block, and raises the error again. `name` must differ from every step's.
         """
         return OnlyAsync(name, self._block(name))
 
@@ -210,7 +229,7 @@ class Flow(Generic[Deps]):
         await self._execution.admit(name)
 
     def _check_all_awaited(self) -> None:
-        """Once the function has returned. A step whose task was cancelled before it began has been closed."""
+        """Raise if the function has returned without awaiting a step. One whose task was cancelled does not count."""
         steps = self._not_started
         forgotten = [name for name, step in steps.items() if inspect.getcoroutinestate(step) == inspect.CORO_CREATED]
         for name in forgotten:

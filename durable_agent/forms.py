@@ -1,6 +1,7 @@
-"""Plain data as text that can be compared, in an exact form and a loose one, and the hashes of that text.
+"""Turns plain data into text that can be compared, in an exact form and a loose one, and hashes that text.
 
-Journals hold these hashes and providers have seen some of them, so nothing here can change without a migration.
+The exact form says whether two calls ask for the same effect, and the loose form whether they may. Journals hold these
+hashes and providers have seen some of them, so nothing here can change without a migration.
 """
 
 import functools
@@ -19,7 +20,7 @@ _DASHES = re.compile("[\u058a\u05be\u2010-\u2015\u2043\u2212\u2e3a\u2e3b]")
 
 
 def exact(data: Any) -> str:
-    """Text that is equal for two values exactly when they are the same.
+    """Return text that is equal for two values exactly when they are the same.
 
     The order of an object's keys, Unicode normalisation, and `80` against `80.00` make no difference.
     """
@@ -33,10 +34,10 @@ def exact(data: Any) -> str:
 
 
 def loose(data: Any) -> str:
-    """Text that is equal for two values that a model may have meant as one. It is empty for a blank value.
+    """Return text that is equal for two values that a model may have meant as one. It is empty for a blank value.
 
-    It also ignores letter case, outer white space, kinds of dash, the order of lists, whether a number is written
-    as text, and parts that are null, blank or left out.
+    Beyond what `exact` ignores, it ignores letter case, outer white space, kinds of dash, the order of lists, whether a
+    number is written as text, and parts that are null, blank or left out.
     """
     if isinstance(data, str):
         text = data if data.isascii() else _DASHES.sub("-", unicodedata.normalize("NFKC", data))
@@ -69,23 +70,23 @@ def of_fields(fields: Iterable[str]) -> str:
 
 
 def sized(tag: str, text: str) -> str:
-    """With its length in front, no part of a form can pass for another."""
+    """Put a tag and the length before the text, so that no part of a form can pass for another."""
     return f"{tag}{len(text)}:{text}"
 
 
 @functools.lru_cache(maxsize=256)
 def scope(tenant: str | None, window: str, within: str | None, tool: str) -> str:
-    """Names the calls that are compared with each other. `within` is the run or thread that the window stands for."""
+    """Name a group of calls that are compared with each other. `within` is the run or thread of the window."""
     return "".join("-" if part is None else sized("s", part) for part in (tenant, window, within, tool))
 
 
 def key(scope: str, form: str) -> str:
-    """The name of an effect, from which the provider's idempotency key is made."""
+    """Return the name of an effect, from which the provider's idempotency key is made."""
     return _sha256(scope + sized("s", form)).hex()
 
 
 def mark(scope: str, loose_form: str) -> int:
-    """A number under which the journal finds the effects that resemble a call."""
+    """Return the number under which the journal finds the effects that resemble a call."""
     return int.from_bytes(_sha256(scope + loose_form)[:8], signed=True)
 
 

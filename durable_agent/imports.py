@@ -1,9 +1,9 @@
-"""Keeping a fork from cutting through what a first run loads.
+"""Makes a fork wait until no other thread is loading something for this package.
 
 Slow libraries are imported on first use, by this package and by those that it calls. A thread holds a module's lock
-while it imports it. A child that is forked just then inherits the lock without the thread, and hangs when it needs
-the module. OpenSSL holds locks in the same way while it loads certificates, and so does `functools.cached_property`
-before Python 3.12. None of these locks can be taken from here, so a fork looks at the other threads' stacks and waits.
+while it imports it. A child that is forked just then inherits the lock without the thread, and hangs when it needs the
+module. OpenSSL holds locks in the same way while it loads certificates, and so does `functools.cached_property` before
+Python 3.12. None of these locks can be taken from here, so a fork looks at the other threads' stacks and waits.
 """
 
 import concurrent.futures.thread
@@ -14,9 +14,9 @@ from types import CodeType, FrameType
 
 _POLL_SECONDS = 0.002
 _MAX_POLLS = 5000
-"""At least ten seconds. The limit is for an import that is itself waiting for the thread that forks."""
+"""The most polls, which take at least ten seconds. An import may itself be waiting for the thread that forks."""
 _QUIET_POLLS = 10
-"""One import usually follows another, so a fork that has had to wait also waits for a lull."""
+"""The polls that must find nothing once a fork has had to wait, since one import usually follows another."""
 
 # The OpenAI SDK and asyncio do a part of our loading in an executor's threads. That module is imported above because
 # its own fork hooks fail if it is first imported while a fork is waiting.
@@ -29,7 +29,7 @@ def wait_for_other_threads() -> None:
     time.sleep(0)
     quiet_from = 0
     for poll in range(_MAX_POLLS):
-        # This thread is the one that is in this module. Under gevent, its id would be a greenlet's.
+        # The current thread is recognised by being in this module. Under gevent, its id would be a greenlet's.
         if any(_is_loading(frame) for frame in sys._current_frames().values() if frame.f_globals is not globals()):
             quiet_from = poll + _QUIET_POLLS
         elif poll >= quiet_from:
@@ -38,7 +38,10 @@ def wait_for_other_threads() -> None:
 
 
 def _is_loading(innermost: FrameType) -> bool:
-    """Only what our code has called counts. A whole program may run inside the import of its main module."""
+    """Return True if this stack holds such a lock in code that this package has called.
+
+    Other imports do not count, since a whole program may run inside the import of its main module.
+    """
     holds_lock = False
     for frame, _ in traceback.walk_stack(innermost):
         if holds_lock and str(frame.f_globals.get("__name__")).startswith(_OUR_CALLERS):

@@ -1,4 +1,4 @@
-"""What a caller says about a run, checked before anything is written."""
+"""The keywords that a caller passes to `run`, and the checks that are made on them before anything is written."""
 
 import inspect
 import json
@@ -23,43 +23,53 @@ from durable_agent.tools.parameters import is_unbound_method
 
 
 class CallKeywords(TypedDict, total=False):
+    """The keywords that every kind of run takes."""
+
     run_id: Required[str]
-    """Names one piece of work, never a conversation."""
+    """The id of one piece of work, never of a conversation. Passing it again resumes that work."""
     journal: Required[Journal | Location]
+    """Where the run is recorded: a `Journal`, the path of a SQLite file, or a PostgreSQL URL."""
     thread_id: str | None
-    """Makes a conversation: earlier runs of the tenant's thread are the history."""
+    """The conversation that the run is part of. The earlier runs of the tenant's thread are its history."""
     tenant: str | None
+    """The customer that the run belongs to. Tenants share no threads and no effects."""
     metadata: Mapping[str, Any] | None
-    """JSON, stored when the run starts."""
+    """JSON values that are stored when the run starts. Tools read them from their context."""
     deps: Any
-    """Live objects for the tools, never stored."""
+    """Live objects for the tools, such as clients. They are never stored, so pass them at every resume."""
     on_event: Callable[[Event], Any] | None
-    """Gets each event in order, after those that are replayed. A sync one is called in a thread."""
+    """A function that gets each event in order, the past ones first. A sync function is called in a thread."""
     busy_timeout: float | None
-    """How long to wait, by default 60 s, while another caller executes this run or its thread."""
+    """The seconds to wait while another caller executes this run or its thread: 60 by default, None for ever."""
 
 
 class RunKeywords(CallKeywords, total=False):
+    """The keywords of an agent's run."""
+
     prompt: Prompt | None
-    """Text, or a list of text and attachments. Not needed to resume."""
+    """Text, or a list of text and attachments. A resume does not need it."""
     history: Sequence[Message] | None
     """Chat Completions messages that came before the prompt, to start a thread from."""
 
 
 class WorkflowKeywords(CallKeywords, total=False):
+    """The keywords of a workflow's run."""
+
     args: Mapping[str, Any] | None
-    """The arguments of the function, after its flow. Not needed to resume."""
+    """The arguments of the function, after its flow. A resume does not need them."""
 
 
 class ReplayKeywords(TypedDict, total=False):
+    """The keywords of `replay`."""
+
     run_id: str
     journal: Journal | Location
     tenant: Tenant
-    """Finds the run only if it is this tenant's."""
+    """If given, the run is found only if it belongs to this tenant."""
     file: str | os.PathLike[str]
-    """What `durable-agent export` wrote, in place of the three above."""
+    """A file that `durable-agent export` wrote, in place of `run_id`, `journal` and `tenant`."""
     deps: Any
-    """For an instructions function or a workflow's function. No tool gets them."""
+    """The deps for an instructions function or a workflow's function. No tool gets them."""
 
 
 def spec_of(keywords: RunKeywords, agent: str | None, driver: Driver) -> RunSpec:
@@ -79,6 +89,7 @@ def workflow_spec(keywords: WorkflowKeywords, prompt: PromptEntry | None, name: 
 
 
 def tools_by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
+    """Return the tools by name, making a tool of each plain function."""
     tools: dict[str, Tool[..., Any]] = {}
     for function in functions:
         require(callable(function), "Each of tools", "a function or a tool", function)
@@ -92,7 +103,7 @@ def tools_by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Tool[...
 
 
 def check_callback(name: str, shape: str, callback: object) -> None:
-    """Calling a class or a generator function only makes an object, which nobody would ever use."""
+    """Raise unless the callback takes one argument. A class or a generator function would only make an object."""
     if isinstance(callback, type):
         raise InvalidInputError(f"{name} must be {shape}, not a class. Pass an instance: {callback.__name__}().")
     require(takes(callback, 1), name, shape, callback)

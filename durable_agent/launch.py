@@ -1,4 +1,4 @@
-"""From a checked request to an executing run."""
+"""Joins the public API to the engine: opens the journal and executes a run whose keywords have been checked."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -26,6 +26,7 @@ async def launch(
     streams: bool = False,
     may_be_dropped: bool = False,
 ) -> RunResult[Any]:
+    """Execute a run and return its result. See `Standing` for `retry`, and `Session` for the two flags."""
     if observing.in_replay.get():
         raise InvalidInputError(
             f"Run {spec.run_id!r} was not started, because a replay runs no tool and writes no journal. "

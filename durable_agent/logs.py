@@ -7,7 +7,7 @@ from durable_agent.credentials import redact_traceback
 
 
 def logger(name: str) -> logging.Logger:
-    """Each module's logger needs the filter, since `logging` does not apply a parent's to its children."""
+    """Return a logger that redacts. Each needs its own filter: `logging` does not apply a parent's to its children."""
     found = logging.getLogger(name)
     found.addFilter(_redact)
     return found

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Runnable(ABC, Generic[Output]):
+    """The base class of `Agent` and `Workflow`."""
+
     name: str | None
     output_type: Any
     _driver: Driver
@@ -32,19 +34,24 @@ class Runnable(ABC, Generic[Output]):
 
     @abstractmethod
     def _spec(self, keywords: Any) -> RunSpec:
-        """Check the keywords of a run."""
+        """Check the keywords of a run, and return them in the form that the journal takes."""
 
     @abstractmethod
-    def as_tool(self, description: str | None = None) -> Tool[..., Any]: ...
+    def as_tool(self, description: str | None = None) -> Tool[..., Any]:
+        """Return a tool that runs this agent or workflow as a child of the calling run."""
 
     async def replay(self, **keywords: Unpack[ReplayKeywords]) -> "Replay":
-        """Try this code on a recorded run, whose record answers each call. No tool runs, and nothing is written."""
+        """Try this code on a recorded run, and return a `Replay` that says where the two differ.
+
+        Give `run_id` and `journal`, or the `file` that `durable-agent export` wrote. Each call is answered from the
+        record, so no tool runs and nothing is written. An agent's model is really asked.
+        """
         from durable_agent.replay.api import replay  # Most programs never replay, and they start sooner without it.
 
         return await replay(self._driver, keywords)
 
     def replay_sync(self, **keywords: Unpack[ReplayKeywords]) -> "Replay":
-        """`replay` for blocking code."""
+        """Do what `replay` does, from blocking code."""
         return block_on(self.replay(**keywords))
 
     async def _run(self, keywords: Any, streams: bool = False) -> RunResult[Output]:
@@ -66,29 +73,29 @@ class Runnable(ABC, Generic[Output]):
 
 
 def driver_of(runnable: Runnable[Any]) -> Driver:
-    """For the workers, which execute runs without `run`."""
+    """Return the driver of an agent or a workflow, for code that executes runs without `run`, as a worker does."""
     return runnable._driver
 
 
 def keywords_of(runnable: Runnable[Any]) -> list[str]:
-    """The keywords of a run. After the id come those that say what it is to do."""
+    """Return the names of a run's keywords: `run_id`, then those that say what the run is to do, then the rest."""
     common = CallKeywords.__annotations__
     own = [name for name in runnable._keywords.__annotations__ if name not in common]
     return ["run_id", *own, *(name for name in common if name != "run_id")]
 
 
 def differences(first: Runnable[Any], second: Runnable[Any]) -> list[str]:
-    """The settings in which two of one name differ."""
+    """Return the names of the settings in which two agents or workflows differ."""
     if first._keywords is not second._keywords:
         return ["kind"]
     return [name for name in first._settings if getattr(first, name) != getattr(second, name)]
 
 
 async def run_with(runnable: Runnable[Output], **keywords: Any) -> RunResult[Output]:
-    """`run`, for a caller that does not know whether it has an agent or a workflow."""
+    """Call `run` on either an agent or a workflow, whose keywords have different types."""
     return await runnable._run(keywords)
 
 
 def spec_for(runnable: Runnable[Any], keywords: Any) -> RunSpec:
-    """For the workers, which start runs without `run`."""
+    """Check the keywords of a run, for code that starts runs without `run`, as a worker does."""
     return runnable._spec(keywords)

@@ -1,4 +1,4 @@
-"""Text that any database, provider or terminal can take."""
+"""Small helpers for JSON, and for text that any database, provider or terminal can take."""
 
 import json
 import math
@@ -35,6 +35,7 @@ def _unrounded(digits: str) -> float | str:
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object from its pairs. Raise `ValueError` if a name occurs twice."""
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise ValueError(f"{name!r} is given {count} times")
@@ -61,7 +62,7 @@ def plural(number: int, noun: str = "") -> str:
 
 
 def named(tool: str, step: str | None) -> str:
-    """A call in a line of text. The quotes keep a step's name from passing for a tool, or for another line."""
+    """Name a call in a line of text. The quotes keep a step's name from passing for a tool, or for another line."""
     return tool if step is None else f"step {shorten(step, 80)!r}: {tool}"
 
 

@@ -1,4 +1,7 @@
-"""What the model is told: outcomes as observations, and journal entries as messages."""
+"""What the model is told: the words for each outcome of a call, and journal entries as Chat Completions messages.
+
+It also turns entries into the `ToolOutcome` and `RunResult` that a caller gets.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -21,7 +24,7 @@ RunFate = Literal["cancelled", "asked", "unfinished"]
 
 
 class AssistantMessage(dict[str, Any]):
-    """A plain message to everyone but the model that wants its `native` fields back."""
+    """A message that also carries the provider's own `native` fields. To all other code it is a plain dict."""
 
     native: dict[str, Any] | None = None
 
@@ -35,39 +38,40 @@ def _exact(number: str) -> float | str:
 
 
 arguments_of: Callable[[str], dict[str, Any]] = json.JSONDecoder(parse_float=_exact).decode
-"""A call's arguments as JSON values. A number that a float would round is given as a string, with every digit."""
+"""Parses a call's JSON arguments. A number that a float would round becomes a string, with every digit."""
 
 
 def shown(args: str, secrets: str | None) -> tuple[dict[str, Any], list[str]]:
-    """A call's arguments for anyone but its tool, and the secrets that were taken out of them."""
+    """Return a call's arguments as anyone but its tool may see them, and the secrets that were taken out of them."""
     if secrets or credentials.may_hold_secret(args):
         return credentials.hide(arguments_of(args), json.loads(secrets or "[]"))
     return arguments_of(args), []
 
 
 def proposed(call: CallEntry) -> dict[str, Any] | None:
-    """As `shown`, for the arguments that a person has replaced."""
+    """Return the arguments that a person has replaced, without their secrets, or None if nobody has."""
     return shown(call.proposed, call.secrets)[0] if call.proposed else None
 
 
 def quoted(args: str, secrets: str | None) -> str:
-    """A call's arguments as JSON text to quote. They keep their spelling, unless a secret is among them."""
+    """Return a call's arguments as JSON text to quote. They keep their spelling, unless a secret is among them."""
     values, _ = shown(args, secrets)
     return args if values == arguments_of(args) else storable(to_json(values))
 
 
 def workflow_arguments(prompt: Entry) -> tuple[dict[str, Any] | None, list[str]]:
-    """As `shown`, for what a workflow was started with. The prompt of any other run has no arguments."""
+    """Return what `shown` does for the arguments of a workflow's run. For any other run, return `(None, [])`."""
     data = json.loads(prompt.data or "{}")
     return shown(data["args"], data["secrets"]) if "workflow" in data else (None, [])
 
 
 def shown_output(data: dict[str, str]) -> str:
-    """What an "output" note tells anyone but the run's caller."""
+    """Return a workflow's output from its "output" note, as anyone but the run's caller may see it."""
     return data.get("shown", data["output"])
 
 
 def total_usage(entries: Iterable[Entry]) -> Usage:
+    """Add up the usage of the model's replies. The cost is None unless every reply has one."""
     replies = [entry for entry in entries if entry.kind == "model"]
     costs = [Decimal(reply.cost) for reply in replies if reply.cost is not None]
     return Usage(
@@ -79,6 +83,7 @@ def total_usage(entries: Iterable[Entry]) -> Usage:
 
 
 def returned(result: Result | None, preface: str = "", category: Category = "ok") -> Outcome:
+    """Return the outcome of a call that has this result. The model reads `preface` before the result."""
     if result is None:
         return Outcome(category, storable(preface.strip()))
     preface = storable(preface)
@@ -86,7 +91,7 @@ def returned(result: Result | None, preface: str = "", category: Category = "ok"
 
 
 def edited(call: CallEntry) -> str:
-    """Goes before the outcome of a call whose arguments a person has changed."""
+    """Return the sentence that goes before the outcome of a call whose arguments a person has changed."""
     return f"An operator replaced this call's arguments with {quoted(call.args, call.secrets)}."
 
 
@@ -99,11 +104,12 @@ def found_nothing(result: Result) -> Outcome:
 
 
 def reported(category: Category, message: str) -> Outcome:
+    """Return an outcome that has no result, only a message that starts with its category."""
     return Outcome(category, storable(f"[{category}] {message}"))
 
 
 def duplicate(call: CallEntry, original: CallEntry, may_show: bool, did_as_asked: bool) -> Outcome:
-    """The `original` is not shown if it may be another customer's."""
+    """Return the outcome of a duplicate. `may_show` is False if the `original` may be another customer's."""
     result, preface = _told_of(call, original) if may_show else (None, DONE_ELSEWHERE)
     return returned(result, preface, "ok" if did_as_asked else "not-run")._replace(duplicate_of=original.ref)
 
@@ -121,12 +127,12 @@ def _told_of(call: CallEntry, original: CallEntry) -> tuple[Result | None, str]:
 
 
 def undone(call: CallEntry, news: str) -> CallEntry:
-    """How later runs of a thread see a call whose effect has been taken back."""
+    """Return a call whose effect has been undone, as the later runs of its thread see it."""
     return call._replace(content=f"[undone] {news} At the time, the call gave: {call.content}")
 
 
 def left_open(call: CallEntry, may_have_happened: bool, fate: RunFate) -> CallEntry:
-    """How later runs of a thread see a call that its own run never finished."""
+    """Return a call that its own run has not finished, as the later runs of its thread see it."""
     if call.waiting:
         told = reported("unknown", "This was carried out, but its result has not arrived yet.")
     elif may_have_happened or call.child:
@@ -140,7 +146,10 @@ def left_open(call: CallEntry, may_have_happened: bool, fate: RunFate) -> CallEn
 
 
 def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -> list[Message]:
-    """Calls follow their reply, and each must have ended. What a tool attached is among its message's parts."""
+    """Return the entries as messages, with each result shortened by `abridge`. Every call must have ended.
+
+    What a tool has attached is among the parts of its message.
+    """
     messages: list[Message] = []
     reply: Message = {}
     for entry in entries:
@@ -164,7 +173,7 @@ def messages_of(entries: Iterable[Entry], abridge: Callable[[str], str] = str) -
 
 
 def _with_parts(result: str, parts: list[dict[str, Any]], abridge: Callable[[str], str]) -> Any:
-    """An attached text file is a part of the result's text, so that the same limits shorten it."""
+    """Return a result with its attachments. A text file joins the result's text, so that the same limits shorten it."""
     text = abridge("\n".join(filter(None, (result, text_of(parts)))))
     attached = list(filter(is_attachment, parts))
     return [{"type": "text", "text": text}, *attached] if attached else text
@@ -181,7 +190,7 @@ def text_of(content: str | list[dict[str, Any]] | None) -> str:
 
 
 def without_attachments(entry: Entry, only_links: bool = False) -> Entry:
-    """A prompt or a call with a label in place of each attachment, or of each that the provider has to fetch."""
+    """Return the entry with a label in place of each attachment, or with `only_links` of each that is a link."""
     if not isinstance(entry, PromptEntry | CallEntry) or not entry.data:
         return entry
     data = json.loads(entry.data)
@@ -196,7 +205,7 @@ def without_attachments(entry: Entry, only_links: bool = False) -> Entry:
 
 
 def _labelled(content: Any, only_links: bool) -> Any:
-    """If only text is left it becomes a string, since a model that takes no attachments may take no parts either."""
+    """Replace attachments with labels. Text alone becomes a string, since a text-only model may take no parts."""
     if not isinstance(content, list):
         return content
     label = {"type": "text", "text": _LEFT_OUT}
@@ -210,6 +219,7 @@ def _is_link(part: dict[str, Any]) -> bool:
 
 
 def outcome_of(call: CallEntry) -> ToolOutcome:
+    """Return an ended call as the `ToolOutcome` that users see."""
     assert call.category
     result = call.result
     value = result and (json.loads(result.text) if result.format == "json" else result.text)
@@ -219,6 +229,6 @@ def outcome_of(call: CallEntry) -> ToolOutcome:
 
 
 def result_of(run_id: str, entries: list[Entry], output: Any, usage: Usage) -> RunResult[Any]:
-    """Built from entries alone, so a replayed result equals the first one."""
+    """Return a run's result. It is built from the entries alone, so a recorded result equals the first one."""
     calls = [outcome_of(entry) for entry in entries if entry.kind == "tool"]
     return RunResult(run_id, output, messages_of(entries), usage, calls)

@@ -1,4 +1,4 @@
-"""Times and spans, as people type them. Everything is in UTC unless it names an offset."""
+"""Parses times and spans as people type them. Everything is in UTC unless it names an offset."""
 
 import re
 import time
@@ -17,7 +17,7 @@ _UNITS = {
 }
 _PART = r"(\d+(?:\.\d+)?) ?([a-z]+),? ?"
 _DATE_WORD = r"\d ?(?:[ap]m|z|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-"""3pm and 2 Jan have the shape of a span, a number and a word."""
+"""Matches dates such as "3pm" and "2 Jan", which have the shape of a span: a number and a word."""
 _DAYS_BACK = {"today": 0, "yesterday": 1}
 _YEAR_FIRST = r"\b\d{4}(?:[-/. ]\d\d?[-/. ]\d|\d{4})"
 # dateutil fills in whatever the text leaves out. With two different fillings, a field that differs was left out.
@@ -26,7 +26,10 @@ _NOT_A_TIME = "it is neither a span nor a time"
 
 
 def parse_moment(option: str, text: str, *, end_of_day: bool = False) -> datetime:
-    """A span counts back from now. A day without a time means its start, or with `end_of_day` its end."""
+    """Return the time that `text` names. An error calls the field `option`.
+
+    A span counts back from now. A day without a time means its start, or with `end_of_day` its end.
+    """
     typed = " ".join(text.lower().split())
     try:
         if typed == "now":
@@ -46,7 +49,7 @@ def parse_moment(option: str, text: str, *, end_of_day: bool = False) -> datetim
 def parse_period(
     since: str | None, until: str | None, names: tuple[str, str] = ("--since", "--until")
 ) -> tuple[datetime | None, datetime | None]:
-    """The ends of a range, which includes its last day. An error calls the two fields by their `names`."""
+    """Return the ends of a range, which includes its last day. An error calls the two fields by their `names`."""
     start = None if since is None else parse_moment(names[0], since)
     end = None if until is None else parse_moment(names[1], until, end_of_day=True)
     if start and end and start > end:
@@ -95,12 +98,12 @@ def _read(typed: str, filling: datetime, *, day_first: bool = False) -> datetime
         # dateutil knows a zone's name by its capitals.
         return parser.parse(typed.upper(), default=filling, dayfirst=day_first, tzinfos=_zone)
     except parser.ParserError as error:
-        # It has a cause when the form was understood and a field is impossible, as on the 30th of February.
+        # The error has a cause if the form was understood but a field is impossible, as on the 30th of February.
         raise ValueError(error.__cause__ or _NOT_A_TIME) from None
 
 
 def _zone(name: str | None, offset: int | None) -> timezone:
-    """Besides UTC, only this machine's own zone is known by name. That is the name which `date` prints."""
+    """Return a time zone. Besides UTC, only the local zone is known by name, since `date` prints that name."""
     local = {time.tzname[1]: -time.altzone, time.tzname[0]: -time.timezone}
     if name is not None and offset is None and name in local:
         offset = local[name]

@@ -49,7 +49,7 @@ def moment(when: datetime) -> str:
 
 
 def time_of_day(when: datetime) -> str:
-    """In UTC, for a row under a heading that gives the day."""
+    """Format a UTC time without its date, for a row under a heading that gives the day."""
     return f"{when:%H:%M:%S}"
 
 
@@ -63,14 +63,14 @@ def duration(seconds: float) -> str:
 
 
 def ago(when: datetime) -> str:
-    """It changes once a minute at most, so that a live page stays still."""
+    """Say how long ago a time was. The text changes once a minute at most, so that a live page stays still."""
     seconds = int((clock.now() - when).total_seconds())
     units = (("d", 86_400, 2), ("h", 3600, 2), ("min", 60, 1))
     return next((f"{seconds // size} {unit} ago" for unit, size, least in units if seconds >= size * least), "just now")
 
 
 def dollars(amount: Decimal) -> str:
-    """Cents, or below a dollar up to three significant digits, so that a cheap reply does not read as free."""
+    """Format an amount to the cent, or below a dollar to three digits, so that a cheap reply does not read as free."""
     if amount >= 1:
         return f"${amount:,.2f}"
     whole, _, fraction = f"{round(amount, 2 - amount.adjusted()):f}".partition(".")
@@ -78,7 +78,7 @@ def dollars(amount: Decimal) -> str:
 
 
 def cost(used: Usage) -> str | None:
-    """None if nothing was used."""
+    """Format the cost of some usage, or return None if nothing was used."""
     if used.cost is None:
         return "unknown" if used.total_tokens else None
     return dollars(used.cost) if used.cost or used.total_tokens else None
@@ -90,7 +90,7 @@ def tokens(used: Usage) -> str | None:
 
 
 def awaited(wait: Wait) -> str:
-    """What follows "waits"."""
+    """Return the words that follow "waits" in a sentence about this wait."""
     until = wait.until and f"until {moment(wait.until)}"
     if wait.name is None:
         return str(until)
@@ -98,10 +98,10 @@ def awaited(wait: Wait) -> str:
 
 
 def call_state(call: TimelineEntry, run: Status, *, may_act: bool = False) -> str:
-    """One hyphenated word for how a call ended, or for where it stands given the status of its run.
+    """Return one hyphenated word for how a call ended, or for where it stands given the status of its run.
 
-    A call's own status says only what was last recorded. It stays "in-flight" when its process dies, and "waiting"
-    when its run is cancelled. `may_act` says that its process is not known to be dead (see `InFlight.alive`).
+    A call's own status says only what was last recorded. It stays "in-flight" when its process dies, and "waiting" when
+    its run is cancelled. `may_act` says that its process is not known to be dead (see `InFlight.alive`).
     """
     if call.duplicate_of:
         return "duplicate"
@@ -119,7 +119,7 @@ def call_state(call: TimelineEntry, run: Status, *, may_act: bool = False) -> st
 
 
 def story(note: Note, calls: Mapping[int, TimelineEntry] | None = None) -> list[str]:
-    """A note in words: a line that follows the note's kind, and any lines of detail. Some kinds need none.
+    """Put a note into words: a line that follows the note's kind, and any lines of detail. Some kinds need none.
 
     `calls` are the run's entries by `seq`. With them, a note names the tool and the arguments that it is about.
     """
@@ -162,7 +162,7 @@ def story(note: Note, calls: Mapping[int, TimelineEntry] | None = None) -> list[
 
 
 def json_fault(error: ValueError) -> str:
-    """Why `text.from_json` refused what a person typed. The parser's own words do not say what stands in the way."""
+    """Say why `text.from_json` refused what a person typed. The parser's own words do not name the character."""
     found = error.doc[error.pos : error.pos + 1] if isinstance(error, json.JSONDecodeError) else ""
     if found and found in "\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb":
         return f'{error}. It has the curly quote {found}, as a chat or a word processor writes it, where JSON needs "'
@@ -174,7 +174,7 @@ def json_fault(error: ValueError) -> str:
 
 
 def unix_lines(text: str) -> str:
-    """For prose. A carriage return that ends no line is left, and is spelled out like any control character."""
+    """Turn CRLF into LF in prose. Any other carriage return stays, to be spelled out like any control character."""
     return text.replace("\r\n", "\n")
 
 

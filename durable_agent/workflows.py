@@ -1,4 +1,4 @@
-"""Workflows: fixed steps around agents, as a plain async function."""
+"""`@workflow`: fixed steps around tools and agents, written as a plain async function."""
 
 import functools
 import inspect
@@ -30,7 +30,10 @@ _NO_LIMITS = Limits(max_steps=None)
 
 
 class Workflow(Runnable[Output]):
-    """What `@workflow` makes of a function. Only its name is journaled: its code may change between resumes."""
+    """An async function whose steps are journaled. Make one with `@workflow`, and start it with `run`.
+
+    A run is bound only to the workflow's name: its code may change between resumes.
+    """
 
     name: str
     _driver: WorkflowDriver
@@ -43,25 +46,35 @@ class Workflow(Runnable[Output]):
         require(isinstance(limits, Limits), "limits", "a Limits, such as Limits(max_steps=100)", limits)
         functools.update_wrapper(self, function, updated=())
         self.function, self.limits = function, limits
-        # What is left of the function once it has its flow is what a caller, or a model, must give.
+        # The parameters after the flow are the ones that a caller, or a model, must give.
         signature = Tool(functools.partial(function, None), Options(side_effect=False, name=name))  # type: ignore[arg-type]
         self.name, self.output_type = signature.name, return_annotation(function, signature.name)
         self._driver = WorkflowDriver(signature, self._call, ResultType.of(function, self.name), limits)
 
     async def run(self, **keywords: Unpack[WorkflowKeywords]) -> RunResult[Output]:
-        """Start a run, resume it, or return its recorded result. Anything but a completed run raises."""
+        """Start the run named `run_id`, resume it, or return its recorded result if it has completed.
+
+        `run_id` and `journal` are required. `args` is a dict of the function's arguments, which a resume does not need.
+
+        Anything but a completed run raises: `RunPausedError` if a step waits for a person or for an event,
+        `CodeChangedError` if the function does not match its recorded steps, or whatever the function itself raises.
+        Call again with the same `run_id` to continue.
+        """
         return await self._run(keywords)
 
     def run_sync(self, **keywords: Unpack[WorkflowKeywords]) -> RunResult[Output]:
-        """`run` for blocking code."""
+        """Do what `run` does, from blocking code."""
         return block_on(self._run(keywords))
 
     def stream(self, **keywords: Unpack[WorkflowKeywords]) -> AsyncGenerator[Event, None]:
-        """`run` as its events. What `run` would raise follows the last one."""
+        """Do what `run` does, and yield the run's events. Whatever `run` would raise is raised after the last one."""
         return self._stream(keywords)
 
     def as_tool(self, description: str | None = None) -> Tool[..., Any]:
-        """This workflow as a tool of an agent, under its name and with its parameters."""
+        """Return this workflow as a tool for an agent, with the workflow's name and parameters.
+
+        Each call is a child run. The model is shown `description`, or by default the function's docstring.
+        """
         signature = self._driver.signature
         options = Options(side_effect=False, timeout=None, name=self.name, description=description)
         made = delegation.delegating(Tool(signature.function, options), self._driver, self._driver.prompt_for)
@@ -75,7 +88,7 @@ class Workflow(Runnable[Output]):
         )
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function has lost its name to the workflow, so the workflow is pickled by that name."""
+        """Pickle the workflow by name if it has taken its function's name, as it does under the decorator."""
         name: str = getattr(self, "__qualname__", "")
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else (Workflow, (self.function, self.name, self.limits))
@@ -108,9 +121,13 @@ def workflow(function: _Function[T], /, *, name: str | None = None, limits: Limi
 @overload
 def workflow(*, name: str | None = None, limits: Limits = ...) -> _Decorator: ...
 def workflow(function: Any = None, /, *, name: str | None = None, limits: Limits = _NO_LIMITS) -> Any:
-    """Make an async function a workflow. It runs from the top at each resume, and its recorded steps are replayed.
+    """Turn an async function into a `Workflow`. Use it as `@workflow` or `@workflow(name=..., limits=...)`.
 
-    Its first parameter is a `Flow`. `limits` are for its steps and all of its agents together.
+    The function's first parameter is a `Flow`, with which it makes its steps. Each resume runs the function from the
+    top, and a step that has already ended returns its recorded result. So do everything with a side effect in a step.
+
+    `name` is journaled with each run, and defaults to the function's name. `limits` apply to the workflow's steps and
+    all of its agents together.
     """
     decorate = functools.partial(Workflow, name=name, limits=limits)
     return decorate if function is None else decorate(function)

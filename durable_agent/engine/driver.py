@@ -28,7 +28,7 @@ class Driver(ABC):
         self.model = model
         """The model that asks for the calls, or None if the program does."""
         self.thread_tool = next(filter(None, (tool.thread_tool for tool in tools.values())), None)
-        """The name of a tool, here or in a sub-agent, whose idempotency window is the thread. A run then needs one."""
+        """The name of a tool, here or in a sub-agent, whose window is the thread. Every run then needs a thread."""
 
     @abstractmethod
     async def run(self, setting: Setting, claim: Claim) -> RunResult[Any]:

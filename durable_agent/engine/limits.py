@@ -21,9 +21,7 @@ class Limits:
     max_tool_calls: int | None = None
     """The most tool calls. The retries of a call do not count."""
     max_tokens: int | None = None
-    """The most input and output tokens together. Tokens that a provider does not report are estimated from
-    characters.
-    """
+    """The most input and output tokens together. If a provider reports none, they are estimated from characters."""
     max_cost: Decimal | float | None = None
     """The most US dollars. A run whose cost is not known stops too, since the limit could not be kept."""
     max_context_tokens: int | None = None

@@ -34,9 +34,7 @@ class _Cut(NamedTuple):
 
 
 class History:
-    """Builds messages from the `earlier` runs of the thread and from `entries`, a list that the loop keeps
-    adding to.
-    """
+    """Builds messages from the thread's `earlier` runs and from `entries`, a list that the loop keeps adding to."""
 
     def __init__(self, earlier: Sequence[Entry], entries: list[Entry], limits: Limits, tools: Container[str]) -> None:
         self._earlier, self._entries, self._limits, self._tools = earlier, entries, limits, tools
