@@ -16,28 +16,30 @@ _ASK_AGAIN_SECONDS = 2.0
 
 
 class Inquiry(NamedTuple):
-    """An answer from `recover` other than `Done`."""
+    """An answer from `recover`, or from a search for a receipt, that did not confirm the effect."""
 
     attempt: int
     not_done: bool
+    """True if the answer was that the effect has not happened, and False if it could not tell."""
     too_early_by: float
-    """The seconds of `settle` that were left when it was asked."""
+    """The seconds of `settle` that were left when the provider was asked."""
     at: float = 0.0
-    """When it was asked, on a clock that never jumps."""
+    """When the provider was asked, on a monotonic clock."""
     why: str | None = None
-    """What kept a receipt from answering."""
+    """Why the receipt could not settle the doubt."""
 
 
 @dataclass(slots=True)
 class CallState:
-    """What this resume has learnt about a call. None of it needs to outlive the process."""
+    """What the current execution of a run has learnt about a call. None of it needs to outlive the process."""
 
     defect: Failure | None = None
     """Why the call cannot run as it was asked for: no such tool, or bad arguments."""
     needs_approval: bool = False
     cannot_redo: bool = False
-    """The tool is gone, or no longer takes the arguments of the attempt in doubt."""
+    """True if this run cannot resend the attempt in doubt, as when the tool is gone or rejects its arguments."""
     failure: Failure | None = None
+    """How the last attempt failed."""
     failure_was_own: bool = True
     """False when the failed attempt carried the arguments of another call for the same effect."""
     attempts_left: bool = True
@@ -46,101 +48,117 @@ class CallState:
     inquiry: Inquiry | None = None
     has_backed_off: bool = False
     is_unwanted: bool = False
-    """It is about to be undone, so only its doubt is to be settled."""
+    """True if the call's run or block is about to be undone, so that only its doubt is still to be settled."""
     planned_for: str | None = None
-    """The arguments that all this is about. A person may change the call's own meanwhile."""
+    """The arguments that this state was worked out for. A person may change the call's arguments meanwhile."""
     secrets: str | None = None
-    """Where a person's arguments have a declared secret."""
+    """The paths, as JSON, of the declared secrets in arguments that a person has supplied."""
     has_begun: bool = False
-    """It is a read that was started before it was journaled."""
+    """True for a read that was started before it was journaled."""
 
 
 class Facts(NamedTuple):
     """What the journal says about a call, besides the state of its effect."""
 
     approved: Reason | None = None
-    """It is "repeat" if the person knew that the very same effect was done or on its way."""
+    """What a person has approved. It is "repeat" if they knew that the very same effect was done or on its way."""
     is_asked: bool = False
-    """A question about whether it may run is open."""
+    """True if a question about whether the call may run is open."""
     is_overtaken: bool = False
-    """Since that question was asked, another call has started the very same effect."""
+    """True if another call has started the very same effect since that question was asked."""
     was_answered: bool = False
-    """A person has said that it is to run."""
+    """True if a person has said that the call is to run."""
     defaults_changed: bool = False
-    """The defaults that were shown to a person, or that an attempt had, now come out differently."""
+    """True if the defaults that a person was shown, or that an attempt had, now come out differently."""
     done_in_this_run: bool = False
     may_repeat: bool = False
-    """It may repeat an earlier call without certainly doing so."""
+    """True if the call may be a duplicate of an earlier one, but is not certainly so."""
     restored: bool = False
-    """Its run has come from a backup, and may have gone further than the journal knows."""
+    """True if the run was restored from a backup, and so may have gone further than the journal knows."""
     undo: Effect | None = None
-    """The undo of an effect that is being undone."""
+    """If the call's effect is being undone, the effect of that undo."""
     may_be_undone: bool = False
-    """The undo tool has been called directly for the effect, so a duplicate may be wanted."""
+    """True if the effect's undo tool has been called directly, so that doing the effect again may be intended."""
     has_undo_concern: bool = False
-    """The call is an undo, and there is a reason to hesitate that no person has seen yet."""
+    """True if the call is an undo, and there is a reason to hesitate that no person has approved yet."""
     is_edited: bool = False
-    """A person has changed its arguments."""
+    """True if a person has changed the call's arguments."""
     has_message: bool = False
-    """A user has sent a message that the model has not read."""
+    """True if the user has sent a message that the model has not read."""
     was_attempted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """Execute the tool."""
+
     redo: bool = False
-    """Send the arguments of the attempt that was in doubt, not the call's own."""
+    """True to send the arguments of the attempt that was in doubt, rather than the call's own."""
 
 
 @dataclass(frozen=True, slots=True)
 class BackOff:
+    """Sleep before the next attempt."""
+
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class WaitForOriginal:
-    pass
+    """Wait for the attempt that is already in flight for the same effect."""
 
 
 @dataclass(frozen=True, slots=True)
 class AskProvider:
+    """Call the tool's `recover` function, after this many seconds."""
+
     after: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class CheckReceipt:
-    pass
+    """Look for the attempt's receipt in the user's database."""
 
 
 @dataclass(frozen=True, slots=True)
 class ClearDoubt:
+    """Record that the attempt in doubt had no effect, as `recover` or a void receipt has shown."""
+
     is_voided: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class AskAboutDoubt:
+    """Ask a person whether the effect happened."""
+
     detail: str
 
 
 @dataclass(frozen=True, slots=True)
 class AskPermission:
+    """Ask a person whether the call may run."""
+
     reason: Literal["approval", "repeat", "undo"]
     is_same: bool = False
-    """The very same effect is done already."""
+    """True if the very same effect is done already."""
 
 
 @dataclass(frozen=True, slots=True)
 class WaitForAnswer:
-    pass
+    """Keep waiting for the question that is already open."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reuse:
+    """End the call with the result of the `original` call, without running the tool."""
+
     original: CallRef
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """End the call without a result, and tell the model why."""
+
     category: Category
     message: str
 
@@ -154,19 +172,19 @@ class Strand:
 
 @dataclass(frozen=True, slots=True)
 class AskAgain:
-    """The arguments that a person has given cannot be used."""
+    """Ask for approval again, because the arguments that a person has supplied cannot be used."""
 
     problem: str
 
 
 @dataclass(frozen=True, slots=True)
 class PlanAgain:
-    """A person has changed the arguments since the call was planned."""
+    """Plan the call again, because a person has changed its arguments since it was planned."""
 
 
 @dataclass(frozen=True, slots=True)
 class Park:
-    pass
+    """Keep the call open until its wait is over, or its paused sub-agent can go on."""
 
 
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
@@ -181,7 +199,7 @@ OVERTAKEN = Report("not-run", f"{entries.OVERTAKEN} this call was not run. Ask f
 
 
 def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
-    """The next action for a call that has no outcome yet. A read has no `effect`."""
+    """Return the next action for a call that has no outcome yet. `effect` is None for a read."""
     action = _next(rules, call, facts, effect, now)
     # While a message is unread, a call may still end, or settle an attempt that it has made. Nothing new may begin.
     may_go_on = isinstance(action, Reuse | Report) or (facts.was_attempted and effect and effect.unsettled)
@@ -191,7 +209,8 @@ def decide(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, n
 def _next(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, now: datetime) -> Action:
     if call.is_unwanted and not (effect and effect.unsettled):
         return UNWANTED
-    # An open question binds, whatever the code now says. Only for a duplicate is there nothing left to decide.
+    # An open question must be answered even if the current code would not ask it. The exception is a call that has
+    # become a duplicate of another, since nothing is left to decide.
     is_duplicate = (
         facts.is_overtaken and rules.on_repeat == "reuse" and effect and (effect.unsettled or effect.state == DONE)
     )
@@ -238,7 +257,10 @@ def _next(rules: Rules, call: CallState, facts: Facts, effect: Effect | None, no
 def after_wait(
     for_result: bool, until: datetime | None, delivered_at: datetime | None, now: datetime
 ) -> Literal["waiting", "over", "expired"]:
-    """Of a call whose tool has finished and parked the run. Whatever happens, the tool is not attempted again."""
+    """Return the state of the wait of a call whose tool has finished. The tool is not attempted again in any case.
+
+    `for_result` is True if the call waits for a delivered result, and False if it only waits until a time.
+    """
     if delivered_at and (not until or delivered_at <= until):
         return "over"
     if until and now >= until:
@@ -247,7 +269,7 @@ def after_wait(
 
 
 def _by_receipt(call: CallState, effect: Effect, now: datetime) -> Action:
-    """The receipt decides even against an attempt that is still running, so there is no time to wait out."""
+    """Settle the effect by its receipt. That works even while the attempt is running, so no `settle` time applies."""
     if effect.state == EXECUTING and not effect.lost and not (effect.deadline and now > effect.deadline):
         return WaitForOriginal()
     if not call.inquiry or call.inquiry.attempt != effect.attempt:
@@ -281,7 +303,7 @@ def _after_doubt(rules: Rules, call: CallState, effect: Effect, now: datetime) -
 
 
 def _provider_remembers(rules: Rules, effect: Effect, now: datetime) -> bool:
-    """Both the deploy that made the doubted attempt and the current one must vouch for the key."""
+    """Return whether the key is safe to send again, by the `safe_for` of both the old deploy and the current one."""
     if not (rules.safe_for and effect.safe_until and effect.first_at):
         return False
     return now < min(effect.safe_until, effect.first_at + rules.safe_for)

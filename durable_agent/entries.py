@@ -1,4 +1,7 @@
-"""The entries that a run is made of, with a type for each kind, and the outcome that ends a call."""
+"""The entries that a run is made of, with a type for each kind, and the outcome that ends a call.
+
+An entry is a row of the `entries` table. These types are internal: callers get the ones in `records.py`.
+"""
 
 import json
 from decimal import Decimal
@@ -7,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 from durable_agent.records import CallRef, Category, Usage
 
 GIVEN_UP = "Nobody can tell whether this happened. It will not be tried again."
+"""What the model is told about a call whose effect a person has abandoned."""
 OVERTAKEN = "A new message from the user has come first, so"
-"""Starts what the model is told of each call that a message has ended."""
+"""The start of what the model is told about a call that was ended by a new message from the user."""
 
 
 class Result(NamedTuple):
@@ -19,28 +23,34 @@ class Result(NamedTuple):
 
 
 class Parking(NamedTuple):
+    """A tool's request to pause its run until a result is delivered under `name`, a time comes, or a person answers."""
+
     name: str | None
     until: str | None
     result: Result | None
+    """The call's result once the wait is over, if the tool has supplied one already."""
     question: str | None = None
     """What a person is asked, if the call waits for an answer."""
 
 
 class Outcome(NamedTuple):
-    """The end of a call. The result is the tail of the observation, so that it is stored once."""
+    """How a call ended."""
 
     category: Category
     content: str
+    """The text that the model reads."""
     format: Literal["text", "json"] | None = None
+    """The format of the result, or None if there is no result."""
     result_at: int = 0
+    """Where the result starts in `content`. It is the tail of that text, so that it is stored only once."""
     data: str | None = None
-    """What the tool has attached, as JSON."""
+    """The tool's attachments, as JSON."""
     duplicate_of: CallRef | None = None
     parking: Parking | None = None
-    """The tool has finished, but its call stays open until this wait is over."""
+    """Set if the tool has finished but its call stays open until this wait is over."""
 
     def with_word(self, word: str) -> "Outcome":
-        """Add an operator's message, leaving the category first and the result last."""
+        """Return the outcome with an operator's message added. The category stays first and the result last."""
         if not self.format:
             return self._replace(content=f"{self.content} {word}")
         head = f"{self.content[: self.result_at]}{word}\n"
@@ -54,9 +64,12 @@ class Unseen(NamedTuple):
     seq: int
     tool: str
     why: Literal["open", "abandoned", "hidden", "renamed"]
-    """After an "open" call, any call of the tool asks. After the next two, only a reworded one does.
+    """Why the model has not seen the call finish, which decides the later calls that must ask a person.
 
-    A "renamed" one is an equal step of a workflow, recorded under a name that this execution has not reached.
+        open        It had not finished. Any later call of its tool asks.
+        abandoned   Nobody can tell whether it happened. Only a later call with reworded arguments asks.
+        hidden      Its outcome was not shown to the caller. Only a later call with reworded arguments asks.
+        renamed     It is an equal step of a workflow, under a name that this execution has not reached.
     """
 
     @property
@@ -65,11 +78,11 @@ class Unseen(NamedTuple):
 
 
 class PromptEntry(NamedTuple):
-    """Words for the model. An entry gets its `run_id`, `seq` and `started_at` when it is journaled."""
+    """Text for the model to read. Like any entry, it gets its `run_id`, `seq` and `started_at` when it is journaled."""
 
     content: str
     data: str | None = None
-    """Its parts and the history that came with it, or the call that a run with no model makes, as JSON."""
+    """JSON with the prompt's parts and imported history or, in a run with no model, the call that the run makes."""
     run_id: str = ""
     seq: int = 0
     started_at: str | None = None
@@ -77,9 +90,11 @@ class PromptEntry(NamedTuple):
 
 
 class ReplyEntry(NamedTuple):
+    """A reply from the model. The calls that it asks for are the entries that follow it."""
+
     content: str | None
     data: str | None = None
-    """The fields that only its provider reads, as JSON."""
+    """The fields that only the model provider reads, as JSON."""
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -87,7 +102,7 @@ class ReplyEntry(NamedTuple):
     estimated_tokens: int = 0
     duration_ms: int | None = None
     origin: str | None = None
-    """The digest of what produced it. A reply without one has that of the reply before it."""
+    """The digest of the model, instructions and tools behind the reply. None means the same as for the reply before."""
     run_id: str = ""
     seq: int = 0
     started_at: str | None = None
@@ -162,6 +177,7 @@ class CallEntry(NamedTuple):
 
     @property
     def undo_of(self) -> CallRef | None:
+        """The call whose effect this one undoes, if it is an undo."""
         return CallRef(*json.loads(self.undoes)) if self.undoes else None
 
     @property
@@ -179,22 +195,23 @@ class CallEntry(NamedTuple):
 
     @property
     def is_engines(self) -> bool:
-        """Whether an undoing has made it, and no model or workflow."""
+        """True if the engine made this call in order to undo effects, and no model or workflow asked for it."""
         return bool(self.undoes) or self.undo in ("stand-in", "block", "undone-block")
 
     @property
     def has_acted(self) -> bool:
-        """Whether it has ended with an effect that happened or may have, other than an undo or a duplicate."""
+        """True if the call has ended with an effect that happened or may have. Undos and duplicates do not count."""
         is_own = not (self.duplicate_of or self.is_engines)
         return bool(self.effect and self.category in ("ok", "unknown") and is_own)
 
     @property
     def is_overtaken(self) -> bool:
-        """Whether a user's message has ended it. A tool's own words cannot pass for that, since they are a result."""
+        """True if a message from the user ended the call. A tool cannot fake this, since its text has a `format`."""
         return self.category in ("ok", "not-run") and not self.format and OVERTAKEN in (self.content or "")[:80]
 
     @property
     def is_abandoned(self) -> bool:
+        """True if the call ended because a person said that nobody will ever know whether its effect happened."""
         return self.category == "unknown" and (self.content or "").startswith(f"[unknown] {GIVEN_UP}")
 
 
@@ -219,7 +236,7 @@ NoteKind = Literal[
 
 
 class NoteEntry(NamedTuple):
-    """Anything else that happened in a run. The model reads none of it, though the first two shape its history."""
+    """Anything else that happened in a run. The model reads none, but "compaction" and "omission" shape its history."""
 
     kind: NoteKind
     data: str

@@ -43,23 +43,27 @@ DONE: Final = "done"
 ABANDONED: Final = "abandoned"
 UNDOING: Final = "undoing"
 UNDO_PREFIX: Final = "undo"
-"""The key of an undo starts with this, and no other key can, since the others are hexadecimal."""
+"""The start of every undo's key. No other effect's key can start with it, since those are hexadecimal."""
 
 # What is known
 
 
 class Rules(NamedTuple):
-    """The options that bear on a call, as its tool is deployed now."""
+    """The options of a call's tool, as the tool is deployed now."""
 
     on_repeat: Literal["reuse", "reuse-in-run", "ask", "run"] = "ask"
-    """What a call does when its effect is done already. With "reuse-in-run", one in another run asks."""
+    """What a call does when its effect is done already. "reuse-in-run" reuses within one run, and asks otherwise."""
     safe_for: timedelta | None = None
+    """How long the provider remembers an idempotency key, so that sending it again is safe."""
     can_recover: bool = False
+    """True if the tool has a `recover` function, which asks the provider whether an effect happened."""
     settle: timedelta = timedelta(0)
+    """How long after an attempt has ended its request may still reach the provider."""
     timeout: timedelta | None = None
     is_keyed: bool = False
+    """True if the tool has an `idempotency_key`, which says what makes two calls the same."""
     database: str | None = None
-    """For a tool with `transaction=`, the id of its database. Empty until that has been reached."""
+    """For a tool with `transaction=`, the id of its database. It is empty until that database has been reached."""
 
 
 class Receipt(NamedTuple):
@@ -70,14 +74,17 @@ class Receipt(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """Why an attempt failed, or why a call cannot be attempted."""
+
     category: Category
     message: str
     harmless: bool
-    """It is certain that this attempt changed nothing."""
+    """True if it is certain that the attempt changed nothing."""
     retry_after: float | None = None
 
     @property
     def refused(self) -> bool:
+        """True if nothing happened and another attempt would fail in the same way."""
         return self.harmless and self.category != "transient"
 
 
@@ -87,31 +94,36 @@ class Effect(NamedTuple):
     key: str
     state: State = FREE
     generation: int = 0
-    """Moves on when the provider must see a new key."""
+    """The suffix of the provider's key. It goes up whenever the provider must see a new key."""
     attempt: int = 0
-    """Counts every intent, so that news of an old attempt cannot be taken for news of the current one."""
+    """The number of intents so far. It keeps news of an old attempt from being taken for news of the current one."""
     call: CallRef | None = None
     """The call whose arguments were last sent."""
     done_by: CallRef | None = None
+    """The last call through which the effect happened, unless that has been undone or released."""
     doubted: bool = False
-    """An earlier attempt may have happened."""
+    """True if an earlier attempt may have had the effect."""
     first_at: datetime | None = None
     """When the provider may first have seen the current key."""
     safe_until: datetime | None = None
+    """Until when the provider remembers the current key, by the `safe_for` that the attempt was made under."""
     deadline: datetime | None = None
     ended_at: datetime | None = None
     """When the last attempt that may have happened ended."""
     owner: str | None = None
+    """The process that is making the attempt."""
     why: str | None = None
+    """Why the effect is in doubt, in words for a person."""
     defaults: str | None = None
-    """A trace of the defaults that an unsettled attempt was given."""
+    """A fingerprint of the default values that an unsettled attempt was given."""
     receipt: Receipt | None = None
     """Set if the unsettled attempt can commit only together with its receipt."""
     lost: bool = False
-    """Its owner is out of touch, and may have died or may still be executing it. Never stored."""
+    """True if the owner is out of touch, and so may have died or may still be executing. This is never stored."""
 
     @property
     def provider_key(self) -> str:
+        """The idempotency key that the tool passes to its provider."""
         return f"{self.key[:48]}-{self.generation}"
 
     @property
@@ -141,11 +153,11 @@ class Effect(NamedTuple):
         return self.done_by if self.state in (FREE, DONE) else self.call
 
 
-# The events. Those with an `attempt` are news of that one attempt.
+# The events. An event with an `attempt` field is news of that one attempt.
 
 
 class Started(NamedTuple):
-    """The intent to send the arguments of `call`."""
+    """An attempt is about to send the arguments of `call`. This event is the intent."""
 
     rules: Rules
     call: CallRef
@@ -198,15 +210,17 @@ class PassedDeadline(NamedTuple):
 
 
 class CallDropped(NamedTuple):
-    """This call will not be sent again as it was: its run is cancelled or erased, or its defaults have changed."""
+    """This call will not be sent again as it was, for example because its run is cancelled or its defaults changed."""
 
     call: CallRef
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessDied:
+    """The process that was making the attempt is gone."""
+
     is_certain: bool = True
-    """Otherwise it is only out of touch, and its deadline has passed."""
+    """False if the process is only out of touch, and the attempt's deadline has passed."""
 
 
 class NotFound:
@@ -214,23 +228,23 @@ class NotFound:
 
 
 class Voided:
-    """A void receipt is in the place of the attempt's own, so the attempt has not committed and never can."""
+    """A void receipt has taken the place of the attempt's own, so the attempt has not committed and never can."""
 
 
 class AnsweredDone:
-    pass
+    """A person says that the effect happened."""
 
 
 class AnsweredRetry:
-    pass
+    """A person says that the effect did not happen, and that the call is to be sent once more."""
 
 
 class AnsweredSkip:
-    pass
+    """A person says that the effect did not happen, and that the run is to go on without it."""
 
 
 class AnsweredAbandon:
-    pass
+    """A person says that nobody will ever know whether the effect happened."""
 
 
 class Released:
@@ -238,13 +252,13 @@ class Released:
 
 
 class UndoStarted(NamedTuple):
-    """The intent to undo what `call` has done."""
+    """An attempt is about to undo what `call` has done."""
 
     call: CallRef
 
 
 class Undone(NamedTuple):
-    """What `call` did is taken back. If it was a repeat, the `earlier` call's deed still stands."""
+    """What `call` did has been undone. If an `earlier` call had done the same effect before it, that still stands."""
 
     call: CallRef
     earlier: CallRef | None
@@ -298,22 +312,22 @@ _TABLE: list[tuple[type[Event], tuple[State, ...], _Target]] = [
     (Refused, _SETTLED, IGNORED),
     (ResendFailed, _SETTLED, IGNORED),
     (Failed, _SETTLED, IGNORED),
-    # What others find out about the attempt.
+    # These events are what others find out about the attempt.
     (PassedDeadline, (EXECUTING,), OVERDUE),
     (PassedDeadline, (OVERDUE, DOUBT, RETRY, *_SETTLED), IGNORED),
     (ProcessDied, _IN_FLIGHT, DOUBT),
     (NotFound, (DOUBT,), FREE),
     (Voided, _UNSETTLED, FREE),
-    # What people decide. `can_answer` says when they may answer for an attempt in flight.
+    # These are people's decisions. `can_answer` says when they may answer for an attempt in flight.
     (AnsweredDone, _UNSETTLED, DONE),
     (AnsweredRetry, _UNSETTLED, RETRY),
     (AnsweredSkip, _UNSETTLED, FREE),
     (AnsweredAbandon, _UNSETTLED, ABANDONED),
     (Released, _SETTLED, FREE),
-    # A retry that nobody wants must not be left for the next call to send, which nobody has approved.
+    # A dropped call's retry must be dropped too. Otherwise the next equal call would send it without approval.
     (CallDropped, (RETRY,), FREE),
     (CallDropped, (*_UNSETTLED, *_SETTLED, UNDOING), IGNORED),
-    # What becomes of its undo. That changes nothing here if a later call has repeated the effect, or is repeating it.
+    # News of the effect's undo changes nothing if a later call has repeated the effect, or is repeating it.
     (UndoStarted, _SETTLED, UNDOING),
     (UndoStarted, (*_UNSETTLED, RETRY, UNDOING), IGNORED),
     (Undone, (UNDOING,), FREE),
@@ -329,11 +343,11 @@ TRANSITIONS: dict[tuple[State, type[Event]], _Target] = {
 
 
 class IllegalTransition(AssertionError):
-    """A bug in the engine. The transaction that meets it is rolled back."""
+    """An event met a state that the table does not allow. This is a bug, and rolls the transaction back."""
 
 
 def after(effect: Effect, event: Event, now: datetime) -> Effect:
-    """The effect after an event. It is the very same object if the event is ignored."""
+    """Return the effect as it is after the event, or the very same object if the event is ignored."""
     if (state := TRANSITIONS.get((effect.state, type(event)))) is None:
         raise IllegalTransition(f"{type(event).__name__} cannot happen to an effect that is {effect.state}.")
     is_stale = getattr(event, "attempt", effect.attempt) != effect.attempt
@@ -370,14 +384,15 @@ def after(effect: Effect, event: Event, now: datetime) -> Effect:
             return effect._replace(state=state, doubted=True, owner=None)
         case PassedDeadline():
             return effect._replace(state=state)
-    # It is now certain that nothing happened. Unless some attempt reached the provider, the key's span has not begun.
+    # It is now certain that nothing happened. The `safe_for` period has begun only if some attempt reached the
+    # provider.
     first_at = None if isinstance(event, Unsent) and not effect.ended_at else effect.first_at
     effect = effect._replace(receipt=None)
     return effect._replace(state=state, first_at=first_at, doubted=False, owner=None, why=None, defaults=None)
 
 
 def failure_of(intent: Effect, failure: Failure) -> News:
-    """The event that a failed attempt stands for. `intent` is the effect as that attempt started it."""
+    """Return the event that a failed attempt stands for. `intent` is the effect as it was when that attempt began."""
     if not failure.harmless:
         return Failed(intent.attempt, failure.message)
     if intent.doubted:
@@ -386,12 +401,15 @@ def failure_of(intent: Effect, failure: Failure) -> News:
 
 
 def has_vanished(effect: Effect, fate: Fate, now: datetime) -> bool:
-    """Whether the attempt in flight is certainly over. An owner that is out of touch may go on until the deadline."""
+    """Return whether the attempt in flight is over. An owner that is out of touch may go on until the deadline."""
     return fate == "dead" or (fate == "lost" and effect.ends_by is not None and now > effect.ends_by)
 
 
 def can_answer(effect: Effect, decision: Decision) -> bool:
-    """Nobody can say that an attempt did not happen while it still may."""
+    """Return whether a person may give this decision yet.
+
+    Nobody can say that an effect did not happen while its attempt may still act.
+    """
     if effect.lost:
         # With no deadline to wait for, only a person can know that its process is gone.
         return decision in ("done", "abandon") or not effect.ends_by
@@ -399,7 +417,7 @@ def can_answer(effect: Effect, decision: Decision) -> bool:
 
 
 def time_to_settle(rules: Rules, effect: Effect, now: datetime) -> float:
-    """The seconds for which the request of the attempt in doubt may still be on its way."""
+    """Return the seconds for which the request of the attempt in doubt may still be on its way."""
     passed = max(now - (effect.ended_at or now), timedelta(0))
     return max((rules.settle - passed).total_seconds(), 0.0)
 

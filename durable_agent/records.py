@@ -1,4 +1,4 @@
-"""The values that the engine and the journal hand to their callers. Import them from here to annotate with them."""
+"""The values that the engine and the journal return to their callers. Import them from here for type annotations."""
 
 import json
 from dataclasses import dataclass, field, fields
@@ -11,19 +11,49 @@ from typing_extensions import TypeVar
 from durable_agent import clock, forms
 
 Category = Literal["ok", "transient", "permanent", "empty-result", "malformed", "unknown-tool", "not-run", "unknown"]
+"""How a call ended.
+
+    ok             The tool returned a result.
+    transient      It failed in a way that may pass, and its attempts are used up.
+    permanent      It failed in a way that another attempt would not fix.
+    empty-result   It had nothing to return.
+    malformed      The arguments were not valid, so the tool did not run.
+    unknown-tool   There is no tool of that name.
+    not-run        The call was denied, skipped or stopped, and had no effect.
+    unknown        The call may have had an effect, but its result is not known.
+"""
 Reason = Literal["unknown-outcome", "approval", "repeat", "undo", "input"]
+"""Why a question is asked.
+
+    unknown-outcome   An effect is in doubt: nobody knows whether it happened.
+    approval          A call needs approval before it runs.
+    repeat            A call is, or may be, a duplicate of an earlier one.
+    undo              There is a reason to hesitate before an effect is undone.
+    input             A tool has asked a person something.
+"""
 Decision = Literal["done", "retry", "skip", "abandon", "approve", "deny", "answer"]
+"""A person's answer to a question. `DECISIONS` says which ones each reason takes."""
 Status = Literal["queued", "running", "crashed", "paused", "failed", "completed", "cancelled"]
+"""The state of a run. An unfinished run that no live process holds is "queued" if a worker is to take it.
+
+It is "crashed" if its process died or its caller left, and nothing has queued it again.
+"""
 Kind = Literal["agent", "workflow", "sub-agent", "tool"]
+"""What a run executes. A run of kind "tool" is a single call with no model."""
 RESUMABLE: tuple[Kind, ...] = ("agent", "workflow")
-"""The kinds of run that a worker or a command continues. A child is its parent's job, and a lone call its program's."""
+"""The kinds of run that a worker or a command can continue.
+
+A sub-agent is continued by its parent, and a single call by the program that made it.
+"""
 Fate = Literal["alive", "dead", "lost"]
 """What is known of a process. One that is "lost" is out of touch with the journal, and may still act."""
 Window = Literal["run", "thread", "cross-run"]
+"""How far back a tool looks for duplicates: in the same run, in the same thread, or across runs."""
 Message = dict[str, Any]
 """A message in the form of the Chat Completions API."""
 
 Output = TypeVar("Output", default=str)
+"""The type of a run's output."""
 
 _PERMISSION: dict[Decision, str] = {"approve": "run it", "deny": "do not run it; go on without it"}
 DECISIONS: dict[Reason, dict[Decision, str]] = {
@@ -38,10 +68,14 @@ DECISIONS: dict[Reason, dict[Decision, str]] = {
     "undo": {"approve": "undo it", "deny": "leave the effect standing; go on without undoing it"},
     "input": {"answer": "give this answer"},
 }
+"""For each reason, the decisions that its questions take, and what each means in words for a person."""
 
 
 class CallRef(NamedTuple):
-    """Names a call. The provider's call id cannot: real models repeat it and omit it."""
+    """The address of a call: its run, and its position in that run.
+
+    The model provider's call id cannot serve as one, because real models repeat it and omit it.
+    """
 
     run_id: str
     seq: int
@@ -49,17 +83,18 @@ class CallRef(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Tokens as the provider counted them, and their price."""
+    """Token counts as the model provider reported them, and their price. Two of these can be added with `+`."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
-    """The part of the input that the provider had cached."""
+    """The part of `input_tokens` that the model provider had cached."""
     cost: Decimal | None = None
-    """In US dollars. None when it is not known, and so for a sum of which any part is not."""
+    """The price in US dollars, or None if it is not known. A sum is None if any of its parts is."""
 
     @property
     def total_tokens(self) -> int:
+        """The input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -73,44 +108,52 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class ToolOutcome:
-    """How one call ended. `args` and `result` are JSON values; `observation` is the text for the model."""
+    """How one call ended."""
 
     seq: int
+    """The call's position in its run."""
     tool: str
     args: dict[str, Any]
     category: Category
     result: Any
+    """What the tool returned, as a JSON value."""
     observation: str
+    """The text that the model reads about the call."""
     attempts: int
     duplicate_of: CallRef | None
+    """The earlier call whose effect this one reused instead of running the tool."""
     step: str | None = None
-    """Its name, if it is a step of a workflow."""
+    """The call's name, if it is a step of a workflow."""
     proposed_args: dict[str, Any] | None = None
-    """What was asked for, if a person approved the call with `args` instead."""
+    """The original arguments, if a person replaced them with `args` when approving the call."""
 
     @property
     def usable(self) -> bool:
+        """True if the call succeeded, which means that its category is "ok"."""
         return self.category == "ok"
 
 
 @dataclass(frozen=True, slots=True)
 class RunResult(Generic[Output]):
-    """A completed run. `messages` are its own, from its prompt to its answer."""
+    """The result of a completed run."""
 
     run_id: str
     output: Output
+    """The model's final answer, or the workflow's return value."""
     messages: list[Message]
+    """The run's own messages, from its prompt to its answer. A workflow has none."""
     usage: Usage
     calls: list[ToolOutcome]
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """Something that only a person can decide. `detail` says why it is asked, or for "input" what is asked."""
+    """A request for a person's decision, which pauses its run. Answer it with `Journal.resolve`."""
 
     id: int
     run_id: str
     seq: int
+    """The position in the run of the call that the question is about."""
     agent: str | None
     thread_id: str | None
     tenant: str | None
@@ -118,25 +161,33 @@ class Question:
     args: dict[str, Any]
     reason: Reason
     idempotency_key: str | None
+    """For a doubt, the key that the attempt was given. Use it to look the effect up at the provider."""
     detail: str
+    """Why the question is asked or, if the reason is "input", the question itself."""
     asked_at: datetime
     step: str | None = None
     """The name of the call, if it is a step of a workflow."""
     later_messages: int = field(default=0, compare=False)
-    """How often the user has written since the call: to its run, or in later runs of its thread."""
+    """How many messages the user has sent since the call, to its run or in later runs of its thread."""
     damage: str | None = None
-    """Set if a part of it cannot be decrypted. Its `args` are then left out, and it takes no answer but "abandon"."""
+    """The error, if part of the question cannot be decrypted. `args` is then empty, and only "abandon" is accepted."""
 
     @property
     def version(self) -> str:
-        """Given it, `resolve` answers only what a person has seen. A late "STOP" changes what an answer means too."""
+        """A token for the question as it reads now. Pass it to `resolve`, which refuses the answer if it has changed.
+
+        A new message from the user changes it too, since a late "STOP" changes what an answer means.
+        """
         said = forms.digest(forms.exact([self.id, self.run_id, self.seq, self.reason, self.detail]))[:12]
         return f"{said}_{self.later_messages}" if self.later_messages else said
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """A call that has parked its run: until a result is delivered under `name`, or until a time, or either."""
+    """A call that has paused its run until a result is delivered under `name`, or until the time `until`.
+
+    If both are set, whichever comes first ends the wait.
+    """
 
     run_id: str
     seq: int
@@ -147,7 +198,7 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """A row of `runs`, in which a running run that no live process holds is `queued` or `crashed`."""
+    """The status and details of a run, as of the moment when it was read."""
 
     run_id: str
     status: Status
@@ -156,43 +207,49 @@ class RunInfo:
     tenant: str | None
     metadata: dict[str, Any]
     owner: str | None
+    """The name of the process that holds the run, or that held it when it crashed."""
     error: str | None
+    """Why the run failed or, after a cancellation with `undo=True`, what was undone."""
     created_at: datetime
     updated_at: datetime
     removed: Literal["pruned", "erased"] | None = None
-    """Set if only the run's tombstone is left."""
+    """Set if the run was pruned or erased, so that only a record of its id is left."""
     due_at: datetime | None = None
-    """From when a worker will continue it."""
+    """The time from which a worker will continue the run, if one is to."""
     title: str = ""
-    """The start of its prompt, on one line."""
+    """The start of the run's prompt, on one line."""
     kind: Kind = "agent"
     """A run of kind "tool" was started by `run_tool`."""
     parent_run_id: str | None = None
+    """The run that started this one, if this is a sub-agent's run."""
     is_undoing: bool = False
-    """It was cancelled with `undo=True`. Its status becomes "cancelled" once its effects are undone."""
+    """True while a run that was cancelled with `undo=True` is being undone. Afterwards its status is "cancelled"."""
     forked_from: str | None = None
+    """The run that this one was forked from."""
     forked_at: int | None = None
-    """If it is a fork, the position up to which it shares the history of the run that it was `forked_from`."""
+    """The position up to which a fork shares the history of the run that it was forked from."""
     damage: str | None = None
-    """Set in a list if its title, metadata or error cannot be decrypted."""
+    """The error, if the run's title, metadata or error cannot be decrypted. Lists set this instead of raising."""
 
     @property
     def is_due(self) -> bool:
-        """It can go on now, without anybody's answer."""
+        """True if `due_at` has come, so that the run can go on without anybody's answer."""
         return bool(self.due_at and self.due_at <= clock.now())
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One execution of the tool of the call at position `call`. The first has the `number` 1."""
+    """One execution of a call's tool."""
 
     call: int
+    """The call's position in its run."""
     number: int
+    """Which attempt of the call this is, counting from 1."""
     started_at: datetime
     after_backoff: bool
-    """It was made once the backoff after the attempt before it had passed."""
+    """True if the attempt was made after waiting out the backoff from the one before it."""
     ending: Literal["returned", "failed", "in-doubt"] | None
-    """None while it runs, and if its process died."""
+    """How the attempt ended. It is None while the attempt runs, and stays None if its process died."""
     duration_ms: int | None
 
 
@@ -207,19 +264,19 @@ class Branch:
 
 @dataclass(frozen=True, slots=True)
 class Removal:
-    """What `prune` or `erase` did, or would do."""
+    """What `prune` or `erase` removed, or would remove in a dry run."""
 
     runs: int = 0
     entries: int = 0
-    """Prompts, replies and calls that leave the timeline."""
+    """The number of prompts, replies and calls that leave the timeline."""
     calls_kept: int = 0
-    """Those of the calls that still stand for a key or a doubt. `erase` keeps them without their content."""
+    """How many of those calls are kept because they hold a key or a doubt. `erase` keeps them without content."""
     cancelled: int = 0
-    """Unfinished runs that `erase` ends."""
+    """The number of unfinished runs that `erase` cancels."""
     copies: int = 0
-    """Entries of other runs from which `erase` removes a copy."""
+    """The number of entries in other runs from which `erase` removes a copy of the erased content."""
     forks: int = 0
-    """Those of the runs that are forks. `erase` takes a run's forks with it."""
+    """How many of the runs are forks. `erase` removes a run's forks together with it."""
 
     def __add__(self, other: "Removal") -> "Removal":
         return Removal(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
@@ -230,22 +287,25 @@ class Encryption:
     """What `Journal.encrypt` did."""
 
     before: Literal["plain", "old key", "same key"]
+    """What the journal was encrypted with before the call."""
     rows: int
+    """The number of the journal's rows that were rewritten."""
     receipts: int
+    """The number of receipts that were encrypted in the database given as `receipts`."""
     guard_ids: int
-    """The runs of guards in a journal that was plain. Their ids keep a plain hash of their arguments."""
+    """The number of runs that guards made while the journal was plain. Their ids keep a plain hash of the arguments."""
 
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """A key that an operator released. `run_id` and `seq` name the call that had used it."""
+    """The audit record of one `Journal.release`. `run_id` and `seq` name the call whose key was released."""
 
     run_id: str
     seq: int
     tenant: str | None
     tool: str
     idempotency_key: str
-    """What the provider saw. The next attempt gets another."""
+    """The key that the provider saw. The next attempt gets a different one."""
     by: str | None
     note: str | None
     released_at: datetime
@@ -253,50 +313,56 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class TimelineEntry:
-    """A row of `timeline`: the prompt, a model reply or a tool call. A workflow's prompt has its `args`."""
+    """One entry of a run's timeline: a prompt, a model reply or a call. Fields that do not apply are None."""
 
     run_id: str
     seq: int
     kind: Literal["prompt", "model", "tool"]
     tool: str | None
     args: dict[str, Any] | None
+    """A call's arguments with secrets hidden or, in the prompt of a workflow, the workflow's arguments."""
     status: Literal["done", "not-started", "started", "in-flight", "in-doubt", "awaiting-approval", "waiting"]
+    """Where a call stands. It is "done" for a call that has ended in any way, and for every prompt and reply."""
     category: Category | None
+    """How the call ended, or None while it is open."""
     content: str | None
+    """The text of the prompt or the reply, or what the model reads about the call."""
     attempts: int | None
     started_at: datetime | None
     duration_ms: int | None
     usage: Usage | None
-    """Of a model reply."""
+    """The tokens and cost of a model reply."""
     duplicate_of: CallRef | None = None
+    """The earlier call whose effect this one reused instead of running the tool."""
     idempotency_key: str | None = None
-    """What the provider saw in the last attempt of a side effect."""
+    """The key that the last attempt of a side effect was given for its provider."""
     child_run_id: str | None = None
-    """Of a call to a sub-agent."""
+    """The sub-agent's run, if this is a call to a sub-agent."""
     step: str | None = None
     """The name of a workflow's step."""
     undo: Literal["undone", "standing", "unknown"] | None = None
-    """What an undoing has made of this call's effect. It is "unknown" if nobody can tell whether the undo happened."""
+    """What became of this call's effect when its run or block was undone. "unknown" means that nobody can tell."""
     undoes: CallRef | None = None
-    """Of an undo: the call whose effect it takes back, in this run or in one below it."""
+    """If this call is an undo, the call whose effect it takes back, in this run or in one below it."""
     proposed_args: dict[str, Any] | None = None
-    """What was asked for, if a person approved the call with `args` instead."""
+    """The original arguments, if a person replaced them with `args` when approving the call."""
     model: str | None = None
-    """Of a reply: the model that gave it, unless it was journaled before models were."""
+    """The model that gave this reply. It is None for a reply from a release that did not record models."""
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """What produced the reply at `seq`, and those after it up to the run's next origin.
+    """The model, instructions and tools that produced the reply at `seq`, and later replies up to the next origin.
 
-    The fields after `tools` compare it with the origin before it, so they are empty in a run's first.
+    The fields after `tools` say what changed since the previous origin, so they are empty in a run's first.
     """
 
     seq: int
     model: str
     host: str | None
     instructions: str
-    """As they were sent, with those of the output type, but without known credentials. They may be empty."""
+    """The instructions as sent, including those for the output type but without known credentials. They may be empty.
+    """
     tools: list[dict[str, Any]]
     """A `name`, a `description` and a JSON schema of `parameters` for each tool."""
     has_new_model: bool = False
@@ -307,17 +373,21 @@ class Origin:
 
     @property
     def instructions_id(self) -> str:
-        """A short hash, which is equal in all runs that had these instructions."""
+        """A short hash of the instructions, which is equal in all runs that had them."""
         return forms.digest(self.instructions)[:12]
 
     @property
     def tools_id(self) -> str:
+        """A short hash of the tools' definitions, which is equal in all runs that had them."""
         return forms.digest(json.dumps(self.tools))[:12]
 
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """Something that happened in a run, beside its messages: a failed attempt, a pause, a decision, a crash."""
+    """Something that happened in a run besides its messages, such as a failed attempt, a pause, a decision or a crash.
+
+    The keys of `data` depend on `kind`.
+    """
 
     seq: int
     kind: str
@@ -331,22 +401,24 @@ class Evidence:
 
     question: Question
     decision: str | None
-    """A `Decision`, or "closed" if events overtook the question."""
+    """None while the question is open. Then it is a `Decision`, or "closed" if it stopped needing an answer."""
     decided_by: str | None
     decided_at: datetime | None
     call: TimelineEntry
+    """The call that the question is about."""
     attempts: list[Note]
-    """Those of the call's attempts that failed. One whose process died leaves no note."""
+    """The notes of the call's failed attempts. An attempt whose process died leaves no note."""
     earlier: TimelineEntry | None
-    """The call that a repeat repeats."""
+    """The other call that this one may be a duplicate of. If there are several, it is the likeliest to have acted."""
     executing: bool
-    """An attempt may still be running, so an answer would be refused."""
+    """True if an attempt may still be running, so that an answer such as "retry" would be refused."""
     waiting_runs: list[str]
+    """The ids of the runs that wait for the answer."""
 
 
 @dataclass(frozen=True, slots=True)
 class InFlight:
-    """A side effect that has an intent and no outcome."""
+    """A side effect whose intent is journaled and whose outcome is not."""
 
     run_id: str
     seq: int
@@ -354,12 +426,14 @@ class InFlight:
     args: dict[str, Any]
     idempotency_key: str
     owner: str | None
+    """The name of the process that is making the attempt."""
     started_at: datetime
     state: Literal["executing", "overdue", "doubt"]
+    """"overdue" means that the attempt ran past its deadline, and "doubt" that it ended without a known outcome."""
     alive: bool
-    """A process may still be executing it: one that is known to live, or one that is only out of touch."""
+    """True if a process may still be executing the attempt: one that is known to be alive, or is only out of touch."""
     fate: Fate | None = None
-    """What is known of that process. An effect in doubt has none."""
+    """What is known of that process. It is None for an effect in doubt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -377,17 +451,18 @@ class Overview:
 
 @dataclass(frozen=True, slots=True)
 class ToolStats:
-    """`categories` counts the calls that have ended. The times are of their last attempts.
-
-    A call that never reached its tool, as it was malformed or named an unknown one, counts as one failed attempt.
-    """
+    """How one tool has fared."""
 
     tool: str
     calls: int
     categories: dict[Category, int]
+    """The number of ended calls in each category."""
     failed_attempts: int
+    """The number of failed attempts. A call that was malformed or named an unknown tool counts as one."""
     duplicates: int
+    """The number of calls that reused an earlier call's effect."""
     median_ms: int | None
+    """The median duration of the calls' last attempts. `p95_ms` is the 95th percentile of the same."""
     p95_ms: int | None
 
 
@@ -401,7 +476,7 @@ class Names:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """The tools of the newest `runs` runs, the most called first."""
+    """Statistics for each tool over the newest `runs` runs, with the most called tool first."""
 
     runs: int
     tools: list[ToolStats]

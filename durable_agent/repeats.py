@@ -1,12 +1,16 @@
-"""Whether a call repeats an earlier one. The verdict is "same", "unsure" or "new", and nothing here does I/O.
+"""Whether a call is a duplicate of an earlier one. Start at `compare`. Nothing here does I/O.
 
-Only certainty is acted on silently. A call is the *same* as an earlier one if the tool would receive the values
-that it received then. It is *new* if nothing suggests that it is meant as a repeat. In between the engine is
+The verdict is "same", "unsure" or "new". A call is the *same* as an earlier one if the tool would receive the values
+that it received then. It is *new* if nothing suggests that it is meant as a duplicate. In between the engine is
 *unsure*, and asks a person. So a type or a validator that nobody thought of ends in a question, not in a guess.
 
-An effect is named by the JSON that the model sent. Beside the name, the journal keeps the effect's `Traits`, which
-give the verdict, and two *marks*: hashes of the loose form of the JSON and of the values. The marks only serve to
-find, through an index, the few effects that are worth comparing.
+Two views of a call's arguments matter: the *JSON* that the model sent, and the *values* that the tool receives after
+validation and defaults. An effect's key is a hash of the JSON. Beside the key, the journal keeps the effect's `Traits`,
+which give the verdict, and two *marks*. These are hashes of the JSON and of the values in their loose form (see
+`forms.loose`), and only serve to find the few effects that are worth comparing through an index.
+
+*Format 1* is the journal format of an earlier release. Its effects have no traits, and so are compared by their keys
+and marks alone.
 """
 
 import json
@@ -23,9 +27,9 @@ Verdict = Literal["same", "unsure", "new"]
 Json = Mapping[str, Any]
 
 _JSON_DIGITS = 32
-"""So many digits of an effect's key depend on nothing but the JSON."""
+"""The number of leading digits of an effect's key that depend on nothing but the JSON."""
 _MOST_ADDED = 4
-"""Among a tool's last so many defaults, any may have been added since an earlier call."""
+"""Any combination of this many of a tool's last defaults is allowed to have been added since an earlier call."""
 _ABSENT: Any = object()
 _UNSPACED_WORDS = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{4}")
 """Chinese, Japanese, Thai and their neighbours are written without spaces."""
@@ -38,7 +42,7 @@ class Reading(NamedTuple):
     at_default: tuple[str, ...]
     """The parameters that have their default value."""
     unset: tuple[str, ...]
-    """The fields of which the tool can tell that they were left out, as one that sends a PATCH request does."""
+    """The fields that were left out, where the tool can tell that. It matters to one that sends a PATCH request."""
     constants: Json
     """The defaults that were filled in, by their paths. Generated and secret ones are not among them."""
     generated: tuple[str, ...]
@@ -54,11 +58,12 @@ class Traits(NamedTuple):
     """A digest of the function's `__qualname__`."""
     names: list[str]
     values: str
+    """A digest of the values."""
     unset: list[str]
     key: str | None
     """A digest of the values of the key's parts, if the tool has a key."""
     sent: str | None = None
-    """A digest of the JSON. The effect's name may come from an earlier call that spelled the same values otherwise."""
+    """A digest of the JSON. The effect's key may come from an earlier call that spelled the same values differently."""
 
     def encoded(self) -> str:
         return to_json(self)
@@ -69,7 +74,7 @@ class Traits(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """An effect, as far as a verdict needs it. One that format 1 recorded has no `traits`."""
+    """The parts of an earlier effect that a verdict needs. An effect that format 1 recorded has no `traits`."""
 
     key: str
     mark: int | None
@@ -78,26 +83,27 @@ class Earlier(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """All that says which effect a call asks for."""
+    """Everything that says which effect a call asks for."""
 
     window: Window
     key: str
-    """The effect's name, unless an effect with the same JSON and other values has taken it."""
+    """The effect's key, unless an effect with the same JSON and other values has taken it. See `spare_key`."""
     mark: int
-    """Of the JSON, or of its part that is the key."""
+    """The mark of the JSON or, if the tool has an idempotency key, of the part of the JSON that makes up that key."""
     whole_marks: list[int]
-    """Of all the JSON. They find an effect from before the tool had this key or this window."""
+    """The marks of the whole JSON. They find an effect from before the tool had this key or this window."""
     values_marks: list[int]
-    """First that of the values, then those that they would have had before a deploy added a parameter."""
+    """The mark of the values, followed by the marks that they would have had before a deploy added a parameter."""
     released_keys: list[str]
-    """The names that format 1 may have given to the effect."""
+    """The keys that format 1 may have given to the effect."""
     traits: Traits
     reading: Reading
     by_function: bool
-    """A function makes the key, so its parts have no JSON of their own."""
+    """True if a function computes the idempotency key, so that the key's parts have no JSON of their own."""
 
     @property
     def spare_key(self) -> str:
+        """The key to use if `key` belongs to an effect with other values."""
         return self.key[:_JSON_DIGITS] + forms.key(self.key, self.traits.encoded())[_JSON_DIGITS:]
 
     @property
@@ -105,13 +111,17 @@ class Identity(NamedTuple):
         return Earlier(self.key, self.mark, self.values_marks[0], self.traits.encoded())
 
     def with_marks(self, stored: Callable[[int], int]) -> "Identity":
-        """With each mark as an encrypted journal stores it."""
+        """Return a copy with each mark as an encrypted journal stores it."""
         whole, values = list(map(stored, self.whole_marks)), list(map(stored, self.values_marks))
         return Identity(self.window, self.key, stored(self.mark), whole, values, *self[5:])
 
 
 def values_marks(scope: str, reading: Reading) -> list[int]:
-    """A parameter that a deploy has added, left at its default, must not hide the calls from before that deploy."""
+    """Return the mark of the values, and then their marks with recently added defaults left out.
+
+    A parameter that a deploy has added, and that is left at its default, must not hide the calls from before that
+    deploy.
+    """
     fields = {name: form for name, part in reading.data.items() if (form := forms.loose_field(name, part))}
     defaults = [name for name in reading.at_default if name in fields]
     last = defaults[-_MOST_ADDED:]
@@ -122,7 +132,7 @@ def values_marks(scope: str, reading: Reading) -> list[int]:
 
 
 def compare(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
-    """A tool `is_declared` if it has `idempotency="args"` or a key."""
+    """Return whether the call asks for the earlier effect. `is_declared` means `idempotency="args"` or a key."""
     if not earlier.traits:
         return _compare_with_released(call, earlier, is_declared)
     then, now = Traits.decoded(earlier.traits), call.traits
@@ -138,6 +148,7 @@ def compare(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
 
 
 def _compare_with_released(call: Identity, earlier: Earlier, is_declared: bool) -> Verdict:
+    """Compare the call with an effect that format 1 recorded."""
     if earlier.key in call.released_keys:
         # Format 1 left generated values out of a key, so nobody knows what they were.
         return "unsure" if call.reading.generated and not call.traits.key else "same"
@@ -146,7 +157,7 @@ def _compare_with_released(call: Identity, earlier: Earlier, is_declared: bool) 
 
 
 def has_values_of(reading: Reading, then: Traits) -> bool:
-    """Whether the tool would receive the values that it received then."""
+    """Return whether the tool would receive the same values as it did for the effect with the traits `then`."""
     added = reading.data.keys() - then.names
     if len(reading.data) - len(added) != len(then.names) or not added <= set(reading.at_default):
         return False
@@ -158,14 +169,14 @@ def has_values_of(reading: Reading, then: Traits) -> bool:
 
 
 def names_in(sent: Any) -> Any:
-    """The JSON without its values."""
+    """Return the structure of the JSON without its values."""
     if isinstance(sent, dict):
         return {name: names_in(part) for name, part in sent.items()}
     return sorted({forms.exact(names_in(item)) for item in sent}) if isinstance(sent, list) else None
 
 
 def is_reworded(earlier: Any, later: Any) -> bool:
-    """Whether two calls' arguments differ only loosely, or in free text, which a model seldom writes the same twice."""
+    """Return whether two calls' arguments differ only loosely or in free text, which a model seldom repeats exactly."""
     if forms.loose(earlier) == forms.loose(later):
         return True
     if isinstance(earlier, dict) and isinstance(later, dict):
@@ -179,6 +190,7 @@ def is_reworded(earlier: Any, later: Any) -> bool:
 
 
 def is_prose(value: Any) -> bool:
+    """Return whether the value is free text, meaning a string of more than one word."""
     return isinstance(value, str) and (len(value.split(maxsplit=1)) > 1 or bool(_UNSPACED_WORDS.search(value)))
 
 
@@ -191,12 +203,12 @@ def _without_prose(value: Any) -> str:
 
 
 def differences(earlier: Json, later: Json) -> str:
-    """In words for a person. It is empty if there are none."""
+    """Describe for a person how two sets of arguments differ. The text is empty if they do not."""
     return "; ".join(_differences(earlier, later))
 
 
 def changed(then: Json, now: Json) -> str:
-    """How recorded defaults now come out, in words. A default that was added since is no change."""
+    """Describe how the recorded defaults differ from the current ones. A default that was added since is no change."""
     return differences(then, {name: now[name] for name in then if name in now})
 
 

@@ -1,4 +1,4 @@
-"""`Journal`: opening a journal, and what a program or an operator can change in it. `reading.py` has the rest."""
+"""`Journal`, with its methods that open or change a journal. The methods that only read are in `reading.py`."""
 
 import os
 import threading
@@ -40,12 +40,16 @@ from durable_agent.tools.results import encode
 
 
 class Journal(Reader):
-    """A journal, by path or SQLAlchemy URL. Its methods block, and any thread may call them.
+    """A handle on a journal, through which a program inspects runs and answers their questions.
 
-    A missing journal is created unless `create` is False. `tenant=` confines a method to one tenant, and
-    `tenant=None` to the runs that have none.
+    `location` is the path of a SQLite file or a SQLAlchemy URL. A missing journal is created, unless `create` is False.
+    If `key` or DURABLE_AGENT_KEY is set, a new journal is encrypted with that key, and an existing one must already be.
 
-    With a `key`, or else DURABLE_AGENT_KEY, a new journal is encrypted, and an existing one must be.
+    All methods block, and any thread may call them. By default a method sees every tenant. `tenant="name"` confines it
+    to one tenant, and `tenant=None` to the runs that have none. A run outside that scope is treated as missing.
+
+    Any method raises `InvalidInputError` for a bad argument, and `JournalError` if the journal cannot be opened, read
+    or written. A method that is given the id of a missing run raises `RunNotFoundError`.
     """
 
     def __init__(self, location: Location, *, create: bool = True, key: str | bytes | None = None) -> None:
@@ -59,14 +63,14 @@ class Journal(Reader):
             if revision is None and create:
                 self._held.prepare()
             elif revision is None or (self._key and revision == formats.REVISIONS[-1]):
-                self._held.read(lambda db: None)  # It says so if the journal is missing, or the key does not fit.
+                self._held.read(lambda db: None)  # This read raises if the journal is missing or the key is wrong.
         except BaseException:
             self.close()
             raise
 
     @property
     def flag(self) -> str:
-        """The option that names this journal on the command line."""
+        """The `--journal ...` option that names this journal on the command line."""
         return self._held.flag
 
     def resolve(
@@ -82,10 +86,21 @@ class Journal(Reader):
         version: str | None = None,
         tenant: Tenant = ...,
     ) -> Question:
-        """Answer a question. The model reads `result` and `message`; `by` and `note` are for the record.
+        """Answer a question, and return it. Its run goes on when a worker or its program next resumes it.
 
-        With `args`, "approve" lets the call run with these arguments in place of all its own. With the `version` of the
-        `Question` that a person was shown, the answer is refused if the question has changed since.
+        The question's `reason` says which decisions it takes:
+
+            "unknown-outcome"              "done", "retry", "skip" or "abandon"
+            "approval", "repeat", "undo"   "approve" or "deny"
+            "input"                        "answer"
+
+        `result` becomes the call's result. It is optional with "done" and required with "answer". With "approve",
+        `args` replaces all of the call's arguments. The model reads `message`, while `by` and `note` are only for the
+        audit record. Pass the `version` of the `Question` that the person saw, and the answer is refused if the
+        question has changed since.
+
+        Giving the same answer twice changes nothing. Raises `DecisionError` if the question does not exist, has another
+        answer, or cannot take this decision now.
         """
         check_question("question_id", question_id)
         require(decision in get_args(Decision), "decision", "one of " + ", ".join(get_args(Decision)), decision)
@@ -101,9 +116,10 @@ class Journal(Reader):
         return self._store.write(answers.resolve, question_id, answer, tenant)
 
     def send(self, run_id: str, text: str, *, id: str | None = None, tenant: Tenant = ...) -> bool:
-        """Give an agent's run a message from its user. No new effect starts until its model has read that.
+        """Send a message from its user to an agent's run. No new effect starts until the model has read it.
 
-        Returns False if the run has ended. Sending again with the same `id` changes nothing, and gives the same answer.
+        Returns False if the run has ended, and True otherwise. Sending again with the same `id` changes nothing and
+        returns the same value. Raises `RunConflictError` for the run of a sub-agent, a workflow or a single tool.
         """
         check_run(run_id, tenant)
         check_ids(id=id)
@@ -112,24 +128,34 @@ class Journal(Reader):
         return self._store.write(messages.send, run_id, text, id, tenant)
 
     def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
-        """Give a run the result that it waits for, or will. False if it has one already, or it is too late."""
+        """Give a run the result that one of its calls waits for under `name`, or will wait for later.
+
+        Returns False if the run already has a result of that name, the run has ended, or the wait is over. Raises
+        `InvalidInputError` if several of the run's sub-agents wait for that name.
+        """
         check_run(run_id, tenant)
         check_id("name", name)
         return self._store.write(waits.deliver, run_id, name, None if result is None else encode(result), tenant)
 
     def cancel(self, run_id: str, *, undo: bool = False, tenant: Tenant = ...) -> None:
-        """End a run for good. An effect in flight finishes and is recorded, and a doubt stays open.
+        """End a run and its sub-agents for good.
 
-        With `undo`, the run may also have ended. A worker, or the next call of the run, then undoes its effects.
+        An effect in flight still finishes and is recorded, and a doubt stays open as a question. With `undo=True`, a
+        worker or the next call of the run then undoes the run's effects. That also works for a run that has ended.
+
+        Raises `RunConflictError` for a completed run without `undo`, and with `undo` for a sub-agent's run or one that
+        was pruned or erased.
         """
         check_run(run_id, tenant)
         require(isinstance(undo, bool), "undo", "True or False", undo)
         self._store.write(undoing.request if undo else cancellations.cancel, run_id, tenant)
 
     def fork(self, run_id: str, seq: int, new_run_id: str, *, tenant: Tenant = ...) -> RunInfo:
-        """Queue a new run that shares this one's history up to the entry at `seq`, and goes on from there.
+        """Queue and return a new run that shares this run's history up to the entry at `seq`, and goes on from there.
 
-        No effect of either run is repeated by the other unasked. Forking again with the same arguments changes nothing.
+        Neither run repeats an effect of the other without asking a person. Forking again with the same arguments
+        changes nothing. Raises `InvalidInputError`, which lists the positions that work, if the run cannot be forked at
+        `seq`. Raises `RunConflictError` if it cannot be forked at all, or if `new_run_id` names other work.
         """
         check_run(run_id, tenant)
         check_id("new_run_id", new_run_id)
@@ -139,9 +165,10 @@ class Journal(Reader):
     def prune(
         self, older_than: timedelta, *, tenant: Tenant = ..., dry_run: bool = False, receipts: object = None
     ) -> Removal:
-        """Remove runs that finished at least this long ago. Their ids, keys and doubts still block repeats.
+        """Remove the runs that finished at least `older_than` ago, and return how much was removed.
 
-        `receipts` is the engine of tools with `transaction=`, whose settled receipts of that age are removed too.
+        Their ids, keys and doubts are kept, so they still block duplicates. `dry_run=True` only counts. If tools use
+        `transaction=`, pass their SQLAlchemy engine as `receipts` to remove its settled receipts of that age too.
         """
         is_age = isinstance(older_than, timedelta) and older_than >= timedelta(0)
         require(is_age, "older_than", "a timedelta of zero or more, such as timedelta(days=90)", older_than)
@@ -159,9 +186,14 @@ class Journal(Reader):
         dry_run: bool = False,
         receipts: object = None,
     ) -> Removal:
-        """Remove the content of a run, a thread or a whole tenant from the disk. Repeats stay blocked.
+        """Remove the content of one run, one thread or a whole tenant from the disk, and return how much was removed.
 
-        `receipts` is the engine of tools with `transaction=`, whose receipts then lose their results too.
+        Sub-agents and forks are erased too, and unfinished runs are cancelled. Duplicates of the erased effects stay
+        blocked. For a thread that belongs to a tenant, pass `tenant` as well. `dry_run=True` only counts. If tools use
+        `transaction=`, pass their SQLAlchemy engine as `receipts` to remove the results from its receipts too.
+
+        Raises `RunNotFoundError` if nothing matches, `RunBusyError` while one of the runs is executing, and
+        `RunConflictError` for a sub-agent's run. It also refuses while one of the runs has an effect in doubt.
         """
         # A None that stands for a missing id is refused here, so it never widens to the whole tenant.
         named = {name: value for name, value in (("run_id", run_id), ("thread_id", thread_id)) if value is not ...}
@@ -183,21 +215,32 @@ class Journal(Reader):
         tenant: Tenant = ...,
         dry_run: bool = False,
     ) -> Release:
-        """Let the effect of this call happen again, under a new key. `by` and `note` are for the record."""
+        """Allow the effect of the call at `seq` to happen again, under a new idempotency key.
+
+        Returns the audit record, which holds `by` and `note`. `dry_run=True` makes the checks and changes nothing.
+        Raises `DecisionError` if the call holds no key, its effect is not settled, or another run still waits for that
+        effect.
+        """
         check_run(run_id, tenant)
         require(is_count(seq) and seq < 2**31, "seq", "the position of a call in the timeline, a whole number", seq)
         by, note = _words(by=by, note=note)
         return self._store.write(releases.release, CallRef(run_id, seq), by, note, tenant, dry_run)
 
     def backup(self, path: str | os.PathLike[str], *, tenant: Tenant = ...) -> None:
-        """Write the journal as of one moment to a new file, while runs go on."""
+        """Write a consistent snapshot of the journal to a new SQLite file, while runs go on.
+
+        Raises `InvalidInputError` if the file exists or its folder does not.
+        """
         is_path = isinstance(path, str | os.PathLike) and os.fspath(path).strip() and "\0" not in os.fspath(path)
         require(is_path and "://" not in os.fspath(path), "path", "the name of a new file, such as backup.db", path)
         check_ids(tenant=tenant)
         backup.back_up(self._store.backend, os.path.abspath(os.path.expanduser(path)), tenant)
 
     def migrate(self, *, tenant: Tenant = ...) -> tuple[str, str]:
-        """Bring the journal to this version's format. Returns the format before and after."""
+        """Upgrade the journal to the format of this version, and return the names of the formats before and after.
+
+        `tenant` must be left out, since all tenants share one format.
+        """
         require(tenant is ..., "tenant", "left out, since all tenants share the journal's format", tenant)
         store, current = self._store, formats.REVISIONS[-1]
         with journal_errors(store.backend):
@@ -215,10 +258,11 @@ class Journal(Reader):
         receipts: object = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> Encryption:
-        """Encrypt a plain journal with `key`, or move one from `old_key` to it. If that is cut short, call it again.
+        """Encrypt a plain journal with `key`, or move an encrypted one from `old_key` to `key`.
 
-        The keys default to DURABLE_AGENT_KEY and DURABLE_AGENT_OLD_KEY. `receipts` is the engine of tools with
-        `transaction=`, whose receipts are then encrypted too. `progress` gets the rows that are done, and their total.
+        The keys default to DURABLE_AGENT_KEY and DURABLE_AGENT_OLD_KEY. If tools use `transaction=`, pass their
+        SQLAlchemy engine as `receipts` to encrypt its receipts too. `progress(done, total)` is called with counts of
+        rows. Returns what was done. If the operation is interrupted, call it again.
         """
         require(progress is None or callable(progress), "progress", "fn(done, total)", progress)
         from durable_agent.journal.retention import encryption  # It needs SQLAlchemy and cryptography.
@@ -226,6 +270,7 @@ class Journal(Reader):
         return encryption.encrypt(locate(location), key, old_key, database_of(receipts), progress or (lambda *_: None))
 
     def close(self) -> None:
+        """Close this handle, as leaving a `with` block does. Using it afterwards raises `JournalError`."""
         self._closed = True
         if self._finalizer.detach() and self._held.pid == os.getpid():
             self._held.release(close=True)
@@ -250,18 +295,18 @@ class Journal(Reader):
         return self._held
 
     def _open(self) -> None:
-        """A forked child has neither its parent's writer thread nor its name, so it opens its own."""
+        """Open the store. A forked process opens its own, as it has neither its parent's writer thread nor its name."""
         self._held = Store.open(self._name, self._key)
         self._finalizer = weakref.finalize(self, self._held.release)
 
 
 def store_of(journal: Journal) -> Store:
-    """For the engine's own use, while the journal is open."""
+    """Return the store of an open journal, for the engine's own use."""
     return journal._store
 
 
 def hold(journal: Journal | Location) -> Store:
-    """The store behind whatever was passed as `journal=`, held for the caller to release."""
+    """Return the store behind whatever was passed as `journal=`. The caller must release it."""
     return journal._store.hold() if isinstance(journal, Journal) else Store.open(locate(journal), Key.given(None))
 
 
@@ -272,6 +317,7 @@ def _as_sent(args: Mapping[str, Any]) -> str:
 
 
 def _words(**given: str | None) -> list[str | None]:
+    """Check these free-text arguments, and return them in a form that both databases can store."""
     for name, words in given.items():
         require(isinstance(words, str | None), name, "a string", words)
         check_size(name, words, MAX_JSON_CHARS)

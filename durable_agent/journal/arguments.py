@@ -1,4 +1,4 @@
-"""Checking the arguments that many of `Journal`'s methods share."""
+"""Checks for the arguments that many of `Journal`'s methods share. Each raises `InvalidInputError`."""
 
 from durable_agent.checks import check_id, is_count, require
 from durable_agent.journal.queries import calls
@@ -9,6 +9,7 @@ from durable_agent.records import (
 
 
 def check_following(run_id: str, after: int, tenant: Tenant) -> None:
+    """Check the arguments for following a run's events."""
     check_run(run_id, tenant)
     require(is_count(after, 0) and after < 2**31, "after", "the seq of the last event seen, a whole number", after)
 
@@ -27,6 +28,7 @@ def check_limit(limit: int | None, field: str = "limit") -> None:
 
 
 def checked_filter(wanted: calls.Filter, tenant: Tenant) -> calls.Filter:
+    """Check a filter for calls, and return it with `before` as a `CallRef`."""
     check_ids(tool=wanted.tool, agent=wanted.agent, thread_id=wanted.thread_id, run_id=wanted.run_id, tenant=tenant)
     check_limit(wanted.runs, "runs")
     require(
@@ -42,6 +44,7 @@ def checked_filter(wanted: calls.Filter, tenant: Tenant) -> calls.Filter:
 
 
 def check_ids(**ids: object) -> None:
+    """Check each of the ids that was given. None and `...` stand for one that was left out."""
     for name, value in ids.items():
         if value is not None and value is not ...:
             check_id(name, value)

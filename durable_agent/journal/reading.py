@@ -55,6 +55,8 @@ from durable_agent.records import (
 
 
 class Reader(ABC):
+    """The read-only half of `Journal`, whose docstring describes `tenant=` and the errors that all methods share."""
+
     @property
     @abstractmethod
     def _store(self) -> Store: ...
@@ -75,7 +77,14 @@ class Reader(ABC):
         tenant: Tenant = ...,
         limit: int | None = 100,
     ) -> list[RunInfo]:
-        """The newest runs first. For the next page, give the last one's id as `before`."""
+        """Return the runs that match all the given filters, newest first. Pruned and erased runs are left out.
+
+        `due=True` keeps the runs that a worker could continue now, and `tool` those that have called that tool. `since`
+        and `until` bound the time of creation, and need a time zone. `search` is text in a run's id, thread id, agent,
+        title or metadata, in any case.
+
+        For the next page, pass the last run's id as `before`. `limit=None` returns all.
+        """
         check_limit(limit)
         check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
         wanted = lists.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
@@ -97,7 +106,7 @@ class Reader(ABC):
         tenant: Tenant = ...,
         at_most: int | None = None,
     ) -> int:
-        """How many `runs` has on all its pages. Counting stops at `at_most`."""
+        """Count the runs that `runs` would list with these filters, on all its pages. Counting stops at `at_most`."""
         check_limit(at_most, "at_most")
         check_ids(agent=agent, thread_id=thread_id, tool=tool, before=before, tenant=tenant)
         wanted = lists.Filter(status, agent, thread_id, tool, since, until, search, before, kind, due)
@@ -121,10 +130,14 @@ class Reader(ABC):
         tenant: Tenant = ...,
         limit: int | None = 100,
     ) -> list[TimelineEntry]:
-        """Calls across runs, from the last call of the newest run backwards.
+        """Return the calls that match all the given filters, from the last call of the newest run backwards.
 
-        `search` is any text in a call's arguments or result, in any case. `runs` keeps to that many of the newest runs,
-        as `tool_stats` does. For the next page, give the last call's `(run_id, seq)` as `before`.
+        `search` is text in a call's arguments or result, in any case. `category="open"` keeps the calls that have not
+        ended. `since` and `until` bound the time at which a call started, and need a time zone. `runs` looks only at
+        that many of the newest runs, as `tool_stats` does. `duplicate=True` keeps the calls that reused an earlier
+        call's effect, and False leaves them out.
+
+        For the next page, pass the last call's `(run_id, seq)` as `before`. `limit=None` returns all.
         """
         check_limit(limit)
         wanted = calls.Filter(
@@ -150,7 +163,10 @@ class Reader(ABC):
         tenant: Tenant = ...,
         at_most: int | None = None,
     ) -> int:
-        """How many `calls` has on all its pages. Counting stops at `at_most`, and takes as long as finding them."""
+        """Count the calls that `calls` would list with these filters, on all its pages.
+
+        Counting takes as long as finding the calls, so pass `at_most` to stop early.
+        """
         check_limit(at_most, "at_most")
         wanted = calls.Filter(
             search, tool, category, since, until, agent, thread_id, run_id, runs, has_failed_attempt, duplicate, before
@@ -158,70 +174,77 @@ class Reader(ABC):
         return calls.count(self._store, checked_filter(wanted, tenant), tenant, at_most)
 
     def names(self, *, tenant: Tenant = ...) -> Names:
-        """For suggestions: the agents of the newest 10,000 runs, and the tools that those have called."""
+        """Return the agents of the newest 10,000 runs and the tools that they have called, to suggest in a filter."""
         check_ids(tenant=tenant)
         return self._store.read(filters.names, tenant)
 
     def similar_ids(self, run_id: str, *, tenant: Tenant = ...) -> list[str]:
-        """Up to three run ids that this one may be a slip for, the likeliest first."""
+        """Return up to three existing run ids that `run_id` may be a typo of, the likeliest first."""
         check_run(run_id, tenant)
         return self._store.read(lists.similar_ids, run_id, tenant)
 
     def overview(self, *, tenant: Tenant = ...) -> Overview:
+        """Return the number of runs in each status, the number of open questions, and the effects in flight."""
         check_ids(tenant=tenant)
         return self._store.read(summaries.overview, tenant)
 
     def tool_stats(self, *, runs: int = 1000, tenant: Tenant = ...) -> Stats:
-        """Outcomes and latency for each tool, over this many of the newest runs."""
+        """Return the outcomes and the latency of each tool, over the newest `runs` runs."""
         require(is_count(runs), "runs", "1 or more", runs)
         check_ids(tenant=tenant)
         return self._store.read(summaries.tool_stats, runs, tenant)
 
     def run(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
+        """Return the status and details of one run, even a pruned or erased one. Raises `RunNotFoundError`."""
         check_run(run_id, tenant)
         return self._store.read(lookups.run, run_id, tenant)
 
     def root(self, run_id: str, *, tenant: Tenant = ...) -> RunInfo:
-        """The run at the top of this one's tree of sub-agents. Only that one can be resumed."""
+        """Return the run at the top of this run's tree of sub-agents, which is the only one that can be resumed."""
         check_run(run_id, tenant)
         return self._store.read(details.root, run_id, tenant)
 
     def tree(self, run_id: str, *, tenant: Tenant = ...) -> list[Branch]:
-        """The whole tree that this run is in, from its root, with each run before its sub-agents."""
+        """Return the whole tree of sub-agents that this run is in: the root first, and each run before its children."""
         check_run(run_id, tenant)
         return self._store.read(details.tree, run_id, tenant)
 
     def forks(self, run_id: str, *, tenant: Tenant = ...) -> list[RunInfo]:
-        """The runs that were forked from this one, oldest first."""
+        """Return the runs that were forked directly from this one, oldest first."""
         check_run(run_id, tenant)
         return self._store.read(lookups.forks, run_id, tenant)
 
     def timeline(self, run_id: str, *, tenant: Tenant = ...) -> list[TimelineEntry]:
+        """Return a run's prompts, model replies and calls, in order. A pruned or erased run has none."""
         check_run(run_id, tenant)
         return self._store.read(details.timeline, run_id, tenant)
 
     def origins(self, run_id: str, *, tenant: Tenant = ...) -> list[Origin]:
-        """The model, instructions and tools behind the run's first reply, and behind each reply where they changed."""
+        """Return the model, instructions and tools behind a run's first reply, and each later change to them."""
         check_run(run_id, tenant)
         return self._store.read(origins.of_run, run_id, tenant)
 
     def history(self, run_id: str, *, tenant: Tenant = ...) -> list[Message]:
-        """The messages that the run was given as `history=`, without the secrets among their calls' arguments."""
+        """Return the messages that the run was given as `history=`, with secret arguments of their calls hidden."""
         check_run(run_id, tenant)
         return self._store.read(details.imported_history, run_id, tenant)
 
     def notes(self, run_id: str, *, tenant: Tenant = ...) -> list[Note]:
-        """What happened between the entries of the timeline, in the same order of `seq`."""
+        """Return what happened between the entries of a run's timeline, such as pauses and decisions, in order."""
         check_run(run_id, tenant)
         return self._store.read(details.notes, run_id, tenant)
 
     def attempts(self, run_id: str, *, tenant: Tenant = ...) -> list[Attempt]:
-        """Each execution of a tool in the run, in the order of the calls."""
+        """Return every execution of a tool in the run, in the order of the calls."""
         check_run(run_id, tenant)
         return self._store.read(details.attempts, run_id, tenant)
 
     def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> Iterator[Event]:
-        """A run's events above `after`, then new ones as they come, until it completes, fails or is cancelled."""
+        """Yield a run's events whose `seq` is above `after`, and then wait for new ones.
+
+        The iterator ends when the run completes, is cancelled, or fails with no retry scheduled. It keeps waiting while
+        the run is paused.
+        """
         check_following(run_id, after, tenant)
         replayed = True
         while True:
@@ -233,7 +256,10 @@ class Reader(ABC):
             time.sleep(feed.POLL_SECONDS)
 
     def messages(self, thread_id: str, *, tenant: str | None = None) -> list[Message]:
-        """A conversation as its next run would see it. A thread belongs to one tenant."""
+        """Return a thread's conversation as its next run would see it.
+
+        A thread belongs to one tenant, so here the default `tenant` is None rather than every tenant.
+        """
         check_id("thread_id", thread_id)
         check_ids(tenant=tenant)
         return transcript.messages_of(self._store.read(history.of_thread, str(lookups.thread_key(tenant, thread_id))))
@@ -253,10 +279,14 @@ class Reader(ABC):
         after: int | None = None,
         tenant: Tenant = ...,
     ) -> list[Question]:
-        """The open questions, oldest first: all, or those of one run and its sub-agents.
+        """Return the open questions that match all the given filters, oldest first.
 
-        `after` is the last id of the page before. Begin each listing without it, since on PostgreSQL a new question may
-        have a lower id than one that you have seen.
+        `run_id` keeps the questions that this run or its sub-agents wait for. `since` and `until` bound the time of
+        asking, and need a time zone. `search` is text in a question's detail, tool, step, arguments, run id, agent or
+        thread id, in any case.
+
+        For the next page, pass the last question's id as `after`. Begin each new listing without it, since on
+        PostgreSQL a new question may have a lower id than one that you have seen.
         """
         check_ids(run_id=run_id, tool=tool, agent=agent, thread_id=thread_id, tenant=tenant)
         check_limit(limit)
@@ -265,17 +295,17 @@ class Reader(ABC):
         return self._store.read(inbox.pending, run_id, wanted, tenant, limit, after or 0)
 
     def evidence(self, question_id: int, *, tenant: Tenant = ...) -> Evidence:
-        """All that bears on a question, open or answered."""
+        """Return all that bears on a question, open or answered. Raises `DecisionError` if it does not exist."""
         check_question("question_id", question_id)
         check_ids(tenant=tenant)
         return self._store.read(details.evidence, question_id, tenant)
 
     def waits(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Wait]:
-        """The calls that have parked their runs: all of them, or those of one run and its sub-agents."""
+        """Return the calls that are waiting for a result or a time: all, or those of one run and its sub-agents."""
         check_ids(run_id=run_id, tenant=tenant)
         return self._store.read(lookups.open_waits, run_id, tenant)
 
     def releases(self, *, tenant: Tenant = ...) -> list[Release]:
-        """The audit record of `release`, oldest first."""
+        """Return the audit record of every `release`, oldest first."""
         check_ids(tenant=tenant)
         return self._store.read(lookups.releases, tenant)

@@ -16,34 +16,35 @@ class Unannounced(NamedTuple):
     id: int
     run_id: str
     is_free: bool
-    """No live process is telling anybody about it, or is about to answer it."""
+    """True if no live process is announcing the question, or is about to settle it."""
 
 
 def unannounced(db: Db, agents: Sequence[str], after: int, limit: int) -> list[Unannounced]:
-    """The first ones whose id is above `after`."""
+    """Return the first unannounced questions of these agents whose id is above `after`."""
     return _find(db, agents, f"q.announced = 0 AND q.id > :after ORDER BY q.id LIMIT {limit:d}", after=after)
 
 
 def newest(db: Db, agents: Sequence[str], limit: int) -> list[Unannounced]:
-    """The last ones, in the order in which they were asked."""
+    """Return the newest unannounced questions of these agents, in the order in which they were asked."""
     return _find(db, agents, f"q.announced = 0 ORDER BY q.id DESC LIMIT {limit:d}")[::-1]
 
 
 def of_run(db: Db, agents: Sequence[str], run_id: str) -> list[Question]:
-    """The questions to announce for one run."""
+    """Return the unannounced questions of one run that no other process is dealing with."""
     # With `announced = 0`, PostgreSQL may look for the run by reading all of `questions_to_announce`.
     found = sorted(_find(db, agents, "q.announced < 1 AND q.run_id = :run_id", run_id=run_id))
     return [lookups.question(db, question.id, ...)[0] for question in found if question.is_free]
 
 
 def is_free(db: Db, holder: str | None) -> bool:
+    """Return whether there is no holder, or the holder is not alive."""
     return not (holder and db.backend.is_alive(db, holder))
 
 
 def _find(db: Db, agents: Sequence[str], which: str, **params: Any) -> list[Unannounced]:
     among, names = among_agents(agents)
     db.follow_indexes()
-    # It is not EXISTS, which PostgreSQL may turn into a join that reads every question for a single page.
+    # The subquery avoids EXISTS, which PostgreSQL may turn into a join that reads every question for a single page.
     found = db.all(
         f"""SELECT q.id, q.run_id, q.announcer,
             (SELECT CASE status WHEN 'cancelled' THEN owner END FROM runs WHERE run_id = q.run_id)

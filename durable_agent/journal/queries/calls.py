@@ -19,7 +19,7 @@ from durable_agent.journal.storage.store import Store
 from durable_agent.records import CallRef, Category, TimelineEntry
 
 IS_REJECTED = "e.category IN ('malformed', 'unknown-tool') AND e.attempts = 0"
-"""The model's own attempt has failed: the call never reached a tool."""
+"""SQL for a call that never reached a tool. It counts as one failed attempt, made by the model."""
 _HAS_FAILED_ATTEMPT = f"""{IS_REJECTED} OR e.attempts > 0 AND EXISTS (
     SELECT 1 FROM attempts a WHERE a.run_id = e.run_id AND a.seq = e.seq AND a.ending <> 'returned')"""
 # A call that never started is as old as the reply that asked for it.
@@ -33,6 +33,8 @@ _SEQS_AT_ONCE = 5000
 
 
 class Filter(NamedTuple):
+    """The filters of `Journal.calls`."""
+
     search: str | None
     tool: str | None
     category: Category | Literal["open"] | None
@@ -54,7 +56,7 @@ class _Candidate(NamedTuple):
     run_id: str
     last_seq: int
     forked_at: int
-    """The calls up to here are copies of another run's, where they are found."""
+    """The calls up to this position are copies. They are listed under the run that made them."""
 
 
 def calls(store: Store, wanted: Filter, tenant: Tenant, limit: int | None) -> list[TimelineEntry]:
@@ -79,7 +81,7 @@ def _matching(store: Store, wanted: Filter, tenant: Tenant) -> Iterator[CallRef]
 
 
 def _batches(store: Store, of_runs: Condition) -> Iterator[list[_Candidate]]:
-    """The runs, newest first, in batches of about equal numbers of entries."""
+    """Yield the matching runs, newest first, in batches with about equal numbers of entries."""
     below = 2**63 - 1
     while runs := store.read(_candidates, of_runs, below):
         batch, size = [], 0
@@ -102,7 +104,7 @@ def _candidates(db: Db, of_runs: Condition, below: int) -> list[_Candidate]:
 
 
 def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Condition]:
-    """Those on a run, and those on a call."""
+    """Return the filter as two conditions: one on a run `r`, and one on a call `e`."""
     filters.check_choice("category", wanted.category, Literal[Category, "open"])
     of_runs = [*filters.of_runs(db, tenant, wanted.agent, wanted.thread_id), ("coalesce(removed, '') <> 'erased'", {})]
     of_calls = [("e.kind = 'tool'", {}), *filters.between(_TIME, wanted.since, wanted.until)]
@@ -137,7 +139,10 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, Cond
 
 
 def _has_unusual(wanted: Filter) -> Condition:
-    """Such calls are rare, and a small index tells which runs have one. Each failed attempt has left a note."""
+    """Return a condition that skips the runs with no call of the rare kind that is wanted.
+
+    A small index covers failures and duplicates. It finds failed attempts by the notes that they leave.
+    """
     if wanted.category not in _USUAL:
         test = "e.category = :category"
     else:

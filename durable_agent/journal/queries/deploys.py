@@ -1,4 +1,4 @@
-"""What a journal holds that new code must fit: its unfinished runs, and the keys that outlive their runs."""
+"""What a journal holds that new code must be compatible with: unfinished runs, and keys that outlive their runs."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from durable_agent.records import Kind
 
 _PAGE = 2000
 _THREAD = "coalesce(r.thread_id, (SELECT thread_id FROM runs WHERE run_id = r.lineage))"
-"""The effects of a fork count in its original's thread."""
+"""SQL for the thread in which a run's effects count. For a fork, that is its original's thread."""
 # As an expression, the first value is the key as it is stored and ordered, also in an encrypted journal.
 _KEYS = codec.joined(
     EFFECTS.only("key", "scope", "traits"),
@@ -29,12 +29,12 @@ class Starter(NamedTuple):
 
 
 class StoredKey(NamedTuple):
-    """An effect that stops its repeats in a thread or across runs, with a few fields of the call that made it."""
+    """An effect that blocks its duplicates in a thread or across runs, with a few fields of the call that made it."""
 
     effect: EffectRow
     call: CallEntry
     agent: str | None
-    """That of the call's own run, which may be a sub-agent."""
+    """The agent of the call's own run, which may be a sub-agent."""
     tenant: str | None
     thread_id: str | None
     starter: Starter
@@ -42,12 +42,12 @@ class StoredKey(NamedTuple):
 
 
 def has_runs(db: Db, tenant: Tenant) -> bool:
-    """Pruned and erased ones count, since their keys do."""
+    """Return whether there is any run. Pruned and erased runs count, since their keys still block duplicates."""
     return bool(db.one(f"SELECT 1 FROM runs WHERE {of_tenant(tenant)} LIMIT 1", **bind_tenant(tenant)))
 
 
 def tools_called(db: Db) -> dict[Starter, dict[str, str]]:
-    """For each agent and workflow, in all tenants, the tools that it has called and the newest run that did."""
+    """Return the tools that each agent and workflow has called in any tenant, each with the newest run that did."""
     found: dict[Starter, dict[str, str]] = {}
     rest = """FROM runs r WHERE r.id IN (
         SELECT max(id) FROM runs WHERE kind IN ('agent', 'workflow') GROUP BY agent, kind, tools) ORDER BY r.id"""
@@ -58,7 +58,7 @@ def tools_called(db: Db) -> dict[Starter, dict[str, str]]:
 
 
 def unfinished(db: Db, tenant: Tenant) -> Iterator[Run]:
-    """The roots that an agent or a workflow is to continue."""
+    """Yield the unfinished root runs of agents and workflows."""
     rest = f"""FROM runs r WHERE status = :status AND id > :after AND kind IN ('agent', 'workflow')
         AND {of_tenant(tenant)} ORDER BY id LIMIT {_PAGE}"""
     source = codec.joined(LISTED_RUNS, codec.values("r.id"))
@@ -70,7 +70,7 @@ def unfinished(db: Db, tenant: Tenant) -> Iterator[Run]:
 
 
 def stored_keys(db: Db, tenant: Tenant) -> Iterator[StoredKey]:
-    """Those of pruned and erased calls too, but not those that were refused, released or undone."""
+    """Yield the keys that outlive their runs, even pruned and erased ones. Refused, released and undone ones do not."""
     # CROSS JOIN keeps SQLite to this order, in which a page starts where the one before it ended.
     rest = f"""FROM work w CROSS JOIN entries e CROSS JOIN runs r CROSS JOIN runs top
         WHERE w.key > :after AND w.scope <> 'run' AND (w.state <> 'free' OR w.done_run_id IS NOT NULL)

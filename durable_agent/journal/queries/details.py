@@ -1,4 +1,4 @@
-"""A close look at one run, or at one question."""
+"""Detailed views of one run or one question, for the `Journal` methods of the same names."""
 
 import json
 from collections import defaultdict
@@ -17,7 +17,7 @@ from durable_agent.journal.schema.rows import ATTEMPTS, EFFECTS, ENTRIES, NOTES,
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Attempt, Branch, CallRef, Evidence, Message, Note, RunInfo, TimelineEntry, Usage
 
-# Not the `timeline` view, which hides the calls that a pruned run keeps for its doubts and keys.
+# The `timeline` view is not used, because it hides the calls that a pruned run keeps for its doubts and keys.
 _WITH_STATUS = codec.joined(ENTRIES, codec.values(formats.ENTRY_STATUS))
 _UNDO_SHOWN: dict[str | None, Any] = {
     "undone": "undone",
@@ -29,7 +29,7 @@ _STOPS = ("paused", "failed", "cancelled", "interrupted", "crashed", "resumed")
 
 
 def root(db: Db, run_id: str, tenant: Tenant) -> RunInfo:
-    """Lists lead here from each of their items, so a damaged run is marked as it is there."""
+    """Return the root of a run's tree. Lists call this for each item, so a damaged run is marked and does not raise."""
     return lookups.infos(db, [lookups.listed_row(db, lookups.listed_row(db, run_id, tenant).root)])[0]
 
 
@@ -66,7 +66,7 @@ def timeline(db: Db, run_id: str, tenant: Tenant) -> list[TimelineEntry]:
 
 
 def calls(db: Db, refs: Sequence[CallRef]) -> list[TimelineEntry]:
-    """Those of the calls that the journal still has, in the order given."""
+    """Return those of the calls that the journal still has, in the order given."""
     if not refs:
         return []
     places = ", ".join(f"(CAST(:run_{n} AS text), CAST(:seq_{n} AS integer))" for n in range(len(refs)))
@@ -85,7 +85,7 @@ def imported_history(db: Db, run_id: str, tenant: Tenant) -> list[Message]:
 
 
 def shown_history(history: list[Message]) -> list[Message]:
-    """Without the secrets among its calls' arguments. The given messages are changed."""
+    """Return imported messages with their calls' secret arguments hidden. This also changes the given messages."""
     hidden = []
     for function in (asked["function"] for message in history for asked in message.get("tool_calls") or ()):
         with suppress(ValueError, AttributeError):  # Another program's model may have sent anything as arguments.
@@ -116,7 +116,8 @@ def notes(db: Db, run_id: str, tenant: Tenant) -> list[Note]:
     if run.removed:
         return []
     answered = {row.id: row for row in db.rows(QUESTIONS, "FROM questions q WHERE run_id = :run_id", run_id=run_id)}
-    # The note holds the backoff that was planned, also when the run stopped or asked a person instead.
+    # A note holds the backoff that was planned, even if the run stopped or asked a person instead. It is shown only if
+    # it was waited out, or is being waited out now.
     sql = "SELECT seq, number - 1 FROM attempts WHERE run_id = :run_id AND after_backoff = 1"
     sat_out = set(map(tuple, db.all(sql, run_id=run_id)))
     found = _notes(db, run_id, "kind NOT IN ('prompt', 'model', 'tool')")
@@ -168,7 +169,7 @@ def evidence(db: Db, question_id: int, tenant: Tenant) -> Evidence:
 
 
 def _repeated(db: Db, question: QuestionRow) -> TimelineEntry | None:
-    """Of the other calls that a question is about, the one that is the likeliest by now to have had its effect."""
+    """Return the likeliest call to have had its effect by now, among the other calls that a question names."""
     ranks = {"ok": 0, "unknown": 1, None: 2}
     earlier = calls(db, question.earlier_calls)
     return min(earlier, key=lambda call: (ranks.get(call.category, 3), not call.attempts), default=None)

@@ -1,4 +1,4 @@
-"""Entries as events. Live, replayed and followed events are all made here, so they cannot differ."""
+"""Turning a run's entries into events. Live, replayed and followed events are all made here, so they cannot differ."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ POLL_SECONDS = 0.2
 
 
 def follow(db: Db, run_id: str, after: int, tenant: Tenant, replayed: bool) -> tuple[list[events.Event], bool]:
-    """New events, and whether they are the last unless somebody resumes the run. A pause is not an end."""
+    """Return the events above `after`, and whether the run is over unless it is resumed. A pause is not an end."""
     info = lookups.run(db, run_id, tenant)
     if info.removed:
         return [], True
@@ -27,7 +27,7 @@ def follow(db: Db, run_id: str, after: int, tenant: Tenant, replayed: bool) -> t
 
 
 def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
-    """For each run, a value that changes whenever there is something new to follow."""
+    """Return a value for each run that changes whenever the run has something new to follow."""
     found: dict[str, object] = {}
     for listed, ids in (among("id", part) for part in in_parts(run_ids)):
         sql = f"SELECT run_id, last_seq, owner, due_at, removed FROM runs WHERE run_id IN {listed}"
@@ -36,9 +36,9 @@ def marks(db: Db, run_ids: Sequence[str]) -> dict[str, object]:
 
 
 def since(db: Db, run_id: str, after: int, replayed: bool = False) -> list[events.Event]:
-    """The events whose `seq` is above `after`, in order."""
-    # A call's row is older than its start and its end. An agent's is never older than the last reply before them,
-    # and a workflow's is found by its end.
+    """Return the events whose `seq` is above `after`, in order."""
+    # A call's row has a lower `seq` than its start and end events, so rows below `after` are needed too. For an agent,
+    # they go back no further than the last reply before `after`. A workflow's steps are found by their `end_seq`.
     entries = db.rows(
         ENTRIES,
         """FROM entries e WHERE e.run_id = :run_id AND e.seq IN (

@@ -16,10 +16,10 @@ from durable_agent.records import Names
 
 T = TypeVar("T")
 Condition = tuple[str, dict[str, Any]]
-"""SQL, in which `r` is the run, and its parameters."""
+"""A SQL condition, in which `r` is the run, and its parameters."""
 
 _RUNS_FOR_NAMES = 10_000
-"""Pages ask for the names at every visit, so not all runs are read."""
+"""How many runs `names` reads. Web pages ask for the names at every visit, so it does not read them all."""
 _EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 
@@ -43,6 +43,7 @@ def check_choice(name: str, value: object, choices: Any) -> None:
 
 
 def between(time: str, since: datetime | None, until: datetime | None) -> Iterator[Condition]:
+    """Yield the conditions that keep the SQL expression `time` at or after `since`, and before `until`."""
     for name, sign, moment in (("since", ">=", since), ("until", "<", until)):
         if moment is not None:
             is_moment = isinstance(moment, datetime) and moment.utcoffset() is not None
@@ -51,6 +52,7 @@ def between(time: str, since: datetime | None, until: datetime | None) -> Iterat
 
 
 def of_runs(db: Db, tenant: Tenant, agent: str | None, thread_id: str | None) -> Iterator[Condition]:
+    """Yield the conditions on a run's tenant, agent and thread."""
     yield lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
     if agent is not None:
         yield one_of("r.agent", _meant(db, agent, ("r.agent = :agent", {"agent": agent}), _agents, tenant))
@@ -61,22 +63,24 @@ def of_runs(db: Db, tenant: Tenant, agent: str | None, thread_id: str | None) ->
 
 
 def tools_meant(db: Db, typed: str, tenant: Tenant) -> list[str]:
+    """Return the names of the tools that a typed name stands for. See `_meant`."""
     return _meant(db, typed, has_called([typed]), _tools, tenant) or [typed]  # A pruned run may have called it.
 
 
 def has_called(tools: list[str]) -> Condition:
     marks = {f"mark_{n}": labels.tool_mark(tool) for n, tool in enumerate(tools)}
-    # SQLite's LIKE would ignore case, and the two databases share no other test for a part.
+    # SQLite's LIKE would ignore case, and the two databases share no other test for a substring.
     return " OR ".join(f"replace(r.tools, :{mark}, '') <> r.tools" for mark in marks), marks
 
 
 def may_have_called(tools: list[str]) -> Condition:
-    """A pruned run has forgotten its tools, though it may have kept a call."""
+    """Return `has_called`, widened to pruned runs. Those have lost their list of tools, but may have kept a call."""
     sql, marks = has_called(tools)
     return f"{sql} OR r.removed IS NOT NULL", marks
 
 
 def position_of(db: Db, run_id: str, tenant: Tenant, remedy: str) -> int:
+    """Return the run's row id, which orders runs by creation. If there is no such run, the error ends with `remedy`."""
     sql = f"SELECT id FROM runs WHERE run_id = :run_id AND {lookups.of_tenant(tenant)}"
     if not (found := db.one(sql, run_id=run_id, **lookups.bind_tenant(tenant))):
         raise lookups.no_such_run(run_id, remedy)
@@ -84,6 +88,7 @@ def position_of(db: Db, run_id: str, tenant: Tenant, remedy: str) -> int:
 
 
 def newest_runs(count: int, tenant: Tenant, column: str) -> str:
+    """Return SQL that selects `column` from the newest `count` runs."""
     own = lookups.of_tenant(tenant)
     return f"SELECT {column} FROM runs WHERE removed IS NULL AND {own} ORDER BY id DESC {lookups.at_most(count)}"
 
@@ -109,7 +114,7 @@ def _distinct(db: Db, column: str, tenant: Tenant) -> list[Any]:
 
 
 def _meant(db: Db, typed: str, has_it: Condition, known: Callable[[Db, Tenant], set[str]], tenant: Tenant) -> list[str]:
-    """The name as it was typed if a run has it, and otherwise in any case.
+    """Return the typed name if a run has exactly that one, and otherwise the known names that differ only in case.
 
     A model that calls "Refund" has not called `refund`, so a filter for the one must not list the other.
     """

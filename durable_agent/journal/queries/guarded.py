@@ -1,4 +1,7 @@
-"""The calls that guards have made under one `work_id`. Each is a run of its own, in the thread of that name."""
+"""The calls that guards have made under one `work_id`. Each is a run of its own, in the thread of that name.
+
+A guard journals the tool calls of another agent framework. See `integrations/guard.py`.
+"""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +26,7 @@ NOTES = "guard"
 
 
 class Recorded(NamedTuple):
-    """A run, and the latest try of its one call."""
+    """A guard's run, and the latest try of its one call."""
 
     position: int
     run_id: str
@@ -44,23 +47,23 @@ class Recorded(NamedTuple):
 
     @property
     def is_delivered(self) -> bool:
-        """A guard has got its outcome, though the framework may have been killed before it could keep it."""
+        """True if a guard has received the outcome, though the framework may have died before it could keep it."""
         return self.status == "completed"
 
     @property
     def is_open(self) -> bool:
-        """Asking for it again continues its run."""
+        """True if asking for the call again continues its run."""
         return self.category in (None, "transient") and self.status != "cancelled"
 
     @property
     def may_be_repeated(self) -> bool:
-        """It has had, or may yet have, an effect of its own, and nobody has yet approved a call that is like it."""
+        """True if the call has had or may yet have an effect of its own, and nobody has approved a similar call."""
         counts = self.category in (None, "ok", "unknown") and self.waived < LIKENESS_APPROVED
         return counts and not self.duplicate_of
 
 
 def calls(db: Db, tenant: str | None, work_id: str) -> list[Recorded]:
-    """Oldest first. Of pruned runs, only the calls that still stand for an effect are left."""
+    """Return the calls under a `work_id`, oldest first. Pruned runs keep only the calls that still hold an effect."""
     found = db.rows(
         _RECORDED,
         """FROM runs r JOIN entries e ON e.run_id = r.run_id AND e.seq = r.reply_seq + 1
@@ -77,7 +80,7 @@ def calls(db: Db, tenant: str | None, work_id: str) -> list[Recorded]:
 
 
 def is_removed(db: Db, run_id: str) -> bool | None:
-    """None if there is no such run."""
+    """Return whether the run was pruned or erased, or None if there is no such run."""
     row = db.one("SELECT removed FROM runs WHERE run_id = :run_id", run_id=run_id)
     return bool(row[0]) if row else None
 
@@ -88,19 +91,20 @@ def is_released(db: Db, call: Recorded) -> bool:
 
 
 def is_cleared(db: Db, call: Recorded) -> bool:
-    """Whether the last word on the call is a person's order to run it."""
+    """Return whether the latest question about the call was answered with an order to run it."""
     sql = "SELECT decision FROM questions WHERE run_id = :run_id AND seq = :seq ORDER BY id DESC LIMIT 1"
     last = db.one(sql, run_id=call.run_id, seq=call.seq)
     return bool(last) and last[0] in ("approve", "retry")
 
 
 def meaning(db: Db, call: Recorded) -> str:
+    """Return the digest of the call's values that was stored with its run's prompt."""
     [prompt] = db.rows(PROMPTS, "FROM entries e WHERE run_id = :run_id AND seq = 1", run_id=call.run_id)
     return str(json.loads(prompt.data or "{}").get("meaning"))
 
 
 @lru_cache(maxsize=4096)
 def notes_in(metadata: str) -> Mapping[str, Any]:
-    """Each call reads the notes of all the earlier ones, which seldom change."""
+    """Return a guard's notes from a run's metadata. This is cached, as each call reads those of all earlier calls."""
     notes = json.loads(metadata).get(NOTES)
     return notes if isinstance(notes, dict) else {}

@@ -23,7 +23,7 @@ _ENDED_CALLS = CALLS.only(
     *("category", "content", "format", "result_at", "data", "original_run_id", "original_seq"),
     kind="tool",
 )
-"""What a model's history, its digest, the budget and the run's result take from a call that a model made."""
+"""The columns of an ended call that the model's history, its digest, the budget and the run's result need."""
 _NOT_CALLS = codec.one_of(
     {"prompt": PROMPTS, "model": REPLIES}, NOTES, without=("run_id", "started_at", "duration_ms", "origin")
 )
@@ -35,11 +35,13 @@ _UNSEEN = codec.joined(
 
 
 class Spent(NamedTuple):
+    """What some runs have used of their root's limits. `steps` counts model replies."""
+
     steps: int = 0
     calls: int = 0
     usage: Usage = Usage(cost=Decimal(0))
     estimated_tokens: int = 0
-    """What the providers did not count."""
+    """An estimate of the tokens that the model providers did not count."""
 
 
 def entries(db: Db, run_id: str) -> list[Entry]:
@@ -47,7 +49,7 @@ def entries(db: Db, run_id: str) -> list[Entry]:
 
 
 def for_model(db: Db, run: Run) -> list[Entry]:
-    """The `entries` that an agent's loop continues from. Only the calls of the last reply are read whole.
+    """Return the entries that an agent's loop continues from. Only the calls of the last reply are read whole.
 
     No other call can be open, and reading a long run costs time for each column of each row, even an empty one.
     """
@@ -70,7 +72,7 @@ def prompts_and_calls(db: Db, run_ids: Sequence[str]) -> dict[str, list[Entry]]:
 
 
 def spent_below(db: Db, run_id: str, own: Sequence[Entry]) -> Spent:
-    """By the sub-agents of the run that has these entries."""
+    """Return what a run's sub-agents have spent. `own` is the run's entries, which show whether it has any."""
     if not any(entry.kind == "tool" and entry.child for entry in own):
         return Spent()
     found = db.all(
@@ -83,7 +85,7 @@ def spent_below(db: Db, run_id: str, own: Sequence[Entry]) -> Spent:
 
 
 def children_with_effects(db: Db, run_id: str) -> set[str]:
-    """The run's children in whose trees a side effect has happened, or may have."""
+    """Return the ids of the run's children in whose trees a side effect has happened, or may have."""
     found = db.all(
         """WITH RECURSIVE below (child, run_id) AS (
             SELECT run_id, run_id FROM runs WHERE parent_run_id = :run_id
@@ -98,13 +100,13 @@ def children_with_effects(db: Db, run_id: str) -> set[str]:
 
 
 def calls_below(db: Db, run_ids: Sequence[str]) -> list[list[CallEntry]]:
-    """For each of the runs, the calls of its whole tree."""
+    """Return, for each of the runs, the calls of its whole tree."""
     source = f"FROM entries e WHERE e.run_id IN ({TREE}) AND e.kind = 'tool' ORDER BY e.run_id, e.seq"
     return [db.rows(CALLS, source, run_id=run_id) for run_id in run_ids]
 
 
 def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]:
-    """The runs of a thread, or those `before` one of them, as a history in which every call has ended."""
+    """Return the runs of a thread, or those `before` one of them, as a history in which every call has ended."""
     return as_history(db, entries_of_thread(db, thread_key, before))
 
 
@@ -120,19 +122,19 @@ def entries_of_thread(db: Db, thread_key: str, before: str | None) -> list[Entry
 
 
 def as_history(db: Db, found: list[Entry]) -> list[Entry]:
-    """The entries of earlier runs as a later run's model reads them."""
+    """Return the entries of earlier runs as a later run's model reads them."""
     found = _after_undos(db, found)
     for at, entry in enumerate(found):
         if entry.kind == "tool" and not entry.category:
             found[at] = _left_open(db, entry)
         elif entry.data and entry.kind in ("prompt", "tool") and not _has_reply(found, at):
-            # An attachment may be why there was no reply, and the provider would refuse every later run for it too.
+            # An attachment may be why there was no reply, and the model provider would then refuse every later run too.
             found[at] = transcript.without_attachments(entry)
     return found
 
 
 def _after_undos(db: Db, found: list[Entry]) -> list[Entry]:
-    """Without the calls that an undoing has made, which no reply asked for. The calls that it has undone say so."""
+    """Drop the calls that an undoing made, since no reply asked for them, and mark the calls that it undid."""
     if not any(entry.kind == "tool" and entry.step for entry in found):
         return found
     undone = {entry.ref: entry.undo for entry in found if entry.kind == "tool" and entry.undo in _UNDONE}
@@ -156,6 +158,7 @@ def _has_reply(found: list[Entry], at: int) -> bool:
 
 
 def _left_open(db: Db, call: CallEntry) -> CallEntry:
+    """Return an open call of an earlier run with a stand-in outcome, which tells the model where the call stands."""
     status, is_asked = db.one(
         """SELECT CASE undoing WHEN 1 THEN 'cancelled' ELSE status END,
             EXISTS (SELECT 1 FROM questions WHERE run_id = :run_id AND decision IS NULL)
@@ -168,7 +171,7 @@ def _left_open(db: Db, call: CallEntry) -> CallEntry:
 
 
 def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
-    """The calls, in the thread of this root or else in its tree, that a run's model is not shown as finished."""
+    """Return the calls that a run's model is not shown as finished, in this root's thread or else in its tree."""
     candidates = _open_in_thread(root) if root.thread_key else TREE
     # Nobody has heard what a sub-agent that never answered has done, so its finished effects count too.
     is_unheard = "r.kind = 'sub-agent' AND r.status <> 'completed'"
@@ -192,7 +195,7 @@ def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
         elif (run.root == root.run_id and run.status != "cancelled") or call.waiting:
             continue  # The runs of one tree take turns to act, and each hears what those before it have done.
         elif not has_model:
-            # A program makes its calls on purpose, also side by side. Only one that was left behind is suspect.
+            # A program makes its calls on purpose, even concurrent ones. Only one that was left behind is suspect.
             if not (call.category or (run.owner and db.backend.is_alive(db, run.owner))):
                 unseen.append(Unseen(call.run_id, call.seq, call.tool, "hidden"))
         elif is_earlier or top_kind == "tool":
@@ -201,9 +204,9 @@ def unseen_by(db: Db, root: Run, has_model: bool) -> list[Unseen]:
 
 
 def _open_in_thread(root: Run) -> str:
-    """The SQL for the runs of the thread that may have an unseen call.
+    """Return the SQL for the runs of the thread that may have an unseen call.
 
-    Each sub-agent asks for them, so each part is a range of the index that leaves out its thousands of siblings.
+    Every sub-agent runs this query, so each part is a range of the index that leaves out its thousands of siblings.
     """
     own = "root_run_id = :run_id" + ("" if root.has_unknown else " AND status = 'cancelled'")
     return " UNION ALL ".join(
@@ -213,7 +216,7 @@ def _open_in_thread(root: Run) -> str:
 
 
 def later_in_thread(db: Db, root: Run) -> list[Unseen]:
-    """A run that is resumed does not see what the thread's later runs have done meanwhile."""
+    """Return the open calls and the side effects of the thread's later runs, which a resumed run does not see."""
     found = db.all(
         f"""WITH RECURSIVE later (run_id) AS (
             SELECT run_id FROM runs WHERE thread_key = :key AND root_run_id IS NULL AND id > {_POSITION}
@@ -228,7 +231,7 @@ def later_in_thread(db: Db, root: Run) -> list[Unseen]:
 
 
 def behind(db: Db, root: Run) -> set[str]:
-    """The earlier runs of the thread that this one's history shows, or that had ended before it began."""
+    """Return the earlier runs of the thread that this run's history shows, or that had completed before it began."""
     found = db.all(
         f"""SELECT run_id FROM runs WHERE thread_key = :key AND root_run_id IS NULL AND id < {_POSITION}
             AND (kind = 'agent' AND :reads = 1 OR status = 'completed' AND updated_at <= :began)""",

@@ -16,6 +16,8 @@ from durable_agent.records import Question, Reason
 
 
 class Filter(NamedTuple):
+    """The filters of `Journal.pending`."""
+
     tool: str | None
     reason: Reason | None
     agent: str | None
@@ -31,7 +33,8 @@ def pending(
     search = Search.of(wanted.search)
     where, params = filters.all_of([*_conditions(db, wanted, tenant), ("q.id > :after", {"after": after})])
     if wanted.tool and limit and not search:
-        db.follow_indexes()  # PostgreSQL takes any tool for rare, though in an outage one tool has all the questions.
+        # PostgreSQL assumes that any one tool is rare, but in an outage one tool has all the questions.
+        db.follow_indexes()
     found = lookups.open_questions(db, run_id, tenant, where, params, None if search else limit)
     matching = (rows for rows in found if not search or _has(search, *rows[:3]))
     return [lookups.question_of(*rows) for rows in filters.first(matching, limit)]

@@ -23,6 +23,8 @@ _SEARCHED_AT_ONCE = 500
 
 
 class Filter(NamedTuple):
+    """The filters of `Journal.runs`."""
+
     status: Status | None
     agent: str | None
     thread_id: str | None
@@ -58,14 +60,14 @@ def count(db: Db, wanted: Filter, tenant: Tenant, at_most: int | None) -> int:
 
 
 def similar_ids(db: Db, run_id: str, tenant: Tenant) -> list[str]:
-    """Comparing every id would take seconds, so the database names the few that are worth it."""
+    """Return the ids that `run_id` may be a typo of. Comparing all would take seconds, so SQL picks the candidates."""
     typed = run_id.strip().lower()
     own, params = lookups.of_tenant(tenant), lookups.bind_tenant(tenant)
-    # One slip leaves the start or the end intact: the longer the shared end, the likelier.
+    # One typo leaves the start or the end intact. The longer the shared end is, the likelier the match.
     ends = {f"end_{n}": _containing(typed[len(typed) * n // 4 :]) for n in range(4)}
     has = [f"lower(run_id) LIKE :{name} ESCAPE '!'" for name in ends]
     rank = " ".join(f"WHEN {test} THEN {n}" for n, test in enumerate(has))
-    # Bounded, or the walk would cross the whole journal for a small tenant, whose newest runs are tried anyway.
+    # Without a limit, this would walk the whole journal for a small tenant, whose newest runs are tried anyway.
     near = "(SELECT run_id, tenant FROM runs WHERE run_id {} :run_id ORDER BY run_id {} LIMIT 2000) near"
     candidates = {
         found
@@ -82,13 +84,16 @@ def similar_ids(db: Db, run_id: str, tenant: Tenant) -> list[str]:
 
 
 def _likeness(typed: str, known: str) -> float:
-    """A part of an id, such as the start of a UUID, counts however long the whole is."""
+    """Score two ids from 0 to 1. A part of an id, such as the start of a UUID, scores high however long the id is."""
     ratio = difflib.SequenceMatcher(None, typed, known).ratio()
     return max(ratio, 0.9 + ratio / 10) if len(typed) >= 4 and typed in known else ratio
 
 
 def _found_by_decrypting(db: Db, wanted: Filter, condition: Condition) -> Iterator[int] | None:
-    """The `id` of each run that the search finds, newest first. None if the condition says it all."""
+    """Search an encrypted journal in Python, and return the row ids of the matching runs, newest first.
+
+    Returns None if there is no search or the journal is plain, since the SQL condition is then enough.
+    """
     if not (db.backend.vault.is_encrypted and (search := Search.of(wanted.search))):
         return None
     text, is_agent = labels.fold(str(wanted.search)), functools.cache(search.is_in)
@@ -104,7 +109,7 @@ def _pages(db: Db, condition: Condition) -> Iterator[Any]:
 
 
 def _where(db: Db, wanted: Filter, tenant: Tenant) -> tuple[Condition, set[str] | None]:
-    """Also gives the owners that are alive, if it had to find them."""
+    """Return the filter as a condition, and the set of live owners if building the condition had to find them."""
     conditions = list(_conditions(db, wanted, tenant))
     live = None
     if wanted.status in ("queued", "running", "crashed"):
@@ -140,7 +145,7 @@ def _conditions(db: Db, wanted: Filter, tenant: Tenant) -> Iterator[Condition]:
 
 
 def _held_as(status: Status, live: set[str]) -> Condition:
-    """Only the locks can tell these three apart."""
+    """Return the condition for "running", "queued" or "crashed". All are stored as "running", so liveness decides."""
     listed, owners = among("owner", live)
     held = f"coalesce(owner, '') IN {listed}" if owners else "1 = 0"
     unheld = f"NOT ({held}) AND due_at IS {'NOT NULL' if status == 'queued' else 'NULL'}"

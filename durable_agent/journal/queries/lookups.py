@@ -17,12 +17,13 @@ from durable_agent.records import Question, Release, RunInfo, Wait
 from durable_agent.text import to_json
 
 Tenant = str | EllipsisType | None
-"""`...` is every tenant. None is the runs that have none, so a missing value never opens everything."""
+"""The scope of a query. `...` is every tenant, and None is the runs that have none, so a missing value never opens all.
+"""
 
 TREE = """WITH RECURSIVE tree (run_id) AS (
     SELECT CAST(:run_id AS text) UNION ALL SELECT r.run_id FROM runs r JOIN tree ON r.parent_run_id = tree.run_id
 ) SELECT run_id FROM tree"""
-"""The run `:run_id` and every run below it."""
+"""SQL for the ids of the run `:run_id` and of every run below it."""
 
 LISTED_RUNS = RUNS.without("search", "tools")
 _ASKING_RUN = RUNS.only("agent", "thread_id", "tenant")
@@ -37,6 +38,7 @@ _LATER_MESSAGES = codec.values(
     FROM runs top JOIN runs home ON home.run_id = coalesce(top.lineage, top.run_id)
     WHERE top.run_id = coalesce(r.root_run_id, r.run_id))"""
 )
+"""SQL for `Question.later_messages`. Each later run of the thread counts as one message, for its prompt."""
 _ASKED = codec.joined(QUESTIONS, _ASKING_RUN, _ASKED_CALL, _LATER_MESSAGES)
 _LISTED = codec.joined(
     QUESTIONS.only("id", "run_id", "seq", "reason", "detail", "asked_at", "idempotency_key"),
@@ -50,10 +52,12 @@ _time = datetime.fromisoformat
 
 
 def thread_key(tenant: str | None, thread_id: str | None) -> str | None:
+    """Return the tenant and the thread as the one value that the `thread_key` column holds."""
     return None if thread_id is None else to_json([tenant, thread_id])
 
 
 def of_tenant(tenant: Tenant) -> str:
+    """Return the SQL condition for a tenant. `bind_tenant` gives its parameters."""
     return "1 = 1" if tenant is ... else "tenant IS NULL" if tenant is None else "tenant = :tenant"
 
 
@@ -74,12 +78,13 @@ def no_such_question(question_id: int) -> DecisionError:
 
 
 def run_row(db: Db, run_id: str, tenant: Tenant = ...) -> Run:
+    """Return a run's row. Raise if the run is missing, belongs to another tenant, or cannot be decrypted."""
     refuse_damaged(found := listed_row(db, run_id, tenant))
     return found
 
 
 def listed_row(db: Db, run_id: str, tenant: Tenant = ...) -> Run:
-    """`run_row` with stand-ins for any damaged values."""
+    """Return a run's row like `run_row`, but with stand-ins for the values that cannot be decrypted."""
     found = db.rows(codec.lenient(LISTED_RUNS), "FROM runs r WHERE run_id = :run_id", run_id=run_id)
     if not found or tenant not in (..., found[0].tenant):
         raise no_such_run(run_id)
@@ -106,7 +111,7 @@ def alive(db: Db, owners: set[str | None]) -> set[str]:
 
 
 def infos(db: Db, found: Sequence[Run], live: set[str] | None = None) -> list[RunInfo]:
-    """Each owner is asked about once, unless the `live` ones are known."""
+    """Return the rows as `RunInfo` records. Each owner's liveness is checked once, unless `live` gives the answer."""
     if live is None:
         live = alive(db, {run.owner for run in found if run.status == "running"})
     # A sub-agent has its root's metadata.
@@ -145,7 +150,10 @@ def pending(db: Db, run_id: str, tenant: Tenant) -> list[Question]:
 def open_questions(
     db: Db, run_id: str | None, tenant: Tenant, where: str, params: dict[str, Any], limit: int | None = None
 ) -> Iterator[tuple[QuestionRow, Run, CallEntry, tuple[int]]]:
-    """A run's questions include its sub-agents', and those about other runs' calls that any of them waits on."""
+    """Return the rows of the open questions that match `where`, as the arguments of `question_of`.
+
+    A run's questions include its sub-agents', and those about other runs' calls that any of them waits on.
+    """
     if run_id is not None:
         listed_row(db, run_id, tenant)
         where += f""" AND q.id IN (SELECT question_id FROM waiters WHERE run_id IN ({TREE})
@@ -155,7 +163,7 @@ def open_questions(
 
 
 def questions(db: Db, ids: Sequence[int]) -> list[Question]:
-    """Whether they are open or not."""
+    """Return the questions with these ids, whether they are open or not."""
     found = []
     for listed, params in (among("id", part) for part in in_parts(sorted(ids))):
         found += db.rows(_ASKED, f"{_FROM_ASKED} WHERE q.id IN {listed} ORDER BY q.id", **params)
@@ -197,11 +205,11 @@ def question_of(row: QuestionRow, run: Run, call: CallEntry, later: tuple[int]) 
 
 
 def open_waits(db: Db, run_id: str | None, tenant: Tenant) -> list[Wait]:
-    """A run's waits include those of its sub-agents."""
+    """Return the open waits: all of them, or those of one run and its sub-agents."""
     sql = f"SELECT run_id, seq, tool, name, until FROM waiting WHERE {of_tenant(tenant)} ORDER BY since, seq"
     if run_id is not None:
         run_row(db, run_id, tenant)
-        # From the view, a planner may go through all unfinished runs instead of these few.
+        # With the view, a query planner may go through all unfinished runs instead of these few.
         sql = f"""SELECT w.run_id, w.seq, e.tool, w.name, w.until
             FROM ({TREE}) tree JOIN waits w ON w.run_id = tree.run_id
             JOIN entries e ON e.run_id = w.run_id AND e.seq = w.seq

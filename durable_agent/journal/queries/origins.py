@@ -1,4 +1,7 @@
-"""What produced a run's replies. The rows are shared, so they are reached only through a run's own entries."""
+"""The model, instructions and tools that produced a run's replies.
+
+All runs share these rows, so they are only ever reached through a run's own entries.
+"""
 
 import json
 from typing import Any
@@ -15,7 +18,10 @@ _PLACED = codec.joined(codec.values("e.seq"), ORIGINS)
 
 
 def changes(db: Db, run_id: str) -> dict[int, OriginRow]:
-    """By the position of their first reply. A resume marks its first reply also if nothing has changed."""
+    """Return each origin of a run by the position of its first reply.
+
+    A resume records an origin even if nothing has changed, and those are left out.
+    """
     found, last = {}, None
     for (seq,), row in db.rows(_PLACED, f"{_OF_RUN} ORDER BY e.seq", run_id=run_id):
         if row != last:

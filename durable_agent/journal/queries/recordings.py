@@ -30,22 +30,23 @@ class RecordedRun(NamedTuple):
     run_id: str
     agent: str | None
     status: Literal["running", "paused", "failed", "completed", "cancelled"]
-    """A run that had completed before it was undone counts as completed."""
+    """The run's status. A run that had completed before it was undone counts as completed."""
     error: str | None
     entries: list[Entry]
 
 
 class Recording(NamedTuple):
     runs: list[RecordedRun]
-    """The run, and then those below it."""
+    """The run itself, followed by the runs below it."""
     is_workflow: bool
     earlier: list[Entry]
+    """The history of the thread's earlier runs, as this run was given it."""
     thread_id: str | None
     tenant: str | None
     metadata: dict[str, Any]
     had_deps: bool
     hides_secrets: bool = False
-    """It comes from a file, which has a placeholder for each secret argument."""
+    """True if the recording comes from a file, which has a placeholder for each secret argument."""
 
 
 def recording(db: Db, run_id: str, tenant: Tenant) -> Recording:
@@ -80,13 +81,13 @@ def _check_is_kept(run_id: str, run: Run) -> None:
 
 
 def _run_with_entries(db: Db, run_id: str, tenant: Tenant) -> tuple[Run, list[Entry]]:
-    """In one query, since trips to a server are most of the time that a short replay takes besides its model."""
+    """Return a run and its entries in one query, since trips to a server dominate the overhead of a short replay."""
     rest = f"""FROM entries e LEFT JOIN runs r ON r.run_id = :run_id AND e.seq = 1
         WHERE e.run_id = :run_id AND {_RECORDED} ORDER BY e.seq"""
     found = db.rows(_WITH_RUN, rest, run_id=run_id)
     if found and found[0][0].seq == 1 and tenant in (..., found[0][1].tenant):
         return found[0][1], [entry for entry, _ in found]
-    return lookups.run_row(db, run_id, tenant), []  # It is missing, another tenant's or removed.
+    return lookups.run_row(db, run_id, tenant), []  # The run is missing, another tenant's, or removed.
 
 
 def _entries_of_tree(db: Db, run_id: str) -> dict[str, list[Entry]]:
@@ -101,9 +102,10 @@ def _recorded(run: Run, entries: list[Entry]) -> RecordedRun:
 
 
 def _thread_then(db: Db, run_id: str, home: Run, moment: str) -> list[Entry]:
-    """The history that the run was given. An earlier run may since have been answered, resumed or undone."""
+    """Return the history that the run was given. An earlier run may since have been answered, resumed or undone."""
     thread = {"key": home.thread_key, "run_id": home.run_id}
-    # A thread is pruned whole. So what was pruned without the run had gone before it began, and it never saw that.
+    # A thread is pruned whole. So if an earlier run is pruned and this one is not, that run was gone before this one
+    # began, and this one never saw it.
     unusual = f"FROM runs r WHERE {_EARLIER} AND (r.removed = 'erased' OR r.removed IS NULL AND r.updated_at > :moment)"
     changed = {run.run_id: run for run in db.rows(lookups.LISTED_RUNS, unusual, moment=moment, **thread)}
     for run in (home, *changed.values()):
@@ -116,7 +118,7 @@ def _thread_then(db: Db, run_id: str, home: Run, moment: str) -> list[Entry]:
 
 
 def _run_then(db: Db, run_id: str, entries: list[Entry], moment: str) -> Iterator[Entry]:
-    """A run's entries as they stood at that moment. Whatever has touched the run since has left a note or a reply."""
+    """Yield a run's entries as they stood at that moment. Any later change to the run has left a note or a reply."""
     then = {"run_id": run_id, "moment": moment}
     sql = (
         "SELECT seq, kind, started_at > :moment FROM entries WHERE run_id = :run_id AND kind NOT IN ('prompt', 'tool')"

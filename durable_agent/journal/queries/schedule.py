@@ -1,6 +1,7 @@
-"""Which runs should be continued without anybody asking. A run is due from its `due_at` on.
+"""Finding the runs that a worker should continue. A run is *due* from its `due_at` on.
 
-Whatever makes a run ready sets that column, so an idle worker looks at one small index and at who is alive.
+Whatever makes a run ready sets that column, so an idle worker only reads one small index and checks which processes are
+alive.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from durable_agent.journal.schema.rows import EFFECTS
 from durable_agent.journal.storage.db import Db, among, in_parts
 
 _ROOTS = "('agent', 'workflow')"
-"""The kinds of run that a worker takes. A child is continued by its parent, and a lone call by its program."""
+"""The kinds of run that a worker takes, as SQL. See `records.RESUMABLE`."""
 _DUE = "run_id, agent, tenant, crashes"
 _IN_ORDER = "ORDER BY r.tenant, r.due_at, r.id"
 
@@ -32,13 +33,13 @@ class Orphans(NamedTuple):
     run_ids: list[str]
     """Running runs that no live process holds, and that are not due yet."""
     keys: list[str]
-    """Effects that were still executing when a run paused on them."""
+    """The keys of effects that a run has paused on, and whose process has vanished while executing them."""
     ahead_of_the_clock: list[str]
-    """Runs that were to go on at once, at a time that has since moved into the future."""
+    """Runs that were made due at once, but whose `due_at` is in the future because a clock was set back."""
 
 
 def due(db: Db, agents: Sequence[str], tenant: str | None, limit: int) -> list[Due]:
-    """One tenant's runs that can be taken now, longest due first. Call `db.follow_indexes` before it."""
+    """Return one tenant's runs that can be taken now, the longest due first. Call `db.follow_indexes` first."""
     can_be_taken, params = _can_be_taken(agents)
     # With `tenant = :tenant`, PostgreSQL may take the order from `runs_by_due_at`, and read through every other
     # tenant's backlog. A list keeps the tenant a part of the order, which only `runs_due_by_tenant` then provides.
@@ -48,7 +49,7 @@ def due(db: Db, agents: Sequence[str], tenant: str | None, limit: int) -> list[D
 
 
 def due_among(db: Db, agents: Sequence[str], run_ids: Sequence[str]) -> set[str]:
-    """Those of a few hundred runs that can be taken now."""
+    """Return those of the given runs, at most a few hundred, that can be taken now."""
     can_be_taken, params = _can_be_taken(agents)
     listed, ids = among("run", run_ids)
     db.follow_indexes()
@@ -58,9 +59,9 @@ def due_among(db: Db, agents: Sequence[str], run_ids: Sequence[str]) -> set[str]
 
 
 def tenants_with_due_runs(db: Db, agents: Sequence[str]) -> list[str | None]:
-    """The tenants that have a run that can be taken now. The one whose run has been due longest comes first.
+    """Return the tenants that have a run that can be taken now, starting with the one whose run has been due longest.
 
-    Call `db.follow_indexes` before it.
+    Call `db.follow_indexes` first.
     """
     can_be_taken, params = _can_be_taken(agents)
     if not db.one("SELECT 1 FROM runs WHERE due_at <= :now ORDER BY due_at LIMIT 1", **params):
@@ -84,10 +85,10 @@ def tenants_with_due_runs(db: Db, agents: Sequence[str]) -> list[str | None]:
 
 
 def _can_be_taken(agents: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The condition on a run `r`. The runs of a thread go in the order in which they were started."""
+    """Return the condition that a worker can take the run `r`. A thread's runs go in the order of their creation."""
     of_agents, names = among_agents(agents)
-    # The first line of the inner condition is that of `runs_unfinished_in_thread`, so finished runs are never read.
-    # It is not NOT EXISTS, which PostgreSQL may turn into a join that reads the whole queue for a single run.
+    # The first line of the inner condition matches the index `runs_unfinished_in_thread`, so finished runs are never
+    # read. It avoids NOT EXISTS, which PostgreSQL may turn into a join that reads the whole queue for a single run.
     condition = f"""r.due_at <= :now AND r.agent IN {of_agents} AND r.kind IN {_ROOTS}
         AND (r.thread_key IS NULL OR (
         SELECT e.id FROM runs e
@@ -106,7 +107,7 @@ def crashes_of(db: Db, run_ids: Sequence[str]) -> dict[str, int]:
 
 
 def stranded(db: Db, agents: Sequence[str]) -> list[Due]:
-    """The runs that some version of their agent could not continue. Another version may be able to."""
+    """Return the runs that some version of their agent could not continue. Another version may be able to."""
     of_agents, names = among_agents(agents)
     sql = f"""SELECT {_DUE} FROM runs
         WHERE stranded = 1 AND kind IN {_ROOTS} AND agent IN {of_agents} ORDER BY id"""
@@ -114,7 +115,7 @@ def stranded(db: Db, agents: Sequence[str]) -> list[Due]:
 
 
 def orphans(db: Db, agents: Sequence[str]) -> Orphans | None:
-    """A read, so that a worker with nothing to do writes nothing."""
+    """Return what dead processes have left behind, or None. This is a read, so that an idle worker writes nothing."""
     db.follow_indexes()
     ahead = db.all("SELECT run_id FROM runs WHERE due_at_once = 1 AND due_at > :now LIMIT 500", now=clock.stamp())
     found = Orphans(_crashed(db, agents)[:500], _vanished(db), [run_id for (run_id,) in ahead])
@@ -133,7 +134,7 @@ def _vanished(db: Db) -> list[str]:
 
 def _crashed(db: Db, agents: Sequence[str]) -> list[str]:
     of_agents, names = among_agents(agents)
-    # The first two conditions are those of `runs_taken`, so queued runs are never read.
+    # The first two conditions match the index `runs_taken`, so queued runs are never read.
     where = f"status = 'running' AND due_at IS NULL AND kind IN {_ROOTS} AND agent IN {of_agents}"
     owners = [owner for (owner,) in db.all(f"SELECT DISTINCT coalesce(owner, '') FROM runs WHERE {where}", **names)]
     return [

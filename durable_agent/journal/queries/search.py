@@ -1,7 +1,7 @@
-"""Whether a typed text occurs in a call or in a question.
+"""Matching a search text against a call or a question.
 
-It is decided here and not in SQL. The databases disagree about case, and neither knows JSON's escapes or which parts
-of a call its readers are not shown.
+This is done in Python and not in SQL. The databases disagree about case, and neither knows JSON's escapes or which
+parts of a call are hidden from its readers.
 """
 
 import json
@@ -16,33 +16,36 @@ from durable_agent.journal.schema.rows import CALLS
 from durable_agent.text import storable
 
 SEARCHED = CALLS.only("run_id", "seq", "args", "proposed", "secrets", "content")
-"""What `Search.finds` reads of a call."""
+"""The columns of a call that `Search.finds` reads."""
 
 _MOST_CHARS = 1000
 _ESCAPE = r'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])'
 _ESCAPES = re.compile(f"{_ESCAPE}(?:{_ESCAPE})*")  # With a plain "+", the scan for the first one is far slower.
 _PUNCTUATION = re.compile(r'["\\/: ]')
 _MOST_NESTING = 4
-"""A result may be JSON with a string in it that is JSON again."""
+"""How many layers of JSON escapes are removed. A result may be JSON with a string in it that is JSON again."""
 
 
 class Search:
+    """A search text, which matches regardless of case, the amount of white space, and JSON escapes."""
+
     def __init__(self, words: list[str]) -> None:
-        # No escape but \u can hide this part. A pattern finds it sooner than `in` does.
+        # The longest part without punctuation is a quick first test, since only a \u escape can hide it. A pattern
+        # finds it faster than `in` does.
         self._plain = re.compile(re.escape(max(_PUNCTUATION.split(" ".join(words)), key=len)))
         # A name and its value may have been copied from JSON that is spaced otherwise.
         self._pattern = re.compile(re.sub(r'":(\\s\+)?', r'":\\s*', r"\s+".join(map(re.escape, words))))
 
     @classmethod
     def of(cls, typed: str | None) -> "Search | None":
-        """None if nothing is searched for."""
+        """Return the search for what a user typed, or None if that is blank."""
         is_text = typed is None or (isinstance(typed, str) and len(typed) <= _MOST_CHARS)
         require(is_text, "search", f"a string of at most {_MOST_CHARS:,} characters", typed)
         words = storable(without_case(typed or "")).split()
         return cls(words) if words else None
 
     def finds(self, call: CallEntry) -> bool:
-        """In the call's arguments or its result, as a reader is shown them."""
+        """Return whether the text occurs in the call's arguments or result, with their secrets hidden."""
         # Hiding secrets takes long, so it is done only for a call that has the text somewhere.
         if not self.is_in(call.args, call.proposed, call.content):
             return False
@@ -68,7 +71,7 @@ class Search:
 
 
 def without_case(text: str) -> str:
-    """An accent counts the same whether or not it is a character of its own, and Turkish i's count as "i"."""
+    """Fold the case of a text. Composed and decomposed accents become equal, and Turkish i's become "i"."""
     if text.isascii():
         return text.lower()
     return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
@@ -80,7 +83,10 @@ def _shown_arguments(call: CallEntry) -> Iterator[str]:
 
 
 def _without_marks(shown: str) -> str:
-    """Otherwise a search for "act" would match "[redacted]", but only where the secret has those letters too."""
+    """Remove the "[redacted]" placeholders.
+
+    Otherwise a search for "act" would match one, but only where the secret has those letters too.
+    """
     return shown.replace(credentials.REDACTED, "\0")
 
 

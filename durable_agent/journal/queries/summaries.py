@@ -16,7 +16,7 @@ from durable_agent.journal.schema.rows import CALLS, EFFECTS, EffectRow
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Fate, InFlight, Overview, Stats, Status, ToolStats
 
-# The `in_flight` view visits every paused and cancelled run. Their attempts have questions, which are a shorter way.
+# The `in_flight` view visits every paused and cancelled run. This finds their attempts faster, through their questions.
 _EFFECTS = """
     FROM (
         SELECT work FROM questions q WHERE decision IS NULL AND reason = 'unknown-outcome'
@@ -39,7 +39,7 @@ def overview(db: Db, tenant: Tenant) -> Overview:
     counts.update(
         db.all(f"SELECT status, count(*) FROM runs WHERE removed IS NULL AND {own} GROUP BY status", **params)
     )
-    # Subtracted, so that the count above is still read from an index alone.
+    # Sub-agents are subtracted afterwards, so that the count above can be read from an index alone.
     sql = f"""SELECT status, count(*) FROM runs WHERE parent_run_id IS NOT NULL AND removed IS NULL AND {own}
         GROUP BY status || '', status"""  # Grouped by status alone, SQLite would walk every run.
     for status, count in db.all(sql, **params):

@@ -1,4 +1,4 @@
-"""Which process tells `on_pause` about a question, and whether one has."""
+"""Recording which process is to *announce* a question, by calling `on_pause`, and whether it has done so."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from durable_agent.records import Question
 
 
 def take_announcement(tx: Transaction, asked: Sequence[Question]) -> list[Question]:
-    """Those of the questions that this process is now to announce."""
+    """Claim and return those of the questions that are open, unannounced, and not claimed by a live process."""
 
     def take(question: Question) -> Question | None:
         row = tx.get(QUESTIONS, (question.run_id, question.id))
@@ -21,6 +21,7 @@ def take_announcement(tx: Transaction, asked: Sequence[Question]) -> list[Questi
 
 
 def end_announcement(tx: Transaction, asked: Sequence[Question], succeeded: bool) -> None:
+    """Give up the claim on these questions. If the announcement failed, another process can then make it."""
     for row in tx.each(asked, lambda question: tx.get(QUESTIONS, (question.run_id, question.id))):
         if row:
             tx.update(row, announcer=None, announced=int(succeeded))

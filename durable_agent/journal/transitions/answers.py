@@ -24,11 +24,12 @@ class Answer(NamedTuple):
     args: str | None = None
     """The JSON of the arguments with which a person approves the call, if they are not the call's own."""
     version: str | None = None
-    """That of the question as the person saw it."""
+    """The version of the question that the person saw."""
 
 
 def resolve(tx: Transaction, question_id: int, answer: Answer, tenant: Tenant) -> Question:
-    # Abandoning says that nobody can tell, which needs no reading.
+    """Record a person's answer, and return the question. Giving the same answer again changes nothing."""
+    # Abandoning needs no knowledge of the call, so it works even if the call cannot be decrypted.
     take = overlooks_damage(_resolve) if answer.decision == "abandon" else _resolve
     return take(tx, question_id, answer, tenant)
 
@@ -113,6 +114,7 @@ def _apply(tx: Transaction, question: QuestionRow, answer: Answer) -> None:
 
 
 def _settle(tx: Transaction, question: QuestionRow, decision: Decision) -> None:
+    """Apply a person's decision about a doubt to its effect."""
     effect = effects.current(tx, str(question.effect))
     if effect.lost and not policy.can_answer(effect, decision):
         raise DecisionError(
@@ -131,6 +133,7 @@ def _settle(tx: Transaction, question: QuestionRow, decision: Decision) -> None:
 
 
 def _check_same(question: QuestionRow, call: CallEntry, answer: Answer) -> None:
+    """Raise unless this answer is the one that the question already has."""
     if question.decision == "closed":
         why = ", since a message from the user has ended its call" * call.is_overtaken
         raise DecisionError(
@@ -147,7 +150,7 @@ def _check_same(question: QuestionRow, call: CallEntry, answer: Answer) -> None:
 
 
 def _equal_calls(tx: Transaction, question: QuestionRow) -> list[CallRef]:
-    """Those that wait for the same doubt, and end with it."""
+    """Return the other calls of the thread that wait for the same doubt, and so end in the same way."""
 
     def sharing(waiter: Waiter) -> CallRef | None:
         call = tx.get(CALLS, (waiter.run_id, waiter.seq))
@@ -160,7 +163,7 @@ def _equal_calls(tx: Transaction, question: QuestionRow) -> list[CallRef]:
 
 
 def _outcome(answer: Answer) -> Outcome | None:
-    """None for the decisions after which the call is attempted."""
+    """Return the outcome that the answer gives the call, or None if the call is now to be attempted."""
     if answer.decision == "done":
         return transcript.returned(answer.result, "" if answer.result else "An operator confirmed that this was done.")
     if answer.decision == "answer":

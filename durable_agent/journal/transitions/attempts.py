@@ -1,7 +1,7 @@
 """Transitions that record how an attempt ended.
 
-Those of a side effect are not fenced by the run's tenure. The attempt's number is their fence, so the truth is
-recorded whoever owns the run by then.
+For a side effect, they do not require that the process still owns the run. They check the attempt's number instead, so
+the truth is recorded whoever owns the run by then.
 """
 
 from collections.abc import Sequence
@@ -20,14 +20,19 @@ from durable_agent.records import CallRef
 
 
 class Ending(NamedTuple):
+    """How an attempt ended."""
+
     verdict: Outcome | Failure
     duration_ms: int
     backoff: float | None = None
-    """The wait before the next attempt, if there is to be one."""
+    """The seconds to wait before the next attempt, if there is to be one."""
 
 
 def record(tx: Transaction, tenure: Tenure, ruling: Ruling, ending: Ending) -> CallEntry | None:
-    """Returns the call if this attempt has ended it and its run may go on. Otherwise the owner asks what is next."""
+    """Record how an attempt ended, and return the call if that has ended it and its run may go on.
+
+    After None, the run's owner calls `calls.advance` to learn what comes next.
+    """
     ref, intent, verdict = ruling.call.ref, ruling.effect, ending.verdict
     run = entries.run_of(tx, ref.run_id) if intent else entries.fence(tx, tenure)
     sender = intent.call if intent and intent.call else ref
@@ -74,7 +79,7 @@ def withdraw(tx: Transaction, tenure: Tenure, ruling: Ruling) -> None:
     """Take back an intent whose attempt was never started."""
     intent, ref, number = ruling.effect, ruling.call.ref, ruling.call.attempts
     if ruling.call.child and not intent:
-        return  # Its one attempt began when the sub-agent's run did.
+        return  # A sub-agent's one attempt began when its run did.
     if intent and ruling.before and not _tell(tx, intent, policy.Withdrawn(intent.attempt, ruling.before)):
         return
     if (call := tx.get(CALLS, ref)) and call.attempts == number:
@@ -84,26 +89,29 @@ def withdraw(tx: Transaction, tenure: Tenure, ruling: Ruling) -> None:
 
 
 def withdraw_if_committed(tx: Transaction, tenure: Tenure, rulings: Sequence[Ruling]) -> None:
-    """Their commit may never have happened, and then the same attempt's number may be somebody else's."""
+    """Take back intents whose commit may have failed.
+
+    If it did fail, another process may have used the same attempt number since, so each effect's owner is checked.
+    """
     for ruling in rulings:
         if ruling.effect and ruling.before and effects.load(tx, ruling.effect.key).owner == ruling.effect.owner:
             withdraw(tx, tenure, ruling)
 
 
 def mark_overdue(tx: Transaction, intent: Effect) -> None:
-    """The attempt's thread runs on past its deadline, or past its caller."""
+    """Record that the attempt's thread is still running after its deadline, or after its caller has left."""
     _tell(tx, intent, policy.PassedDeadline(intent.attempt))
 
 
 def record_recovery(tx: Transaction, doubted: Effect, outcome: Outcome) -> None:
-    """The provider has confirmed the effect."""
+    """Record that the provider has confirmed an effect that was in doubt."""
     if doubted.call and _tell(tx, doubted, policy.Succeeded(doubted.attempt), by="recover"):
         entries.note(tx, doubted.call.run_id, "recovered", call=doubted.call.seq, happened=True)
         _end_call(tx, doubted.call, outcome)
 
 
 def _end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> CallEntry | None:
-    """With what its tool has returned, which may be a question for a person."""
+    """End the call with what its tool returned. If that is a question for a person, open the question instead."""
     ended = entries.end_call(tx, ref, outcome, duration_ms)
     if outcome.parking and outcome.parking.question:
         questions.ask_for_input(tx, ref, outcome.parking.question)
@@ -111,6 +119,6 @@ def _end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int 
 
 
 def _tell(tx: Transaction, intent: Effect, news: policy.News, by: str | None = None) -> bool:
-    """Whether the news of an attempt still counts for its effect."""
+    """Apply news of an attempt to its effect. Return False if the news came too late to count."""
     effect = effects.load(tx, intent.key)
     return effects.apply(tx, effect, news, by=by) is not effect

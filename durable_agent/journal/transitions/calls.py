@@ -1,4 +1,9 @@
-"""Transitions that move a call forward: each asks the policy, and records what it decides."""
+"""Transitions that move a call forward. Start at `_advance`.
+
+The engine describes a call in a `Plan`. The transition gathers what the journal knows, asks `actions.decide` what to
+do, records that decision, and returns it as a `Ruling` for the engine to carry out. If the decision is to attempt a
+side effect, the same commit holds its intent.
+"""
 
 import json
 from collections.abc import Callable, Container, Sequence
@@ -38,20 +43,20 @@ T = TypeVar("T")
 
 
 class Plan(NamedTuple):
-    """What the engine knows about a call. A read has no `identity`."""
+    """What the engine knows about a call from the current code and the run's history. A read has no `identity`."""
 
     rules: Rules
     state: CallState
     identity: Identity | None = None
     constants: Json | None = None
-    """The constant defaults that the call gets, unless its arguments are not valid."""
+    """The constant defaults that the call gets, or None if its arguments are not valid."""
     defaults: str | None = None
-    """A trace of all the defaults that it gets."""
+    """A fingerprint of all the defaults that the call gets."""
     unseen: Sequence[Unseen] = ()
     imported: str | None = None
     """The arguments of a call in the imported history that this one resembles."""
     restored: int = 0
-    """How many times its run has been restored from a backup."""
+    """How many times the call's run has been restored from a backup."""
     tools: Container[str] = ()
     """The names of all the tools that the run lists."""
     concern: str | None = None
@@ -59,31 +64,32 @@ class Plan(NamedTuple):
     undo: undos.Undo | None = None
     trail: undos.Trail | None = None
     proposal: Identity | None = None
-    """What the call asked for before a person changed its arguments."""
+    """The identity of what the call asked for before a person changed its arguments."""
 
 
 class Ruling(NamedTuple):
-    """Where a call stands, and what the engine is to do. It has no `action` once it has ended."""
+    """The journal's answer to a `Plan`: where the call stands, and what the engine is to do next."""
 
     call: CallEntry
     action: actions.Action | None = None
+    """The next action, or None if the call has ended or was journaled without a plan."""
     effect: Effect | None = None
     before: Effect | None = None
-    """The effect before this ruling's intent, to which withdrawing returns it."""
+    """The effect as it was before this ruling's intent. Withdrawing the intent restores it."""
     subject: CallEntry | None = None
-    """The call whose arguments an attempt or `recover` must use."""
+    """The call whose arguments an attempt or `recover` must use. It may be an earlier call for the same effect."""
     stranger: Stranger | None = None
     """The subject's run, if that is in another thread."""
 
 
 class Turn(NamedTuple):
-    """A reply and its calls, before they have their places."""
+    """A model reply and its calls, before they are given positions in the run."""
 
     reply: ReplyEntry | None
     """None when the program, not a model, asks for the calls."""
     calls: Sequence[CallEntry]
     origin: Sequence[OriginRow | TextRow] = ()
-    """The rows that the reply's `origin` leads to, if it has one."""
+    """The rows that describe the reply's model, instructions and tools, if the reply has an `origin`."""
 
 
 class _Decided(NamedTuple):
@@ -97,7 +103,10 @@ class _Decided(NamedTuple):
 def record_reply(
     tx: Transaction, tenure: Tenure, turn: Turn, first: Sequence[Plan]
 ) -> tuple[list[ReplyEntry], list[Ruling]]:
-    """Journal a reply and its calls. The `first` calls start right after it, so they share its commit."""
+    """Journal a reply and its calls, and return the reply and a ruling for each call.
+
+    `first` has the plans of the leading calls that start right away. Their intents share the reply's commit.
+    """
     run = entries.fence(tx, tenure)
     run_id, seq, count = run.run_id, run.last_seq + 1, len(turn.calls)
     tools = labels.with_tools(run.tools, turn.calls)
@@ -126,12 +135,13 @@ def add_call(tx: Transaction, tenure: Tenure, call: CallEntry, plan: Plan) -> Ru
 def add_read(
     tx: Transaction, tenure: Tenure, call: CallEntry, plan: Plan, end: Callable[..., T], args: Sequence[Any]
 ) -> tuple[Ruling, T]:
-    """`add_call` for a read whose first attempt is over already, followed by the transition that records its `end`."""
+    """Journal a read whose first attempt is over already, and record its ending with the transition `end`."""
     ruling = add_call(tx, tenure, call, plan)
     return ruling, end(tx, tenure, ruling, *args)
 
 
 def advance(tx: Transaction, tenure: Tenure, seq: int, plan: Plan) -> Ruling:
+    """Decide and record what the call at `seq` does next."""
     entries.fence(tx, tenure)
     return _advance(tx, entries.call_at(tx, CallRef(tenure.run_id, seq)), plan)
 
@@ -211,7 +221,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
     # A call that waits for the undo of its effect does not share that undo.
     shares = effect and effect.unsettled and (call.undoes or not effect.is_undo)
     if effect and shares and call.effect != effect.key and not isinstance(action, actions.WaitForAnswer):
-        # A deploy must not change what the call is waiting for.
+        # The call is tied to this effect, so that a deploy cannot change what it is waiting for.
         defaults = call.defaults if call.constants or not plan.constants else _encoded(_public(call, plan.constants))
         call = tx.update(call, effect=effect.key, defaults=defaults)
     if isinstance(action, actions.Asking):
@@ -222,6 +232,7 @@ def _advance(tx: Transaction, call: CallEntry, plan: Plan, is_new: bool = False)
 
 
 def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
+    """Gather what the journal knows about the call and the earlier calls that it may repeat, and choose its action."""
     identity, state, constants = plan.identity, plan.state, call.constants
     effect: Effect | None
     found: list[Precedent] = []
@@ -239,9 +250,11 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
     if effect and effect.call and effect.state in (policy.DOUBT, policy.RETRY):
         stranger = family.stranger(tx, call.run_id, effect.call.run_id)
         if stranger and stranger.had_deps:
-            # This run's deps may stand for another customer, who would be paid, or in whose account nothing is found.
+            # This run's deps may belong to another customer. A resend would then pay the wrong one, and `recover` would
+            # search the wrong account.
             state = replace(state, cannot_redo=True)
-            found += precedents.alike(tx, [effect.call])  # A retry that a person ordered is not pushed aside unasked.
+            # This call must ask before it displaces a retry that a person ordered.
+            found += precedents.alike(tx, [effect.call])
     asked = questions.about(tx, call)
     if plan.proposal:
         # The person who changed the arguments has seen the calls that their question named.
@@ -300,7 +313,7 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
 
 
 def _predates(tx: Transaction, question: QuestionRow, ref: CallRef) -> bool:
-    """Whether the question was asked before this call was first attempted."""
+    """Return whether the question was asked before this call was first attempted."""
     call = tx.get(CALLS, ref)
     return bool(call and call.started_at and question.asked_at <= call.started_at)
 
@@ -336,13 +349,14 @@ def _start(
 
 
 def _on_behalf(tx: Transaction, ruling: Ruling, sender: CallRef | None) -> Ruling:
-    """Name the call whose arguments are to be used."""
+    """Return the ruling with `sender` as the call whose arguments are to be used."""
     assert sender
     stranger = family.stranger(tx, ruling.call.run_id, sender.run_id)
     return ruling._replace(subject=entries.call_at(tx, sender), stranger=stranger)
 
 
 def _ask(tx: Transaction, call: CallEntry, decided: _Decided) -> None:
+    """Open the question that the decided action calls for, or wait on the one that is open."""
     action, effect, grounds, question = decided
     if isinstance(action, actions.AskAboutDoubt):
         assert effect
@@ -365,7 +379,7 @@ def _ask(tx: Transaction, call: CallEntry, decided: _Decided) -> None:
 
 
 def _public(call: CallEntry, constants: Json) -> Json:
-    """Without the defaults of declared secrets. Pydantic leaves a plain string as it is, also for a `SecretStr`."""
+    """Leave out the defaults of declared secrets. Pydantic keeps a string default plain, even for a `SecretStr`."""
     if not call.secrets:
         return constants
     paths = json.loads(call.secrets)

@@ -11,18 +11,22 @@ from durable_agent.journal.transitions import effects, entries, family, question
 
 @overlooks_damage
 def cancel(tx: Transaction, run_id: str, tenant: Tenant) -> None:
-    """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
+    """Cancel a run and the runs below it.
+
+    A process that owns the run stays its owner until it notices, since it must still record its effect in flight.
+    """
     run = entries.run_of(tx, run_id, tenant)
     if run.status == "completed":
         raise RunConflictError(f"Run {run_id!r} has completed, so there is nothing to cancel.")
     if run.undoing:
-        return  # It is cancelled already, and a request that comes twice must not cost the undos.
+        return  # The run is cancelled already, and a second request must not stop its undos.
     tx.each(family.tree(tx, run), lambda member: cancel_alone(tx, member))
     if run.status != "cancelled" and run.parent_run_id:
         family.wake(tx, run.parent_run_id)
 
 
 def cancel_alone(tx: Transaction, run: Run) -> None:
+    """Cancel one run without its sub-agents, unless it has completed."""
     if run.status == "completed":
         return
     if run.status == "cancelled":
@@ -44,11 +48,11 @@ def stop_asking(tx: Transaction, run_id: str) -> None:
 
 @overlooks_damage
 def ask_about_doubts(tx: Transaction, run_id: str) -> None:
-    """Nothing will resume a cancelled run, so its doubts would otherwise never reach a person."""
+    """Open a question for each doubt of a cancelled run. Nothing will resume the run, so nothing else would ask."""
 
     def ask(call: CallEntry) -> None:
         effect = effects.apply(tx, effects.current(tx, str(call.effect)), policy.CallDropped(call.ref))
-        # Also of an attempt in flight, since its process may yet die. A definite outcome closes the question.
+        # An attempt in flight gets a question too, since its process may yet die. A definite outcome closes it.
         if effect.unsettled and call.attempts:
             questions.ask_about_doubt(tx, call.ref, effect, effect.why or "its last attempt was still running")
 

@@ -1,7 +1,7 @@
-"""Approving a call with other arguments than it was asked with.
+"""Approving a call with different arguments from those that it was made with.
 
-From then on the call's `args` are the person's, and it is planned and judged like any other. `proposed` keeps what the
-model or the workflow asked for, which is what their history shows and what a replay is matched with.
+From then on the call's `args` are the person's, and it is planned and checked like any other call. `proposed` keeps
+what the model or the workflow asked for, which is what its history shows and what a replay is matched with.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ _ABSENT: Any = object()
 
 
 def approve(tx: Transaction, question: QuestionRow, given: str) -> None:
-    """`given` is the JSON of all the arguments."""
+    """Approve the question's call with the `given` arguments, which are JSON and replace all of the call's own."""
     call = entries.call_at(tx, question.about)
     sent, typed = arguments_of(call.args), arguments_of(given)
     meant = _with_secrets(typed, transcript.shown(call.args, call.secrets)[0], sent, question.id)
@@ -28,19 +28,20 @@ def approve(tx: Transaction, question: QuestionRow, given: str) -> None:
     if forms.exact(meant) == forms.exact(sent):
         permissions.approve(tx, question)
     else:
-        # Whatever the question said about repeats and risks, it said about other arguments. So this approval settles
-        # none of that, and the new call is asked about again if any of it still holds.
+        # What the question said about duplicates and risks was about the old arguments. So this approval settles none
+        # of it, and the changed call is asked about again if any of it still holds.
         covers = {"calls": covers.get("calls", []), "before": {"args": call.args, "covers": covers}}
         _change(tx, call, given if meant == typed else storable(to_json(meant)), approved="approval")
     tx.update(question, covers=storable(to_json(covers | {"edit": digest(given)})))
 
 
 def digest(given: str) -> str:
+    """Return the hash by which a second answer is recognised as having the same arguments."""
     return forms.digest(forms.exact(arguments_of(given)))
 
 
 def take_back(tx: Transaction, call: CallEntry, problem: str) -> CallEntry:
-    """The tool does not take the person's arguments, so the question that they answered is asked again."""
+    """Restore the previous arguments and ask the question again, because the tool rejects the person's arguments."""
     answered = [question for question in questions.about(tx, call) if "before" in question.covered]
     question = max(answered, key=lambda question: (question.decided_at or "", question.id))
     before = question.covered["before"]
@@ -59,7 +60,10 @@ def _change(tx: Transaction, call: CallEntry, args: str, approved: str | None) -
 
 
 def _with_secrets(typed: Any, shown: Any, sent: Any, question_id: int) -> Any:
-    """A person who edits what they were shown leaves each secret as its placeholder, which stands for the secret."""
+    """Return the arguments that a person `typed`, with each secret's placeholder replaced by the secret.
+
+    `sent` is the call's real arguments, and `shown` is the same with placeholders, which is what the person edited.
+    """
     if shown is not _ABSENT and shown != sent and typed == shown:
         return sent
     if isinstance(typed, dict | list):

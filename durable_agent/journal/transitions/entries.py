@@ -1,4 +1,4 @@
-"""What most transitions are made of: checking a run's owner, adding an entry, and ending a call."""
+"""The building blocks of most transitions: checking a run's owner, adding an entry, and ending a call."""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,17 +17,19 @@ UNDO_SUMMARY = "Undone: "
 
 
 class Tenure(NamedTuple):
-    """The right to write to a run. It has no expiry: the next owner's epoch ends it."""
+    """A process's right to write to a run. It never expires, but ends when the next owner raises the run's epoch."""
 
     run_id: str
     epoch: int
     is_undoing: bool = False
-    """It was taken to undo the run, which is all that a run that is cancelled with `undo=True` may still do."""
+    """True if the run was taken in order to undo it, which is all that a run cancelled with `undo=True` may still do.
+    """
     since: int = 0
-    """The run's last position when it was taken."""
+    """The run's last position at the moment when it was taken."""
 
 
 def run_of(tx: Transaction, run_id: str, tenant: Tenant = ...) -> Run:
+    """Lock and return a run. Raise `RunNotFoundError` if it is missing or belongs to another tenant."""
     run = tx.get(RUNS, run_id)
     if not run or tenant not in (..., run.tenant):
         raise no_such_run(run_id)
@@ -41,7 +43,7 @@ def call_at(tx: Transaction, ref: CallRef) -> CallEntry:
 
 
 def fence(tx: Transaction, tenure: Tenure) -> Run:
-    """The run, if this process still owns it."""
+    """Return the run, or raise if it has been cancelled or this process has stopped being its owner."""
     run = run_of(tx, tenure.run_id)
     if run.status == "cancelled" or (run.undoing and not tenure.is_undoing):
         raise cancelled(run.run_id, run.error)
@@ -56,13 +58,16 @@ def fence(tx: Transaction, tenure: Tenure) -> Run:
 
 
 def cancelled(run_id: str, error: str | None = None) -> RunCancelledError:
-    """`error` is the run's. After an undoing it says what was undone, and otherwise it may be an older failure."""
+    """Return the error for a cancelled run.
+
+    The run's stored `error` is quoted only if it is the summary of an undoing, since it may also be an older failure.
+    """
     undone = f" {error}" if error and error.startswith(UNDO_SUMMARY) else ""
     return RunCancelledError(f"Run {run_id!r} was cancelled for good.{undone} Use a new run id to start afresh.")
 
 
 def next_seq(tx: Transaction, run_id: str) -> int:
-    """Take a new position in a run."""
+    """Allocate and return the next position in a run."""
     run = run_of(tx, run_id)
     return tx.update(run, last_seq=run.last_seq + 1, updated_at=tx.stamp).last_seq
 
@@ -78,16 +83,19 @@ def note(tx: Transaction, run_id: str, kind: NoteKind, **data: Any) -> None:
 
 
 def count_progress(tx: Transaction, run: Run) -> None:
-    """A reply or an outcome shows that the run is not what kills its process, and renews its attempts."""
+    """Reset the root run's counts of crashes and failures.
+
+    A new reply or outcome shows that the run is not what kills its process, so it gets all its retries back.
+    """
     root = run_of(tx, run.root_run_id) if run.root_run_id else run
     if root.crashes or root.failures:
         tx.update(root, crashes=0, failures=0)
 
 
 def end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int | None = None) -> CallEntry | None:
-    """Give a call its outcome, unless it has one. It needs no tenure: whoever learns the truth records it.
+    """Give a call its outcome, and return the call. Return None if it had ended already, or if it now waits.
 
-    Returns the call if this has ended it.
+    This needs no tenure, since whoever learns the truth records it.
     """
     call = tx.get(CALLS, ref)
     if not call or call.category:
@@ -104,7 +112,8 @@ def end_call(tx: Transaction, ref: CallRef, outcome: Outcome, duration_ms: int |
     if outcome.category == "unknown":
         for run_id in (run.run_id, run.root):
             tx.update(run_of(tx, run_id), has_unknown=1)
-    # A reply keeps one position free after its calls. An only call ends there if nothing has come between.
+    # A reply keeps one position free after its calls. If it has a single call and nothing else has happened since, that
+    # call's end takes the free position.
     is_free = (run.reply_seq, run.last_seq) == (ref.seq - 1, ref.seq + 1)
     original_run_id, original_seq = outcome.duplicate_of or (None, None)
     return tx.update(
@@ -139,5 +148,5 @@ def leave_word(tx: Transaction, ref: CallRef, word: str) -> None:
 
 
 def redacted(message: str, call: CallEntry) -> str:
-    """What an error of this call says, fit to be stored and read by the model."""
+    """Return an error message without credentials or this call's secrets, so that it can be stored and shown."""
     return credentials.redact(message, *shown(call.args, call.secrets)[1])

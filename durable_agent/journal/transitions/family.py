@@ -1,4 +1,7 @@
-"""A run and the runs of its sub-agents, which are started, limited, cancelled and removed through it."""
+"""A run and the runs of its sub-agents, which form a tree, and how the runs of different trees are related.
+
+The run at the top of a tree is its *root*. The other runs are started, limited, cancelled and removed through it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -9,10 +12,11 @@ from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions.entries import run_of
 
 AWAKE, DOZING, FAST_ASLEEP = 0, 1, 2
-"""What `asleep` says of a paused child that has no news, when its parent is resumed.
+"""The values of `Run.asleep`, which says what happens to a paused child with no news when its parent is resumed.
 
-One that is awake is resumed too, and the others are passed over. A dozing one is a workflow, awaits an answer, or has
-such a run below it. New code, or an equal call of another run, may have freed it without any news, so `rouse` wakes it.
+A child that is awake is resumed too, and the others are skipped. A child is dozing if it is a workflow, awaits an
+answer, or has such a run below it. New code or an equal call of another run may have unblocked it without any news, so
+`rouse` wakes it. A child that is fast asleep can only be unblocked by news.
 """
 
 
@@ -25,7 +29,7 @@ class Stranger(NamedTuple):
 
 
 def tree(tx: Transaction, run: Run) -> list[Run]:
-    """The run and all below it, parents first. Those that can still start a sub-agent are locked."""
+    """Return the run and all runs below it, parents first. Those that can still start a sub-agent are locked."""
 
     def children(parent: Run) -> list[Run]:
         if parent.status != "completed":
@@ -40,28 +44,29 @@ def tree(tx: Transaction, run: Run) -> list[Run]:
 
 
 def above(tx: Transaction, run: Run) -> Iterator[Run]:
-    """The nearest first."""
+    """Yield the run's parent, then that one's parent, and so on up to the root."""
     while run.parent_run_id:
         run = run_of(tx, run.parent_run_id)
         yield run
 
 
 def home(tx: Transaction, run: Run) -> Run:
-    """The run in whose thread this one's effects count. For a fork, which is in no thread, that is the original."""
+    """Return the run in whose thread this one's effects count. For a fork, which has no thread, it is the original."""
     return run_of(tx, run.lineage) if run.lineage and not run.thread_key else run
 
 
 def share_a_run_window(tx: Transaction, one: str, other: str) -> bool:
+    """Return whether two runs count as one for the "run" window, as those of one tree and its forks do."""
     return len({run.lineage or run.root for run in (run_of(tx, one), run_of(tx, other))}) == 1
 
 
 def share_a_thread(tx: Transaction, one: str, other: str) -> bool:
-    """Whether one run may be told about another's call. Two runs that have no thread may."""
+    """Return whether two runs are in the same thread or both in none, and so may be told of each other's calls."""
     return one == other or home(tx, run_of(tx, one)).thread_key == home(tx, run_of(tx, other)).thread_key
 
 
 def stranger(tx: Transaction, run_id: str, other: str) -> Stranger | None:
-    """The `other` run, if it is in another thread than this one."""
+    """Describe the `other` run if it is in a different thread from this one, and otherwise return None."""
     if share_a_thread(tx, run_id, other):
         return None
     root = run_of(tx, run_of(tx, other).root)
@@ -69,7 +74,7 @@ def stranger(tx: Transaction, run_id: str, other: str) -> Stranger | None:
 
 
 def wake(tx: Transaction, run_id: str) -> None:
-    """There is news for a run. Workers continue only roots, so every paused run above it becomes due too."""
+    """Make a paused run due because it has news. Workers continue only roots, so do the same for the runs above it."""
     run = run_of(tx, run_id)
     for member in (run, *above(tx, run)):
         if member.status == "paused":
@@ -77,11 +82,12 @@ def wake(tx: Transaction, run_id: str) -> None:
 
 
 def rouse(tx: Transaction, root: Run) -> None:
-    """Somebody resumes a paused root that has no news, as after a deploy. Its dozing children are to look again too."""
+    """Wake the dozing runs below a paused root that is being resumed without any news, as after a deploy."""
     if not (root.parent_run_id or root.has_news(tx.stamp)):
         dozing = [run for run in tree(tx, root)[1:] if run.status == "paused" and run.asleep == DOZING]
         tx.each(dozing, lambda run: tx.update(run, asleep=AWAKE))
 
 
 def make_due(tx: Transaction, run: Run, at: str) -> None:
+    """Let a worker continue the run from the time `at`."""
     tx.update(run, due_at=at, due_at_once=int(at <= tx.stamp))

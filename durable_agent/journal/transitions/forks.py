@@ -32,10 +32,11 @@ from durable_agent.records import CallRef, RunInfo
 _MOST_NAMED = 10
 _HISTORY: tuple[Lookup[Any], ...] = (PROMPTS_OF_RUN, REPLIES_OF_RUN, CALLS_OF_RUN, HISTORY_NOTES)
 _Placed = tuple[int, CallEntry]
-"""A call of a run's tree, with the position in the root of the call that it is or is inside."""
+"""A call in a run's tree, with its position in the root. A sub-agent's call has that of the call that started it."""
 
 
 def fork(tx: Transaction, run_id: str, seq: int, new_run_id: str, tenant: Tenant) -> RunInfo:
+    """Create a queued run with the history of `run_id` up to `seq`, unless that very fork exists, and return it."""
     source = entries.run_of(tx, run_id, tenant)
     _check_is_kept(source)
     if not (taken := tx.get(RUNS, new_run_id)):
@@ -62,7 +63,7 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
     if source.undoing:
         raise RunConflictError(f"Run {source.run_id!r} is being undone. Fork it once that has finished.")
     lineage = source.lineage or source.run_id
-    tx.find(LINEAGE, lineage)  # It locks the lineage, so that no intent is recorded without the fork hearing of it.
+    tx.find(LINEAGE, lineage)  # This locks the lineage, so that the fork cannot miss an intent.
     found = tx.each(_HISTORY, lambda lookup: tx.find(lookup, source.run_id))
     history: list[Entry] = sorted((entry for some in found for entry in some), key=attrgetter("seq"))
     calls = _calls_in_tree(tx, source)
@@ -102,12 +103,15 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
 
 
 def _mark(tx: Transaction, root: Run) -> None:
-    """From now on, the calls of its tree are judged by `lineage.py`."""
+    """Put the root's tree into a lineage, so that `lineage.py` checks its calls from here on."""
     tx.each(family.tree(tx, root), lambda member: tx.update(member, lineage=root.lineage or root.run_id))
 
 
 def _join_thread(tx: Transaction, source: Run) -> dict[CallRef, str]:
-    """Mark the thread's runs that can still act. Returns what they and their forks did that a fork won't see."""
+    """Mark the other runs of the thread that can still act, and return the effects that the new fork won't see.
+
+    The result maps each such call, made by the thread's other runs or by their forks, to its tool.
+    """
     others = [run for run in tx.find(THREAD_ROOTS, source.thread_key) if run.run_id != source.run_id]
     unmarked = (run for run in others if not (run.is_over or run.lineage))
     tx.each(unmarked, lambda run: _mark(tx, entries.run_of(tx, run.run_id)))
@@ -123,7 +127,7 @@ def _has_tried(call: CallEntry) -> bool:
 
 
 def _copy(entry: Entry) -> Entry:
-    """What the history says, without what was spent and done for it. That stays the original's to count and to undo."""
+    """Return an entry without its cost, attempts and undo data. Only the original run counts or undoes those."""
     if entry.kind == "model":
         return entry._replace(input_tokens=0, output_tokens=0, cached_tokens=0, estimated_tokens=0, cost="0")
     if entry.kind == "tool":
@@ -143,10 +147,10 @@ def _calls_in_tree(tx: Transaction, root: Run) -> list[_Placed]:
 
 
 def _left_out(tx: Transaction, source: Run, calls: Sequence[_Placed], seq: int) -> Iterator[CallEntry]:
-    """The side effects of the source that a history up to `seq` does not show."""
+    """Yield the source's calls with side effects that its history up to `seq` does not show."""
 
     def is_shown(at: int, call: CallEntry) -> bool:
-        """Nobody has heard what a sub-agent that never answered has done."""
+        """Return whether the history shows the call. It never shows those of a sub-agent that did not complete."""
         line = (run := entries.run_of(tx, call.run_id), *family.above(tx, run))
         return at <= seq and all(member.status == "completed" for member in line[:-1])
 
@@ -158,6 +162,7 @@ def _left_out(tx: Transaction, source: Run, calls: Sequence[_Placed], seq: int) 
 
 
 def _check_point(source: Run, history: Sequence[Entry], calls: Sequence[_Placed], seq: int) -> None:
+    """Raise if the run cannot be forked at `seq`, and name the nearest positions at which it can."""
     said = [entry for entry in history if entry.kind in ("prompt", "model", "tool")]
     refusals = dict(_refusals(said, calls))
     if not (why := refusals.get(seq, "it has no prompt, reply or call there")):
@@ -169,7 +174,7 @@ def _check_point(source: Run, history: Sequence[Entry], calls: Sequence[_Placed]
 
 
 def _refusals(said: Sequence[Entry], calls: Sequence[_Placed]) -> Iterator[tuple[int, str | None]]:
-    """For each position, why a fork cannot go on from there, or None if it can."""
+    """Yield each position with the reason why a fork cannot go on from there, or with None if it can."""
     # Only the root's undos count. A child that has undone its own effects has said so in its outcome.
     undone = {call.undo_of for call in said if call.kind == "tool" and call.undoes and call.category != "not-run"}
     stale = {at for at, call in calls if (call.duplicate_of or call.ref) in undone}

@@ -1,16 +1,17 @@
-"""What keeps a run and its forks from doing the same thing twice. `forks.py` makes a fork.
+"""Keeping a run and its forks from doing the same thing twice. `forks.py` makes a fork.
 
-A *lineage* is a run, the *original*, with its forks and theirs. All of them name their effects as the original does, so
-a duplicate is found as it is within one run. But a model that is asked again may well word its call differently. So
-each root of a lineage has a list of *unshared* calls: the side effects of the others that its own history does not
-show. A call of a tool that is on the list asks a person.
+A *lineage* is a run, called the *original*, together with its forks and their forks. They all compute the keys of their
+effects as the original does, so a duplicate is found just as it is within one run. But a model that is asked again may
+well word its call differently. So each root run of a lineage has a list of *unshared* calls: the side effects of the
+other runs that its own history does not show. A call of a tool that is on this list asks a person first.
 
-The other runs of the original's thread do not see a fork either, nor does it see them. So their effects go on the
-fork's list, and they all go by the lists of the thread's originals, on which one approval serves the whole thread. Such
-a run is marked as a lineage of its own, so that the steps in a thread that was never forked need look nothing up.
+A fork and the other runs of the original's thread do not see each other either. So the effects of those runs go on the
+fork's list. In turn, those runs all check the lists of the thread's originals, so one approval there serves the whole
+thread. Each of them is marked as a lineage of its own, which lets the runs of a thread that was never forked skip these
+lookups.
 
-The commit that records an intent also adds the call to the other lists, which it locks. Of two runs that race, the
-second therefore always sees the first.
+The commit that records an intent also locks the other runs' lists and adds the call to them. So if two runs race, the
+second always sees the first.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -41,7 +42,7 @@ from durable_agent.transcript import arguments_of
 
 
 def announce(tx: Transaction, run: Run, call: CallEntry) -> None:
-    """Tell the runs that will not see it that this call is about to be attempted."""
+    """Add a call that is about to be attempted to the lists of the runs whose history will not show it."""
 
     def tell(other: Run) -> None:
         if not tx.get(UNSHARED, (other.run_id, *call.ref)):
@@ -53,13 +54,13 @@ def announce(tx: Transaction, run: Run, call: CallEntry) -> None:
 
 
 def originals(tx: Transaction, run: Run) -> list[str]:
-    """The runs that have been forked, in the thread in which this one's effects count. It locks that thread."""
+    """Lock the thread in which this run's effects count, and return the ids of its runs that have been forked."""
     key = family.home(tx, run).thread_key
     return [original.run_id for original in tx.find(THREAD_ORIGINALS, key)] if key else []
 
 
 def _keepers(tx: Transaction, run: Run) -> list[str]:
-    """The runs whose lists this one goes by."""
+    """Return the ids of the runs whose lists of unshared calls apply to this run."""
     return originals(tx, run) if run.thread_key else [run.root]
 
 
@@ -72,7 +73,10 @@ def _row_for(tx: Transaction, call: CallEntry, earlier: CallRef) -> UnsharedCall
 def unshared(
     tx: Transaction, run: Run, call: CallEntry, tools: Container[str], asked: Sequence[QuestionRow]
 ) -> list[Precedent]:
-    """The unshared calls that this one may be repeating, the most alike first. `tools` are those of today's code."""
+    """Return the unshared calls that this call may be repeating, the most similar first.
+
+    `tools` names the tools that the current code has, and `asked` is the questions about this call so far.
+    """
     # An approval with other arguments settles nothing about repeats.
     seen = {
         ref for one in asked if one.decision == "approve" and "before" not in one.covered for ref in one.earlier_calls
@@ -80,7 +84,7 @@ def unshared(
     now = arguments_of(call.args)
 
     def may_be_renamed(tool: str) -> bool:
-        """A workflow lists no tools, so it is known to have only those that it has called."""
+        """Return whether this run lacks the tool. A workflow lists none, so only those that it has called are known."""
         return labels.tool_mark(tool) not in (run.tools or "") if call.step else tool not in tools
 
     def judge(row: UnsharedCall) -> tuple[tuple[int, int], Precedent] | None:
@@ -100,7 +104,10 @@ def unshared(
 
 
 def note_reuse(tx: Transaction, call: CallEntry, original: CallRef) -> None:
-    """The run has now seen the `original`. The first such call of a tool stands for all, so one approval lifts them."""
+    """Record that the run has got the effect of the unshared call `original` as a duplicate.
+
+    Only the first such call of each tool goes on causing questions, so that one approval clears them all.
+    """
     if (row := _row_for(tx, call, original)) and not row.reused:
         if tx.find(FIRST_REUSED, (row.run_id, row.tool)):
             tx.update(row, waived=LIKENESS_APPROVED)
@@ -109,13 +116,13 @@ def note_reuse(tx: Transaction, call: CallEntry, original: CallRef) -> None:
 
 
 def waive(tx: Transaction, call: CallEntry, earlier: CallRef, waiver: int) -> None:
-    """A person has approved the call in view of the `earlier` one. The other runs of the lineage still ask about it."""
+    """Record that a person approved the call knowing of the `earlier` one. The lineage's other runs still ask."""
     if row := _row_for(tx, call, earlier):
         tx.update(row, waived=max(row.waived, waiver))
 
 
 def denials(tx: Transaction, call: CallEntry) -> Iterator[QuestionRow]:
-    """Where a person has denied this call, or a rewording of it, in the runs that its run was forked from."""
+    """Yield the questions in which a person denied this call, or a rewording of it, in the runs it was forked from."""
 
     def is_alike(denial: QuestionRow) -> bool:
         denied = entries.call_at(tx, denial.about)
@@ -142,7 +149,7 @@ def _may_have_acted(tx: Transaction, call: CallEntry) -> bool:
 
 
 def _looks_like(earlier: CallEntry, call: CallEntry) -> bool:
-    """Whether a call of a tool that this run does not have may be the same one from before a rename."""
+    """Return whether an earlier call of a tool that this run lacks may be the same call from before a rename."""
     then, now = arguments_of(earlier.args), arguments_of(call.args)
     if earlier.erased or (call.step and call.step == earlier.step) or then.keys() == now.keys():
         return True

@@ -20,6 +20,7 @@ from durable_agent.text import storable
 
 
 def send(tx: Transaction, run_id: str, text: str, message_id: str | None, tenant: Tenant) -> bool:
+    """Send a message to a run and its forks. Return False if the run has ended without getting it."""
     run = entries.run_of(tx, run_id, tenant)
     _check_takes_messages(run)
     if _has(tx, run, message_id):
@@ -38,7 +39,7 @@ def pass_on(tx: Transaction, source: Run, seq: int, fork_id: str) -> None:
 
 
 def _not_read_by(tx: Transaction, run: Run, seq: int) -> Iterator[tuple[NoteEntry, int | None]]:
-    """Each with the position at which the run read it later on, if it has."""
+    """Yield each message that the run had not read by `seq`, with the position at which it did later, if any."""
     if run.forked_from and seq < (point := run.forked_at or 0):
         # The run has only copies of the prompts in between, without their notes.
         above = _not_read_by(tx, entries.run_of(tx, run.forked_from), seq)
@@ -56,7 +57,7 @@ def _as_prompt(note: NoteEntry) -> PromptEntry:
 
 
 def _forks_of(tx: Transaction, run: Run) -> list[Run]:
-    """With their own forks."""
+    """Return the run's forks, their forks, and so on."""
     members = tx.find(LINEAGE, run.lineage) if run.lineage else []
     forks, level = [], [run]
     while level:
@@ -91,7 +92,11 @@ def _check_takes_messages(run: Run) -> None:
 
 
 def _interrupt(tx: Transaction, run_id: str) -> None:
-    """End the calls that certainly are not running. The run's owner settles the others."""
+    """Mark the run as having an unread message, and end the calls that certainly are not running.
+
+    The run's owner settles the other calls. The sender of a message does not own the run, so unlike `undoing._stop`
+    this cannot end a call that has been attempted and does not wait.
+    """
     run = entries.run_of(tx, run_id)
     tx.update(run, unread=run.unread + 1)
     if run.status == "paused":
@@ -113,13 +118,16 @@ def _interrupt(tx: Transaction, run_id: str) -> None:
 
 
 def has_come_during(tx: Transaction, tenure: Tenure) -> bool:
-    """Whether a message that is still unread was sent after this owner had taken the run."""
+    """Return whether a message that is still unread was sent after this owner took the run."""
     run = entries.run_of(tx, tenure.run_id)
     return bool(run.unread and not run.parent_run_id and tx.find(MESSAGES, run.run_id)[-1].seq > tenure.since)
 
 
 def stop_child(tx: Transaction, child: Run) -> bool:
-    """Cancel it, unless it holds a doubt. The root's model would go on, and might ask for that effect again."""
+    """Cancel a sub-agent's run and return True, unless its tree has an unsettled effect.
+
+    With such an effect, the root's model would go on and might ask for it again.
+    """
 
     def holds_doubt(run: Run) -> bool:
         begun = [str(call.effect) for call in tx.find(OPEN_CALLS, run.run_id) if call.effect and call.attempts]
@@ -132,9 +140,9 @@ def stop_child(tx: Transaction, child: Run) -> bool:
 
 
 def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
-    """For a run that has no open call: add its unread messages to its history, and return them.
+    """Add the unread messages to the history of a run that has no open call, and return them.
 
-    Only the root's model reads them. A run below it is cancelled instead, and gets None.
+    Only the root's model reads messages. A sub-agent's run is cancelled instead, and None is returned.
     """
     run = entries.fence(tx, tenure)
     if not run.unread:

@@ -1,4 +1,8 @@
-"""Pausing a run whose calls cannot go on, unless news for one of them has come meanwhile."""
+"""Pausing a run whose calls cannot go on, unless there is *news* for one of them.
+
+News is anything that lets a call go on, such as an answer, a delivered result or a message. It is checked in the commit
+that pauses the run, so none can be missed.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -17,28 +21,32 @@ from durable_agent.journal.transitions.entries import Tenure
 from durable_agent.records import CallRef, Question, Wait
 
 _NEWS = ""
-"""In place of the time at which a call can go on. It sorts before any."""
+"""A stand-in for the time at which a call can go on, which means at once. It sorts before any real time."""
 
 
 class Stuck(NamedTuple):
-    """A call that cannot go on: on its own question or wait, or on those of a run inside its tool."""
+    """A call that cannot go on, because of its own question or wait, or one in a run that its tool has started."""
 
     seq: int
     parked: bool = False
+    """True if the call's tool has finished and the call waits for a result, a time or an answer."""
     nested: RunPausedError | None = None
+    """The pause of the run that the call's tool has started."""
     delegated: bool = False
-    """The run inside is a sub-agent's."""
+    """True if that inner run is a sub-agent's."""
     executing: str | None = None
     """The key of the effect, if an attempt at it was still in flight when its question was asked."""
 
 
 class Stop(NamedTuple):
+    """What a paused run waits for."""
+
     pending: list[Question]
     waits: list[Wait]
 
 
 def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | list[int]:
-    """Returns what the run waits for. If some calls have news, it returns their positions and does not pause."""
+    """Pause the run and return what it waits for. If some calls have news, return their positions instead."""
     run, dues = entries.fence(tx, tenure), _dues(tx, tenure.run_id, stuck)
     if news := [seq for seq, due in dues.items() if due == _NEWS]:
         return news
@@ -58,7 +66,8 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | lis
         family.make_due(tx, run, due_at)
 
     def stop(db: Db) -> Stop:
-        if lookups.run_row(db, run.run_id).status == "cancelled":  # By a later transition of the same commit.
+        # A later transition of the same commit may have cancelled the run.
+        if lookups.run_row(db, run.run_id).status == "cancelled":
             raise entries.cancelled(run.run_id)
         return Stop(lookups.questions(db, ids), lookups.open_waits(db, run.run_id, ...))
 
@@ -66,12 +75,12 @@ def pause(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> Stop | lis
 
 
 def with_news(tx: Transaction, tenure: Tenure, stuck: Sequence[Stuck]) -> list[int]:
-    """The positions of the calls that can go on, for a run that is still busy with others."""
+    """Return the positions of the stuck calls that can go on, for a run that is still busy with other calls."""
     return [seq for seq, due in _dues(tx, entries.fence(tx, tenure).run_id, stuck).items() if due == _NEWS]
 
 
 def _awaited(tx: Transaction, run: Run, children: Iterable[Run]) -> list[QuestionRow]:
-    """The open questions of the run, and those of these children and of the paused runs below them."""
+    """Return the open questions of the run, of these children, and of the paused runs below them."""
 
     def below(child: Run) -> list[QuestionRow]:
         paused = (member for member in tx.find(CHILDREN, child.run_id) if member.status == "paused")
@@ -90,7 +99,10 @@ def _dues(tx: Transaction, run_id: str, stuck: Sequence[Stuck]) -> dict[int, str
 
 
 def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str | None:
-    """When the call can go on without anybody's answer, if that is known. `asking` calls wait on an open question."""
+    """Return when the call can go on without anybody's answer, or None if that is not known.
+
+    `asking` has the positions of the calls that wait on an open question.
+    """
     # A message may have ended the call, and ends a read that waits for a run inside its tool.
     if call.category or (how.nested and not (how.delegated or call.effect) and entries.run_of(tx, call.run_id).unread):
         return _NEWS
@@ -104,12 +116,15 @@ def _due(tx: Transaction, call: CallEntry, how: Stuck, asking: set[int]) -> str 
         return _wait_on_nested(tx, call.ref, how.nested)
     if call.seq not in asking:
         return _NEWS
-    # If it ended before there was a paused run to wake, `recover` or another attempt may now settle it.
+    # The attempt may have ended before there was a paused run to wake. `recover` or a resend may then settle it.
     return tx.stamp if how.executing and not effects.load(tx, how.executing).in_flight else None
 
 
 def _wait_on_nested(tx: Transaction, ref: CallRef, nested: RunPausedError) -> str | None:
-    """The run that the tool started may be in another journal."""
+    """Make the call wait on the questions of the run that its tool started, and return when it can go on.
+
+    That run may be in another journal, in which case its questions are not found here.
+    """
     found = tx.each(nested.pending, lambda question: tx.get(QUESTIONS, (question.run_id, question.id)))
     here = list(filter(None, found))
     for question in here:

@@ -1,4 +1,8 @@
-"""Questions about whether a call may run: what they say, and what an approval then covers."""
+"""Questions about whether a call may run: what they say, and what an approval then covers.
+
+A question stores what it has told the person in its `covers` column. An approval settles exactly that, so a reason that
+arises later is asked about again.
+"""
 
 import json
 from collections.abc import Sequence
@@ -37,17 +41,20 @@ class Grounds(NamedTuple):
     imported: str | None
     """The arguments of a call in the imported history that this one resembles."""
     restored: int
+    """How often the run has been restored from a backup, or 0 if that is not a reason to ask."""
     needs_approval: bool
     defaults_then: Json
+    """The constant defaults that the call was last shown or attempted with."""
     defaults: Json
     unread: Sequence[str]
+    """The paths of the arguments that were sent and that no field of the tool has."""
     concern: str | None
     replaced: Precedent | None
-    """The unshared call that is most like this one. An approval lifts only that, as the others may yet be repeated."""
+    """The unshared call that is most like this one. An approval clears only that, as the others may yet be repeated."""
 
 
 def detail(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
-    """It follows "the call has not run:"."""
+    """Return the question's text, which is written to follow the words "the call has not run:"."""
     said = [_compared(tx, call, grounds, earlier) for earlier in grounds.precedents[:_MOST_DESCRIBED]]
     if (more := len(grounds.precedents) - _MOST_DESCRIBED) > 0:
         said.append(f"it may repeat {more:,} more such calls")
@@ -78,7 +85,7 @@ def _denied(denial: QuestionRow) -> str:
 
 
 def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
-    """What an approval of the question will settle, for `approve` to read."""
+    """Return, as JSON, what an approval of the question will settle. `approve` reads it."""
     sent = forms.exact(arguments_of(call.args))
 
     def is_equal(earlier: Precedent) -> bool:
@@ -93,25 +100,27 @@ def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
 
 
 def has_approved(asked: Sequence[QuestionRow], concern: str) -> bool:
-    """Whether a person has approved the call in view of this very concern."""
+    """Return whether a person has approved the call knowing of this very concern."""
     return any(each.decision == "approve" and each.covered.get("concern") == forms.digest(concern) for each in asked)
 
 
 def repeats_what_is_done(tx: Transaction, question: QuestionRow) -> bool:
+    """Return whether the question is about a possible duplicate of a call that has succeeded."""
     found = tx.each(question.earlier_calls, lambda ref: tx.get(CALLS, ref))
     return question.reason == "repeat" and any(call and call.category == "ok" for call in found)
 
 
 def newly_unread(asked: Sequence[QuestionRow], unread: Sequence[str]) -> list[str]:
-    """The arguments that the tool would now ignore, though it read them when a person last approved the call."""
+    """Return the arguments that the tool would now ignore, though it read them when the call was last approved."""
     approvals = [question for question in asked if question.decision == "approve"]
     then = approvals[-1].covered.get("unread") if approvals else None
     return [] if then is None else sorted(set(unread) - set(then))
 
 
 def approve(tx: Transaction, question: QuestionRow) -> None:
+    """Mark the call as approved, and waive the earlier calls that the question named (see `precedents.py`)."""
     call = entries.call_at(tx, question.about)
-    # A repeat that format 1 asked about was always of the same effect.
+    # Format 1 stored no `covers`, and only asked about a duplicate of the very same effect.
     covers: dict[str, Any] = {"calls": [], "same": question.reason == "repeat"} | question.covered
     tx.update(call, approved="repeat" if covers.get("same") or call.approved == "repeat" else "approval")
 
@@ -124,12 +133,12 @@ def approve(tx: Transaction, question: QuestionRow) -> None:
     tx.each(covers["calls"], waive)
     if unshared := covers.get("unshared"):
         lineage.waive(tx, call, earlier := CallRef(*unshared[:2]), unshared[2])
-        if [*earlier, 0] in covers["calls"]:  # Otherwise it has had its warning above.
+        if [*earlier, 0] in covers["calls"]:  # Otherwise `waive` has warned about this call already.
             _warn(tx, earlier, question)
 
 
 def _warn(tx: Transaction, earlier: CallRef, approved: QuestionRow) -> None:
-    """Whoever answers the earlier call's open question must learn that a later call may have taken its place."""
+    """Add to the earlier call's open question, if it has one, that a later call may have taken its place."""
     if question := questions.open_about(tx, earlier):
         covers = question.covered | {"calls": [*question.covered.get("calls", ()), [*approved.about, 0]]}
         detail = (
@@ -140,7 +149,7 @@ def _warn(tx: Transaction, earlier: CallRef, approved: QuestionRow) -> None:
 
 
 def has_caught_up(tx: Transaction, call: CallEntry, restored: int) -> bool:
-    """Whether a person has found, since the latest restore, that a call of this tool had not happened.
+    """Return whether a person has confirmed, since the latest restore, that a call of this tool had not happened.
 
     That says nothing about the other tools: after a refusal, the run may have gone on to use them.
     """
@@ -153,6 +162,7 @@ def has_caught_up(tx: Transaction, call: CallEntry, restored: int) -> bool:
 
 
 def _compared(tx: Transaction, call: CallEntry, grounds: Grounds, earlier: Precedent) -> str:
+    """Describe for a person how the call relates to one earlier call."""
     stranger = family.stranger(tx, call.run_id, earlier.ref.run_id)
     elsewhere = f" in another thread, {stranger.thread_id!r}" if stranger and stranger.thread_id else ""
     story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}{elsewhere}")
@@ -177,6 +187,7 @@ def _compared(tx: Transaction, call: CallEntry, grounds: Grounds, earlier: Prece
 
 
 def _both(original: CallEntry, call: CallEntry) -> str:
+    """Describe the original call's arguments and how this call's differ, without showing any secret."""
     # A deploy may have declared a secret between the two calls.
     declared = to_json([path for each in (original, call) for path in json.loads(each.secrets or "[]")])
     then, now = (transcript.shown(each.args, declared)[0] for each in (original, call))

@@ -1,4 +1,10 @@
-"""The earlier calls that bear on a call: the effect that it asks for again, and those that it may be repeating."""
+"""Finding the effect that a call asks for, and the earlier calls that it may be repeating. Start at `find`.
+
+A *precedent* is an earlier call that is similar enough for a person to be asked before the new call runs. If they
+approve, the earlier call is *waived*: its `waived` level rises, so that it does not cause the same question again. The
+level is `UNRELATED_APPROVED` if the approved call was clearly different, in which case similar calls still ask. It is
+`LIKENESS_APPROVED` if the approved call was similar.
+"""
 
 import json
 from collections.abc import Iterable
@@ -25,7 +31,7 @@ from durable_agent.transcript import arguments_of
 
 NOT_HAPPENED = ("transient", "permanent", "malformed", "unknown-tool", "not-run")
 _PROPOSAL = "edit "
-"""Starts the key of a row that stands for what an edited call asked for. No effect's key can."""
+"""The start of the key of a row that records what an edited call first asked for. No effect's key starts so."""
 
 
 class Precedent(NamedTuple):
@@ -38,7 +44,7 @@ class Precedent(NamedTuple):
 
 
 def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> tuple[Effect, list[Precedent]]:
-    """The call's own effect, and the earlier calls of which nobody can be sure whether it repeats them."""
+    """Return the call's own effect, and the earlier calls that it may be repeating without certainly doing so."""
     own = effects.current(tx, call.effect) if call.effect else None
     if own and own.holder:
         return own, []  # A call stays with the effect that it first met, whatever a deploy has made of its tool.
@@ -59,10 +65,11 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
         if effect.holder:
             holders.append(effect.holder)
         if effect.holder or verdict == "unsure":
-            # Even if it has not happened, other calls may wait for it, and would take this call's outcome for theirs.
+            # Even if this effect has not happened, other calls may wait for it and take this call's outcome for theirs.
             taken.add(effect.key)
         else:
-            unused.append(effect)  # It has not happened, but its count says which provider keys are used up.
+            # This effect has not happened, but its generation says which provider keys are used up.
+            unused.append(effect)
     own = next((effect for effect in unused if effect.key not in taken), None)
     if not own:
         own = effects.current(tx, identity.spare_key) if identity.key in taken else Effect(identity.key)
@@ -70,8 +77,8 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
 
 
 def keep_proposal(tx: Transaction, call: CallEntry, proposal: Identity) -> None:
-    """Let a later call that asks for the same again find this one, which takes effect with other arguments."""
-    _resembling(tx, proposal, likely_none=False)  # It locks the marks, so that no such call can miss the row.
+    """Record what an edited call first asked for, so that a later call that asks for the same finds it."""
+    _resembling(tx, proposal, likely_none=False)  # This locks the marks, so that no such call misses the row.
     key = proposal_key(call.ref)
     tx.put(EffectRow.of(Effect(key, call=call.ref), tx.get(EFFECTS, key), proposal))
 
@@ -81,7 +88,7 @@ def proposal_key(call: CallRef) -> str:
 
 
 def of_proposal(tx: Transaction, call: CallEntry, rules: Rules, proposal: Identity) -> list[Precedent]:
-    """The earlier calls that an edited call would have repeated as it was proposed. An edit must not hide those."""
+    """Return the earlier calls that an edited call would have repeated as proposed. An edit must not hide those."""
     if rules.on_repeat == "run":
         return []
     resembling = _resembling(tx, proposal, likely_none=False)
@@ -93,7 +100,10 @@ def of_proposal(tx: Transaction, call: CallEntry, rules: Rules, proposal: Identi
 
 
 def _edited(tx: Transaction, call: CallEntry, keys: list[str]) -> list[Precedent]:
-    """The tool never received what those calls proposed, so a new call is never certainly their duplicate."""
+    """Return the edited calls behind these proposal keys that may have had an effect, as precedents.
+
+    The tool never received what they proposed, so a new call is never certainly their duplicate.
+    """
 
     def counts(ref: CallRef) -> bool:
         earlier = tx.get(CALLS, ref)
@@ -110,13 +120,14 @@ def _edited(tx: Transaction, call: CallEntry, keys: list[str]) -> list[Precedent
 
 
 def alike(tx: Transaction, refs: list[CallRef]) -> list[Precedent]:
+    """Return these calls as precedents, except for those that have been waived."""
     calls = zip(refs, tx.each(refs, lambda ref: tx.get(CALLS, ref)), strict=True)
     waived = {ref for ref, call in calls if call and call.waived >= LIKENESS_APPROVED}
     return [Precedent(ref, "alike", LIKENESS_APPROVED) for ref in refs if ref not in waived]
 
 
 def among_unseen(tx: Transaction, call: CallEntry, identity: Identity, unseen: Iterable[Unseen]) -> list[Precedent]:
-    """Those of the calls that the model has not seen finish which this one may be asking for again."""
+    """Return those calls, among the ones that the model has not seen finish, that this call may be repeating."""
 
     def judge(marked: Unseen) -> Precedent | None:
         earlier = tx.get(CALLS, marked.ref)
@@ -139,7 +150,7 @@ def among_unseen(tx: Transaction, call: CallEntry, identity: Identity, unseen: I
 
 
 def renamed(tx: Transaction, step: CallEntry) -> list[Precedent]:
-    """The equal steps under names that the workflow has not reached, unless they have certainly had no effect."""
+    """Return the equal steps under names that the workflow has not reached, unless they certainly had no effect."""
     equal = [earlier.ref for earlier in step.unseen_calls if earlier.why == "renamed"]
     return [
         Precedent(call.ref, "renamed", LIKENESS_APPROVED)
@@ -149,7 +160,7 @@ def renamed(tx: Transaction, step: CallEntry) -> list[Precedent]:
 
 
 def undone_already(tx: Transaction, call: CallEntry, trail: undos.Trail) -> str | None:
-    """Tells a person that an undo has done, or may have done, what this direct call of the undo tool asks for."""
+    """Return a warning if an undo has done, or may have done, what this direct call of the undo tool asks for."""
     targets = undos.targets_of(tx, call, trail)
 
     def is_done_again(target: CallEntry, since: str) -> bool:
@@ -177,12 +188,12 @@ def undone_already(tx: Transaction, call: CallEntry, trail: undos.Trail) -> str 
 
 
 def may_have_happened(tx: Transaction, call: CallEntry) -> bool:
-    """Of the effect of a call that has no outcome."""
+    """Return whether the effect of a call that has no outcome may have happened."""
     return call.effect is not None and effects.load(tx, call.effect).may_have_happened
 
 
 def duplicate(tx: Transaction, call: CallEntry, identity: Identity | None, effect: Effect) -> Outcome:
-    """The outcome of a call whose effect is done already."""
+    """Record that the call reuses an effect that is done already, and return the call's outcome."""
     assert effect.done_by
     original = entries.call_at(tx, effect.done_by)
     undos.note_duplicate(tx, call, original)
@@ -191,7 +202,7 @@ def duplicate(tx: Transaction, call: CallEntry, identity: Identity | None, effec
 
 
 def _agrees(tx: Transaction, call: CallEntry, identity: Identity, original: CallEntry, effect: Effect) -> bool:
-    """Whether the arguments outside the key are those that ran."""
+    """Return whether the call's arguments outside the idempotency key equal those that the effect was done with."""
     row = tx.get(EFFECTS, effect.key)
     traits = row and row.traits
     if traits and repeats.has_values_of(identity.reading, repeats.Traits.decoded(traits)):
@@ -204,7 +215,11 @@ def _agrees(tx: Transaction, call: CallEntry, identity: Identity, original: Call
 
 
 def _names_agree(tx: Transaction, call: CallEntry, rules: Rules, holder: CallRef) -> bool:
-    """Format 1 took a default that was spelled out for one left out, though the default may have changed since."""
+    """Return whether the call spells out the same parameters as the format 1 call that holds the effect.
+
+    Format 1 did not distinguish a default that was spelled out from one left out, and the default may have changed
+    since.
+    """
     earlier = entries.call_at(tx, holder)
     if rules.is_keyed or earlier.erased:
         return True
@@ -212,7 +227,8 @@ def _names_agree(tx: Transaction, call: CallEntry, rules: Rules, holder: CallRef
 
 
 def _resembling(tx: Transaction, identity: Identity, likely_none: bool) -> list[Earlier]:
-    # A key function that adds the time gives any number of effects one JSON. A few of them tell as much as all.
+    """Return the stored effects that share a key or a mark with this identity, and so are worth comparing."""
+    # A key function that adds the time can give any number of effects the same JSON. A few of them tell as much as all.
     by_mark = SOME_EFFECTS_BY_MARK if identity.by_function else EFFECTS_BY_MARK
     searches = [(EFFECTS.by_key, key) for key in {identity.key, *identity.released_keys}]
     marks = {identity.mark, *identity.whole_marks, *identity.values_marks}

@@ -34,19 +34,22 @@ def by_id(tx: Transaction, question_id: int) -> QuestionRow | None:
 
 
 def about(tx: Transaction, call: CallEntry | None) -> list[QuestionRow]:
-    """The open one, if there is one, comes last. Its id may be the lowest: ids are drawn before all locks are held."""
+    """Return the questions about a call. The open one, if there is one, comes last.
+
+    Sorting by id would not do that, because ids are allocated before all locks are held.
+    """
     asked = tx.find(QUESTIONS_OF_CALL, call.ref) if call and call.questioned else []
     return sorted(asked, key=lambda question: not question.decision)
 
 
 def open_about(tx: Transaction, ref: CallRef) -> QuestionRow | None:
-    """A call has at most one open question."""
+    """Return the open question about a call, or None. A call has at most one."""
     asked = about(tx, tx.get(CALLS, ref))
     return asked[-1] if asked and not asked[-1].decision else None
 
 
 def awaited_by(tx: Transaction, run_id: str) -> list[QuestionRow]:
-    """The open questions about a run's calls, and those about other runs' calls that it waits on. Oldest first."""
+    """Return the open questions about a run's calls, and those of other runs that it waits on, oldest first."""
     own = {question.id: question for question in tx.find(OPEN_QUESTIONS, run_id)}
     others = {waiter.question_id for waiter in tx.find(WAITERS_OF_RUN, run_id)} - own.keys()
     found = tx.each(others, lambda question_id: by_id(tx, question_id))
@@ -59,7 +62,7 @@ def ask(tx: Transaction, ref: CallRef, reason: Reason, detail: str, covers: str)
 
 
 def ask_for_input(tx: Transaction, ref: CallRef, text: str) -> None:
-    """Open the question that a tool has returned, unless nobody wants its answer any more."""
+    """Open the question that a tool has returned, unless the call or its run has been stopped meanwhile."""
     call, run = tx.get(CALLS, ref), entries.run_of(tx, ref.run_id)
     if call and not call.category and not run.is_over and (call.undoes or not (run.undoing or run.unread)):
         close(tx, ref)
@@ -78,7 +81,8 @@ def ask_about_doubt(tx: Transaction, asker: CallRef, effect: Effect, detail: str
     if not (question and question.reason == "unknown-outcome"):
         close(tx, ref)  # An answer to an earlier question would have been given without knowing this.
         question = _open(tx, ref, "unknown-outcome", detail, effect=effect.key, idempotency_key=effect.provider_key)
-        # The new id changes each time that this runs again, so a search for it would cost each job a trip of its own.
+        # `wait_on` is not used here. The new id changes each time that this transition is rerun, so looking it up would
+        # cost each transition in the batch its own trip to the database.
         tx.put(Waiter(*asker, question.id))
         return
     if not question.detail.startswith(storable(detail)):
@@ -92,6 +96,7 @@ def _open(tx: Transaction, ref: CallRef, reason: Reason, detail: str, **more: An
 
 
 def wait_on(tx: Transaction, waiter: CallRef, question_id: int) -> None:
+    """Record that a call waits on a question, so that its run is woken when the question is answered or closed."""
     if not tx.get(WAITERS, (*waiter, question_id)):
         tx.put(Waiter(*waiter, question_id))
 
@@ -102,14 +107,14 @@ def stop_waiting(tx: Transaction, run_id: str) -> None:
 
 
 def close(tx: Transaction, ref: CallRef, decision: str = "closed", by: str | None = None) -> None:
-    """Events have overtaken the open question about this call, if there is one."""
+    """Close the open question about this call, if there is one, because it has stopped needing an answer."""
     if question := open_about(tx, ref):
         wake_waiters(tx, question)
         tx.update(question, decision=decision, decided_by=by, decided_at=tx.stamp)
 
 
 def wake_waiters(tx: Transaction, question: QuestionRow) -> None:
-    """There is news for the runs that have paused on this question, and so for those above them."""
+    """Wake the runs that have paused on this question, and the runs above them."""
 
     def wake(waiter: Waiter) -> None:
         if entries.run_of(tx, waiter.run_id).status == "paused" and tx.get(WAITERS, waiter):

@@ -13,6 +13,7 @@ from durable_agent.records import CallRef, Release
 
 
 def release(tx: Transaction, ref: CallRef, by: str | None, note: str | None, tenant: Tenant, dry_run: bool) -> Release:
+    """Free the call's effect so that it can be done under a new key, and return the audit record."""
     run = entries.run_of(tx, ref.run_id, tenant)
     holder, effect = _held_key(tx, ref)
     record = ReleaseRow(*holder.ref, run.tenant, holder.tool, effect.provider_key, by, note, tx.stamp)
@@ -24,6 +25,7 @@ def release(tx: Transaction, ref: CallRef, by: str | None, note: str | None, ten
 
 
 def _held_key(tx: Transaction, ref: CallRef) -> tuple[CallEntry, Effect]:
+    """Return the call that holds the effect, and the effect. Raise `DecisionError` if it cannot be released."""
     what = f"Call {ref.seq} of run {ref.run_id!r}"
     if not (call := tx.get(CALLS, ref)):
         raise DecisionError(f"{what} does not exist. Take the seq of a tool call from the run's timeline.")

@@ -1,4 +1,4 @@
-"""Transitions of a whole run: taking it, and letting it go."""
+"""Transitions of a whole run: creating it, taking ownership of it, and letting it go. Start at `claim`."""
 
 import json
 from collections.abc import Container, Sequence
@@ -28,7 +28,7 @@ class Parent(NamedTuple):
     tenure: Tenure
     seq: int
     root_run_id: str
-    """Whose "run" window the sub-agent shares. Below a fork, that is the original and not its own root."""
+    """The run whose "run" window the sub-agent shares. Below a fork, that is the original and not the fork."""
 
     @property
     def call(self) -> CallRef:
@@ -45,24 +45,24 @@ class RunSpec(NamedTuple):
     tenant: str | None
     metadata: str
     thread_tool: str | None
-    """A tool whose window is the thread, so that the run must have one."""
+    """The name of a tool whose window is the thread, if there is one. The run must then have a thread."""
     only_if_due: bool = False
-    """From a worker, which may find that another has been quicker."""
+    """True to leave an existing run alone unless it is due. A worker sets it, as another may have been quicker."""
     parent: Parent | None = None
     direct: bool = False
-    """One call, with no model."""
+    """True if the run is a single call, with no model."""
     is_guarded: bool = False
-    """The one call comes from the model of another framework."""
+    """True if that single call comes from the model of another framework."""
     has_deps: bool = False
     unseen: Sequence[Unseen] = ()
     """The calls that the model behind this run has not seen finish, as far as the caller knows of them."""
     beside: Container[str] = ()
-    """The runs that were asked for in the same reply as this one, and so are not what it repeats."""
+    """The runs that were asked for in the same reply as this one, and that it therefore cannot be repeating."""
     released_meanings: Sequence[str] = ()
-    """What format 1 may have recorded as the meaning of a direct call."""
+    """The digests that format 1 may have recorded as the `meaning` of this single call's arguments."""
     is_workflow: bool = False
     is_prompt_implied: bool = False
-    """The caller gave none. This one serves to start the run, and says nothing about a run that exists."""
+    """True if the caller gave no prompt. `prompt` then starts a new run, and is not compared with an existing one's."""
 
     @property
     def has_model(self) -> bool:
@@ -74,29 +74,30 @@ class RunSpec(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """A run as it stands. It has no lease if it is completed."""
+    """A run that a process has taken, with all that it needs to continue it. A completed run has no `tenure`."""
 
     tenure: Tenure | None
     entries: list[Entry]
     thread_id: str | None = None
     metadata: dict[str, Any] = {}  # noqa: RUF012 - never changed
     earlier: Sequence[Entry] = ()
+    """The history of the earlier runs in the thread."""
     below: Spent = Spent()
-    """By its sub-agents."""
+    """What the run's sub-agents have spent."""
     had_deps: bool = False
     unseen: Sequence[Unseen] = ()
     """The calls that the run's model is not shown as finished."""
     restored: int = 0
     has_format_1: bool = False
     is_step: bool = False
-    """The run is a step of a workflow."""
+    """True if the run is a step of a workflow."""
     lineage: str | None = None
-    """If the run is a fork or has one, the original, whose "run" window they share."""
+    """If the run is a fork or has one, the id of the original run, whose "run" window they share."""
     forked_from: str | None = None
     forked_at: int = 0
     """The entries up to this position are copies, for which the run has spent nothing."""
     damage: DamagedValueError | None = None
-    """Why the run's past cannot be read. Its owner fails it with this, so that a person hears of it."""
+    """Why the run's history cannot be read. The owner fails the run with this error, so that a person hears of it."""
 
 
 class Busy(NamedTuple):
@@ -107,6 +108,7 @@ class Busy(NamedTuple):
 
 
 def claim(tx: Transaction, spec: RunSpec) -> Claim | Busy:
+    """Create the run or take ownership of it, and return its history. Return `Busy` if it cannot be taken now."""
     if spec.parent:
         # The engine knows the thread in which the parent's effects count, but a fork and its children are outside it.
         spec = spec._replace(thread_id=entries.fence(tx, spec.parent.tenure).thread_id)
@@ -138,7 +140,10 @@ def completed(db: Db, run_id: str) -> Claim:
 
 
 def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | None) -> Claim:
-    """With what the run's calls must be judged against. A run that was just made has its `prompt` and nothing else."""
+    """Build the claim, with the earlier calls that the run's calls must be compared with.
+
+    `prompt` is given for a run that was just created, which has no other entry to load.
+    """
     root = entries.run_of(tx, run.root)
     home = family.home(tx, root)
     claimed = Claim(
@@ -179,16 +184,17 @@ def _claimed(tx: Transaction, spec: RunSpec, run: Run, prompt: PromptEntry | Non
 
 
 def note_deps(tx: Transaction, run_id: str) -> None:
+    """Record that a caller has given the run deps."""
     tx.update(entries.run_of(tx, run_id), had_deps=1)
 
 
 def submit(tx: Transaction, spec: RunSpec) -> None:
-    """Journal a run for a worker to take."""
+    """Queue a run for a worker: create it, or make it due if it has stopped unfinished."""
     run = _find(tx, spec)
     if not run:
         create(tx, spec, _prompt_of(spec), None)
     elif spec.only_if_due:
-        return  # A message that is delivered again asks for no other try.
+        return  # A queue's redelivery of the same task is not a request for another try.
     elif run.status in ("paused", "failed") or (run.status == "running" and not run.owner):
         family.rouse(tx, run)
         family.make_due(tx, tx.update(run, agent=spec.agent), tx.stamp)
@@ -197,7 +203,7 @@ def submit(tx: Transaction, spec: RunSpec) -> None:
 
 
 def _find(tx: Transaction, spec: RunSpec) -> Run | None:
-    """The run, if it is the one that the caller means and can still give a result."""
+    """Return the stored run, or None if there is none. Raise if it is other work, or cannot give a result any more."""
     is_known = spec.only_if_due or (spec.parent and entries.call_at(tx, spec.parent.call).child)
     run = tx.get(RUNS, spec.run_id, likely_none=spec.prompt is not None and not is_known)
     if not run:
@@ -245,6 +251,7 @@ def _prompt_of(spec: RunSpec) -> PromptEntry:
 
 
 def check_thread(spec: RunSpec) -> None:
+    """Raise if a tool's window is the thread and the run has none."""
     if spec.thread_tool and spec.thread_id is None:
         raise InvalidInputError(
             f'Tool {spec.thread_tool!r} has idempotency_window="thread", but the run has no thread_id. '
@@ -253,19 +260,24 @@ def check_thread(spec: RunSpec) -> None:
 
 
 def _gists(spec: RunSpec, stored: PromptEntry | None) -> tuple[object, object]:
-    """A direct call's arguments may be spelt in another way, or may mean something else to a new deploy."""
+    """Return two values that are equal if the given prompt and the stored one ask for the same work.
+
+    A single call matches by its meaning or by its JSON. Its arguments may be spelt in another way, or the same JSON may
+    mean something else to a new deploy.
+    """
     given = spec.prompt if stored else None
     first, second = (json.loads(prompt.data or "{}").get("meaning") if prompt else None for prompt in (given, stored))
     return (None, None) if first and second in (first, *spec.released_meanings) else (_gist(given), _gist(stored))
 
 
 def _gist(prompt: PromptEntry | None) -> tuple[object, ...] | None:
-    """A history need not be passed again with its prompt."""
+    """Return the parts of a prompt that must match on a resume. Its imported history need not be passed again."""
     data = json.loads(prompt.data) if prompt and prompt.data else {}
     return prompt and (prompt.content, data.get("parts"), arguments_of(data.get("args", "{}")))
 
 
 def _thread_holder(tx: Transaction, spec: RunSpec, thread_id: str | None) -> Busy | None:
+    """Return `Busy` if a live process is executing a run of the thread."""
     if thread_id is None or spec.kind not in RESUMABLE:
         return None
     holders = tx.find(THREAD_HOLDERS, lookups.thread_key(spec.tenant, thread_id))
@@ -273,7 +285,7 @@ def _thread_holder(tx: Transaction, spec: RunSpec, thread_id: str | None) -> Bus
 
 
 def create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | None) -> tuple[Run, PromptEntry]:
-    """Without an owner, it is queued."""
+    """Add a new run and its prompt. A run without an `owner` is queued for a worker."""
     thread_key, parent = lookups.thread_key(spec.tenant, spec.thread_id), spec.parent
     # The search locks the thread, so that its runs are numbered in the order in which they are committed.
     has_history, has_forks = tx.each(
@@ -315,7 +327,10 @@ def create(tx: Transaction, spec: RunSpec, prompt: PromptEntry, owner: str | Non
 
 
 def complete(tx: Transaction, tenure: Tenure, answer: Turn | None) -> list[Entry]:
-    """If a message has come that the answer knows nothing of, the run goes on, and the last entry is that message."""
+    """Journal the model's answer, complete the run, and return the new entries.
+
+    If a message has come that the model had not read, the run goes on instead, and the last entry is that message.
+    """
     run = entries.fence(tx, tenure)
     placed = calls.record_reply(tx, tenure, answer, ())[0] if answer else []
     if run.unread and not run.parent_run_id:
@@ -325,13 +340,13 @@ def complete(tx: Transaction, tenure: Tenure, answer: Turn | None) -> list[Entry
 
 
 def reject(tx: Transaction, tenure: Tenure, answer: Turn, feedback: PromptEntry) -> list[Entry]:
-    """An answer of the wrong type, and what the model is told about it."""
+    """Journal an answer of the wrong type, and the feedback that the model gets about it."""
     placed, _ = calls.record_reply(tx, tenure, answer, ())
     return [*placed, append(tx, tenure, feedback)]
 
 
 def append(tx: Transaction, tenure: Tenure, entry: E) -> E:
-    """Add words for the model, or a note that shapes its history."""
+    """Add a prompt for the model, or a note that shapes its history."""
     return entries.append(tx, entries.fence(tx, tenure).run_id, entry)
 
 
@@ -344,10 +359,11 @@ def release(
     retry_after: float = 0,
     stranded: bool = False,
 ) -> bool:
-    """Let go of a run that failed or, with no error, whose caller left. With `retry`, a worker is to continue it.
+    """Give up ownership of a run that failed with `error` or, if there is no error, whose caller left.
 
-    A `stranded` run is one that this version of its agent cannot continue. Returns whether the run has been cancelled
-    with `undo=True` under this owner, and so is to be taken again.
+    With `retry`, a worker is to continue the run. A `stranded` run is one that this version of its agent cannot
+    continue. Returns True if the run was cancelled with `undo=True` under this owner, who must then take it again to
+    undo it.
     """
     run = tx.get(RUNS, tenure.run_id)
     if not run or run.epoch != tenure.epoch:
@@ -360,7 +376,8 @@ def release(
         if stranded:
             tx.update(run, stranded=1)
         elif error and messages.has_come_during(tx, tenure):
-            family.make_due(tx, run, tx.stamp)  # As it would be if the message had come just after the failure.
+            # A message that came just after the failure would have made the run due too.
+            family.make_due(tx, run, tx.stamp)
         elif retry and error:
             schedule.retry_later(tx, run, retry, retry_after)
         elif retry:
@@ -378,6 +395,7 @@ def let_go(
     error: str | None,
     **data: Any,
 ) -> None:
+    """Give the run its new status, clear its owner, and add a note with `data`."""
     # Unless its caller left, the run came to a stop of its own, with code that could continue it.
     cleared = {} if status == "running" else {"crashes": 0, "stranded": 0}
     tx.update(run, status=status, error=error, owner=None, **cleared)

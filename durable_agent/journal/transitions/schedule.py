@@ -1,4 +1,4 @@
-"""Transitions that make a run due: after a crash, a passing failure or a new deploy."""
+"""Transitions that make a run due for a worker after a crash, a transient failure or a new deploy."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,11 +11,12 @@ from durable_agent.journal.transitions import effects, entries, family
 from durable_agent.tools.retry import Retry
 
 MAX_CRASHES = 5
-# Long enough for a daily quota, and a wrong header cannot shelve a run for good.
+# This is long enough for a daily quota, and keeps a wrong Retry-After header from shelving a run for good.
 _LONGEST_RETRY_AFTER = 24 * 3600
 
 
 def retry_stranded(tx: Transaction, run_id: str) -> None:
+    """Make a run due that some version of its agent could not continue, so that this version can try."""
     run = entries.run_of(tx, run_id)
     if run.stranded and run.status == "failed":
         family.make_due(tx, run, tx.stamp)
@@ -23,7 +24,10 @@ def retry_stranded(tx: Transaction, run_id: str) -> None:
 
 @overlooks_damage
 def adopt(tx: Transaction, found: Orphans) -> None:
-    """A frozen process may hold some of them, and that must not keep every worker from the rest."""
+    """Recover the runs and effects that dead processes have left behind.
+
+    Locked rows are skipped, so that a frozen process that holds some cannot keep every worker from the rest.
+    """
 
     def bring_forward(run_id: str) -> None:
         run = entries.run_of(tx, run_id)
@@ -32,7 +36,8 @@ def adopt(tx: Transaction, found: Orphans) -> None:
 
     tx.each_free(found.run_ids, lambda run_id: _requeue(tx, tx.get(RUNS, run_id)))
     tx.each_free(found.ahead_of_the_clock, bring_forward)
-    tx.each_free(found.keys, lambda key: effects.current(tx, key))  # It records the doubt, and wakes those who wait.
+    # Loading such an effect records its doubt, and wakes the runs that wait for it.
+    tx.each_free(found.keys, lambda key: effects.current(tx, key))
 
 
 def requeue(tx: Transaction, run_ids: Sequence[str]) -> None:
@@ -60,9 +65,9 @@ def _requeue(tx: Transaction, run: Run | None) -> None:
 
 
 def retry_later(tx: Transaction, run: Run, retry: Retry, retry_after: float = 0) -> None:
-    """After a failure that may pass. When the attempts are used up, the run waits for a person."""
+    """Schedule a run's next try after a transient failure. If its tries are used up, it waits for a person."""
     if not run.agent:
-        return  # No worker can take it, so its followers would wait for ever.
+        return  # No worker can take an unnamed run, so anyone following its events would wait for ever.
     delay = retry.delay(run.failures + 1)
     tx.update(run, failures=0 if delay is None else run.failures + 1)
     if delay is not None:
@@ -72,7 +77,7 @@ def retry_later(tx: Transaction, run: Run, retry: Retry, retry_after: float = 0)
 
 @overlooks_damage
 def fail_damaged(tx: Transaction, run_id: str, error: str) -> None:
-    """For a run that is too damaged to be claimed. No retry can mend it, so it waits for a person."""
+    """Fail a run that is too damaged to be claimed. No retry can mend it, so it waits for a person."""
     run = entries.run_of(tx, run_id)
     if (run.due_at or run.stranded) and not (run.is_over or tx.is_alive(run.owner)):
         tx.update(run, status="failed", owner=None, error=error, due_at=None, stranded=0)
@@ -80,7 +85,7 @@ def fail_damaged(tx: Transaction, run_id: str, error: str) -> None:
 
 
 def fail_interrupted(tx: Transaction, run_id: str, error: str, retry: Retry) -> None:
-    """For an interruption that may come at the same place every time, and so must use up attempts."""
+    """Count an interruption as a failure, because it may recur at the same place and so must use up retries."""
     run = entries.run_of(tx, run_id)
     if run.status == "running" and not run.owner:
         entries.note(tx, run_id, "failed", error=error)

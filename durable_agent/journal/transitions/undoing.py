@@ -27,7 +27,10 @@ _UNWANTED = transcript.reported(actions.UNWANTED.category, actions.UNWANTED.mess
 
 
 def request(tx: Transaction, run_id: str, tenant: Tenant) -> None:
-    """The owner, if there is one, stays until it notices: its effect in flight must still be recorded."""
+    """Cancel the runs below this one, and queue this one to have its effects undone.
+
+    A process that owns the run stays its owner until it notices, since it must still record its effect in flight.
+    """
     run = entries.run_of(tx, run_id, tenant)
     if run.removed:
         raise RunConflictError(f"Run {run_id!r} has been {run.removed}, so nothing is left to undo it from.")
@@ -73,6 +76,7 @@ def stop_calls(tx: Transaction, tenure: Tenure, positions: Sequence[int]) -> dic
 
 
 def _stop(tx: Transaction, call: CallEntry) -> CallEntry:
+    """End one open call and return it, unless it is an undo or has an attempt that must be settled first."""
     if call.category or call.undoes:
         return call
     if call.waiting:
@@ -93,13 +97,13 @@ def _stop(tx: Transaction, call: CallEntry) -> CallEntry:
 def mark(
     tx: Transaction, tenure: Tenure, refs: Sequence[CallRef], why: Literal["standing", "kept", "undone-block"]
 ) -> None:
-    """Record that the undoing is through with these calls. An undo marks its own target, with its outcome."""
+    """Record that the undoing is finished with these calls. A call that is undone is marked by its undo instead."""
     entries.fence(tx, tenure)
     tx.each(refs, lambda ref: tx.update(entries.call_at(tx, ref), undo=why))
 
 
 def finish(tx: Transaction, tenure: Tenure, summary: str) -> None:
-    """`summary` says what was undone and what was left standing. Every later caller of the run is told it."""
+    """Mark the run as cancelled. Every later caller is told the `summary` of what was undone and what still stands."""
     run = entries.fence(tx, tenure)
     questions.stop_waiting(tx, run.run_id)
     tx.update(run, status="cancelled", undoing=0, owner=None, due_at=None, error=summary, crashes=0, stranded=0)

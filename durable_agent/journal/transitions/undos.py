@@ -1,6 +1,9 @@
-"""What ties an undo to the effect that it takes back. `undoing.py` begins and ends the undoing of many effects.
+"""The link between an undo and the effect that it takes back. `undoing.py` begins and ends the undoing of a whole run.
 
-An undo is an ordinary call with an effect of its own. Its *target* is the call whose effect it undoes.
+An undo is an ordinary call with an effect of its own. Its *target* is the call whose effect it undoes. A model or a
+workflow may also call the undo tool itself, as when it cancels a booking. Such a *direct call* names no target, so its
+possible targets are found by hashes of their arguments, called *marks*. That keeps an effect from being undone twice
+without a question.
 """
 
 import json
@@ -23,26 +26,27 @@ class Undo(NamedTuple):
     """What the engine knows about a call that is an undo."""
 
     concerns: Sequence[str]
-    """Why a person must approve it. Those that other runs can cause are added here, in the commit of its intent."""
+    """The reasons why a person must approve the undo. `concern` adds those that other runs can cause."""
     beside: Container[CallRef]
     """All the calls that are being undone together."""
 
 
 class Trail(NamedTuple):
-    """What a call leaves with its intent, if its tool has an undo or is one."""
+    """What is recorded and looked up with a call's intent, if its tool has an undo tool or is one."""
 
     received: str | None
+    """The values that the tool got and that its undo needs, as JSON."""
     mark: int | None
-    """By this a direct call of its undo tool finds it."""
+    """The mark by which a direct call of the undo tool finds this call."""
     near: int | None
-    """By this such a call in its own thread or run finds it, whichever of the two has free text."""
+    """The mark by which a direct call in the same thread or run finds this call, even if either has free text."""
     may_undo: Sequence[int]
-    """The marks of the calls that it may be undoing, as a direct call of their undo tool."""
+    """The marks of the calls that this one may be undoing, as a direct call of their undo tool."""
     may_reword: Sequence[tuple[int, tuple[str, ...]]]
     """The `near` marks of more such calls, each with the parameters that must agree except in free text."""
 
     def with_marks(self, stored: Callable[[int], int]) -> "Trail":
-        """With each mark as an encrypted journal stores it."""
+        """Return a copy with each mark as an encrypted journal stores it."""
         mark, near = (None if own is None else stored(own) for own in (self.mark, self.near))
         may_reword = [(stored(sought), names) for sought, names in self.may_reword]
         return Trail(self.received, mark, near, list(map(stored, self.may_undo)), may_reword)
@@ -52,13 +56,13 @@ class _Facts(NamedTuple):
     """The other calls that bear on undoing a call."""
 
     is_reused: bool = False
-    """A run of another tree has got its effect as a duplicate."""
+    """True if a run of another tree has reused the effect."""
     earlier: CallRef | None = None
     """The call that had done the same effect before."""
     direct: Sequence[CallRef] = ()
-    """The direct calls of its undo tool."""
+    """The direct calls of the undo tool that may be about this call."""
     duplicates: Sequence[CallRef] = ()
-    """Those in its own tree."""
+    """The calls in the same tree that have reused the effect."""
 
     @classmethod
     def of(cls, call: CallEntry) -> "_Facts":
@@ -67,7 +71,7 @@ class _Facts(NamedTuple):
 
 
 def key_for(target: CallEntry) -> str:
-    """An undo is identified by what it undoes, so that no two calls, in whichever runs, can both make it."""
+    """Return the key of the target's undo. It depends only on what is undone, so no two calls can both make it."""
     key = forms.key(policy.UNDO_PREFIX, f"{target.effect}-{target.generation}")
     return policy.UNDO_PREFIX + key[len(policy.UNDO_PREFIX) :]
 
@@ -79,10 +83,11 @@ def identity_for(target: CallEntry) -> Identity:
 
 
 def leave_trail(tx: Transaction, call: CallEntry, sender: CallRef, trail: Trail, intent: Effect) -> None:
+    """Store what a later undo of this call needs, and note the call on the earlier calls that it may be undoing."""
     if intent.doubted:
-        return  # It is sent again exactly as it was.
+        return  # An attempt in doubt is sent again exactly as it was, so there is nothing new to record.
     if sender != call.ref:
-        tx.update(entries.call_at(tx, sender), received="{}")  # Its generated values may now be others.
+        tx.update(entries.call_at(tx, sender), received="{}")  # The sender's generated values may differ this time.
         return
 
     for target in targets_of(tx, call, trail):
@@ -95,7 +100,7 @@ def leave_trail(tx: Transaction, call: CallEntry, sender: CallRef, trail: Trail,
 
 
 def targets_of(tx: Transaction, call: CallEntry, trail: Trail) -> list[CallEntry]:
-    """The calls that this direct call of their undo tool may be about. They are locked, as an undo's target is."""
+    """Lock and return the calls that this direct call of their undo tool may be about."""
 
     def reworded(search: tuple[int, tuple[str, ...]]) -> list[CallEntry]:
         mark, names = search
@@ -113,6 +118,7 @@ def targets_of(tx: Transaction, call: CallEntry, trail: Trail) -> list[CallEntry
 
 
 def note_duplicate(tx: Transaction, call: CallEntry, original: CallEntry) -> None:
+    """Record on the original call that another call has reused its effect."""
     facts = _Facts.of(original)
     if entries.run_of(tx, call.run_id).root != entries.run_of(tx, original.run_id).root:
         note_reuse(tx, original)
@@ -121,12 +127,12 @@ def note_duplicate(tx: Transaction, call: CallEntry, original: CallEntry) -> Non
 
 
 def note_reuse(tx: Transaction, call: CallEntry) -> None:
-    """Another run has got the call's effect as a duplicate, or has it in the history that it was forked with."""
+    """Record that another run relies on the call's effect, as a duplicate or in the history of a fork."""
     _note(tx, call, is_reused=True)
 
 
 def direct_call(tx: Transaction, ref: CallRef) -> str | None:
-    """Tells a person that the undo tool was called directly for this call's effect, if it was."""
+    """Return a warning for a person if the undo tool was called directly for this call's effect."""
     target = tx.get(CALLS, ref)
     for direct in _Facts.of(target).direct if target and target.undo_facts else ():
         call = tx.get(CALLS, direct)  # If it has been pruned, nobody knows how it ended.
@@ -139,7 +145,7 @@ def direct_call(tx: Transaction, ref: CallRef) -> str | None:
 
 
 def concern(tx: Transaction, call: CallEntry, undo: Undo) -> str | None:
-    """Why a person must approve this undo."""
+    """Return why a person must approve this undo, or None if nobody needs to."""
     assert call.undo_of
     target = entries.call_at(tx, call.undo_of)
     facts, said = _Facts.of(target), list(undo.concerns)
@@ -154,13 +160,13 @@ def concern(tx: Transaction, call: CallEntry, undo: Undo) -> str | None:
 
 
 def redacted(tx: Transaction, message: str, call: CallEntry) -> str:
-    """`entries.redacted` for a call that may be an undo, which gets its target's secrets without recording them."""
+    """Redact like `entries.redacted`. For an undo, also hide its target's secrets, which it gets without recording."""
     target = tx.get(CALLS, call.undo_of) if call.undo_of else None
     return entries.redacted(entries.redacted(message, target) if target else message, call)
 
 
 def tell_target(tx: Transaction, before: Effect, undo: Effect) -> tuple[str, policy.UndoNews] | None:
-    """An undo's effect has changed. Returns the key of its target's effect, and the event that this is for it."""
+    """Pass a change of an undo's effect on to its target. Return the key of the target's effect, and its event."""
     ref = undo.call or before.call
     call = tx.get(CALLS, ref) if ref else None
     # If the undoing has been cancelled, the target may be pruned or erased.
@@ -179,7 +185,7 @@ def tell_target(tx: Transaction, before: Effect, undo: Effect) -> tuple[str, pol
 
 
 def _standing_before(tx: Transaction, target: CallEntry) -> CallRef | None:
-    """The latest earlier call that did the same effect, and that has not been undone."""
+    """Return the latest earlier call that did the same effect and has not been undone."""
     call: CallEntry | None = target
     while call and (earlier := _Facts.of(call).earlier):
         if (call := tx.get(CALLS, earlier)) and call.undo != "undone":

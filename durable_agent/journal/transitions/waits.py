@@ -1,4 +1,4 @@
-"""Transitions of calls that have parked their run, and of the results that they wait for."""
+"""Transitions of calls that wait after their tool has finished, and of the results that are delivered to them."""
 
 from durable_agent import actions, clock, transcript
 from durable_agent.entries import OVERTAKEN, CallEntry, Outcome, Result
@@ -11,7 +11,7 @@ from durable_agent.records import CallRef, Category
 
 
 def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
-    """None while the call waits on."""
+    """Return the outcome of a waiting call, or None if it must go on waiting."""
     wait = tx.get(WAITS, call.ref)
     assert wait
     delivery = _delivery_for(tx, wait)
@@ -43,14 +43,17 @@ def outcome(tx: Transaction, call: CallEntry) -> Outcome | None:
 
 
 def cut_short(call: CallEntry) -> Outcome:
-    """The outcome of a call whose wait nobody wants any more. Its tool has finished, so any effect has happened."""
+    """Return the outcome of a call whose wait is given up. Its tool has finished, so any effect has happened."""
     if call.effect:
         return transcript.returned(None, "This was carried out, but its result was not waited for.")
     return transcript.reported("not-run", "The wait was given up.")
 
 
 def deliver(tx: Transaction, run_id: str, name: str, result: Result | None, tenant: Tenant) -> bool:
-    """Keep a result for the wait of that name, in this run or else in one of its sub-agents, now or later."""
+    """Store a result for the wait of that name, in this run or else in a sub-agent's. The wait may begin later.
+
+    Returns False if the result is not taken, because one was delivered before or because it is too late.
+    """
     run = entries.run_of(tx, run_id, tenant)
     if run.is_over or tx.get(DELIVERIES, (run_id, name)):
         return False
@@ -65,7 +68,8 @@ def deliver(tx: Transaction, run_id: str, name: str, result: Result | None, tena
 
     unanswered = tx.find(WAITS_NAMED, (run_id, name))
     if not unanswered:
-        # A sub-agent looks for a result above it before it pauses, under the root's lock. So one side sees the other.
+        # A sub-agent takes the root's lock to look for a result above it before it pauses. This takes the same lock, so
+        # whichever comes second sees the other.
         below = tx.find(WAITS_IN_TREE, (entries.run_of(tx, run.root).run_id, name))
         unanswered = [wait for wait, counts in zip(below, tx.each(below, is_unanswered), strict=True) if counts]
     waiting = {
@@ -93,13 +97,17 @@ def deliver(tx: Transaction, run_id: str, name: str, result: Result | None, tena
 
 
 def _first_delivery_below(tx: Transaction, run: Run, name: str) -> str | None:
-    """When a sub-agent of the run was first given a result of that name, which it need not be waiting for yet."""
+    """Return when a result of that name was first delivered to a run below this one, waiting for it or not."""
     found = tx.each(family.tree(tx, run)[1:], lambda member: tx.get(DELIVERIES, (member.run_id, name)))
     return min((delivery.delivered_at for delivery in found if delivery), default=None)
 
 
 def _delivery_for(tx: Transaction, wait: WaitRow) -> Delivery | None:
-    """If a sub-agent's wait has no result, it takes the nearest one that a run above was given and has no use for."""
+    """Return the result for this wait, if one has been delivered.
+
+    If a sub-agent has none of its own, it takes over the nearest one that a run above it was given and is not waiting
+    for.
+    """
     if wait.name is None:
         return None
     if own := tx.get(DELIVERIES, (wait.run_id, wait.name)):
@@ -114,6 +122,7 @@ def _delivery_for(tx: Transaction, wait: WaitRow) -> Delivery | None:
 
 
 def _is_taken(tx: Transaction, wait: WaitRow) -> bool:
+    """Return whether another call of the run has already received the result of this name."""
     named = tx.find(WAITS_NAMED, (wait.run_id, wait.name))
     return "ok" in tx.each(named, lambda other: _call_of(tx, other).category)
 

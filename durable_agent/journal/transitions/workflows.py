@@ -19,8 +19,13 @@ _NEVER_HEARD = transcript.reported("unknown", "This was started, and the workflo
 
 
 class Leftovers(NamedTuple):
+    """The steps that were left over when a workflow's function returned.
+
+    A step is *unreached* if an earlier execution journaled it and this one never called it.
+    """
+
     calls: list[CallEntry]
-    """Those that were looked at, as they now stand."""
+    """The steps that were examined, as they now stand."""
     started: list[int]
     """The unreached steps that have been started, and must be settled."""
     effects: list[int]
@@ -28,14 +33,18 @@ class Leftovers(NamedTuple):
 
 
 def was_dropped(call: CallEntry) -> bool:
-    """Whether the step was ended only because an earlier execution had returned without starting it."""
+    """Return whether the step was ended only because an earlier execution had returned without starting it."""
     return call.category == _NEVER_STARTED.category and call.content == _NEVER_STARTED.content
 
 
 def drop_unstarted(
     tx: Transaction, tenure: Tenure, stuck: Sequence[int], unreached: Sequence[int], is_confirmed: bool
 ) -> Leftovers:
-    """End those of the steps that have nothing under way. Unless it `is_confirmed`, that spares what a person wants."""
+    """End those of the `stuck` and `unreached` steps that have nothing under way, and report on the rest.
+
+    Unless `is_confirmed` is True, this spares the steps that a person has said are to run, and those that wait or have
+    a sub-agent.
+    """
     entries.fence(tx, tenure)
     started, wanted, is_unreached = [], [], set(unreached).__contains__
 
@@ -79,7 +88,7 @@ def drop_unstarted(
 
 
 def complete(tx: Transaction, tenure: Tenure, output: str, shown: str) -> None:
-    """`output` is JSON, and `shown` is the same without the secrets among the workflow's arguments."""
+    """Complete a workflow. `output` is JSON, and `shown` is the same without the secrets among its arguments."""
     run = entries.fence(tx, tenure)
     data = {"output": output} | ({"shown": shown} if shown != output else {})
     entries.append(tx, run.run_id, NoteEntry("output", to_json(data)))
