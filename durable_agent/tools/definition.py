@@ -34,7 +34,7 @@ from durable_agent.records import Window
 from durable_agent.tools import databases, undo_pairs, undoable
 from durable_agent.tools.context import ToolContext
 from durable_agent.tools.failures import Meanings
-from durable_agent.tools.parameters import Parameters, is_unbound_method, parameters_of, signature_of
+from durable_agent.tools.parameters import Parameters, innermost, is_unbound_method, parameters_of, signature_of
 from durable_agent.tools.retry import Retry
 from durable_agent.tools.secrecy import secrecy_of
 
@@ -417,7 +417,7 @@ def _tool_inside(function: object) -> Tool[..., Any] | None:
 
 
 def qualname_of(function: Callable[..., Any]) -> str:
-    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    inner = innermost(function)
     return getattr(inner, "__qualname__", type(inner).__qualname__)
 
 

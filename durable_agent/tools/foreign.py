@@ -87,7 +87,7 @@ def exported(value: Any) -> Any:
     for method in ("to_pylist", "to_dicts", "tolist", "to_list", "to_dict", "as_dict", "_asdict"):
         if callable(getattr(type(value), method, None)):
             data = getattr(value, method)()
-            return dict(without_secrets(data.items())) if isinstance(data, dict) else data
+            return dict(_without_secrets(data.items())) if isinstance(data, dict) else data
     return value
 
 
@@ -112,7 +112,7 @@ def orm_fields(state: Any, with_relationships: bool) -> list[tuple[str, Any]]:
         "Call session.refresh() before returning, or set expire_on_commit=False.",
     )
     columns = [column.key for column in mapper.column_attrs if column.key in loaded or not column.deferred]
-    pairs = without_secrets((name, loaded.get(name)) for name in columns)
+    pairs = _without_secrets((name, loaded.get(name)) for name in columns)
     pairs = [
         (name, expired if name not in loaded and name in state.expired_attributes else part) for name, part in pairs
     ]
@@ -120,7 +120,7 @@ def orm_fields(state: Any, with_relationships: bool) -> list[tuple[str, Any]]:
     return pairs + [(name, loaded[name]) for name in related]
 
 
-def without_secrets(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+def _without_secrets(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     """Mask the columns that look like credentials.
 
     Whoever returns a whole record has not picked its fields, and may not have thought of its password.
@@ -133,7 +133,7 @@ def _django_model(record: Any) -> Fields:
     names = [field.attname for field in record._meta.concrete_fields if field.attname not in deferred]
     # The annotations of a query are plain attributes, like the columns.
     names += [name for name in vars(record) if not name.startswith("_") and name not in names]
-    return Fields(without_secrets((name, getattr(record, name)) for name in names))
+    return Fields(_without_secrets((name, getattr(record, name)) for name in names))
 
 
 def _data_frame(frame: Any) -> list[Fields]:

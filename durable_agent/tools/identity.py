@@ -108,7 +108,7 @@ def traits_of(
     tool: Tool[..., Any], whole: Reading, values_form: str, key_digest: str | None = None, sent: str | None = None
 ) -> Traits:
     """Return what the journal keeps of a call's values. `values_form` must be `forms.exact(whole.data)`."""
-    function, values = _function(tool.qualname), forms.digest(values_form)
+    function, values = function_of(tool), forms.digest(values_form)
     return Traits(function, list(whole.data), values, list(whole.unset), key_digest, sent)
 
 

@@ -90,7 +90,7 @@ class _Signature:
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         function = _as_called(function)
-        target = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+        target = innermost(function)
         self.description, notes = _read_docstring(inspect.getdoc(target) or "")
         self._contexts: list[str] = []
         self._positional: list[str] = []
@@ -160,7 +160,7 @@ def complaint(error: ValidationError) -> str:
 def return_annotation(function: Callable[..., Any], name: str) -> Any:
     """Return the type of the function's result once it has been awaited, or `Any` if it declares none."""
     function = _as_called(function)
-    target = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    target = innermost(function)
     returned = _Parameter("result", _Parameter.KEYWORD_ONLY, annotation=signature_of(function).return_annotation)
     annotation = _annotation(returned, target, name)
     origin = typing.get_origin(annotation)
@@ -169,6 +169,11 @@ def return_annotation(function: Callable[..., Any], name: str) -> Any:
     if isinstance(origin, type) and issubclass(origin, Iterator | AsyncIterator):  # An iterator is recorded as a list.
         return types.GenericAlias(list, typing.get_args(annotation)[0])
     return annotation
+
+
+def innermost(function: Callable[..., Any]) -> Any:
+    """Return the function that is inside a partial and any decorators."""
+    return inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
 
 
 def is_unbound_method(function: Callable[..., Any]) -> bool:

@@ -101,7 +101,7 @@ class Converter:
                     value, exclude=self._excluded(value), inf_nan_mode="constants", fallback=self.data
                 )
                 return self.data(data)
-        if (fields := shown_fields(value)) is not None:
+        if (fields := _shown_fields(value)) is not None:
             return self._record(fields.items())
         if isinstance(value, Mapping | SimpleNamespace):
             return self._record((value if isinstance(value, Mapping) else vars(value)).items())
@@ -140,7 +140,7 @@ class Converter:
             return self._excluded(value.root)
         if self._stand_in(value) is not None or foreign.orm_state(value):
             raise ValueError("pydantic would write a part of it.")
-        parts: Mapping[Any, Any] | None = value if isinstance(value, Mapping) else shown_fields(value)
+        parts: Mapping[Any, Any] | None = value if isinstance(value, Mapping) else _shown_fields(value)
         if isinstance(value, list | tuple | deque | Set):
             parts = dict(enumerate(value))
         inner = {name: found for name, part in (parts or {}).items() if (found := self._excluded(part))}
@@ -164,7 +164,7 @@ def hidden_fields(record: Any) -> set[str]:
     return {name for name, is_shown in (declared_fields(type(record)) or {}).items() if not is_shown}
 
 
-def shown_fields(record: Any) -> dict[str, Any] | None:
+def _shown_fields(record: Any) -> dict[str, Any] | None:
     """Return the visible fields of a dataclass, a pydantic model or an attrs object, or None for any other value."""
     if (declared := declared_fields(type(record))) is None:
         return None

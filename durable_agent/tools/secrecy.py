@@ -11,9 +11,8 @@ from pydantic_core import core_schema
 
 from durable_agent import credentials
 from durable_agent.text import storable, to_json
+from durable_agent.tools.schemas import Schema
 from durable_agent.transcript import arguments_of
-
-Schema = dict[str, Any]
 
 _MEMBERS = ("allOf", "anyOf", "oneOf")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")

@@ -54,7 +54,7 @@ def declare(tool: _Tool, undo: _Tool) -> None:
         )
     if problem:
         raise InvalidInputError(f"{undo.name!r} cannot be the undo of {tool.name!r}: {problem}.")
-    MATCHED_BY[undo.name] = MATCHED_BY.get(undo.name, frozenset()) | {matched_by(tool, undo)}
+    MATCHED_BY[undo.name] = MATCHED_BY.get(undo.name, frozenset()) | {_matched_by(tool, undo)}
 
 
 def shared(tool: _Tool, undo: _Tool) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ def shared(tool: _Tool, undo: _Tool) -> tuple[str, ...]:
     return tuple(name for name in undo.parameters.names if name in tool.parameters.names)
 
 
-def matched_by(tool: _Tool, undo: _Tool) -> tuple[str, ...]:
+def _matched_by(tool: _Tool, undo: _Tool) -> tuple[str, ...]:
     """Return the shared parameters that identify an effect.
 
     Amounts are left out where possible, because a partial refund also puts the charge in question.
@@ -93,7 +93,7 @@ class Marks(NamedTuple):
 
     def left_by(self, tool: _Tool, undo: _Tool) -> tuple[int, int | None]:
         """Return the two marks to store with an effect of `tool`. The second is None if it needs only one."""
-        names, schemas = matched_by(tool, undo), tool.parameters.schema.get("properties", {})
+        names, schemas = _matched_by(tool, undo), tool.parameters.schema.get("properties", {})
         if _shares_key(tool, undo) or not names:
             return self._mark(undo.name, names), None
         texts = self._texts(names)
