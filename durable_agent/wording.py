@@ -28,7 +28,7 @@ UNDO_STATES = {
     "standing": "Its effect was left standing.",
     "unknown": "Nobody can tell whether its effect was undone.",
 }
-FOUND: dict[Fate, str] = {
+_FOUND: dict[Fate, str] = {
     "alive": "had lost its session, but was alive and could still finish an effect",
     "lost": "was out of touch: dead, or still able to finish an effect",
     "dead": "was found dead",
@@ -149,7 +149,7 @@ def story(note: Note, calls: Mapping[int, TimelineEntry] | None = None) -> list[
         case "resumed":
             return [f"{_AFTER.get(data.get('after', ''), 'from the queue')}, in {data.get('owner')}"]
         case "crashed":
-            return [f"Its process, {data.get('owner')}, {FOUND[data.get('fate', 'lost')]}."]
+            return [f"Its process, {data.get('owner')}, {_FOUND[data.get('fate', 'lost')]}."]
         case "released":
             return [f"the key of {call}{by}, so its effect may happen again"]
         case "omission":

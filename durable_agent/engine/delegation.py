@@ -27,7 +27,7 @@ from durable_agent.tools.definition import Delegation, Tool, tool
 from durable_agent.tools.results import encode
 
 P = ParamSpec("P")
-PromptFor = Callable[[str], PromptEntry | None]
+_PromptFor = Callable[[str], PromptEntry | None]
 """A function from a call's JSON arguments to the child's prompt. It returns None if they ask for nothing."""
 EMPTY_PROMPT = transcript.reported("malformed", "prompt must not be empty. Nothing was run.")
 
@@ -47,7 +47,7 @@ def tool_of(name: str, description: str | None, driver: Driver) -> Tool[[str], A
     return delegating(made, driver, prompt_for)
 
 
-def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Tool[P, Any]:
+def delegating(made: Tool[P, Any], driver: Driver, prompt_for: _PromptFor) -> Tool[P, Any]:
     """Change the tool so that each of its calls starts a child run with this driver."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
@@ -64,7 +64,7 @@ def delegating(made: Tool[P, Any], driver: Driver, prompt_for: PromptFor) -> Too
 
 
 async def _run_child(
-    name: str, driver: Driver, prompt_for: PromptFor, parent: Setting, call: CallEntry, taken: int = 0
+    name: str, driver: Driver, prompt_for: _PromptFor, parent: Setting, call: CallEntry, taken: int = 0
 ) -> Outcome:
     """Start or resume a call's child run, and return its outcome. `taken` counts the ids that were already in use."""
     run_id, root = call.child or child_id(parent.tenure.run_id, name, call.seq, taken), parent.place.root_run_id

@@ -27,7 +27,7 @@ from durable_agent.tools.definition import Tool, tool
 from durable_agent.tools.given import ResultType
 from durable_agent.tools.parameters import complaint
 
-Body = Callable[[Execution, dict[str, Any]], Coroutine[Any, Any, Any]]
+_Body = Callable[[Execution, dict[str, Any]], Coroutine[Any, Any, Any]]
 """A function that calls the user's workflow with its validated arguments."""
 
 _MOST_NAMED = 20
@@ -42,7 +42,7 @@ async def _complete(unreached: list[str]) -> str:
 class WorkflowDriver(Driver):
     """Drives the runs of one workflow. `signature` is a tool with the function's parameters, and is never called."""
 
-    def __init__(self, signature: Tool[..., Any], body: Body, output: ResultType, limits: Limits) -> None:
+    def __init__(self, signature: Tool[..., Any], body: _Body, output: ResultType, limits: Limits) -> None:
         super().__init__({}, limits)
         self.signature, self._body, self.output = signature, body, output
 

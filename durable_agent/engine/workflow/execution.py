@@ -7,29 +7,25 @@ started. That is why no `except` or `finally` can swallow a pause.
 """
 
 import asyncio
-import json
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from durable_agent.engine import observing, steering
 from durable_agent.engine.calls import quick_reads
 from durable_agent.engine.calls.batches import pause
 from durable_agent.engine.calls.call import see_through
-from durable_agent.engine.calls.planning import annotated, plan, remember_secrets
+from durable_agent.engine.calls.planning import plan
 from durable_agent.engine.runtime.places import Crew
 from durable_agent.engine.runtime.session import caught
 from durable_agent.engine.setting import Setting
+from durable_agent.engine.workflow.preparing import Preparer
 from durable_agent.engine.workflow.steps import Block, Step, Steps
-from durable_agent.entries import CallEntry, Unseen
+from durable_agent.entries import CallEntry
 from durable_agent.errors import InvalidInputError, TransientError
-from durable_agent.journal.queries import history
 from durable_agent.journal.transitions import calls, pauses
 from durable_agent.journal.transitions.pauses import Stuck
-from durable_agent.text import storable, to_json
-from durable_agent.tools.definition import Tool
 
 T = TypeVar("T")
 
@@ -47,8 +43,6 @@ _STEPS_PER_TURN = 200
 
 _current: ContextVar["Execution | None"] = ContextVar("execution", default=None)
 """The execution whose function this code is part of. It is None inside a step."""
-_enclosing: ContextVar["tuple[Execution, str] | None"] = ContextVar("step", default=None)
-"""The execution and the name of the step in whose task this code runs."""
 
 
 class Execution:
@@ -65,13 +59,9 @@ class Execution:
         """True if the function may go past steps that have been undone, as it must when it only recalls tools."""
         self.is_held = asyncio.Event()
         """Set once a branch of the function can get no further. An execution that only recalls waits for this."""
-        self.setting, self.steps, self._secrets = setting, steps, secrets
+        self.setting, self.steps = setting, steps
         self._session, self._loop = setting.session, asyncio.get_running_loop()
-        self._above = _enclosing.get() if steps.is_nested else None
-        self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
-        """The names of the steps that this workflow is nested in, outermost first."""
-        self._settings: dict[Tool[..., Any] | None, Setting] = {}
-        self._reading = asyncio.Lock()
+        self._preparer = Preparer(setting, steps, secrets)
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
         self._duties: list[asyncio.Task[None]] = []
@@ -294,17 +284,6 @@ class Execution:
         for step in judged:
             self._begin(step)
 
-    async def _left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
-        """Return the recorded calls that a new step may be a renamed copy of, also in child and parent workflows."""
-        if self.steps.unread_children and tool.acts:
-            async with self._reading:
-                if children := dict(self.steps.unread_children):
-                    found = await asyncio.to_thread(self._session.store.read, history.calls_below, [*children.values()])
-                    for name, calls_inside in zip(children, found, strict=True):
-                        self.steps.add_below(name, calls_inside)
-        equal = self.steps.left_behind(tool, call)
-        return equal + await self._above[0]._left_behind(tool, call) if self._above else equal
-
     async def _pause(self) -> None:
         self._may_start.clear()  # A branch may wake up while the pause is being committed.
         self._retry(await pause(self.setting, self._blocked()))
@@ -332,7 +311,7 @@ class Execution:
     async def _live_through(self, step: Step) -> None:
         """Be the task of one step: wait until it may start, carry it out, and pass on its outcome or error."""
         _current.set(None)
-        _enclosing.set((self, str(step.call.step)))
+        self._preparer.enter(step)
         try:
             async with step.gate:
                 await self._may_start.wait()
@@ -341,7 +320,8 @@ class Execution:
                 if step.block and step.is_barred:
                     return
                 async with self._crew:
-                    self._conclude(step, await self._see_through(step))
+                    setting = await self._preparer.prepare(step)
+                    self._conclude(step, await self._carry_out(setting, step))
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -354,21 +334,6 @@ class Execution:
             is_plain = not (self._error or self.stuck or self._maybe_renamed or self._is_overtaken)
             if not is_plain or not self._function or self._function.done():
                 self._changed.set()
-
-    async def _see_through(self, step: Step) -> CallEntry | Stuck:
-        """Count a new step against the limits and annotate it for the journal. Then carry out the step, new or not."""
-        setting = self._setting_for(step)
-        if not step.call.seq:
-            if step.tool and (equal := await self._left_behind(step.tool, step.call)):
-                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal]
-                step.call = step.call._replace(unseen=storable(to_json(renamed)))
-            if self._session.interrupted:
-                raise asyncio.CancelledError
-            if not (step.amend or setting.budget.take_calls(1)):
-                setting.budget.check_calls()
-            step.call = _hiding(annotated(setting, step.call), self._secrets)
-        remember_secrets([step.call])
-        return await self._carry_out(setting, step)
 
     async def _carry_out(self, setting: Setting, step: Step) -> CallEntry | Stuck:
         """Plan, journal and run a step. Subclasses that must not run tools or write override this method."""
@@ -395,16 +360,6 @@ class Execution:
         self.steps.calls[step.call.seq] = step.call
         if step.amend or step.block:
             self.steps.latest[str(step.call.step)] = step.call.seq
-
-    def _setting_for(self, step: Step) -> Setting:
-        """Return the run's setting with only the step's tool. A deliberate step's name becomes part of its effect."""
-        tool = step.tool
-        if tool not in self._settings:
-            self._settings[tool] = replace(self.setting, tools={tool.name: tool} if tool else {})
-        setting = self._settings[tool]
-        if not step.is_deliberate:
-            return setting
-        return replace(setting, place=setting.place._replace(step=to_json([*self._path, step.call.step])))
 
     def _conclude(self, step: Step, end: CallEntry | Stuck) -> None:
         if isinstance(end, Stuck):
@@ -437,17 +392,3 @@ class Execution:
 async def let_others_run() -> None:
     for _ in range(_IDLE_TURNS):
         await asyncio.sleep(0)
-
-
-def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:
-    """Mark the workflow's secrets as secret in a step's arguments too, whatever the tool's parameters are called."""
-
-    def places(value: Any, *path: str | int) -> Iterator[list[str | int]]:
-        if isinstance(value, dict | list):
-            for name, part in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from places(part, *path, name)
-        elif str(value) in secrets:
-            yield list(path)
-
-    found = list(places(json.loads(call.args))) if secrets else []
-    return call._replace(secrets=storable(to_json(json.loads(call.secrets or "[]") + found))) if found else call
