@@ -190,8 +190,10 @@ class Park:
 Asking = AskAboutDoubt | AskPermission | WaitForAnswer
 Starting = Attempt | BackOff | AskPermission
 """The actions that lead to an attempt. Only for these does it matter what else the call may be repeating."""
-Settling = AskProvider | CheckReceipt | ClearDoubt
-Action = Park | Attempt | BackOff | WaitForOriginal | Settling | Asking | Reuse | Report | Strand | AskAgain | PlanAgain
+_Settling = AskProvider | CheckReceipt | ClearDoubt
+Action = (
+    Park | Attempt | BackOff | WaitForOriginal | _Settling | Asking | Reuse | Report | Strand | AskAgain | PlanAgain
+)
 
 GIVEN_UP = Report("unknown", entries.GIVEN_UP)
 UNWANTED = Report("not-run", "This call was stopped so that the work before it could be undone. It has had no effect.")

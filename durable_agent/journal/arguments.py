@@ -3,9 +3,7 @@
 from durable_agent.checks import check_id, is_count, require
 from durable_agent.journal.queries import calls
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.records import (
-    CallRef,
-)
+from durable_agent.records import CallRef
 
 
 def check_following(run_id: str, after: int, tenant: Tenant) -> None:

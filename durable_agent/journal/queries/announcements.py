@@ -36,7 +36,7 @@ def of_run(db: Db, agents: Sequence[str], run_id: str) -> list[Question]:
     return [lookups.question(db, question.id, ...)[0] for question in found if question.is_free]
 
 
-def is_free(db: Db, holder: str | None) -> bool:
+def _is_free(db: Db, holder: str | None) -> bool:
     """Return whether there is no holder, or the holder is not alive."""
     return not (holder and db.backend.is_alive(db, holder))
 
@@ -56,6 +56,6 @@ def _find(db: Db, agents: Sequence[str], which: str, **params: Any) -> list[Unan
         **names,
         **params,
     )
-    free = cache(partial(is_free, db))
+    free = cache(partial(_is_free, db))
     # While a cancelled run's owner lives, its effect in flight is about to answer the question.
     return [Unannounced(number, run_id, free(announcer) and free(owner)) for number, run_id, announcer, owner in found]

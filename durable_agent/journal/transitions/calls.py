@@ -286,7 +286,7 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         is_asked=question is not None,
         is_overtaken=bool(question and effect and effect.call and _predates(tx, question, effect.call)),
         # An undo that cannot be made is asked about again, so that a person can still leave its effect standing.
-        was_answered=bool(asked and not plan.undo) and any(each.decision in ("approve", "retry") for each in asked),
+        was_answered=bool(asked and not plan.undo) and questions.has_order_to_run(asked),
         defaults_changed=bool(constants and plan.constants is not None and repeats.changed(constants, plan.constants)),
         done_in_this_run=bool(done_by and family.share_a_run_window(tx, done_by.run_id, call.run_id)),
         may_repeat=bool(found) or imported is not None or repeats_undo,
@@ -392,5 +392,4 @@ def _encoded(constants: Json) -> str:
 
 
 def _end(tx: Transaction, call: CallEntry, outcome: Outcome) -> Ruling:
-    questions.close(tx, call.ref)
-    return Ruling(entries.end_call(tx, call.ref, outcome) or call)
+    return Ruling(questions.close_and_end(tx, call, outcome))

@@ -1,9 +1,10 @@
 """Opening and closing questions, and the runs that wait for them. `answers.py` takes a person's answer."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from durable_agent import transcript
-from durable_agent.entries import CallEntry
+from durable_agent.entries import CallEntry, Outcome
 from durable_agent.journal.schema.rows import (
     CALLS,
     OPEN_CALLS,
@@ -48,6 +49,11 @@ def open_about(tx: Transaction, ref: CallRef) -> QuestionRow | None:
     return asked[-1] if asked and not asked[-1].decision else None
 
 
+def has_order_to_run(asked: Iterable[QuestionRow]) -> bool:
+    """Return whether a person has answered any of these questions by saying that the call is to run."""
+    return any(question.decision in ("approve", "retry") for question in asked)
+
+
 def awaited_by(tx: Transaction, run_id: str) -> list[QuestionRow]:
     """Return the open questions about a run's calls, and those of other runs that it waits on, oldest first."""
     own = {question.id: question for question in tx.find(OPEN_QUESTIONS, run_id)}
@@ -70,8 +76,7 @@ def ask_for_input(tx: Transaction, ref: CallRef, text: str) -> None:
         # A model that asks "Shall I pay?" and pays in one reply must hear the answer first.
         for later in () if call.step else tx.find(OPEN_CALLS, ref.run_id):
             if not later.attempts:
-                close(tx, later.ref)
-                entries.end_call(tx, later.ref, _BEHIND_A_QUESTION)
+                close_and_end(tx, later, _BEHIND_A_QUESTION)
 
 
 def ask_about_doubt(tx: Transaction, asker: CallRef, effect: Effect, detail: str) -> None:
@@ -111,6 +116,12 @@ def close(tx: Transaction, ref: CallRef, decision: str = "closed", by: str | Non
     if question := open_about(tx, ref):
         wake_waiters(tx, question)
         tx.update(question, decision=decision, decided_by=by, decided_at=tx.stamp)
+
+
+def close_and_end(tx: Transaction, call: CallEntry, outcome: Outcome) -> CallEntry:
+    """End a call, close its open question if it has one, and return the call."""
+    close(tx, call.ref)
+    return entries.end_call(tx, call.ref, outcome) or call
 
 
 def wake_waiters(tx: Transaction, question: QuestionRow) -> None:

@@ -90,8 +90,7 @@ def _stop(tx: Transaction, call: CallEntry) -> CallEntry:
             if effect.unsettled and (effect.call == call.ref or call.undo == "stand-in"):
                 return call
             effects.apply(tx, effect, policy.CallDropped(call.ref))
-    questions.close(tx, call.ref)
-    return entries.end_call(tx, call.ref, outcome) or call
+    return questions.close_and_end(tx, call, outcome)
 
 
 def mark(

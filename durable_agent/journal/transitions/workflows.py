@@ -61,13 +61,12 @@ def drop_unstarted(
             return call  # The run may not complete after all, and code that is rolled back will want the result.
         if child or (effect and call.waiting):
             return (is_unreached(seq) and entries.end_call(tx, call.ref, _NEVER_HEARD)) or call
-        if not is_confirmed and any(asked.decision in ("approve", "retry") for asked in questions.about(tx, call)):
+        if not is_confirmed and questions.has_order_to_run(questions.about(tx, call)):
             wanted.append(seq)
             return call
         if effect:
             effects.apply(tx, effect, policy.CallDropped(call.ref))
-        questions.close(tx, call.ref)
-        return entries.end_call(tx, call.ref, _NEVER_STARTED) or call
+        return questions.close_and_end(tx, call, _NEVER_STARTED)
 
     looked_at = tx.each([*stuck, *unreached], drop)
 
