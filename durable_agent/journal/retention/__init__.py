@@ -6,5 +6,5 @@
     encryption.py  Encrypting a journal or changing its key.
 
 A pruned or erased run leaves a *tombstone*: its row without content, which keeps its id from being used again.
-`blanks.py`, `origins.py` and `receipts.py` are steps that these operations share.
+The other modules are steps of these operations.
 """

@@ -4,27 +4,21 @@ Erasing cancels the runs that are unfinished, reduces all of them to tombstones 
 that must stay for their keys. It also takes the runs' forks, and the places where other runs quote them.
 """
 
-import json
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from durable_agent import transcript
-from durable_agent.entries import CallEntry, NoteEntry
 from durable_agent.errors import DecisionError, RunBusyError, RunConflictError, RunNotFoundError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import TREE, Tenant
-from durable_agent.journal.retention import blanks, origins, prune, receipts
+from durable_agent.journal.retention import blanks, origins, prune, quotations, receipts
 from durable_agent.journal.retention.prune import Group, each_of
-from durable_agent.journal.schema.codec import lenient
-from durable_agent.journal.schema.rows import CALLS, EFFECTS, NOTES, OPEN_CALLS, QUESTIONS, TABLE_OF, QuestionRow
+from durable_agent.journal.schema.rows import CALLS, EFFECTS, OPEN_CALLS
 from durable_agent.journal.storage.db import TURN_FOR_OTHERS, Connection, Db, among, in_parts
 from durable_agent.journal.storage.store import Store
 from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.storage.writer import journal_errors
-from durable_agent.journal.transitions import answers, cancellations, effects, entries, family, permissions
+from durable_agent.journal.transitions import cancellations, effects, entries, family
 from durable_agent.records import Removal
-from durable_agent.text import to_json
 from durable_agent.tools.databases import Database
 
 _WITHOUT_CONTENT = """args = '{}', call_id = '', content = NULL, format = NULL, result_at = 0, data = NULL,
@@ -40,22 +34,15 @@ class Target(NamedTuple):
     tenant: Tenant
 
 
-class _Copy(NamedTuple):
-    """A row of another run that quotes an erased one, and the changes that take the quotation out."""
-
-    row: CallEntry | NoteEntry | QuestionRow
-    cleaned: dict[str, object]
-
-
 def erase(store: Store, target: Target, dry_run: bool, database: Database | None) -> Removal:
     """Erase the target and return what was removed. Calling again finishes an erasure that was cut short."""
     sized = store.scan(_select, target)
     run_ids = {run_id for tree, _ in sized for run_id in tree}
     if dry_run:
-        return store.scan(_measure, sorted(run_ids)) + Removal(copies=len(store.scan(_find_copies, run_ids)))
+        return store.scan(_measure, sorted(run_ids)) + Removal(copies=len(store.scan(quotations.find, run_ids)))
     # Quotations are erased twice: now, while the calls still lead to their duplicates, and again below for those that
     # were made meanwhile.
-    removal = _erase_copies(store, run_ids)
+    removal = quotations.erase(store, run_ids)
     with journal_errors(store.backend), store.backend.maintaining() as transaction:
         for batch in prune.batches(sized):
             members, cancelled = store.write(_end_trees, [root for root, *_ in batch])
@@ -67,7 +54,7 @@ def erase(store: Store, target: Target, dry_run: bool, database: Database | None
                 time.sleep(TURN_FOR_OTHERS)
             removal += erased + Removal(cancelled=cancelled)
         origins.drop_unused(store, transaction)
-    removal += _erase_copies(store, run_ids)
+    removal += quotations.erase(store, run_ids)
     if database:
         receipts.erase(database, run_ids)
     with journal_errors(store.backend):
@@ -188,74 +175,3 @@ def _erase_batch(db: Connection, run_ids: list[str]) -> Removal | None:
         blanks.seal(db, CALLS, "args", f"run_id IN {runs}", ids)
         db.run(f"UPDATE releases SET note = NULL WHERE run_id IN {runs}", **ids)
     return removal
-
-
-def _erase_copies(store: Store, run_ids: set[str]) -> Removal:
-    copies = store.scan(_find_copies, run_ids)
-    for part in in_parts([*copies, *store.scan(_quoting_questions, run_ids)]):
-        store.write(_overwrite, part)
-    return Removal(copies=len(copies))
-
-
-@overlooks_damage
-def _overwrite(tx: Transaction, copies: Sequence[_Copy]) -> None:
-    def overwrite(copy: _Copy) -> None:
-        table = TABLE_OF[type(copy.row)]
-        if row := tx.get(table, table.key_of(copy.row)):
-            tx.update(row, **copy.cleaned)
-
-    tx.each(copies, overwrite)
-
-
-def _quoting_questions(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """Find the questions about a duplicate whose text quotes a call of these runs."""
-    return [
-        _Copy(question, {"detail": permissions.ERASED_DETAIL})
-        for question in db.rows(lenient(QUESTIONS), "FROM questions q WHERE reason = 'repeat' AND covers IS NOT NULL")
-        if question.detail != permissions.ERASED_DETAIL and any(ref.run_id in run_ids for ref in question.earlier_calls)
-    ]
-
-
-def _find_copies(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """Find the rows of other runs that quote these runs. This scans the journal, so it is kept out of any write."""
-    return [*_duplicates(db, run_ids), *_sharers_of_doubts(db, run_ids)]
-
-
-def _duplicates(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """Find the calls of other runs that reused a result of these runs."""
-    found = db.all("SELECT run_id, seq, original_run_id FROM entries WHERE original_run_id IS NOT NULL AND erased = 0")
-    return [
-        _told(call, transcript.DONE_AND_ERASED)
-        for run_id, seq, original in found
-        if run_id not in run_ids and original in run_ids
-        if (call := _call(db, run_id, seq)).content not in (transcript.DONE_AND_ERASED, transcript.DONE_ELSEWHERE)
-    ]
-
-
-def _sharers_of_doubts(db: Db, run_ids: set[str]) -> list[_Copy]:
-    """Find what other runs were told because they shared a doubt with a call of these runs.
-
-    That is the operator's answer, and the errors from resending the erased call's arguments.
-    """
-    keys = {key for (key,) in each_of(db, "SELECT work FROM entries WHERE run_id IN {runs}", sorted(run_ids))}
-    sharing = db.all("SELECT e.run_id, e.seq, e.work FROM entries e JOIN work w ON w.key = e.work AND w.scope <> 'run'")
-    copies = []
-    for call in (_call(db, run_id, seq) for run_id, seq, key in sharing if key in keys and run_id not in run_ids):
-        observation, said, _ = (call.content or "").partition(f" {answers.OPERATOR_SAYS}")
-        if said and call.category in ("not-run", "unknown"):
-            copies.append(_told(call, observation))
-        rest = "FROM entries e WHERE run_id = :run_id AND kind = 'attempt-failed'"
-        for note in db.rows(lenient(NOTES), rest, run_id=call.run_id):
-            failure = json.loads(note.data)
-            if failure.get("call") == call.seq and failure["message"]:
-                copies.append(_Copy(note, {"data": to_json(failure | {"message": ""})}))
-    return copies
-
-
-def _call(db: Db, run_id: str, seq: int) -> CallEntry:
-    rest = "FROM entries e WHERE run_id = :run_id AND seq = :seq"
-    return db.rows(lenient(CALLS), rest, run_id=run_id, seq=seq)[0]
-
-
-def _told(call: CallEntry, observation: str) -> _Copy:
-    return _Copy(call, {"content": observation, "format": None, "result_at": 0})
