@@ -5,7 +5,6 @@ after that transaction can be repeated. Every other transaction checks the journ
 has the old one.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -31,7 +30,7 @@ from durable_agent.tools.receipts import TABLE as RECEIPTS
 
 Progress = Callable[[int, int], object]
 """A callback that gets the number of rows converted so far, and the total."""
-OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
+_OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
 _ROWS_PER_BATCH, _CHARS_PER_BATCH = 500, 2_000_000
 _LOST = "enc:lost"
 """What replaces a damaged value. No key opens it, whereas the damaged value may be a copy that the old key opens."""
@@ -44,7 +43,7 @@ def encrypt(name: Name, given: object, given_old: object, database: Database | N
     `given_old` is the present key of a journal that is encrypted already. Either key may instead come from the
     environment. Calling again finishes a conversion that was cut short.
     """
-    key, old_key = _key(given, "The key", VARIABLE), _key(given_old, "The old key", OLD_VARIABLE)
+    key, old_key = Key.given(given, "The key"), Key.given(given_old, "The old key", _OLD_VARIABLE)
     if not key:
         raise InvalidInputError(f"No key was given. Make one with new_key(), keep it, and set key= or {VARIABLE}.")
     before = _state(name, key, old_key)
@@ -63,12 +62,6 @@ def encrypt(name: Name, given: object, given_old: object, database: Database | N
     finally:
         store.release(close=True)
     return Encryption(before, rows, hidden, guard_ids)
-
-
-def _key(given: object, what: str, variable: str) -> Key | None:
-    if given is not None:
-        return Key.parse(given, what)
-    return Key.parse(os.environ[variable], variable) if variable in os.environ else None
 
 
 @contextmanager
@@ -95,7 +88,7 @@ def _state(name: Name, key: Key, old_key: Key | None) -> Literal["plain", "old k
     problem = "neither the key nor the old key opens it" if old_key else "not with this key"
     raise JournalError(
         f"The journal {backend.location} is encrypted already, and {problem}. Nothing was changed. To change its key, "
-        f"give the present one as the old key, in {OLD_VARIABLE}, --old-key-file or old_key=."
+        f"give the present one as the old key, in {_OLD_VARIABLE}, --old-key-file or old_key=."
     )
 
 

@@ -13,21 +13,21 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, get_arg
 from durable_agent.text import storable
 
 R = TypeVar("R", bound=tuple[Any, ...])
-R_co = TypeVar("R_co", covariant=True)
-Verb = Literal["delete", "update", "insert"]
+_R_co = TypeVar("_R_co", covariant=True)
+_Verb = Literal["delete", "update", "insert"]
 """The kinds of write, in the order in which a commit makes them.
 
 A unique index demands that a question is closed before the next one about its call is inserted.
 """
 
 
-class Source(Protocol[R_co]):
+class Source(Protocol[_R_co]):
     """The columns that a query selects, with a function that turns their values into a typed row."""
 
     @property
     def selected(self) -> Sequence[str]: ...
 
-    def decode(self, values: Sequence[Any]) -> R_co: ...
+    def decode(self, values: Sequence[Any]) -> _R_co: ...
 
 
 class Table(Generic[R]):
@@ -80,7 +80,7 @@ class Table(Generic[R]):
         self.content, self.hashes, self.marks, self._keeps_order = content, hashes, marks, keeps_order
         self._positions = {field: at for at, field in enumerate(self.fields)}
         self._blank = tuple(0 if kind._field_defaults.get(field) == 0 else None for field in self.fields)
-        self._shapes: dict[tuple[Verb, bytes], Shape] = {}
+        self._shapes: dict[tuple[_Verb, bytes], Shape] = {}
         self.by_key = Lookup(self, *key, where=where)
 
     def column(self, field: str) -> str:
@@ -120,7 +120,7 @@ class Table(Generic[R]):
 
         Only the columns that differ are written, so the indexes on the others are left alone.
         """
-        verb: Verb = "delete" if new is None else "insert" if old is None else "update"
+        verb: _Verb = "delete" if new is None else "insert" if old is None else "update"
         differs = bytes(map(ne, old or self._blank, new or ()))
         if verb == "insert" and self._keeps_order:
             differs = b"\1" * len(differs)  # With one shape for all the rows, one statement inserts them in order.
@@ -132,8 +132,8 @@ class Table(Generic[R]):
 class Shape:
     """A kind of write: an insert, update or delete of certain columns. Rows of one shape share a statement."""
 
-    def __init__(self, table: Table[Any], verb: Verb, fields: list[str]) -> None:
-        self.table, self.verb, self.rank = table, verb, get_args(Verb).index(verb)
+    def __init__(self, table: Table[Any], verb: _Verb, fields: list[str]) -> None:
+        self.table, self.verb, self.rank = table, verb, get_args(_Verb).index(verb)
         self.written = [table.column(field) for field in fields]
         self.matched = [] if verb == "insert" else [table.column(field) for field in table.key]
         positions = [table.columns.index(column) for column in self.written + self.matched]
@@ -184,7 +184,7 @@ class Lenient(Selection):
     """A selection that gives stand-ins for damaged content. See `lenient`."""
 
 
-def lenient(source: Source[R_co]) -> Source[R_co]:
+def lenient(source: Source[_R_co]) -> Source[_R_co]:
     """Return a source that gives a stand-in for damaged content (see `damage.py`). Apply it after `joined`."""
     return Lenient(source.selected, source.decode)
 

@@ -38,11 +38,11 @@ class Key:
     material: bytes = field(repr=False)
 
     @classmethod
-    def given(cls, key: object) -> "Key | None":
-        """Return the key that was passed, or else the one in the environment, or else None."""
+    def given(cls, key: object, origin: str = "key", variable: str = VARIABLE) -> "Key | None":
+        """Return the key that was passed, or else the one in the environment variable, or else None."""
         if key is not None:
-            return cls.parse(key)
-        return cls.parse(os.environ[VARIABLE], VARIABLE) if VARIABLE in os.environ else None
+            return cls.parse(key, origin)
+        return cls.parse(os.environ[variable], variable) if variable in os.environ else None
 
     @classmethod
     def parse(cls, key: object, origin: str = "key") -> "Key":

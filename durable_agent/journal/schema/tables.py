@@ -378,7 +378,7 @@ def _if_plain(value: str) -> str:
     return f"CASE WHEN NOT EXISTS (SELECT 1 FROM encryption) THEN {value} END"
 
 
-VIEWS = {
+_VIEWS = {
     "timeline": f"""
         SELECT e.run_id, e.seq, e.kind, e.tool, {_if_plain("e.args")} AS args,
             {formats.ENTRY_STATUS} AS status,
@@ -440,7 +440,7 @@ _CONFIRMED_AT = {
 def create(connection: Connection) -> None:
     """Create a new journal as the migrations would leave it, in a fraction of their time."""
     metadata.create_all(connection, checkfirst=False)
-    for name, query in VIEWS.items():
+    for name, query in _VIEWS.items():
         select = query.format(confirmed_at=_CONFIRMED_AT[connection.dialect.name])
         connection.exec_driver_sql(f"CREATE VIEW {name} AS {select}")
     version = Table(

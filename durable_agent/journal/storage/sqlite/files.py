@@ -19,7 +19,7 @@ _TICK_NS = 20 * 10**6
 """Twice the longest tick of the clock that a kernel stamps files with."""
 
 
-def companions(path: str) -> tuple[str, str]:
+def _companions(path: str) -> tuple[str, str]:
     return path + "-wal", path + "-shm"
 
 
@@ -40,7 +40,7 @@ class OpenFiles:
 
     def __init__(self, path: str, journal: Identity) -> None:
         self._folder = os.path.dirname(path)
-        self._files = {path: journal} | {companion: identify(companion) for companion in companions(path)}
+        self._files = {path: journal} | {companion: identify(companion) for companion in _companions(path)}
         self._seen: tuple[int, int] | None = None
 
     def are_gone(self) -> bool:
@@ -118,7 +118,7 @@ def read_only_version(path: str) -> Version:
     immutable, and afterwards check for itself that the file did not change.
     """
     can_write = any(os.access(each, os.W_OK, effective_ids=True) for each in (path, os.path.dirname(path)))
-    if can_write or os.path.exists(companions(path)[0]):
+    if can_write or os.path.exists(_companions(path)[0]):
         return None
     found = os.stat(path)
     return found.st_mtime_ns, found.st_size
@@ -144,7 +144,7 @@ def check_writable(path: str) -> None:
         )
     if not os.access(path, os.W_OK, effective_ids=True):
         raise JournalError(f"The journal {path} is read-only for this user. Make it writable, then call again.")
-    for companion in companions(path):
+    for companion in _companions(path):
         # Whoever read the journal while it was read-only left these behind with that mode.
         if not os.access(companion, os.W_OK, effective_ids=True):
             with suppress(OSError):
