@@ -1,7 +1,7 @@
-"""What the branches of a replayed workflow are waiting for.
+"""Tells what the branches of a replayed workflow are waiting for.
 
 Unchanged code reaches every recorded step from the recorded outcomes, unless a lock, a sleep or a timeout is in its
-way. So the check runs on an event loop that notes each replay's tasks and timers, and can tell whether one is.
+way. To tell whether one is, the check runs on an event loop that notes each replay's tasks and timers.
 """
 
 import asyncio
@@ -14,6 +14,8 @@ _JOINING = ("wait", "wait_for", "TaskGroup", "as_completed", "_AsCompletedIterat
 
 
 class Branches:
+    """The tasks, threads and timers that one replayed workflow has started."""
+
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
         self.threads: list[asyncio.Future[Any]] = []
@@ -24,6 +26,7 @@ class Branches:
         _watching.set(self)
 
     def waits_for_no_step(self) -> bool:
+        """Return whether some branch waits for something other than a step, such as a lock or a thread."""
         is_in_a_thread = not all(work.done() for work in self.threads)
         return is_in_a_thread or any(_waits_for_no_step(task) for task in self.tasks if not task.done())
 
@@ -33,6 +36,8 @@ class Branches:
 
 
 class WatchedLoop(asyncio.SelectorEventLoop):
+    """An event loop that adds each new task, thread and timer to the `Branches` that watches its creator."""
+
     def create_task(self, *args: Any, **kwargs: Any) -> "asyncio.Task[Any]":
         task: asyncio.Task[Any] = super().create_task(*args, **kwargs)
         if branches := _watching.get():
@@ -54,7 +59,10 @@ class WatchedLoop(asyncio.SelectorEventLoop):
 
 
 def _waits_for_no_step(task: "asyncio.Task[Any]") -> bool:
-    """Locks, queues, sleeps, threads and sockets are all waited for inside asyncio, while a step is not."""
+    """Return whether the task waits for something other than a step or another task.
+
+    A task waits inside asyncio's own code for locks, queues, sleeps, threads and sockets, but not for a step.
+    """
     inner: Any = task.get_coro()
     while frame := getattr(inner, "cr_frame", None):
         if frame.f_globals.get("__name__", "").startswith("asyncio."):

@@ -1,4 +1,4 @@
-"""Check code against one snapshot of a journal. Nothing is written, no tool runs, and no model is asked."""
+"""Checks code against one snapshot of a journal. Nothing is written, no tool runs, and no model is asked."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -27,11 +27,17 @@ from durable_agent.runnable import Runnable, driver_of
 from durable_agent.text import plural
 
 _RUNS_AT_ONCE = 200
-"""The replay of a workflow that no longer reaches a step waits a second for it."""
+"""The number of runs that are checked concurrently.
+
+A workflow that does not reach a recorded step waits a second for it, so checking one run at a time would be slow.
+"""
 
 
 def _require_current(journal: Journal) -> None:
-    """The usual advice, to migrate, would stop the version that is still deployed."""
+    """Refuse a journal in an older format.
+
+    The error differs from the usual one, whose advice to migrate would stop the version that is still deployed.
+    """
     backend = store_of(journal).backend
     with journal_errors(backend):
         if backend.revision() != formats.REVISIONS[-1]:
@@ -51,7 +57,11 @@ def check(
     exclusive: bool = False,
     tenant: Tenant = ...,
 ) -> Report:
-    """With `exclusive`, no other app shares the journal, so every agent that is missing here has been removed."""
+    """Check these agents and workflows against the journal, and return the findings.
+
+    `accept` has the values of `--accept`. `exclusive` says that no other app shares the journal, so an agent that is in
+    the journal but not in `runnables` has been removed.
+    """
     check_ids(tenant=tenant)
     _require_current(journal)
     store, accepted, report = store_of(journal), Accepted(accept), Report()
@@ -87,7 +97,10 @@ async def _judge(stage: Stage, tenant: Tenant) -> None:
 
 
 async def _judge_runs(stage: Stage, tenant: Tenant) -> Counter[Starter]:
-    """Returns how many unfinished runs each other app has."""
+    """Add the findings about unfinished runs to the report.
+
+    Return the number of such runs of each other app's agent.
+    """
     report, code = stage.report, stage.code
     others: Counter[Starter] = Counter()
     orphans: defaultdict[Starter, list[str]] = defaultdict(list)

@@ -18,12 +18,12 @@ _Tools = list[Tool[..., Any]]
 
 
 class Toolbox:
-    """The tools of some agents and workflows, and of all that are below them."""
+    """The tools of some agents and workflows, including those of their sub-agents and child workflows."""
 
     def __init__(self, runnables: Iterable[Runnable[Any]]) -> None:
         self._owners: defaultdict[str, list[tuple[str | None, Tool[..., Any]]]] = defaultdict(list)
         self._functions: dict[str, Callable[..., Any]] = {}
-        """Any plain function that a workflow refers to may be one of its steps."""
+        """The plain functions that a workflow refers to, by name. Any of them may be one of its steps."""
         self._drivers: set[Driver] = set()
         self._agents: set[str | None] = set()
         for runnable in runnables:
@@ -53,7 +53,7 @@ class Toolbox:
         return bool(self._owners.get(name)) or name in self._functions or name in self._agents
 
     def named(self, name: str, agent: str | None) -> _Tools:
-        """That agent's own tool of this name. Failing that, any other's: a key does not depend on the agent."""
+        """Return the agent's own tools of this name, or else any other agent's: a key does not depend on the agent."""
         if not self._owners.get(name) and name in self._functions:
             with suppress(InvalidInputError):
                 self.add(None, tool(self._functions.pop(name), name=name))
@@ -62,7 +62,10 @@ class Toolbox:
 
 
 class Code:
-    """`called` has the tools that each agent and workflow of the journal has called."""
+    """The agents and workflows to be deployed, matched with those that have runs in the journal.
+
+    `called` maps each agent and workflow in the journal to the names of the tools that it has called.
+    """
 
     def __init__(
         self,
@@ -83,14 +86,18 @@ class Code:
             if starter.kind == ("agent" if driver_of(runnable).model else "workflow")
             if 2 * sum(name in tools for name in names) >= max(len(names), 1)
         }
-        """A name that has never run is taken for an older one's new name, if it has half of that one's tools."""
+        """The guessed renames.
+
+        An agent or workflow that has never run is taken for an older one under a new name, if it has at least half of
+        the tools that the older one called.
+        """
 
     def successor(self, starter: Starter) -> Runnable[Any] | None:
-        """What this code has in the place of an agent or workflow, under that name or a new one."""
+        """Return this code's version of an agent or workflow in the journal, under its old name or a new one."""
         return self._by_name.get(starter.name) or self._renamed.get(starter)
 
     def owns(self, starter: Starter) -> bool:
-        """Otherwise the runs are taken for those of another app that shares the journal."""
+        """Return whether the starter's runs belong to this code, and not to another app that shares the journal."""
         if starter.kind == "tool":
             return False
         if starter.name in self._by_name:
@@ -99,6 +106,7 @@ class Code:
 
 
 def called_by(starter: Starter) -> str:
+    """Name the starter of a run for a message, as in "the agent 'support'"."""
     if starter.kind == "tool":
         return "run_tool or a guard"
     return f"the {starter.kind} {starter.name!r}" if starter.name else "an agent without a name"

@@ -1,4 +1,4 @@
-"""Whether new code would still find each stored key, if the call that stored it were made again."""
+"""Checks whether new code would still find each stored key, if the call that stored it were made again."""
 
 import asyncio
 import inspect
@@ -30,10 +30,14 @@ from durable_agent.tools.identity import Arguments, Place
 from durable_agent.transcript import arguments_of
 
 Fate = Literal["found", "runs", "asks", "dropped", "erased", "varies", "first-key", "needs-deps"]
-"""What would become of a repeat. For the last four, nobody can tell."""
+"""What the new code would do with a duplicate of a stored call.
+
+It would treat it as before ("found"), execute it again ("runs"), ask a person instead of reusing the result ("asks"),
+or have no such tool ("dropped"). For the last four values nobody can tell, and `_NOT_JUDGED` says why.
+"""
 
 _MOST_COUNTED = 100
-"""So many lost keys of one tool say enough, and each costs a search."""
+"""The most lost keys that are counted for one tool. More would add nothing, and each costs a search."""
 _NOT_JUDGED: dict[Fate, str] = {
     "erased": "their arguments are erased, so only the tool's window, function and kind of key were compared",
     "varies": "the key or a default comes out differently at each call",
@@ -51,11 +55,12 @@ class Keys:
         self._examples: dict[str, tuple[StoredKey, Tool[..., Any] | None]] = {}
         self._lost: Counter[str] = Counter()
         self._shared: dict[str, Starter] = {}
-        """The tools that another app or `run_tool` has called too, and whose keys of those calls are not found."""
+        """The tools whose keys this code would not find, where another app or `run_tool` stored those keys."""
         self._replayed: set[Starter] = set()
         self.of_others: Counter[Starter] = Counter()
 
     async def judge(self, key: StoredKey) -> None:
+        """Work out what a duplicate of this key's call would do, and count the answer for its tool."""
         name = key.call.tool
         if self._stage.accepted.has_key(name, key.call.started_at or ""):
             return
@@ -76,7 +81,10 @@ class Keys:
                 self._examples[name] = key, tools[0] if tools else None
 
     async def _judge_of_other(self, key: StoredKey) -> None:
-        """The other caller may import the very same tool, or may have one of its own by that name."""
+        """Judge a key that another app or `run_tool` stored.
+
+        That caller may import the very same tool, or may have a different one with the same name.
+        """
         self.of_others[key.starter] += 1
         name = key.call.tool
         tools = [] if name in self._shared else self._code.tools.named(name, None)
@@ -102,6 +110,7 @@ class Keys:
                         self._code.tools.add(starter.name, made)
 
     async def _fate_among(self, tools: list[Tool[..., Any]], key: StoredKey) -> Fate:
+        """Return "found" if any of these tools finds the key, and otherwise the fate with the first of them."""
         is_hidden = key.starter.kind == "workflow" and key.had_deps and self._stage.deps is None
         fate: Fate = "needs-deps" if is_hidden else "dropped"
         for tool in reversed(tools):
@@ -113,7 +122,8 @@ class Keys:
         rules, then = tool.rules, _traits(key)
         if not tool.options.side_effect or rules.on_repeat == "run":
             return "runs"
-        # A tool with no option also leaves its effects in the thread, and a repeat of those has always asked.
+        # A tool with no idempotency option also stores keys for its thread. A duplicate of those asked a person under
+        # the old code too.
         may_have_asked = key.effect.scope == "thread" and then is not None and not then.key
         asks_as_before = may_have_asked and rules.on_repeat != "reuse"
         if asks_as_before and key.call.step and rules.on_repeat == "ask":
@@ -136,7 +146,8 @@ class Keys:
             found, alike = Rehearsal(snapshot).play(precedents.find, call, rules, sought)
             verdict = "same" if found.holder else "unsure" if alike else "new"
         if verdict == "same":
-            # If the tool asks in a thread, its very key shows that it had no key then either.
+            # If the tool asks and the key is the thread's, the match shows that the old tool had no idempotency key
+            # either, and so asked too.
             return "found" if rules.on_repeat == "reuse" or effect.scope == "thread" else "asks"
         again = await _identity_of(tool, place, key)
         if again and repeats.compare(again, repeat.as_earlier, True) != "same":
@@ -144,6 +155,7 @@ class Keys:
         return "runs" if verdict == "new" else "asks"
 
     def report(self) -> None:
+        """Add to the report a finding for each tool that lost keys, and notes on the keys that could not be judged."""
         report = self._stage.report
         report.findings += (self._finding(name, *example) for name, example in sorted(self._examples.items()))
         for name, fates in sorted(self._fates.items()):
@@ -172,11 +184,12 @@ class Keys:
 
 
 def _traits(key: StoredKey) -> Traits | None:
-    """Format 1 kept none."""
+    """Return what the journal recorded about the key's tool, or None for a key of format 1, which recorded nothing."""
     return Traits.decoded(key.effect.traits) if key.effect.traits else None
 
 
 def _fate_of_erased(tool: Tool[..., Any], key: StoredKey) -> Fate:
+    """Judge a key whose arguments were erased, by comparing the tool with what was recorded about it."""
     then, is_keyed = _traits(key), tool.rules.is_keyed
     window = identity.window_of(tool, key.thread_id)
     is_widened = window == "cross-run" and then is not None and not then.key
@@ -191,14 +204,14 @@ def _fate_of_erased(tool: Tool[..., Any], key: StoredKey) -> Fate:
 
 
 def _other_parameters(tool: Tool[..., Any], then: Traits) -> list[str]:
-    """Those that the tool has lost, and those that it now requires."""
+    """Return the parameters that the tool has lost, and the new ones that it requires."""
     required = tool.parameters.schema.get("required", ())
     lost = [name for name in then.names if name not in tool.parameters.names]
     return lost + [name for name in tool.parameters.names if name in required and name not in then.names]
 
 
 def _change(tool: Tool[..., Any], key: StoredKey) -> str:
-    """The likeliest cause, in words."""
+    """Describe the change to the tool that most likely lost the key."""
     then, window = _traits(key), identity.window_of(tool, key.thread_id)
     if not tool.options.side_effect:
         return "the tool is no longer declared as a side effect"
@@ -218,7 +231,7 @@ def _change(tool: Tool[..., Any], key: StoredKey) -> str:
 
 
 async def _identity_of(tool: Tool[..., Any], place: Place, key: StoredKey) -> Identity | None:
-    """That of the stored call if it were made again. None if this code has no way to make it."""
+    """Return the identity of the stored call if it were made again, or None if this code cannot make that call."""
     function = tool.options.idempotency_key
     try:
         try:
@@ -237,7 +250,10 @@ async def _identity_of(tool: Tool[..., Any], place: Place, key: StoredKey) -> Id
 
 
 def _what_still_fits(tool: Tool[..., Any], key: StoredKey) -> tuple[dict[str, Any], Arguments]:
-    """A caller would spell the repeat for today's parameters, and only the values of the key's parts count."""
+    """Fit stored arguments that the tool refuses to its current parameters, as far as possible.
+
+    A caller would write the duplicate for the current parameters, and only the values in the key have to match.
+    """
     parameters, sent, then = tool.parameters, arguments_of(key.call.args), _traits(key)
     before = then.names if then else list(sent)
     lost = [name for name in before if name not in parameters.names]

@@ -1,4 +1,4 @@
-"""The tools, agents and functions that a workflow's code refers to. A workflow has no list of its tools."""
+"""Finds the tools, agents and functions that a workflow's code refers to, since a workflow has no list of its tools."""
 
 import functools
 import inspect
@@ -16,7 +16,10 @@ _INSTALLED = tuple(site.getsitepackages())
 
 
 def referred_to(workflow: Callable[..., Any]) -> Iterator[Any]:
-    """Follows names through helpers, closures, modules, objects and containers, but not into libraries' functions."""
+    """Yield the tools, agents, workflows and functions that a workflow's function can reach by name.
+
+    The search goes through helpers, closures, modules, objects and containers, but not into the functions of libraries.
+    """
     own = _package_of(workflow.func if isinstance(workflow, functools.partial) else workflow)
     ahead: list[tuple[Any, frozenset[str]]] = [(workflow, frozenset())]
     seen: dict[tuple[int, frozenset[str]], Any] = {}
@@ -27,7 +30,7 @@ def referred_to(workflow: Callable[..., Any]) -> Iterator[Any]:
             names = frozenset(_names_in(code))
         if kind in (str, bytes, int, float, type(None)) or (id(thing), names) in seen:
             continue
-        seen[id(thing), names] = thing  # It is kept, so that no other object can get its id.
+        seen[id(thing), names] = thing  # The reference keeps the object alive, so that no other gets its id.
         if issubclass(kind, Tool | Runnable):
             yield thing
             continue
@@ -48,7 +51,10 @@ def _is_in_a_library(function: Any) -> bool:
 
 
 def _parts(thing: Any, names: frozenset[str]) -> list[Any]:
-    """`names` are those that the function which led here uses, as variables or as attributes."""
+    """Return the objects that `thing` leads to.
+
+    `names` are the variables and attributes that are used by the function through which the search got here.
+    """
     kind = type(thing)
     if kind is FunctionType:
         # A module that the function imports for itself is among its names too.

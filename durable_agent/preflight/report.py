@@ -1,4 +1,4 @@
-"""What a check has found, and which findings a pipeline has accepted."""
+"""The findings of a check, and the `--accept` values with which a pipeline declares some of them intended."""
 
 import re
 from collections.abc import Iterable
@@ -14,16 +14,20 @@ _ACCEPTANCE = re.compile(
 
 @dataclass(frozen=True)
 class Finding:
+    """A run, an agent or a tool that the new code would break."""
+
     kind: Literal["run", "agent", "tool"]
     name: str
     detail: str
-    """What would go wrong, and the remedy."""
+    """A description of what would go wrong, and the remedy."""
     accept: str
-    """What `--accept` takes if this is intended."""
+    """The value to give to `--accept` if the change is intended."""
 
 
 @dataclass
 class Report:
+    """The result of a check. `not_judged` has a sentence for each thing that the check could not decide."""
+
     findings: list[Finding] = field(default_factory=list)
     not_judged: list[str] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
@@ -33,7 +37,7 @@ class Report:
 
 
 class Accepted:
-    """What is accepted is left out of the check."""
+    """The values of `--accept`. The runs, agents and keys that they name are left out of the check."""
 
     def __init__(self, values: Iterable[str]) -> None:
         self._values = [value.strip() for value in values]
@@ -47,11 +51,13 @@ class Accepted:
                 self._days[name] = max(self._days.get(name, ("", "")), (match["day"] or "9999", value))
 
     def has(self, kind: Literal["run", "agent"], name: str | None) -> bool:
+        """Return whether this run or agent is accepted, and note the value as used if so."""
         if is_accepted := (value := f"{kind}:{name or '-'}") in self._values:
             self.used.add(value)
         return is_accepted
 
     def has_key(self, tool: str, stored_at: str) -> bool:
+        """Return whether a key that this tool stored at that time is accepted, and note the value as used if so."""
         day, value = self._days.get(tool, ("", ""))
         if is_accepted := bool(day) and stored_at[:10] <= day:
             self.used.add(value)

@@ -1,7 +1,8 @@
-"""Whether new code could continue an unfinished run.
+"""Checks whether new code could continue an unfinished run.
 
-The engine's own code claims the run, and plans and advances its open calls, in a rehearsal. That stops short of each
-attempt and each request to a model. An open question gets the answer that lets its call run.
+The engine's own code claims the run, and plans and advances its open calls. It does so in a *rehearsal*, which forgets
+every write and stops before each attempt and each request to a model. An open question gets the answer that lets its
+call run.
 """
 
 import asyncio
@@ -51,16 +52,16 @@ _LETS_IT_RUN: dict[str, Decision] = {"approval": "approve", "repeat": "approve",
 
 
 class Obstacle(Exception):
-    """The run would stop, or would need a person, because of this code."""
+    """Raised if the new code would make the run stop or need a person."""
 
 
 class Unknown(Exception):
-    """Nobody can tell without executing the run."""
+    """Raised if only executing the run could tell whether the new code fits it."""
 
 
 @contextmanager
 def _noted_in(unknowns: list[Unknown]) -> Iterator[None]:
-    """What cannot be judged in one part of a run must not hide an obstacle in another."""
+    """Collect an `Unknown` and go on, so that it does not hide an obstacle in another part of the run."""
     try:
         yield
     except Unknown as why:
@@ -73,7 +74,7 @@ def _raise_any(unknowns: list[Unknown]) -> None:
 
 
 async def rehearse(stage: Stage, run: Run, name: str | None, driver: Driver) -> None:
-    """Raises `Obstacle` or `Unknown`, unless the run could go on."""
+    """Return if `driver` could continue the run. Raise `Obstacle` if it could not, or `Unknown` if nobody can tell."""
     spec = RunSpec(run.run_id, None, name, None, run.tenant, "{}", driver.thread_tool, is_workflow=not driver.model)
     try:
         await _resume(stage.session(), spec, driver, stage.deps, None)
@@ -123,6 +124,7 @@ async def _resume(session: Session, spec: RunSpec, driver: Driver, deps: Any, ab
 
 
 async def _advance(setting: Setting, call: CallEntry, tool: Tool[..., Any] | None) -> None:
+    """Take an open call up to its next attempt, and raise `Obstacle` if the new code gets in its way."""
     session, tenure = setting.session, setting.tenure
     remember_secrets([call])
     planned = await _plan(setting, call, tool)
@@ -173,7 +175,7 @@ def _named(error: Exception) -> str:
 
 
 def _without_hooks(tool: Tool[..., Any]) -> Tool[..., Any]:
-    """Planning would otherwise call `needs_approval`, and connect to the database of `transaction=`."""
+    """Copy the tool, so that planning neither calls `needs_approval` nor connects to its `transaction=` database."""
     made = copy.copy(tool)
     made.options, made.database = replace(tool.options, needs_approval=bool(tool.options.needs_approval)), None
     return made
@@ -182,14 +184,14 @@ def _without_hooks(tool: Tool[..., Any]) -> Tool[..., Any]:
 async def _resume_child(setting: Setting, call: CallEntry, driver: Driver) -> None:
     parent = Parent(setting.tenure, call.seq, setting.place.root_run_id)
     spec = RunSpec(str(call.child), None, call.tool, None, setting.tenant, "{}", driver.thread_tool, parent=parent)
-    with suppress(RunCancelledError):  # Its parent is told so, and goes on.
+    with suppress(RunCancelledError):  # The parent is told that its child was cancelled, and goes on.
         await _resume(
             setting.session, spec._replace(is_workflow=not driver.model), driver, setting.deps, setting.budget
         )
 
 
 class _Replay(Execution):
-    """Notes the steps that the function wants to have started or continued."""
+    """Replays a workflow's function, and notes the steps that it asks to start or continue."""
 
     def __init__(self, setting: Setting, steps: Steps) -> None:
         super().__init__(setting, steps, only_recalls=True)
@@ -206,13 +208,16 @@ class _Replay(Execution):
         return await super().run(watched)
 
     async def let_branches_run(self, is_enough: Callable[[], bool]) -> None:
-        """The replay ends after the last call of this, so the branches are looked at here, while they are alive."""
+        """Also note what the branches wait for.
+
+        The replay ends after the last call of this method, so this is the last moment at which they are alive.
+        """
         await super().let_branches_run(is_enough)
         if not (self._is_stopping or is_enough()):
             self._waits_for_no_step, self._has_timer = self._branches.waits_for_no_step(), self._branches.has_timer()
 
     def may_hide(self, calls: list[CallEntry]) -> bool:
-        """Whether the code that recorded these steps could have stopped short of them all in the same way."""
+        """Return whether a lock or a timer could have kept even unchanged code from reaching these steps."""
         # A timeout can have taken the function past a step that is still open, but only to steps that came later.
         first = min(call.seq for call in calls)
         is_behind = any(self.steps.latest.get(str(step.call.step), first) < first for step in self.open_steps)
@@ -225,6 +230,7 @@ class _Replay(Execution):
 
 
 async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> None:
+    """Replay a workflow from its recorded outcomes, and check its open steps, its unreached steps and its undos."""
     steps = Steps(setting.tenure.run_id, claim.entries, claim.is_step)
     recorded = [call for call in steps.unreached() if not (call.is_engines or is_completion(call))]
     replay = _Replay(setting, steps)
@@ -261,9 +267,9 @@ async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> Non
 
 
 async def _stop_short(replay: _Replay, unreached: list[CallEntry]) -> None:
-    """The function waits for steps that have yet to end, and has not come to these recorded ones."""
+    """Check the recorded steps that the function has not reached, while it waits for steps that have not ended."""
     setting, steps = replay.setting, replay.steps
-    # Nothing starts in a block that has failed, and its undoing sees to the steps in it.
+    # No step starts in a block that has failed, and undoing the block deals with the steps in it.
     failed = {call.step for call in steps.calls.values() if call.undo in ("block", "undone-block")}
     positions = [call.seq for call in unreached if failed.isdisjoint(json.loads(call.blocks or "[]"))]
     left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], positions, False)
@@ -302,11 +308,15 @@ def _listed(steps: list[CallEntry]) -> str:
 
 
 def _may_complete(steps: Steps) -> bool:
+    """Return whether a person has already allowed the workflow to complete without some recorded steps."""
     return any(is_completion(call) and call.approved for call in steps.calls.values())
 
 
 async def _fail_open_blocks(replay: _Replay, entries: list[Entry]) -> None:
-    """A block that the function is still inside may yet fail. This comes last, since it stops the block's steps."""
+    """Check that each block which the function is still inside could be undone, since it may yet fail.
+
+    This check must come last, because it stops the block's steps.
+    """
     steps = replay.steps
     blocks = {block for step in replay.open_steps if step.block for block in step.block.outwards()}
     for block in sorted((block for block in blocks if not block.outer), key=lambda block: block.name):
@@ -316,7 +326,7 @@ async def _fail_open_blocks(replay: _Replay, entries: list[Entry]) -> None:
 
 
 async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntry]) -> None:
-    """The function has returned without these steps."""
+    """Check the recorded steps that the function has returned without reaching."""
     for call in (call for call in unreached if not call.category):
         await _let_run(setting.session, call)
     positions = [call.seq for call in unreached]
@@ -334,7 +344,7 @@ async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntr
 
 
 class _Undoing(Undoing):
-    """Looks for the tool of each undo, and makes none."""
+    """Checks that the tool of each undo can be found, and executes no undo."""
 
     async def _stop(self) -> list[CallEntry]:
         await super()._stop()
@@ -350,7 +360,7 @@ class _Undoing(Undoing):
 
 
 class _PossibleUndoing(_Undoing):
-    """That of a block which has not failed so far."""
+    """Checks the undos that would be needed if a block failed, which it has not so far."""
 
     block_name = ""
 
@@ -382,6 +392,7 @@ async def _undo(
     tools: Mapping[int, Tool[..., Any]],
     open_block: str | None = None,
 ) -> None:
+    """Rehearse undoing the calls at these positions. `open_block` names their block, if that has not failed yet."""
     execution = Execution(setting, Steps(setting.tenure.run_id, entries, is_nested=False), only_recalls=True)
     undoing = _Undoing(execution, positions, tools)
     if open_block:
@@ -402,6 +413,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_for_want_of_deps(setting: Setting, error: BaseException) -> bool:
+    """Return whether this is the error with which the engine refuses to go on without the run's deps."""
     try:
         setting.require_deps("its workflow")
     except InvalidInputError as refusal:

@@ -1,4 +1,4 @@
-"""Where a run is rehearsed: a session whose writes are decided as usual, and then forgotten."""
+"""The shared state of a check, and a session whose writes are decided as usual and then forgotten."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from durable_agent.preflight.report import Accepted, Report
 T = TypeVar("T")
 
 REPLAY_PATIENCE = 60.0
-"""Seconds for the replay of a workflow, whose function may wait for something that is no step."""
+"""The seconds that the replay of a workflow may take. Its function may wait for something that is not a step."""
 
 
 class _Session(Session):
@@ -25,7 +25,7 @@ class _Session(Session):
 
 
 class Stage(NamedTuple):
-    """What both halves of a check work with."""
+    """The state that the check of runs and the check of keys share."""
 
     store: Store
     snapshot: Snapshot
@@ -35,4 +35,5 @@ class Stage(NamedTuple):
     report: Report
 
     def session(self) -> Session:
+        """Return a session for one rehearsal. Its writes never reach the journal."""
         return _Session(self.store, self.snapshot)

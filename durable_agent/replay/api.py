@@ -1,4 +1,4 @@
-"""From a request for a replay to its result."""
+"""The entry points of a replay: load the recording, execute the code against it, and build the result."""
 
 import asyncio
 import json
@@ -23,6 +23,7 @@ from durable_agent.tools.given import as_json
 
 
 async def replay(driver: Driver, keywords: ReplayKeywords) -> Replay:
+    """Replay the run that `keywords` name, from a journal or an export file. This implements `Agent.replay`."""
     if unknown := keywords.keys() - ReplayKeywords.__annotations__.keys():
         known = ", ".join(ReplayKeywords.__annotations__)
         raise InvalidInputError(f"A replay has no keyword {min(unknown)!r}. Its keywords are: {known}.")
@@ -51,6 +52,7 @@ def _load(keywords: ReplayKeywords) -> Recording:
 
 
 async def replay_of(recording: Recording, driver: Driver, deps: Any) -> Replay:
+    """Replay a recording that is already loaded."""
     run, record = recording.runs[0], Record(recording)
     _check(recording, driver)
     if deps is not None:
@@ -107,7 +109,7 @@ def _recorded_output(run: RecordedRun, driver: Driver) -> Any:
 
 
 def _typed(driver: Driver, text: str) -> Any:
-    """The output as today's type, or as its text if it does not fit that."""
+    """Parse an output as the current output type, or return its text if it does not fit that type."""
     try:
         return driver.read_output(text)
     except InvalidAnswer:

@@ -1,4 +1,4 @@
-"""The side effects that a replay and its record do not share."""
+"""Lists the side effects in which a replay differs from its record."""
 
 import json
 from collections import defaultdict
@@ -22,13 +22,14 @@ class NewEffect(NamedTuple):
     tool: AnyTool
     role: Role
     path: Role
-    """Like `role`, with today's names."""
+    """The sub-agents that lead to the call, under their current names. `role` has their recorded names."""
 
 
 def between(record: Record, new: list[NewEffect], dropped: list[Recorded], has_finished: bool) -> list[Difference]:
-    """`dropped` are effects of the record that the replay has made as reads.
+    """Return the side effects that the replay added, altered or dropped.
 
-    A replay that has not finished may only have failed to get to an effect, so nothing counts as dropped.
+    `dropped` has the recorded effects that the replay made as reads. If the replay did not finish, nothing is reported
+    as dropped, since it may only have stopped before it got to the effect.
     """
     unmatched = dict.fromkeys([*dropped, *_unasked(record)])
     partners, found = _partners(new, unmatched), []
@@ -47,7 +48,10 @@ def between(record: Record, new: list[NewEffect], dropped: list[Recorded], has_f
 
 
 def _partners(new: list[NewEffect], unmatched: Iterable[Recorded]) -> dict[int, Recorded]:
-    """For the new effects, by their index, the recorded ones that they are taken to alter. The most alike go first."""
+    """Map the index of each new effect to the recorded effect that it seems to alter, if there is one.
+
+    The most similar calls are paired first.
+    """
     places: defaultdict[object, tuple[list[int], list[Recorded]]] = defaultdict(lambda: ([], []))
     for n, effect in enumerate(new):
         places[effect.role, effect.call.tool, _step(effect.call)][0].append(n)
@@ -66,10 +70,11 @@ def _partners(new: list[NewEffect], unmatched: Iterable[Recorded]) -> dict[int, 
 
 
 def _unasked(record: Record) -> Iterator[Recorded]:
+    """Yield the recorded side effects and undos that the replay did not ask for."""
     for track in record.tracks.values():
         for recorded in track.calls:
             call = recorded.call
-            is_repeat = call.original_run_id in record.runs  # It asks for nothing that its original has not.
+            is_repeat = call.original_run_id in record.runs  # A duplicate asks for nothing beyond its original.
             was_called_off = was_dropped(call) or (call.is_overtaken and not call.attempts)
             if not (recorded.is_taken or is_repeat or was_called_off) and recorded.was_effect(
                 record.tools.get((track.role, call.tool))
@@ -79,7 +84,7 @@ def _unasked(record: Record) -> Iterator[Recorded]:
 
 
 def _altered(record: Record, effect: NewEffect, then: CallEntry) -> Difference:
-    """What is secret in either call is hidden in both."""
+    """Describe how a new effect differs from the recorded call `then`. A secret of either call is hidden in both."""
     now, tool = effect.call, effect.tool
     secrets = (now.secrets, then.secrets, *map(tool.secrecy.declared, (then.as_proposed, then.args)))
     paths = [path for each in secrets for path in json.loads(each or "[]")]
@@ -97,6 +102,7 @@ def _altered(record: Record, effect: NewEffect, then: CallEntry) -> Difference:
 
 
 def _edited(call: CallEntry, secrets: list[Any], defaults: Json | None = None) -> dict[str, Any] | None:
+    """Return the arguments that a person gave the call, without secrets, or None if nobody edited it."""
     if not call.proposed:
         return None
     args = transcript.arguments_of(call.args)
@@ -110,7 +116,7 @@ def _differs(name: str, old: Json, new: Json) -> bool:
 
 
 def _step(call: CallEntry) -> str | None:
-    """An undo is named after a position, which means nothing in another run."""
+    """Return the call's step name. An undo gets None: its name is a position, which means nothing in another run."""
     return None if call.undoes else call.step
 
 

@@ -1,4 +1,4 @@
-"""The part of an export that holds a recording, with its secrets hidden as in the rest of the export."""
+"""Writes and reads the recording in an export file. Its secrets are hidden, as in the rest of the export."""
 
 import functools
 import json
@@ -25,12 +25,12 @@ _FIELDS = frozenset((
     *("questioned", "category", "format", "result_at", "original_run_id", "original_seq", "undo", "undoes"),
     *("start_seq", "end_seq", "duration_ms"),
 ))  # fmt: skip
-"""Only these leave the journal, so that a new column cannot carry a secret out unnoticed."""
+"""The fields of an entry that are exported. They are listed so that a new column cannot leak a secret unnoticed."""
 _AGAIN = "Write it again with `durable-agent export RUN -o FILE`."
 
 
 def exported(journal: Journal, run_id: str) -> dict[str, Any]:
-    """As JSON values. A run that cannot be replayed can still be exported, and then says why not."""
+    """Return a run's recording as JSON values. For a run that cannot be replayed, return the reason in its place."""
     try:
         recording = store_of(journal).read(recordings.recording, run_id, ...)
     except RunConflictError as refusal:
@@ -44,6 +44,11 @@ def exported(journal: Journal, run_id: str) -> dict[str, Any]:
 
 
 def read(path: str | os.PathLike[str]) -> Recording:
+    """Return the recording in an export file.
+
+    Raises `InvalidInputError` if the file is unreadable, damaged or not an export, and `RunConflictError` if its run
+    could not be replayed when it was exported.
+    """
     require(isinstance(path, str | os.PathLike), "file", "the path of a file from `durable-agent export`", path)
     try:
         export = json.loads(Path(path).expanduser().read_bytes())  # Given bytes, it reads UTF-16 and a BOM too.
@@ -76,7 +81,7 @@ def read(path: str | os.PathLike[str]) -> Recording:
 
 @contextmanager
 def suggested(names: Sequence[str], remedy: str) -> Iterator[None]:
-    """If a run or its journal is not found, and the run's name is that of a file, the error says how to replay that."""
+    """Add `remedy` to the error for a missing run or journal, if one of the run ids in `names` is a file's path."""
     try:
         yield
     except (RunNotFoundError, JournalError) as error:
@@ -118,12 +123,13 @@ def _checked(kind: type, fields: dict[str, Any]) -> Any:
 
 @functools.cache
 def _adapter(kind: type) -> Any:
-    from pydantic import TypeAdapter  # Writing an export needs none.
+    from pydantic import TypeAdapter  # It is imported late, since writing an export does not need it.
 
     return TypeAdapter(kind)
 
 
 def _written(entry: Entry) -> dict[str, Any]:
+    """Return the exported fields of an entry, without those that have their default value."""
     defaults = entry._field_defaults | {"kind": None}
     return {
         name: value for name, value in entry._asdict().items() if name in _FIELDS and value != defaults.get(name, ...)
@@ -135,8 +141,10 @@ def _secrets_of(call: CallEntry) -> list[str]:
 
 
 def _hidden(entry: Entry) -> Entry:
+    """Return the entry without its secrets."""
     if entry.kind == "model":
-        return entry._replace(data=None)  # Only the provider can read it, and it may quote any call's arguments.
+        # Only the model provider can read this data, and it may quote any call's arguments.
+        return entry._replace(data=None)
     if entry.kind == "tool":
         return _hidden_call(entry)
     if not entry.data:
@@ -152,14 +160,17 @@ def _hidden(entry: Entry) -> Entry:
 
 
 def _hidden_call(call: CallEntry) -> CallEntry:
-    """An effect's key is a hash of its arguments, against which a guess could be checked."""
+    """Return the call without its secrets and without its effect's key.
+
+    The key is a hash of the arguments, so a guess at a secret could be checked against it.
+    """
     secrets, content = _secrets_of(call), call.content or ""
     preface, result = credentials.remove([content[: call.result_at], content[call.result_at :]], secrets)
     form = call.format
     if secrets and form == "json":
         try:
             json.loads(result)
-        except ValueError:  # The secret was a number in it.
+        except ValueError:  # The secret was a JSON number, so hiding it has broken the JSON.
             form = "text"
     return call._replace(
         args=transcript.quoted(call.args, call.secrets),
@@ -173,7 +184,10 @@ def _hidden_call(call: CallEntry) -> CallEntry:
 
 
 def _without(entries: Sequence[Entry], secrets: Sequence[str]) -> Sequence[Entry]:
-    """The thread's other runs are in no other part of an export, so they must not add a secret to it."""
+    """Remove these secrets from the entries of the thread's earlier runs.
+
+    No other part of an export has those entries, so they must not reveal a secret that the rest hides.
+    """
     if not secrets:
         return entries
     said = [

@@ -1,7 +1,8 @@
-"""Finding the recorded call that answers a call of the replay. Nothing here does I/O.
+"""Finds the recorded call that answers a call of the replay. Nothing here does I/O.
 
-Two calls are equal if today's tool would receive the same values from them. Each recorded side effect answers one
-equal call, in any order. What is left over on either side is a difference (`differences.py`).
+Two calls are equal if the current tool would receive the same values from them. A call's *form* is a string that equal
+calls share. Each recorded side effect answers one equal call, in any order. What is left over on either side is a
+difference (`differences.py`).
 
 A read may have been recorded several times, before and after a write. So each call has a *stage*, which is the number
 of side effects and sub-agents that came before it in its run, and a read gets the answer of the stage that it is at.
@@ -33,19 +34,25 @@ Role = tuple[str, ...]
 """The names of the sub-agents that lead to a run. The runs of one role can answer each other's calls."""
 
 MOST_COMPARED = 50
-"""A call is compared with so many others for likeness, which keeps the time linear in the number of calls."""
+"""The most calls that one call is compared with for likeness. This keeps the time linear in the number of calls."""
 _stage_of = attrgetter("stage")
 
 
 @dataclass(slots=True, eq=False)
 class Recorded:
+    """A call of the recorded run."""
+
     call: CallEntry
     stage: int
     role: Role
     is_taken: bool = False
+    """True once a call of the replay has been matched with this one."""
 
     def was_effect(self, tool: AnyTool | None) -> bool:
-        """Only the tool can tell that of a call which never started. If it is gone, the call may have been one."""
+        """Return whether the call was a side effect.
+
+        For a call that never started, only the current `tool` can tell. If that tool is gone, the call counts as one.
+        """
         call = self.call
         if call.effect or call.duplicate_of:
             return True
@@ -53,17 +60,17 @@ class Recorded:
 
 
 class Interruption(NamedTuple):
-    """A point at which a user wrote to the run. Without `messages`, the run was stopped there and its record ends."""
+    """A point at which a user sent the run messages. If there are no `messages`, the record ends at this point."""
 
     replies: int
     stage: int
     overtaken: list[CallEntry]
-    """The calls that it kept from starting."""
+    """The calls that the interruption kept from starting."""
     messages: list[PromptEntry]
 
 
 class Meaning(NamedTuple):
-    """What a call's arguments mean to today's tool."""
+    """A call's arguments as the current tool reads them."""
 
     form: str
     constants: repeats.Json
@@ -85,9 +92,9 @@ class Record:
         self.runs = {run.run_id: run for run in recording.runs}
         self.tracks: dict[str, Track] = {}
         self.tools: dict[tuple[Role, str], AnyTool] = {}
-        """Today's tools, as far as the replay has met them."""
+        """The current tools that the replay has met so far, by role and name."""
         self.undos: dict[object, Recorded] = {}
-        """The undos that a workflow's blocks made, by the call that each takes back."""
+        """The undos that a workflow's blocks made, by the call that each one undoes."""
         self.hides_secrets = recording.hides_secrets
         self._calls: defaultdict[tuple[Role, str], list[Recorded]] = defaultdict(list)
         self._equal: dict[tuple[Role, str], dict[str, dict[str, _Equal]]] = {}
@@ -99,6 +106,7 @@ class Record:
                 self._calls[track.role, recorded.call.tool].append(recorded)
 
     def meaning(self, tool: AnyTool, args: str) -> Meaning:
+        """Read JSON arguments as `tool` would. Arguments that it refuses get a form from their exact values."""
         if self.hides_secrets:
             args = transcript.quoted(args, tool.secrecy.declared(args))
         try:
@@ -108,21 +116,21 @@ class Record:
         return Meaning(identity.meaning(tool.name, arguments), arguments.reading.constants, arguments.reading.data)
 
     def old_defaults(self, tool: AnyTool, call: CallEntry) -> dict[str, Any]:
-        """The defaults that a recorded call got, and that today's tool has changed."""
+        """Return the default values that a recorded call got and that the current tool has changed."""
         today = self.meaning(tool, call.as_proposed).constants if call.constants else {}
         then = call.constants.items()
         return {name: value for name, value in then if name in today and forms.exact(value) != forms.exact(today[name])}
 
     def form_of(self, tool: AnyTool, call: CallEntry) -> str:
-        """The same for a recorded call and for a call of the replay that asks for the same."""
+        """Return the form of a recorded call. A call of the replay that asks for the same thing has the same form."""
         if call.category in ("malformed", "unknown-tool") and BLANK_KEY not in (call.content or ""):
-            return ""  # It was refused then, so it is no answer to a call that would run now.
+            return ""  # The call was refused, so it cannot answer a call that would run now.
         if old := self.old_defaults(tool, call):
             return self.meaning(tool, to_json(transcript.arguments_of(call.as_proposed) | old)).form
         return self.meaning(tool, call.as_proposed).form
 
     def equal(self, role: Role, tool: AnyTool, form: str) -> dict[str, _Equal]:
-        """By run."""
+        """Return the recorded calls that have this role, tool and form, by run id."""
         if (key := (role, tool.name)) not in self._equal:
             by_form = self._equal[key] = {}
             for recorded in self._calls.get(key, ()):
@@ -134,7 +142,10 @@ class Record:
 
 
 class Track:
-    """One recorded run, and how far the replay has got in it. A sub-agent that is new has an empty one."""
+    """One recorded run, and how far the replay has got in it.
+
+    A sub-agent that is not in the record has an empty track.
+    """
 
     def __init__(self, record: Record, role: Role, run: RecordedRun | None) -> None:
         self._record, self.role, self.run = record, role, run
@@ -150,16 +161,16 @@ class Track:
             self._read(run)
         self._children = deque(recorded for recorded in self.calls if recorded.call.child)
         self._open = [each for each in self.calls if is_open(each.call) and not (each.call.step or each.call.child)]
-        """The calls at which an agent's record ends."""
+        """An agent's calls that have no outcome. The record ends at them."""
         self._unasked = {each.call.tool: deque[Recorded]() for each in self._open}
-        """For their tools, the recorded calls that no altered call has stood in for."""
+        """For each tool of a call in `_open`, the recorded calls that no altered call has stood in for."""
         for recorded in self.calls:
             if recorded.call.tool in self._unasked:
                 self._unasked[recorded.call.tool].append(recorded)
 
     def _read(self, run: RecordedRun) -> None:
         stage, overtaken = 0, list[CallEntry]()
-        # A step that has failed for a passing reason starts afresh, so only its last call counts.
+        # A step that failed for a transient reason starts afresh, so only its last call counts.
         last = {entry.step: entry for entry in run.entries if entry.kind == "tool"}
         for before, entry in zip(run.entries, run.entries[1:], strict=False):
             if entry.kind == "model":
@@ -181,7 +192,8 @@ class Track:
 
     def _file(self, recorded: Recorded) -> None:
         call = recorded.call
-        if call.undoes and call.blocks:  # An operator has ordered any other undo, and the code has no say in those.
+        # An undo outside a block was ordered by an operator, so it does not depend on the code.
+        if call.undoes and call.blocks:
             self._record.undos[call.undo_of] = recorded
         elif call.step:
             self.steps[call.step] = recorded
@@ -189,7 +201,7 @@ class Track:
             self.calls.append(recorded)
 
     def is_interrupted(self) -> bool:
-        """Whether the replay has got as far as the recorded run had when it was next interrupted."""
+        """Return whether the replay has reached the next point at which the recorded run was interrupted."""
         ahead = self.interruptions[0] if self.interruptions else None
         if not ahead or self._is_overtaken:
             return bool(ahead)
@@ -197,12 +209,18 @@ class Track:
         return is_as_far and (bool(ahead.messages) or not self._awaits_effect())
 
     def _awaits_effect(self) -> bool:
-        """A replay that stopped short of the record's last side effect would report it as dropped."""
+        """Return whether the record ends at a side effect that the replay has not asked for yet.
+
+        If the replay stopped now, it would report that effect as dropped.
+        """
         tools = self._record.tools
         return any(not each.is_taken and each.was_effect(tools.get((self.role, each.call.tool))) for each in self._open)
 
     def ends_at(self, tool: AnyTool, call: CallEntry) -> bool:
-        """Whether this call, which has no equal in the record, stands in for one that has no outcome there."""
+        """Return whether the record ends at this call, which has no equal in the record.
+
+        It does if the call stands in for a recorded call that has no outcome.
+        """
         if call.step:
             named = self.step_like(call)
             return bool(named and is_open(named.call))
@@ -218,11 +236,15 @@ class Track:
         return is_open(closest.call)
 
     def take_messages(self) -> list[PromptEntry]:
+        """Move past the next interruption, and return its messages."""
         self._is_overtaken = False
         return self.interruptions.popleft().messages
 
     def find(self, tool: AnyTool, call: CallEntry, form: str, by_name: bool = False) -> Recorded | None:
-        """The recorded call that is equal to this one. `by_name` lets a step's name alone decide."""
+        """Take and return the recorded call that equals this one, or None.
+
+        With `by_name`, a step is matched by its name and tool, whatever its arguments.
+        """
         named = self.step_like(call)
         # The original of a duplicate goes first, since the step may be that very one under a new name.
         is_free = named and not (named.is_taken or named.call.duplicate_of)
@@ -241,12 +263,12 @@ class Track:
         return self.take(found) if found else self._overtaken(tool, form)
 
     def step_like(self, call: CallEntry) -> Recorded | None:
-        """The recorded step with this one's name and tool."""
+        """Return the recorded step that has this call's step name and tool, or None."""
         named = self.steps.get(call.step)
         return named if named and named.call.tool == call.tool else None
 
     def child_like(self, call: CallEntry, tools: Container[str]) -> Recorded | None:
-        """The recorded sub-agent for a call whose prompt is worded otherwise, or whose sub-agent has a new name."""
+        """Take the recorded sub-agent call for a call whose prompt is reworded, or whose sub-agent is renamed."""
         if (named := self.steps.get(call.step)) and named.call.child and not named.is_taken:
             return self.take(named)
         while self._children and self._children[0].is_taken:
@@ -258,7 +280,11 @@ class Track:
         return found and self.take(found)
 
     def excuse(self, call: CallEntry) -> None:
-        """The call cannot be made. If the recorded run stopped before it had looked at the same call, neither asked."""
+        """Note that the replay could not make this call, because its tool or its arguments are invalid.
+
+        If the recorded run stopped before it checked the same call, neither run asked for the effect, so it is not
+        reported as dropped.
+        """
         for recorded in reversed(self.calls):
             then = recorded.call
             if then.category or then.attempts or then.questioned:
@@ -266,6 +292,7 @@ class Track:
             recorded.is_taken |= (then.tool, then.args) == (call.tool, call.args)
 
     def take(self, recorded: Recorded) -> Recorded:
+        """Mark a recorded call as matched, advance the stage, and note whether effects came in another order."""
         call, is_own = recorded.call, self.run and recorded.call.run_id == self.run.run_id
         recorded.is_taken = True
         if _moves_on(call):
@@ -276,7 +303,11 @@ class Track:
         return recorded
 
     def _overtaken(self, tool: AnyTool, form: str) -> Recorded | None:
-        """Once the model has read the message, the same call would run, and so needs another record."""
+        """Return an equal call that the next interruption kept from starting, or None.
+
+        It matches only until the model has read the message. After that the same call would run, so it needs another
+        recorded call.
+        """
         for call in self.interruptions[0].overtaken if self.interruptions else ():
             if call.tool == tool.name and self._record.form_of(tool, call) == form:
                 self._is_overtaken = True
@@ -284,7 +315,11 @@ class Track:
         return None
 
     def _read_now(self, equal: _Equal, form: str) -> Recorded:
-        """The answers of this stage in their order, as for a poll. If it has none, the latest before it will do."""
+        """Choose the recorded answer for a read.
+
+        Repeated reads get the answers of this stage in order, as a poll needs. If the stage has none, they get the
+        latest answer before it, or else the first after it.
+        """
         answers = equal.in_order
         start, end = (find(answers, self.stage, key=_stage_of) for find in (bisect_left, bisect_right))
         given = self._reads[form, self.stage]
@@ -293,12 +328,12 @@ class Track:
 
 
 def is_open(call: CallEntry) -> bool:
-    """Whether the record has no outcome for it."""
+    """Return whether the record has no outcome for this call."""
     return not call.category or was_dropped(call)
 
 
 def likeness(call: CallEntry, recorded: Recorded) -> float:
-    """The share of words that their arguments have in common."""
+    """Return the share of words, from 0 to 1, that the two calls' arguments have in common."""
     words, others = _words(call.args), _words(recorded.call.as_proposed)
     return len(words & others) / (len(words | others) or 1)
 
@@ -308,6 +343,7 @@ def _words(args: str) -> set[str]:
 
 
 def _moves_on(call: CallEntry) -> bool:
+    """Return whether the call advances its run's stage."""
     return bool(call.effect or call.child or call.duplicate_of) and not call.is_engines
 
 

@@ -1,4 +1,4 @@
-"""What a replay finds."""
+"""The result of a replay, and how it reads as text."""
 
 import json
 from collections.abc import Iterator
@@ -12,27 +12,30 @@ from durable_agent.records import Usage
 from durable_agent.text import named, plural, printable, shorten, to_json
 
 _CONTEXT = 30
-"""The characters that are shown before the first change in a long text."""
+"""The number of characters that are shown before the first change in a long text."""
 _UNFINISHED = {"running": "has not finished", "paused": "is paused", "failed": "failed", "cancelled": "was cancelled"}
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """A side effect that only one of the two runs asked for, or that they asked for with other arguments."""
+    """A side effect that only the replay or only the recorded run asked for, or that differs in its arguments."""
 
     kind: Literal["added", "dropped", "altered"]
+    """Whether only the replay asked for it ("added"), only the recorded run ("dropped"), or both ("altered")."""
     tool: str
+    """The name of the tool."""
     args: dict[str, Any] | None
-    """What the replay asked for, without secrets. None if it was dropped."""
+    """The arguments that the replay asked for, without secrets. None if the effect was dropped."""
     recorded_args: dict[str, Any] | None
-    """What the recorded run asked for, without secrets. None if it was added."""
+    """The arguments that the recorded run asked for, without secrets. None if the effect was added."""
     changed: list[str]
     """The names of the altered arguments."""
     sub_agent: str | None
-    """The sub-agents or child workflows that lead to the call, as in "billing/refunds"."""
+    """The sub-agents or child workflows that lead to the call, as in "billing/refunds". None for the run's own call."""
     step: str | None
+    """The name of the workflow's step. None for an agent's call and for an undo."""
     edited_args: dict[str, Any] | None = None
-    """What a person put in the place of `recorded_args`, without secrets. None if nobody edited the call."""
+    """The arguments that a person put in place of `recorded_args`, without secrets. None if nobody edited the call."""
 
     def __str__(self) -> str:
         if self.args is not None and self.recorded_args is not None:
@@ -59,7 +62,10 @@ def _alterations(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterato
 
 
 def _changes(name: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, repeats.Json, repeats.Json]]:
-    """Only the parts that differ, since a long value is shortened and its change could be in what is cut."""
+    """Yield the name, the old value and the new value of each part of an argument that differs.
+
+    The whole value is not enough: a long one is shortened, and the change could be in the part that is cut.
+    """
     was, now = old.get(name), new.get(name)
     are_lists = isinstance(was, list) and isinstance(now, list) and len(was) == len(now)
     if are_lists or (isinstance(was, dict) and isinstance(now, dict)):
@@ -84,32 +90,40 @@ def _inside(name: str, value: dict[str, Any] | list[Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """How today's code compares with a recorded run. As text, it says so in a few lines."""
+    """How the current code compares with a recorded run. `str(replay)` gives a summary of a few lines."""
 
     run_id: str
+    """The id of the recorded run."""
     verdict: Literal["same", "changed"]
-    """It is "same" if the same side effects were asked for, and never if there is an `error`."""
+    """The verdict is "same" if both runs asked for the same side effects and there is no `error`."""
     differences: list[Difference]
+    """The side effects that were added, dropped or altered."""
     unrecorded_reads: int
-    """The reads that the record had no result for."""
+    """The number of reads for which the record had no result."""
     is_reordered: bool
-    """Side effects that the recorded run made one after the other were asked for in another order."""
+    """True if side effects that the recorded run made one after the other were asked for in another order."""
     error: str | None
-    """Why the replay could not finish, as when the model failed or reached a limit."""
+    """The reason why the replay could not finish, such as a model's failure or a limit. Otherwise None."""
     output: Any
-    """None if the replay ended without one."""
+    """The output of the replay, or None if it ended without one."""
     recorded_output: Any
+    """The output of the recorded run, or None if that did not complete.
+
+    It is text if it does not fit the current output type.
+    """
     recorded_status: Literal["running", "paused", "failed", "completed", "cancelled"]
+    """The status of the recorded run. Unless it is "completed", the record may end early."""
     usage: Usage
-    """What the replay spent, with its sub-agents."""
+    """The tokens and money that the replay spent, including its sub-agents."""
     recorded_usage: Usage
+    """The tokens and money that the recorded run spent, including its sub-agents."""
 
     def __str__(self) -> str:
         return "\n  ".join([f"Run {self.run_id!r} replays as {self.verdict}.", *findings(self)])
 
 
 def findings(replay: Replay) -> list[str]:
-    """A line for each thing that a person should know beside the verdict."""
+    """Return one line for each thing that a person should know besides the verdict."""
     lines = list(map(str, replay.differences))
     if replay.error:
         lines.append(printable(f"The replay did not finish: {replay.error}").replace("\n", "\\n"))

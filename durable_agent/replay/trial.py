@@ -1,4 +1,4 @@
-"""One run of a replay: the engine's own driver, with the record in place of the tools and the journal.
+"""Executes one run of a replay. The engine's own driver runs, with the record in place of the tools and the journal.
 
 An agent's loop and a workflow's execution reach the world in two ways: they hand over calls, and they write through
 their session. A `Trial` answers the calls. It is also their session, which has no store, so it can write nothing.
@@ -44,17 +44,17 @@ T = TypeVar("T")
 E = TypeVar("E", bound=Entry)
 
 _SPARE_REPLIES = 50
-"""A model may take twice the replies of its record and so many more. Without any limit, it might never stop."""
+"""A model may make twice as many replies as in the record, plus this number. Without a limit it might never stop."""
 _NO_RECORDING = transcript.reported("not-run", "This is a replay, and no result is recorded for this call.")
 _TAKEN_AS_DONE = transcript.returned(None, "This is a replay, so take this as done. No result is recorded for it.")
 
 
 class RecordEnds(Exception):
-    """The recorded run had got no further, so nobody knows what would come next."""
+    """Raised where the recorded run got no further, so that nobody knows what would come next."""
 
 
 class DepsMissing(InvalidInputError):
-    pass
+    """Raised when the code may need the deps that the recorded run had, and the replay was given none."""
 
 
 class _Setting(Setting):
@@ -68,7 +68,7 @@ class _Setting(Setting):
 
 @dataclass(slots=True)
 class Findings:
-    """What the runs of one replay share."""
+    """The state that all runs of one replay share: the record, and what has been found so far."""
 
     recording: Recording
     record: Record
@@ -83,7 +83,10 @@ class Findings:
     has_agent_failed: bool = False
 
     def repeats_failure(self, error: BaseException, run: RecordedRun) -> bool:
-        """A workflow that fails just as it did then has not changed. An agent that fails has shown nothing."""
+        """Return whether a workflow failed exactly as the recorded run did, which shows that it has not changed.
+
+        The failure of an agent or a reached limit never counts, since it shows nothing about the code.
+        """
         return not (self.has_agent_failed or isinstance(error, LimitExceededError)) and described(error) == run.error
 
 
@@ -96,6 +99,8 @@ class _Done(NamedTuple):
 
 
 class Trial(Session):
+    """The replay of one run. Each sub-agent or child workflow gets a trial of its own."""
+
     def __init__(
         self, findings: Findings, driver: Driver, track: Track, prompt: PromptEntry, path: Role, above: Budget | None
     ) -> None:
@@ -103,7 +108,7 @@ class Trial(Session):
         self._findings, self._driver, self.track, self._path = findings, driver, track, path
         self._run_id, self._positions = prompt.run_id, itertools.count(1)
         self._undoable: dict[int, list[_Done]] = {}
-        """By the position of the call that has had them, itself or through its sub-agent."""
+        """The effects that can be undone, by the position of the call that made them, itself or through a sub-agent."""
         self.is_undoing_unfinished = False
         known = findings.recording
         self._claim = Claim(
@@ -118,7 +123,7 @@ class Trial(Session):
         findings.record.tools |= {(track.role, name): tool for name, tool in driver.tools.items()}
 
     async def play(self) -> Any:
-        """Returns the run's output."""
+        """Execute the run and return its output. Raise `RecordEnds` if the record ends first."""
         driver, claim, known = self._driver, self._claim, self._findings.recording
         spec = RunSpec(self._run_id, None, None, known.thread_id, known.tenant, "{}", None)
         live = setting_for(self, spec, driver, claim, self.budget, self._findings.deps)
@@ -152,7 +157,10 @@ class Trial(Session):
             await execution.close()
 
     def _is_as_recorded(self, error: BaseException, run: RecordedRun) -> bool:
-        """Of the error of a workflow that was cancelled. That may have followed a failure, or have ended a step."""
+        """Return whether a workflow's error agrees with a recorded run that was cancelled.
+
+        The cancellation may have followed a failure, or may have ended a step.
+        """
         if isinstance(error, BaseExceptionGroup):
             return all(self._is_as_recorded(inner, run) for inner in error.exceptions)
         if isinstance(error, StepFailedError):
@@ -160,9 +168,10 @@ class Trial(Session):
         return self._findings.repeats_failure(error, run)
 
     def placed(self, entry: E) -> E:
+        """Return the entry with this run's id and its next position, as the journal would."""
         return cast(E, entry._replace(run_id=self._run_id, seq=next(self._positions)))
 
-    # In place of the journal
+    # These methods stand in for the journal.
 
     async def write(self, transition: Callable[..., T], *args: Any, owed: bool = False) -> T:
         stand_ins: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -176,7 +185,8 @@ class Trial(Session):
             undoing.stop_calls: self._undo,
             undoing.mark: lambda calls, mark: None,
         }
-        result: T = stand_ins[transition](*args[1:])  # The first argument of each is the tenure.
+        # Each transition first takes the run's `Tenure`, which no stand-in needs.
+        result: T = stand_ins[transition](*args[1:])
         return result
 
     def _end(self, *_: object) -> None:
@@ -194,7 +204,7 @@ class Trial(Session):
         return self.placed(turn.reply)
 
     def _complete(self, answer: Turn) -> list[Entry]:
-        """A message that the replay has not come to yet comes now, since no run completes with one unread."""
+        """Record the final reply, and deliver the next recorded messages, since no run completes with one unread."""
         ahead = self.track.interruptions
         return [self._replied(answer), *(self._messages() if ahead and ahead[0].messages else ())]
 
@@ -204,7 +214,7 @@ class Trial(Session):
         return list(map(self.placed, found))
 
     def _undo(self, positions: Sequence[int]) -> dict[str, list[Entry]]:
-        """Ask for the undos of these calls here, and leave the engine none to make."""
+        """Compare the undos of these calls with the record, and leave the engine no undo to execute."""
         findings = self._findings
         for call, tool, recorded in (done for seq in positions for done in self._undoable.pop(seq, ())):
             assert tool.undo
@@ -219,12 +229,13 @@ class Trial(Session):
             raise RecordEnds
         return {self._run_id: []}
 
-    # In place of an agent's `Batches`
+    # These methods stand in for an agent's `Batches`.
 
     async def resume(self) -> None:
-        """A replay starts from the prompt, so no call is open."""
+        """Do nothing. A replay starts from the prompt, so no call is open."""
 
     async def run(self, turn: Turn) -> None:
+        """Answer the calls of one model reply from the record."""
         reply, setting = self._replied(turn), self._setting
         calls = [self.placed(annotated(setting, call)) for call in turn.calls]
         remember_secrets(calls)
@@ -239,13 +250,14 @@ class Trial(Session):
                 tool = setting.tools[call.tool]
                 ended.append(await self.answer(tool, call, *self.find(tool, call)))
         if not all(ended):
-            raise RecordEnds  # Only now, because the recorded run had asked for the reply's other calls too.
+            # This waits for the end of the loop, because the recorded run asked for the reply's other calls too.
+            raise RecordEnds
         self._claim.entries.extend([reply, *filter(None, ended)])
 
-    # For the calls of agents and workflows alike
+    # These methods answer the calls of both agents and workflows.
 
     def find(self, tool: AnyTool, call: CallEntry) -> tuple[Recorded | None, str]:
-        """The call's record, and its form."""
+        """Return the recorded call that matches this one, or None, together with the call's form."""
         track, record = self.track, self._findings.record
         record.tools[track.role, tool.name] = tool
         form = record.meaning(tool, call.args).form
@@ -253,10 +265,10 @@ class Trial(Session):
         return recorded or (track.child_like(call, self._driver.tools) if tool.delegation else None), form
 
     async def answer(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None, form: str) -> CallEntry | None:
-        """The call with its outcome. None if the record ends at it."""
+        """Return the call with its outcome, or None if the record ends at this call."""
         if not recorded and not tool.delegation and self.track.ends_at(tool, call):
             if tool.options.side_effect:
-                self._effect(tool, call, None, form)  # It is still compared.
+                self._effect(tool, call, None, form)  # The effect is still compared with the record.
             return None
         if not recorded and call.step and self.track.is_interrupted():
             return None
@@ -274,6 +286,7 @@ class Trial(Session):
         return _ended(call, _NO_RECORDING)
 
     def _effect(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None, form: str) -> CallEntry | None:
+        """Answer a side effect, and note it as new unless the recorded run made it too."""
         findings, track = self._findings, self.track
         original = findings.done.get((tool.qualname, form))
         # A key function may tell equal arguments apart, and nobody can know without calling it.
@@ -283,10 +296,11 @@ class Trial(Session):
         if recorded:
             then = recorded.call
             is_no_duplicate_now = then.original_run_id in findings.record.runs and tool.rules.on_repeat == "run"
-            is_new = is_no_duplicate_now or bool(then.attempts and not recorded.was_effect(tool))  # It was a read.
+            # The second case is a tool that was a read when the run was recorded.
+            is_new = is_no_duplicate_now or bool(then.attempts and not recorded.was_effect(tool))
             ended = _as_recorded(call, then)
         else:
-            # A workflow cannot go on without a value, so a step whose arguments differ still gets that of its name.
+            # A workflow needs a value to go on, so a step with other arguments gets the result recorded under its name.
             named, is_new = track.step_like(call), True
             unrecorded = _ended(call, _TAKEN_AS_DONE)._replace(effect="new", attempts=1)
             ended = _as_recorded(call, named.call._replace(proposed=None)) if named else unrecorded
@@ -300,6 +314,7 @@ class Trial(Session):
         return ended
 
     async def _delegate(self, tool: AnyTool, call: CallEntry, recorded: Recorded | None) -> CallEntry | None:
+        """Replay a sub-agent or child workflow, and return the call with its output as the outcome."""
         assert tool.delegation
         record, then = self._findings.record, recorded and recorded.call
         if not (prompt := tool.delegation.prompt_for(call.args)):
@@ -324,7 +339,7 @@ class Trial(Session):
 
 
 class _Execution(Execution):
-    """A workflow's function runs as if for the first time, and no step is carried out."""
+    """Runs a workflow's function as if for the first time, and answers each step from the record."""
 
     def __init__(self, trial: Trial, setting: Setting, secrets: Sequence[str]) -> None:
         super().__init__(setting, Steps(setting.tenure.run_id, [], is_nested=False), secrets)
@@ -360,7 +375,10 @@ class _Execution(Execution):
         return ended or Stuck(call.seq)
 
     async def _end_in_order(self) -> None:
-        """A failure may cancel other branches, which must by then be as far as they were in the recorded run."""
+        """Let the steps of parallel branches end in their recorded order.
+
+        A failure may cancel other branches, which must by then be as far as they were in the recorded run.
+        """
         while self._turns:
             await let_others_run()
             if self._turns[0][0] in self._failures:
@@ -371,7 +389,10 @@ class _Execution(Execution):
             await over.wait()
 
     def _has_caught_up(self, gives_up: bool = False) -> bool:
-        """Whether the function has asked for each step that had begun before the next one to end did so."""
+        """Return whether the function has asked for every step that was recorded before the next step's end.
+
+        With `gives_up`, stop expecting the steps that it has not asked for.
+        """
         ahead, position = self._ahead, self._turns[0][0]
         while ahead and ahead[0].call.seq < position:
             if not (ahead[0].is_taken or gives_up):
@@ -387,7 +408,10 @@ def _ended(call: CallEntry, outcome: Outcome) -> CallEntry:
 
 
 def _as_recorded(call: CallEntry, then: CallEntry) -> CallEntry | None:
-    """If a person changed the recorded call's arguments, they have changed this one's too."""
+    """Return the call with the outcome of the recorded call `then`, or None if that has no outcome.
+
+    If a person edited the recorded call's arguments, the same edit applies to this call.
+    """
     if is_open(then):
         return None
     args, proposed = (then.args, call.args) if then.proposed else (call.args, None)

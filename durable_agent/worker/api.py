@@ -1,4 +1,4 @@
-"""What a service calls."""
+"""The public classes of the worker: `Worker`, and the `RunHandle` that its `start` returns."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
@@ -38,10 +38,11 @@ from durable_agent.worker.status import status_of
 from durable_agent.workflows import Workflow
 
 _CALLERS_OWN = ("journal", "deps", "on_event", "busy_timeout")
+"""The keywords of `Agent.run` that `start` refuses, since they cannot reach a run in another process."""
 
 
 class _Parts(NamedTuple):
-    """What a worker has between entering and leaving."""
+    """The objects that exist only while a worker is running, inside its `async with` block."""
 
     journal: Journal
     dispatcher: Dispatcher
@@ -53,31 +54,44 @@ class _Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class RunHandle(Generic[Output]):
+    """A run that `Worker.start` has journaled. Each method calls the worker's method of the same name for this run."""
+
     run_id: str
     tenant: str | None
     _worker: "Worker" = field(repr=False)
 
     async def result(self) -> RunResult[Output]:
+        """Wait until the run completes, and return its result. `Worker.result` lists the errors that this raises."""
         return await self._worker.result(self.run_id, tenant=self.tenant)
 
     def events(self, *, after: int = 0) -> AsyncGenerator[Event, None]:
+        """Yield the run's events whose `seq` is above `after`, and then new ones until the run ends."""
         return self._worker.events(self.run_id, after=after, tenant=self.tenant)
 
     async def cancel(self, *, undo: bool = False) -> None:
+        """End the run for good. With `undo`, also have its side effects undone."""
         await self._worker.cancel(self.run_id, undo=undo, tenant=self.tenant)
 
 
 class Worker:
     """Executes the runs of its agents and workflows: new ones, and those that crashed, were answered or are due again.
 
-    Use it as an async context manager for an app's lifespan. Any number of workers may share a journal.
+    Use it as an async context manager for an app's lifespan. Any number of workers may share a journal. Outside the
+    `async with` block, its methods raise `InvalidInputError`. A method that is given a `tenant` sees only that tenant's
+    runs.
 
     Args:
-        deps: `fn(run)` gives the `deps` for each run or resume. A generator that yields them is entered around it.
-        on_pause: `fn(paused)` gets a `RunPausedError` for new questions, and is called again if it fails.
-        retry: For runs that failed for a passing reason. Progress renews the attempts.
-        grace: Seconds for effects in flight to finish at shutdown.
-        stream: Stream the model's text to this process's followers.
+        journal: An open `Journal`, or the path or URL of one, which the worker then opens and closes.
+        agents: The agents and workflows whose runs it executes. Each needs a name of its own.
+        deps: A function `fn(run)` that returns the `deps` each time a run starts or resumes. If it is a generator, it
+            yields them, and is finished when the run stops.
+        concurrency: The most runs that work at once. A run that is only waiting does not count.
+        on_pause: A function `fn(paused)` that gets a `RunPausedError` when a run has new questions. It is called again
+            if it fails.
+        retry: How to retry a run that failed for a transient reason. The count of attempts starts again whenever the
+            run makes progress.
+        grace: The seconds that effects in flight get to finish at shutdown.
+        stream: Whether to stream the model's text to the callers of `events` in this process.
     """
 
     def __init__(
@@ -135,7 +149,7 @@ class Worker:
 
     @property
     def journal(self) -> Journal:
-        """For what else a journal can do. Its methods block."""
+        """The worker's open journal, for the operations that `Worker` lacks. Its methods block the calling thread."""
         return self._running.journal
 
     @overload
@@ -164,7 +178,16 @@ class Worker:
     @overload
     async def start(self, agent: str | None = None, *, run_id: str, **keywords: Any) -> RunHandle[Any]: ...
     async def start(self, agent: Runnable[Any] | str | None = None, **keywords: Any) -> RunHandle[Any]:
-        """Journal a run and return. The same call again starts nothing new, but gives a failed run another try."""
+        """Journal a run for a worker to execute, and return its handle without waiting for the run.
+
+        `agent` is one of this worker's agents or workflows, or its name. It may be left out if the worker has only one.
+        An agent takes a `prompt`, and a workflow takes `args`. Repeating the call with the same `run_id` starts nothing
+        new, but gives a failed run another try.
+
+        Raises:
+            InvalidInputError: The agent is not this worker's, or a keyword is unknown or invalid.
+            RunConflictError: The `run_id` belongs to different work, or its run has been removed.
+        """
         journal, dispatcher, *_ = self._running
         chosen = self._registered(agent) if isinstance(agent, Runnable) else self._agent(agent)
         for name in keywords.keys() & _CALLERS_OWN:
@@ -185,7 +208,18 @@ class Worker:
         return RunHandle(spec.run_id, spec.tenant, self)
 
     async def result(self, run_id: str, *, tenant: Tenant = ...) -> RunResult[Any]:
-        """Wait until the run completes, whoever executes it. It raises once the run needs a person."""
+        """Wait until the run completes, in this process or another, and return its result.
+
+        If the run fails and no retry is scheduled, this raises the run's error. An error that is not one of this
+        package's is raised as a `DurableAgentError`.
+
+        Raises:
+            RunPausedError: The run needs a person's answer.
+            RunCancelledError: The run was cancelled.
+            RunNotFoundError: There is no such run.
+            RunConflictError: The run has been pruned or erased.
+            RunBusyError: This worker shut down before the run ended.
+        """
         check_following(run_id, 0, tenant)
         parts = self._running
         with parts.signals.subscribed(run_id) as inbox, self._holding():
@@ -208,7 +242,13 @@ class Worker:
                 await inbox.wait()
 
     async def events(self, run_id: str, *, after: int = 0, tenant: Tenant = ...) -> AsyncGenerator[Event, None]:
-        """`Journal.events` with a typed answer, and with `stream` the text that this process is receiving."""
+        """Yield the run's events whose `seq` is above `after`, and then new ones as they happen.
+
+        The iteration stops when the run ends or this worker shuts down, but not when the run pauses. Unlike in
+        `Journal.events`, the output of `RunCompleted` has the agent's output type. If the worker has `stream` set and
+        executes the run itself, the model's text is yielded as it arrives. Raises `RunNotFoundError` if there is no
+        such run.
+        """
         check_following(run_id, after, tenant)
         parts, replayed = self._running, True
         with parts.signals.subscribed(run_id, follows=True) as inbox, self._holding():
@@ -229,6 +269,7 @@ class Worker:
                 await inbox.wait()
 
     async def pending(self, run_id: str | None = None, *, tenant: Tenant = ...) -> list[Question]:
+        """Return the open questions of one run and its sub-agents, or of all runs. See `Journal.pending`."""
         return cast(list[Question], await call_hook(partial(self.journal.pending, run_id, tenant=tenant), None))
 
     async def resolve(
@@ -244,7 +285,10 @@ class Worker:
         version: str | None = None,
         tenant: Tenant = ...,
     ) -> Question:
-        """Answer a question. Its run continues by itself."""
+        """Answer a question, and return it. Its run then continues by itself.
+
+        The arguments are those of `Journal.resolve`. Raises `DecisionError` if the answer is refused.
+        """
         journal, dispatcher, *_ = self._running
         answer = partial(
             journal.resolve, result=result, args=args, message=message, by=by, note=note, version=version, tenant=tenant
@@ -254,7 +298,10 @@ class Worker:
         return question
 
     async def send(self, run_id: str, text: str, *, id: str | None = None, tenant: Tenant = ...) -> bool:
-        """`Journal.send`. A run that has paused or failed continues by itself."""
+        """Give an agent's run a message from its user. A run that has paused or failed then continues by itself.
+
+        Return False if the run has ended. Sending again with the same `id` changes nothing. See `Journal.send`.
+        """
         journal, dispatcher, _, signals, *_ = self._running
         accepted: bool = await call_hook(partial(journal.send, id=id, tenant=tenant), None, run_id, text)
         dispatcher.wake()
@@ -262,14 +309,20 @@ class Worker:
         return accepted
 
     async def deliver(self, run_id: str, name: str, result: Any = None, *, tenant: Tenant = ...) -> bool:
-        """`Journal.deliver`. The run continues by itself."""
+        """Give a run the result called `name`, which it waits for or will wait for. The run continues by itself.
+
+        Return False if the run already has that result, or if it is too late. See `Journal.deliver`.
+        """
         journal, dispatcher, *_ = self._running
         accepted: bool = await call_hook(partial(journal.deliver, tenant=tenant), None, run_id, name, result)
         dispatcher.wake()
         return accepted
 
     async def cancel(self, run_id: str, *, undo: bool = False, tenant: Tenant = ...) -> None:
-        """`Journal.cancel`. With `undo`, `result` waits until the effects are undone, and then raises."""
+        """End a run for good. An effect in flight still finishes and is recorded. See `Journal.cancel`.
+
+        With `undo`, the run's side effects are undone too. `result` waits until they are, and then raises.
+        """
         journal, dispatcher, _, signals, *_ = self._running
         await call_hook(partial(journal.cancel, run_id, undo=undo, tenant=tenant), None)
         if active := dispatcher.active.get(run_id):
@@ -285,7 +338,7 @@ class Worker:
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
-        """A waiter takes its last look after the worker has stopped."""
+        """Keep the journal open for a waiting caller, which reads it once more after the worker has stopped."""
         store = store_of(self.journal).hold()
         try:
             yield
@@ -299,7 +352,10 @@ class Worker:
         return self._agents[str(name)]
 
     def _registered(self, given: Runnable[Any]) -> Runnable[Any]:
-        """Only the name is journaled, so other settings would never reach whoever executes the run."""
+        """Return the worker's own agent with the name of `given`, and refuse `given` if its settings differ.
+
+        Only the name is journaled, so other settings would never reach the process that executes the run.
+        """
         own = self._agent(_name_of(given))
         if differing := differences(given, own):
             raise InvalidInputError(
@@ -309,9 +365,10 @@ class Worker:
         return own
 
     async def _typed(self, event: RunCompleted, read: Reader) -> RunCompleted:
+        """Return the event with its output parsed as the agent's output type."""
         info = await read(lookups.run, event.run_id, ...)
         if agent := self._agents.get(info.agent or ""):
-            with suppress(InvalidAnswer):  # The type has changed since, and a follower still needs the end.
+            with suppress(InvalidAnswer):  # The type has changed, but the caller still needs the last event.
                 return replace(event, output=driver_of(agent).read_output(event.output or ""))
         return event
 
@@ -336,7 +393,7 @@ class Worker:
 
 
 def agents_of(worker: Worker) -> list[Runnable[Any]]:
-    """For the command line, which can be given a worker in place of its agents."""
+    """Return a worker's agents and workflows. The command line can be given a worker in place of them."""
     return list(worker._agents.values())
 
 

@@ -1,4 +1,8 @@
-"""Finding the runs that are due, and executing as many of them at once as is allowed."""
+"""Finds the runs that are due, and executes as many of them at once as the worker allows.
+
+A run needs a *place* while it works, and the worker has `concurrency` places. A run is *stranded* if some version of
+its agent could not continue it. `suspects.py` explains what a *suspect* is.
+"""
 
 import asyncio
 import logging
@@ -42,24 +46,28 @@ log = logger(__name__)
 POLL_SECONDS = 0.5
 _SUSPECT_POLL_SECONDS = 0.02
 _BATCH = 25
-"""Runs taken in one turn of the event loop, so that a backlog does not stall it."""
+"""The most runs that are started in one turn of the event loop, so that a backlog does not stall the loop."""
 _RUNS_PER_PLACE = 30
-"""A run that waits needs no place but stays in memory. This bounds how many runs a worker holds."""
+"""The most runs that a worker holds for each place. A run that waits needs no place, but stays in memory."""
 _NEW_RUNS = object()
-"""At the places, the runs that have yet to start take turns with each tenant's runs that are back from a wait."""
+"""The queue in which new runs wait for a place. It takes turns with each tenant's runs that are back from a wait."""
 
 
 @dataclass(slots=True)
 class _Active:
+    """A run that this worker is executing."""
+
     session: Session
     task: asyncio.Task[None]
     tenant: str | None
     crashes: int
     position: int = 0
-    """Its last journaled event, if it is streamed."""
+    """The seq of the run's last journaled event. It is tracked only if the worker streams."""
 
 
 class Dispatcher:
+    """Polls the journal for due runs, and executes each in a task of its own."""
+
     def __init__(
         self,
         store: Store,
@@ -75,32 +83,36 @@ class Dispatcher:
         self._read = Reader(store)
         self.active: dict[str, _Active] = {}
         self._resting: set[str] = set()
-        """Runs that could not be taken. They wait for the next poll, or they would be tried without pause."""
+        """The runs that could not be claimed. They wait for the next poll, or they would be tried in a tight loop."""
         self.unfit: set[str] = set()
         """The stranded runs that this worker's code cannot continue. They are left to another version."""
         self._places, self._turns = Places(concurrency), Turns(self._names)
         self._stranded: list[Due] = []
         """The stranded runs that this worker has yet to try."""
         self._news: set[Tenant] = set()
-        """Whose runs may have become due. It is kept apart from `_turns`, which a read uses in another thread."""
+        """The tenants whose runs may have become due, where `...` means any tenant.
+
+        They are kept apart from `_turns`, which a journal read uses in another thread.
+        """
         self._woken = asyncio.Event()
         self._suspect_waits = asyncio.Event()
-        """Set while a suspect may not start because of those that are executing."""
+        """Set while a suspect is held back because other suspects are executing."""
         self._draining = False
 
     def wake(self, tenant: Tenant = ...) -> None:
-        """A run of this tenant, or of any, may have become due."""
+        """Note that a run of this tenant, or of any tenant, may have become due."""
         self._news.add(tenant)
         self._woken.set()
 
     async def serve(self) -> None:
+        """Find and execute runs until this task is cancelled."""
         async with asyncio.TaskGroup() as duties:
             duties.create_task(_repeat(self._look_around, POLL_SECONDS))
             duties.create_task(_repeat(self._fill_places, 0))
             duties.create_task(_repeat(self._clear_suspects, _SUSPECT_POLL_SECONDS))
 
     async def drain(self, grace: float) -> None:
-        """Stop each run at its next safe place. An effect that outlasts the grace period is left in doubt."""
+        """Stop each run at its next safe point. An effect that outlasts the grace period is left in doubt."""
         self._draining = True
         for run in self.active.values():
             run.session.interrupt()
@@ -115,7 +127,7 @@ class Dispatcher:
             await asyncio.wait([run.task for run in self.active.values()], timeout=seconds)
 
     async def _look_around(self) -> None:
-        """Find what other processes, their deaths and the clock have made due."""
+        """Find the runs that have become due through another process, the death of one, or the passing of time."""
         self._resting.clear()
         if orphans := await self._read(schedule.orphans, self._names):
             session = Session(self._store)
@@ -126,11 +138,14 @@ class Dispatcher:
         stranded = await self._read(schedule.stranded, self._names)
         self.unfit -= unfit - {run.run_id for run in stranded}
         self._stranded = [run for run in stranded if run.run_id not in self.unfit]
-        self._suspect_waits.clear()  # The look that follows sets it again if need be.
+        self._suspect_waits.clear()  # The next `_choose` sets it again if a suspect is still held back.
         self.wake()
 
     async def _clear_suspects(self) -> None:
-        """The journal resets a run's crashes when the run progresses. Another suspect can then have its try."""
+        """Notice that an executing suspect has made progress, so that another suspect can start.
+
+        The journal resets a run's crash count when the run makes progress.
+        """
         await self._suspect_waits.wait()
         suspects = {run_id: run for run_id, run in self.active.items() if run.crashes}
         for run_id, crashes in (await self._read(schedule.crashes_of, list(suspects))).items():
@@ -139,6 +154,7 @@ class Dispatcher:
                 self.wake()
 
     async def _fill_places(self) -> None:
+        """Wait for a wake-up and a free place, and then start a batch of due runs."""
         await self._woken.wait()
         tickets = [self._places.ask(_NEW_RUNS)]
         try:
@@ -155,6 +171,7 @@ class Dispatcher:
                 self._places.give_back(ticket)
 
     async def _choose(self, room: int) -> list[Due]:
+        """Return up to `room` runs to start. Stranded runs that this worker has not tried come first."""
         news, self._news = self._news, set()
         self._turns.join(tenant for tenant in news if tenant is not ...)
         if ... in news:
@@ -226,11 +243,15 @@ class Dispatcher:
 
 
 def _outlook(error: BaseException, retry: Retry | None) -> str:
-    """The exact time is decided when the journal records the failure, which it may not be able to do yet."""
+    """Return the end of the log message for a run that a journal error stopped, or "" for any other error.
+
+    It gives no exact time for the retry. That is decided when the journal records the failure, which the journal may
+    not be able to do yet.
+    """
     if not isinstance(error, JournalError):
         return ""
     if isinstance(error, DamagedValueError):
-        return f". {error}"  # It names a row, and quotes no content.
+        return f". {error}"  # This message is safe to log: it names a row and quotes no content.
     if not retry:
         return ". It will be tried again as soon as the journal can be reached."
     return (
@@ -240,12 +261,13 @@ def _outlook(error: BaseException, retry: Retry | None) -> str:
 
 
 async def _repeat(duty: Callable[[], Awaitable[None]], pause: float) -> None:
+    """Call `duty` forever, `pause` seconds apart. Of consecutive failures, only the first is logged as an error."""
     failing = False
     while True:
         try:
             await duty()
             failing = False
-        except Exception as error:  # Were this task to end, the service would look well and run nothing.
+        except Exception as error:  # If this task ended, the service would look healthy and run nothing.
             trace = None if isinstance(error, JournalError) else error
             log.log(logging.DEBUG if failing else logging.ERROR, "The worker keeps trying: %s", error, exc_info=trace)
             failing = True

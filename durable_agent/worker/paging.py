@@ -1,8 +1,8 @@
-"""Telling `on_pause` about each question: at least once, and from one worker only.
+"""Calls the `on_pause` hook for each question: at least once, and from one worker only.
 
-The pager goes round the unannounced questions a page at a time, so a look costs the same however many there are. A call
-that succeeds is followed by the next at once, and one that fails only at the next poll. So a hook that is down gets a
-few calls a second, and not one for each question.
+The pager reads the unannounced questions 100 at a time, so a poll costs the same however many there are. One pass over
+all of them is a *round*. After a successful call of the hook the next starts at once, but after a failed one it waits
+for the next poll. So a hook that is down gets a few calls a second, and not one for each question.
 
 Each round begins again at the lowest id, because on PostgreSQL a question may be committed after one with a higher id.
 """
@@ -35,16 +35,18 @@ _PAGE = 100
 
 
 class Pager:
+    """Announces the questions of a worker's agents, with one call of `on_pause` for each run that has new ones."""
+
     def __init__(self, store: Store, agents: list[str], on_pause: Callable[[RunPausedError], Any]) -> None:
         self._store, self._agents, self._on_pause = store, agents, on_pause
         self._read = Reader(store)
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._failed: dict[str, tuple[int, float]] = {}
-        """For a run: how often the hook has failed, and when to try again."""
+        """For each run id, how often the hook has failed and the loop time at which to try again."""
         self._position = 0
         """The id of the last question that this round has passed."""
         self._met: set[str] = set()
-        """The runs that this round has come across. At its end, the failures of all others are forgotten."""
+        """The runs that this round has seen. When the round ends, the failures of all other runs are forgotten."""
         self._succeeded = asyncio.Event()
         self._stopping = False
 
@@ -65,7 +67,7 @@ class Pager:
                     await self._succeeded.wait()
 
     async def drain(self, grace: float) -> None:
-        """A page that is cut off is sent again by the next worker, so those under way may finish."""
+        """Let the hook calls under way finish, since the next worker would repeat a call that is cut off."""
         self._stopping = True
         for patience in (grace, 1.0):
             if self._calls:
@@ -74,13 +76,14 @@ class Pager:
                 task.cancel()
 
     async def _call_newest(self) -> None:
-        """A new question does not wait until the round has passed thousands for which the hook fails."""
+        """Announce the newest questions, so that they need not wait behind thousands for which the hook fails."""
         if self._position:
             found = await self._read(announcements.newest, self._agents, _PAGE)
             # Half of the calls are left to the round, which a stream of new questions would otherwise stop.
             self._call([question for question in found if question.run_id not in self._failed], _AT_ONCE // 2)
 
     async def _go_round(self) -> None:
+        """Announce the next questions of this round, and start a new round after the last."""
         found = await self._read(announcements.unannounced, self._agents, self._position, _PAGE)
         if left := self._call(found, _AT_ONCE):
             self._position = left.id - 1
@@ -91,7 +94,7 @@ class Pager:
             self._position, self._met = 0, set()
 
     def _call(self, questions: Iterable[Unannounced], most: int) -> Unannounced | None:
-        """Start up to `most` calls of the hook. Returns the first question for which there was no room."""
+        """Start up to `most` calls of the hook. Return the first question for which there was no room."""
         now, enough = asyncio.get_running_loop().time(), min(len(self._calls) + most, _AT_ONCE)
         for question in questions:
             run_id = question.run_id
@@ -103,6 +106,7 @@ class Pager:
         return None
 
     async def _page(self, run_id: str) -> None:
+        """Announce a run's questions, and set a backoff if that fails."""
         try:
             error = await caught(self._announce(run_id))
         finally:
@@ -113,6 +117,7 @@ class Pager:
             self._failed[run_id] = count, asyncio.get_running_loop().time() + (_BACKOFF.delay(count) or 0)
 
     async def _announce(self, run_id: str) -> None:
+        """Claim a run's unannounced questions in the journal, call the hook, and record whether it succeeded."""
         session, succeeded = Session(self._store), False
         asked = await self._read(announcements.of_run, self._agents, run_id)
         if asked and not self._stopping and (asked := await session.write(take_announcement, asked)):

@@ -1,4 +1,4 @@
-"""What a `Worker` or a Celery task brings to a run whose caller is not there."""
+"""The deps and the retry policy that a `Worker` or a Celery task supplies in place of a run's original caller."""
 
 import inspect
 from collections.abc import AsyncIterator, Callable
@@ -19,6 +19,8 @@ from durable_agent.worker.reader import Reader
 
 @dataclass(frozen=True, slots=True)
 class Provisions:
+    """The `deps` and `retry` arguments of a `Worker` or a Celery task."""
+
     deps: Callable[[RunInfo], Any] | None
     retry: Retry
 
@@ -27,7 +29,7 @@ class Provisions:
         require(isinstance(self.retry, Retry), "retry", "a Retry", self.retry)
 
     def standing(self, read: Reader, run_id: str) -> Standing:
-        """It never waits for a busy run: whoever has that one will see it through."""
+        """Return the settings for executing one run. They never wait for a busy run, since its owner will finish it."""
         return Standing(partial(self._open_deps, read, run_id), busy_timeout=0, retry=self.retry)
 
     @asynccontextmanager
@@ -44,7 +46,7 @@ class Provisions:
 
 
 def _decorated(deps: Any) -> Any:
-    """A bare generator, as FastAPI's dependencies are written, stands for its context manager."""
+    """Turn a bare generator, which is how FastAPI's dependencies are written, into a context manager."""
     if inspect.isasyncgen(deps):
         return asynccontextmanager(lambda: deps)()
     return contextmanager(lambda: deps)() if inspect.isgenerator(deps) else deps

@@ -1,4 +1,4 @@
-"""Reading the journal from the event loop."""
+"""Reads the journal without blocking the event loop."""
 
 import asyncio
 from collections import deque
@@ -17,7 +17,11 @@ _BATCH = 25
 
 
 class Reader:
-    """Reads share one connection, so they share one thread. Thousands of waiters would otherwise have one each."""
+    """Runs journal queries in batches on one thread. Call it as `await read(query, *args)`.
+
+    The reads share one connection, so more threads would gain nothing, and thousands of waiting callers would each
+    occupy one.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -42,7 +46,7 @@ class Reader:
                 except RuntimeError as error:  # No thread could be started.
                     results = [error] * len(batch)
                 for (answer, _, _), result in zip(batch, results, strict=True):
-                    with suppress(asyncio.InvalidStateError):  # Its caller was cancelled.
+                    with suppress(asyncio.InvalidStateError):  # The caller of this read was cancelled.
                         (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
         finally:
             # A thread that read on after the journal had closed would open a connection that nobody closes.

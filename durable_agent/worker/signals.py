@@ -1,4 +1,4 @@
-"""How waiters in this process hear that a run has changed, without each polling the journal."""
+"""Tells the callers of `Worker.result` and `Worker.events` that a run has changed, so that they need not each poll."""
 
 import asyncio
 from collections import deque
@@ -10,18 +10,23 @@ from durable_agent.journal.queries import feed
 from durable_agent.worker.reader import Reader
 
 _LOOK_ANYWAY_SECONDS = 10.0
-"""An owner's death changes no row, and a journal that cannot be read signals nothing."""
+"""How long a caller waits for a signal before it reads the journal anyway.
+
+The death of a run's owner changes no row, and a journal that cannot be read signals nothing.
+"""
 
 
 class Inbox:
+    """The notifications for one caller that waits on a run."""
+
     def __init__(self, follows: bool) -> None:
         self.follows = follows
-        """It wants every event, not only the end."""
+        """True if the caller wants every event, and not only the end of the run."""
         self.stale = True
-        """The journal may hold something that its waiter has not read."""
+        """True if the journal may hold something that the caller has not read."""
         self.bell = asyncio.Event()
         self.text: deque[tuple[int, Event]] = deque()
-        """Streamed text, each piece with the seq of the journaled event that it follows."""
+        """The pieces of streamed text, each with the seq of the journaled event that it follows."""
 
     async def wait(self) -> None:
         try:
@@ -32,7 +37,10 @@ class Inbox:
         self.bell.clear()
 
     def text_between(self, after: int, before: int) -> Iterator[Event]:
-        """Older text is dropped, since the reply that it became has been delivered."""
+        """Remove and yield the text that was streamed between the events `after` and `before`.
+
+        Older text is dropped, since the complete reply has been delivered already.
+        """
         while self.text and self.text[0][0] < before:
             position, event = self.text.popleft()
             if position >= after:
@@ -40,6 +48,8 @@ class Inbox:
 
 
 class Signals:
+    """The inboxes of all callers that wait on a run of one worker."""
+
     def __init__(self) -> None:
         self._inboxes: dict[str, set[Inbox]] = {}
         self._wanted = asyncio.Event()
@@ -58,12 +68,14 @@ class Signals:
                 del self._inboxes[run_id]
 
     def changed(self, run_id: str, *, followers_only: bool = False) -> None:
+        """Wake the callers that wait on this run, so that they read the journal again."""
         for inbox in self._inboxes.get(run_id, ()):
             if inbox.follows or not followers_only:
                 inbox.stale = True
                 inbox.bell.set()
 
     def streamed(self, event: Event, position: int) -> None:
+        """Pass streamed text to the run's followers. `position` is the seq of the event that it follows."""
         for inbox in self._inboxes.get(event.run_id, ()):
             if inbox.follows:
                 inbox.text.append((position, event))
@@ -75,7 +87,11 @@ class Signals:
             self.changed(run_id)
 
     async def watch(self, read: Reader, local: Container[str]) -> None:
-        """One look at the journal serves every waiter. A run that is `local` signals its own end."""
+        """Poll the journal on behalf of every waiting caller, with one read for all of them.
+
+        `local` holds the runs that this worker executes. Those signal their own end, so they are polled only for
+        callers that want every event.
+        """
         seen: dict[str, object] = {}
         while True:
             if not self._inboxes:
@@ -87,7 +103,7 @@ class Signals:
                 for run_id, inboxes in self._inboxes.items()
                 if run_id not in local or any(inbox.follows for inbox in inboxes)
             ]
-            with suppress(Exception):  # Each waiter meets the error itself when it next looks.
+            with suppress(Exception):  # Each caller gets the error itself when it next reads the journal.
                 before, seen = seen, await read(feed.marks, watched)
                 for run_id in watched:
                     if seen.get(run_id) != before.get(run_id):

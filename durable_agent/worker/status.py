@@ -1,4 +1,4 @@
-"""Where a run stands for somebody who wants its result. `Worker.result` and a Celery task both answer from this."""
+"""Reads the state of a run for a caller that wants its result. `Worker.result` and the Celery task both use it."""
 
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ from durable_agent.records import Question, RunInfo, RunResult
 
 
 class RunStatus(NamedTuple):
-    """If none of the last three is set, the run goes on by itself."""
+    """The state of a run. If `pending`, `failure` and `completed` are all empty, the run goes on by itself."""
 
     info: RunInfo
     pending: list[Question]
     """The questions that a person must answer first."""
     failure: DurableAgentError | None
-    """Why the run has failed, if no retry is scheduled."""
+    """The error that failed the run, or None if the run has not failed or a retry is scheduled."""
     completed: runs.Claim | None
 
     @property
@@ -27,11 +27,12 @@ class RunStatus(NamedTuple):
         return self.info.status == "failed" and not self.failure
 
     def result(self, driver: Driver) -> RunResult[Any] | None:
+        """Return the run's recorded result, or None if it has not completed."""
         return self.completed and driver.recorded(self.info.run_id, self.completed)
 
 
 def status_of(db: Db, run_id: str, tenant: Tenant) -> RunStatus:
-    """Raises for a run that can never give a result, because it was cancelled or removed."""
+    """Return the state of a run. Raise if it can never give a result, because it was cancelled or removed."""
     info = lookups.run(db, run_id, tenant)
     if info.removed:
         raise RunConflictError(f"Run {run_id!r} was {info.status} and has been {info.removed}.")
@@ -39,7 +40,7 @@ def status_of(db: Db, run_id: str, tenant: Tenant) -> RunStatus:
         raise entries.cancelled(run_id, info.error)
     return RunStatus(
         info,
-        # A run that is due has news, and one that only a tool has parked needs nobody.
+        # A paused run that is due is about to continue. One that only waits for a time or a result has no questions.
         lookups.pending(db, run_id, tenant) if info.status == "paused" and not info.is_due else [],
         _failure(db, info) if info.status == "failed" and not info.due_at else None,
         runs.completed(db, run_id) if info.status == "completed" else None,
@@ -47,7 +48,7 @@ def status_of(db: Db, run_id: str, tenant: Tenant) -> RunStatus:
 
 
 def _failure(db: Db, info: RunInfo) -> DurableAgentError:
-    """The error that failed the run, which may have been raised in another process."""
+    """Rebuild the error that failed the run from its record, since another process may have raised it."""
     name, _, message = (info.error or "").partition(": ")
     kind = getattr(errors, name, None)
     if kind is errors.ModelError:

@@ -2,7 +2,7 @@
 
 The tenants that have something to run stand in a line. The one at the front takes its share, and goes to the back if it
 has more. The line is only a hint about where to look: the journal says what is due, and a survey of it brings back
-any tenant that is missing.
+any tenant that is missing. A *survey* is one query for all the tenants that have due runs.
 """
 
 import math
@@ -14,10 +14,15 @@ from durable_agent.journal.queries.schedule import Due
 from durable_agent.journal.storage.db import Db
 
 _MOST_TURNS = 200
-"""In one call. Other workers may have served the whole line, and finding that out must not hold up other reads."""
+"""The most turns in one call of `take`.
+
+Other workers may have served every tenant in the line, and finding that out must not hold up other reads.
+"""
 
 
 class Turns:
+    """The line of tenants that may have due runs."""
+
     def __init__(self, agents: Sequence[str]) -> None:
         self._agents = agents
         self._line: OrderedDict[str | None, None] = OrderedDict()
@@ -26,15 +31,15 @@ class Turns:
 
     @property
     def has_more(self) -> bool:
-        """Another `take` may find runs, even if nothing happens meanwhile."""
+        """True if another `take` may find runs, even if nothing happens meanwhile."""
         return bool(self._line) or self._survey_is_wanted
 
     def join(self, tenants: Iterable[str | None]) -> None:
-        """These tenants may have due runs. One that is in the line already keeps its position."""
+        """Add tenants that may have due runs to the line. One that is in the line already keeps its position."""
         self._line.update(dict.fromkeys(tenants))
 
     def want_survey(self) -> None:
-        """Any tenant may have due runs by now."""
+        """Ask for a survey, because any tenant may have due runs by now."""
         self._survey_is_wanted = True
 
     def take(
@@ -44,7 +49,10 @@ class Turns:
         admit: Callable[[Due], bool],
         may_start: Callable[[str | None], bool] = lambda tenant: True,
     ) -> list[Due]:
-        """Up to `room` runs. A run is taken if `admit` says yes, and a tenant loses its turn if `may_start` says no."""
+        """Return up to `room` due runs, shared among the tenants.
+
+        A run is taken only if `admit` accepts it, and a tenant leaves the line if `may_start` refuses it.
+        """
         db.follow_indexes()
         # A survey costs a step for each tenant, so the next one waits until each of those has had a turn.
         if self._survey_is_wanted and self._turns_until_survey <= 0:
@@ -66,7 +74,7 @@ class Turns:
     def _take_share(
         self, db: Db, tenant: str | None, share: int, admit: Callable[[Due], bool], taken: dict[str, Due]
     ) -> bool:
-        """Add the tenant's runs to `taken`, and tell whether it has more."""
+        """Add up to `share` of the tenant's runs to `taken`, and return whether it has more."""
         enough, limit = len(taken) + share, 2 * share
         while True:
             found = schedule.due(db, self._agents, tenant, limit)
