@@ -1,4 +1,16 @@
-"""The `durable-agent` command."""
+"""The `durable-agent` command, with which an operator inspects runs, answers questions and looks after a journal.
+
+The list in `main` below shows the module of each command. `cancel` in `control.py` is a short one to read first. The
+docstring of a command is its `--help` text. Commands import the engine inside their functions, so that those which only
+read the journal start quickly.
+
+The modules that commands share:
+    options, filters  common options, and the parsing of their values
+    output, timeline  printing text, tables, JSON and a run's history
+    advice            the suggested next commands
+    exits             error messages and exit codes
+    apps              importing the user's agents
+"""
 
 import click
 

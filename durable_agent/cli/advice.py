@@ -1,4 +1,4 @@
-"""The commands that are printed for a person to paste."""
+"""Builds and prints the commands that a person can paste as the next step."""
 
 from durable_agent import Journal, commands, wording
 from durable_agent.cli.output import say, tell
@@ -6,21 +6,26 @@ from durable_agent.commands import app_words
 
 
 def command(journal: Journal, *words: object, run_id: str | None = None) -> str:
+    """Return a shell command made of these words, with the `--journal` option for this journal."""
     return commands.command(journal.flag, *words, ids=[] if run_id is None else [run_id])
 
 
 def with_app(journal: Journal, *words: object, run_id: str | None = None, app: str | None = None) -> str:
+    """Return a shell command like `command` does, with an `--app` option too."""
     return command(journal, *words, *app_words(app), run_id=run_id)
 
 
 def suggest(purpose: str, line: str, *, indent: int = 0, err: bool = False) -> None:
-    """The command has a line to itself, unfolded."""
+    """Print a purpose and its command. The command gets a line to itself and is never folded, so it can be pasted."""
     tell(purpose, indent=indent, err=err)
     say(" " * (indent + 2) + line, err=err)
 
 
 def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
-    """What a run without open questions waits for, and how it goes on. Only its root can be resumed."""
+    """Print what a stopped run waits for, and how to continue it.
+
+    The advice is about the run's root, since only a root can be resumed.
+    """
     run = journal.root(run_id)
     if run.status not in ("paused", "crashed", "failed", "queued"):
         return

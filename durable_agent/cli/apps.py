@@ -1,4 +1,4 @@
-"""The user's code, which only the commands that execute or check runs import."""
+"""Imports the user's agents and deps. Only the commands that execute, replay or check runs need them."""
 
 import importlib
 import os
@@ -31,7 +31,7 @@ deps_option = click.option("--deps", metavar="MODULE:NAME", help="The object tha
 
 
 def load(option: str, reference: str) -> object:
-    """The object that `module:name` names. The current directory is searched first."""
+    """Import and return the object that `module:name` names. The current directory is searched first."""
     from durable_agent.runnable import Runnable
 
     module_name, _, name = reference.partition(":")
@@ -78,7 +78,10 @@ def load_agents(reference: str) -> "list[Runnable[Any]]":
 
 
 def load_everything(references: Sequence[str]) -> "list[Runnable[Any]]":
-    """Each reference may also name a `Worker`, or a module for all the agents, workflows and workers in it."""
+    """Return the agents and workflows that several `--app` values name.
+
+    A value may also name a `Worker`, or a module, which stands for all the agents, workflows and workers in it.
+    """
     from durable_agent.runnable import Runnable
     from durable_agent.worker.api import Worker, agents_of
 
@@ -121,7 +124,10 @@ def agent_named(agents: "list[Runnable[Any]]", name: str | None) -> "Runnable[An
 
 
 def agent_for(agents: "list[Runnable[Any]]", run: RunInfo) -> "Runnable[Any]":
-    """Another agent may lack the run's tools, and would answer even an approved call with `unknown-tool`."""
+    """Return the agent that a run belongs to, and refuse any other.
+
+    Another agent may lack the run's tools, and would answer even an approved call with `unknown-tool`.
+    """
     if run.agent is not None and all(agent.name != run.agent for agent in agents):
         raise RunConflictError(
             f"Run {run.run_id!r} belongs to the {run.kind} {run.agent!r}, so it was left alone. "

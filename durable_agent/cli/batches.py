@@ -1,4 +1,4 @@
-"""Answering many questions: choose them, list them, get consent, answer exactly those, and report on each."""
+"""Answers many questions at once: choose them, list them, get consent, answer exactly those, and report on each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -22,7 +22,11 @@ from durable_agent.wording import ASKS
 
 @dataclass
 class Item:
-    """One question of a batch, and what becomes of it. One that is "left" matches, but has another reason."""
+    """One question of a batch, and what becomes of it.
+
+    The outcome "left" means that the question matches the filters, but was asked for another reason than the one being
+    answered.
+    """
 
     id: int
     question: Question | None
@@ -31,7 +35,11 @@ class Item:
 
 
 def named(journal: Journal, versions: Mapping[int, str | None], answer: Answer, tenant: Tenant) -> list[Item]:
-    """The questions of these ids. The journal has the last word on each, but a listing should not promise in vain."""
+    """Return an item for each question id in `versions`.
+
+    The journal makes the final decision on each answer. The checks here keep the listing from promising an answer that
+    would be refused.
+    """
 
     def item(question_id: int, version: str | None) -> Item:
         try:
@@ -53,9 +61,10 @@ def named(journal: Journal, versions: Mapping[int, str | None], answer: Answer, 
 
 
 def matching(journal: Journal, filters: Mapping[str, Any], answer: Answer, tenant: Tenant) -> list[Item]:
-    """The open questions that match, of which only those of one reason are to be answered.
+    """Return an item for each open question that matches the filters. Only those of one reason are to be answered.
 
-    "approve" also answers a repeat, and so would pay twice, and an undo. Those need --reason to name them.
+    "approve" also answers a question about a duplicate, which would pay twice, and one about an undo. Such questions
+    are answered only if `--reason` names them.
     """
     fitting = [reason for reason, choices in DECISIONS.items() if answer.decision in choices]
     meant = filters["reason"] if filters.get("reason") in fitting else fitting[0]
@@ -73,6 +82,7 @@ def matching(journal: Journal, filters: Mapping[str, Any], answer: Answer, tenan
 def answer_all(
     journal: Journal, items: list[Item], answer: Answer, tenant: Tenant, *, yes: bool, dry_run: bool, as_json: bool
 ) -> None:
+    """List the planned answers, ask for consent unless `yes` or `dry_run` is set, give them, and print a summary."""
     planned = [item.question for item in items if item.question and item.outcome == "planned"]
     if not as_json:
         _print_plan(planned, items, answer)
@@ -99,7 +109,7 @@ def answer_all(
 
 
 def _give_each(journal: Journal, items: list[Item], answer: Answer, tenant: Tenant, as_json: bool) -> None:
-    """Each answer is a commit of its own and is printed at once, so an interruption leaves a true record."""
+    """Give the planned answers. Each is committed and printed by itself, so an interruption leaves a true record."""
     for item in items:
         if item.question and item.outcome == "planned":
             try:
@@ -116,6 +126,7 @@ def _report(items: list[Item], answer: Answer) -> dict[str, object]:
 
 
 def _command_for(journal: Journal, planned: list[Question], answer: Answer, tenant: Tenant) -> str:
+    """Return the command that answers exactly these questions, in the versions that were listed."""
     as_json = {"--result": answer.result, "--args": answer.args}
     given = {"--message": answer.message, "--note": answer.note}
     given |= {flag: to_json(value) for flag, value in as_json.items() if value is not None}
@@ -125,7 +136,7 @@ def _command_for(journal: Journal, planned: list[Question], answer: Answer, tena
 
 
 def _print_plan(planned: list[Question], items: list[Item], answer: Answer) -> None:
-    """Arguments are printed whole, since nobody should approve what they cannot read."""
+    """List what would be answered. Arguments are printed whole, since nobody should approve what they cannot read."""
     alike: dict[tuple[str, str], list[Question]] = defaultdict(list)
     for question in planned:
         alike[ASKS[question.reason].format(tool=question.tool), question.detail].append(question)

@@ -1,4 +1,4 @@
-"""The command that finds tool calls across runs."""
+"""The `calls` command, which finds tool calls across runs."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ def _call(typed: str) -> CallRef:
 
 
 def _print_calls(listed: list[TimelineEntry], rows: list[Row]) -> None:
-    """A pipe gets a line for each call. On a terminal, such a line would have no room left for the arguments."""
+    """Print one line for each call into a pipe, and several on a terminal, where one has no room for the arguments."""
     if not width():
         print_table(
             {

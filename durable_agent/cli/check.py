@@ -1,4 +1,4 @@
-"""The command that a deploy pipeline runs first."""
+"""The `check` command, which a pipeline runs before a deploy. The `preflight` package does the work."""
 
 import shlex
 import sys

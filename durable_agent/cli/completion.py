@@ -1,4 +1,4 @@
-"""Completion of commands, options, ids and names in a shell."""
+"""The `completion` command, which sets up a shell to complete commands, options, ids and names."""
 
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete

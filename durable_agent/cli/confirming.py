@@ -1,4 +1,4 @@
-"""How a command that cannot be undone gets a person's consent."""
+"""Gets a person's consent before a command does something that cannot be undone."""
 
 import click
 
@@ -10,7 +10,7 @@ dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Only say wh
 
 
 def confirm(plan: object, as_json: bool) -> None:
-    """Return only if a person, who has been shown the plan, agrees to it."""
+    """Ask a person, who has been shown the plan, to agree. Raise `NotConfirmedError` if they decline or are absent."""
     if as_json or not can_ask():
         raise NotConfirmedError("Nothing was changed. Add --yes to go ahead, or run this in a terminal.", plan)
     if not click.confirm("It cannot be undone. Go ahead?"):

@@ -1,4 +1,4 @@
-"""Commands that start, continue, fork or end runs."""
+"""The commands that start, continue, end and fork runs: `run`, `resume`, `cancel` and `fork`."""
 
 import secrets
 import sys
@@ -179,7 +179,8 @@ def resume(
 def cancel(journal: Journal, run_id: str, undo: bool, tenant: Tenant, as_json: bool) -> None:
     """End a run for good. A side effect in flight still finishes."""
     journal.cancel(run_id, undo=undo, tenant=tenant)
-    root, questions = journal.root(run_id), journal.pending(run_id)  # Unlike `run`, these take a damaged run too.
+    # Unlike `journal.run`, these two also work for a damaged run.
+    root, questions = journal.root(run_id), journal.pending(run_id)
     info = root if root.run_id == run_id else journal.run(run_id)
     if as_json:
         print_json({"run": info, "pending": questions})
@@ -217,7 +218,7 @@ def fork(journal: Journal, run_id: str, seq: int, new_run_id: str, tenant: Tenan
 
 
 def _input(agent: "Runnable[Any]", prompt: str | None, args: str | None) -> dict[str, Any]:
-    """The keyword that says what a new run is to do."""
+    """Return the keyword argument that gives a new run its input: `prompt` for an agent, or `args` for a workflow."""
     from durable_agent.runnable import keywords_of
 
     if "args" in keywords_of(agent):
@@ -230,6 +231,7 @@ def _input(agent: "Runnable[Any]", prompt: str | None, args: str | None) -> dict
 
 
 def _execute(agent: "Runnable[Any]", journal: Journal, run_id: str, quiet: bool, as_json: bool, keywords: Any) -> None:
+    """Execute one run with a live trace, and print its output or the reason why it paused."""
     from pydantic_core import to_jsonable_python
 
     printer = ConsolePrinter(sys.stderr)
@@ -273,7 +275,10 @@ def _execute(agent: "Runnable[Any]", journal: Journal, run_id: str, quiet: bool,
 def _resume_each(
     journal: Journal, found: list[RunInfo], agents: "list[Runnable[Any]]", deps: object, quiet: bool, as_json: bool
 ) -> Iterator[tuple[str, str, Exception | None]]:
-    """A run goes only to the agent of its own name: in bulk, nobody has checked that another one fits."""
+    """Resume the runs one by one, and yield each one's id, a word for how it ended, and its error if any.
+
+    A run goes only to the agent of its own name, since in bulk nobody has checked that another agent fits.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

@@ -1,4 +1,4 @@
-"""Making a key, and encrypting a journal with it. No key is an argument, since `ps` shows those to every user."""
+"""The `new-key` and `encrypt` commands. A key is never an argument, since `ps` shows arguments to every user."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def _key_in(context: click.Context, option: click.Parameter, path: str | None) -
     if path is None:
         return None
     try:
-        # Not stdin: a key that is piped straight from `new-key` would be lost, and the journal with it.
+        # Stdin is not accepted: a key piped straight from `new-key` would be lost, and the journal with it.
         with open(os.path.expanduser(path), "rb") as file:
             return file.read(_LONGEST_KEY_FILE)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""How an error ends a command: one message, and an exit code that a script can act on."""
+"""Turns the error that ends a command into one message, and an exit code that a script can act on."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ from durable_agent.credentials import redact_traceback
 
 
 class NotConfirmedError(DurableAgentError):
-    """Nobody agreed to `plan`, so nothing was changed."""
+    """Raised if nobody agreed to `plan`, so that nothing was changed."""
 
     def __init__(self, message: str, plan: object = None) -> None:
         super().__init__(message)
@@ -33,7 +33,7 @@ class NotConfirmedError(DurableAgentError):
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM ends a command as Ctrl-C does, but with its own exit code."""
+    """Raised on SIGTERM, which ends a command as Ctrl-C does but has its own exit code."""
 
 
 NEEDS_A_PERSON = 3
@@ -56,6 +56,7 @@ _EXITS: list[tuple[int, str, tuple[type[BaseException], ...]]] = [
     (130, "interrupted", (KeyboardInterrupt, click.Abort)),
     (1, "the run failed; resume continues it", (Exception,)),
 ]
+"""Each exit code with its meaning and its errors. The first match counts, so a subclass comes before its base."""
 
 EXIT_CODES = "\b\nExit codes:\n" + "\n".join(f"  {code:>3}  {meaning}" for code, meaning, _ in sorted(_EXITS))
 
@@ -65,6 +66,7 @@ def exit_code(error: BaseException) -> int:
 
 
 def describe(error: BaseException) -> dict[str, object]:
+    """Return an error in the form that `--json` prints."""
     message = error.format_message() if isinstance(error, click.ClickException) else str(error) or "Interrupted."
     if not isinstance(error, DurableAgentError | click.ClickException):
         message = redact_traceback(message)
@@ -77,8 +79,10 @@ def describe(error: BaseException) -> dict[str, object]:
 
 
 class Commands(click.Group):
+    """The group of all commands. It reports their errors, and accepts `--json` and `--journal` before their names."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order in which a person on call needs them."""
+        """List the commands as they were registered, which is the order in which a person on call needs them."""
         return list(self.commands)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -87,7 +91,7 @@ class Commands(click.Group):
         at = 0
         while at < len(args) and args[at].partition("=")[0] in ("--json", "--journal"):
             at += 2 if args[at] == "--journal" else 1
-        if at < len(args):  # These two are typed before the command's name as often as after it.
+        if at < len(args):  # People type these two options before the command's name as often as after it.
             args = [args[at], *args[:at], *args[at + 1 :]]
         try:
             return super().parse_args(ctx, args)
@@ -115,7 +119,7 @@ class Commands(click.Group):
 
 
 def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
-    """Click would keep an option's last value, and drop the others without a word."""
+    """Refuse an option that is given twice. Click would keep its last value and silently drop the others."""
     _, _, given = ctx.command.make_parser(ctx).parse_args(args.copy())
     for option in given:
         if isinstance(option, click.Option) and not (option.is_flag or option.multiple) and given.count(option) > 1:

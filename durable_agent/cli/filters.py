@@ -1,4 +1,4 @@
-"""The options that narrow a listing and turn its pages. Each has the name of the journal's keyword for it."""
+"""The options that filter and page a listing. Each option's parameter is named after the journal's keyword for it."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -23,7 +23,7 @@ _complete_tool = completer(lambda journal, _: journal.names().tools)
 
 
 def one_of(flag: str, choices: object) -> Decorator:
-    """An option that takes a value of this `Literal`."""
+    """Return an option whose value must be one of those in the `Literal` type `choices`."""
     values = get_args(choices)
     kind = click.Choice(values, case_sensitive=False)
     return click.option(flag, type=kind, metavar=flag[2:].upper(), help=", ".join(values) + ".")
@@ -35,7 +35,10 @@ def limit_option(nouns: str) -> Decorator:
 
 
 def filter_options(*, tool: str, search: str, began: str, more: tuple[Decorator, ...]) -> Decorator:
-    """The filters that every listing has, after those in `more`. The strings go into their help."""
+    """Return a decorator that adds the options in `more`, and then the filters that every listing has.
+
+    `tool`, `search` and `began` go into the help of those filters.
+    """
     options = [
         *more,
         click.option("--agent", metavar="NAME", shell_complete=_complete_agent, help="Of this agent or workflow."),
@@ -57,13 +60,13 @@ question_filters = filter_options(
 
 
 def read_filters(typed: Mapping[str, Any]) -> dict[str, Any]:
-    """The filters that were given, as keywords for the journal."""
+    """Return the filters that were given, as keyword arguments for the journal."""
     start, end = parse_period(typed["since"], typed["until"])
     return {name: value for name, value in {**typed, "since": start, "until": end}.items() if value is not None}
 
 
 def refuse_blank(filters: Mapping[str, Any]) -> None:
-    """For a command that changes what it finds, where a filter that matches everything would be costly."""
+    """Refuse an empty filter. It could match everything, which is costly in a command that acts on what it finds."""
     for name, value in filters.items():
         if isinstance(value, str) and not value.strip():
             raise InvalidInputError(
@@ -73,7 +76,10 @@ def refuse_blank(filters: Mapping[str, Any]) -> None:
 
 
 def filter_words(filters: Mapping[str, Any]) -> list[str]:
-    """The same filters for another command. It gets fixed times, since a span would have moved on by then."""
+    """Return the filters as options for a suggested command.
+
+    Times are made absolute, since a span such as 12h would have moved on by the time that command runs.
+    """
     words = []
     for name, value in filters.items():
         if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""`inspect`: the web inspector, on loopback."""
+"""The `inspect` command, which serves the web inspector on loopback."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The command that gives a run a message from its user."""
+"""The `send` command, which gives a run a message from its user."""
 
 import click
 

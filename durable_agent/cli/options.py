@@ -1,4 +1,4 @@
-"""Options and kinds of value that commands share."""
+"""The options that several commands share, and the parsing of their values."""
 
 import io
 import os
@@ -33,7 +33,10 @@ tenant_option = click.option(
 
 
 def _with_password(ctx: click.Context, param: click.Parameter, location: str | None) -> str | None:
-    """A printed command leaves the password out. It still works where the environment has it for the same account."""
+    """Add the password from DURABLE_AGENT_JOURNAL to a URL that names the same account and has none.
+
+    Suggested commands leave the password out, and this lets them work when they are pasted.
+    """
     if "://" not in (location or ""):
         return location
     with suppress(InvalidInputError):
@@ -61,7 +64,11 @@ location_option, optional_location_option = _location_option(required=True), _lo
 
 
 def journal_option(command: Callable[..., None]) -> Callable[..., None]:
-    """Add `--journal`, and hand the command that journal, open. A mistyped path must not create an empty one."""
+    """Add `--journal` to a command, and pass it the open journal.
+
+    The journal must exist, so that a mistyped path cannot create an empty one. If the command's run is not found, the
+    error suggests similar ids.
+    """
 
     @location_option
     @wraps(command)
@@ -80,7 +87,10 @@ def journal_option(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_or_create(location: str) -> Journal:
-    """A new journal knows of no earlier effect, so whoever mistyped its path has to hear of it."""
+    """Open the journal, or create it and say so.
+
+    A new journal knows of no earlier effect, so a person who mistyped the path must be told.
+    """
     try:
         return Journal(location, create=False)
     except JournalError:
@@ -101,7 +111,7 @@ def run_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]
 def completer(
     find: Callable[[Journal, str], Iterable[str]], fixed: Iterable[str] = ()
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Tab completion from the `fixed` words, and from those that `find` reads in the journal for what is typed."""
+    """Return a Tab completion callback. It offers the `fixed` words, and those that `find(journal, typed)` returns."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
         words = list(fixed)
@@ -120,7 +130,10 @@ def tenant_words(tenant: Tenant) -> list[str]:
 
 
 def unknown_tenant(journal: Journal, tenant: Tenant) -> str | None:
-    """What to say instead of "nothing found", which a mistyped name would turn into an all-clear."""
+    """Return a warning if the tenant has no runs at all.
+
+    Callers print it in place of "nothing found", which would look like an all-clear when the name is mistyped.
+    """
     if tenant is ... or journal.runs(limit=1, tenant=tenant):
         return None
     return f"Tenant {tenant!r} has no runs. Check the name."
@@ -144,7 +157,10 @@ def decode(source: str, data: bytes) -> str:
 
 
 def as_text(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
-    """The callback for words that get journaled. With "$(cat FILE)" they can be in any encoding, as stdin can."""
+    """Check that a value which will be journaled is UTF-8.
+
+    This is a click callback. A value from "$(cat FILE)" can be in any encoding, just as stdin can.
+    """
     return typed and decode_typed(param.get_error_hint(ctx).strip("'[]"), typed)
 
 
@@ -153,6 +169,7 @@ def decode_typed(source: str, typed: str) -> str:
 
 
 def read_stdin(noun: str) -> str:
+    """Read stdin as UTF-8 with Unix line ends. `noun` names the text in error messages."""
     if sys.stdin is None:
         raise InvalidInputError(f"A {noun} of - is read from stdin, which is closed. Pipe the {noun} in.")
     # The same file must give the same prompt whichever system saved it, or its run id would be refused as a conflict.
@@ -181,7 +198,7 @@ def parse_args(text: str) -> dict[str, Any]:
 
 
 def parse_result(text: str) -> Any:
-    """JSON if it looks like JSON, and otherwise the text itself."""
+    """Parse the value of `--result` as JSON if it looks like JSON, and otherwise return it as text."""
     text = text.strip()
     if not text:
         raise InvalidInputError(
@@ -199,11 +216,12 @@ def parse_result(text: str) -> Any:
 
 
 def can_ask() -> bool:
-    """A question needs someone who can answer it, and who has seen what it is about."""
+    """Return whether a person is at a terminal, where they have seen the output and can answer a prompt."""
     return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
 
 
 def user() -> str:
+    """Return the name of the operating system's user, under which decisions are journaled."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:  # Containers often run under an id that has no account.

@@ -1,4 +1,4 @@
-"""What produced a run's replies, as `show` and `export` give it."""
+"""Formats a run's origins for `show` and `export`. An origin is the model, instructions and tools behind a reply."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -12,7 +12,10 @@ _PASSAGES_SHOWN = 5
 
 
 def described(origins: Sequence[Origin], *, full: bool) -> dict[int, tuple[str, list[str]]]:
-    """By the position of a reply, the label and the lines to draw above it."""
+    """Return the label and the lines to draw above a reply, by the reply's position.
+
+    The first origin is described in full, and each later one by what changed.
+    """
     said = {first.seq: ("setup", list(_whole(first))) for first in origins[:1]}
     for before, origin in pairwise(origins):
         if lines := list(_changes(before, origin, full)):
@@ -21,7 +24,10 @@ def described(origins: Sequence[Origin], *, full: bool) -> dict[int, tuple[str, 
 
 
 def exported(origins: Sequence[Origin], texts: dict[str, object]) -> list[dict[str, object]]:
-    """Their instructions and tools go into `texts`, under their ids, so that a file holds each of them once."""
+    """Return the origins for an export, with their instructions and tools replaced by ids.
+
+    Those go into `texts` under their ids, so that a file holds each of them once.
+    """
     plain = [field.name for field in fields(Origin) if field.name not in ("instructions", "tools")]
     listed = []
     for origin in origins:

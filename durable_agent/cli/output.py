@@ -1,4 +1,4 @@
-"""Everything that reaches the terminal. Stored text is shown, never obeyed as markup or escape sequences."""
+"""Prints text, tables and JSON. Stored text is only displayed, and never interpreted as markup or escape sequences."""
 
 import dataclasses
 import json
@@ -28,35 +28,38 @@ _COLOURS = {
 
 
 def say(text: str, *, err: bool = False) -> None:
+    """Print text without folding it, and with its control characters made harmless."""
     click.echo(printable(unix_lines(text)), err=err)
 
 
 def tell(text: str, *, indent: int = 0, err: bool = False, **style: Any) -> None:
-    """One paragraph, folded to the terminal. Not for commands, which a fold would break."""
+    """Print one paragraph, folded to the terminal's width. Do not use it for a command, which folding would break."""
     click.echo("\n".join(" " * indent + paint(line, **style) for line in fold(text, indent)), err=err)
 
 
 def one_line(text: str) -> str:
-    """A line feed in stored text could otherwise pass for another row."""
+    """Escape line feeds and tabs, with which stored text could otherwise pass for another row."""
     return printable(unix_lines(text)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def paint(text: str, **style: Any) -> str:
-    """Click strips the colour again where the output is no terminal."""
+    """Style text, unless the environment asks for no colour. Click strips the style if the output is not a terminal."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return click.style(text, **style) if any(style.values()) and not plain else text
 
 
 def state(word: str) -> str:
+    """Colour a word that names a status or an outcome."""
     return paint(word, fg=_COLOURS.get(word.strip()))
 
 
 def width() -> int | None:
-    """None in a pipe, where nothing is folded or cut."""
+    """Return the terminal's width, or None in a pipe, where nothing is folded or cut."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def fold(text: str, margin: int) -> list[str]:
+    """Split text into lines that fit the terminal beside a left margin."""
     text, columns = one_line(text), width()
     if columns is None:
         return [text]
@@ -70,6 +73,7 @@ def fold(text: str, margin: int) -> list[str]:
 
 
 def print_facts(facts: Mapping[str, str | None], indent: int = 0) -> None:
+    """Print each name and value on a line, leaving out the empty values."""
     margin = indent + 9
     for name, value in facts.items():
         if value:
@@ -95,9 +99,10 @@ def _jsonable(value: Any) -> object:
 
 
 def print_table(columns: Mapping[str, Sequence[str | None]]) -> None:
-    """Empty columns are left out. On a terminal, so are those that do not fit, and the last is cut short.
+    """Print a table without its empty columns.
 
-    The first two always stay whole, since ids get copied into other commands.
+    On a terminal, the columns that do not fit are left out too, and the last is cut short. The first two always stay
+    whole, since ids get copied into other commands.
     """
     from rich.cells import cell_len, set_cell_size
 

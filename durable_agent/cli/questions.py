@@ -1,4 +1,4 @@
-"""How the questions that only a person can answer are listed and shown."""
+"""The `pending` command, and the printing of a question, which other commands use too."""
 
 from itertools import takewhile
 from typing import Any
@@ -86,7 +86,8 @@ def _print_call(journal: Journal, question: Question, root: RunInfo, prompt: str
     facts = {
         "asks": question.detail if is_input else None,
         "step": question.step,
-        "call": call_text(question.tool, question.args),  # Whole: nobody should approve what they cannot read.
+        # The call is not shortened, since nobody should approve what they cannot read.
+        "call": call_text(question.tool, question.args),
         "why": None if is_input else question.detail,
         "key": question.idempotency_key,
         "run": question.run_id,
@@ -105,7 +106,10 @@ def _print_call(journal: Journal, question: Question, root: RunInfo, prompt: str
 
 
 def _later_in_thread(journal: Journal, root: RunInfo) -> list[RunInfo]:
-    """What the user has written since, such as "Stop, wrong dates", queues behind the run that asks."""
+    """Return the newest runs of the thread that came after `root`, oldest first.
+
+    What the user has written since, such as "Stop, wrong dates", is queued behind the run that asks.
+    """
     while root.forked_from:  # A fork is in no thread, and its user writes in the original's.
         root = journal.run(root.forked_from)
     if root.thread_id is None:
@@ -117,11 +121,13 @@ def _later_in_thread(journal: Journal, root: RunInfo) -> list[RunInfo]:
 
 
 def print_answers(journal: Journal, question: Question) -> None:
+    """Print the command for each way of answering the question."""
     for purpose, line in commands.answers(question, journal.flag):
         suggest(purpose, line, indent=2)
 
 
 def print_evidence(journal: Journal, evidence: Evidence) -> None:
+    """Print a question with all that is known about its call, and its answer if it has one."""
     question, call, earlier = evidence.question, evidence.call, evidence.earlier
     root = journal.root(question.run_id)
     prompt = next((entry.content for entry in journal.timeline(root.run_id) if entry.kind == "prompt"), None)

@@ -1,4 +1,4 @@
-"""The `replay` command."""
+"""The `replay` command, which replays many runs at once and reports on them. The `replay` package replays each."""
 
 import asyncio
 import sys
@@ -95,7 +95,10 @@ def replay(
 
 
 def _chosen(agents: "list[Runnable[Any]]", name: str | None) -> "Runnable[Any]":
-    """Whoever names a run and one agent may be trying an agent with a new name."""
+    """Return the only agent, or else the one of this name.
+
+    A single agent is used whatever its name, since it may have been renamed.
+    """
     return agents[0] if len(agents) == 1 else agent_named(agents, name)
 
 
@@ -116,7 +119,10 @@ async def _of_id(agents: "list[Runnable[Any]]", run_id: str, keywords: dict[str,
 def _matching(
     journal: Journal, agents: "list[Runnable[Any]]", filters: dict[str, Any], tenant: Tenant, limit: int | None
 ) -> "list[tuple[str, Runnable[Any]]]":
-    """Newest first. A sub-agent is replayed with its root, unless --kind asks for it."""
+    """Return the id and the agent of each run that matches, newest first.
+
+    A sub-agent is replayed with its root, and by itself only if `--kind` asks for it.
+    """
     by_name = {agent.name: agent for agent in agents}
     if "agent" in filters and len(agents) == 1:
         by_name = {filters["agent"]: agents[0]}
@@ -150,7 +156,7 @@ def _pages(journal: Journal, filters: dict[str, Any], tenant: Tenant) -> Iterato
 
 @dataclass
 class _Report:
-    """It prints each run as it is added. Only for JSON does it keep the results."""
+    """The totals of the replays so far. It keeps the results themselves only for `--json`."""
 
     as_json: bool
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COLOURS, 0))
@@ -163,7 +169,7 @@ class _Report:
     refused: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, name: str, result: Replay | Exception) -> list[str]:
-        """Returns the lines for a terminal. A run about which there is nothing to say is only counted."""
+        """Count a result, and return the lines to print for it. A run with nothing to report gets none."""
         if isinstance(result, Exception):
             word, lines, error = "failed", [str(describe(result)["message"])], result
             self.refused.append({"run": name, "error": describe(result)})
@@ -181,6 +187,7 @@ class _Report:
         return [] if is_quiet else [heading, *(" " * 9 + one_line(line) for line in lines)]
 
     def finish(self) -> None:
+        """Print the totals, and exit with the code that they call for."""
         if self.as_json:
             totals = {"runs": sum(self.counts.values()), **self.counts, "unrecorded_reads": self.unrecorded_reads}
             spent = {"usage": self.usage, "recorded_usage": self.recorded_usage}
@@ -226,7 +233,7 @@ def _replay_all(jobs: Sequence[_Job], concurrency: int, as_json: bool) -> None:
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[list[str]], None]]:
-    """Gives a function that prints the lines of a run and counts it. The bar is on stderr, if that is a terminal."""
+    """Yield a function that prints a run's lines and advances the progress bar, which shows if stderr is a terminal."""
     out, hidden = sys.stdout, not sys.stderr.isatty()
     bar: Any = click.progressbar(length=total, label="Replaying", show_pos=True, file=sys.stderr, hidden=hidden)
     wipe = "" if hidden else "\r\033[K"

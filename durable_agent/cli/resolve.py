@@ -1,4 +1,4 @@
-"""The command that answers questions: what it takes, and the dialogue about a single one."""
+"""The `resolve` command: its arguments, and the dialogue about a single question. `batches.py` answers several."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -125,7 +125,9 @@ def resolve(
 
 
 def _read(journal: Journal, words: Sequence[str], tenant: Tenant) -> tuple[dict[int, str | None], Decision | None]:
-    """The ids, each with the version that it was given as ID@VERSION, and the decision.
+    """Parse the words into the question ids and the decision.
+
+    Each id maps to its version if it was typed as ID@VERSION.
 
     The decision may stand anywhere, since `xargs` puts the ids last.
     """
@@ -155,7 +157,10 @@ def _read(journal: Journal, words: Sequence[str], tenant: Tenant) -> tuple[dict[
 
 
 def _checked(answer: Answer) -> Answer:
-    """The journal would refuse most of these too, but not in a dry run, nor in the words of the command line."""
+    """Return the answer, or refuse it if its options do not fit its decision.
+
+    The journal would refuse most such answers too, but not in a dry run, and not in the words of the command line.
+    """
     if answer.args is not None and answer.decision != "approve":
         raise InvalidInputError(f"--args goes with approve, not with {answer.decision}. Nothing was changed.")
     if answer.result is not None and answer.decision not in ("done", "answer"):
@@ -174,6 +179,7 @@ def _resolve_one(
     tenant: Tenant,
     as_json: bool,
 ) -> None:
+    """Answer one question. If no decision was given, show the evidence, and ask for one on a terminal."""
     try:
         evidence = journal.evidence(question_id, tenant=tenant)
     except JournalError:
@@ -202,7 +208,8 @@ def _resolve_one(
             click.get_current_context().exit(NEEDS_A_PERSON)
         answer, version = _checked(_ask(question, given)), question.version
     warning = answer.warning(question)
-    # Scripts approve with a message, so that is only asked about in a dialogue. Otherwise the warning follows.
+    # Scripts approve with a message, so that needs confirming only in a dialogue. Otherwise its warning is printed
+    # after the answer.
     if warning and not evidence.decision and (answer.left_out(question) or not decision):
         tell(warning, err=True, bold=True)
         confirm({"question": question, "args": answer.args, "warning": warning}, as_json)
@@ -229,7 +236,7 @@ def _resolve_one(
 
 
 def _ask(question: Question, given: dict[str, Any]) -> Answer:
-    """There is no default and no abbreviation, so that a stray key decides nothing."""
+    """Prompt for a decision. There is no default and no abbreviation, so that a stray key decides nothing."""
     if question.reason == "input":
         typed = _prompt("Your answer (Ctrl-C leaves it open)", parse_result, offered=given["result"])
         return replace(Answer("answer", **given), result=typed)
@@ -252,7 +259,7 @@ def _ask(question: Question, given: dict[str, Any]) -> Answer:
 
 
 def _prompt(text: str, parse: Callable[[str], T], *, is_optional: bool = False, offered: object = None) -> T | None:
-    """Ask until the line can be read. Enter alone takes what is `offered`."""
+    """Prompt until `parse` accepts the line. Enter alone takes the `offered` value."""
     default = to_json(offered) if offered is not None else "" if is_optional else None
     while True:
         typed = click.prompt(text, default=default, show_default=bool(default))

@@ -1,4 +1,4 @@
-"""Commands that read runs."""
+"""The commands that read runs: `runs`, `show` and `export`."""
 
 import errno
 import json
@@ -103,7 +103,8 @@ def show(journal: Journal, run_id: str, follow: bool, full: bool, tenant: Tenant
     run = journal.run(run_id, tenant=tenant)
     if as_json and follow:
         for event in journal.events(run_id):
-            click.echo(json.dumps(json.loads(event.to_json())))  # In ASCII, so no terminal obeys any of it.
+            # The JSON is encoded again as ASCII, so that a terminal interprets none of it.
+            click.echo(json.dumps(json.loads(event.to_json())))
     elif as_json:
         print_json(_record(journal, run))
     elif follow:
@@ -138,7 +139,7 @@ def export(journal: Journal, run_id: str, output: str | None, tenant: Tenant, as
 
 
 def _write_new(output: str, text: str) -> str:
-    """Makes any folder that is missing, and returns the file's whole path."""
+    """Write a new file that only its owner can read, creating any missing folder. Return its absolute path."""
     path = os.path.abspath(os.path.expanduser(output))
     if os.path.isdir(path) or not os.path.basename(output):
         raise InvalidInputError(f"--output names the folder {path}. Name a new file in it.")
@@ -154,7 +155,10 @@ def _write_new(output: str, text: str) -> str:
 
 
 def _record(journal: Journal, run: RunInfo) -> dict[str, object]:
-    """`sub_agents` holds the same for every run below this one, in the order of the tree."""
+    """Return everything about a run, for `show --json` and `export`.
+
+    `sub_agents` holds the same for every run below this one, in the order of the tree.
+    """
     tree = journal.tree(run.run_id)
     below: dict[str | None, dict[str, object]] = {}
     texts: dict[str, object] = {}
@@ -248,10 +252,13 @@ def _print_next(journal: Journal, run: RunInfo) -> None:
 
 
 def _follow(journal: Journal, run_id: str, full: bool) -> None:
-    """A call is drawn again when it changes. A pause or a crash is no end, since somebody may continue the run."""
+    """Draw a run's rows until it ends, and draw a call again whenever it changes.
+
+    A pause or a crash does not count as an end, since somebody may continue the run.
+    """
     timeline, drawn, status = Timeline(), dict[int, Row](), None
     while True:
-        run = journal.run(run_id)  # Read first, so that the rows of a run that has ended are complete.
+        run = journal.run(run_id)  # The status is read first, so that an ended run's rows are complete.
         rows = rows_of(journal, run_id, full=full)
         fresh = [row for row in rows if drawn.get(row.seq) != row]
         timeline.draw(fresh)

@@ -1,4 +1,4 @@
-"""What needs a person, and what does not."""
+"""The `status` command, which sums up what needs a person and what does not."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _LONGEST_TEXT = 100
 
 @dataclass(frozen=True)
 class Item:
+    """One case of a concern: its run, a summary, and the command to run next."""
+
     run_id: str
     summary: str
     command: str
@@ -98,7 +100,10 @@ def _is_damaged(run: RunInfo) -> bool:
 
 
 def _damage(journal: Journal, damaged: Sequence[RunInfo], tenant: Tenant) -> Concern:
-    """The error may be about another run's value, such as an earlier one of the thread, so no erasure is suggested."""
+    """Return the concern about runs that a damaged value has stopped.
+
+    Its commands erase nothing, because the value may belong to another run, such as an earlier one of the thread.
+    """
     return Concern(
         "damaged",
         len(damaged),
@@ -112,7 +117,7 @@ def _damage(journal: Journal, damaged: Sequence[RunInfo], tenant: Tenant) -> Con
 
 
 def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
-    """The roots that wait only for a time or a result."""
+    """Return an item for each root run that waits only for a time or a result."""
     waits = journal.waits(tenant=tenant)
     if not waits:
         return []
@@ -140,6 +145,7 @@ def _concerns(
     calls: Sequence[RunInfo],
     tenant: Tenant,
 ) -> list[Concern]:
+    """Return every kind of concern except damage, including those with a count of zero."""
     whose, kinds = tenant_words(tenant), {run.kind for run in failed}
     of_kind = ["--kind", *kinds] if len(kinds) == 1 else []
     stranded = [run for run in failed if (run.error or "").startswith("CodeChangedError:")]

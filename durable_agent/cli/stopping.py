@@ -1,4 +1,4 @@
-"""Executing a run so that a supervisor's SIGTERM stops it as Ctrl-C does."""
+"""Executes a run so that a supervisor's SIGTERM stops it as Ctrl-C does."""
 
 import signal
 import threading
@@ -13,15 +13,18 @@ if TYPE_CHECKING:
 
 
 def run_stoppably(agent: "Runnable[Any]", **keywords: Any) -> "RunResult[Any]":
-    """`agent.run_sync`. SIGTERM cancels it, so an effect in flight is journaled before `Terminated` is raised."""
+    """Execute a run as `agent.run_sync` does, and stop it on SIGTERM.
+
+    An effect in flight is journaled before `Terminated` is raised.
+    """
     from durable_agent.engine.runtime.threads import block_on, until
     from durable_agent.runnable import run_with
 
-    if threading.current_thread() is not threading.main_thread():  # No other may handle signals.
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread may handle signals.
         return block_on(run_with(agent, **keywords))
     stop: Future[None] = Future()
 
-    # Not passed on as SIGINT, which a background job ignores, and whose repeat would cut the effect off.
+    # SIGTERM is not passed on as SIGINT: a background job ignores SIGINT, and a second one would cut the effect off.
     previous = signal.signal(signal.SIGTERM, lambda *_: stop.cancel())
     try:
         return block_on(until(stop, run_with(agent, **keywords)))

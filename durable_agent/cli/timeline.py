@@ -1,4 +1,4 @@
-"""How a run's history is drawn. Every command that shows a step or a note takes it from here."""
+"""Draws a run's history on a terminal. Every command that shows a step or a note uses this module."""
 
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime
@@ -21,17 +21,19 @@ _MARGIN = len("9999  00:00:00  empty-result  ")
 
 
 class Row(NamedTuple):
+    """One entry or note of a timeline, as text that is ready to draw."""
+
     seq: int
     at: datetime | None
     label: str
     lines: list[str]
     measures: str = ""
     origin: tuple[str, list[str]] | None = None
-    """Of a reply: the label and the lines that say what produced it, unless that is as before."""
+    """For a reply, the label and the lines that say what produced it. None if that is the same as before."""
 
 
 def rows_of(journal: Journal, run_id: str, *, full: bool) -> list[Row]:
-    """A run's steps and notes, in the journal's order."""
+    """Return the rows of a run's entries and notes, in the journal's order."""
     entries, attempts, notes = journal.timeline(run_id), journal.attempts(run_id), journal.notes(run_id)
     said = origins.described(journal.origins(run_id), full=full)
     above = {seq: (label, _cut(lines, full)) for seq, (label, lines) in said.items()}
@@ -53,7 +55,11 @@ def rows_of(journal: Journal, run_id: str, *, full: bool) -> list[Row]:
 
 
 def step_rows(journal: Journal, entries: Sequence[TimelineEntry], *, full: bool) -> list[Row]:
-    """The entries may be of several runs. Where an open call stands depends on its run and its process."""
+    """Return a row for each entry.
+
+    The entries may belong to several runs. The journal is needed because the state of an open call depends on its run
+    and its process.
+    """
     unended = [entry for entry in entries if entry.status != "done"]
     statuses = {run_id: journal.run(run_id).status for run_id in {entry.run_id for entry in unended}}
     is_doubtful = any(entry.status == "in-flight" and statuses[entry.run_id] != "running" for entry in unended)
@@ -101,7 +107,7 @@ class Timeline:
 
 
 def draw_history(messages: Sequence[Message], *, full: bool) -> None:
-    """The conversation that a run was given as `history=`. It has neither times nor numbers."""
+    """Print the conversation that a run was given as `history=`. Its messages have neither times nor numbers."""
     if not messages:
         return
     shown = messages if full else messages[-_HISTORY_SHOWN:]

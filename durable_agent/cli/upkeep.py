@@ -1,4 +1,7 @@
-"""Commands that look after the journal. Those that cannot be undone say what they would do, and then ask."""
+"""The commands that look after the journal: `prune`, `erase`, `release`, `backup` and `migrate`.
+
+Those that cannot be undone say what they would do, and then ask.
+"""
 
 import os
 from collections.abc import Callable
@@ -29,6 +32,7 @@ Plan = TypeVar("Plan", Removal, Release)
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that every command which cannot be undone has."""
     return yes_option(dry_run_option(tenant_option(json_option(journal_option(command)))))
 
 
@@ -158,6 +162,10 @@ def _carry_out(
     dry_run: bool,
     as_json: bool,
 ) -> None:
+    """Show the plan and get consent, unless `yes` is set, and then act and report.
+
+    `act(dry_run)` does the work, and `words` describes its result. `verbs` is a pair such as ("erase", "Erased").
+    """
     if dry_run or not yes:
         plan = act(True)
         if not as_json:

@@ -1,4 +1,4 @@
-"""The command that gives a parked run its result."""
+"""The `deliver` command, which gives a run the result that it waits for."""
 
 import click
 
@@ -35,7 +35,7 @@ def deliver(journal: Journal, run_id: str, name: str, result: str | None, tenant
         late = f"has a result named {name!r} already, or its deadline has passed"
         why = f"is {status}" if status in ("completed", "cancelled") else late
         raise DecisionError(f"Run {run_id!r} {why}. Nothing was changed.")
-    if waiting and run_id not in waiting:  # It was passed on to the sub-agent that waits.
+    if waiting and run_id not in waiting:  # The journal passed the result on to the sub-agent that waits.
         (run_id,) = waiting
     if as_json:
         print_json({"run_id": run_id, "name": name, "awaited": bool(waiting), "root": journal.root(run_id)})

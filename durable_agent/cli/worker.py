@@ -1,4 +1,4 @@
-"""The command that keeps runs going."""
+"""The `worker` command, which runs a `Worker` until it gets a signal to stop."""
 
 import asyncio
 import json

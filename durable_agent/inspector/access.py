@@ -1,4 +1,4 @@
-"""Who is asking, and whether their browser meant to."""
+"""Decides who is making a request, and whether a form really came from the inspector's own page."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -26,9 +26,13 @@ HEADERS = {
 
 @dataclass(frozen=True, slots=True)
 class User:
-    """Someone who is let in. Their decisions are journaled under `name`.
+    """A person who may use the inspector. The `authorize` function of an `Inspector` returns one.
 
-    `tenant` confines them to one tenant, and None to the runs that have none, so a missing value never opens all.
+    Args:
+        name: The name under which their decisions are journaled.
+        tenant: The one tenant whose runs they may see. If it is left out, they see all runs. None confines them to the
+            runs that have no tenant, so that a missing value never opens all runs.
+        read_only: True to refuse their answers and every other change.
     """
 
     name: str
@@ -46,7 +50,8 @@ Authorize = Callable[[Request], User | Awaitable[User | None] | None]
 
 
 async def identify(authorize: Authorize, request: Request) -> User:
-    # A sync hook may block. An async one only makes its coroutine on that thread.
+    """Return the user that `authorize` finds for the request, or refuse the request with 403."""
+    # A sync hook may block, so it is called in a thread. An async one only creates its coroutine there.
     answer = await run_in_threadpool(authorize, request)
     user = await answer if inspect.isawaitable(answer) else answer
     if user is None:
@@ -56,7 +61,10 @@ async def identify(authorize: Authorize, request: Request) -> User:
 
 
 def check_origin(request: Request) -> None:
-    """Refuse a form of another origin. SameSite cookies would not: to them, every port of a host is one site."""
+    """Refuse a form from another origin.
+
+    SameSite cookies would not, since they treat all ports of a host as one site.
+    """
     if site := request.headers.get("sec-fetch-site"):
         ours = site == "same-origin"
     else:  # Over plain HTTP, browsers send that header to loopback only.

@@ -1,4 +1,4 @@
-"""Taking the answer to one question, and showing a question on its own page."""
+"""Shows one question on a page of its own, and records the answer to it."""
 
 from typing import Any
 from urllib.parse import parse_qsl
@@ -12,14 +12,20 @@ from durable_agent.text import from_json
 
 
 def question(visit: Visit, refusal: str | None = None, status: int = 200, *, repeated: bool = False) -> Response:
+    """Show one question.
+
+    `refusal` says why an answer was not recorded. `repeated` is True if the same decision had been recorded before, so
+    that this form's message and note were not.
+    """
     evidence = visit.journal.evidence(_id(visit), tenant=visit.user.tenant)
     return visit.page("question.html", status, evidence=evidence, refusal=refusal, repeated=repeated)
 
 
 def answer(visit: Visit) -> Response:
+    """Record the answer in a question's form, and return to the page that it came from."""
     number, form, tenant = _id(visit), visit.form, visit.user.tenant
     decision: Any = form.get("decision")
-    # Not the visit's own cards, which would then show the answered question from what was read before.
+    # This does not use `visit.cards`, whose cache would then show the answered question as it was before.
     card, shown = cards.Cards(visit.journal, tenant).read(number), form.get("version")
     try:
         visit.journal.resolve(
@@ -41,7 +47,7 @@ def answer(visit: Visit) -> Response:
         return question(visit, str(error) + " The question has also changed, so read it again." * has_changed, 400)
     if card.evidence.decision and (form.get("message") or form.get("note")):
         return question(visit, status=409, repeated=True)
-    if "in-place" in form:  # The script takes the answered card from this page.
+    if "in-place" in form:  # answers.js takes the answered card from this page.
         return question(visit)
     if run_id := visit.text("run"):
         return RedirectResponse(link(visit.request, "/run", id=run_id, answered=number), 303)
@@ -70,7 +76,10 @@ def _result(form: dict[str, str]) -> Any:
 
 
 def _changed_args(form: dict[str, str]) -> dict[str, Any] | None:
-    """None if the box of arguments still holds what it was filled with, of which `shown` is the digest."""
+    """Return the arguments that the person edited, or None if they left them as they were.
+
+    The form's `shown` field has the digest of the arguments that the box was filled with.
+    """
     if form.get("decision") != "approve" or not ("shown" in form or "args" in form):
         return None
     if not (text := form.get("args")):

@@ -1,4 +1,4 @@
-"""The ASGI app: its routes, and what every request passes through."""
+"""The ASGI app, with its routes and the checks that every request passes through."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,14 @@ _TITLES = {400: "That cannot be used", 403: "Not allowed", 404: "Not found", 503
 
 
 class Inspector:
-    """An ASGI app to mount in a service. `authorize(request)`, sync or async, returns a `User`, or None to refuse."""
+    """An ASGI app for reading a journal's runs and answering its questions. Mount it in a service, under any path.
+
+    Args:
+        journal: An open `Journal`. The inspector does not close it.
+        authorize: A function `fn(request)`, sync or async, that is called with the Starlette `Request` for every page
+            and form. It returns a `User`, or None to refuse the request with 403.
+        read_only: True to refuse every change, whoever the user is.
+    """
 
     def __init__(self, journal: Journal, *, authorize: Authorize, read_only: bool = False) -> None:
         require(isinstance(journal, Journal), "journal", 'an open Journal, such as Journal("runs.db")', type(journal))
@@ -46,6 +53,8 @@ class Inspector:
         await self._app(scope, receive, send_guarded)
 
     def _route(self, method: str, path: str, page: Callable[[Visit], Response]) -> Route:
+        """Wrap a page function with the access checks, and turn its errors into HTTP statuses."""
+
         async def endpoint(request: Request) -> Response:
             user = await identify(self._authorize, request)
             can_answer = not (self._read_only or user.read_only)
@@ -62,7 +71,7 @@ class Inspector:
             except InvalidInputError as error:
                 raise HTTPException(400, str(error)) from error
             except JournalError as error:
-                # Its message says where the journal is, which is not a tenant's business.
+                # The error's message says where the journal is, which a tenant's user must not learn.
                 raise HTTPException(503, str(error) if user.tenant is ... else "Try again in a moment.") from error
 
         return Route(path, endpoint, methods=[method])

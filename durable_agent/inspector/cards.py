@@ -1,4 +1,4 @@
-"""What a question's card shows besides the journal's evidence: its conversation, its answer, and what differs."""
+"""The data for a *card*, the box that shows one question: its evidence, its conversation and its answer."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Said(NamedTuple):
 
 
 class Marked(NamedTuple):
-    """A value as JSON, cut around the part in which it differs from another."""
+    """A value as JSON text, split around the part in which it differs from another value."""
 
     before: str
     differing: str
@@ -37,7 +37,7 @@ class Marked(NamedTuple):
 
 
 class Cards:
-    """Makes the cards of one page. Many of them may be about one run, which is then read only once."""
+    """Makes the cards of one page. It caches its reads, since many of the cards may be about the same run."""
 
     def __init__(self, journal: Journal, tenant: str | EllipsisType | None) -> None:
         self._journal, self._tenant = journal, tenant
@@ -56,6 +56,8 @@ class Cards:
 
 @dataclass(frozen=True)
 class Card:
+    """One question's evidence, and the values that the templates derive from it."""
+
     _source: Cards
     evidence: Evidence
 
@@ -65,19 +67,26 @@ class Card:
 
     @cached_property
     def fits(self) -> bool:
-        """Nobody may answer without all of the arguments before them, so long ones need a page of their own."""
+        """True if the question is short enough for a list.
+
+        Nobody may answer without seeing all of the arguments, so a longer question needs a page of its own.
+        """
         question, earlier = self.evidence.question, self.evidence.earlier
         asked = question.detail if question.reason == "input" else ""
         return len(display.inline(question.args) + display.inline(earlier.args if earlier else None) + asked) <= _FITS
 
     @cached_property
     def others_waiting(self) -> list[str]:
+        """The ids of the other runs that wait for this question's answer."""
         own = self.evidence.question.run_id, self.root.run_id
         return [run_id for run_id in self.evidence.waiting_runs if run_id not in own]
 
     @cached_property
     def is_stopped(self) -> bool:
-        """The call's run was cancelled and no other run wants its effect, so no answer can make it run."""
+        """True if no answer can make the call in doubt run again.
+
+        Its run was cancelled, and no other run waits for its effect.
+        """
         question = self.evidence.question
         if question.reason != "unknown-outcome" or self.others_waiting:
             return False
@@ -92,12 +101,15 @@ class Card:
 
     @property
     def is_editable(self) -> bool:
-        """The arguments of an undo come from the effect that it takes back."""
+        """True if the person may change the arguments.
+
+        An undo's are fixed, since they come from the effect it undoes.
+        """
         return "approve" in self.decisions and not self.evidence.call.undoes
 
     @property
     def editable_args(self) -> str:
-        """A text box cannot mark an invisible character, so here it is written as a JSON escape."""
+        """The arguments for the text box. Invisible characters become JSON escapes, since a box cannot mark them."""
         text = display.as_json(self.evidence.question.args)
         return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
 
@@ -118,7 +130,10 @@ class Card:
 
     @cached_property
     def home(self) -> RunInfo:
-        """The run in whose thread the user writes. For a fork, which is in no thread, that is the original."""
+        """The run in whose thread the user writes.
+
+        That is the root, or for a fork, which has no thread, its original.
+        """
         run = self.root
         while run.forked_from:
             run = self._source.root(run.forked_from)
@@ -126,7 +141,7 @@ class Card:
 
     @cached_property
     def later(self) -> list[Said]:
-        """What the user has said since the prompt, oldest first. It may take back what the prompt asked for."""
+        """The user's messages since the prompt, oldest first. They may take back what the prompt asked for."""
         if self.root.kind != "agent" and not self.home.thread_id:
             return []
         runs = self._later_runs[:_LATER_RUNS]
@@ -157,7 +172,7 @@ class Card:
 
     @cached_property
     def _later_runs(self) -> list[RunInfo]:
-        """Newest first, and one more than is shown."""
+        """The thread's later runs, newest first. There may be one more than is shown, to tell that there are more."""
         root = self.home
         if not root.thread_id:
             return []
@@ -176,12 +191,15 @@ class Card:
 
 
 def digest(args: dict[str, Any]) -> str:
-    """Tells whether a person has changed the arguments that a form was filled with, or only their layout."""
+    """Return a hash of the arguments, which tells whether a person changed their values or only their layout."""
     return forms.digest(forms.exact(args))
 
 
 def _marked(own: str, other: str) -> Marked | None:
-    """Whole words are marked, since the 5 alone in 1500 is easy to miss."""
+    """Split `own` around the part that differs from `other`.
+
+    Whole words are marked, since the 5 alone in 1500 is easy to miss.
+    """
     if not own:
         return None
     mine, theirs = _TOKEN.findall(own), _TOKEN.findall(other)
@@ -191,5 +209,5 @@ def _marked(own: str, other: str) -> Marked | None:
 
 
 def _shared(first: list[str], second: list[str]) -> int:
-    """How many tokens both begin with."""
+    """Return the number of leading tokens that the two lists share."""
     return sum(takewhile(bool, map(eq, first, second)))

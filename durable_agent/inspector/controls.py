@@ -1,4 +1,4 @@
-"""What a person can do to a run: send it a message, deliver a result, fork it, and cancel it with or without undo."""
+"""The forms that act on a run: send it a message, deliver a result, fork it, and cancel it with or without undo."""
 
 import secrets
 from bisect import bisect_left
@@ -18,11 +18,12 @@ _POINTS = 200
 
 
 def offered(visit: Visit, run: RunInfo, notes: list[Note], *, may_have_effects: bool) -> dict[str, Any]:
-    """The controls of a run's page."""
+    """Return the values that decide which controls a run's page offers to this user."""
     can_act = visit.can_answer and not run.removed and not run.is_undoing
     can_cancel = can_act and not _is_over(run)
     takes_messages = can_cancel and run.kind == "agent"
-    # A page's updates ask for the form that it was opened with, so they neither renew it nor take it from a typist.
+    # The message form has a random id, which the page's live updates send back. An update therefore neither replaces
+    # the form nor removes it while somebody is typing.
     form = visit.text("form") or (secrets.token_urlsafe(9) if takes_messages else None)
     own = [note for note in notes if note.kind == "message" and (note.data["id"] or "").startswith(_sender(visit))]
     return {
@@ -36,8 +37,10 @@ def offered(visit: Visit, run: RunInfo, notes: list[Note], *, may_have_effects: 
 
 
 def send(visit: Visit) -> Response:
+    """Send the text of the message form to the run."""
     run_id, tenant, text = visit.id(), visit.user.tenant, visit.form.get("text", "")
-    # A form that arrives twice is one message. After the Back button it may bring other words, which are another.
+    # A form that is sent twice makes one message. After the Back button the same form may have other text, which makes
+    # a new message.
     message_id = _sender(visit) + forms.digest(forms.exact([visit.form.get("form"), text]))[:24]
 
     def refused(status: int, why: str, *, can_retry: bool = False) -> Response:
@@ -58,7 +61,10 @@ def send(visit: Visit) -> Response:
 
 
 def delivery(visit: Visit, status: int = 200, *, refusal: str | None = None, is_delivered: bool = False) -> Response:
-    """The form has a page of its own, where no update can take it away when the wait ends."""
+    """Show the form that delivers a result.
+
+    It has a page of its own, where no live update can remove it when the wait ends.
+    """
     run, name = visit.journal.run(visit.id(), tenant=visit.user.tenant), _name(visit)
     wait = next((w for w in visit.journal.waits(run.run_id, tenant=visit.user.tenant) if w.name == name), None)
     calls = visit.journal.timeline(wait.run_id, tenant=visit.user.tenant) if wait else []
@@ -68,6 +74,7 @@ def delivery(visit: Visit, status: int = 200, *, refusal: str | None = None, is_
 
 
 def deliver(visit: Visit) -> Response:
+    """Deliver the result in the form, and show whether the run accepted it."""
     run_id, name, tenant = visit.id(), _name(visit), visit.user.tenant
     try:
         is_delivered = visit.journal.deliver(run_id, name, _result(visit.form), tenant=tenant)
@@ -82,7 +89,7 @@ def deliver(visit: Visit) -> Response:
 
 
 def confirmation(visit: Visit, status: int = 200, *, refusal: str | None = None) -> Response:
-    """Says what cancelling would do, and changes nothing."""
+    """Show what cancelling the run would do, without changing anything."""
     journal, tenant, undo = visit.journal, visit.user.tenant, bool(visit.text("undo"))
     run = journal.run(visit.id(), tenant=tenant)
     members = {run.run_id: run}
@@ -120,6 +127,7 @@ def cancel(visit: Visit) -> Response:
 
 
 def fork_form(visit: Visit, status: int = 200, *, refusal: str | None = None) -> Response:
+    """Show the form that forks a run, with the entries that a fork can start from."""
     run = visit.journal.run(visit.id(), tenant=visit.user.tenant)
     entries = visit.journal.timeline(run.run_id, tenant=visit.user.tenant)
     # Only the last call of a reply is offered. The journal refuses whatever else does not work, and says why.
@@ -150,12 +158,13 @@ def fork(visit: Visit) -> Response:
 
 
 def _seq(visit: Visit) -> int:
-    """It is 0, which no entry has, unless the form has a number."""
+    """Return the entry number in the form, or 0 if there is none. No entry has the number 0."""
     typed = visit.form.get("seq", "")
     return int(typed) if typed.isdecimal() and len(typed) < 19 else 0
 
 
 def _obstacle(run: RunInfo, undo: bool) -> str | None:
+    """Return the reason why the run cannot be cancelled or undone, or None if it can."""
     if run.removed:
         return f"The run has been {run.removed}."
     if run.is_undoing:
@@ -174,7 +183,7 @@ def _is_root(run: RunInfo) -> bool:
 
 
 def _sender(visit: Visit) -> str:
-    """How the ids of this user's messages begin."""
+    """Return the prefix of the ids of this user's messages."""
     return f"inspector-{forms.digest(visit.user.name)[:12]}-"
 
 

@@ -1,4 +1,4 @@
-"""Stored values as a person reads them."""
+"""The template filters, which format stored values for a person to read."""
 
 import json
 import re
@@ -19,12 +19,16 @@ _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\uf
 
 
 def harmless(value: object) -> object:
-    """Every value on its way into a page. Escaping HTML does not stop a control character from reordering text."""
+    """Neutralise the control characters in a value.
+
+    Jinja calls this for everything that it puts into a page. Escaping HTML is not enough, since it does not stop a
+    control character from reordering text.
+    """
     return printable(wording.unix_lines(value)) if type(value) is str else "" if value is None else value
 
 
 def exact(text: str) -> Markup:
-    """Text that a decision rests on, with each invisible character spelled out and marked."""
+    """Escape text that a decision depends on, and spell out and mark each invisible character in it."""
     return Markup(_NOT_PLAIN.sub(_word, str(escape(text))))
 
 
@@ -42,16 +46,17 @@ def _visible(character: str) -> str:
 
 
 def as_json(value: object, indent: int | None = 2) -> str:
-    """Quotes and escapes keep a string from passing for a number, or for several arguments."""
+    """Format a value as JSON, whose quotes and escapes keep a string from passing for a number or several arguments."""
     return json.dumps(value, ensure_ascii=False, indent=indent)
 
 
 def inline(args: dict[str, Any] | None) -> str:
+    """Format arguments on one line, as in `order="A-1", amount=15`."""
     return ", ".join(f"{name}={as_json(value, None)}" for name, value in (args or {}).items())
 
 
 def said(message: Message) -> str:
-    """A message's text, with a label for each attachment and a line for each call."""
+    """Return a message's text, with a label for each attachment and a line for each call."""
     content = message.get("content") or []
     lines = [content] if isinstance(content, str) else [part.get("text") or f"[{part['type']}]" for part in content]
     functions = [asked["function"] for asked in message.get("tool_calls") or ()]
@@ -59,7 +64,10 @@ def said(message: Message) -> str:
 
 
 def excerpt(text: str, search: str | None, limit: int) -> tuple[str, str, str]:
-    """About `limit` characters of a text: those before the first hit of a search, the hit, and those after it."""
+    """Cut a text down to about `limit` characters around the first match of `search`.
+
+    Return the part before the match, the match, and the part after it.
+    """
     text = wording.unix_lines(text)
     if not (hit := search and re.search(re.escape(search), text, re.IGNORECASE)):
         return shorten(text, limit), "", ""

@@ -1,4 +1,4 @@
-"""The filters that a person typed above a list, as arguments for the journal."""
+"""Turns the filters that a person typed above a list into arguments for the journal, and counts the matches."""
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -11,6 +11,7 @@ from durable_agent.inspector.visit import Visit
 from durable_agent.typed_times import parse_period
 
 Given = dict[str, str | None]
+"""The filters as they were typed, by name. An empty one is None."""
 
 _COUNTED = 1000
 _COUNTED_ON_REQUEST = 100_000
@@ -19,7 +20,7 @@ _COUNTED_ON_REQUEST = 100_000
 class Count(NamedTuple):
     number: int
     is_exact: bool
-    """Otherwise there are more."""
+    """False if counting stopped at `number`, and there are more."""
 
 
 def given_for(visit: Visit, names: Iterable[str]) -> Given:
@@ -31,7 +32,10 @@ def period(given: Given) -> tuple[datetime | None, datetime | None]:
 
 
 def narrowed(visit: Visit, asked: str | EllipsisType | None) -> str | EllipsisType | None:
-    """The tenant to show. An address can narrow what a user sees, and never widen it."""
+    """Return the tenant to show.
+
+    The tenant that an address asks for can narrow what a user sees, but never widen it.
+    """
     own = visit.user.tenant
     if own is not ... and isinstance(asked, str) and asked != own:
         raise HTTPException(404, "There is nothing here for your tenant.")
@@ -39,7 +43,10 @@ def narrowed(visit: Visit, asked: str | EllipsisType | None) -> str | EllipsisTy
 
 
 def count(visit: Visit, found: int, page: int, count_up_to: Callable[[int], int]) -> Count:
-    """How many rows match, of which `found` were fetched for a page of `page` rows."""
+    """Count the rows that match, up to a limit that keeps the page fast.
+
+    `found` rows were fetched for a page of `page` rows, and `count_up_to(n)` counts at most n rows in the journal.
+    """
     is_first = not visit.text("before")
     if is_first and found <= page:
         return Count(found, True)

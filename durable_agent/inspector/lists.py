@@ -1,4 +1,4 @@
-"""The pages that look across runs: the runs, their calls, and the tools' figures."""
+"""The pages that look across runs: the list of runs, the list of calls, and the statistics of each tool."""
 
 from collections import Counter, defaultdict
 from typing import Any, get_args
@@ -13,7 +13,10 @@ from durable_agent.records import CallRef, Category, Kind, Status, TimelineEntry
 
 _PAGE = 50
 _NEWEST_RUNS = 1000
-"""The Tools page counts the calls of this many runs, and a search of runs looks among them for a hint."""
+"""The number of newest runs whose calls the Tools page counts.
+
+If a search of runs finds nothing, the calls of these runs are searched too, in order to suggest the Calls page.
+"""
 _SHARED = ("search", "since", "until", "agent", "tool", "thread", "tenant")
 _OUTCOMES = (*get_args(Category), "open")
 _ONLY: dict[str, dict[str, bool]] = {
@@ -78,11 +81,12 @@ def tools(visit: Visit) -> Response:
 
 
 def _frame(visit: Visit, given: Given) -> dict[str, Any]:
+    """Return the values that the filter form above a list needs."""
     return {"given": given, "names": visit.journal.names(tenant=visit.user.tenant)}
 
 
 def _shared(visit: Visit, given: Given) -> dict[str, Any]:
-    """The filters that runs and calls have in common."""
+    """Return the filters that runs and calls have in common, as arguments for the journal."""
     since, until = filters.period(given)
     tenant = filters.narrowed(visit, given["tenant"] or ...)
     same = {name: given[name] for name in ("search", "agent", "tool")}
@@ -106,7 +110,7 @@ def _before(visit: Visit) -> CallRef | None:
 
 
 def _by_tool(found: list[TimelineEntry], fates: list[str]) -> dict[str, Counter[str]]:
-    """What became of the calls of each tool, if any of them has touched the world or was kept from it."""
+    """Count the calls' states for each tool, leaving out the tools that had neither a side effect nor a duplicate."""
     tally: dict[str, Counter[str]] = defaultdict(Counter)
     for call, fate in zip(found, fates, strict=True):
         tally[str(call.tool)][fate] += 1

@@ -1,4 +1,4 @@
-"""The inspector by itself on loopback, for whoever holds its token."""
+"""Serves the inspector by itself on loopback, to whoever has its token. `durable-agent inspect` uses this."""
 
 import re
 import secrets
@@ -18,14 +18,16 @@ from durable_agent.inspector.visit import render
 
 _COOKIE = "durable-agent"
 _STATIC = "/static/"
-"""The form that asks for the token needs its styles. These files hold nothing of the journal."""
+"""The path of the files that need no token. The token's form needs its styles, and they hold nothing of the journal."""
 _OLD_PREFIX = re.compile(r"^/[\w-]{16}(?=/|$)")
-"""The random path of this start or of an earlier one."""
+"""Matches the random path prefix of this inspector, or of one that was started earlier."""
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class _Door:
-    """Trades the token for a cookie, which takes the token out of the address bar and keeps the page and its filters.
+    """Guards the inspector, and trades a valid token for a cookie.
+
+    It then redirects to the same page and filters, which takes the token out of the address bar.
 
     A browser sends a host's cookies to all its ports. This one is limited to a random path, so another local
     server cannot get the browser to hand it over, and two inspectors do not overwrite each other's.
@@ -45,6 +47,7 @@ class _Door:
             await self._inspector({**scope, "root_path": root}, receive, send)
 
     def _intercept(self, request: Request) -> Response | None:
+        """Return a refusal or the redirect that sets the cookie, or None to let the request through."""
         # Any port will do, since a tunnel may change it.
         host = request.headers.get("host", "").lower()
         if host.rstrip("0123456789").rpartition(":")[0].strip("[]") not in _LOOPBACK and host not in _LOOPBACK:
@@ -71,7 +74,7 @@ def serve(journal: Journal, user: User, listener: socket.socket, announce: Calla
     door = _Door(journal, user)
     # An access log would hold the token.
     config = uvicorn.Config(door, access_log=False, log_level="warning", lifespan="off", ws="none", proxy_headers=False)
-    # Connections inherit this. Without it a page's body waits 40 ms behind its headers.
+    # Connections inherit this option. Without it a page's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     host, port = listener.getsockname()
     announce(f"http://{host}:{port}/?token={door.token}")

@@ -21,8 +21,9 @@ _INPUTS = 30
 
 
 def run(visit: Visit) -> Response:
+    """Show a run with its questions, its timeline, its sub-agents and its controls."""
     journal, run_id, tenant = visit.journal, visit.id(), visit.user.tenant
-    # The status is read first: a page that calls the run finished, and so stops updating, holds all of it.
+    # The status is read first. A page that shows the run as finished stops updating, so it must have all entries.
     info = journal.run(run_id, tenant=tenant)
     entries = journal.timeline(run_id, tenant=tenant)
     asked = journal.pending(run_id, limit=questions.PAGE + 1, tenant=tenant)
@@ -34,7 +35,7 @@ def run(visit: Visit) -> Response:
         start = min(first, len(rows))
     elif seq := visit.number("at"):
         start = min(start, bisect_left([row.seq for row in rows], seq))
-    # Twice a page, so that a live run has room to grow below its reader.
+    # Up to two pages of rows are shown, so that a live run has room to grow below the reader's position.
     shown = rows[start : start + 2 * _ROWS]
     tree = journal.tree(run_id, tenant=tenant)
     root = tree[0].run
@@ -95,6 +96,7 @@ def run(visit: Visit) -> Response:
 
 
 def entry(visit: Visit) -> Response:
+    """Show one entry, message or output of a run in full."""
     seq = visit.number("seq")
     for found in visit.journal.timeline(visit.id(), tenant=visit.user.tenant):
         if found.seq == seq:
@@ -108,6 +110,7 @@ def entry(visit: Visit) -> Response:
 
 
 def thread(visit: Visit) -> Response:
+    """Show a thread as a conversation, a few runs at a time."""
     thread_id, tenant = visit.id(), narrowed(visit, visit.text("tenant"))
     before = visit.text("before")
     found = visit.journal.runs(thread_id=thread_id, kind="agent", tenant=tenant, before=before, limit=_TURNS + 1)
@@ -127,23 +130,25 @@ def thread(visit: Visit) -> Response:
 
 
 def imported(visit: Visit) -> Response:
+    """Show the whole conversation that a run was given as its `history`."""
     info = visit.journal.run(visit.id(), tenant=visit.user.tenant)
     return visit.page("history.html", run=info, history=_history(visit, info))
 
 
 def _history(visit: Visit, info: RunInfo) -> list[tuple[str, str]]:
-    """The role and the words of each message that the run was given as its `history`."""
+    """Return the role and the text of each message that the run was given as its `history`."""
     messages = visit.journal.history(info.run_id, tenant=info.tenant) if info.kind == "agent" else []
     return [(message["role"], display.said(message)) for message in messages]
 
 
 def _origins(visit: Visit) -> dict[int, tuple[Origin, Origin | None]]:
-    """By the position of its first reply, each origin of the run with the one before it."""
+    """Return each origin of the run, paired with the one before it, by the position of its first reply."""
     found = visit.journal.origins(visit.id(), tenant=visit.user.tenant)
     return {origin.seq: (origin, before) for before, origin in zip([None, *found], found, strict=False)}
 
 
 def _turn(visit: Visit, info: RunInfo) -> tuple[RunInfo, list[TimelineEntry], list[Note]]:
+    """Return one run of a thread with its entries and its unread messages."""
     entries = visit.journal.timeline(info.run_id, tenant=info.tenant)
     # A run cannot complete with a message unread.
     notes = [] if info.status == "completed" else visit.journal.notes(info.run_id, tenant=info.tenant)
@@ -151,7 +156,7 @@ def _turn(visit: Visit, info: RunInfo) -> tuple[RunInfo, list[TimelineEntry], li
 
 
 def _messages(entries: list[TimelineEntry], notes: list[Note]) -> tuple[set[int], list[Note]]:
-    """The positions of the prompts that were sent as messages, and the messages that have not become prompts yet."""
+    """Return the positions of the prompts that were sent as messages, and the messages that are still unread."""
     read, unread = set(), [note for note in notes if note.kind == "message"]
     for found in entries:
         if unread and found.kind == "prompt" and found.seq > unread[0].seq and found.content == unread[0].data["text"]:
@@ -161,7 +166,10 @@ def _messages(entries: list[TimelineEntry], notes: list[Note]) -> tuple[set[int]
 
 
 def _inputs(visit: Visit, run_id: str, shown: list[waterfall.Row], asked: list[Question]) -> dict[int, str]:
-    """What tools have asked people, by the position of the call. Each closed question costs a query."""
+    """Return the text that each tool asked a person for input with, by the position of its call.
+
+    Each closed question costs a query, so only the latest few are read.
+    """
     notes = [row.note for row in shown if row.note]
     numbers = {number for note in notes if note.kind == "paused" for number in note.data.get("questions", ())}
     decided = {note.data["question"]: note.data["decision"] for note in notes if note.kind == "decision"}
@@ -169,7 +177,7 @@ def _inputs(visit: Visit, run_id: str, shown: list[waterfall.Row], asked: list[Q
     closed = [n for n in numbers | set(decided) if decided.get(n, "answer") == "answer"]
     found = list(asked)
     for number in sorted(set(closed) - {question.id for question in asked})[-_INPUTS:]:
-        with suppress(DecisionError):  # It may have been another run's, and have been pruned with that run.
+        with suppress(DecisionError):  # The question may have been another run's, and been pruned with that run.
             found.append(visit.journal.evidence(number, tenant=visit.user.tenant).question)
     return {q.seq: q.detail for q in found if q.reason == "input" and q.run_id == run_id}
 
@@ -179,7 +187,10 @@ def _delivery(visit: Visit, wait: Wait) -> str | None:
 
 
 def _command(visit: Visit, *words: str, ids: list[str]) -> str | None:
-    """None for a tenant's user, who has no shell there and should not learn where the journal is."""
+    """Return a shell command to suggest.
+
+    A tenant's user gets None, since they have no shell on the server and should not learn where the journal is.
+    """
     if visit.user.tenant is not ...:
         return None
     return commands.command(visit.journal.flag, *words, ids=ids)

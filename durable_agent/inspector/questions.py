@@ -55,7 +55,10 @@ def inbox(visit: Visit) -> Response:
 
 
 def _filtered(visit: Visit, wanted: dict[str, Any], after: int | None) -> tuple[list[Question], Count]:
-    """The questions from this page on, and the number on all pages. A search reads every question, so one does both."""
+    """Return the questions from this page on, and the number of matches on all pages.
+
+    One query does both where it can, since a search has to read every question.
+    """
     bound = None if visit.text("count") else AT_ONCE + 1
     counted = visit.journal.pending(limit=bound, **wanted)
     found = [question for question in counted if question.id > (after or 0)]
@@ -67,7 +70,7 @@ def _filtered(visit: Visit, wanted: dict[str, Any], after: int | None) -> tuple[
 
 
 def matching(visit: Visit, given: filters.Given) -> dict[str, Any]:
-    """The filters as arguments for `Journal.pending`."""
+    """Return the filters as arguments for `Journal.pending`."""
     since, until = filters.period(given)
     return {name: given[name] for name in ("search", "reason", "tool", "agent")} | {
         "thread_id": given["thread"],
@@ -78,7 +81,10 @@ def matching(visit: Visit, given: filters.Given) -> dict[str, Any]:
 
 
 def answered(visit: Visit) -> dict[str, Any]:
-    """The question that was just answered. It is read from the journal, so an address cannot fake the notice."""
+    """Return the template value for the question that was just answered.
+
+    It is read from the journal, so that an address cannot fake the notice.
+    """
     number = visit.number("answered")
     return {"answered": number and visit.journal.evidence(number, tenant=visit.user.tenant)}
 

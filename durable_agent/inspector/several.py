@@ -1,4 +1,4 @@
-"""Answering many questions at once: a confirmation that lists them, and then a report on each.
+"""Answers many questions at once: first a confirmation that lists them, and then a report on each.
 
 The confirmation's form names every question that it lists, with the version that it showed. No filter is applied
 again when the form comes back, so a question that was asked or changed in the meantime is never answered.
@@ -20,7 +20,7 @@ _TICKED = re.compile(r"q([0-9]{1,18})")
 
 
 class Line(NamedTuple):
-    """What became of one question. It has no `evidence` if it could not be read."""
+    """One line of the report: what became of a question. It has no `evidence` if the question could not be read."""
 
     number: int
     evidence: Evidence | None
@@ -29,6 +29,7 @@ class Line(NamedTuple):
 
 
 def confirm(visit: Visit) -> Response:
+    """List the questions that were ticked, or all that match the filters, for the person to confirm."""
     more = False
     if visit.text("all"):
         wanted = questions.matching(visit, filters.given_for(visit, questions.FILTERS))
@@ -40,6 +41,7 @@ def confirm(visit: Visit) -> Response:
 
 
 def answer(visit: Visit) -> Response:
+    """Answer each ticked question of the confirmation, and show the report."""
     form, ticked = visit.form, _ticked(visit.form)
     if refusal := _refusal(form, ticked):
         listed = _ticked({f"q{number}": "" for number in form.get("listed", "").split()})
@@ -125,12 +127,12 @@ def _confirmation(visit: Visit, numbers: list[int], *, more: bool = False, refus
 
 
 def _filters(visit: Visit) -> filters.Given:
-    """Those of the inbox that the person came from, for the way back."""
+    """Return the filters of the inbox that the person came from, for the link back to it."""
     return filters.given_for(visit, questions.FILTERS)
 
 
 def _ticked(fields: Mapping[str, str]) -> dict[int, str]:
-    """The version of each question whose box was ticked, oldest first."""
+    """Return the version of each question whose box was ticked, by id and oldest first."""
     found = {int(match[1]): version for name, version in fields.items() if (match := _TICKED.fullmatch(name))}
     if len(found) > questions.AT_ONCE:
         raise InvalidInputError(f"At most {questions.AT_ONCE} questions are answered at once. Select fewer.")

@@ -1,4 +1,4 @@
-"""One request of a known user, and how its page is rendered."""
+"""The `Visit` that each page function receives, and the rendering of templates."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,21 +36,28 @@ _templates.globals.update(
 
 @dataclass(frozen=True)
 class Visit:
+    """One request from a user who has been let in."""
+
     request: Request
     journal: Journal
     user: User
     can_answer: bool
+    """True if the user may make changes of any kind, since neither they nor the inspector is read-only."""
     form: dict[str, str]
+    """The fields of a POST request. It is empty for a GET."""
 
     def text(self, name: str) -> str | None:
+        """Return a query parameter, or None if it is missing or empty."""
         return self.request.query_params.get(name) or None
 
     def id(self) -> str:
+        """Return the query parameter `id`, or raise `InvalidInputError` if it is missing."""
         if not (value := self.text("id")):
             raise InvalidInputError("The address lacks its id. Check that all of it was copied.")
         return value
 
     def number(self, name: str) -> int | None:
+        """Return a query parameter as a whole number, or None if it is missing."""
         value = self.text(name)
         if value and not (value.isdecimal() and len(value) < 19):
             raise InvalidInputError(f"In the address, {name} must be a whole number.")
@@ -61,6 +68,7 @@ class Visit:
         return Cards(self.journal, self.user.tenant)
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+        """Render a template with these values."""
         return render(self.request, template, status, visit=self, **values)
 
 
@@ -70,7 +78,7 @@ Routes = list[tuple[Literal["GET", "POST"], str, Callable[[Visit], Response]]]
 
 
 def link(request: Request, path: str, /, **query: object) -> str:
-    """The address of a page, under whatever prefix the app is mounted."""
+    """Return the address of a page, under whatever prefix the app is mounted."""
     given = urlencode({name: value for name, value in query.items() if value is not None})
     return quote(request.scope.get("root_path", "").rstrip("/")) + path + (f"?{given}" if given else "")
 

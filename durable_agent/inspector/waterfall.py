@@ -1,4 +1,4 @@
-"""A run's entries, attempts and notes as rows of bars on one time axis. No I/O."""
+"""Lays out a run's entries, attempts and notes as rows of bars on one time axis. Nothing here does I/O."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -15,12 +15,16 @@ _ENDINGS: dict[str, Kind] = {"returned": "tool", "failed": "failed", "in-doubt":
 
 
 class Bar(NamedTuple):
+    """A stretch of time in a row. `start` and `end` are POSIX timestamps."""
+
     kind: Kind
     start: float
     end: float
 
 
 class Row(NamedTuple):
+    """One row of the timeline: either an entry with its failed attempts, or a note."""
+
     seq: int
     bars: list[Bar]
     entry: TimelineEntry | None = None
@@ -37,7 +41,11 @@ class Row(NamedTuple):
 def rows(
     entries: Sequence[TimelineEntry], attempts: Sequence[Attempt], notes: Sequence[Note], now: datetime | None
 ) -> list[Row]:
-    """An attempt is drawn in its call's row, and any other note in its own. `now` is None unless the run is running."""
+    """Return a run's rows in the journal's order.
+
+    A failed attempt is drawn in its call's row, and any other note in a row of its own. `now` is None unless the run is
+    running.
+    """
     tried: dict[int, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
         tried[attempt.call].append(attempt)
@@ -121,6 +129,6 @@ class Scale:
         self.milliseconds = (moments[-1] - moments[0]) * 1000 if moments else 0
 
     def place(self, bar: Bar) -> tuple[str, str]:
-        """The x and width of its rectangle, which is wide enough to see."""
+        """Return the x and the width of a bar's rectangle, as percentages. The width is always enough to see."""
         x = self._percent[bar.start]
         return f"{x:.2f}%", f"{max(self._percent[bar.end] - x, 0.8):.2f}%"

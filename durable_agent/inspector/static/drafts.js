@@ -13,7 +13,7 @@ export function forgetDrafts(form) {
   for (const field of fields(form)) sessionStorage.removeItem(place(field));
 }
 
-// It is called again after each update, for the cards that the update has added.
+// This function is called again after each update, for the cards that the update has added.
 export function restoreDrafts() {
   for (const field of [...document.querySelectorAll("form[data-draft]")].flatMap(fields)) {
     if (restored.has(field)) continue;

@@ -4,7 +4,7 @@ import { isChanged } from "./drafts.js";
 const is = (node, selector) => node.matches?.(selector);
 const key = (node) => (node.id ? `#${node.id}` : `${node.nodeName}.${node.classList?.[0]}`);
 
-// The server's lists know nothing of these: a card that the person has answered or is answering, and a refusal.
+// An update keeps what the server's lists lack: a card that the person has answered or is answering, and a refusal.
 const OWN = ".question.answered, .question[aria-busy], .refusal";
 // A question's version stays as it was first shown. If its text changes under the reader, their answer is refused.
 const FROZEN = `${OWN}, textarea, [name=version]`;

@@ -1,4 +1,4 @@
-// Asks the inspector for a page. Gives the page, or else why there is none.
+// Fetches a page from the inspector, and returns either the page or the reason why there is none.
 
 const SIGNED_OUT = "You are no longer signed in: the inspector was restarted, or your session ended.";
 
