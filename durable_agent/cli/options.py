@@ -139,7 +139,7 @@ def unknown_tenant(journal: Journal, tenant: Tenant) -> str | None:
     return f"Tenant {tenant!r} has no runs. Check the name."
 
 
-def decode(source: str, data: bytes) -> str:
+def _decode(source: str, data: bytes) -> str:
     """Read UTF-8, with or without a byte order mark. Another encoding cannot be guessed safely, so it is refused."""
     try:
         text = data.decode("utf-8-sig")
@@ -165,7 +165,7 @@ def as_text(ctx: click.Context, param: click.Parameter, typed: str | None) -> st
 
 
 def decode_typed(source: str, typed: str) -> str:
-    return decode(source, typed.encode(errors="surrogateescape"))
+    return _decode(source, typed.encode(errors="surrogateescape"))
 
 
 def read_stdin(noun: str) -> str:
@@ -173,7 +173,7 @@ def read_stdin(noun: str) -> str:
     if sys.stdin is None:
         raise InvalidInputError(f"A {noun} of - is read from stdin, which is closed. Pipe the {noun} in.")
     # The same file must give the same prompt whichever system saved it, or its run id would be refused as a conflict.
-    return io.StringIO(decode(f"The {noun} on stdin", sys.stdin.buffer.read()), newline=None).read()
+    return io.StringIO(_decode(f"The {noun} on stdin", sys.stdin.buffer.read()), newline=None).read()
 
 
 def parse_json(option: str, text: str) -> Any:

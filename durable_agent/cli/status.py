@@ -21,7 +21,7 @@ _LONGEST_TEXT = 100
 
 
 @dataclass(frozen=True)
-class Item:
+class _Item:
     """One case of a concern: its run, a summary, and the command to run next."""
 
     run_id: str
@@ -30,7 +30,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Concern:
+class _Concern:
     """One kind of trouble: how much there is of it, its first few cases, and a command for all of them."""
 
     kind: Literal[
@@ -38,7 +38,7 @@ class Concern:
     ]
     count: int
     title: str
-    first: list[Item]
+    first: list[_Item]
     command: str
 
 
@@ -99,24 +99,24 @@ def _is_damaged(run: RunInfo) -> bool:
     return bool(run.damage) or (run.error or "").startswith("DamagedValueError:")
 
 
-def _damage(journal: Journal, damaged: Sequence[RunInfo], tenant: Tenant) -> Concern:
+def _damage(journal: Journal, damaged: Sequence[RunInfo], tenant: Tenant) -> _Concern:
     """Return the concern about runs that a damaged value has stopped.
 
     Its commands erase nothing, because the value may belong to another run, such as an earlier one of the thread.
     """
-    return Concern(
+    return _Concern(
         "damaged",
         len(damaged),
         f"{plural(len(damaged), 'run')} stopped by a damaged value: put it back and resume, or erase its run",
         [
-            Item(run.run_id, str(run.error), with_app(journal, "resume", run_id=journal.root(run.run_id).run_id))
+            _Item(run.run_id, str(run.error), with_app(journal, "resume", run_id=journal.root(run.run_id).run_id))
             for run in damaged[:_SHOWN]
         ],
         command(journal, "runs", *tenant_words(tenant)),
     )
 
 
-def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
+def _parked(journal: Journal, tenant: Tenant) -> list[_Item]:
     """Return an item for each root run that waits only for a time or a result."""
     waits = journal.waits(tenant=tenant)
     if not waits:
@@ -130,7 +130,7 @@ def _parked(journal: Journal, tenant: Tenant) -> list[Item]:
     asking = {top(question.run_id) for question in journal.pending(tenant=tenant)}
     first = {top(wait.run_id): wait for wait in reversed(waits)}
     return [
-        Item(run_id, f"{wait.tool} waits {awaited(wait)}", command(journal, "show", run_id=run_id))
+        _Item(run_id, f"{wait.tool} waits {awaited(wait)}", command(journal, "show", run_id=run_id))
         for run_id, wait in reversed(first.items())
         if run_id in paused and run_id not in asking and not paused[run_id].is_due
     ]
@@ -144,25 +144,31 @@ def _concerns(
     nameless: Sequence[RunInfo],
     calls: Sequence[RunInfo],
     tenant: Tenant,
-) -> list[Concern]:
+) -> list[_Concern]:
     """Return every kind of concern except damage, including those with a count of zero."""
     whose, kinds = tenant_words(tenant), {run.kind for run in failed}
     of_kind = ["--kind", *kinds] if len(kinds) == 1 else []
     stranded = [run for run in failed if (run.error or "").startswith("CodeChangedError:")]
     failed = [run for run in failed if not (run.error or "").startswith("CodeChangedError:")]
 
-    def item(run_id: str, summary: str, line: str | None = None) -> Item:
+    def item(run_id: str, summary: str, line: str | None = None) -> _Item:
         root = journal.root(run_id)
         summary = f"{root.title} {root.damage}" if root.damage else summary
-        return Item(root.run_id, summary, line or command(journal, "show", run_id=root.run_id))
+        return _Item(root.run_id, summary, line or command(journal, "show", run_id=root.run_id))
 
     def resume(run_id: str) -> str:
         return with_app(journal, "resume", run_id=run_id)
 
-    def failure_item(run: RunInfo) -> Item:
-        return item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id))
+    def failures(kind: Literal["failed", "stranded"], runs: Sequence[RunInfo], advice: str) -> _Concern:
+        return _Concern(
+            kind,
+            len(runs),
+            f"{plural(len(runs), 'failed run')} {advice}",
+            [item(run.run_id, shorten(run.error or "", _LONGEST_TEXT), resume(run.run_id)) for run in runs[:_SHOWN]],
+            command(journal, "runs", "--status", "failed", *of_kind, *whose),
+        )
 
-    def effect_item(effect: InFlight) -> Item:
+    def effect_item(effect: InFlight) -> _Item:
         call = shorten(call_text(effect.tool, effect.args), _LONGEST_TEXT)
         return item(effect.run_id, f"{call}, started {ago(effect.started_at)} in {effect.owner}")
 
@@ -172,7 +178,7 @@ def _concerns(
     lost = [effect for effect in executing if effect.fate == "lost"]
     orphaned = [effect for effect in executing if not effect.alive]
     return [
-        Concern(
+        _Concern(
             "questions",
             overview.questions,
             plural(overview.questions, "open question"),
@@ -190,28 +196,28 @@ def _concerns(
             ],
             command(journal, "pending", *whose),
         ),
-        Concern(
+        _Concern(
             "overdue",
             len(overdue),
             f"{plural(len(overdue), 'effect')} still running past the deadline: wait, or end the process",
             list(map(effect_item, overdue[:_SHOWN])),
             command(journal, "runs", "--status", "paused", *whose),
         ),
-        Concern(
+        _Concern(
             "lost",
             len(lost),
             f"{plural(len(lost), 'effect')} whose process is out of touch and may still act: do not repeat it by hand",
             list(map(effect_item, lost[:_SHOWN])),
             command(journal, "runs", *whose),
         ),
-        Concern(
+        _Concern(
             "orphaned",
             len(orphaned),
             f"{plural(len(orphaned), 'effect')} whose process died: continuing its run settles it or asks you",
             list(map(effect_item, orphaned[:_SHOWN])),
             command(journal, "runs", "--status", "crashed", *whose),
         ),
-        Concern(
+        _Concern(
             "crashed",
             len(crashed),
             f"{plural(len(crashed), 'crashed run')}: safe to resume",
@@ -221,29 +227,20 @@ def _concerns(
             ],
             with_app(journal, "resume", "--all", *whose),
         ),
-        Concern(
-            "failed",
-            len(failed),
-            f"{plural(len(failed), 'failed run')} that no worker will retry: fix the cause and resume, or cancel",
-            list(map(failure_item, failed[:_SHOWN])),
-            command(journal, "runs", "--status", "failed", *of_kind, *whose),
-        ),
-        Concern(
+        failures("failed", failed, "that no worker will retry: fix the cause and resume, or cancel"),
+        failures(
             "stranded",
-            len(stranded),
-            f"{plural(len(stranded), 'failed run')} waiting for code that can continue it: "
-            "start a worker or resume with that code, or cancel",
-            list(map(failure_item, stranded[:_SHOWN])),
-            command(journal, "runs", "--status", "failed", *of_kind, *whose),
+            stranded,
+            "waiting for code that can continue it: start a worker or resume with that code, or cancel",
         ),
-        Concern(
+        _Concern(
             "answered",
             len(nameless),
             f"{plural(len(nameless), 'run')} that can go on but that no worker takes, since the agent has no name",
             [item(run.run_id, f"last active {ago(run.updated_at)}", resume(run.run_id)) for run in nameless[:_SHOWN]],
             with_app(journal, "resume", "--all", "--status", "paused", *whose),
         ),
-        Concern(
+        _Concern(
             "calls",
             len(calls),
             f"{plural(len(calls), 'unfinished call')} of run_tool: call it again from your program, or cancel",
@@ -263,7 +260,7 @@ def _print_counts(counts: dict[str, int]) -> None:
     click.echo((", " if fits else "\n").join(parts) or "The journal has no runs.")
 
 
-def _print_concern(concern: Concern) -> None:
+def _print_concern(concern: _Concern) -> None:
     say("")
     tell(concern.title, bold=True, fg="yellow")
     for item in concern.first:
@@ -272,7 +269,7 @@ def _print_concern(concern: Concern) -> None:
         suggest(f"And {more:,} more:", concern.command, indent=2)
 
 
-def _print_healthy(journal: Journal, healthy: dict[str, int], parked: Sequence[Item], troubled: bool) -> None:
+def _print_healthy(journal: Journal, healthy: dict[str, int], parked: Sequence[_Item], troubled: bool) -> None:
     in_flight, waiting = healthy["effects_in_flight"], sum(healthy.values()) - healthy["effects_in_flight"]
     if not troubled or in_flight or waiting or parked:
         say("")

@@ -28,7 +28,7 @@ from durable_agent.text import plural
 from durable_agent.typed_times import parse_moment
 from durable_agent.wording import moment
 
-Plan = TypeVar("Plan", Removal, Release)
+_Plan = TypeVar("_Plan", Removal, Release)
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -154,9 +154,9 @@ def migrate(journal: Journal, as_json: bool) -> None:
 
 
 def _carry_out(
-    act: Callable[[bool], Plan],
+    act: Callable[[bool], _Plan],
     verbs: tuple[str, str],
-    words: Callable[[Plan], str],
+    words: Callable[[_Plan], str],
     *,
     yes: bool,
     dry_run: bool,

@@ -19,7 +19,7 @@ from durable_agent.records import DECISIONS, Evidence
 _TICKED = re.compile(r"q([0-9]{1,18})")
 
 
-class Line(NamedTuple):
+class _Line(NamedTuple):
     """One line of the report: what became of a question. It has no `evidence` if the question could not be read."""
 
     number: int
@@ -46,17 +46,17 @@ def answer(visit: Visit) -> Response:
     if refusal := _refusal(form, ticked):
         listed = _ticked({f"q{number}": "" for number in form.get("listed", "").split()})
         return _confirmation(visit, list(listed | ticked), refusal=refusal)
-    lines: list[Line] = []
+    lines: list[_Line] = []
     is_down = False
     for number, version in ticked.items():
         if is_down:  # Each further try could wait as long for the journal as the one that failed.
-            lines.append(Line(number, None, "left-open", "It was not tried, since the journal is unavailable."))
+            lines.append(_Line(number, None, "left-open", "It was not tried, since the journal is unavailable."))
             continue
         try:
             lines.append(_answer_one(visit, number, version))
         except JournalError:
             is_down = True
-            lines.append(Line(number, None, "uncertain", "The journal failed. It is safe to send the form again."))
+            lines.append(_Line(number, None, "uncertain", "The journal failed. It is safe to send the form again."))
     return visit.page("report.html", lines=lines, given=_filters(visit))
 
 
@@ -72,18 +72,18 @@ def _refusal(form: dict[str, str], ticked: dict[int, str]) -> str | None:
     return None
 
 
-def _answer_one(visit: Visit, number: int, version: str) -> Line:
+def _answer_one(visit: Visit, number: int, version: str) -> _Line:
     form, evidence = visit.form, None
     try:
         card = visit.cards.read(number)
         evidence = card.evidence
         decision: Any = form.get(f"decision-{evidence.question.reason}")
         if not decision and not evidence.decision:
-            return Line(number, evidence, "left-open", "You chose no answer for it.")
+            return _Line(number, evidence, "left-open", "You chose no answer for it.")
         if not decision:
-            return Line(number, evidence, "already-answered")
+            return _Line(number, evidence, "already-answered")
         if decision == "retry" and card.is_stopped and not evidence.decision:
-            return Line(number, evidence, "refused", "Its run was cancelled, so the call cannot run again.")
+            return _Line(number, evidence, "refused", "Its run was cancelled, so the call cannot run again.")
         visit.journal.resolve(
             number,
             decision,
@@ -95,8 +95,8 @@ def _answer_one(visit: Visit, number: int, version: str) -> Line:
             tenant=visit.user.tenant,
         )
     except (DecisionError, InvalidInputError, RunNotFoundError) as error:
-        return Line(number, evidence, "refused", str(error))
-    return Line(number, evidence, "already-answered" if evidence.decision else "recorded")
+        return _Line(number, evidence, "refused", str(error))
+    return _Line(number, evidence, "already-answered" if evidence.decision else "recorded")
 
 
 def _confirmation(visit: Visit, numbers: list[int], *, more: bool = False, refusal: str | None = None) -> Response:

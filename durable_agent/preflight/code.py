@@ -17,7 +17,7 @@ from durable_agent.tools.definition import Tool, tool
 _Tools = list[Tool[..., Any]]
 
 
-class Toolbox:
+class _Toolbox:
     """The tools of some agents and workflows, including those of their sub-agents and child workflows."""
 
     def __init__(self, runnables: Iterable[Runnable[Any]]) -> None:
@@ -74,11 +74,11 @@ class Code:
         accepted: Accepted,
         is_exclusive: bool,
     ) -> None:
-        self.tools, self.called = Toolbox(runnables), called
+        self.tools, self.called = _Toolbox(runnables), called
         self._by_name = {runnable.name: runnable for runnable in runnables}
         self._accepted, self._is_exclusive = accepted, is_exclusive
         known = {starter.name for starter in called}
-        new = [(runnable, Toolbox([runnable])) for runnable in runnables if runnable.name not in known]
+        new = [(runnable, _Toolbox([runnable])) for runnable in runnables if runnable.name not in known]
         self._renamed = {
             starter: runnable
             for starter, names in called.items()

@@ -29,7 +29,7 @@ from durable_agent.tools.given import ResultType
 from durable_agent.tools.identity import Arguments, Place
 from durable_agent.transcript import arguments_of
 
-Fate = Literal["found", "runs", "asks", "dropped", "erased", "varies", "first-key", "needs-deps"]
+_Fate = Literal["found", "runs", "asks", "dropped", "erased", "varies", "first-key", "needs-deps"]
 """What the new code would do with a duplicate of a stored call.
 
 It would treat it as before ("found"), execute it again ("runs"), ask a person instead of reusing the result ("asks"),
@@ -38,7 +38,7 @@ or have no such tool ("dropped"). For the last four values nobody can tell, and 
 
 _MOST_COUNTED = 100
 """The most lost keys that are counted for one tool. More would add nothing, and each costs a search."""
-_NOT_JUDGED: dict[Fate, str] = {
+_NOT_JUDGED: dict[_Fate, str] = {
     "erased": "their arguments are erased, so only the tool's window, function and kind of key were compared",
     "varies": "the key or a default comes out differently at each call",
     "first-key": "the tool had no key then. A repeat asks a person, as it did unless the tool had idempotency='args'",
@@ -51,7 +51,7 @@ class Keys:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._code = stage, stage.code
-        self._fates: defaultdict[str, Counter[Fate]] = defaultdict(Counter)
+        self._fates: defaultdict[str, Counter[_Fate]] = defaultdict(Counter)
         self._examples: dict[str, tuple[StoredKey, Tool[..., Any] | None]] = {}
         self._lost: Counter[str] = Counter()
         self._shared: dict[str, Starter] = {}
@@ -109,16 +109,16 @@ class Keys:
                     for made in set((await driver.recall(setting, entries)).values()):
                         self._code.tools.add(starter.name, made)
 
-    async def _fate_among(self, tools: list[Tool[..., Any]], key: StoredKey) -> Fate:
+    async def _fate_among(self, tools: list[Tool[..., Any]], key: StoredKey) -> _Fate:
         """Return "found" if any of these tools finds the key, and otherwise the fate with the first of them."""
         is_hidden = key.starter.kind == "workflow" and key.had_deps and self._stage.deps is None
-        fate: Fate = "needs-deps" if is_hidden else "dropped"
+        fate: _Fate = "needs-deps" if is_hidden else "dropped"
         for tool in reversed(tools):
             if (fate := await self._fate(tool, key)) == "found":
                 break
         return fate
 
-    async def _fate(self, tool: Tool[..., Any], key: StoredKey) -> Fate:
+    async def _fate(self, tool: Tool[..., Any], key: StoredKey) -> _Fate:
         rules, then = tool.rules, _traits(key)
         if not tool.options.side_effect or rules.on_repeat == "run":
             return "runs"
@@ -133,7 +133,7 @@ class Keys:
             return fate
         return "found" if asks_as_before else "first-key" if rules.is_keyed else "asks"
 
-    async def _fate_of_repeat(self, tool: Tool[..., Any], key: StoredKey) -> Fate:
+    async def _fate_of_repeat(self, tool: Tool[..., Any], key: StoredKey) -> _Fate:
         effect, rules, snapshot = key.effect, tool.rules, self._stage.snapshot
         place = Place(key.tenant, key.thread_id, "", has_format_1=not effect.traits)
         if not (repeat := await _identity_of(tool, place, key)):
@@ -188,7 +188,7 @@ def _traits(key: StoredKey) -> Traits | None:
     return Traits.decoded(key.effect.traits) if key.effect.traits else None
 
 
-def _fate_of_erased(tool: Tool[..., Any], key: StoredKey) -> Fate:
+def _fate_of_erased(tool: Tool[..., Any], key: StoredKey) -> _Fate:
     """Judge a key whose arguments were erased, by comparing the tool with what was recorded about it."""
     then, is_keyed = _traits(key), tool.rules.is_keyed
     window = identity.window_of(tool, key.thread_id)
