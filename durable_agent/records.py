@@ -169,7 +169,7 @@ class Question:
     """The name of the call, if it is a step of a workflow."""
     later_messages: int = field(default=0, compare=False)
     """How many messages the user has sent since the call, to its run or in later runs of its thread."""
-    damage: str | None = None
+    damage: str | None = field(default=None, compare=False)
     """The error, if part of the question cannot be decrypted. `args` is then empty, and only "abandon" is accepted."""
 
     @property
