@@ -11,11 +11,10 @@ from durable_agent.cli.confirming import confirm, yes_option
 from durable_agent.cli.options import can_ask, json_option, location_option
 from durable_agent.cli.output import print_json, say, tell
 from durable_agent.cli.upkeep import receipts_option
-from durable_agent.journal.schema.keys import OLD_VARIABLE, VARIABLE
 from durable_agent.records import Encryption
 from durable_agent.text import plural
 
-
+_VARIABLE, _OLD_VARIABLE = "DURABLE_AGENT_KEY", "DURABLE_AGENT_OLD_KEY"
 _LONGEST_KEY_FILE = 4096
 
 
@@ -41,13 +40,13 @@ def _key_in(context: click.Context, option: click.Parameter, path: str | None) -
 
 
 @click.command()
-@click.option("--key-file", "key", metavar="PATH", callback=_key_in, help=f"The key to use, in place of {VARIABLE}.")
+@click.option("--key-file", "key", metavar="PATH", callback=_key_in, help=f"The key to use, in place of {_VARIABLE}.")
 @click.option(
     "--old-key-file",
     "old_key",
     metavar="PATH",
     callback=_key_in,
-    help=f"The key to replace, in place of {OLD_VARIABLE}.",
+    help=f"The key to replace, in place of {_OLD_VARIABLE}.",
 )
 @receipts_option
 @yes_option
@@ -64,10 +63,10 @@ def encrypt(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    if key is None and VARIABLE not in os.environ:
+    if key is None and _VARIABLE not in os.environ:
         if as_json or not can_ask():
             raise InvalidInputError(
-                f"No key was given. Make one with `durable-agent new-key`, keep it, and set {VARIABLE} or --key-file."
+                f"No key was given. Make one with `durable-agent new-key`, keep it, and set {_VARIABLE} or --key-file."
             )
         key = click.prompt("The key, from `durable-agent new-key`", hide_input=True, confirmation_prompt=True)
     if not yes:

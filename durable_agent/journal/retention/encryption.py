@@ -17,7 +17,7 @@ from durable_agent.journal.retention import receipts
 from durable_agent.journal.schema import formats, sealing, tables
 from durable_agent.journal.schema.cipher import Cipher, Unopened
 from durable_agent.journal.schema.damage import StandIn
-from durable_agent.journal.schema.keys import OLD_VARIABLE, VARIABLE, Key
+from durable_agent.journal.schema.keys import VARIABLE, Key
 from durable_agent.journal.schema.sealing import LAYOUTS, Layout
 from durable_agent.journal.storage.db import Backend, Connection, Db
 from durable_agent.journal.storage.locations import Name, backend_at
@@ -30,6 +30,7 @@ from durable_agent.tools.receipts import TABLE as RECEIPTS
 
 Progress = Callable[[int, int], object]
 """A callback that gets the number of rows converted so far, and the total."""
+_OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
 _ROWS_PER_BATCH, _CHARS_PER_BATCH = 500, 2_000_000
 _LOST = "enc:lost"
 """What replaces a damaged value. No key opens it, whereas the damaged value may be a copy that the old key opens."""
@@ -42,7 +43,7 @@ def encrypt(name: Name, given: object, given_old: object, database: Database | N
     `given_old` is the present key of a journal that is encrypted already. Either key may instead come from the
     environment. Calling again finishes a conversion that was cut short.
     """
-    key, old_key = Key.given(given, "The key"), Key.given(given_old, "The old key", OLD_VARIABLE)
+    key, old_key = Key.given(given, "The key"), Key.given(given_old, "The old key", _OLD_VARIABLE)
     if not key:
         raise InvalidInputError(f"No key was given. Make one with new_key(), keep it, and set key= or {VARIABLE}.")
     before = _state(name, key, old_key)
@@ -87,7 +88,7 @@ def _state(name: Name, key: Key, old_key: Key | None) -> Literal["plain", "old k
     problem = "neither the key nor the old key opens it" if old_key else "not with this key"
     raise JournalError(
         f"The journal {backend.location} is encrypted already, and {problem}. Nothing was changed. To change its key, "
-        f"give the present one as the old key, in {OLD_VARIABLE}, --old-key-file or old_key=."
+        f"give the present one as the old key, in {_OLD_VARIABLE}, --old-key-file or old_key=."
     )
 
 

@@ -10,7 +10,6 @@ from durable_agent import credentials
 from durable_agent.errors import InvalidInputError, JournalError
 
 VARIABLE = "DURABLE_AGENT_KEY"
-OLD_VARIABLE = "DURABLE_AGENT_OLD_KEY"
 _PREFIX = "dak_"
 _AROUND = "\"'`\u2018\u2019\u201c\u201d\ufeff"
 """The characters that are stripped from a key: quotes and a byte order mark, which come with pasting or saving."""
