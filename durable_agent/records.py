@@ -168,18 +168,17 @@ class Question:
     step: str | None = None
     """The name of the call, if it is a step of a workflow."""
     later_messages: int = field(default=0, compare=False)
-    """How many messages the user has sent since the call, to its run or in later runs of its thread."""
+    """How many messages the user has sent to the run since the call, or in later runs of its thread.
+
+    For a call in a child run, the count starts at the root's call that led to the child.
+    """
     damage: str | None = field(default=None, compare=False)
     """The error, if part of the question cannot be decrypted. `args` is then empty, and only "abandon" is accepted."""
+    version: str = field(default="", compare=False)
+    """A token for the question as it reads now. Pass it to `resolve`, which refuses the answer if it has changed.
 
-    @property
-    def version(self) -> str:
-        """A token for the question as it reads now. Pass it to `resolve`, which refuses the answer if it has changed.
-
-        A new message from the user changes it too, since a late "STOP" changes what an answer means.
-        """
-        said = forms.digest(forms.exact([self.id, self.run_id, self.seq, self.reason, self.detail]))[:12]
-        return f"{said}_{self.later_messages}" if self.later_messages else said
+    A new message from the user changes it too, since a late "STOP" changes what an answer means.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,6 @@ from typing import Any
 
 import click
 
-from durable_agent.records import Question
 from durable_agent.text import printable, shorten
 from durable_agent.wording import unix_lines
 
@@ -94,8 +93,7 @@ def _jsonable(value: Any) -> object:
         return format(value, "f")
     if isinstance(value, datetime):
         return value.isoformat()
-    derived = {"version": value.version} if isinstance(value, Question) else {}
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)} | derived
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def print_table(columns: Mapping[str, Sequence[str | None]]) -> None:

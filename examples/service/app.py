@@ -123,10 +123,10 @@ async def follow(
 
 
 @app.get("/questions")
-async def questions(account: Caller) -> list[dict[str, object]]:
+async def questions(account: Caller) -> list[Question]:
     require_role(account, "supervisor")
     pending = await worker.pending(tenant=account.tenant)
-    return [asdict(question) | {"version": question.version} for question in pending if question.reason != "input"]
+    return [question for question in pending if question.reason != "input"]
 
 
 @app.post("/questions/{question_id}")

@@ -1,9 +1,12 @@
 """Calls that wait for a person's permission."""
 
+from dataclasses import asdict
+
 import pytest
+from pydantic import TypeAdapter
 from world import BY_ORDER, REFUND, Gateway, Listener, asked, blocked, categories, run
 
-from durable_agent import ApprovalRequiredError, NotAppliedError, tool
+from durable_agent import ApprovalRequiredError, NotAppliedError, Question, tool
 from durable_agent.testing import call
 
 SMALL = call("refund", order_id="B", amount=5)
@@ -120,3 +123,15 @@ def test_read_can_need_approval(journal):
     assert reads == []
     journal.resolve(question.id, "approve")
     assert run(journal, [salary], call("salary")).calls[0].result == 100
+
+
+def test_question_keeps_its_version_as_plain_data(journal):
+    gateway = Gateway()
+    tools = [gateway.refund_tool(needs_approval=True)]
+    question = asked(journal, tools, REFUND)
+
+    sent = TypeAdapter(Question).dump_python(question, mode="json")
+    assert sent["version"] == asdict(question)["version"] == question.version
+    journal.resolve(sent["id"], "approve", version=TypeAdapter(Question).validate_python(sent).version)
+    run(journal, tools, REFUND)
+    assert gateway.total == 80

@@ -268,6 +268,32 @@ def test_child_workflow_stops_and_leaves_no_block_half_done(journal, when, in_bl
     assert ("RF-1" in model.heard()[0], "[undone]" in model.heard()[0]) == (True, in_block)
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_question_of_a_child_counts_only_the_messages_since_the_child_began(journal, depth):
+    refund = Gateway().refund_tool(after=[TimeoutError()])
+
+    @workflow
+    async def inner(flow):
+        await flow.call("refund", refund, order_id="A", amount=80)
+
+    @workflow
+    async def outer(flow):
+        await flow.run("inner", inner, args={})
+
+    def look() -> str:
+        journal.send("run", "Order A, please.")
+        return "seen"
+
+    model = ScriptedModel([call("look"), call("inner" if depth == 1 else "outer")])
+    [question] = stopped(RunPausedError, journal, model, look, inner.as_tool(), outer.as_tool()).pending
+    assert question.later_messages == 0
+
+    journal.send("run", "STOP")
+    assert journal.pending()[0].later_messages == 1
+    with pytest.raises(DecisionError, match="has written again"):
+        journal.resolve(question.id, "retry", version=question.version)
+
+
 def test_message_is_read_although_a_child_keeps_failing(journal):
     gateway, model = Gateway(), until_told_to_stop(call("job"))
     refund = gateway.refund_tool(before=[PermanentError("closed")])

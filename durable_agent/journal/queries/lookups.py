@@ -6,7 +6,7 @@ from datetime import datetime
 from types import EllipsisType
 from typing import Any
 
-from durable_agent import clock, transcript
+from durable_agent import clock, forms, transcript
 from durable_agent.entries import CallEntry
 from durable_agent.errors import DecisionError, RunNotFoundError
 from durable_agent.journal.schema import codec
@@ -29,9 +29,16 @@ LISTED_RUNS = RUNS.without("search", "tools")
 _ASKING_RUN = RUNS.only("agent", "thread_id", "tenant")
 _ASKED_CALL = CALLS.only("tool", "args", "secrets", "step")
 _MESSAGES = "SELECT count(*) FROM entries m WHERE m.kind = 'message' AND m.run_id"
+_CAME_BEFORE_CHILD = """EXISTS (
+    SELECT 1 FROM entries c WHERE c.run_id = m.run_id AND c.seq > m.seq AND c.child IN (
+        WITH RECURSIVE above (run_id) AS (
+            SELECT q.run_id UNION ALL SELECT a.parent_run_id FROM runs a JOIN above ON a.run_id = above.run_id
+        ) SELECT run_id FROM above WHERE run_id IS NOT NULL))"""
+"""SQL for whether the root got the message `m` before it made the call that led to the child run of question `q`."""
 _LATER_MESSAGES = codec.values(
     f"""(SELECT CASE top.kind WHEN 'agent' THEN (
-            {_MESSAGES} = top.run_id AND m.seq > CASE top.run_id WHEN q.run_id THEN q.seq ELSE 0 END) ELSE 0 END
+            {_MESSAGES} = top.run_id AND m.seq > CASE top.run_id WHEN q.run_id THEN q.seq ELSE 0 END
+                AND (top.run_id = q.run_id OR NOT {_CAME_BEFORE_CHILD})) ELSE 0 END
         + (SELECT CAST(coalesce(sum(1 + ({_MESSAGES} = later.run_id)), 0) AS integer) FROM runs later
             WHERE later.thread_key = home.thread_key AND later.root_run_id IS NULL AND later.id > home.id
                 AND later.kind = 'agent')
@@ -185,6 +192,8 @@ def later_messages(db: Db, question_id: int) -> tuple[int]:
 def question_of(row: QuestionRow, run: Run, call: CallEntry, later: tuple[int]) -> Question:
     damage = damage_in(row, call)
     values = {} if damage else transcript.shown(call.args, call.secrets)[0]
+    detail, (messages,) = f"{MARK} {damage}" if damage else row.detail, later
+    said = forms.digest(forms.exact([row.id, row.run_id, row.seq, row.reason, detail]))[:12]
     return Question(
         row.id,
         row.run_id,
@@ -196,11 +205,12 @@ def question_of(row: QuestionRow, run: Run, call: CallEntry, later: tuple[int]) 
         values,
         row.reason,
         row.idempotency_key,
-        f"{MARK} {damage}" if damage else row.detail,
+        detail,
         _time(row.asked_at),
         call.step,
-        *later,
+        messages,
         damage,
+        f"{said}_{messages}" if messages else said,
     )
 
 
