@@ -13,6 +13,7 @@ Step = tuple[str, str]
 """What a command is for, and the command."""
 
 APP_VARIABLE = "DURABLE_AGENT_APP"
+DEPS_VARIABLE = "DURABLE_AGENT_DEPS"
 ANY_APP = "MODULE:AGENT"
 """The placeholder for an unknown `--app`. The journal has an agent's name, but not where its code is."""
 ANY_ANSWER = "ANSWER"
@@ -32,8 +33,10 @@ def command(journal_flag: str, *words: object, ids: Sequence[str] = ()) -> str:
     return " ".join(["durable-agent", name, *rest])
 
 
-def app_words(app: str | None = None) -> list[str]:
-    return ["--app", app or os.environ.get(APP_VARIABLE) or ANY_APP]
+def app_words(app: str | None = None, deps: str | None = None) -> list[str]:
+    """Return the options that name the user's code. Whatever is not given is taken from the environment."""
+    deps = deps or os.environ.get(DEPS_VARIABLE)
+    return ["--app", app or os.environ.get(APP_VARIABLE) or ANY_APP, *(["--deps", deps] if deps else [])]
 
 
 def answers(question: Question, journal_flag: str) -> list[Step]:

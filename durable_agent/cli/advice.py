@@ -1,5 +1,7 @@
 """Builds and prints the commands that a person can paste as the next step."""
 
+import click
+
 from durable_agent import Journal, commands, wording
 from durable_agent.cli.output import say, tell
 from durable_agent.commands import app_words
@@ -10,9 +12,10 @@ def command(journal: Journal, *words: object, run_id: str | None = None) -> str:
     return commands.command(journal.flag, *words, ids=[] if run_id is None else [run_id])
 
 
-def with_app(journal: Journal, *words: object, run_id: str | None = None, app: str | None = None) -> str:
-    """Return a shell command like `command` does, with an `--app` option too."""
-    return command(journal, *words, *app_words(app), run_id=run_id)
+def with_app(journal: Journal, *words: object, run_id: str | None = None) -> str:
+    """Return a shell command like `command` does, with the `--app` and `--deps` of the command that is running."""
+    given = click.get_current_context().params
+    return command(journal, *words, *app_words(given.get("app"), given.get("deps")), run_id=run_id)
 
 
 def suggest(purpose: str, line: str, *, indent: int = 0, err: bool = False) -> None:
@@ -21,7 +24,7 @@ def suggest(purpose: str, line: str, *, indent: int = 0, err: bool = False) -> N
     say(" " * (indent + 2) + line, err=err)
 
 
-def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
+def suggest_next(journal: Journal, run_id: str) -> None:
     """Print what a stopped run waits for, and how to continue it.
 
     The advice is about the run's root, since only a root can be resumed.
@@ -53,4 +56,4 @@ def suggest_next(journal: Journal, run_id: str, app: str | None = None) -> None:
     by_itself = run.agent and (waits or run.due_at or run.status == "crashed")
     then = " when the wait is over" * bool(waits)
     purpose = f"A worker continues the run{then}. If none is running:" if by_itself else f"Continue the run{then}:"
-    suggest(purpose, with_app(journal, "resume", run_id=run.run_id, app=app))
+    suggest(purpose, with_app(journal, "resume", run_id=run.run_id))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from durable_agent import InvalidInputError, RunConflictError, RunInfo
-from durable_agent.commands import ANY_APP, APP_VARIABLE
+from durable_agent.commands import ANY_APP, APP_VARIABLE, DEPS_VARIABLE
 from durable_agent.credentials import redact_traceback
 
 if TYPE_CHECKING:
@@ -27,7 +27,13 @@ app_option = click.option(
     required=True,
     help="An Agent, a workflow or a list of them, imported from the current directory.",
 )
-deps_option = click.option("--deps", metavar="MODULE:NAME", help="The object that tools expect as ctx.deps, if any.")
+deps_option = click.option(
+    "--deps",
+    metavar="MODULE:NAME",
+    envvar=DEPS_VARIABLE,
+    show_envvar=True,
+    help="The object that tools expect as ctx.deps, if any.",
+)
 
 
 def load(option: str, reference: str) -> object:

@@ -163,7 +163,7 @@ def resume(
     if info.kind == "tool":
         raise RunConflictError(f"Run {run_id!r} is one call of run_tool. {commands.CALL_AGAIN}")
     if info.kind == "sub-agent":
-        line = with_app(journal, "resume", run_id=journal.root(run_id).run_id, app=app)
+        line = with_app(journal, "resume", run_id=journal.root(run_id).run_id)
         raise RunConflictError(f"Run {run_id!r} is a sub-agent's. Resume its root, which runs it:\n  {line}")
     agent = agent_for(load_agents(app), info)
     keywords = {"thread_id": info.thread_id, "tenant": info.tenant, "deps": load_deps(deps)}
@@ -252,13 +252,12 @@ def _execute(agent: "Runnable[Any]", journal: Journal, run_id: str, quiet: bool,
                 tell(f"{type(paused).__name__}: {str(paused).splitlines()[0]}")
             else:
                 tell(f"Run {run_id!r} is parked, and has no question for a person.")
-                suggest_next(journal, run_id, click.get_current_context().params["app"])
+                suggest_next(journal, run_id)
             for question in paused.pending:
                 print_question(journal, question)
         click.get_current_context().exit(exit_code(paused))
     except KeyboardInterrupt:
-        app = click.get_current_context().params["app"]
-        suggest("To continue the run:", with_app(journal, "resume", run_id=run_id, app=app), err=True)
+        suggest("To continue the run:", with_app(journal, "resume", run_id=run_id), err=True)
         raise
     output = to_jsonable_python(result.output, inf_nan_mode="strings", fallback=str)
     if as_json:

@@ -22,7 +22,7 @@ from durable_agent.testing import ScriptedModel
 
 APP = '''
 import os, time
-from durable_agent import Agent, ModelError, ToolContext, tool
+from durable_agent import Agent, ModelError, ToolContext, tool, workflow
 from durable_agent.testing import ScriptedModel, call
 
 def pay(amount: int, ctx: ToolContext) -> str:
@@ -50,6 +50,11 @@ down = Agent(name="payer", model=ScriptedModel([ModelError("The model is down.")
 nameless = Agent(model=ScriptedModel(["Hello."] * 2))
 bank = "the-bank"
 team = [other, agent]
+
+@workflow
+async def patient(flow) -> str:
+    await flow.wait_for("go")
+    return flow.deps
 '''
 KILLS, IN_DOUBT, WAITS, NEEDS_APPROVAL = 9, 13, 50, 500
 
@@ -164,6 +169,27 @@ def test_resume_keeps_the_tenant_and_thread_and_takes_deps(cli, pause, ledger):
     cli("resolve", pause(NEEDS_APPROVAL, tenant="acme", thread_id="chat"), "approve")
     cli("resume", "pay-1", "--app", "shop:agent", "--deps", "shop:bank")
     assert ledger() == ["500 acme the-bank"]
+
+
+def test_printed_resume_names_the_deps_of_the_environment(cli, pause, ledger, monkeypatch):
+    monkeypatch.setenv("DURABLE_AGENT_DEPS", "shop:bank")
+    advice = cli("resolve", pause(NEEDS_APPROVAL, deps="the-bank"), "approve").stdout
+    assert "worker --app MODULE:AGENT --deps shop:bank" in cli("status").stdout
+    monkeypatch.delenv("DURABLE_AGENT_DEPS")
+    paste(cli, advice, " resume ")
+    assert ledger() == ["500 None the-bank"]
+
+
+def test_deps_come_from_the_environment(cli, ledger, monkeypatch):
+    monkeypatch.setenv("DURABLE_AGENT_DEPS", "shop:bank")
+    cli("run", "5", "--app", "shop:agent")
+    assert ledger() == ["5 None the-bank"]
+
+
+def test_printed_resume_repeats_the_deps_that_were_typed(cli, ledger):
+    parked = cli("run", "--app", "shop:patient", "--deps", "shop:bank", "--id", "wait-1", code=9).stderr
+    paste(cli, parked, " deliver ")
+    assert paste(cli, parked, " resume ") == "the-bank\n"
 
 
 def test_message_reaches_the_model_and_note_does_not(cli, pause, ledger):
