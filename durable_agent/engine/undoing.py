@@ -9,6 +9,7 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NoReturn
 
 from durable_agent import transcript
@@ -40,6 +41,10 @@ async def undo_run(setting: Setting, driver: Driver, claim: Claim) -> NoReturn:
         summary = await execution.run(Undoing(execution, set(execution.steps.calls), tools).run)
     finally:
         await execution.close()
+    if claim.forked_from:
+        summary += (
+            f" Its history up to entry {claim.forked_at} comes from run {claim.forked_from!r}, and was not undone."
+        )
     await setting.session.finish(None, undoing.finish, setting.tenure, summary)
     raise entries.cancelled(run_id, summary)
 
@@ -89,7 +94,7 @@ class Undoing:
                 standing.append(target.ref)
         if standing:
             await self._write(undoing.mark, standing, "standing")
-        return _summary(targets, fates, self._run_id)
+        return _summary(targets, fates, self._reused(), self._run_id)
 
     async def _write(self, transition: Any, *args: Any) -> Any:
         write = partial(self._setting.session.write, transition, self._setting.tenure, *args)
@@ -178,6 +183,11 @@ class Undoing:
     def _name(self, verb: str, call: CallEntry) -> str:
         return f"({verb} {call.seq})" if call.run_id == self._run_id else f"({verb} {call.seq} of {call.run_id})"
 
+    def _reused(self) -> dict[CallRef, str]:
+        """Return the calls made elsewhere whose effects these calls have only reused, each with its tool."""
+        asked = (call for call in self._calls.values() if not call.is_engines)
+        return {ref: call.tool for call in asked if (ref := call.duplicate_of) and ref not in self._calls}
+
     def _newest_first(self) -> list[CallEntry]:
         """Return the calls that have had an effect of their own, newest first.
 
@@ -196,18 +206,24 @@ class Undoing:
         return sorted(own, key=lambda call: places[call.ref], reverse=True)
 
 
-def _summary(targets: list[CallEntry], fates: Mapping[CallRef, str | None], run_id: str) -> str:
-    def listed(*wanted: str) -> str:
-        calls = [call for call in targets if fates[call.ref] in wanted]
+def _summary(
+    targets: list[CallEntry], fates: Mapping[CallRef, str | None], reused: Mapping[CallRef, str], run_id: str
+) -> str:
+    def listed(tools: Mapping[CallRef, str]) -> str:
         names = [
-            f"{call.tool} (call {call.seq}{'' if call.run_id == run_id else f' of run {call.run_id!r}'})"
-            for call in calls[:_MOST_NAMED]
+            f"{tool} (call {ref.seq}{'' if ref.run_id == run_id else f' of run {ref.run_id!r}'})"
+            for ref, tool in islice(tools.items(), _MOST_NAMED)
         ]
-        return ", ".join(names) + (f" and {len(calls) - len(names):,} more" if len(calls) > len(names) else "")
+        return ", ".join(names) + (f" and {len(tools) - len(names):,} more" if len(tools) > len(names) else "")
 
-    said = f"{entries.UNDO_SUMMARY}{listed('undone') or 'nothing'}."
-    if standing := listed("standing", "kept"):
+    def with_fate(*wanted: str) -> str:
+        return listed({call.ref: call.tool for call in targets if fates[call.ref] in wanted})
+
+    said = f"{entries.UNDO_SUMMARY}{with_fate('undone') or 'nothing'}."
+    if standing := with_fate("standing", "kept"):
         said += f" Left standing: {standing}."
-    if unknown := listed("unknown"):
+    if reused:
+        said += f" Left to the runs that made them: {listed(reused)}."
+    if unknown := with_fate("unknown"):
         said += f" Nobody can tell whether these were undone: {unknown}."
     return said

@@ -96,9 +96,12 @@ def upgrade() -> None:
     for table in ("waiters", "waits", "writers"):
         _drop_rowid(op.get_bind(), table)
     _type_entries(op.get_bind())
-    op.execute("""
-        UPDATE entries SET undo_facts = '[true,null,[]]' WHERE (run_id, seq) IN (
-            SELECT original_run_id, original_seq FROM entries WHERE original_run_id <> run_id)
+    json_list = "json_group_array" if op.get_bind().dialect.name == "sqlite" else "json_agg"
+    op.execute(f"""
+        UPDATE entries SET undo_facts = '[' || reuse.run_ids || ',null,[]]' FROM (
+            SELECT original_run_id, original_seq, CAST({json_list}(DISTINCT run_id) AS text) AS run_ids
+            FROM entries WHERE original_run_id <> run_id GROUP BY original_run_id, original_seq) reuse
+        WHERE entries.run_id = reuse.original_run_id AND entries.seq = reuse.original_seq
     """)
     _list_attempts(op.get_bind())
     _mark_effects(op.get_bind())

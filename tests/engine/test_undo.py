@@ -108,14 +108,53 @@ def test_an_effect_that_another_run_has_reused_is_asked_about(journal, agency, d
     run(journal, agency.tools, CHARGE)
     run(journal, agency.tools, CHARGE, run_id="other")
     journal.cancel("other", undo=True)
-    assert "Undone: nothing" in undone(journal, agency.tools, run_id="other")
+    said = undone(journal, agency.tools, run_id="other")
+    assert "Undone: nothing. Left to the runs that made them: charge (call 3 of run 'run')." in said
     journal.cancel("run", undo=True)
     question = asked(journal, agency.tools)
     assert (question.reason, question.tool, question.args) == ("undo", "refund", {"trip": "T", "amount": 80})
-    assert "another run has reused" in question.detail
+    assert "run 'other' has been told that the effect is done" in question.detail
     journal.resolve(question.id, decision)
     assert ("Left standing: charge" in undone(journal, agency.tools)) == (not refunds)
     assert agency.counts["refund"] == refunds
+
+
+def test_a_duplicate_with_other_arguments_may_rely_on_the_effect_too(journal, agency):
+    run(journal, agency.tools, CHARGE)
+    [refused] = run(journal, agency.tools, call("charge", trip="T", amount=5), run_id="other").calls
+    assert (refused.category, "already done" in refused.observation) == ("not-run", True)
+    journal.cancel("run", undo=True)
+    assert "run 'other' has been told" in asked(journal, agency.tools).detail
+    assert agency.done == ["charge"]
+
+
+def test_a_question_names_a_few_of_the_runs_that_have_reused_the_effect(journal, agency):
+    for run_id in ("run", *"abcde"):
+        run(journal, agency.tools, CHARGE, CHARGE, run_id=run_id)
+    journal.cancel("run", undo=True)
+    question = asked(journal, agency.tools)
+    assert "runs 'a', 'b', 'c' and others have been told" in question.detail
+    journal.resolve(question.id, "approve")
+    assert "Undone: charge (call 3). Use" in undone(journal, agency.tools)
+
+
+def test_an_effect_with_no_undo_keeps_its_key(journal, agency):
+    email = tool(agency.email, idempotency_key="trip", idempotency_window="cross-run")
+    run(journal, [email], EMAIL)
+    journal.cancel("run", undo=True)
+    assert "Left standing: email" in undone(journal, [email])
+    assert run(journal, [email], EMAIL, run_id="again").calls[0].duplicate_of == ("run", 3)
+    assert agency.done == ["email"]
+
+
+def test_undoing_a_fork_says_that_its_shared_history_stands(journal, agency):
+    run(journal, agency.tools, CHARGE)
+    journal.fork("run", 3, "fork")
+    journal.cancel("fork", undo=True)
+    assert "up to entry 3 comes from run 'run', and was not undone" in undone(journal, agency.tools, run_id="fork")
+    journal.cancel("run", undo=True)
+    assert "run 'fork' has been told" in asked(journal, agency.tools).detail
+    assert agency.done == ["charge"]
 
 
 def test_a_refused_undo_is_asked_about_and_tried_under_a_new_key(journal, agency):

@@ -92,6 +92,17 @@ def test_open_repeat_keeps_its_evidence_and_takes_its_answer(upgraded):
     assert gateway.total == 80
 
 
+def test_undo_names_the_run_that_reused_an_old_effect(upgraded):
+    journal, undone = upgraded[0], []
+
+    def take_back(order_id: str):
+        undone.append(order_id)
+
+    journal.cancel("made", undo=True)
+    question = asked(journal, [Gateway().refund_tool(undo=take_back, **BY_ORDER)], run_id="made", tenant="reuse")
+    assert ("""run 'reused "it"' has been told""" in question.detail, undone) == (True, [])
+
+
 def test_new_rules_apply_to_old_calls(upgraded):
     journal, gateway = upgraded[0], Gateway()
     reworded = call("refund", order_id="A", amount=80, note="The box was torn.")

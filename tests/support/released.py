@@ -88,6 +88,8 @@ def write(url):
         run(journal, [refund], abandoned, run_id="abandoned", thread_id="lost")
         asked(journal, [gateway.refund_tool()], REFUND, REFUND, run_id="repeat")
         run(journal, [gateway.refund_tool(idempotency="args")], REFUND, run_id="args", thread_id="args")
+        for run_id in ("made", 'reused "it"'):
+            run(journal, [gateway.refund_tool(**BY_ORDER)], REFUND, run_id=run_id, tenant="reuse")
         run_tool_sync(gateway.refund_tool(), args_of(REFUND), run_id="direct", journal=journal)
     return keys
 

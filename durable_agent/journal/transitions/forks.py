@@ -96,7 +96,7 @@ def _create(tx: Transaction, source: Run, seq: int, run_id: str) -> None:
         call.duplicate_of or call.ref for at, call in calls if at <= seq and (call.effect or call.duplicate_of)
     )
     for call in filter(None, tx.each(relied_on, lambda ref: tx.get(CALLS, ref))):
-        undos.note_reuse(tx, call)
+        undos.note_reuse(tx, call, run_id)
     for ref, tool in (unshown | {call.ref: call.tool for call in _left_out(tx, source, calls, seq)}).items():
         tx.put(UnsharedCall(run_id, *ref, tool))
     messages.pass_on(tx, source, seq, run_id)

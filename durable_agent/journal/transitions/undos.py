@@ -21,6 +21,8 @@ from durable_agent.repeats import Identity, Reading, Traits
 from durable_agent.text import to_json
 from durable_agent.transcript import arguments_of
 
+_RUNS_NAMED = 3
+
 
 class Undo(NamedTuple):
     """What the engine knows about a call that is an undo."""
@@ -55,8 +57,8 @@ class Trail(NamedTuple):
 class _Facts(NamedTuple):
     """The other calls that bear on undoing a call."""
 
-    is_reused: bool = False
-    """True if a run of another tree has reused the effect."""
+    reused_by: Sequence[str] = ()
+    """The roots of the first few other trees that have reused the effect. One more is kept than a question names."""
     earlier: CallRef | None = None
     """The call that had done the same effect before."""
     direct: Sequence[CallRef] = ()
@@ -66,8 +68,8 @@ class _Facts(NamedTuple):
 
     @classmethod
     def of(cls, call: CallEntry) -> "_Facts":
-        is_reused, earlier, *lists = json.loads(call.undo_facts or "[false,null]")
-        return cls(is_reused, earlier and CallRef(*earlier), *([CallRef(*ref) for ref in refs] for refs in lists))
+        reused_by, earlier, *lists = json.loads(call.undo_facts or "[[],null]")
+        return cls(reused_by, earlier and CallRef(*earlier), *([CallRef(*ref) for ref in refs] for refs in lists))
 
 
 def key_for(target: CallEntry) -> str:
@@ -118,17 +120,23 @@ def targets_of(tx: Transaction, call: CallEntry, trail: Trail) -> list[CallEntry
 
 
 def note_duplicate(tx: Transaction, call: CallEntry, original: CallEntry) -> None:
-    """Record on the original call that another call has reused its effect."""
-    facts = _Facts.of(original)
-    if entries.run_of(tx, call.run_id).root != entries.run_of(tx, original.run_id).root:
-        note_reuse(tx, original)
+    """Record on the original call that another call has reused its effect.
+
+    A duplicate with other arguments counts too. It gets no usable result, but its caller is told that the effect is
+    done, and so will not ask for it again.
+    """
+    facts, root = _Facts.of(original), entries.run_of(tx, call.run_id).root
+    if root != entries.run_of(tx, original.run_id).root:
+        note_reuse(tx, original, root)
     elif original.received:
         _note(tx, original, duplicates=[*facts.duplicates, call.ref])
 
 
-def note_reuse(tx: Transaction, call: CallEntry) -> None:
+def note_reuse(tx: Transaction, call: CallEntry, root: str) -> None:
     """Record that another run relies on the call's effect, as a duplicate or in the history of a fork."""
-    _note(tx, call, is_reused=True)
+    known = _Facts.of(call).reused_by
+    if root not in known and len(known) <= _RUNS_NAMED:
+        _note(tx, call, reused_by=[*known, root])
 
 
 def direct_call(tx: Transaction, ref: CallRef) -> str | None:
@@ -149,14 +157,20 @@ def concern(tx: Transaction, call: CallEntry, undo: Undo) -> str | None:
     assert call.undo_of
     target = entries.call_at(tx, call.undo_of)
     facts, said = _Facts.of(target), list(undo.concerns)
-    if facts.is_reused:
-        said.append("another run has reused the effect, and may rely on it")
+    if facts.reused_by:
+        said.append(f"{_runs_have(facts.reused_by)} been told that the effect is done, and may rely on it")
     elif any(ref not in undo.beside for ref in facts.duplicates):
         said.append("a call that is not being undone has reused the effect, and may rely on it")
     if direct := direct_call(tx, target.ref):
         said.append(direct)
     about = f"it would undo {target.tool}, call {target.seq} of run {target.run_id!r}, but "
     return about + "; and ".join(said) if said else None
+
+
+def _runs_have(run_ids: Sequence[str]) -> str:
+    """Return the start of a sentence about these runs, such as "runs 'a' and 'b' have"."""
+    *first, last = [*map(repr, run_ids[:_RUNS_NAMED]), *["others"] * (len(run_ids) > _RUNS_NAMED)]
+    return f"runs {', '.join(first)} and {last} have" if first else f"run {last} has"
 
 
 def redacted(tx: Transaction, message: str, call: CallEntry) -> str:
