@@ -20,6 +20,11 @@ DONE_ELSEWHERE = (
     "Its arguments and result are not shown here."
 )
 _LEFT_OUT = "[An attachment is left out here: it could not be shown to you.]"
+_CHILD_CANCELLED = "This task was cancelled before it finished. A part of it may be done."
+_CHILD_UNFINISHED = (
+    "This task has started and has not finished. It may be waiting for a person's answer, and may still go on. "
+    "A part of it may be done. Do not ask for it again."
+)
 RunFate = Literal["cancelled", "asked", "unfinished"]
 
 
@@ -135,8 +140,10 @@ def left_open(call: CallEntry, may_have_happened: bool, fate: RunFate) -> CallEn
     """Return a call that its own run has not finished, as the later runs of its thread see it."""
     if call.waiting:
         told = reported("unknown", "This was carried out, but its result has not arrived yet.")
-    elif may_have_happened or call.child:
+    elif may_have_happened:
         told = reported("unknown", "This may or may not have happened; it has not been confirmed yet.")
+    elif call.child:
+        told = reported("unknown", _CHILD_CANCELLED if fate == "cancelled" else _CHILD_UNFINISHED)
     elif fate == "cancelled":
         told = reported("not-run", "The run was cancelled before this call ran, and it never will.")
     else:

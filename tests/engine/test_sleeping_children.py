@@ -42,6 +42,39 @@ def test_child_that_awaits_approval_of_what_another_run_has_done_since_reuses_it
     assert (journal.pending(), len(gateway.ledger)) == ([], 1)
 
 
+@pytest.mark.parametrize("kind", ["agent", "workflow"])
+@pytest.mark.parametrize("options", [BY_ORDER, {}], ids=["keyed", "plain"])
+def test_approving_what_a_later_run_has_done_since_does_not_do_it_again(journal, kind, options):
+    gateway = Gateway()
+    refund = gateway.refund_tool(needs_approval=True, **options)
+
+    async def clerk(flow, prompt: str):
+        return await flow.call("pay", refund, "A", 80)
+
+    tools = below(1, [refund], REFUND) if kind == "agent" else [workflow(clerk).as_tool()]
+    leftover = asked(journal, tools, ASK, thread_id="chat")
+    journal.resolve(asked(journal, [refund], REFUND, run_id="other", thread_id="chat").id, "approve")
+    run(journal, [refund], REFUND, run_id="other", thread_id="chat")
+    [shown] = journal.pending()
+    assert (shown.id, len(gateway.ledger)) == (leftover.id, 1)
+    assert options or "may have taken its place" in shown.detail
+
+    journal.resolve(leftover.id, "approve")
+    if options:
+        assert run(journal, tools, ASK, thread_id="chat").output == "done"
+    else:
+        assert asked(journal, tools, ASK, thread_id="chat").reason == "repeat"
+    assert len(gateway.ledger) == 1
+
+
+def test_later_run_is_told_that_a_paused_child_has_not_finished(journal):
+    asked(journal, below(1, [Gateway().refund_tool(needs_approval=True)], REFUND), ASK, thread_id="chat")
+    assert "may be waiting for a person" in journal.messages("chat")[-1]["content"]
+
+    journal.cancel("run")
+    assert "was cancelled before it finished" in journal.messages("chat")[-1]["content"]
+
+
 def test_question_of_a_child_still_binds_after_a_deploy_that_needs_no_approval(journal):
     gateway = Gateway()
     question = asked(journal, below(1, [gateway.refund_tool(needs_approval=True)], REFUND), ASK)
