@@ -19,7 +19,9 @@ from benchmarks.wide import (
     replays,
     sdks,
     shapes,
+    steering,
     transactions,
+    undos,
     upkeep,
     workflows,
 )
@@ -30,6 +32,8 @@ CASES = [
     *shapes.CASES,
     *workflows.CASES,
     *transactions.CASES,
+    *undos.CASES,
+    *steering.CASES,
     *upkeep.CASES,
     *deploys.CASES,
     *replays.CASES,
