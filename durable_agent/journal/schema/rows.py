@@ -204,6 +204,19 @@ class QuestionRow(NamedTuple):
         return [CallRef(run_id, seq) for run_id, seq, _ in self.covered.get("calls", ())]
 
 
+class Message(NamedTuple):
+    """A row of `entries` that holds a user's message. Outside `transitions/messages.py` it is read as a `NoteEntry`."""
+
+    data: str
+    id_hash: str | None
+    """A hash of the id that the sender gave. The id itself is in `data`, where a query cannot see it if encrypted."""
+    is_unread: int = 0
+    kind: Literal["message"] = "message"
+    run_id: str = ""
+    seq: int = 0
+    started_at: str | None = None
+
+
 class Waiter(NamedTuple):
     """A row of `waiters`: a call that waits for the answer to a question."""
 
@@ -296,6 +309,15 @@ EFFECTS = Table(
 PROMPTS = Table("entries", "e", PromptEntry, _PLACE, head=RUNS, content=("content", "data"))
 REPLIES = Table("entries", "e", ReplyEntry, _PLACE, head=RUNS, content=("content", "data"), hashes=("origin",))
 NOTES = Table("entries", "e", NoteEntry, _PLACE, head=RUNS, content=("data",))
+MESSAGES = Table(
+    "entries",
+    "e",
+    Message,
+    _PLACE,
+    head=RUNS,
+    content=("data",),
+    columns={"id_hash": "call_id", "is_unread": "waiting"},
+)
 CALLS = Table(
     "entries",
     "e",
@@ -331,7 +353,7 @@ TEXTS = Table("origins", "t", TextRow, ("digest",), content=("content",), hashes
 ORIGINS = Table("origins", "o", OriginRow, ("digest",), hashes=("digest", "instructions", "schemas"), is_shared=True)
 
 _TABLES: tuple[Table[Any], ...] = (
-    *(RUNS, EFFECTS, PROMPTS, REPLIES, NOTES, CALLS, ATTEMPTS),
+    *(RUNS, EFFECTS, PROMPTS, REPLIES, NOTES, MESSAGES, CALLS, ATTEMPTS),
     *(QUESTIONS, WAITERS, WAITS, DELIVERIES, UNSHARED, RELEASES),
     *(TEXTS, ORIGINS),
 )
@@ -406,7 +428,9 @@ OPEN_CALLS_FOR_EFFECT = Lookup(
 )
 CALLS_BY_UNDO_MARK = Lookup(CALLS, "undo_mark", locked="mark")
 CALLS_BY_UNDO_NEAR = Lookup(CALLS, "undo_near", locked="mark")
-MESSAGES = Lookup(NOTES, "run_id", where="e.kind = 'message'", test=lambda note: note.kind == "message")
+MESSAGES_OF_RUN = Lookup(MESSAGES, "run_id", where="e.kind = 'message'")
+MESSAGE_BY_ID = Lookup(MESSAGES, "run_id", "id_hash", where="e.kind = 'message'")
+UNREAD_MESSAGES = Lookup(MESSAGES, "run_id", where="e.kind = 'message' AND e.waiting = 1", test=lambda m: m.is_unread)
 QUESTION_BY_ID = Lookup(QUESTIONS, "id")
 QUESTIONS_OF_CALL = Lookup(QUESTIONS, *_PLACE)
 OPEN_QUESTIONS = Lookup(QUESTIONS, "run_id", where="q.decision IS NULL", test=lambda asked: not asked.decision)

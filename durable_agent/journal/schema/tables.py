@@ -134,7 +134,7 @@ entries = Table(
     Column("seq", Integer, primary_key=True, autoincrement=False),
     _text("kind", required=True),
     _text("tool"),
-    _text("call_id"),
+    _text("call_id"),  # The model's id for a call, or a hash of the sender's id for a message.
     _text("category"),
     _text("format"),
     _count("result_at"),
@@ -163,7 +163,7 @@ entries = Table(
     _text("child"),  # The run of the sub-agent that the call has started.
     _text("original_run_id"),  # This and `original_seq` name the call that this one is a duplicate of.
     Column("original_seq", Integer),
-    _count("waiting"),  # 1 if the call's tool has finished and has paused the run. See `waits`.
+    _count("waiting"),  # 1 if a call's tool has finished and paused the run (see `waits`), or a message is unread.
     _count("erased"),  # 1 if the call is kept only for its key, without its arguments and its result.
     _count("questioned"),  # 1 if a question has been asked about the call.
     _text("step"),  # The name of a workflow's step.

@@ -6,13 +6,13 @@ from durable_agent import credentials
 from durable_agent.entries import CallEntry, NoteEntry, NoteKind, Outcome, Parking, PromptEntry
 from durable_agent.errors import JournalError, RunCancelledError
 from durable_agent.journal.queries.lookups import Tenant, no_such_run
-from durable_agent.journal.schema.rows import CALLS, RUNS, WAITS, Run, WaitRow
+from durable_agent.journal.schema.rows import CALLS, RUNS, WAITS, Message, Run, WaitRow
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.records import CallRef
 from durable_agent.text import to_json
 from durable_agent.transcript import edited, shown
 
-E = TypeVar("E", PromptEntry, NoteEntry)
+E = TypeVar("E", PromptEntry, NoteEntry, Message)
 UNDO_SUMMARY = "Undone: "
 
 

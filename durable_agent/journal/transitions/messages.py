@@ -5,18 +5,28 @@ the root and every run below it are marked `unread`. An intent is committed unde
 before that mark or sees it, and `actions.decide` starts no call of a marked run.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator
 
 from durable_agent import actions, policy, transcript
-from durable_agent.entries import CallEntry, NoteEntry, PromptEntry
+from durable_agent.entries import CallEntry, PromptEntry
 from durable_agent.errors import CodeChangedError, RunConflictError
 from durable_agent.journal.queries.lookups import Tenant
-from durable_agent.journal.schema.rows import LINEAGE, MESSAGES, OPEN_CALLS, PROMPTS_OF_RUN, Run
+from durable_agent.journal.schema.rows import (
+    LINEAGE,
+    MESSAGE_BY_ID,
+    MESSAGES_OF_RUN,
+    OPEN_CALLS,
+    PROMPTS_OF_RUN,
+    UNREAD_MESSAGES,
+    Message,
+    Run,
+)
 from durable_agent.journal.storage.transaction import Transaction
 from durable_agent.journal.transitions import cancellations, effects, entries, family, questions, waits
 from durable_agent.journal.transitions.entries import Tenure
-from durable_agent.text import storable
+from durable_agent.text import storable, to_json
 
 
 def send(tx: Transaction, run_id: str, text: str, message_id: str | None, tenant: Tenant) -> bool:
@@ -38,21 +48,21 @@ def pass_on(tx: Transaction, source: Run, seq: int, fork_id: str) -> None:
         _give(tx, fork_id, said["text"], said["id"])
 
 
-def _not_read_by(tx: Transaction, run: Run, seq: int) -> Iterator[tuple[NoteEntry, int | None]]:
+def _not_read_by(tx: Transaction, run: Run, seq: int) -> Iterator[tuple[Message, int | None]]:
     """Yield each message that the run had not read by `seq`, with the position at which it did later, if any."""
     if run.forked_from and seq < (point := run.forked_at or 0):
         # The run has only copies of the prompts in between, without their notes.
         above = _not_read_by(tx, entries.run_of(tx, run.forked_from), seq)
         yield from ((note, at) for note, at in above if at and at <= point)
     prompts = iter(tx.find(PROMPTS_OF_RUN, run.run_id))
-    for note in tx.find(MESSAGES, run.run_id):
+    for note in tx.find(MESSAGES_OF_RUN, run.run_id):
         text = _as_prompt(note).content
         at = next((prompt.seq for prompt in prompts if prompt.seq > note.seq and prompt.content == text), None)
         if not at or at > seq:
             yield note, at
 
 
-def _as_prompt(note: NoteEntry) -> PromptEntry:
+def _as_prompt(note: Message) -> PromptEntry:
     return PromptEntry(storable(json.loads(note.data)["text"]))
 
 
@@ -68,14 +78,18 @@ def _forks_of(tx: Transaction, run: Run) -> list[Run]:
 
 
 def _has(tx: Transaction, run: Run, message_id: str | None) -> bool:
-    return bool(message_id) and any(json.loads(note.data)["id"] == message_id for note in tx.find(MESSAGES, run.run_id))
+    return bool(message_id and tx.find(MESSAGE_BY_ID, (run.run_id, _hash(message_id))))
+
+
+def _hash(message_id: str | None) -> str | None:
+    return hashlib.sha256(message_id.encode(errors="surrogatepass")).hexdigest()[:32] if message_id else None
 
 
 def _give(tx: Transaction, run_id: str, text: str, message_id: str | None) -> None:
     run = entries.run_of(tx, run_id)
     if run.is_over or run.undoing or _has(tx, run, message_id):
         return
-    entries.note(tx, run_id, "message", text=text, id=message_id)
+    entries.append(tx, run_id, Message(to_json({"text": text, "id": message_id}), _hash(message_id), is_unread=1))
     tx.each(family.tree(tx, run), lambda member: None if member.is_over else _interrupt(tx, member.run_id))
     if run.status == "failed":
         family.make_due(tx, run, tx.stamp)
@@ -120,7 +134,7 @@ def _interrupt(tx: Transaction, run_id: str) -> None:
 def has_come_during(tx: Transaction, tenure: Tenure) -> bool:
     """Return whether a message that is still unread was sent after this owner took the run."""
     run = entries.run_of(tx, tenure.run_id)
-    return bool(run.unread and not run.parent_run_id and tx.find(MESSAGES, run.run_id)[-1].seq > tenure.since)
+    return bool(run.unread and not run.parent_run_id and tx.find(UNREAD_MESSAGES, run.run_id)[-1].seq > tenure.since)
 
 
 def stop_child(tx: Transaction, child: Run) -> bool:
@@ -155,6 +169,6 @@ def read(tx: Transaction, tenure: Tenure) -> list[PromptEntry] | None:
             )
         return None
     tx.update(run, unread=0)
-    unread = tx.find(MESSAGES, run.run_id)[-run.unread :]
+    unread = [tx.update(note, is_unread=0) for note in tx.find(UNREAD_MESSAGES, run.run_id)]
     questions.stop_waiting(tx, run.run_id)  # A call that the message has ended may have shared another run's doubt.
     return [entries.append(tx, run.run_id, _as_prompt(note)) for note in unread]
