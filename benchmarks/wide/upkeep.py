@@ -66,6 +66,17 @@ def fork(trial: Trial) -> None:
         expect(len(journal.timeline("fork")), trial.size + 1)
 
 
+def fork_and_run(trial: Trial) -> None:
+    """From the prompt. The fork asks for the same keyed effects, so each of its calls is a duplicate."""
+    keywords = job(trial.size, tool(charge, idempotency_key="n", idempotency_window="run"))
+    with opened(trial) as journal:
+        run_durable_sync(run_id="original", journal=journal, **keywords)
+        with charging([]), trial.timed(trial.size):
+            journal.fork("original", 1, "fork")
+            result = run_durable_sync(run_id="fork", journal=journal, **keywords | {"prompt": None})
+    expect(sum(outcome.duplicate_of is not None for outcome in result.calls), trial.size)
+
+
 def children_cpu() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
@@ -84,5 +95,6 @@ CASES = [
     Case("keys", many_keys, (100_000, 1_000_000), "keys", "step"),
     Case("prune", prune, (100, 1000), "runs", "run", memory=True),
     Case("fork", fork, (200, 2000), "steps", "step", memory=True),
+    Case("fork-run", fork_and_run, (200, 2000), "steps", "step", memory=True),
     Case("cli", command_line, (100, 1000), "runs", "start"),
 ]

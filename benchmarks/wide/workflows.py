@@ -1,5 +1,6 @@
-"""Workflows with many steps."""
+"""Workflows with many steps, and many workflows."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,8 +8,9 @@ from typing import Any
 
 from benchmarks.wide.measuring import Case, Trial, expect
 from benchmarks.wide.workload import RECEIPT, charge, charging, opened
-from durable_agent import ApprovalRequiredError, Flow, Workflow, tool, workflow
+from durable_agent import Agent, ApprovalRequiredError, Flow, Journal, ModelRequest, Worker, Workflow, tool, workflow
 from durable_agent.events import Event
+from durable_agent.testing import ScriptedModel, call
 
 _CONCURRENCY = 100
 _approved_charge = tool(charge, needs_approval=True)
@@ -29,6 +31,19 @@ async def _mapped(flow: Flow[None], steps: int, asks: bool = False) -> int:
     items = {n: {"n": n} for n in range(steps)}
     outcomes = await flow.map("charge", _approved_charge if asks else charge, items, concurrency=_CONCURRENCY)
     return [outcome.result for outcome in outcomes.values()].count(RECEIPT)
+
+
+def _charge_the_prompt(request: ModelRequest) -> Any:
+    return "done" if request.step else call("charge", n=int(request.messages[-1]["content"]))
+
+
+_clerk = Agent(name="clerk", model=ScriptedModel(_charge_the_prompt), tools=[charge])
+
+
+@workflow
+async def _delegated(flow: Flow[None], steps: int) -> int:
+    outcomes = await flow.map("clerk", _clerk, {n: str(n) for n in range(steps)}, concurrency=_CONCURRENCY)
+    return [outcome.result for outcome in outcomes.values()].count("done")
 
 
 def _run(trial: Trial, job: Workflow[int], charged: Iterable[int], **keywords: Any) -> None:
@@ -59,6 +74,26 @@ def equal_calls(trial: Trial) -> None:
     _run(trial, _all_equal, [0] * trial.size)
 
 
+def agents(trial: Trial) -> None:
+    _run(trial, _delegated, range(trial.size))
+
+
+def in_a_worker(trial: Trial) -> None:
+    """Each workflow has three steps, and all are started at once."""
+
+    async def serve(journal: Journal) -> None:
+        async with Worker(journal, [_in_turn]) as worker:
+
+            async def request(n: int) -> None:
+                handle = await worker.start(_in_turn, run_id=f"run-{n}", args={"steps": 3})
+                expect((await handle.result()).output, 3)
+
+            await asyncio.gather(*map(request, range(trial.size)))
+
+    with opened(trial) as journal, charging([0, 1, 2] * trial.size), trial.timed(trial.size):
+        asyncio.run(serve(journal))
+
+
 def approvals(trial: Trial) -> None:
     """The pause, an answer to each question, and the resume."""
     args = {"steps": trial.size, "asks": True}
@@ -81,4 +116,7 @@ CASES = [
         ("equal", equal_calls),
         ("approvals", approvals),
     ]
+] + [
+    Case("workflow-agents", agents, (100, 1000), "agents", "agent", memory=True),
+    Case("workflow-worker", in_a_worker, (100, 1000), "runs", "run", memory=True),
 ]
