@@ -7,7 +7,7 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from durable_agent.records import DECISIONS, Decision, Question, Reason, Wait
+from durable_agent.records import DECISIONS, Decision, Question, Wait, is_completion
 
 Step = tuple[str, str]
 """What a command is for, and the command."""
@@ -18,8 +18,10 @@ ANY_APP = "MODULE:AGENT"
 """The placeholder for an unknown `--app`. The journal has an agent's name, but not where its code is."""
 ANY_ANSWER = "ANSWER"
 """The placeholder for what a person will answer."""
-EDITABLE: tuple[Reason, ...] = ("approval", "repeat")
-"""The questions that can be approved with other arguments."""
+_COMPLETING: dict[Decision, str] = {
+    "approve": "complete the run without those steps",
+    "deny": "do not complete it; wait for code that reaches them",
+}
 
 CALL_AGAIN = "Call it again from your program, with the same run id and arguments. No worker or command continues it."
 
@@ -39,6 +41,16 @@ def app_words(app: str | None = None, deps: str | None = None) -> list[str]:
     return ["--app", app or os.environ.get(APP_VARIABLE) or ANY_APP, *(["--deps", deps] if deps else [])]
 
 
+def meanings(question: Question) -> dict[Decision, str]:
+    """Return the decisions that the question can take, and what each means in words for a person."""
+    return _COMPLETING if is_completion(question) else DECISIONS[question.reason]
+
+
+def is_editable(question: Question) -> bool:
+    """Return whether the question can be approved with other arguments."""
+    return question.reason in ("approval", "repeat") and not is_completion(question)
+
+
 def answers(question: Question, journal_flag: str) -> list[Step]:
     """Return a command for each decision that the question can take."""
 
@@ -47,9 +59,9 @@ def answers(question: Question, journal_flag: str) -> list[Step]:
         return command(journal_flag, "resolve", question.id, decision, *answer)
 
     hints = {"done": " (add --result to say what it returned)"}
-    if question.reason in EDITABLE:
+    if is_editable(question):
         hints["approve"] = " (add --args to change its arguments)"
-    choices = DECISIONS[question.reason].items()
+    choices = meanings(question).items()
     return [(f"{meaning.capitalize()}{hints.get(decision, '')}:", line(decision)) for decision, meaning in choices]
 
 

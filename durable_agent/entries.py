@@ -11,6 +11,10 @@ from durable_agent.records import CallRef, Category, Usage
 
 GIVEN_UP = "Nobody can tell whether this happened. It will not be tried again."
 """What the model is told about a call whose effect a person has abandoned."""
+DENIED = "An operator denied this call, so it was not run."
+"""What the model is told about a call that a person has denied."""
+SKIPPED = "An operator confirmed that this did not happen, and skipped it."
+"""What the model is told about a call in doubt that a person has skipped."""
 OVERTAKEN = "A new message from the user has come first, so"
 """The start of what the model is told about a call that was ended by a new message from the user."""
 
@@ -63,14 +67,20 @@ class Unseen(NamedTuple):
     run_id: str
     seq: int
     tool: str
-    why: Literal["open", "abandoned", "hidden", "renamed"]
+    why: Literal["open", "abandoned", "hidden", "renamed", "decided"]
     """Why the model has not seen the call finish, which decides the later calls that must ask a person.
 
         open        It had not finished. Any later call of its tool asks.
         abandoned   Nobody can tell whether it happened. Only a later call with reworded arguments asks.
         hidden      Its outcome was not shown to the caller. Only a later call with reworded arguments asks.
         renamed     It is an equal step of a workflow, under a name that this execution has not reached.
+        decided     It is an equal step elsewhere in a workflow, which counts only if a person has had a say about it.
     """
+
+    @property
+    def is_step(self) -> bool:
+        """True if a workflow has noted the call, and no model is concerned. `transitions/renames.py` judges these."""
+        return self.why in ("renamed", "decided")
 
     @property
     def ref(self) -> CallRef:
@@ -208,6 +218,15 @@ class CallEntry(NamedTuple):
     def is_overtaken(self) -> bool:
         """True if a message from the user ended the call. A tool cannot fake this, since its text has a `format`."""
         return self.category in ("ok", "not-run") and not self.format and OVERTAKEN in (self.content or "")[:80]
+
+    @property
+    def decision(self) -> Literal["approve", "deny", "skip", "abandon"] | None:
+        """What a person has decided, as far as the call shows that without its questions."""
+        if self.category == "not-run" and (self.content or "").startswith(f"[not-run] {DENIED}"):
+            return "deny"
+        if self.category == "not-run" and (self.content or "").startswith(f"[not-run] {SKIPPED}"):
+            return "skip"
+        return "abandon" if self.is_abandoned else "approve" if self.approved else None
 
     @property
     def is_abandoned(self) -> bool:

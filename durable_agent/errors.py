@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from durable_agent import commands, credentials, wording
-from durable_agent.records import Question, ToolOutcome, Wait
+from durable_agent.records import Question, ToolOutcome, Wait, is_completion
 from durable_agent.text import printable, shorten
 
 
@@ -157,6 +157,8 @@ def explain(question: Question, journal_flag: str) -> str:
         )
     elif question.reason == "input":
         story = f"{call} asks: {shorten(question.detail, 1000)!r}\nAnswer question {question.id}:"
+    elif is_completion(question):
+        story = f"Run {question.run_id!r} has not completed: {question.detail}.\nAnswer question {question.id}:"
     else:
         story = f"{call} has not run: {question.detail}.\nAnswer question {question.id}:"
     return _with_steps(story, commands.answers(question, journal_flag))

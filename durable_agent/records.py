@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Generic, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, Protocol
 
 from typing_extensions import TypeVar
 
@@ -69,6 +69,21 @@ DECISIONS: dict[Reason, dict[Decision, str]] = {
     "input": {"answer": "give this answer"},
 }
 """For each reason, the decisions that its questions take, and what each means in words for a person."""
+
+COMPLETION = "complete"
+"""The tool of the engine's own step that asks whether a workflow may complete without some recorded steps."""
+
+
+class _AboutStep(Protocol):
+    @property
+    def tool(self) -> str: ...
+    @property
+    def step(self) -> str | None: ...
+
+
+def is_completion(about: _AboutStep) -> bool:
+    """Return True for the engine's own step that asks whether a workflow may complete, and for that question."""
+    return about.tool == COMPLETION and str(about.step).startswith(f"({COMPLETION} ")
 
 
 class CallRef(NamedTuple):

@@ -9,10 +9,21 @@ from datetime import datetime
 from decimal import Decimal
 
 from durable_agent import clock
-from durable_agent.records import Fate, Note, Origin, Reason, Status, TimelineEntry, Usage, Wait
+from durable_agent.records import (
+    Fate,
+    Note,
+    Origin,
+    Question,
+    Reason,
+    Status,
+    TimelineEntry,
+    Usage,
+    Wait,
+    is_completion,
+)
 from durable_agent.text import named, shorten, to_json
 
-ASKS: dict[Reason, str] = {
+_ASKS: dict[Reason, str] = {
     "unknown-outcome": "Did {tool} happen?",
     "approval": "May {tool} run?",
     "repeat": "Run {tool} a second time?",
@@ -42,6 +53,13 @@ EXECUTOR: dict[Fate, str] = {
 """What is known of the process of an effect in flight."""
 
 _AFTER = {"crashed": "after a crash", "failed": "after a failure", "paused": "after a pause"}
+
+
+def asks(question: Question, tool: str | None = None) -> str:
+    """Return the heading of a question. `tool` is text to put in place of the tool's name."""
+    if is_completion(question):
+        return "May the run complete without some of its steps?"
+    return _ASKS[question.reason].format(tool=tool or question.tool)
 
 
 def moment(when: datetime) -> str:

@@ -15,9 +15,10 @@ from durable_agent.cli.exits import exit_code
 from durable_agent.cli.options import Tenant, can_ask, tenant_words, unknown_tenant
 from durable_agent.cli.output import one_line, print_json, say, state, tell
 from durable_agent.cli.timeline import call_text
-from durable_agent.records import DECISIONS
+from durable_agent.commands import meanings
+from durable_agent.records import DECISIONS, is_completion
 from durable_agent.text import plural, to_json
-from durable_agent.wording import ASKS
+from durable_agent.wording import asks
 
 
 @dataclass
@@ -139,20 +140,19 @@ def _print_plan(planned: list[Question], items: list[Item], answer: Answer) -> N
     """List what would be answered. Arguments are printed whole, since nobody should approve what they cannot read."""
     alike: dict[tuple[str, str], list[Question]] = defaultdict(list)
     for question in planned:
-        alike[ASKS[question.reason].format(tool=question.tool), question.detail].append(question)
-    for (asks, detail), questions in alike.items():
-        tell(f"{asks} ({detail})", bold=True)
+        alike[asks(question), question.detail].append(question)
+    for (heading, detail), questions in alike.items():
+        tell(f"{heading} ({detail})", bold=True)
         for question in questions:
             whose = f", tenant {question.tenant!r}" if question.tenant else ""
-            call = call_text(question.tool, question.args, question.step)
+            call = "completing" if is_completion(question) else call_text(question.tool, question.args, question.step)
             tell(f"{question.id}  {call}  (run {question.run_id!r}{whose})", indent=2)
             if answer.args is not None:
                 tell(f"changed to {call_text(question.tool, answer.args)}", indent=4)
     for item in items:
         if item.outcome != "planned":
             _print_outcome(item)
-    for reason, number in Counter(question.reason for question in planned).items():
-        meaning = DECISIONS[reason][answer.decision]
+    for (reason, meaning), number in Counter((one.reason, meanings(one)[answer.decision]) for one in planned).items():
         tell(f"This would answer {plural(number, f'{reason} question')} with {answer.decision}: {meaning}.", bold=True)
 
 

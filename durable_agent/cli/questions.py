@@ -19,9 +19,9 @@ from durable_agent.cli.options import (
 )
 from durable_agent.cli.output import print_facts, print_json, say, tell
 from durable_agent.cli.timeline import call_text
-from durable_agent.records import Evidence, TimelineEntry
+from durable_agent.records import Evidence, TimelineEntry, is_completion
 from durable_agent.text import plural, shorten
-from durable_agent.wording import ASKS, ago, moment, story
+from durable_agent.wording import ago, asks, moment, story
 
 _OPEN = {
     "not-started": "has not run, and still may",
@@ -81,13 +81,14 @@ def print_question(journal: Journal, question: Question) -> None:
 
 
 def _print_call(journal: Journal, question: Question, root: RunInfo, prompt: str | None) -> None:
-    tell(f"Question {question.id}: {ASKS[question.reason].format(tool=question.tool)}", bold=True)
+    tell(f"Question {question.id}: {asks(question)}", bold=True)
     is_input = question.reason == "input"
+    is_call = not is_completion(question)
     facts = {
         "asks": question.detail if is_input else None,
-        "step": question.step,
+        "step": question.step if is_call else None,
         # The call is not shortened, since nobody should approve what they cannot read.
-        "call": call_text(question.tool, question.args),
+        "call": call_text(question.tool, question.args) if is_call else None,
         "why": None if is_input else question.detail,
         "key": question.idempotency_key,
         "run": question.run_id,

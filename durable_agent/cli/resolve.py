@@ -31,7 +31,7 @@ from durable_agent.cli.options import (
 from durable_agent.cli.output import print_facts, print_json, say, tell
 from durable_agent.cli.questions import QUESTION_ID, print_answers, print_evidence
 from durable_agent.cli.timeline import call_text
-from durable_agent.records import DECISIONS, Decision
+from durable_agent.records import Decision
 from durable_agent.text import to_json
 
 T = TypeVar("T")
@@ -240,10 +240,10 @@ def _ask(question: Question, given: dict[str, Any]) -> Answer:
     if question.reason == "input":
         typed = _prompt("Your answer (Ctrl-C leaves it open)", parse_result, offered=given["result"])
         return replace(Answer("answer", **given), result=typed)
-    choices: dict[Any, str] = dict(DECISIONS[question.reason])
+    choices: dict[Any, str] = dict(commands.meanings(question))
     if given["args"] is not None and "approve" in choices:
         choices["approve"] = f"run it with {to_json(given['args'])}"
-    elif question.reason in commands.EDITABLE:
+    elif commands.is_editable(question):
         choices["edit"] = "run it with other arguments"
     for name, meaning in choices.items():
         say(f"  {name:<8} {meaning}")

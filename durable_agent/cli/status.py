@@ -12,9 +12,9 @@ from durable_agent.cli.exits import NEEDS_A_PERSON, describe, exit_code
 from durable_agent.cli.options import Tenant, journal_option, json_option, tenant_option, tenant_words, unknown_tenant
 from durable_agent.cli.output import print_json, say, state, tell, width
 from durable_agent.cli.timeline import call_text
-from durable_agent.records import RESUMABLE, InFlight, Overview, Status
+from durable_agent.records import RESUMABLE, InFlight, Overview, Status, is_completion
 from durable_agent.text import plural, shorten
-from durable_agent.wording import ASKS, ago, awaited
+from durable_agent.wording import ago, asks, awaited
 
 _SHOWN = 3
 _LONGEST_TEXT = 100
@@ -187,7 +187,9 @@ def _concerns(
                     asked.run_id,
                     asked.detail
                     if asked.damage
-                    else f"{ASKS[asked.reason].format(tool=asked.tool)} "
+                    else f"{asks(asked)} Asked {ago(asked.asked_at)}"
+                    if is_completion(asked)
+                    else f"{asks(asked)} "
                     f"{shorten(call_text(asked.tool, asked.args, asked.step), _LONGEST_TEXT)}"
                     f", asked {ago(asked.asked_at)}",
                     command(journal, "resolve", asked.id),

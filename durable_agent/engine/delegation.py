@@ -79,7 +79,7 @@ async def _run_child(
         "{}",
         driver.thread_tool,
         parent=Parent(parent.tenure, call.seq, root),
-        unseen=[earlier for earlier in call.unseen_calls if earlier.why != "renamed"],
+        unseen=[earlier for earlier in call.unseen_calls if not earlier.is_step],
         is_workflow=not driver.model,
     )
     standing = Standing(partial(nullcontext, parent.deps), BUSY_TIMEOUT, retry=None, above=parent.budget)

@@ -10,7 +10,7 @@ from operator import eq
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-from durable_agent import Journal, forms
+from durable_agent import Journal, commands, forms
 from durable_agent.inspector import display
 from durable_agent.records import DECISIONS, Decision, Evidence, RunInfo
 
@@ -105,7 +105,7 @@ class Card:
 
         An undo's are fixed, since they come from the effect it undoes.
         """
-        return "approve" in self.decisions and not self.evidence.call.undoes
+        return commands.is_editable(self.evidence.question) and not self.evidence.call.undoes
 
     @property
     def editable_args(self) -> str:

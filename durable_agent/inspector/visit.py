@@ -14,7 +14,7 @@ from durable_agent import InvalidInputError, Journal, commands, wording
 from durable_agent.inspector import display
 from durable_agent.inspector.access import User
 from durable_agent.inspector.cards import Cards
-from durable_agent.records import DECISIONS
+from durable_agent.records import DECISIONS, is_completion
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("durable_agent.inspector"),
@@ -27,7 +27,8 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(display.FILTERS)
 _templates.globals.update(
-    ASKS=wording.ASKS,
+    asks=wording.asks,
+    is_completion=is_completion,
     MESSAGE_CHANGES_NOTHING=wording.MESSAGE_CHANGES_NOTHING,
     DECISIONS=DECISIONS,
     CALL_AGAIN=commands.CALL_AGAIN,

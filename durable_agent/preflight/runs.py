@@ -7,6 +7,7 @@ call run.
 
 import asyncio
 import copy
+import itertools
 import json
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from durable_agent.engine.ownership import setting_for
 from durable_agent.engine.runtime.session import Session
 from durable_agent.engine.setting import Setting
 from durable_agent.engine.undoing import Undoing
-from durable_agent.engine.workflow.driver import WorkflowDriver, is_completion
+from durable_agent.engine.workflow.driver import WorkflowDriver
 from durable_agent.engine.workflow.execution import Execution
 from durable_agent.engine.workflow.steps import Step, Steps
 from durable_agent.entries import CallEntry, Entry
@@ -35,12 +36,15 @@ from durable_agent.errors import (
     RunConflictError,
     StepFailedError,
 )
+from durable_agent.journal.queries import history
 from durable_agent.journal.schema.rows import Run
-from durable_agent.journal.transitions import answers, calls, questions, runs, workflows
+from durable_agent.journal.storage.transaction import Transaction
+from durable_agent.journal.transitions import answers, calls, questions, renames, runs, workflows
+from durable_agent.journal.transitions.entries import call_at
 from durable_agent.journal.transitions.runs import Claim, Parent, RunSpec
 from durable_agent.preflight.branches import Branches
 from durable_agent.preflight.stage import REPLAY_PATIENCE, Stage
-from durable_agent.records import Decision
+from durable_agent.records import Decision, is_completion
 from durable_agent.text import plural, shorten
 from durable_agent.tools import undo
 from durable_agent.tools.definition import Tool
@@ -249,54 +253,94 @@ async def _replay(setting: Setting, driver: WorkflowDriver, claim: Claim) -> Non
         if step.call.seq:
             with _noted_in(unknowns):
                 await _advance(setting, step.call, step.tool)
-        elif step.tool and (equal := steps.left_behind(step.tool, step.call)):
-            raise Obstacle(
-                f"A person would be asked whether step {step.call.step!r} of run {setting.tenure.run_id!r} is the "
-                f"recorded step {equal[0].step!r} under a new name. Keep the old name until the run has ended."
-            )
+    new = await _begin_new(replay, unreached)
     for block in [call.step for call in steps.calls.values() if call.undo == "block"]:
         inside = [call for call in steps.calls.values() if block in json.loads(call.blocks or "[]")]
         tools = {call.seq: made for call in inside if (made := steps.tool_of(call))}
         await _undo(setting, claim.entries, [call.seq for call in inside], tools)
     if unreached:
         with _noted_in(unknowns):
-            await (_leave_behind(setting, steps, unreached) if ending else _stop_short(replay, unreached))
+            await (_leave_behind(setting, steps, unreached) if ending else _stop_short(replay, unreached, new))
     with _noted_in(unknowns):
         await _fail_open_blocks(replay, claim.entries)
     _raise_any(unknowns)
 
 
-async def _stop_short(replay: _Replay, unreached: list[CallEntry]) -> None:
+async def _begin_new(replay: _Replay, unreached: list[CallEntry]) -> list[CallEntry]:
+    """Begin the new steps that may stand for recorded ones, and return their calls. Raise if one would ask so."""
+    setting, tools, begun = replay.setting, {call.tool for call in unreached}, []
+    for step in (step for step in replay.open_steps if not step.call.seq):
+        await replay.preparer.note_forerunners(step)
+        if not (step.call.unseen or (step.call.tool in tools and step.call.step not in replay.steps.latest)):
+            continue
+        planned = await _plan(setting, step.call, step.tool)
+        ruling = await setting.session.write(calls.add_call, setting.tenure, step.call, planned)
+        begun.append(ruling.call)
+        if isinstance(ruling.action, actions.AskPermission) and (
+            found := await setting.session.write(_asked_because_of, ruling.call)
+        ):
+            earlier, decision = found
+            if earlier.run_id == ruling.call.run_id and earlier.step == step.call.step:
+                continue  # It starts afresh under its own name, and would ask with any code.
+            said = f"{decision}. " if decision else ""
+            raise Obstacle(
+                f"A person would be asked whether step {step.call.step!r} of run {setting.tenure.run_id!r} is the "
+                f"recorded step {earlier.step or earlier.tool!r} under a new name. {said}"
+                "Keep the old name until the run has ended."
+            )
+    return begun
+
+
+def _asked_because_of(tx: Transaction, call: CallEntry) -> tuple[CallEntry, str | None] | None:
+    """Return a recorded step that the question about this new step names, and what a person has decided about it."""
+    question, marked = questions.open_about(tx, call.ref), {earlier.ref for earlier in call.unseen_calls}
+    for ref in (ref for ref in (question.earlier_calls if question else ()) if ref in marked):
+        return (earlier := call_at(tx, ref)), renames.decision(tx, earlier)
+    return None
+
+
+async def _decided_among(setting: Setting, unreached: list[CallEntry]) -> list[CallEntry]:
+    """Return the side effects, among and inside these steps, that would ask a person again under another name."""
+    read, run_id = setting.session.store.read, setting.tenure.run_id
+    below = read(history.calls_below, [call.child for call in unreached if call.child])
+    # A step that a later question names has been renamed by an earlier deploy.
+    named = {ref for question in read(history.questions_below, run_id) for ref in question.earlier_calls}
+    found = [
+        call
+        for call in itertools.chain(unreached, *below)
+        if (call.questioned or call.decision) and not (call.ref in named or call.is_engines or is_completion(call))
+    ]
+    return [call for call in found if await setting.session.write(renames.decision, call)]
+
+
+async def _stop_short(replay: _Replay, unreached: list[CallEntry], new: list[CallEntry]) -> None:
     """Check the recorded steps that the function has not reached, while it waits for steps that have not ended."""
     setting, steps = replay.setting, replay.steps
     # No step starts in a block that has failed, and undoing the block deals with the steps in it.
     failed = {call.step for call in steps.calls.values() if call.undo in ("block", "undone-block")}
-    positions = [call.seq for call in unreached if failed.isdisjoint(json.loads(call.blocks or "[]"))]
+    unreached = [call for call in unreached if failed.isdisjoint(json.loads(call.blocks or "[]"))]
+    decided = await _decided_among(setting, unreached)  # This comes first, since dropping a step closes its question.
+    positions = [call.seq for call in unreached]
     left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], positions, False)
-    at_stake = [steps.calls[seq] for seq in sorted({*left.effects, *left.started})]
-    tools, reused, new = {call.tool for call in at_stake}, {call.duplicate_of for call in steps.calls.values()}, []
-    for step in replay.open_steps:
-        if step.call.tool in tools and step.call.step not in steps.latest:
-            # A declared key finds the effect under any name.
-            planned = await _plan(setting, step.call, step.tool)
-            ruling = await setting.session.write(calls.add_call, setting.tenure, step.call, planned)
-            if original := ruling.call.duplicate_of:
-                reused.add(original)
-            else:
-                new.append(step.call)
-    at_stake = [call for call in at_stake if call.ref not in reused]
+    # A declared key finds the effect under any name.
+    reused = {call.duplicate_of for call in (*steps.calls.values(), *new)}
+    acted = [steps.calls[seq] for seq in sorted({*left.effects, *left.started}) if steps.calls[seq].ref not in reused]
+    known = reused | {call.ref for call in acted}
+    at_stake = acted + [call for call in decided if call.ref not in known]
     if not at_stake or _may_complete(steps):
         return
     said = (
         f"replay of run {setting.tenure.run_id!r} stops without reaching "
         f"{plural(len(at_stake), 'recorded step')} with a side effect: {_listed(at_stake)}. "
     )
-    if new:
-        said += f"It comes to a new step of the same tool, which may do that effect again: {_listed(new)}. "
+    if alike := [call for call in new if not call.duplicate_of and call.tool in {each.tool for each in at_stake}]:
+        said += f"It comes to a new step of the same tool, which may do that effect again: {_listed(alike)}. "
     said += (
-        "Unless the workflow reaches what is recorded later on, a step under another name may repeat the effect, "
-        "and a person would be asked whether the run may complete"
+        "The check cannot see past a step that has yet to run. If such a recorded step comes later under its old name, "
+        "all is well. If it was renamed, a person is asked about it, or with other arguments it runs as a new step"
     )
+    if acted:
+        said += " and may repeat the effect. If it was removed, a person is asked whether the run may complete"
     if replay.may_hide(at_stake):
         raise Unknown(f"the {said}. It waits for a lock, a timer or the like, so unchanged code may stop there too")
     raise Obstacle(f"The {said}. Keep the recorded steps, by name and ahead of new ones, until the run has ended.")
@@ -327,6 +371,7 @@ async def _fail_open_blocks(replay: _Replay, entries: list[Entry]) -> None:
 
 async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntry]) -> None:
     """Check the recorded steps that the function has returned without reaching."""
+    decided = await _decided_among(setting, unreached) if steps.is_nested else []
     for call in (call for call in unreached if not call.category):
         await _let_run(setting.session, call)
     positions = [call.seq for call in unreached]
@@ -340,6 +385,11 @@ async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntr
             f"Its workflow would return without reaching {plural(len(forgotten), 'recorded step')} with a side effect, "
             f"such as {forgotten[0].step!r} of run {setting.tenure.run_id!r}, so a person would be asked whether "
             "it may complete. Keep those steps until the run has ended."
+        )
+    if decided:
+        raise Unknown(
+            f"its child run {setting.tenure.run_id!r} no longer reaches {_listed(decided)}, about which a person was "
+            "asked. They would be asked again if such a step has moved to another workflow"
         )
 
 

@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 from durable_agent import forms, repeats, transcript
 from durable_agent.engine.calls.planning import BLANK_KEY
 from durable_agent.engine.loop import OBJECTION
-from durable_agent.engine.workflow.driver import is_completion
 from durable_agent.entries import CallEntry, PromptEntry
 from durable_agent.journal.queries.recordings import RecordedRun, Recording
 from durable_agent.journal.transitions.workflows import was_dropped
+from durable_agent.records import is_completion
 from durable_agent.text import to_json
 from durable_agent.tools import identity
 from durable_agent.tools.definition import Tool

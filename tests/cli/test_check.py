@@ -477,6 +477,52 @@ def test_renamed_step_whose_key_finds_the_effect_is_no_finding(journal, check):
     assert len(DONE) == 1
 
 
+def deciding(journal, app, decision):
+    """Run until a step asks for approval, and answer as the decision says."""
+    with pytest.raises(RunPausedError) as paused:
+        start(app, journal, args={"month": "June"})
+    if decision != "open":
+        edit = {"args": ARGS | {"amount": 1}} if decision == "edit" else {}
+        journal.resolve(paused.value.pending[0].id, "deny" if decision == "deny" else "approve", **edit)
+
+
+@pytest.mark.parametrize("options", [{}, BY_ORDER], ids=["default", "key"])
+@pytest.mark.parametrize("decision", ["deny", "edit", "approve", "open"])
+@pytest.mark.parametrize("ahead", [[], [LOAD]], ids=["renamed", "and a step ahead"])
+def test_renamed_step_that_would_go_back_to_a_person_is_reported(journal, check, options, decision, ahead):
+    deciding(journal, payroll(("charge", refund(**APPROVAL, **options), ARGS)), decision)
+    unchanged = check(payroll(("charge", refund(**options), ARGS)))
+    assert unchanged["findings"] == unchanged["not_judged"] == []
+    [finding] = check(new := payroll(*ahead, ("deposit", refund(**options), ARGS)))["findings"]
+    assert "'charge'" in finding["detail"]
+    assert ("Step 'charge' was" in finding["detail"]) != bool(ahead)
+    assert not goes_on(new, journal)
+    assert not DONE
+    # Once the person has answered for the new name, the same code is no finding at the next deploy.
+    journal.resolve(journal.pending()[-1].id, "approve")
+    assert not named(check(new))
+    journal.deliver("first", "go")
+    assert (goes_on(new, journal), len(DONE)) == (True, 1)
+
+
+def test_denied_step_that_has_left_its_child_workflow_is_named(journal, check):
+    def version(inside, outside):
+        async def child(flow):
+            if inside:
+                await flow.call("charge", inside, **ARGS)
+
+        async def parent(flow, month: str):
+            await flow.run("child", workflow(child))
+            if outside:
+                await flow.call("charge", outside, **ARGS)
+
+        return workflow(parent)
+
+    deciding(journal, version(refund(**APPROVAL), None), "deny")
+    [line] = check(version(None, refund()))["not_judged"]
+    assert "no longer reaches 'charge' (refund)" in line
+
+
 @pytest.mark.parametrize("obstacle", ["lock", "sleep", "thread", "timeout"])
 def test_unchanged_code_that_stops_short_of_an_effect_is_named_but_no_finding(journal, check, obstacle):
     """The first execution is quick where its replay is slow, as happens with real services."""

@@ -51,7 +51,7 @@ CONVERSATION_RULES = {
     "approval-ends-questions": Edit("journal.transitions.permissions:approve", 'covers["calls"], waive', "[], waive"),
 }
 WORKFLOW_RULES = {
-    "rename-asks": Edit("journal.transitions.precedents:renamed", 'earlier.why == "renamed"', "False"),
+    "rename-asks": Edit("journal.transitions.renames:inherited", "if marked.is_step", "if False"),
     "unreached-asks": Edit("engine.workflow.driver:_settle", "if forgotten := [", "if forgotten := [] and ["),
     "undo-once": Edit("engine.undoing:Undoing._undo", "is_keyed=True", "is_keyed=True, safe_for=plan.rules.timeout"),
     "receipt-arbitrates": Edit(

@@ -213,7 +213,7 @@ def _with_unseen(setting: Setting, call: CallEntry) -> CallEntry:
 
 def _unseen(setting: Setting, tool: Tool[..., Any], call: CallEntry) -> list[Unseen]:
     """Return the earlier calls that the model had not seen finish, and that this call may therefore be repeating."""
-    unseen = [earlier for earlier in call.unseen_calls if earlier.why != "renamed"]
+    unseen = [earlier for earlier in call.unseen_calls if not earlier.is_step]
     if tool.rules.is_keyed or tool.rules.on_repeat == "run":
         # The tool's options tell its own calls apart, but say nothing about calls under another tool name.
         return [earlier for earlier in unseen if earlier.tool != call.tool]

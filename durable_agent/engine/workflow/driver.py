@@ -20,7 +20,7 @@ from durable_agent.entries import CallEntry, Entry, PromptEntry, Result
 from durable_agent.errors import CodeChangedError, InvalidInputError
 from durable_agent.journal.transitions import workflows
 from durable_agent.journal.transitions.runs import Claim
-from durable_agent.records import RunResult, Usage
+from durable_agent.records import COMPLETION, RunResult, Usage, is_completion
 from durable_agent.text import plural, storable, to_json
 from durable_agent.tools import given, identity
 from durable_agent.tools.definition import Tool, tool
@@ -33,7 +33,7 @@ _Body = Callable[[Execution, dict[str, Any]], Coroutine[Any, Any, Any]]
 _MOST_NAMED = 20
 
 
-@tool(side_effect=False, name="complete")
+@tool(side_effect=False, name=COMPLETION)
 async def _complete(unreached: list[str]) -> str:
     """Stand in for completing the run, so that a person can be asked to approve that like any call."""
     return "The run may complete."
@@ -189,16 +189,13 @@ async def _settle(execution: Execution) -> None:
     steps.calls |= {call.seq: call for call in left.calls}
 
 
-def is_completion(call: CallEntry) -> bool:
-    """Return True if the call is the engine's own step that asks whether the run may complete."""
-    return call.tool == _complete.name and str(call.step).startswith(f"({_complete.name} ")
-
-
 async def _ask_to_complete(execution: Execution, names: list[str]) -> None:
-    name = f"({_complete.name} {forms.digest(forms.exact(names))[:8]})"
+    name = f"({COMPLETION} {forms.digest(forms.exact(names))[:8]})"
     step = Step(_complete, execution.steps.reach(name, _complete, {"unreached": names[:_MOST_NAMED]}))
+    listed = ", ".join(map(repr, names[:_MOST_NAMED])) + (" and others" if names[_MOST_NAMED:] else "")
     step.concern = (
-        f"its workflow has returned without reaching {plural(len(names), 'recorded step')} with a side effect. "
+        f"its workflow has returned without reaching {plural(len(names), 'recorded step')} with a side effect: "
+        f"{listed}. "
         "Approving completes the run: what those steps have done stands, and what they have not begun never will"
     )
     execution.start(step)

@@ -61,7 +61,7 @@ class Execution:
         """Set once a branch of the function can get no further. An execution that only recalls waits for this."""
         self.setting, self.steps = setting, steps
         self._session, self._loop = setting.session, asyncio.get_running_loop()
-        self._preparer = Preparer(setting, steps, secrets)
+        self.preparer = Preparer(setting, steps, secrets)
         self._crew = Crew(setting.session.occupant)
         self._function: asyncio.Task[Any] | None = None
         self._duties: list[asyncio.Task[None]] = []
@@ -311,7 +311,7 @@ class Execution:
     async def _live_through(self, step: Step) -> None:
         """Be the task of one step: wait until it may start, carry it out, and pass on its outcome or error."""
         _current.set(None)
-        self._preparer.enter(step)
+        self.preparer.enter(step)
         try:
             async with step.gate:
                 await self._may_start.wait()
@@ -320,7 +320,7 @@ class Execution:
                 if step.block and step.is_barred:
                     return
                 async with self._crew:
-                    setting = await self._preparer.prepare(step)
+                    setting = await self.preparer.prepare(step)
                     self._conclude(step, await self._carry_out(setting, step))
         except GeneratorExit:
             raise

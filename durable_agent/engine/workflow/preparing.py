@@ -6,21 +6,41 @@ of, and which of its arguments are the workflow's secrets.
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from durable_agent.engine.calls.planning import annotated, remember_secrets
 from durable_agent.engine.setting import Setting
-from durable_agent.engine.workflow.steps import Step, Steps
+from durable_agent.engine.workflow.steps import MOST_COMPARED, Step, Steps, likenesses
 from durable_agent.entries import CallEntry, Unseen
 from durable_agent.journal.queries import history
 from durable_agent.text import storable, to_json
 from durable_agent.tools.definition import Tool
 
-_enclosing: ContextVar["tuple[Preparer, str] | None"] = ContextVar("step", default=None)
-"""The preparer and the name of the step in whose task this code runs."""
+_enclosing: ContextVar["tuple[Preparer, CallEntry] | None"] = ContextVar("step", default=None)
+"""The preparer and the call of the step in whose task this code runs."""
+
+
+class _Decisions:
+    """The calls in a workflow's child runs about which a person may have had a say, each with its run's agent."""
+
+    def __init__(self, calls: list[tuple[str | None, CallEntry]]) -> None:
+        self._unsorted: defaultdict[str, list[tuple[str | None, CallEntry]]] = defaultdict(list)
+        self._by_form: dict[tuple[str, str], dict[str | None, list[CallEntry]]] = {}
+        for agent, call in calls:
+            self._unsorted[call.tool].append((agent, call))
+
+    def about(self, tool: Tool[..., Any], call: CallEntry, excluded: Sequence[str]) -> Iterator[CallEntry]:
+        """Return those that equal a new call, except in the runs of the `excluded` agents."""
+        for agent, other in self._unsorted.pop(tool.name, ()):
+            for form in likenesses(tool, other):
+                self._by_form.setdefault((tool.name, form), {}).setdefault(agent, []).append(other)
+        equal = self._by_form.get((tool.name, likenesses(tool, call)[0]), {}) if self._by_form else {}
+        return islice((one for agent, some in equal.items() if agent not in excluded for one in some), MOST_COMPARED)
 
 
 class Preparer:
@@ -29,22 +49,22 @@ class Preparer:
     def __init__(self, setting: Setting, steps: Steps, secrets: Sequence[str]) -> None:
         self._setting, self._session, self._steps, self._secrets = setting, setting.session, steps, secrets
         self._above = _enclosing.get() if steps.is_nested else None
-        self._path: list[str] = [*self._above[0]._path, self._above[1]] if self._above else []
+        self._path: list[str] = [*self._above[0]._path, str(self._above[1].step)] if self._above else []
         """The names of the steps that this workflow is nested in, outermost first."""
+        self._decided: _Decisions | None = None
+        """The decisions in child runs, which are read when a new step first needs them."""
         self._settings: dict[Tool[..., Any] | None, Setting] = {}
         self._reading = asyncio.Lock()
 
     def enter(self, step: Step) -> None:
         """Mark the current task as the step's, so that a child workflow that it starts can find its parent."""
-        _enclosing.set((self, str(step.call.step)))
+        _enclosing.set((self, step.call))
 
     async def prepare(self, step: Step) -> Setting:
         """Return the setting to run the step in. A new step is also counted against the limits, and annotated."""
         setting = self._setting_for(step)
         if not step.call.seq:
-            if step.tool and (equal := await self._left_behind(step.tool, step.call)):
-                renamed = [Unseen(call.run_id, call.seq, call.tool, "renamed") for call in equal]
-                step.call = step.call._replace(unseen=storable(to_json(renamed)))
+            await self.note_forerunners(step)
             if self._session.interrupted:
                 raise asyncio.CancelledError
             if not (step.amend or setting.budget.take_calls(1)):
@@ -52,6 +72,18 @@ class Preparer:
             step.call = _hiding(annotated(setting, step.call), self._secrets)
         remember_secrets([step.call])
         return setting
+
+    async def note_forerunners(self, step: Step) -> None:
+        """List in a new step's call the recorded calls whose place it may be taking. `renames.py` judges them."""
+        if not (step.tool and step.tool.acts):
+            return
+        found = await self._forerunners(step.tool, step.call, ())
+        if last := self._steps.forerunner(step.call):
+            found.append(Unseen(*last.ref, last.tool, "decided"))
+        if found:
+            # A call may be found twice, and then counts as "renamed", which says more.
+            unique = {marked.ref: marked for marked in sorted(found, key=lambda marked: marked.why == "renamed")}
+            step.call = step.call._replace(unseen=storable(to_json(list(unique.values()))))
 
     def _setting_for(self, step: Step) -> Setting:
         """Return the run's setting with only the step's tool. A deliberate step's name becomes part of its effect."""
@@ -63,16 +95,30 @@ class Preparer:
             return setting
         return replace(setting, place=setting.place._replace(step=to_json([*self._path, step.call.step])))
 
-    async def _left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
-        """Return the recorded calls that a new step may be a renamed copy of, also in child and parent workflows."""
-        if self._steps.unread_children and tool.acts:
-            async with self._reading:
-                if children := dict(self._steps.unread_children):
-                    found = await asyncio.to_thread(self._session.store.read, history.calls_below, [*children.values()])
-                    for name, calls_inside in zip(children, found, strict=True):
-                        self._steps.add_below(name, calls_inside)
-        equal = self._steps.left_behind(tool, call)
-        return equal + await self._above[0]._left_behind(tool, call) if self._above else equal
+    async def _forerunners(self, tool: Tool[..., Any], call: CallEntry, inside: tuple[str, ...]) -> list[Unseen]:
+        """Search this workflow, its children and its parents. `inside` names the children that the new call is in."""
+        steps = self._steps
+        if steps.unread_children or (steps.has_children and self._decided is None):
+            await self._read_children()
+        found = [Unseen(*equal.ref, equal.tool, "renamed") for equal in steps.left_behind(tool, call)]
+        # A child that is still reached may have lost a step too, but a completed child never shows which. So every
+        # decision in it counts, unless it runs the same workflow as the new call, whose own steps are known.
+        if self._decided:
+            found += [Unseen(*equal.ref, equal.tool, "decided") for equal in self._decided.about(tool, call, inside)]
+        if self._above:
+            found += await self._above[0]._forerunners(tool, call, (*inside, self._above[1].tool))
+        return found
+
+    async def _read_children(self) -> None:
+        read = self._session.store.read
+        async with self._reading:
+            if children := dict(self._steps.unread_children):
+                found = await asyncio.to_thread(read, history.calls_below, [*children.values()])
+                for name, calls_inside in zip(children, found, strict=True):
+                    self._steps.add_below(name, calls_inside)
+            if self._decided is None:
+                decided = await asyncio.to_thread(read, history.decided_below, self._setting.tenure.run_id)
+                self._decided = _Decisions(decided)
 
 
 def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:

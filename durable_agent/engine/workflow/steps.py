@@ -20,7 +20,7 @@ from durable_agent.tools.definition import Tool
 from durable_agent.tools.reading import plain
 
 MAX_STEPS = 200_000
-_MOST_COMPARED = 200
+MOST_COMPARED = 200
 
 Gate = AbstractAsyncContextManager[Any]
 """A context manager that a step enters before it does anything. `flow.map` uses a semaphore, to limit concurrency."""
@@ -96,12 +96,17 @@ class Steps:
         """The current state of every call of the run, by its position."""
         # A step that has failed transiently, or was dropped, has had no effect, and starts afresh.
         latest = {call.step: call for call in self.calls.values()}
-        """The position of the last call made under each step name."""
         self._recorded = {
             name: call
             for name, call in latest.items()
             if name and call.category != "transient" and not was_dropped(call)
         }
+        self._given_up = {
+            name: call
+            for name, call in latest.items()
+            if name and name not in self._recorded and (call.questioned or call.decision)
+        }
+        """The steps that start afresh although a person was asked about them."""
         self._reached: dict[str, Tool[..., Any] | None] = {}
         self.latest = {name: call.seq for name, call in latest.items() if name}
         """The position of each name's last call."""
@@ -110,11 +115,13 @@ class Steps:
         """For each tool with side effects, its steps, grouped by their normalised arguments (see `forms.loose`)."""
         self.unread_children = {name: call.child for name, call in self._recorded.items() if call.child}
         """The child run's id for each unreached step that has one, until `add_below` is given that run's calls."""
+        self.has_children = any(call.child for call in self.calls.values())
+        """True if an earlier execution has started a child run."""
         self._behind: dict[str, defaultdict[str, deque[tuple[str, CallEntry]]]] = {}
-        """The recorded calls, grouped like `_equal`. Each comes with the name of the step that it is, or is inside."""
+        """The recorded calls, by tool and `likenesses`. Each comes with the name of the step that it is, or is in."""
         self._unsorted: defaultdict[str, list[tuple[str, CallEntry]]] = defaultdict(list)
         """The recorded calls that have not been put into `_behind` yet, by tool."""
-        for name, call in self._recorded.items():
+        for name, call in (self._recorded | self._given_up).items():
             self._unsorted[call.tool].append((name, call))
 
     def reach(self, name: str, tool: Tool[..., Any], args: dict[str, Any], keeps_args: bool = False) -> CallEntry:
@@ -224,16 +231,22 @@ class Steps:
 
     def left_behind(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
         """Return the recorded calls that equal a new call and belong to steps which this execution has not reached."""
-        if call.seq or not (self._recorded and _is_told_apart_by_name(tool)):
+        if call.seq or not ((self._recorded or self._given_up) and tool.acts):
             return []
         by_form = self._behind.setdefault(tool.name, defaultdict(deque))
         for name, recorded in self._unsorted.pop(tool.name, ()):
             if name not in self._reached and not recorded.is_engines:
-                by_form[_form(tool, recorded)].append((name, recorded))
-        equal = by_form.get(_form(tool, call)) if by_form else None
+                for form in likenesses(tool, recorded):
+                    by_form[form].append((name, recorded))
+        equal = by_form.get(likenesses(tool, call)[0]) if by_form else None
         while equal and equal[0][0] in self._reached:
             equal.popleft()  # Otherwise each of many equal steps would look at all the others again.
-        return list(islice((other for name, other in equal or () if name not in self._reached), _MOST_COMPARED))
+        return list(islice((other for name, other in equal or () if name not in self._reached), MOST_COMPARED))
+
+    def forerunner(self, call: CallEntry) -> CallEntry | None:
+        """Return the last call under a new call's own name, if starting afresh would lose an edit or a question."""
+        last = self._given_up.get(str(call.step))
+        return last if last and last.tool == call.tool and (last.proposed or was_dropped(last)) else None
 
     def unreached(self) -> list[CallEntry]:
         """Return the current state of each recorded step that this execution has not reached."""
@@ -244,13 +257,22 @@ class Steps:
             self._equal[tool.name] = defaultdict(list)
             for recorded in self._recorded.values():
                 if recorded.tool == tool.name and not recorded.is_engines:
-                    self._equal[tool.name][_form(tool, recorded)].append(recorded)
-        return self._equal[tool.name][_form(tool, call)]
+                    self._equal[tool.name][_form(tool, recorded.as_proposed)].append(recorded)
+        return self._equal[tool.name][_form(tool, call.as_proposed)]
 
 
-def _form(tool: Tool[..., Any], call: CallEntry) -> str:
+def likenesses(tool: Tool[..., Any], call: CallEntry) -> list[str]:
+    """Return the forms by which a step is recognised under another name: as it was proposed, and as it was edited."""
+    return list(dict.fromkeys(_form(tool, args) for args in (call.as_proposed, call.args)))
+
+
+def _form(tool: Tool[..., Any], args: str) -> str:
+    """Return the normalised arguments, or only those of the key if the tool names them."""
     defaults = plain(tool.parameters.defaults) if tool.parameters.defaults else {}
-    return forms.loose(defaults | transcript.arguments_of(call.as_proposed))
+    values = defaults | transcript.arguments_of(args)
+    if tool.key_names and all(name in values for name in tool.key_names):
+        values = {name: values[name] for name in tool.key_names}
+    return forms.loose(values)
 
 
 def _is_failed_undo(call: CallEntry) -> bool:

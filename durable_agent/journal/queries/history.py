@@ -9,7 +9,19 @@ from durable_agent import transcript
 from durable_agent.entries import CallEntry, Entry, Unseen, usage
 from durable_agent.journal.queries.lookups import TREE
 from durable_agent.journal.schema import codec
-from durable_agent.journal.schema.rows import CALLS, EFFECTS, ENTRIES, IS_HISTORY, NOTES, PROMPTS, REPLIES, RUNS, Run
+from durable_agent.journal.schema.rows import (
+    CALLS,
+    EFFECTS,
+    ENTRIES,
+    IS_HISTORY,
+    NOTES,
+    PROMPTS,
+    QUESTIONS,
+    REPLIES,
+    RUNS,
+    QuestionRow,
+    Run,
+)
 from durable_agent.journal.storage.db import Db, among, in_parts
 from durable_agent.records import Usage
 
@@ -103,6 +115,21 @@ def calls_below(db: Db, run_ids: Sequence[str]) -> list[list[CallEntry]]:
     """Return, for each of the runs, the calls of its whole tree."""
     source = f"FROM entries e WHERE e.run_id IN ({TREE}) AND e.kind = 'tool' ORDER BY e.run_id, e.seq"
     return [db.rows(CALLS, source, run_id=run_id) for run_id in run_ids]
+
+
+def decided_below(db: Db, run_id: str) -> list[tuple[str | None, CallEntry]]:
+    """Return the calls below a run about which a person may have had a say, each after the name of its run's agent."""
+    source = f"""FROM entries e WHERE e.run_id IN ({TREE}) AND e.run_id <> :run_id AND e.kind = 'tool'
+        AND (e.questioned = 1 OR e.category = 'not-run') ORDER BY e.run_id, e.seq"""
+    found = db.rows(CALLS, source, run_id=run_id)
+    calls = [call for call in found if (call.questioned or call.decision) and not call.is_engines]
+    agents = dict(db.all(f"SELECT run_id, agent FROM runs WHERE run_id IN ({TREE})", run_id=run_id) if calls else ())
+    return [(agents.get(call.run_id), call) for call in calls]
+
+
+def questions_below(db: Db, run_id: str) -> list[QuestionRow]:
+    """Return the questions of a run's whole tree that may name earlier calls, whether they are open or not."""
+    return db.rows(QUESTIONS, f"FROM questions q WHERE q.run_id IN ({TREE}) AND q.covers IS NOT NULL", run_id=run_id)
 
 
 def of_thread(db: Db, thread_key: str, before: str | None = None) -> list[Entry]:

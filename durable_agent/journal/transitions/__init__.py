@@ -6,7 +6,7 @@ explains why. A process that executes a run passes its `Tenure`, which proves th
 
     Building blocks   entries, effects, questions, family
     A call            calls, attempts, waits
-    Duplicates        precedents, permissions
+    Duplicates        precedents, renames, permissions
     A run             runs, pauses, schedule, workflows, cancellations
     What people do    answers, edits, messages, releases
     Undoing           undoing, undos

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from durable_agent import actions, clock, policy, transcript
-from durable_agent.entries import CallEntry, Outcome, Result
+from durable_agent.entries import DENIED, SKIPPED, CallEntry, Outcome, Result
 from durable_agent.errors import DecisionError
 from durable_agent.journal.queries import lookups
 from durable_agent.journal.queries.lookups import Tenant
 from durable_agent.journal.schema.rows import CALLS, WAITERS_OF_QUESTION, WAITS, QuestionRow, Waiter
 from durable_agent.journal.storage.transaction import Transaction, overlooks_damage
 from durable_agent.journal.transitions import edits, effects, entries, family, permissions, questions
-from durable_agent.records import DECISIONS, CallRef, Decision, Question
+from durable_agent.records import DECISIONS, CallRef, Decision, Question, is_completion
 
 OPERATOR_SAYS = "The operator says: "
 
@@ -63,6 +63,11 @@ def _check_can_take(tx: Transaction, question: QuestionRow, call: CallEntry, ans
         raise DecisionError(
             f"Question {question.id} is about an undo, whose arguments come from the effect that it takes back. "
             "Approve it as it is, or deny it and undo the effect by hand."
+        )
+    if answer.args and is_completion(call):
+        raise DecisionError(
+            f"Question {question.id} asks whether its run may complete, so it has no arguments to change. "
+            "Approve or deny it without any."
         )
     wait = tx.get(WAITS, call.ref) if question.reason == "input" else None
     if wait and wait.until and wait.until <= tx.stamp:
@@ -169,9 +174,9 @@ def _outcome(answer: Answer) -> Outcome | None:
     if answer.decision == "answer":
         return transcript.returned(answer.result)
     if answer.decision == "skip":
-        return transcript.reported("not-run", "An operator confirmed that this did not happen, and skipped it.")
+        return transcript.reported("not-run", SKIPPED)
     if answer.decision == "abandon":
         return transcript.reported(actions.GIVEN_UP.category, actions.GIVEN_UP.message)
     if answer.decision == "deny":
-        return transcript.reported("not-run", "An operator denied this call, so it was not run.")
+        return transcript.reported("not-run", DENIED)
     return None

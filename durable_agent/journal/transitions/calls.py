@@ -27,6 +27,7 @@ from durable_agent.journal.transitions import (
     permissions,
     precedents,
     questions,
+    renames,
     undos,
     waits,
 )
@@ -244,8 +245,9 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
     else:
         effect = effects.current(tx, call.effect) if call.effect else None
     if call.step and call.unseen:
-        found += precedents.renamed(tx, call)
-    if plan.concern:
+        known = {earlier.ref for earlier in found}
+        found += [earlier for earlier in renames.inherited(tx, call, plan.rules) if earlier.ref not in known]
+    if plan.concern or any(earlier.why == "decided" for earlier in found):
         state = replace(state, needs_approval=True)
     if effect and effect.call and effect.state in (policy.DOUBT, policy.RETRY):
         stranger = family.stranger(tx, call.run_id, effect.call.run_id)
@@ -289,7 +291,7 @@ def _decide(tx: Transaction, call: CallEntry, plan: Plan) -> _Decided:
         was_answered=bool(asked and not plan.undo) and questions.has_order_to_run(asked),
         defaults_changed=bool(constants and plan.constants is not None and repeats.changed(constants, plan.constants)),
         done_in_this_run=bool(done_by and family.share_a_run_window(tx, done_by.run_id, call.run_id)),
-        may_repeat=bool(found) or imported is not None or repeats_undo,
+        may_repeat=any(earlier.why != "decided" for earlier in found) or imported is not None or repeats_undo,
         restored=bool(identity and plan.restored and not permissions.has_caught_up(tx, call, plan.restored)),
     )
     action = actions.decide(plan.rules, state, facts, effect, tx.now)

@@ -12,7 +12,7 @@ from durable_agent import forms, repeats, transcript
 from durable_agent.entries import CallEntry
 from durable_agent.journal.schema.rows import APPROVALS, CALLS, QuestionRow
 from durable_agent.journal.storage.transaction import Transaction
-from durable_agent.journal.transitions import entries, family, lineage, precedents, questions
+from durable_agent.journal.transitions import entries, family, lineage, precedents, questions, renames
 from durable_agent.journal.transitions.precedents import Precedent
 from durable_agent.records import CallRef
 from durable_agent.repeats import Json
@@ -30,6 +30,7 @@ _STORIES = {
     "proposed": "before a person changed its arguments, it asked for the same as {}",
     "forked": "it may repeat {}, which this run's history does not show because of a fork",
     "renamed": "it may be {} under a new name, since the workflow has not reached that step",
+    "decided": "it may take the place of {}, about which a person was asked",
 }
 ERASED_DETAIL = "it may repeat an earlier call, which has been erased"
 
@@ -89,6 +90,8 @@ def covered(tx: Transaction, call: CallEntry, grounds: Grounds) -> str:
     sent = forms.exact(arguments_of(call.args))
 
     def is_equal(earlier: Precedent) -> bool:
+        if earlier.why == "decided":
+            return False  # The person is not told that its effect is done, so they approve no repeat of it.
         return earlier.why == "same" or forms.exact(arguments_of(entries.call_at(tx, earlier.ref).args)) == sent
 
     is_same = grounds.imported is not None or any(tx.each(grounds.precedents, is_equal))
@@ -167,6 +170,9 @@ def _compared(tx: Transaction, call: CallEntry, grounds: Grounds, earlier: Prece
     elsewhere = f" in another thread, {stranger.thread_id!r}" if stranger and stranger.thread_id else ""
     story = _STORIES[earlier.why].format(f"call {earlier.ref.seq} of run {earlier.ref.run_id!r}{elsewhere}")
     original = entries.call_at(tx, earlier.ref)
+    is_inherited = any(marked.is_step and marked.ref == earlier.ref for marked in call.unseen_calls)
+    if is_inherited and (decision := renames.decision(tx, original)):
+        story += f". {decision}"
     if not original.category and not original.waiting:
         is_sent = precedents.may_have_happened(tx, original)
         story += ". " + (

@@ -38,7 +38,7 @@ class Precedent(NamedTuple):
     """An earlier call that a person must compare with a new one."""
 
     ref: CallRef
-    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "edited", "proposed", "forked"]
+    why: Literal["same", "alike", "open", "abandoned", "hidden", "renamed", "decided", "edited", "proposed", "forked"]
     waiver: int
     """What the earlier call's `waived` becomes if the person approves."""
 
@@ -147,16 +147,6 @@ def among_unseen(tx: Transaction, call: CallEntry, identity: Identity, unseen: I
         return Precedent(marked.ref, marked.why, waiver) if asks else None
 
     return list(filter(None, tx.each(unseen, judge)))
-
-
-def renamed(tx: Transaction, step: CallEntry) -> list[Precedent]:
-    """Return the equal steps under names that the workflow has not reached, unless they certainly had no effect."""
-    equal = [earlier.ref for earlier in step.unseen_calls if earlier.why == "renamed"]
-    return [
-        Precedent(call.ref, "renamed", LIKENESS_APPROVED)
-        for call in tx.each(equal, lambda ref: entries.call_at(tx, ref))
-        if call.category not in NOT_HAPPENED and call.undo != "undone" and call.waived < LIKENESS_APPROVED
-    ]
 
 
 def undone_already(tx: Transaction, call: CallEntry, trail: undos.Trail) -> str | None:

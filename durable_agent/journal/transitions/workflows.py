@@ -29,7 +29,10 @@ class Leftovers(NamedTuple):
     started: list[int]
     """The unreached steps that have been started, and must be settled."""
     effects: list[int]
-    """The unreached steps that have had an effect, or that a person has said are to have one."""
+    """The unreached steps that have had an effect, or that a person has said are to have one.
+
+    A step that never ran is left out if a person has answered for a renamed copy of it, since nothing is lost then.
+    """
 
 
 def was_dropped(call: CallEntry) -> bool:
@@ -46,7 +49,8 @@ def drop_unstarted(
     a sub-agent.
     """
     entries.fence(tx, tenure)
-    started, wanted, is_unreached = [], [], set(unreached).__contains__
+    started, is_unreached = [], set(unreached).__contains__
+    wanted: dict[CallRef, str] = {}  # When a person was last heard about each step that they have said is to run.
 
     def drop(seq: int) -> CallEntry:
         call = entries.call_at(tx, CallRef(tenure.run_id, seq))
@@ -61,8 +65,8 @@ def drop_unstarted(
             return call  # The run may not complete after all, and code that is rolled back will want the result.
         if child or (effect and call.waiting):
             return (is_unreached(seq) and entries.end_call(tx, call.ref, _NEVER_HEARD)) or call
-        if not is_confirmed and questions.has_order_to_run(questions.about(tx, call)):
-            wanted.append(seq)
+        if not is_confirmed and questions.has_order_to_run(asked := questions.about(tx, call)):
+            wanted[call.ref] = max(question.decided_at or "" for question in asked)
             return call
         if effect:
             effects.apply(tx, effect, policy.CallDropped(call.ref))
@@ -79,9 +83,16 @@ def drop_unstarted(
             or (call.has_acted and not call.undo)
             or (call.effect and call.waiting and not call.category)
         ]
-        return Leftovers(
-            looked_at, list(filter(is_unreached, started)), sorted(filter(is_unreached, {*had_effect, *wanted}))
-        )
+        replaced = {
+            ref
+            for question in (history.questions_below(db, tenure.run_id) if wanted else ())
+            for ref in question.earlier_calls
+            # A denial overrules only an approval that its question has told of.
+            if question.decision == "approve"
+            or (question.decision == "deny" and question.asked_at >= wanted.get(ref, ""))
+        }
+        at_stake = {*had_effect, *(ref.seq for ref in wanted.keys() - replaced)}
+        return Leftovers(looked_at, list(filter(is_unreached, started)), sorted(filter(is_unreached, at_stake)))
 
     return afterwards(leftovers)
 
