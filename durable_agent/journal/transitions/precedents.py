@@ -50,7 +50,10 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
         return own, []  # A call stays with the effect that it first met, whatever a deploy has made of its tool.
     if rules.on_repeat == "run":
         return own or effects.current(tx, identity.key, likely_none=True), []
-    resembling = _resembling(tx, identity, likely_none=not (own or call.questioned))
+    # A fork often asks for what its original did. Guessing that such a call is new would compare it with all the
+    # original's calls, only to find afterwards that it is a duplicate.
+    is_likely_new = not (own or call.questioned or entries.run_of(tx, call.run_id).lineage)
+    resembling = _resembling(tx, identity, is_likely_new)
     if not (resembling or own):
         return Effect(identity.key), []
     verdicts = [(earlier, repeats.compare(identity, earlier, rules.on_repeat != "ask")) for earlier in resembling]
