@@ -245,6 +245,7 @@ def die_at_statement(url, old_key, number):
     Journal.encrypt(url, key=KEY, old_key=old_key)
 
 
+@pytest.mark.timeout(300)  # It starts a process for each point, which takes minutes on a busy machine.
 def test_kill_at_any_point_loses_nothing_and_encrypting_again_finishes(before, convert, old_key, journal_url, beside):
     marks = plant(before, journal_url)
     expected, survivors = everything(before), []

@@ -111,6 +111,23 @@ def test_reference_has_every_public_name_with_its_arguments(name):
             assert re.findall(r"\w+=?", arguments) == actual, public
 
 
+@pytest.mark.parametrize("name", ["durable_agent", "durable_agent.testing"])
+def test_every_public_class_function_and_method_has_a_docstring(name):
+    module = importlib.import_module(name)
+    named = {public: getattr(module, public) for public in module.__all__}
+    classes = {public: value for public, value in named.items() if inspect.isclass(value)}
+    members = {f"{public}.{key}": getattr(kind, key) for public, kind in classes.items() for key in vars(kind)}
+    functions = {
+        public: value
+        for public, value in (named | members).items()
+        if "._" not in public and (inspect.isroutine(value) or isinstance(value, property))
+    }
+    assert classes and functions
+    # A dataclass or a named tuple with no docstring is given its signature as one.
+    assert [public for public, kind in classes.items() if (kind.__doc__ or f"{public}(").startswith(f"{public}(")] == []
+    assert [public for public, value in functions.items() if not inspect.getdoc(value)] == []
+
+
 def test_reference_has_every_field_of_a_record():
     rows = rows_under("### Records") + rows_under("## `durable_agent.records`")
     assert rows
