@@ -6,7 +6,7 @@ import pytest
 from inspecting import SCRIPT, answer, approval, mounted, reword, sqlite
 from world import REFUND, Gateway, asked, blocked, run
 
-from durable_agent import RunPausedError, TransientError, ask_user
+from durable_agent import RunPausedError, TransientError, ask_user, workflow
 from durable_agent.testing import call
 
 pytestmark = sqlite
@@ -37,6 +37,24 @@ def test_approval_runs_with_changed_arguments_and_a_refusal_keeps_what_was_typed
     assert page.get_by_role("alert").count() == 0
     run(*story)
     assert gateway.total == 1500
+
+
+def test_question_about_completing_a_workflow_has_no_arguments_to_change(journal, inbox):
+    async def old(flow):
+        await flow.call("pay", Gateway().refund_tool(), "A", 80)
+        await flow.wait_for("go")
+
+    async def new(flow): ...
+
+    for version in (old, new):
+        with pytest.raises(RunPausedError):
+            workflow(version, name="job").run_sync(run_id="run", journal=journal)
+    page = inbox()
+    card = page.locator(".card.question").inner_text()
+    assert "May the run complete" in card and "'pay'" in card and "arguments" not in card.lower()
+    page.get_by_role("button", name="Approve Complete the run").press("Enter")
+    page.locator(".verdict").wait_for()
+    assert journal.pending() == []
 
 
 def test_question_of_a_tool_is_answered_and_then_shows_its_answer(journal, inbox_with_or_without_script):
