@@ -323,7 +323,7 @@ async def _stop_short(replay: _Replay, unreached: list[CallEntry], new: list[Cal
     positions = [call.seq for call in unreached]
     left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], positions, False)
     # A declared key finds the effect under any name.
-    reused = {call.duplicate_of for call in (*steps.calls.values(), *new)}
+    reused = steps.reused() | {call.duplicate_of for call in new}
     acted = [steps.calls[seq] for seq in sorted({*left.effects, *left.started}) if steps.calls[seq].ref not in reused]
     known = reused | {call.ref for call in acted}
     at_stake = acted + [call for call in decided if call.ref not in known]
@@ -378,7 +378,7 @@ async def _leave_behind(setting: Setting, steps: Steps, unreached: list[CallEntr
     left = await setting.session.write(workflows.drop_unstarted, setting.tenure, [], positions, False)
     for seq in left.started:
         await _advance(setting, steps.calls[seq], None)
-    reused = {call.duplicate_of for call in steps.calls.values()}
+    reused = steps.reused()
     forgotten = [steps.calls[seq] for seq in left.effects if steps.calls[seq].ref not in reused]
     if forgotten and not _may_complete(steps):
         raise Obstacle(

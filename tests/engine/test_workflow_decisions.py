@@ -298,3 +298,11 @@ def test_keyed_duplicate_fails_with_other_arguments_and_gives_another_thread_no_
     with pytest.raises(StepFailedError) as failed:
         job.run_sync(run_id="three", journal=journal, thread_id=thread_id, args={"amount": 901})
     assert (failed.value.outcome.duplicate_of.run_id, gateway.total) == ("one", 900)
+
+
+def test_keyed_effect_whose_step_was_renamed_and_then_removed_is_asked_about(journal):
+    refund = Gateway().refund_tool(**BY_ORDER)
+    for name in ("charge", "deposit"):
+        paused(journal, paying(refund, name, waits=True), RunWaitingError)
+    [question] = paused(journal, paying(None, None), ApprovalRequiredError)
+    assert question.args == {"unreached": ["charge"]}

@@ -180,8 +180,7 @@ async def _settle(execution: Execution) -> None:
         for seq in left.started:
             execution.start(Step(None, steps.calls[seq]))
         await execution.settle()
-    # A step that reused another step's result has reached that step's effect, whatever their names are.
-    reused = {call.duplicate_of for call in steps.calls.values()}
+    reused = steps.reused()
     if forgotten := [steps.calls[seq] for seq in left.effects if steps.calls[seq].ref not in reused]:
         await _ask_to_complete(execution, [str(call.step) for call in forgotten])
     still_open = [call.seq for call in steps.unreached() if not call.category]

@@ -14,6 +14,7 @@ from durable_agent.errors import CodeChangedError, InvalidInputError, LimitExcee
 from durable_agent.journal.transitions.calls import Plan
 from durable_agent.journal.transitions.pauses import Stuck
 from durable_agent.journal.transitions.workflows import was_dropped
+from durable_agent.records import CallRef
 from durable_agent.text import storable, to_json
 from durable_agent.tools import given, identity
 from durable_agent.tools.definition import Tool
@@ -251,6 +252,10 @@ class Steps:
     def unreached(self) -> list[CallEntry]:
         """Return the current state of each recorded step that this execution has not reached."""
         return [self.calls[call.seq] for name, call in self._recorded.items() if name not in self._reached]
+
+    def reused(self) -> set[CallRef | None]:
+        """Return the calls whose results the reached steps have reused. Their effects count as reached too."""
+        return {call.duplicate_of for call in self.calls.values() if self.is_reached(call)}
 
     def _equal_to(self, tool: Tool[..., Any], call: CallEntry) -> list[CallEntry]:
         if tool.name not in self._equal:
