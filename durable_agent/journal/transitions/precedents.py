@@ -52,7 +52,8 @@ def find(tx: Transaction, call: CallEntry, rules: Rules, identity: Identity) -> 
         return own or effects.current(tx, identity.key, likely_none=True), []
     # A fork often asks for what its original did. Guessing that such a call is new would compare it with all the
     # original's calls, only to find afterwards that it is a duplicate.
-    is_likely_new = not (own or call.questioned or entries.run_of(tx, call.run_id).lineage)
+    lineage = call.run_id and entries.run_of(tx, call.run_id).lineage  # The calls that `check` makes up have no run.
+    is_likely_new = not (own or call.questioned or lineage)
     resembling = _resembling(tx, identity, is_likely_new)
     if not (resembling or own):
         return Effect(identity.key), []
