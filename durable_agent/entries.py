@@ -73,7 +73,7 @@ class Unseen(NamedTuple):
         open        It had not finished. Any later call of its tool asks.
         abandoned   Nobody can tell whether it happened. Only a later call with reworded arguments asks.
         hidden      Its outcome was not shown to the caller. Only a later call with reworded arguments asks.
-        renamed     It is an equal step of a workflow, under a name that this execution has not reached.
+        renamed     It is an equal step that this execution has not reached, or that a child workflow did earlier.
         decided     It is an equal step elsewhere in a workflow, which counts only if a person has had a say about it.
     """
 

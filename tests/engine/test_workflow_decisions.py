@@ -209,6 +209,47 @@ def test_denial_in_a_child_that_has_completed_holds(journal):
     assert words in asked_about(journal, nested(gateway.refund_tool(**BY_ORDER), "deposit", "after")).detail
 
 
+@any_options
+@pytest.mark.parametrize("new", ["before", "b", "after"])
+def test_effect_in_a_child_that_has_completed_is_not_repeated_unasked(journal, options, new):
+    gateway = Gateway()
+    refund = gateway.refund_tool(**options)
+
+    def version(place):
+        async def job(flow):
+            await paying(refund, place == "before" and "charge")(flow)
+            await flow.run("a", workflow(paying(refund, place == "a" and "charge"), name="a"))
+            await flow.wait_for("go")
+            await flow.run("b", workflow(paying(refund, place == "b" and "charge"), name="b"))
+            await paying(refund, place == "after" and "charge")(flow)
+
+        return job
+
+    paused(journal, version("a"), RunWaitingError)
+    journal.deliver("run", "go", None)
+    if options.get("idempotency") == "args" or "idempotency_key" in options:
+        go(journal, version(new))
+    else:
+        [question] = paused(journal, version(new), ApprovalRequiredError)
+        assert (question.reason, question.step) == ("repeat", "charge")
+    assert len(gateway.ledger) == 1
+
+
+def test_equal_steps_in_the_runs_of_one_child_workflow_ask_nobody_after_a_resume(journal):
+    gateway = Gateway()
+    child = workflow(paying(gateway.refund_tool(), "charge"), name="child")
+
+    async def job(flow):
+        await flow.run("a", child)
+        await flow.wait_for("go")
+        await flow.run("b", child)
+
+    paused(journal, job, RunWaitingError)
+    journal.deliver("run", "go", None)
+    go(journal, job)
+    assert len(gateway.ledger) == 2
+
+
 def test_skip_in_one_run_of_a_child_workflow_does_not_stop_the_others(journal):
     gateway = Gateway()
     child = workflow(paying(gateway.refund_tool(before=[TimeoutError()]), "charge"), name="child")

@@ -25,22 +25,25 @@ _enclosing: ContextVar["tuple[Preparer, CallEntry] | None"] = ContextVar("step",
 """The preparer and the call of the step in whose task this code runs."""
 
 
-class _Decisions:
-    """The calls in a workflow's child runs about which a person may have had a say, each with its run's agent."""
+class _Below:
+    """The calls that earlier executions made in a workflow's child runs, as `history.precedents_below` gives them."""
 
-    def __init__(self, calls: list[tuple[str | None, CallEntry]]) -> None:
-        self._unsorted: defaultdict[str, list[tuple[str | None, CallEntry]]] = defaultdict(list)
-        self._by_form: dict[tuple[str, str], dict[str | None, list[CallEntry]]] = {}
-        for agent, call in calls:
-            self._unsorted[call.tool].append((agent, call))
+    def __init__(self, calls: list[tuple[str | None, Unseen, CallEntry]]) -> None:
+        self._calls: defaultdict[str, dict[str | None, list[tuple[Unseen, CallEntry]]]] = defaultdict(dict)
+        """The calls by their tool, and then by their run's agent."""
+        self._by_form: dict[tuple[str, str | None], defaultdict[str, list[Unseen]]] = {}
+        for agent, marked, call in calls:
+            self._calls[call.tool].setdefault(agent, []).append((marked, call))
 
-    def about(self, tool: Tool[..., Any], call: CallEntry, excluded: Sequence[str]) -> Iterator[CallEntry]:
-        """Return those that equal a new call, except in the runs of the `excluded` agents."""
-        for agent, other in self._unsorted.pop(tool.name, ()):
-            for form in likenesses(tool, other):
-                self._by_form.setdefault((tool.name, form), {}).setdefault(agent, []).append(other)
-        equal = self._by_form.get((tool.name, likenesses(tool, call)[0]), {}) if self._by_form else {}
-        return islice((one for agent, some in equal.items() if agent not in excluded for one in some), MOST_COMPARED)
+    def equal_to(self, tool: Tool[..., Any], call: CallEntry, excluded: Sequence[str]) -> Iterator[Unseen]:
+        """Yield those that equal a new call, except in the runs of the `excluded` agents."""
+        for agent in (agent for agent in self._calls[tool.name] if agent not in excluded):
+            if (by_form := self._by_form.get((tool.name, agent))) is None:
+                by_form = self._by_form[tool.name, agent] = defaultdict(list)
+                for marked, other in self._calls[tool.name][agent]:
+                    for form in likenesses(tool, other):
+                        by_form[form].append(marked)
+            yield from by_form.get(likenesses(tool, call)[0], ())
 
 
 class Preparer:
@@ -51,8 +54,8 @@ class Preparer:
         self._above = _enclosing.get() if steps.is_nested else None
         self._path: list[str] = [*self._above[0]._path, str(self._above[1].step)] if self._above else []
         """The names of the steps that this workflow is nested in, outermost first."""
-        self._decided: _Decisions | None = None
-        """The decisions in child runs, which are read when a new step first needs them."""
+        self._below: _Below | None = None
+        """The effects and decisions in child runs, which are read when a new step first needs them."""
         self._settings: dict[Tool[..., Any] | None, Setting] = {}
         self._reading = asyncio.Lock()
 
@@ -98,13 +101,13 @@ class Preparer:
     async def _forerunners(self, tool: Tool[..., Any], call: CallEntry, inside: tuple[str, ...]) -> list[Unseen]:
         """Search this workflow, its children and its parents. `inside` names the children that the new call is in."""
         steps = self._steps
-        if steps.unread_children or (steps.has_children and self._decided is None):
+        if steps.unread_children or (steps.has_children and self._below is None):
             await self._read_children()
         found = [Unseen(*equal.ref, equal.tool, "renamed") for equal in steps.left_behind(tool, call)]
-        # A child that is still reached may have lost a step too, but a completed child never shows which. So every
-        # decision in it counts, unless it runs the same workflow as the new call, whose own steps are known.
-        if self._decided:
-            found += [Unseen(*equal.ref, equal.tool, "decided") for equal in self._decided.about(tool, call, inside)]
+        # A child that is still reached may have lost a step too, but a completed child never shows which. So its
+        # effects and decisions all count, unless it runs the same workflow as the new call, whose own steps are known.
+        if self._below:
+            found += islice(self._below.equal_to(tool, call, inside), MOST_COMPARED)
         if self._above:
             found += await self._above[0]._forerunners(tool, call, (*inside, self._above[1].tool))
         return found
@@ -116,9 +119,10 @@ class Preparer:
                 found = await asyncio.to_thread(read, history.calls_below, [*children.values()])
                 for name, calls_inside in zip(children, found, strict=True):
                     self._steps.add_below(name, calls_inside)
-            if self._decided is None:
-                decided = await asyncio.to_thread(read, history.decided_below, self._setting.tenure.run_id)
-                self._decided = _Decisions(decided)
+            if self._below is None:
+                self._below = _Below(
+                    await asyncio.to_thread(read, history.precedents_below, self._setting.tenure.run_id)
+                )
 
 
 def _hiding(call: CallEntry, secrets: Sequence[str]) -> CallEntry:

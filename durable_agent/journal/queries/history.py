@@ -36,6 +36,7 @@ _ENDED_CALLS = CALLS.only(
     kind="tool",
 )
 """The columns of an ended call that the model's history, its digest, the budget and the run's result need."""
+_ARGUMENTS = CALLS.only("run_id", "seq", "tool", "args", "proposed", "undo", kind="tool")
 _NOT_CALLS = codec.one_of(
     {"prompt": PROMPTS, "model": REPLIES}, NOTES, without=("run_id", "started_at", "duration_ms", "origin")
 )
@@ -117,14 +118,25 @@ def calls_below(db: Db, run_ids: Sequence[str]) -> list[list[CallEntry]]:
     return [db.rows(CALLS, source, run_id=run_id) for run_id in run_ids]
 
 
-def decided_below(db: Db, run_id: str) -> list[tuple[str | None, CallEntry]]:
-    """Return the calls below a run about which a person may have had a say, each after the name of its run's agent."""
-    source = f"""FROM entries e WHERE e.run_id IN ({TREE}) AND e.run_id <> :run_id AND e.kind = 'tool'
-        AND (e.questioned = 1 OR e.category = 'not-run') ORDER BY e.run_id, e.seq"""
-    found = db.rows(CALLS, source, run_id=run_id)
-    calls = [call for call in found if (call.questioned or call.decision) and not call.is_engines]
-    agents = dict(db.all(f"SELECT run_id, agent FROM runs WHERE run_id IN ({TREE})", run_id=run_id) if calls else ())
-    return [(agents.get(call.run_id), call) for call in calls]
+def precedents_below(db: Db, run_id: str) -> list[tuple[str | None, Unseen, CallEntry]]:
+    """Return the calls below a run that an equal step of another workflow must take into account.
+
+    Those are the steps that have had a side effect, with only their arguments, and the calls about which a person may
+    have had a say. Each comes after the name of its run's agent or workflow, and the form in which a step lists it.
+    """
+    below = f"FROM entries e WHERE e.run_id IN ({TREE}) AND e.run_id <> :run_id AND e.kind = 'tool'"
+    order = "ORDER BY e.run_id, e.seq"
+    has_acted = "e.step IS NOT NULL AND e.work IS NOT NULL AND e.category IN ('ok', 'unknown') AND e.undoes IS NULL"
+    acted = db.rows(_ARGUMENTS, f"{below} AND {has_acted} {order}", run_id=run_id)
+    asked = db.rows(CALLS, f"{below} AND (e.questioned = 1 OR e.category = 'not-run') {order}", run_id=run_id)
+    found = [(Unseen(*call.ref, call.tool, "renamed"), call) for call in acted if not call.is_engines]
+    found += [
+        (Unseen(*call.ref, call.tool, "decided"), call)
+        for call in asked
+        if (call.questioned or call.decision) and not call.is_engines
+    ]
+    agents = dict(db.all(f"SELECT run_id, agent FROM runs WHERE run_id IN ({TREE})", run_id=run_id) if found else ())
+    return [(agents.get(call.run_id), marked, call) for marked, call in found]
 
 
 def questions_below(db: Db, run_id: str) -> list[QuestionRow]:
