@@ -9,6 +9,8 @@ from datetime import timedelta
 
 import psycopg
 import pytest
+from crowds import sql
+from effort import Effort
 from fixture_journal import FIXTURES, story
 from plain_sql import select
 from provider import Provider, chunk, fails, message_item, responds, says, streams
@@ -19,6 +21,7 @@ from durable_agent import (
     Agent,
     FallbackModel,
     Journal,
+    Limits,
     ModelError,
     OpenAIChat,
     OpenAIResponses,
@@ -269,3 +272,22 @@ def test_erase_waits_for_a_commit_that_holds_the_text_and_then_comes_to_nothing(
         threading.Timer(0.3, other.rollback).start()
         journal.erase("run")
         assert stored(journal_url) == (0, 0)
+
+
+@pytest.mark.anyio
+async def test_reading_a_runs_origins_costs_no_more_among_many_other_runs(journal, journal_url, database, monkeypatch):
+    long = Agent(model=ScriptedModel([*[LOOK] * 100, "done"]), tools=[reader("look")], limits=Limits(max_steps=None))
+    await long.run(run_id="long", journal=journal, prompt="Look.")
+    effort = Effort(monkeypatch, database)
+
+    def cost():
+        # With statistics, PostgreSQL sees that nearly all runs have the same origin, and may plan otherwise.
+        sql(journal_url, "ANALYZE entries; ANALYZE origins" if database == "postgres" else "ANALYZE")
+        before = effort.spent
+        assert len(journal.origins("long")) == 1 and len(journal.timeline("long")) == 202
+        return effort.spent - before
+
+    alone = cost()
+    short = Agent(model=ScriptedModel(["done"]), tools=[reader("look")])
+    await asyncio.gather(*(short.run(run_id=f"other-{n}", journal=journal, prompt="Hi.") for n in range(2000)))
+    assert cost() < 1.5 * alone

@@ -13,7 +13,9 @@ from durable_agent.journal.schema.rows import ORIGINS, TEXTS, OriginRow
 from durable_agent.journal.storage.db import Db
 from durable_agent.records import Origin
 
-_OF_RUN = "FROM entries e JOIN origins o ON o.digest = e.origin WHERE e.run_id = :run_id AND e.kind = 'model'"
+# `coalesce` keeps PostgreSQL from joining through `replies_by_origin`, which has a row for every run in the journal.
+_OF_RUN = """FROM entries e JOIN origins o ON o.digest = coalesce(e.origin, '')
+    WHERE e.kind = 'model' AND e.run_id = :run_id"""
 _PLACED = codec.joined(codec.values("e.seq"), ORIGINS)
 
 
