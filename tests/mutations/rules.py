@@ -74,8 +74,10 @@ STEERING_RULES = {
     "message-closes-questions": Edit(
         "journal.transitions.messages:_interrupt", "questions.close(tx, call.ref)", "pass"
     ),
-    "every-message-is-read": Edit("journal.transitions.messages:read", "[-run.unread :]", "[-1:]"),
-    "message-id": Edit("journal.transitions.messages:_has", "bool(message_id) and", "False and"),
+    "every-message-is-read": Edit(
+        "journal.transitions.messages:read", "for note in unread]", "for note in unread[-1:]]"
+    ),
+    "message-id": Edit("journal.transitions.messages:_has", "bool(message_id and", "bool(False and"),
     "edit-runs": Edit("journal.transitions.answers:_apply", "elif args:", "elif False:"),
     "edit-is-planned-again": Edit(
         "journal.transitions.calls:_advance", "plan.state.planned_for not in (None, call.args)", "False"

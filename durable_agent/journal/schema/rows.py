@@ -316,7 +316,8 @@ MESSAGES = Table(
     _PLACE,
     head=RUNS,
     content=("data",),
-    columns={"id_hash": "call_id", "is_unread": "waiting"},
+    hashes=("id_hash",),
+    columns={"id_hash": "origin", "is_unread": "waiting"},
 )
 CALLS = Table(
     "entries",

@@ -134,7 +134,7 @@ entries = Table(
     Column("seq", Integer, primary_key=True, autoincrement=False),
     _text("kind", required=True),
     _text("tool"),
-    _text("call_id"),  # The model's id for a call, or a hash of the sender's id for a message.
+    _text("call_id"),
     _text("category"),
     _text("format"),
     _count("result_at"),
@@ -183,7 +183,7 @@ entries = Table(
     # How long after `started_at` the call's own effect was known to have happened. A timestamp would take more room.
     Column("confirmed_ms", BigInteger),
     # The digest in `origins` of what produced this reply and those after it. It is set only on the first reply of an
-    # execution, and on each reply where it changes.
+    # execution, and on each reply where it changes. For a message, it is a hash of the id that the sender gave.
     _text("origin"),
     _index("replies_by_origin", "origin", where="origin IS NOT NULL"),
     _index("unusual_entries", "run_id", where=formats.IS_UNUSUAL),

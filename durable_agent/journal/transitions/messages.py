@@ -78,18 +78,21 @@ def _forks_of(tx: Transaction, run: Run) -> list[Run]:
 
 
 def _has(tx: Transaction, run: Run, message_id: str | None) -> bool:
-    return bool(message_id and tx.find(MESSAGE_BY_ID, (run.run_id, _hash(message_id))))
+    return bool(message_id and tx.find(MESSAGE_BY_ID, (run.run_id, _hash(run.run_id, message_id))))
 
 
-def _hash(message_id: str | None) -> str | None:
-    return hashlib.sha256(message_id.encode(errors="surrogatepass")).hexdigest()[:32] if message_id else None
+def _hash(run_id: str, message_id: str | None) -> str | None:
+    """Hash a message's id together with its run's, since every run may have a message with an id such as "1"."""
+    both = f"{run_id}\0{message_id}".encode(errors="surrogatepass")
+    return hashlib.sha256(both).hexdigest()[:32] if message_id else None
 
 
 def _give(tx: Transaction, run_id: str, text: str, message_id: str | None) -> None:
     run = entries.run_of(tx, run_id)
     if run.is_over or run.undoing or _has(tx, run, message_id):
         return
-    entries.append(tx, run_id, Message(to_json({"text": text, "id": message_id}), _hash(message_id), is_unread=1))
+    said = to_json({"text": text, "id": message_id})
+    entries.append(tx, run_id, Message(said, _hash(run_id, message_id), is_unread=1))
     tx.each(family.tree(tx, run), lambda member: None if member.is_over else _interrupt(tx, member.run_id))
     if run.status == "failed":
         family.make_due(tx, run, tx.stamp)
