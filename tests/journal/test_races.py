@@ -1,6 +1,7 @@
 """Two processes want the same rows at once. One is stopped at a chosen commit, and the other acts meanwhile."""
 
 import asyncio
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -647,20 +648,22 @@ def test_commit_with_more_locks_than_the_server_should_hold_works(journal, monke
 
 
 @pytest.fixture
-def trips(monkeypatch):
+def trips(monkeypatch, journal):
     """For each commit, its transitions and how often it waited for the server.
 
     A proxy would count too many for a large commit, whose first answers come while the rest is still being sent.
     """
     commits, wait, commit = [], Pipeline.wait, writer.Writer._commit
+    own = store_of(journal)._writer  # Runs that earlier tests left behind may still commit to their own journals.
 
     def count_and_wait(self):
-        if commits:
+        if commits and threading.current_thread() is own._thread:
             commits[-1][1] += 1
         wait(self)
 
     def note_and_commit(self, writes):
-        commits.append([[write.transition.__name__ for write in writes], 0])
+        if self is own:
+            commits.append([[write.transition.__name__ for write in writes], 0])
         commit(self, writes)
 
     monkeypatch.setattr(Pipeline, "wait", count_and_wait)
@@ -725,4 +728,4 @@ async def test_round_trips_of_a_commit_do_not_grow_with_its_batch(journal, trips
         assert max(len(names) for names, _ in trips) > size / 4
         most[size] = max(count for _, count in trips)
     # A batch that mixes transitions may load for one of them and query for another.
-    assert max(most.values()) <= 2 * most[1] + 1, most
+    assert 0 < max(most.values()) <= 2 * most[1] + 1, most
