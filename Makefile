@@ -35,7 +35,8 @@ test-encrypted: $(VENV)/.group-test
 # With the oldest versions that pyproject.toml allows. The frameworks need newer versions of our dependencies
 # than we do, so their tests get a second environment.
 FRAMEWORK_TESTS := test_adapter.py or test_guards.py or test_mcp.py or test_service.py or test_strict_providers.py \
-	or mcp.md or models.md
+	or test_guard_repeats.py or test_released_guards.py or test_replaying_mcp_tools.py or test_secrets.py \
+	or test_converting.py or test_markers.py or test_runs_of_a_guard or mcp.md or models.md
 test-lowest: $(VENV)/.group-uv
 	$(call lowest,core,test-core,not ($(FRAMEWORK_TESTS)),$(patsubst %,--ignore-glob "*/%",$(filter %.py,$(FRAMEWORK_TESTS))))
 	$(call lowest,frameworks,test,$(FRAMEWORK_TESTS))

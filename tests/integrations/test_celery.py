@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import celery
 import celery_shop
 import psycopg
 import pytest
@@ -253,6 +254,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery's own tracer fails in a spawned child before 5.7")
 @pytest.mark.parametrize("program", [["-m", "celery", "-A", "support"], ["support.py"]], ids=["module", "script"])
 def test_task_runs_in_a_pool_that_spawns_its_children(broker, tmp_path, program):
     (tmp_path / "factory.py").write_text(TASK_FACTORY)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_mypy_infers_steps_and_outputs_and_refuses_bad_uses():
-    """It shares the cache of `make lint`, without which it has to read every dependency first."""
-    command = [sys.executable, "-m", "mypy", "tests/fixtures/typed_workflows.py"]
+    """Like a user's mypy, this one does not check the package's own code. `make lint` does, with the stubs for it."""
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "tests/fixtures/typed_workflows.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
