@@ -9,10 +9,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx2
 import pytest
+from packaging.version import Version
 from processes import in_child, output_of
 from provider import Provider, says
 from world import PATIENCE, Gate, eventually, needs, run
@@ -276,6 +278,8 @@ first.join()
 
 @pytest.mark.parametrize("module", ["anyio", "sqlalchemy", "openai"])
 def test_child_that_is_forked_during_another_threads_first_run_can_run(tmp_path, module):
+    if module == "anyio" and Version(version("anyio")) < Version("4.15"):
+        pytest.skip("An older anyio is imported whole before the run, so there is no import to fork in.")
     with Provider(says("Hello")) as provider:
         done = python(FORK_IN_AN_IMPORT, tmp_path, provider.url, module)
     assert (done.stdout, done.stderr) == ("Hello\n", "")
