@@ -281,8 +281,9 @@ async def test_reading_a_runs_origins_costs_no_more_among_many_other_runs(journa
     effort = Effort(monkeypatch, database)
 
     def cost():
-        # With statistics, PostgreSQL sees that nearly all runs have the same origin, and may plan otherwise.
-        sql(journal_url, "ANALYZE entries; ANALYZE origins" if database == "postgres" else "ANALYZE")
+        if database == "postgres":
+            # With statistics, PostgreSQL sees that nearly all runs have the same origin, and may plan otherwise.
+            sql(journal_url, "ANALYZE entries; ANALYZE origins")
         before = effort.spent
         assert len(journal.origins("long")) == 1 and len(journal.timeline("long")) == 202
         return effort.spent - before
